@@ -1,0 +1,83 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tpuapps.db import keys
+
+POOLS = {
+    "int8": pd.Series([-128, -1, 0, 127], dtype="int8"),
+    "uint8": pd.Series([0, 1, 200, 255], dtype="uint8"),
+    "years": pd.Series([1992, 1993, 1997, 1998]),
+    "wide": pd.Series([-(2**63), 0, 2**53 + 1, 2**63 - 1]),
+    "top": pd.Series([2**64 - 9, 2**64 - 3, 2**64 - 2, 2**64 - 1], dtype="uint64"),
+    "sparse": pd.Series([0, 5, 300, 60_000], dtype="int32"),
+    "bool": pd.Series([False, True, False, True]),
+    "float": pd.Series([-0.5, np.nan, 5.0, 2.0**53]),
+    "nullable": pd.Series([5, None, 0, 2**53], dtype="Int64"),
+    "object": pd.Series(["b", np.nan, "a", ""], dtype=object),
+    "string": pd.Series(["b", None, "c", ""], dtype="string[pyarrow]"),
+    "category": pd.Series(["c", None, "a", "b"], dtype=pd.CategoricalDtype(["c", "z", "b", "a"])),
+    "time": pd.Series(pd.to_datetime(["2020-01-02", None, "1960-01-01", "2020-01-01"], utc=True)),
+}
+NUMBERS = ["int8", "uint8", "years", "wide", "top", "sparse", "float", "nullable"]
+TEXTS = ["object", "string", "category"]
+
+
+def draw_column(data, name, rows):
+    picks = data.draw(st.lists(st.integers(0, 3), min_size=rows, max_size=rows))
+    return POOLS[name].take(picks).reset_index(drop=True)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    st.data(),
+    st.lists(st.sampled_from(list(POOLS)), min_size=1, max_size=3),
+    st.integers(0, 8),
+    st.booleans(),
+)
+def test_codes_follow_pandas_groups_and_give_back_the_keys(data, names, rows, dropna):
+    columns = [draw_column(data, name, rows) for name in names]
+    groups = keys.encode(columns, dropna=dropna)
+    kept = groups.codes >= 0
+    expected = pd.Series(0, index=range(rows)).groupby(columns, dropna=dropna, observed=True).ngroup()
+    assert np.unique(groups.codes[kept], return_inverse=True)[1].tolist() == expected.dropna().tolist()
+    assert (groups.codes < groups.count).all()
+    for column, labels in zip(columns, groups.labels(groups.codes[kept]), strict=True):
+        pd.testing.assert_series_equal(
+            pd.Series(labels, dtype=labels.dtype), column[kept].reset_index(drop=True)
+        )
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.data(), st.integers(1, 2), st.booleans(), st.booleans())
+def test_pair_codes_are_equal_where_python_values_are(data, width, nulls_match, sort):
+    families = [data.draw(st.sampled_from([NUMBERS, TEXTS])) for _ in range(width)]
+    left, right = (
+        [draw_column(data, data.draw(st.sampled_from(family)), rows) for family in families]
+        for rows in (4, 3)
+    )
+    pair = keys.encode_pair(left, right, nulls_match=nulls_match, sort=sort)
+
+    def equal(one, other):
+        if pd.isna(one) or pd.isna(other):
+            return nulls_match and pd.isna(one) and pd.isna(other)
+        return one == other
+
+    for i, j in np.ndindex(4, 3):
+        expected = all(equal(a.tolist()[i], b.tolist()[j]) for a, b in zip(left, right, strict=True))
+        assert (pair.left[i] == pair.right[j] != -1) == expected
+
+
+def test_a_negative_key_that_the_sample_misses_is_found():
+    column = np.arange(10_000) % 50
+    column[1] = -3
+    groups = keys.encode([column])
+    assert groups.labels(groups.codes)[0].tolist() == column.tolist()
+    assert groups.codes.min() == 0
+
+
+def test_keys_that_cannot_match_name_both_types():
+    with pytest.raises(ValueError, match="left is int64, right is object"):
+        keys.encode_pair([POOLS["years"]], [POOLS["object"]], nulls_match=True)

@@ -1,0 +1,1 @@
+"""Joins and aggregations on pandas tables, as tensor programs."""
