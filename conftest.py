@@ -1,0 +1,24 @@
+"""Settings for the whole suite, the examples in docstrings included."""
+
+import os
+from pathlib import Path
+
+from hypothesis import HealthCheck, settings
+
+# A CPU does not round like a TPU, so the suite runs with default-precision products rounded to bf16.
+os.environ.setdefault("TPUAPPS_EMULATE_BF16", "1")
+os.environ.setdefault("TPUAPPS_CACHE_DIR", str(Path(__file__).parent / ".pytest_cache" / "programs"))
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# These import a framework, which need not be installed, and hold no examples.
+collect_ignore_glob = ["tpuapps/backends/*", "tpuapps/*/_native.py", "tpuapps/__main__.py"]

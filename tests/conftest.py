@@ -1,0 +1,53 @@
+"""Fixtures that run one test on every backend and plan."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+import tpuapps as ta
+from tpuapps.runtime import tpu_compiler
+
+BACKENDS = os.environ.get("TPUAPPS_TEST_BACKENDS", "numpy,jax,tensorflow").split(",")
+DATA = Path(os.environ.get("TPUAPPS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def _use(name, **options):
+    if importlib.util.find_spec(name) is None:
+        pytest.skip(f"{name} is not installed")
+    with ta.config(backend=name, **options):
+        yield name
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Each backend in turn. Small input may still go to the host, unless the test forces a strategy."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=[name for name in BACKENDS if name != "numpy"])
+def framework(request):
+    """JAX and TensorFlow in turn, under `strict`, so that all work runs as compiled tensor programs."""
+    yield from _use(request.param, strict=True)
+
+
+@pytest.fixture(params=["cpu", "tpu-v5e"])
+def target(request):
+    """Runs the plan of a CPU, then that of a TPU."""
+    with ta.config(plan_for=request.param):
+        yield request.param
+
+
+@pytest.fixture
+def tpu_compiler_present():
+    if tpu_compiler.interpreter() is None:
+        pytest.skip("the TPU compiler is absent: set TPUAPPS_TPU_PYTHON to a Python that has jax[tpu]")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real data sets."""
+    if not DATA.is_dir():
+        pytest.skip(f"no real data at {DATA}: set TPUAPPS_DATA")
+    return DATA

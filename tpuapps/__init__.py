@@ -1,0 +1,69 @@
+"""Joins, sequence alignment, stencil physics and linear algebra as tensor programs for TPU, GPU and CPU."""
+
+import importlib
+from typing import Any
+
+from tpuapps import numpy
+from tpuapps.core import Array, block_until_ready, cond, scan, while_loop
+from tpuapps.runtime import (
+    Budget,
+    Device,
+    DeviceError,
+    HostStrategy,
+    Operation,
+    Piece,
+    Plan,
+    Profile,
+    Strategy,
+    Target,
+    Tile,
+    UnsupportedError,
+    config,
+    configure,
+    explain,
+    jit,
+    map_batches,
+    profile,
+    spans,
+)
+from tpuapps.runtime.devices import devices
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "Budget",
+    "Device",
+    "DeviceError",
+    "HostStrategy",
+    "Operation",
+    "Piece",
+    "Plan",
+    "Profile",
+    "Strategy",
+    "Target",
+    "Tile",
+    "UnsupportedError",
+    "block_until_ready",
+    "cond",
+    "config",
+    "configure",
+    "devices",
+    "explain",
+    "jit",
+    "map_batches",
+    "numpy",
+    "profile",
+    "scan",
+    "spans",
+    "while_loop",
+]
+
+# These import pandas or SciPy, so each loads on first use.
+_SUBMODULES = ("bio", "db", "graph", "linalg", "ops", "physics", "random", "storage")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"tpuapps.{name}")
+    raise AttributeError(f"module 'tpuapps' has no attribute {name!r}")

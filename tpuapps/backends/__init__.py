@@ -1,0 +1,48 @@
+"""The same primitives on TensorFlow, JAX and NumPy. Backends translate and decide nothing."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Iterator
+
+from tpuapps.backends.base import Backend, Device, Spec
+
+__all__ = ["FRAMEWORKS", "Backend", "Device", "Spec", "is_imported", "is_installed", "load"]
+
+FRAMEWORKS = ("jax", "tensorflow")
+
+_loaded: dict[str, Backend] = {}
+_loading = threading.RLock()
+
+
+def is_imported(name: str) -> bool:
+    return sys.modules.get(name) is not None
+
+
+def is_installed(name: str) -> bool:
+    return is_imported(name) or importlib.util.find_spec(name) is not None
+
+
+def load(name: str) -> Backend:
+    """Return the named backend, importing its framework on first use."""
+    if name not in _loaded:
+        with _loading, environment_default("TF_CPP_MIN_LOG_LEVEL", "2"):
+            if name not in _loaded:
+                _loaded[name] = importlib.import_module(f"tpuapps.backends.{name}").create()
+    return _loaded[name]
+
+
+@contextlib.contextmanager
+def environment_default(name: str, value: str) -> Iterator[None]:
+    """Give an unset environment variable a value while a framework starts, then unset it again."""
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)

@@ -1,0 +1,116 @@
+"""What every backend provides.
+
+Primitives get operands of one dtype, non-negative axes and valid shapes: `tpuapps.core` sees to that.
+`tpuapps/backends/numpy.py` is their reference definition.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A framework's own array. Wherever one is expected, a NumPy array may stand as a constant.
+Raw = Any
+FlatFunction = Callable[..., Sequence[Raw]]
+
+# Elementwise primitives carry the names, and the meaning, of NumPy's ufuncs.
+UFUNCS = (
+    *("negative", "absolute", "sign", "floor", "ceil", "rint", "sqrt", "exp", "expm1", "log", "log1p"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh"),
+    *("arctanh", "isnan", "isinf", "isfinite", "invert", "conjugate"),
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "arctan2", "nextafter"),
+    *("maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    """A processor that one backend can reach.
+
+    `kind` is "tpu", "gpu" or "cpu"; `memory` is in bytes, or None where the framework does not tell.
+    """
+
+    kind: str
+    index: int
+    name: str
+    backend: str
+    memory: int | None
+
+    @property
+    def label(self) -> str:
+        """The spelling that `config(device=...)` accepts, such as "cpu" or "gpu:1"."""
+        return f"{self.kind}:{self.index}" if self.index else self.kind
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Backend(ABC):
+    name: str
+
+    @abstractmethod
+    def devices(self, want_tpu: bool = False) -> list[Device]:
+        """List devices, best first. A TPU is started only if `want_tpu` or the machine shows one."""
+
+    @abstractmethod
+    def owns(self, value: object) -> bool:
+        """Whether `value` is one of this framework's arrays."""
+
+    @abstractmethod
+    def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
+        """Shape and dtype."""
+
+    @abstractmethod
+    def put(self, host: np.ndarray, device: Device) -> Raw:
+        """Move an array to a device. The result may share its memory."""
+
+    @abstractmethod
+    def get(self, raw: Raw) -> np.ndarray:
+        """Move an array to the host. The result may share its memory, and may be read-only."""
+
+    def release(self, raw: Raw) -> np.ndarray:
+        """Like `get`, but writable, for a program's output that nothing will read again."""
+        return np.array(self.get(raw))
+
+    @abstractmethod
+    def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
+        """Run or trace a primitive. Gives one array or a tuple of them."""
+
+    @abstractmethod
+    def while_loop(
+        self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
+    ) -> Sequence[Raw]: ...
+
+    @abstractmethod
+    def cond(
+        self, predicate: Raw, if_true: FlatFunction, if_false: FlatFunction, device: Device
+    ) -> Sequence[Raw]: ...
+
+    @abstractmethod
+    def trace(self, function: FlatFunction, specs: Sequence[Spec]) -> None:
+        """Call `function` on placeholders of these shapes and discard the program."""
+
+    @abstractmethod
+    def compile(
+        self, function: FlatFunction, specs: Sequence[Spec], device: Device, keep_after: float
+    ) -> tuple[FlatFunction, bool]:
+        """Give a program for these shapes, and whether the compiler had to run.
+
+        Where the framework can, a program that took `keep_after` seconds to compile is kept on disk.
+        """
+
+    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str) -> str:
+        """Give the program as StableHLO text."""
+        raise NotImplementedError(f"the {self.name} backend builds no programs")
+
+    @abstractmethod
+    def wait(self, raws: Sequence[Raw]) -> None:
+        """Return once these arrays have been computed."""
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)

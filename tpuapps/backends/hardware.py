@@ -1,0 +1,64 @@
+"""What this machine shows of its hardware, read from files and variables: no framework, no network."""
+
+import functools
+import glob
+import os
+import platform
+from pathlib import Path
+
+from tpuapps.backends.base import Device
+
+_TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_ID", "COLAB_TPU_ADDR")
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+_FALLBACK_MEMORY = 8 << 30
+
+
+def shows_tpu() -> bool:
+    return any(os.environ.get(name) for name in _TPU_VARIABLES) or _has_tpu_files()
+
+
+@functools.cache
+def _has_tpu_files() -> bool:
+    if glob.glob("/dev/accel[0-9]*"):
+        return True
+    # TPUs from v5 on are VFIO devices. So is any card passed to a guest, hence the vendor check.
+    vendors = glob.glob("/sys/bus/pci/drivers/vfio-pci/*/vendor")
+    return any(_read(path).strip() == _GOOGLE_PCI_VENDOR for path in vendors)
+
+
+@functools.cache
+def shows_gpu() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return any(os.path.exists(path) for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+
+
+@functools.cache
+def host_memory() -> int:
+    """Bytes of main memory, or the container's share where that is less."""
+    if not hasattr(os, "sysconf"):
+        return _FALLBACK_MEMORY
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = map(_read, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    return min([physical, *(int(text) for text in limits if text.strip().isdigit())])
+
+
+@functools.cache
+def cpu_field(name: str) -> str:
+    """A field of the first processor in /proc/cpuinfo, or "" without one."""
+    for line in _read("/proc/cpuinfo").splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() == name:
+            return value.strip()
+    return ""
+
+
+def cpu_device(backend: str, index: int = 0) -> Device:
+    return Device("cpu", index, cpu_field("model name") or platform.machine(), backend, host_memory())
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

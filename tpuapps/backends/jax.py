@@ -1,0 +1,139 @@
+"""The JAX backend: devices, transfers and compilation."""
+
+import contextlib
+import importlib.util
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpuapps.backends import environment_default, hardware, jax_disk_cache
+from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
+from tpuapps.backends.jax_primitives import PRIMITIVES
+
+# The 64-bit scope does not follow threads, so every call enters it afresh.
+_enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+
+
+class _Writable:
+    """Lends a host buffer to NumPy as writable, and keeps its owner alive."""
+
+    def __init__(self, view: np.ndarray) -> None:
+        self._view = view
+        self.__array_interface__ = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+
+
+class JaxBackend(Backend):
+    name = "jax"
+
+    def __init__(self) -> None:
+        self._handles: dict[Device, Any] = {}
+
+    def devices(self, want_tpu: bool = False) -> list[Device]:
+        if not self._handles:
+            with contextlib.ExitStack() as stack:
+                if importlib.util.find_spec("libtpu") and not (want_tpu or hardware.shows_tpu()):
+                    # JAX starts every installed platform, and libtpu would ask a cloud metadata service.
+                    stack.enter_context(environment_default("TPU_SKIP_MDS_QUERY", "1"))
+                self._handles = self._find_devices()
+        return list(self._handles)
+
+    def _find_devices(self) -> dict[Device, Any]:
+        found = {}
+        for kind in ("tpu", "gpu", "cpu"):
+            try:
+                handles = jax.local_devices(backend=kind)
+            except RuntimeError:  # how JAX says that it has no such platform
+                continue
+            for index, handle in enumerate(handles):
+                if kind == "cpu":
+                    found[hardware.cpu_device(self.name, index)] = handle
+                else:
+                    memory = (handle.memory_stats() or {}).get("bytes_limit")
+                    found[Device(kind, index, handle.device_kind, self.name, memory)] = handle
+        return found
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, jax.Array)
+
+    def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
+        return raw.shape, raw.dtype
+
+    def put(self, host: np.ndarray, device: Device) -> Raw:
+        with _enable_x64(True):
+            return jax.device_put(host, self._handles[device])
+
+    def get(self, raw: Raw) -> np.ndarray:
+        return np.asarray(raw)
+
+    def release(self, raw: Raw) -> np.ndarray:
+        view = np.asarray(raw)
+        if view.dtype.kind == "V" or view.size == 0:
+            return view.copy()
+        return np.asarray(_Writable(view))
+
+    def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
+        with _enable_x64(True), jax.default_device(self._handles[device]), jax.numpy_rank_promotion("allow"):
+            return PRIMITIVES[name](*operands, **parameters)
+
+    def while_loop(
+        self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
+    ) -> Sequence[Raw]:
+        with _enable_x64(True), jax.default_device(self._handles[device]):
+            return jax.lax.while_loop(lambda now: test(*now), lambda now: list(body(*now)), list(state))
+
+    def cond(
+        self, predicate: Raw, if_true: FlatFunction, if_false: FlatFunction, device: Device
+    ) -> Sequence[Raw]:
+        with _enable_x64(True), jax.default_device(self._handles[device]):
+            return jax.lax.cond(predicate, if_true, if_false)
+
+    def trace(self, function: FlatFunction, specs: Sequence[Spec]) -> None:
+        with _enable_x64(True):
+            jax.eval_shape(function, *_placeholders(specs))
+
+    def compile(
+        self, function: FlatFunction, specs: Sequence[Spec], device: Device, keep_after: float
+    ) -> tuple[FlatFunction, bool]:
+        handle = self._handles[device]
+        sharding = jax.sharding.SingleDeviceSharding(handle)
+        with _enable_x64(True), jax.default_device(handle):
+            lowered = jax.jit(function).lower(*_placeholders(specs, sharding))
+            path = jax_disk_cache.path_for(lowered, handle)
+            executable = jax_disk_cache.read(path, lowered, handle)
+            compiled = executable is None
+            if executable is None:
+                started = time.perf_counter()
+                executable = lowered.compile()
+                if time.perf_counter() - started >= keep_after:
+                    jax_disk_cache.write(path, executable)
+
+        def program(*raws: Raw) -> Sequence[Raw]:
+            with _enable_x64(True):
+                return executable(*raws)
+
+        return program, compiled
+
+    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str) -> str:
+        with _enable_x64(True):
+            traced = jax.jit(function, keep_unused=True).trace(*_placeholders(specs))
+            return traced.lower(lowering_platforms=(platform,)).as_text()
+
+    def wait(self, raws: Sequence[Raw]) -> None:
+        for raw in raws:
+            raw.block_until_ready()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # JAX raises ValueError for some failed allocations and its runtime error for the others.
+        reported = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+        from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+        return (from_jax and reported) or super().is_out_of_memory(error)
+
+
+def _placeholders(specs: Sequence[Spec], sharding: Any = None) -> list[Any]:
+    return [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec in specs]
+
+
+create = JaxBackend

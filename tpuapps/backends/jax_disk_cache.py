@@ -1,0 +1,88 @@
+"""Compiled JAX programs on disk, so that a second process need not compile them.
+
+JAX's own disk cache is a process-wide setting, which is the user's to make. A file here is a SHA-256
+digest followed by the program; it can be deleted at any time.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from tpuapps.backends import hardware
+
+_FORMAT = "programs-v1"
+_MAX_BYTES = 512 << 20
+_DIGEST_BYTES = 32
+
+
+def path_for(lowered: Any, handle: Any) -> Path | None:
+    """Where this program belongs, or None if the cache is switched off."""
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tpuapps")
+    root = os.environ.get("TPUAPPS_CACHE_DIR", default)
+    if not root:
+        return None
+    identity = (
+        *(
+            jax.__version__,
+            jax.lib.__version__,
+            handle.client.platform_version,
+            handle.device_kind,
+            handle.id,
+        ),
+        *(platform.machine(), hardware.cpu_field("flags"), hardware.cpu_field("Features"), os.cpu_count()),
+        *(os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")),
+        # The text leaves out unused arguments, so it does not tell which of several alike are read.
+        *(lowered.in_avals, sorted(lowered._lowering.compile_args["kept_var_idx"]), lowered.as_text()),
+    )
+    return Path(root, _FORMAT, hashlib.sha256(repr(identity).encode()).hexdigest())
+
+
+def read(path: Path | None, lowered: Any, handle: Any) -> Any | None:
+    """The stored program, or None if it is absent or damaged."""
+    if path is None:
+        return None
+    try:
+        content = path.read_bytes()
+        path.touch()
+    except OSError:
+        return None
+    digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    if hashlib.sha256(payload).digest() != digest:
+        return None
+    return serialize_executable.deserialize_and_load(
+        payload, lowered.in_tree, lowered.out_tree, handle.client, [handle]
+    )
+
+
+def write(path: Path | None, executable: Any) -> None:
+    if path is None:
+        return
+    try:
+        payload = serialize_executable.serialize(executable)[0]
+    except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # not every program can be stored
+        return
+    with contextlib.suppress(OSError):  # a read-only or full disk only costs a compilation
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _trim(path.parent)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(payload).digest() + payload)
+        os.replace(file.name, path)
+
+
+@functools.cache
+def _trim(folder: Path) -> None:
+    """Once a process, delete the least recently used programs beyond the size limit."""
+    files = sorted(((entry.stat(), entry.path) for entry in os.scandir(folder)), key=lambda f: -f[0].st_mtime)
+    total = 0
+    for status, path in files:
+        total += status.st_size
+        if total > _MAX_BYTES:
+            os.unlink(path)

@@ -1,0 +1,160 @@
+"""The TensorFlow backend: devices, transfers and compilation with XLA."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpuapps.backends import hardware
+from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
+from tpuapps.backends.tensorflow_primitives import PRIMITIVES, XLA_ONLY
+
+# How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
+_NO_EAGER_KERNEL = (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+
+    def __init__(self) -> None:
+        self._names: dict[Device, str] = {}
+        self._tried_tpu = False
+
+    def devices(self, want_tpu: bool = False) -> list[Device]:
+        if not self._tried_tpu and (want_tpu or hardware.shows_tpu()):
+            self._tried_tpu = True
+            _start_tpu()
+            self._names = self._find_devices()
+        elif not self._names:
+            self._names = self._find_devices()
+        return list(self._names)
+
+    def _find_devices(self) -> dict[Device, str]:
+        found = {}
+        for kind in ("tpu", "gpu", "cpu"):
+            for index, logical in enumerate(tf.config.list_logical_devices(kind.upper())):
+                if kind == "cpu":
+                    found[hardware.cpu_device(self.name, index)] = logical.name
+                else:
+                    found[Device(kind, index, _model(kind, index), self.name, None)] = logical.name
+        return found
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, tf.Tensor | tf.Variable)
+
+    def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
+        return tuple(raw.shape), np.dtype(raw.dtype.as_numpy_dtype)
+
+    def put(self, host: np.ndarray, device: Device) -> Raw:
+        with tf.device(self._names[device]):
+            tensor = tf.convert_to_tensor(host)
+            return tensor if device.kind == "cpu" else tf.identity(tensor)
+
+    def get(self, raw: Raw) -> np.ndarray:
+        return np.asarray(raw.numpy())
+
+    release = get  # `numpy()` already copies
+
+    def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
+        if not tf.executing_eagerly():
+            return PRIMITIVES[name](*_tensors(operands), **parameters)
+        with tf.device(self._names[device]):
+            tensors = _tensors(operands)
+            if name not in XLA_ONLY:
+                try:
+                    return PRIMITIVES[name](*tensors, **parameters)
+                except _NO_EAGER_KERNEL:
+                    pass
+            specs = tuple(Spec(*self.describe(tensor)) for tensor in tensors)
+            return _compiled_primitive(name, specs, tuple(parameters.items()))(*tensors)
+
+    def while_loop(
+        self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
+    ) -> Sequence[Raw]:
+        return self._staged(lambda: tf.while_loop(test, lambda *now: body(*now), _tensors(state)), device)
+
+    def cond(
+        self, predicate: Raw, if_true: FlatFunction, if_false: FlatFunction, device: Device
+    ) -> Sequence[Raw]:
+        def choose() -> Sequence[Raw]:
+            # tf.cond unpacks a list of one element.
+            return tf.nest.flatten(tf.cond(tf.convert_to_tensor(predicate), if_true, if_false))
+
+        return self._staged(choose, device)
+
+    def _staged(self, function: FlatFunction, device: Device) -> Sequence[Raw]:
+        """Add `function` to the program being traced, or else run it as a program of its own."""
+        if not tf.executing_eagerly():
+            return function()
+        return self.compile(function, (), device, 0)[0]()
+
+    def trace(self, function: FlatFunction, specs: Sequence[Spec]) -> None:
+        _jit(function).get_concrete_function(*_placeholders(specs))
+
+    def compile(
+        self, function: FlatFunction, specs: Sequence[Spec], device: Device, keep_after: float
+    ) -> tuple[FlatFunction, bool]:
+        concrete = _jit(function).get_concrete_function(*_placeholders(specs))
+        name = self._names[device]
+
+        def program(*raws: Raw) -> Sequence[Raw]:
+            with tf.device(name):
+                return concrete(*_tensors(raws))
+
+        return program, True
+
+    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str) -> str:
+        return _jit(function).experimental_get_compiler_ir(*_placeholders(specs))(stage="stablehlo")
+
+    def wait(self, raws: Sequence[Raw]) -> None:
+        if any("CPU" not in raw.device for raw in raws):
+            tf.test.experimental.sync_devices()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.ResourceExhaustedError) or super().is_out_of_memory(error)
+
+
+def _start_tpu() -> None:
+    """Start the TPU system, unless the user's program has done so or TensorFlow cannot see one."""
+    address = os.environ.get("COLAB_TPU_ADDR")
+    if address:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=f"grpc://{address}")
+        tf.config.experimental_connect_to_cluster(resolver)
+    elif tf.config.list_physical_devices("TPU"):
+        # Naming the TPU keeps the resolver from asking a cloud metadata service for it.
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
+    else:
+        return
+    tf.tpu.experimental.initialize_tpu_system(resolver)
+
+
+def _model(kind: str, index: int) -> str:
+    physical = tf.config.list_physical_devices(kind.upper())
+    details = tf.config.experimental.get_device_details(physical[index]) if index < len(physical) else {}
+    return details.get("device_name", kind.upper())
+
+
+def _jit(function: Callable[..., Any]) -> Any:
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+def _tensors(raws: Sequence[Raw]) -> list[Raw]:
+    return [raw if isinstance(raw, tf.Tensor) else tf.convert_to_tensor(raw) for raw in raws]
+
+
+def _placeholders(specs: Sequence[Spec]) -> list[Any]:
+    return [tf.TensorSpec(spec.shape, tf.as_dtype(spec.dtype)) for spec in specs]
+
+
+@functools.lru_cache(maxsize=512)
+def _compiled_primitive(name: str, specs: tuple[Spec, ...], parameters: tuple[tuple[str, Any], ...]) -> Any:
+    def primitive(*operands: Raw) -> Any:
+        return PRIMITIVES[name](*operands, **dict(parameters))
+
+    return _jit(primitive).get_concrete_function(*_placeholders(specs))
+
+
+create = TensorFlowBackend

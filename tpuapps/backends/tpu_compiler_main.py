@@ -1,0 +1,50 @@
+"""A script that compiles StableHLO for a TPU that is not there: one JSON request and one answer a line.
+
+It runs in an environment that has `jax[tpu]` and need not have tpuapps.
+"""
+
+import functools
+import json
+import os
+import sys
+from typing import Any
+
+
+@functools.cache
+def _first_device(topology: str) -> Any:
+    from jax.experimental import topologies
+
+    return topologies.get_topology_desc(topology, "tpu").devices[0]
+
+
+def _compile(program: str, topology: str) -> dict[str, Any]:
+    import jax
+    import numpy as np
+    from jax.extend import backend
+    from jax.extend.mlir import ir
+    from jax.interpreters import mlir
+    from jaxlib import xla_client
+
+    device = _first_device(topology)
+    options = backend.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
+    with mlir.make_ir_context():
+        try:
+            executable = device.client.compile(
+                ir.Module.parse(program), xla_client.DeviceList((device,)), options
+            )
+        except jax.errors.JaxRuntimeError as error:
+            return {"error": str(error)[:2000]}
+    temp_bytes = executable.get_compiled_memory_stats().temp_size_in_bytes
+    return {"text": executable.hlo_modules()[0].to_string(), "temp_bytes": temp_bytes}
+
+
+def main() -> None:
+    # Whatever the libraries print must not get among the answers.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as answers:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        for line in sys.stdin:
+            print(json.dumps(_compile(**json.loads(line))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,198 @@
+"""Loops and branches that compile. Arguments are in jax.lax's order."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpuapps import backends
+from tpuapps.backends import Device
+from tpuapps.core import tree
+from tpuapps.core.array import Array
+from tpuapps.core.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
+from tpuapps.core.dispatch import Trace, current_trace, device_for, raw_on, to_device, tracing, wrap
+from tpuapps.core.indexing import dynamic_slice, dynamic_update_slice
+from tpuapps.core.shapes import reshape
+
+
+class _Retype(BaseException):
+    """A state that began as a Python number turned out to have another dtype, so the loop starts again."""
+
+    def __init__(self, position: int, dtype: np.dtype) -> None:
+        self.position = position
+        self.dtype = dtype
+
+
+def _placed(value: Any, device: Device) -> Array:
+    return with_weakness(to_device(value, device), is_weak(value))
+
+
+def _inside(device: Device) -> contextlib.AbstractContextManager[None]:
+    return tracing(current_trace() or Trace(device))
+
+
+def _as_predicate(value: Any, caller: str) -> Array:
+    predicate = asarray(value)
+    if predicate.size != 1:
+        raise TypeError(f"{caller} needs one truth value, but got an array of shape {predicate.shape}.")
+    return reshape(astype(predicate, bool), ())
+
+
+def _describe(leaves: Sequence[Array]) -> str:
+    return ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves) or "nothing"
+
+
+def _conform(result: Any, state: Sequence[Array], structure: Hashable, device: Device) -> list[Any]:
+    """The raw arrays of a loop body's result, which must look like the state that it was given."""
+    leaves, result_structure = tree.flatten(result)
+    leaves = [_placed(leaf, device) for leaf in leaves]
+    if result_structure == structure:
+        for position, (old, new) in enumerate(zip(state, leaves, strict=True)):
+            if new.dtype != old.dtype and (new.weak or old.weak):
+                common = result_type(old, new)
+                if common != old.dtype and old.weak:
+                    raise _Retype(position, common)
+                leaves[position] = astype(new, common)
+        if all(
+            (old.shape, old.dtype) == (new.shape, new.dtype) for old, new in zip(state, leaves, strict=True)
+        ):
+            return [raw_on(leaf, device) for leaf in leaves]
+    raise TypeError(
+        "A loop's body must return a state with the nesting, shapes and dtypes of the one it gets. "
+        f"It got {_describe(state)} and returned {_describe(leaves)}."
+    )
+
+
+def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
+    """Replace the state by `body_fun(state)` for as long as `cond_fun(state)` holds.
+
+    The state is an array or nested tuples, lists and dicts of arrays; its shapes and dtypes cannot change.
+
+    >>> import tpuapps as ta
+    >>> int(ta.while_loop(lambda n: n < 100, lambda n: n * 2, 1))
+    128
+    """
+    leaves, structure = tree.flatten(init_val)
+    device = device_for(*leaves)
+    state = [_placed(leaf, device) for leaf in leaves]
+
+    def as_state(raws: Sequence[Any]) -> Any:
+        return tree.unflatten(
+            structure, (wrap(raw, device, old.weak) for raw, old in zip(raws, state, strict=True))
+        )
+
+    def test(*raws: Any) -> Any:
+        return raw_on(_as_predicate(cond_fun(as_state(raws)), "while_loop's cond_fun"), device)
+
+    def body(*raws: Any) -> Sequence[Any]:
+        return _conform(body_fun(as_state(raws)), state, structure, device)
+
+    while True:
+        try:
+            with _inside(device):
+                raws = backends.load(device.backend).while_loop(test, body, [x.raw for x in state], device)
+            return as_state(raws)
+        except _Retype as retype:
+            state[retype.position] = astype(state[retype.position], retype.dtype)
+
+
+def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Array, Any], Any], init_val: Any) -> Any:
+    """Replace the state by `body_fun(i, state)` for each `i` in [lower, upper). The bounds may be traced."""
+    device = device_for(lower, upper, *tree.flatten(init_val)[0])
+    first, stop = (
+        astype(bound, np.int32) if isinstance(bound, Array) else np.int32(bound) for bound in (lower, upper)
+    )
+
+    def step(loop: tuple[Array, Any]) -> tuple[Array, Any]:
+        index, state = loop
+        return index + 1, body_fun(with_weakness(index, True), state)
+
+    return while_loop(lambda loop: loop[0] < stop, step, (to_device(first, device), init_val))[1]
+
+
+def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
+    """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Both must return the same shapes and dtypes.
+
+    >>> import tpuapps as ta
+    >>> float(ta.cond(True, lambda x: x + 1, lambda x: x - 1, 2.0))
+    3.0
+    """
+    device = device_for(pred, *tree.flatten(operands)[0])
+    predicate = _as_predicate(to_device(pred, device), "cond")
+    arguments = tree.map_leaves(lambda leaf: _placed(leaf, device), operands)
+    seen: list[tuple[Hashable, str]] = []
+
+    def branch(function: Callable[..., Any]) -> Callable[[], Sequence[Any]]:
+        def run() -> Sequence[Any]:
+            leaves, structure = tree.flatten(function(*arguments))
+            leaves = [to_device(leaf, device) for leaf in leaves]
+            seen.append((structure, _describe(leaves)))
+            if seen[0] != seen[-1]:
+                raise TypeError(
+                    "cond's branches must return the same nesting, shapes and dtypes, "
+                    f"but one gives {seen[0][1]} and the other {seen[-1][1]}."
+                )
+            return [raw_on(leaf, device) for leaf in leaves]
+
+        return run
+
+    with _inside(device):
+        raws = backends.load(device.backend).cond(predicate.raw, branch(true_fun), branch(false_fun), device)
+    return tree.unflatten(seen[0][0], (wrap(raw, device) for raw in raws))
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`; give the last carry and all `y`.
+
+    >>> import numpy as np, tpuapps as ta
+    >>> total, running = ta.scan(lambda carry, x: (carry + x, carry + x), 0, np.array([1, 2, 3]))
+    >>> np.asarray(running)
+    array([1, 3, 6])
+    """
+    device = device_for(*tree.flatten((init, xs))[0])
+    init, xs = tree.map_leaves(lambda leaf: _placed(leaf, device), (init, xs))
+    lengths = {len(leaf) for leaf in tree.flatten(xs)[0]} | ({length} if length is not None else set())
+    if len(lengths) != 1:
+        raise ValueError(
+            f"scan needs one length, from `length` or the first axis of `xs`; got {sorted(lengths)}."
+        )
+    count = lengths.pop()
+
+    def row(x: Array, index: Any) -> Array:
+        if count == 0:
+            return zeros(x.shape[1:], x.dtype)
+        return reshape(dynamic_slice(x, (index, *[0] * (x.ndim - 1)), (1, *x.shape[1:])), x.shape[1:])
+
+    # One step outside the loop tells the shapes of the outputs. The compiler drops it as unused.
+    _, sample = f(init, tree.map_leaves(lambda x: row(x, count - 1 if reverse else 0), xs))
+    samples, structure = tree.flatten(tree.map_leaves(lambda leaf: to_device(leaf, device), sample))
+    stacks = [zeros((count, *y.shape), y.dtype) for y in samples]
+
+    def step(counter: Array, state: tuple[Any, list[Array]]) -> tuple[Any, list[Array]]:
+        index = count - 1 - counter if reverse else counter
+        carry, y = f(state[0], tree.map_leaves(lambda x: row(x, index), xs))
+        outputs = zip(state[1], map(asarray, tree.flatten(y)[0]), strict=True)
+        return carry, [dynamic_update_slice(ys, y[None], (index, *[0] * y.ndim)) for ys, y in outputs]
+
+    carry, stacks = fori_loop(0, count, step, (init, stacks)) if count else (init, stacks)
+    return carry, tree.unflatten(structure, stacks)
+
+
+def block_until_ready(x: Any) -> Any:
+    """Wait until every Array in `x` has been computed, and return `x`.
+
+    >>> import tpuapps as ta, tpuapps.numpy as tnp
+    >>> ta.block_until_ready(tnp.ones(3) * 2).shape
+    (3,)
+    """
+    for leaf in tree.flatten(x)[0]:
+        if isinstance(leaf, Array) and not leaf.traced:
+            backends.load(leaf.device.backend).wait([leaf.raw])
+    return x

@@ -1,0 +1,133 @@
+"""Making arrays, and changing their dtypes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tpuapps.core import dtypes
+from tpuapps.core.array import Array
+from tpuapps.core.dispatch import aligned_empty, as_host, bind, current_trace, device_for, to_device
+
+# What a function passes to `bind`: an Array, or a NumPy array as a constant.
+Operand = Array | np.ndarray
+Shape = int | Sequence[int]
+PYTHON_NUMBERS = (int, float, complex)
+
+
+def asarray(value: Any, dtype: Any = None) -> Array:
+    """`value` as an Array on the configured device. Host data is copied."""
+    if isinstance(value, Array):
+        return value if dtype is None else astype(value, dtype)
+    host = as_host(value, dtype)
+    if current_trace() is None:
+        snapshot = aligned_empty(host.shape, host.dtype)
+        snapshot[...] = host
+        host = snapshot
+    return to_device(host)
+
+
+def astype(x: Any, dtype: Any) -> Array:
+    x, dtype = asarray(x), dtypes.as_dtype(dtype)
+    if x.dtype == dtype:
+        return with_weakness(x, False)
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        return astype(bind("real", x), dtype)
+    return bind("astype", x, dtype=dtype)
+
+
+def bitcast(x: Any, dtype: Any) -> Array:
+    """The same bits as another dtype. A narrower type adds a last axis; a wider one consumes it."""
+    x, dtype = asarray(x), dtypes.as_dtype(dtype)
+    return x if x.dtype == dtype else bind("bitcast", x, dtype=dtype)
+
+
+def with_weakness(x: Array, weak: bool) -> Array:
+    return x if x.weak == weak else Array(x.raw, x.device, x.shape, x.dtype, traced=x.traced, weak=weak)
+
+
+def is_weak(value: Any) -> bool:
+    return type(value) in PYTHON_NUMBERS or (isinstance(value, Array) and value.weak)
+
+
+def promotion_type(value: Any) -> Any:
+    """The dtype of `value`, or int, float or complex if it promotes as a Python number."""
+    if isinstance(value, Array):
+        return dtypes.WEAK_TYPES[value.dtype.kind] if value.weak else value.dtype
+    return type(value) if type(value) in PYTHON_NUMBERS else as_host(value).dtype
+
+
+def result_type(*values: Any) -> np.dtype:
+    """The dtype that arrays, numbers and dtypes have in common."""
+    kinds = [np.dtype(v) if isinstance(v, np.dtype | type | str) else promotion_type(v) for v in values]
+    strong = [kind for kind in kinds if isinstance(kind, np.dtype)]
+    if strong and all(dtype == dtypes.bfloat16 for dtype in strong) and complex not in kinds:
+        return dtypes.bfloat16
+    if not strong and (arrays := [value.dtype for value in values if isinstance(value, Array)]):
+        # Weak arrays keep their own width, so that a loop counter stays int32.
+        kinds = [*arrays, *(type(value) for value in values if not isinstance(value, Array))]
+    return np.result_type(*(kind if isinstance(kind, np.dtype) else kind(0) for kind in kinds))
+
+
+def as_operand(value: Any, dtype: Any = None) -> Operand:
+    """`value` in `dtype`. Host values stay on the host, so that they follow the other operands' device."""
+    if isinstance(value, Array):
+        return value if dtype is None or value.dtype == dtype else astype(value, dtype)
+    if type(value) in PYTHON_NUMBERS:
+        with np.errstate(over="ignore"):
+            return as_host(value, dtype)
+    host = as_host(value)
+    if dtype is not None and host.dtype != dtype:
+        return host.astype(dtype)
+    # A device reads its operands later, by when the caller may have written to this one.
+    return host if current_trace() is not None else host.copy()
+
+
+def promote(*values: Any) -> list[Operand]:
+    dtype = result_type(*values)
+    return [as_operand(value, dtype) for value in values]
+
+
+def as_shape(shape: Shape) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, Sequence) or np.ndim(shape) else (shape,)
+    return tuple(size.__index__() for size in sizes)  # type: ignore[union-attr]
+
+
+def full(shape: Shape, fill_value: Any, dtype: Any = None) -> Array:
+    shape = as_shape(shape)
+    if any(size < 0 for size in shape):
+        raise ValueError(f"negative dimensions are not allowed: got shape {shape}")
+    value = as_operand(fill_value, None if dtype is None else dtypes.as_dtype(dtype))
+    return bind("broadcast_to", value, shape=shape)
+
+
+def zeros(shape: Shape, dtype: Any = np.float64) -> Array:
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Shape, dtype: Any = np.float64) -> Array:
+    return full(shape, 1, dtype)
+
+
+def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Array:
+    x = asarray(x)
+    value = as_operand(fill_value, x.dtype if dtype is None else dtypes.as_dtype(dtype))
+    return full(x.shape, to_device(value, device_for(x)))
+
+
+def zeros_like(x: Any, dtype: Any = None) -> Array:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Any, dtype: Any = None) -> Array:
+    return full_like(x, 1, dtype)
+
+
+def iota(size: int, dtype: Any = np.int32) -> Array:
+    """0, 1, ..., size − 1, in int32 by default because a TPU only emulates int64."""
+    return astype(bind("iota", size=int(size), dtype=np.dtype(np.int32 if size < 2**31 else np.int64)), dtype)
+
+
+def barrier(*arrays: Any) -> tuple[Array, ...]:
+    """The same arrays, as a line across which the compiler neither fuses nor simplifies."""
+    return bind("barrier", *map(asarray, arrays))

@@ -1,0 +1,135 @@
+"""Where a primitive runs: in the program being traced, or at once on its operands' device."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tpuapps import backends
+from tpuapps.backends import Device
+from tpuapps.core import dtypes
+from tpuapps.core.array import Array
+from tpuapps.core.errors import TracedValueError
+
+_ALIGNMENT = 64
+
+
+@dataclass
+class Trace:
+    """A program under construction. If `sizes` is a list, it gets the bytes of every array made."""
+
+    device: Device
+    sizes: list[int] | None = None
+
+
+@dataclass
+class Ambient:
+    """Settings that core needs. The runtime, which owns the configuration, fills them in."""
+
+    device: Callable[[], Device] = field(default=lambda: backends.load("numpy").devices()[0])
+    fast_products: Callable[[], bool] = field(default=lambda: False)
+
+
+ambient = Ambient()
+_trace: ContextVar[Trace | None] = ContextVar("tpuapps.trace", default=None)
+
+
+def current_trace() -> Trace | None:
+    return _trace.get()
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    token = _trace.set(trace)
+    try:
+        yield
+    finally:
+        _trace.reset(token)
+
+
+def emulates_bf16() -> bool:
+    """The test mode in which default-precision products round their operands as a TPU does."""
+    return os.environ.get("TPUAPPS_EMULATE_BF16", "0") not in ("", "0")
+
+
+def device_for(*values: Any) -> Device:
+    """The device of the trace, else of the first Array among `values`, else the configured one."""
+    trace = _trace.get()
+    if trace is not None:
+        return trace.device
+    for value in values:
+        if isinstance(value, Array):
+            return value.device
+    return ambient.device()
+
+
+def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
+    """Apply a backend's primitive. NumPy operands are constants; parameters must be hashable."""
+    device = device_for(*operands)
+    raws = [raw_on(operand, device) for operand in operands]
+    result = backends.load(device.backend).apply(name, raws, parameters, device)
+    if isinstance(result, tuple | list):
+        return tuple(wrap(raw, device) for raw in result)
+    return wrap(result, device)
+
+
+def wrap(raw: Any, device: Device, weak: bool = False) -> Array:
+    trace = _trace.get()
+    shape, dtype = backends.load(device.backend).describe(raw)
+    array = Array(raw, device, shape, dtype, traced=trace is not None, weak=weak)
+    if trace is not None and trace.sizes is not None:
+        trace.sizes.append(array.nbytes)
+    return array
+
+
+def raw_on(value: Array | np.ndarray, device: Device) -> Any:
+    """`value` in a form that the backend of `device` takes: its own array, or a NumPy array."""
+    if not isinstance(value, Array):
+        return value
+    if value.traced and _trace.get() is None:
+        raise TracedValueError(
+            "An array made inside a compiled function was used after that function returned. "
+            "Return it from the function instead of storing it."
+        )
+    return value.raw if value.device is device or value.device == device else np.asarray(value)
+
+
+def as_host(value: Any, dtype: Any = None) -> np.ndarray:
+    """`value` as a NumPy array of a dtype that devices have. Copies only if it must."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError("Arrays have no mask. Replace the masked values first, with `filled`.")
+    host = np.asarray(value, dtype=None if dtype is None else dtypes.as_dtype(dtype))
+    return host.astype(dtypes.as_dtype(host.dtype), copy=False)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised host array that XLA on a CPU reads in place, without a copy."""
+    nbytes = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+    buffer = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def to_device(value: Any, device: Device | None = None) -> Array:
+    """Place `value` on a device. The result may share a host array's memory, so do not write to that."""
+    if isinstance(value, Array) and (device is None or value.device == device):
+        return value
+    host = as_host(value)
+    if _trace.get() is not None:
+        return bind("constant", host)
+    device = device or ambient.device()
+    return wrap(backends.load(device.backend).put(host, device), device)
+
+
+def to_host(value: Any) -> np.ndarray:
+    """A kernel's output as a writable NumPy array. It may take over the memory: do not use `value` again."""
+    if not isinstance(value, Array):
+        return np.asarray(value)
+    value.require_concrete("a NumPy array")
+    return backends.load(value.device.backend).release(value.raw)

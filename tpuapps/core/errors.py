@@ -1,0 +1,21 @@
+"""The errors that tpuapps adds to Python's."""
+
+
+class DeviceError(RuntimeError):
+    """The device or backend that was asked for is not there."""
+
+
+class MissingBackendError(DeviceError, ImportError):
+    """The framework behind a backend is not installed."""
+
+
+class UnsupportedError(NotImplementedError):
+    """No permitted strategy can do this work. A strategy's `cost` raises it to step aside, with the reason."""
+
+
+class MemoryLimitError(MemoryError):
+    """Even the smallest piece of the work needs more memory than the limit allows."""
+
+
+class TracedValueError(TypeError):
+    """Python asked for the value of an array that is only a placeholder while a program is traced."""

@@ -1,0 +1,110 @@
+"""Sums, extremes, running totals and sorting along axes."""
+
+import builtins
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tpuapps.core import dtypes
+from tpuapps.core.array import Array
+from tpuapps.core.conversion import asarray, astype, full, iota
+from tpuapps.core.dispatch import bind
+from tpuapps.core.elementwise import isnan, where
+from tpuapps.core.shapes import Axes, broadcast_to, moveaxis, reshape
+
+_IDENTITIES = {"add": 0, "mul": 1}
+
+
+def _reduce(x: Array, how: str, axis: Axes | None, keepdims: bool) -> Array:
+    axes = tuple(sorted(normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)))
+    kept = [1 if index in axes else n for index, n in enumerate(x.shape) if keepdims or index not in axes]
+    if builtins.any(x.shape[index] == 0 for index in axes):
+        if how not in _IDENTITIES and x.dtype != bool:
+            raise ValueError(f"zero-size array to reduction operation {how}imum which has no identity")
+        return full(kept, _IDENTITIES.get(how, how == "min"), x.dtype)
+    return reshape(bind("reduce", x, how=how, axes=axes), kept) if axes else x
+
+
+def _widened(x: Any, dtype: Any) -> Array:
+    """As in NumPy, integers are summed in 64 bits unless `dtype` says otherwise."""
+    x = asarray(x)
+    default = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
+    return astype(x, default if dtype is None else dtype)
+
+
+def sum(x: Any, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Array:
+    return _reduce(_widened(x, dtype), "add", axis, keepdims)
+
+
+def prod(x: Any, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Array:
+    return _reduce(_widened(x, dtype), "mul", axis, keepdims)
+
+
+def any(x: Any, axis: Axes | None = None, keepdims: bool = False) -> Array:
+    return _reduce(astype(x, bool), "max", axis, keepdims)
+
+
+def all(x: Any, axis: Axes | None = None, keepdims: bool = False) -> Array:
+    return _reduce(astype(x, bool), "min", axis, keepdims)
+
+
+def _extreme(x: Any, how: str, axis: Axes | None, keepdims: bool, has_nan: bool) -> Array:
+    x = asarray(x)
+    result = _reduce(x, how, axis, keepdims)
+    if has_nan and dtypes.kind(x.dtype) == "f":  # XLA's reductions drop NaN at some sizes
+        return where(any(isnan(x), axis, keepdims), np.nan, result)
+    return result
+
+
+def max(x: Any, axis: Axes | None = None, keepdims: bool = False, *, has_nan: bool = True) -> Array:
+    """The maximum, NaN if any element is. `has_nan=False` promises there is none, and saves a pass."""
+    return _extreme(x, "max", axis, keepdims, has_nan)
+
+
+def min(x: Any, axis: Axes | None = None, keepdims: bool = False, *, has_nan: bool = True) -> Array:
+    return _extreme(x, "min", axis, keepdims, has_nan)
+
+
+def _position(x: Any, name: str, axis: int, dtype: Any) -> Array:
+    x = asarray(x)
+    axis = normalize_axis_index(axis, x.ndim)
+    if x.shape[axis] == 0:
+        raise ValueError(f"attempt to get {name} of an empty sequence")
+    position = bind(name, astype(x, np.int8) if x.dtype == bool else x, axis=axis)
+    if dtypes.kind(x.dtype) == "f":
+        position = where(any(isnan(x), axis), _position(isnan(x), "argmax", axis, np.int32), position)
+    return astype(position, dtype)
+
+
+def argmax(x: Any, axis: int = -1, dtype: Any = np.int32) -> Array:
+    """Where the first maximum is along `axis`, or the first NaN."""
+    return _position(x, "argmax", axis, dtype)
+
+
+def argmin(x: Any, axis: int = -1, dtype: Any = np.int32) -> Array:
+    return _position(x, "argmin", axis, dtype)
+
+
+def accumulate(x: Any, how: str, axis: int = -1) -> Array:
+    """The running "add", "mul", "min" or "max" along `axis`, in the dtype of `x`."""
+    x = asarray(x)
+    axis = normalize_axis_index(axis, x.ndim)
+    return bind("accumulate", x, how=how, axis=axis) if x.size else x
+
+
+def sort_together(*arrays: Any, keys: int = 1, axis: int = -1) -> tuple[Array, ...]:
+    """Reorder arrays of one shape by the first `keys` of them, stably, with NaN last."""
+    operands = [moveaxis(x, axis, -1) for x in arrays]
+    ordered = bind("sort", *operands, keys=keys) if operands[0].size else operands
+    return tuple(moveaxis(x, -1, axis) for x in ordered)
+
+
+def sort(x: Any, axis: int = -1) -> Array:
+    return sort_together(x, axis=axis)[0]
+
+
+def argsort(x: Any, axis: int = -1, dtype: Any = np.int32) -> Array:
+    x = moveaxis(x, axis, -1)
+    order = sort_together(x, broadcast_to(iota(x.shape[-1]), x.shape))[1]
+    return astype(moveaxis(order, -1, axis), dtype)

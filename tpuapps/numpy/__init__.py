@@ -1,0 +1,3 @@
+"""NumPy's functions on device arrays."""
+
+from tpuapps.core import *  # noqa: F403
