@@ -1,0 +1,142 @@
+"""Devito as a peer of ``tpuapps.physics``, for benchmarks and tests.
+
+Devito pins NumPy, so it lives in an environment of its own, named by ``TPUAPPS_DEVITO_PYTHON``, and runs this
+file as a child process. The operator is built once; each call then copies the input in, runs, and copies the
+answer to memory that both processes map.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MISSING = "Devito is absent: set TPUAPPS_DEVITO_PYTHON to the Python of an environment that has it"
+
+
+def interpreter() -> str | None:
+    """A Python that has Devito, if there is one."""
+    return os.environ.get("TPUAPPS_DEVITO_PYTHON") or (
+        sys.executable if importlib.util.find_spec("devito") else None
+    )
+
+
+@contextlib.contextmanager
+def peer(problem: str, answer_shape: tuple[int, ...], **inputs: Any) -> Iterator[Callable[[], np.ndarray]]:
+    """Give a function that solves ``"heat"`` or ``"shot"`` in float32 with Devito, on all cores."""
+    python = interpreter()
+    if python is None:
+        raise RuntimeError(MISSING)
+    environment = {**os.environ, "DEVITO_LANGUAGE": "openmp", "DEVITO_LOGGING": "ERROR"}
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "inputs.npz"), **inputs)
+        answer = np.lib.format.open_memmap(Path(folder, "answer.npy"), "w+", np.float32, answer_shape)
+        command = [python, "-P", __file__, problem, folder]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, text=True) as child:
+
+            def solve() -> np.ndarray:
+                assert child.stdin is not None and child.stdout is not None
+                print("run", file=child.stdin, flush=True)
+                if "done\n" not in iter(child.stdout.readline, ""):
+                    raise RuntimeError("Devito stopped; its message is above.")
+                return np.array(answer)
+
+            yield solve
+
+
+def _heat(
+    devito: Any, u: np.ndarray, rate: np.ndarray, steps: Any, periodic: Any = False
+) -> Callable[[], Any]:
+    """Explicit heat steps with zeros outside, or periodic. ``rate`` is D dt / dx², a number or a grid."""
+    rows, columns = u.shape
+    grid = devito.Grid(u.shape, extent=(rows - 1.0, columns - 1.0))
+    x, y = grid.dimensions
+    t = grid.stepping_dim
+    field = devito.TimeFunction(name="u", grid=grid, space_order=2)
+    if rate.ndim == 0:
+        change = float(rate) * field.laplace
+    else:
+        # The rates of the faces are prepared once, outside the time that is measured.
+        padded = np.pad(rate, 1, mode="edge")
+        change = 0
+        for axis, dimension in enumerate(grid.dimensions):
+            face = devito.Function(name=f"face{axis}", grid=grid, space_order=1)
+            face.data_with_halo[:] = 2 / (1 / padded + 1 / np.roll(padded, -1, axis))
+            change += face * (field.subs(dimension, dimension + dimension.spacing) - field)
+            back = (dimension, dimension - dimension.spacing)
+            change += face.subs(*back) * (field.subs(*back) - field)
+    equations = [devito.Eq(field.forward, field + change)]
+    if periodic:
+        copies = [
+            ((-1, y), (rows - 1, y)),
+            ((rows, y), (0, y)),
+            ((x, -1), (x, columns - 1)),
+            ((x, columns), (x, 0)),
+        ]
+        equations = [devito.Eq(field[t, *ghost], field[t, *inner]) for ghost, inner in copies] + equations
+    operator = devito.Operator(equations, subs=grid.spacing_map)
+
+    def solve() -> Any:
+        field.data[0] = u
+        operator(time_M=int(steps) - 1)
+        return field.data[int(steps) % 2]
+
+    return solve
+
+
+def _shot(
+    devito: Any, velocity: np.ndarray, dx: Any, dt: Any, samples: Any, source: Any, receivers: Any, width: Any
+) -> Callable[[], Any]:
+    """An eighth-order acoustic shot record, with the absorbing layers that ``docs/grids.md`` describes."""
+    dx, dt, width = float(dx), float(dt), int(width)
+    shape = tuple(size + 2 * width for size in velocity.shape)
+    grid = devito.Grid(shape, extent=tuple((size - 1) * dx for size in shape), origin=(-width * dx,) * 2)
+    u = devito.TimeFunction(name="u", grid=grid, time_order=2, space_order=8)
+    speed = devito.Function(name="speed", grid=grid, space_order=1)
+    equation = u.dt2 / speed**2 - u.laplace
+    for dimension, size in zip(grid.dimensions, shape, strict=True):
+        position = np.arange(size)
+        depth = (position - np.clip(position, width, size - 1 - width)) / width
+        loss = devito.Function(name=f"loss_{dimension}", dimensions=(dimension,), shape=(size,), grid=grid)
+        outward = devito.Function(name=f"out_{dimension}", dimensions=(dimension,), shape=(size,), grid=grid)
+        loss.data[:] = 7.5 * depth**2 / (width * dx)
+        outward.data[:] = np.sign(depth) * loss.data
+        equation += 2 * loss * u.dtc / speed + 2 * outward * devito.Derivative(u, dimension, fd_order=2)
+    shot = devito.SparseTimeFunction(name="shot", grid=grid, npoint=1, nt=len(samples), coordinates=[source])
+    shot.data[:, 0] = samples
+    record = devito.SparseTimeFunction(
+        name="record", grid=grid, npoint=len(receivers), nt=len(samples), coordinates=receivers
+    )
+    update = devito.Eq(u.forward, devito.solve(equation, u.forward))
+    injection = shot.inject(field=u.forward, expr=shot * (speed * dt / dx) ** 2)
+    operator = devito.Operator([update, injection, record.interpolate(expr=u)], subs=grid.spacing_map)
+
+    def solve() -> Any:
+        u.data[:] = 0
+        speed.data[:] = np.pad(velocity, width, mode="edge")
+        operator(time_m=0, time_M=len(samples) - 1, dt=dt)
+        return record.data
+
+    return solve
+
+
+def _serve(problem: str, folder: str) -> None:
+    build: Any = {"heat": _heat, "shot": _shot}[problem]
+    solve = build(importlib.import_module("devito"), **np.load(Path(folder, "inputs.npz")))
+    answer = np.load(Path(folder, "answer.npy"), mmap_mode="r+")
+    for _ in sys.stdin:
+        answer[...] = solve()
+        print("done", flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

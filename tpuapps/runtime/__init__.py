@@ -1,0 +1,58 @@
+"""Devices, settings, operations, the planner and the executors."""
+
+from tpuapps.core.errors import DeviceError, MemoryLimitError, UnsupportedError
+from tpuapps.runtime.compiled import jit
+from tpuapps.runtime.configuration import config, configure, settings
+from tpuapps.runtime.devices import Device, current_target, host_memory
+from tpuapps.runtime.mapping import map_batches
+from tpuapps.runtime.operation import Operation, fall_back, operations
+from tpuapps.runtime.pieces import (
+    Budget,
+    Piece,
+    Tile,
+    as_source,
+    assemble,
+    bucket,
+    format_bytes,
+    like_inputs,
+    spans,
+)
+from tpuapps.runtime.plans import Plan, explain, explainable
+from tpuapps.runtime.profiling import Profile, profile
+from tpuapps.runtime.strategy import HostStrategy, Outputs, Strategy
+from tpuapps.runtime.targets import Target
+
+__all__ = [
+    "Budget",
+    "Device",
+    "DeviceError",
+    "HostStrategy",
+    "MemoryLimitError",
+    "Operation",
+    "Outputs",
+    "Piece",
+    "Plan",
+    "Profile",
+    "Strategy",
+    "Target",
+    "Tile",
+    "UnsupportedError",
+    "as_source",
+    "assemble",
+    "bucket",
+    "config",
+    "configure",
+    "current_target",
+    "explain",
+    "explainable",
+    "fall_back",
+    "format_bytes",
+    "host_memory",
+    "jit",
+    "like_inputs",
+    "map_batches",
+    "operations",
+    "profile",
+    "settings",
+    "spans",
+]

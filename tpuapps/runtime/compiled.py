@@ -1,0 +1,156 @@
+"""`jit`: a user's function as one compiled program."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, overload
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.backends import Device
+from tpuapps.core import Array, tree
+from tpuapps.core.conversion import is_weak, with_weakness
+from tpuapps.core.dispatch import current_trace
+from tpuapps.core.errors import UnsupportedError
+from tpuapps.runtime import devices, profiling
+from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.plans import Explanation, PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime.programs import Call
+
+# A program that compiles faster than this is not worth a file in the disk cache.
+_KEEP_AFTER_SECONDS = 0.5
+_REASON = "one program for these exact shapes"
+
+
+def peak_bytes(sizes: list[int], inputs: int) -> int:
+    """Estimate a program's memory: its inputs, and three of its largest arrays alive at once."""
+    return sum(sizes[:inputs]) + sum(sorted(sizes[inputs:])[-3:])
+
+
+class Compiled:
+    """What `jit` returns. The plain function is `__wrapped__`."""
+
+    is_explainable = True
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any], static_argnames: tuple[str, ...]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__name__ = getattr(function, "__name__", type(function).__name__)
+        self._function = function
+        self._static_names = static_argnames
+        self._static_positions: dict[int, str] = {}
+        if static_argnames:
+            parameters = inspect.signature(function).parameters
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+            if not takes_any and (unknown := [name for name in static_argnames if name not in parameters]):
+                raise ValueError(
+                    f"static_argnames names {unknown}, but {self.__name__} takes {list(parameters)}."
+                )
+            positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            self._static_positions = {n: name for n, name in enumerate(positional) if name in static_argnames}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def _invoke(self, args: list[Any], kwargs: dict[str, Any], *, static: tuple[tuple[Any, Any], ...]) -> Any:
+        for place, value in static:
+            (args if isinstance(place, int) else kwargs)[place] = value  # type: ignore[index]
+        return self._function(*args, **kwargs)
+
+    def _separate(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, tuple[tuple[Any, Any], ...]]:
+        """Split the arguments into traced ones, and static ones with their position or name."""
+        if not self._static_names:
+            return (list(args), kwargs), ()
+        static: list[tuple[Any, Any]] = [(n, args[n]) for n in self._static_positions if n < len(args)]
+        static += [(name, kwargs.pop(name)) for name in self._static_names if name in kwargs]
+        for place, value in static:
+            if not isinstance(value, Hashable):
+                name = self._static_positions.get(place, place)
+                raise TypeError(
+                    f"{self.__name__}: static argument {name!r} must be hashable, not {type(value).__name__}."
+                )
+        return ([None if n in self._static_positions else arg for n, arg in enumerate(args)], kwargs), tuple(
+            static
+        )
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Call:
+        """The call that these arguments make."""
+        inputs, static = self._separate(args, kwargs)
+        try:
+            return Call(self._invoke, inputs, {"static": static})
+        except TypeError as error:
+            raise TypeError(
+                f"{self.__name__}: {error} Name other kinds of argument in static_argnames."
+            ) from None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current_trace() is not None:
+            inputs, static = self._separate(args, kwargs)
+            inputs = tree.map_leaves(lambda leaf: with_weakness(core.asarray(leaf), is_weak(leaf)), inputs)
+            return self._invoke(*inputs, static=static)
+        call = self.prepare(*args, **kwargs)
+        resident = [leaf.device for leaf in call.leaves if isinstance(leaf, Array)]
+        device = resident[0] if resident else devices.current_device()
+        if device.backend == "numpy" and settings().strict:
+            raise UnsupportedError(
+                f'{self.__name__}: strict=True rules out the NumPy backend. Use "jax" or "tensorflow".'
+            )
+        if (explanation := current_explanation()) is not None:
+            self._describe(call, device, explanation)
+            raise PlanEnds
+        started = time.perf_counter()
+        result, compiled = call.run(device, _KEEP_AFTER_SECONDS)
+        # A device may read a host argument in place, so the caller must not get control back before it is done.
+        lends_memory = any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in call.leaves)
+        is_recording = profiling.is_recording()
+        if lends_memory or is_recording:
+            core.block_until_ready(result)
+        if not resident:
+            result = tree.map_leaves(core.to_host, result)
+        if is_recording:
+            seconds = time.perf_counter() - started
+            profiling.record(
+                profiling.ProfileStep(
+                    self.__name__, "jit", device.label, device.backend, seconds, compiled, _REASON
+                )
+            )
+        return result
+
+    def _describe(self, call: Call, device: Device, explanation: Explanation) -> None:
+        peak = peak_bytes(call.array_sizes(device), len(call.leaves))
+        explanation.plan.steps.append(
+            PlanStep(self.__name__, "jit", settings().plan_for or device.label, _REASON, 1, peak)
+        )
+        if explanation.compile:
+            explanation.add_programs([(call, 1)], 1)
+
+
+@overload
+def jit(function: Callable[..., Any], *, static_argnames: str | Iterable[str] = ()) -> Compiled: ...
+@overload
+def jit(*, static_argnames: str | Iterable[str] = ()) -> Callable[[Callable[..., Any]], Compiled]: ...
+def jit(function: Callable[..., Any] | None = None, *, static_argnames: str | Iterable[str] = ()) -> Any:
+    """Compile a function written with `tpuapps.numpy`, once for each set of shapes and dtypes.
+
+    NumPy arguments give NumPy results; if any argument is an `Array`, the results stay on its device.
+    Arguments named in `static_argnames` are built into the program, so Python may branch on them.
+
+    >>> import numpy as np, tpuapps as ta, tpuapps.numpy as tnp
+    >>> @ta.jit
+    ... def norms(x):
+    ...     return tnp.sqrt(tnp.sum(x * x, axis=1))
+    >>> norms(np.array([[3.0, 4.0]]))
+    array([5.])
+    """
+    names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
+    if function is None:
+        return lambda decorated: jit(decorated, static_argnames=names)
+    if not callable(function):
+        raise TypeError(
+            f"jit needs a function, but got {function!r}. Write @ta.jit(static_argnames=...) for options."
+        )
+    return Compiled(function, names)

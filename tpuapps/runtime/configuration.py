@@ -1,0 +1,185 @@
+"""Settings: a `config` block overrides `configure`, which overrides the environment."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import numbers
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from tpuapps import backends
+from tpuapps.core.errors import MissingBackendError
+from tpuapps.runtime.targets import TARGETS
+
+_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
+_SWITCHES = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+_FROM_ENVIRONMENT = ("backend", "device", "memory_limit", "strict")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    backend: str = "auto"
+    device: str = "auto"
+    memory_limit: int | None = None
+    precision: str = "highest"
+    strict: bool = False
+    plan_for: str | None = None
+    progress: str | bool = "auto"
+
+
+def _one_of(*choices: Any) -> Callable[[Any], Any]:
+    def parse(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"must be one of {', '.join(map(repr, choices))}")
+        return value
+
+    return parse
+
+
+def _parse_backend(value: Any) -> str:
+    name = _one_of("auto", "numpy", *backends.FRAMEWORKS)(value)
+    if name in backends.FRAMEWORKS and not backends.is_installed(name):
+        raise MissingBackendError(
+            f'backend="{name}" needs {name}, which is not installed. Run `pip install {name}`, or use backend="auto".'
+        )
+    return name
+
+
+def _parse_device(value: Any) -> str:
+    if isinstance(value, backends.Device):
+        return value.label
+    if not isinstance(value, str) or not re.fullmatch(r"auto|(cpu|gpu|tpu)(:\d+)?", value.lower()):
+        raise ValueError('must be "auto", "cpu", "gpu" or "tpu", with an index if need be, as in "gpu:1"')
+    return value.lower()
+
+
+def _parse_bytes(value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and (
+        match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([kmgt]i?)?b?", value.strip().lower())
+    ):
+        value = float(match[1]) * _UNITS[match[2] or ""]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= float(value) < math.inf:
+        raise ValueError('must be a positive number of bytes, or a size such as "512MB" or "2GiB"')
+    return int(float(value))
+
+
+def _parse_switch(value: Any) -> bool:
+    if str(value).lower() not in _SWITCHES:
+        raise ValueError("must be True or False (1 or 0)")
+    return _SWITCHES[str(value).lower()]
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "backend": _parse_backend,
+    "device": _parse_device,
+    "memory_limit": _parse_bytes,
+    "precision": _one_of("highest", "fast"),
+    "strict": _parse_switch,
+    "plan_for": _one_of(None, *TARGETS),
+    "progress": _one_of("auto", True, False),
+}
+
+
+def _parse(name: str, value: Any, spelled: str) -> Any:
+    if name not in _PARSERS:
+        raise TypeError(f"There is no setting {name!r}. The settings are {', '.join(_PARSERS)}.")
+    try:
+        return _PARSERS[name](value)
+    except ValueError as error:
+        raise ValueError(f"{spelled} {error}; got {value!r}.") from None
+
+
+def _parse_all(options: Mapping[str, Any]) -> dict[str, Any]:
+    parsed = {name: _parse(name, value, name) for name, value in options.items()}
+    if isinstance(options.get("device"), backends.Device):
+        parsed.setdefault("backend", options["device"].backend)
+    return parsed
+
+
+Overrides = tuple[tuple[str, Any], ...]
+_process: Overrides = ()
+_process_lock = threading.Lock()
+_scoped: ContextVar[Overrides] = ContextVar("tpuapps.config", default=())
+_VARIABLES = tuple(f"TPUAPPS_{name.upper()}" for name in _FROM_ENVIRONMENT)
+
+
+@functools.lru_cache(maxsize=64)
+def _merge(environment: tuple[str | None, ...], overrides: Overrides) -> Settings:
+    chosen = dict(overrides)
+    for name, variable, text in zip(_FROM_ENVIRONMENT, _VARIABLES, environment, strict=True):
+        if text and name not in chosen:
+            chosen[name] = _parse(name, text, variable)
+    return Settings(**chosen)
+
+
+def settings() -> Settings:
+    """The settings in force here and now."""
+    return _merge(tuple(map(os.environ.get, _VARIABLES)), _process + _scoped.get())
+
+
+def debug_level() -> int:
+    """TPUAPPS_DEBUG: 1 reports each step's device, 2 adds its time, 3 adds the plan."""
+    text = os.environ.get("TPUAPPS_DEBUG", "")
+    return int(text) if text.isdigit() else int(_SWITCHES.get(text.lower(), False))
+
+
+@contextlib.contextmanager
+def config(**options: Any) -> Iterator[None]:
+    """Change settings inside a `with` block, for this thread or task only.
+
+    - `backend`: "auto", "jax", "tensorflow" or "numpy".
+    - `device`: "auto", "cpu", "gpu", "tpu", an indexed one such as "gpu:1", or one of `devices()`.
+    - `memory_limit`: bytes, or a size such as "2GB". Larger work runs in batches.
+    - `precision`: "highest", or "fast" to let float products round their operands to bf16 or tf32.
+    - `strict`: allow only compiled tensor programs; raise `UnsupportedError` where there is none.
+    - `plan_for`: run the plan that "cpu", "gpu", "tpu-v5e" or "tpu-v6e" would get.
+    - `progress`: "auto" (in a terminal or notebook), True or False.
+
+    >>> import tpuapps as ta, tpuapps.numpy as tnp
+    >>> with ta.config(backend="numpy", memory_limit="2GB"):
+    ...     tnp.ones(3).device.backend
+    'numpy'
+    """
+    token = _scoped.set(_scoped.get() + tuple(_parse_all(options).items()))
+    try:
+        yield
+    finally:
+        _scoped.reset(token)
+
+
+def configure(**options: Any) -> None:
+    """Change settings for the whole process. The keywords are those of `config`.
+
+    >>> import tpuapps as ta
+    >>> ta.configure(progress="auto")
+    """
+    global _process
+    parsed = _parse_all(options)
+    with _process_lock:
+        _process = tuple({**dict(_process), **parsed}.items())

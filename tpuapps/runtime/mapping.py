@@ -1,0 +1,147 @@
+"""`map_batches`: a user's function on rows, run in batches that fit the memory limit."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array, tree
+from tpuapps.runtime.compiled import peak_bytes
+from tpuapps.runtime.operation import Operation
+from tpuapps.runtime.pieces import Budget, Piece, Tile, as_source, spans
+from tpuapps.runtime.plans import explainable
+from tpuapps.runtime.programs import BoundedCache, Call
+from tpuapps.runtime.strategy import Outputs, Strategy
+from tpuapps.runtime.targets import Target
+
+# Larger batches gain nothing, and leave a CPU's caches.
+_PREFERRED_BYTES = {"cpu": 32 << 20, "gpu": 1 << 30, "tpu": 1 << 30}
+_PROBE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class RowMap:
+    function: Callable[..., Any]
+    arrays: tuple[Any, ...]
+    shared: tuple[Any, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return self.arrays[0].shape[0]
+
+    @property
+    def on_device(self) -> bool:
+        return any(isinstance(leaf, Array) for leaf in (*self.arrays, *tree.flatten(self.shared)[0]))
+
+
+MAP_BATCHES: Operation[RowMap, Any] = Operation(
+    "map_batches", example=lambda: RowMap(core.matmul, (np.arange(60.0).reshape(20, 3),), (np.eye(3) * 2,))
+)
+_footprints = BoundedCache(256)
+
+
+@MAP_BATCHES.register
+class Batches(Strategy[RowMap, Any]):
+    name = "batches"
+
+    @staticmethod
+    def kernel(*inputs: Any, function: Callable[..., Any]) -> Any:
+        result = function(*inputs)
+        rows = len(inputs[0])
+        for leaf in tree.flatten(result)[0]:
+            if np.shape(leaf)[:1] != (rows,):
+                raise ValueError(
+                    f"map_batches needs a function that returns one row for each row, but {rows} rows gave "
+                    f"shape {np.shape(leaf)}. Reduce over rows after map_batches, or use ta.jit."
+                )
+        return result
+
+    def cost(self, problem: RowMap, target: Target) -> float:
+        return target.seconds(transferred=sum(math.prod(x.shape) * x.dtype.itemsize for x in problem.arrays))
+
+    def loop_steps(self, problem: RowMap) -> float:
+        return math.inf  # nothing is known of the function's time, so it is always compiled
+
+    def _array_sizes(self, problem: RowMap, budget: Budget, rows: int) -> list[int]:
+        blanks = [np.broadcast_to(np.ones((), x.dtype), (rows, *x.shape[1:])) for x in problem.arrays]
+        call = Call(self.kernel, [*blanks, *problem.shared], {"function": problem.function})
+        key = call.signature, budget.target
+        if (sizes := _footprints.get(key)) is None:
+            sizes = call.array_sizes(budget.device)
+            _footprints.add(key, sizes)
+        return sizes
+
+    def split(self, problem: RowMap, budget: Budget) -> Sequence[Piece]:
+        options = {"function": problem.function}
+        if budget.inline or problem.rows == 0:
+            return [
+                Piece(
+                    [*(x[:] for x in problem.arrays), *problem.shared], options, where=slice(0, problem.rows)
+                )
+            ]
+        # Tracing at two sizes separates what the function needs for each row from what it needs anyway.
+        few, many = (self._array_sizes(problem, budget, rows) for rows in (_PROBE_ROWS, 2 * _PROBE_ROWS))
+        per_row = [(large - small) // _PROBE_ROWS for small, large in zip(few, many, strict=False)]
+        inputs = len(problem.arrays) + len(tree.flatten(problem.shared)[0])
+        row_bytes = max(peak_bytes(per_row, inputs), 1)
+        fixed_bytes = peak_bytes(
+            [0 if grows else size for size, grows in zip(few, per_row, strict=False)], inputs
+        )
+        preferred = max(int(max(_PREFERRED_BYTES[budget.target.kind], fixed_bytes) / row_bytes), 1)
+        size = budget.batch(problem.rows, row_bytes, fixed_bytes=fixed_bytes, at_most=preferred)
+        nbytes = int(fixed_bytes + size * row_bytes)
+        # Repeating a real row as padding cannot give the function a value that it does not expect.
+        return [
+            Piece(
+                [*(Tile(x, (rows,), (size,), "edge") for x in problem.arrays), *problem.shared],
+                options,
+                nbytes,
+                rows,
+            )
+            for rows in spans(problem.rows, size)
+        ]
+
+    def combine(self, problem: RowMap, outputs: Outputs) -> Any:
+        on_device = problem.on_device or core.dispatch.current_trace() is not None
+        columns: list[Any] = []
+        structure = None
+        for piece, output in outputs:
+            leaves, structure = tree.flatten(output)
+            rows = piece.where
+            if not columns:
+                columns = [
+                    [] if on_device else np.empty((problem.rows, *x.shape[1:]), x.dtype) for x in leaves
+                ]
+            for column, leaf in zip(columns, leaves, strict=True):
+                if on_device:
+                    column.append(leaf[: rows.stop - rows.start])
+                else:
+                    column[rows] = np.asarray(leaf)[: rows.stop - rows.start]
+        return tree.unflatten(structure, map(core.concat, columns) if on_device else columns)
+
+
+@explainable
+def map_batches(
+    function: Callable[..., Any], *arrays: Any, shared: Sequence[Any] = (), strategy: str = "auto"
+) -> Any:
+    """Compile `function(*batches, *shared)`, run it on batches of the rows of `arrays`, and join the results.
+
+    `function` must treat rows independently, and return one array, or a tuple or dict of them, with a row for
+    each row. Batches are padded to a few sizes, so a new number of rows seldom compiles.
+
+    >>> import numpy as np, tpuapps as ta
+    >>> ta.map_batches(lambda rows, w: rows @ w, np.ones((3, 2)), shared=(np.array([1.0, 2.0]),))
+    array([3., 3., 3.])
+    """
+    if not isinstance(shared, tuple | list):
+        raise TypeError(
+            "map_batches: `shared` must be a tuple of arguments. For one array, write shared=(b,)."
+        )
+    sources = tuple(map(as_source, arrays))
+    if len({source.shape[:1] for source in sources}) != 1 or not sources[0].shape:
+        shapes = ", ".join(str(source.shape) for source in sources) or "no array"
+        raise ValueError(f"map_batches needs arrays with the same number of rows, but got {shapes}.")
+    return MAP_BATCHES.run(RowMap(function, sources, tuple(shared)), strategy)

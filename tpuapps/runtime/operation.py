@@ -1,0 +1,150 @@
+"""`Operation`: a named piece of work with the strategies that can do it."""
+
+import time
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, Generic, TypeVar
+
+from tpuapps.core.dispatch import current_trace
+from tpuapps.core.errors import UnsupportedError
+from tpuapps.runtime import executors, planner, profiling
+from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.plans import Explanation, PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime.programs import Call
+from tpuapps.runtime.strategy import HOST, Problem, Result, Strategy
+
+StrategyClass = TypeVar("StrategyClass", bound=type[Strategy])
+Value = TypeVar("Value")
+
+_registry: dict[str, "Operation"] = {}
+
+
+class Operation(Generic[Problem, Result]):
+    """Work that the planner can place, split and explain.
+
+    Calling it runs `encode(*args, **kwargs)`, which validates the arguments and gives a *problem* (any
+    value; a frozen dataclass is usual), then the cheapest registered strategy, then `decode(problem, result)`.
+    `example` gives a small problem, on which every strategy can be checked against the others.
+
+    >>> import numpy as np, tpuapps as ta, tpuapps.numpy as tnp
+    >>> total = ta.Operation("example.total", encode=np.asarray)
+    >>> @total.register
+    ... class Sum(ta.Strategy):
+    ...     name = "sum"
+    ...     kernel = staticmethod(lambda rows: tnp.sum(rows))
+    ...     def cost(self, x, target):
+    ...         return target.seconds(bytes_moved=x.nbytes)
+    ...     def split(self, x, budget):
+    ...         size = budget.batch(len(x), x.itemsize)
+    ...         tiles = [ta.Tile(x, (rows,), (size,)) for rows in ta.spans(len(x), size)]
+    ...         return [ta.Piece([tile], nbytes=size * x.itemsize) for tile in tiles]
+    ...     def combine(self, x, outputs):
+    ...         return sum(int(output) for piece, output in outputs)
+    >>> total(range(101))
+    5050
+    """
+
+    is_explainable = True
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        encode: Callable[..., Problem] | None = None,
+        decode: Callable[[Problem, Result], Any] | None = None,
+        example: Callable[[], Problem] | None = None,
+    ) -> None:
+        self.name = name
+        self.example = example
+        self._encode = encode
+        self._decode = decode
+        self._strategies: dict[str, Strategy[Problem, Result]] = {}
+        _registry[name] = self
+
+    def __repr__(self) -> str:
+        return f"Operation({self.name!r}, strategies={list(self._strategies)})"
+
+    @property
+    def strategies(self) -> Mapping[str, Strategy[Problem, Result]]:
+        return MappingProxyType(self._strategies)
+
+    def register(self, strategy: StrategyClass) -> StrategyClass:
+        """Add a strategy, as a class decorator. It replaces one of the same name."""
+        self._strategies[strategy.name] = strategy()
+        return strategy
+
+    def __call__(self, *args: Any, strategy: str = "auto", **kwargs: Any) -> Any:
+        problem = self._encode(*args, **kwargs) if self._encode else _only(*args, **kwargs)
+        result = self.run(problem, strategy)
+        return self._decode(problem, result) if self._decode else result
+
+    def run(
+        self, problem: Problem, strategy: str = "auto", *, stand_in: Callable[[], Result] | None = None
+    ) -> Result:
+        """Plan and solve a problem that is already encoded.
+
+        Under `explain` nothing is solved, so the plan ends here, unless `stand_in` makes up a result of a
+        likely size for the caller to plan its later steps with.
+        """
+        started = time.perf_counter()
+        decision = planner.decide(self.name, self._strategies, problem, strategy)
+        explanation = current_explanation()
+        if explanation is not None and not decision.budget.inline:
+            self._describe(problem, decision, explanation)
+            return _continue_plan(explanation, stand_in)
+        executor = executors.executor_for(decision)
+        result = executors.execute(self.name, problem, decision, executor)
+        if not decision.budget.inline and profiling.is_recording():
+            device, reason = decision.budget.device, "; ".join([decision.reason, *executor.notes])
+            seconds = time.perf_counter() - started
+            where = decision.strategy.name, device.label, device.backend
+            profiling.record(
+                profiling.ProfileStep(self.name, *where, seconds, executor.compiled, reason, executor.batches)
+            )
+        return result
+
+    def _describe(self, problem: Problem, decision: planner.Decision, explanation: Explanation) -> None:
+        strategy, budget, pieces = decision.strategy, decision.budget, decision.pieces
+        rounds = strategy.rounds(problem, budget)
+        device = (settings().plan_for if strategy.is_tensor_program else None) or budget.device.label
+        sizes = len(pieces) * rounds, int(max((piece.nbytes for piece in pieces), default=0))
+        step = PlanStep(self.name, strategy.name, device, decision.reason, *sizes, explanation.after_stand_in)
+        explanation.plan.steps.append(step)
+        if explanation.compile and strategy.is_tensor_program:
+            calls = (
+                (Call(strategy.kernel, piece.load(), piece.options), piece.iterations) for piece in pieces
+            )
+            explanation.add_programs(calls, rounds)
+
+
+def _only(problem: Any) -> Any:
+    return problem
+
+
+def _continue_plan(explanation: Explanation, stand_in: Callable[[], Value] | None) -> Value:
+    if stand_in is None:
+        raise PlanEnds
+    explanation.after_stand_in = True
+    return stand_in()
+
+
+def operations() -> Mapping[str, Operation]:
+    """Every operation that has been defined so far, by name."""
+    return MappingProxyType(_registry)
+
+
+def fall_back(operation: str, reason: str, call: Callable[[], Value]) -> Value:
+    """Hand a call that no strategy models to pandas, SciPy or NumPy, and say why in plans and profiles."""
+    if settings().strict or current_trace() is not None:
+        raise UnsupportedError(
+            f"{operation} has no tensor program for this call: {reason}. Turn off strict to run it on the host."
+        )
+    if (explanation := current_explanation()) is not None:
+        explanation.plan.steps.append(PlanStep(operation, HOST, "cpu", reason))
+        raise PlanEnds
+    started = time.perf_counter()
+    result = call()
+    if profiling.is_recording():
+        seconds = time.perf_counter() - started
+        profiling.record(profiling.ProfileStep(operation, HOST, "cpu", "numpy", seconds, False, reason))
+    return result

@@ -1,0 +1,141 @@
+"""`explain`: the plan that a call would follow, found by running its host code up to the kernels."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tpuapps.runtime import devices, tpu_compiler
+from tpuapps.runtime.configuration import config, settings
+from tpuapps.runtime.pieces import format_bytes
+from tpuapps.runtime.programs import Call
+from tpuapps.runtime.tables import format_table
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class PlanStep:
+    """One operation of a plan. `is_estimate` marks sizes that depend on results not yet computed."""
+
+    operation: str
+    strategy: str
+    device: str
+    reason: str
+    batches: int = 1
+    peak_bytes: int = 0
+    is_estimate: bool = False
+
+
+@dataclass
+class Plan:
+    """The steps of a call. The other fields are the TPU compiler's estimates, and None without `compile=True`."""
+
+    steps: list[PlanStep] = field(default_factory=list)
+    estimated_cycles: int | None = None
+    temp_bytes: int | None = None
+    uses_matrix_unit: bool | None = None
+
+    def __str__(self) -> str:
+        text = format_table(
+            ("operation", "strategy", "device", "batches", "peak", "reason"), map(_row, self.steps)
+        )
+        if any(step.is_estimate for step in self.steps):
+            text += "\n~ marks an estimate: the size depends on an earlier result."
+        if self.estimated_cycles is not None:
+            text += (
+                f"\nThe TPU compiler estimates {self.estimated_cycles:,} cycles and "
+                f"{format_bytes(self.temp_bytes or 0)} of temporaries, "
+                f"{'on' if self.uses_matrix_unit else 'without'} the matrix unit."
+            )
+        return text
+
+
+def _row(step: PlanStep) -> tuple[str, ...]:
+    mark = "~" if step.is_estimate else ""
+    peak = mark + format_bytes(step.peak_bytes)
+    return step.operation, step.strategy, step.device, f"{mark}{step.batches}", peak, step.reason
+
+
+class PlanEnds(BaseException):
+    """Unwinds a call that is being explained, at the first point where it needs a kernel's result."""
+
+
+@dataclass
+class Explanation:
+    """The plan being collected."""
+
+    compile: bool
+    plan: Plan = field(default_factory=Plan)
+    after_stand_in: bool = False
+
+    def add_programs(self, calls: Iterable[tuple[Call, int]], repeats: int) -> None:
+        """Compile each distinct call, and add its cycles. A call comes with the trips of its open-ended loops."""
+        distinct: dict[Hashable, Call] = {}
+        counts: Counter[tuple[Hashable, int]] = Counter()
+        for call, iterations in calls:
+            distinct.setdefault(call.signature, call)
+            counts[call.signature, iterations] += repeats
+        device, target = tpu_compiler.tracing_device(), devices.current_target().name
+        reports = {
+            key: tpu_compiler.analyse(call.stablehlo(device, "tpu"), target) for key, call in distinct.items()
+        }
+        plan = self.plan
+        for (key, iterations), count in counts.items():
+            plan.estimated_cycles = (plan.estimated_cycles or 0) + count * reports[key].cycles(iterations)
+            plan.temp_bytes = max(plan.temp_bytes or 0, reports[key].temp_bytes)
+            plan.uses_matrix_unit = plan.uses_matrix_unit or reports[key].uses_matrix_unit
+
+
+_explanation: ContextVar[Explanation | None] = ContextVar("tpuapps.explanation", default=None)
+
+
+def current_explanation() -> Explanation | None:
+    return _explanation.get()
+
+
+def explainable(function: Function) -> Function:
+    """Mark a function or method that does its device work through operations, so that `explain` accepts it."""
+    function.is_explainable = True  # type: ignore[attr-defined]
+    return function
+
+
+def explain(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    plan_for: str | None = None,
+    compile: bool = False,
+    **kwargs: Any,
+) -> Plan:
+    """Give the plan that `function(*args, **kwargs)` would follow, without running a kernel.
+
+    `function` is one of the library's operations, a method such as `query.collect`, a `ta.Operation` or a
+    `ta.jit` function. `plan_for` names another kind of device to plan for. With `compile=True` the TPU
+    compiler estimates cycles and temporary memory; no TPU is needed for that.
+
+    >>> import numpy as np, tpuapps as ta
+    >>> plan = ta.explain(ta.map_batches, lambda rows: rows + 1, np.ones((100, 4)), plan_for="tpu-v5e")
+    >>> plan.steps[0].device
+    'tpu-v5e'
+    """
+    if getattr(function, "is_explainable", None) is not True:
+        raise TypeError(
+            f"explain needs a tpuapps operation or a ta.jit function, but got {function!r}. "
+            "Pass the function and its arguments, as in ta.explain(db.merge, left, right, on='k')."
+        )
+    explanation = Explanation(compile)
+    with config(**({"plan_for": plan_for} if plan_for is not None else {})):
+        if compile:
+            if not (settings().plan_for or devices.expected_kind(settings())).startswith("tpu"):
+                raise ValueError('compile=True asks the TPU compiler: give plan_for="tpu-v5e" or "tpu-v6e".')
+            explanation.plan = Plan([], 0, 0, False)
+        token = _explanation.set(explanation)
+        try:
+            with contextlib.suppress(PlanEnds):
+                function(*args, **kwargs)
+        finally:
+            _explanation.reset(token)
+    return explanation.plan

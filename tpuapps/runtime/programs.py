@@ -1,0 +1,116 @@
+"""Turning a Python function of arrays into a compiled program, and the bounded cache of those programs."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpuapps import backends
+from tpuapps.backends import Device, Spec
+from tpuapps.core import Array, tree
+from tpuapps.core.conversion import is_weak
+from tpuapps.core.dispatch import Trace, as_host, emulates_bf16, raw_on, to_device, tracing, wrap
+from tpuapps.runtime.configuration import settings
+
+CACHE_SIZE = 256
+
+
+class Call:
+    """A function with its arguments: `inputs` become a program's parameters, `options` are built into it."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Any, options: Mapping[str, Hashable]) -> None:
+        self.function = function
+        self.options = options
+        leaves, self._structure = tree.flatten(inputs)
+        self._weak = tuple(map(is_weak, leaves))
+        self.leaves = [leaf if isinstance(leaf, Array) else as_host(leaf) for leaf in leaves]
+        self.specs = tuple(Spec(leaf.shape, leaf.dtype) for leaf in self.leaves)
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for two calls that one program can serve."""
+        # 1, 1.0 and True are equal as keys, but make different programs.
+        options = tuple((name, value, _types(value)) for name, value in self.options.items())
+        return self.function, self._structure, self.specs, self._weak, options
+
+    def flat_function(self, trace: Trace, structures: list[Hashable]) -> Callable[..., Sequence[Any]]:
+        """The function on a backend's own arrays. Tracing it puts its result's nesting in `structures`."""
+        # Programs outlive calls, so this must not keep the arguments alive.
+        function, options, structure, weak = self.function, self.options, self._structure, self._weak
+        device = trace.device
+
+        def program(*raws: Any) -> Sequence[Any]:
+            with tracing(trace):
+                arrays = (wrap(raw, device, flag) for raw, flag in zip(raws, weak, strict=True))
+                leaves, result_structure = tree.flatten(
+                    function(*tree.unflatten(structure, arrays), **options)
+                )
+                structures[:] = [result_structure]
+                return [raw_on(to_device(leaf, device), device) for leaf in leaves]
+
+        return program
+
+    def array_sizes(self, device: Device) -> list[int]:
+        """The bytes of each array that the function takes or makes, in order."""
+        sizes: list[int] = []
+        backends.load(device.backend).trace(self.flat_function(Trace(device, sizes), []), self.specs)
+        return sizes
+
+    def stablehlo(self, device: Device, platform: str) -> str:
+        return backends.load(device.backend).lower(
+            self.flat_function(Trace(device), []), self.specs, platform
+        )
+
+    def run(self, device: Device, keep_after: float = 0.0) -> tuple[Any, bool]:
+        """Start the call on `device`. Gives its result, and whether it had to be compiled."""
+        config = settings()
+        key = self.signature, device, config.plan_for, config.precision, emulates_bf16()
+        program = cache.get(key)
+        compiled = False
+        if program is None:
+            structures: list[Hashable] = []
+            flat = self.flat_function(Trace(device), structures)
+            executable, compiled = backends.load(device.backend).compile(flat, self.specs, device, keep_after)
+            program = Program(executable, structures)
+            cache.add(key, program)
+        raws = program.executable(*[raw_on(leaf, device) for leaf in self.leaves])
+        return tree.unflatten(program.structures[0], [wrap(raw, device) for raw in raws]), compiled
+
+
+def _types(value: Any) -> Hashable:
+    return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
+
+
+@dataclass(frozen=True)
+class Program:
+    executable: Callable[..., Sequence[Any]]
+    structures: list[Hashable]
+
+
+class BoundedCache:
+    """Keeps the most recently used `capacity` values. Safe across threads."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._entries: OrderedDict[Hashable, Any] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            value = self._entries.get(key)
+            if value is not None:
+                self._entries.move_to_end(key)
+            return value
+
+    def add(self, key: Hashable, value: Any) -> None:
+        with self._lock:
+            self._entries[key] = value
+            while len(self._entries) > self.capacity:
+                self._entries.popitem(last=False)
+
+
+cache = BoundedCache(CACHE_SIZE)

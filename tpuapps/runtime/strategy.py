@@ -1,0 +1,76 @@
+"""A strategy: one way of doing an operation's work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from tpuapps.runtime.pieces import Budget, Piece
+from tpuapps.runtime.targets import Target
+
+Problem = TypeVar("Problem")
+Result = TypeVar("Result")
+Outputs = Iterator[tuple[Piece, Any]]
+
+HOST = "host"
+NATIVE = "native"
+
+
+class Strategy(ABC, Generic[Problem, Result]):
+    """Says what the work costs, how to split it, the kernel for one piece, and how the pieces combine.
+
+    The kernel is traced and compiled, unless `name` is "native" or "host": then it is simply called, on the
+    CPU, with the piece's inputs as they are.
+    """
+
+    name: str
+    kernel: Callable[..., Any]
+    """`kernel(*piece.inputs, **piece.options)`: a pure function of arrays. Define it as a static method."""
+
+    @abstractmethod
+    def cost(self, problem: Problem, target: Target) -> float:
+        """Estimate the seconds on `target`, or raise `UnsupportedError` with the reason for stepping aside."""
+
+    @abstractmethod
+    def split(self, problem: Problem, budget: Budget) -> Sequence[Piece]:
+        """Cut the work into independent pieces that each fit `budget`. This runs no kernel."""
+
+    @abstractmethod
+    def combine(self, problem: Problem, outputs: Outputs) -> Result:
+        """Make the result from each piece and its kernel's output, which come in order.
+
+        If the device runs out of memory, the work is split finer and this is called afresh.
+        """
+
+    def resume(self, problem: Problem, result: Result) -> Problem | None:
+        """For work in rounds, such as time steps: what is left after this round, or None when it is done."""
+        return None
+
+    def rounds(self, problem: Problem, budget: Budget) -> int:
+        """How many rounds to expect, for plans and progress bars."""
+        return 1
+
+    def loop_steps(self, problem: Problem) -> float:
+        """How many trips the kernels' loops make in all. NumPy pays Python's overhead for each."""
+        return 0
+
+    @property
+    def is_tensor_program(self) -> bool:
+        return self.name not in (HOST, NATIVE)
+
+
+class HostStrategy(Strategy[Problem, Result]):
+    """Hands the whole problem to pandas, SciPy or NumPy. Subclasses give `cost` and `run`."""
+
+    name = HOST
+
+    @abstractmethod
+    def run(self, problem: Problem) -> Result: ...
+
+    def kernel(self, problem: Problem) -> Result:  # type: ignore[override]
+        return self.run(problem)
+
+    def split(self, problem: Problem, budget: Budget) -> Sequence[Piece]:
+        return [Piece([lambda: problem])]
+
+    def combine(self, problem: Problem, outputs: Outputs) -> Result:
+        return next(outputs)[1]
