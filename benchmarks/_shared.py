@@ -21,5 +21,6 @@ def tpu_estimate(name: str, function: Callable[..., Any], *args: Any, **kwargs: 
     return Figure(
         name,
         f"{plan.estimated_cycles:,} cycles estimated by the v5e compiler, not measured ({strategies}; "
-        f"{'on' if plan.uses_matrix_unit else 'off'} the matrix unit; temporaries {format_bytes(plan.temp_bytes or 0)})",
+        f"{'on' if plan.uses_matrix_unit else 'off'} the matrix unit; "
+        f"temporaries {format_bytes(plan.temp_bytes or 0)})",
     )

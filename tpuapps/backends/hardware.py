@@ -53,6 +53,11 @@ def cpu_field(name: str) -> str:
     return ""
 
 
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def cpu_device(backend: str, index: int = 0) -> Device:
     return Device("cpu", index, cpu_field("model name") or platform.machine(), backend, host_memory())
 

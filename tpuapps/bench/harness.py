@@ -1,8 +1,7 @@
-"""Timing tpuapps beside its peers: same data, same cores, host data in to host result out, answers compared."""
+"""Timing tpuapps beside its peers: same cores, host data in to host result out, answers compared."""
 
 import dataclasses
 import gc
-import os
 import platform
 import statistics
 import threading
@@ -12,7 +11,7 @@ from typing import Any
 
 import tpuapps as ta
 from tpuapps.core.optional import is_available
-from tpuapps.runtime import format_bytes, settings
+from tpuapps.runtime import cores, format_bytes, settings
 from tpuapps.runtime.devices import current_device
 from tpuapps.runtime.tables import format_table
 
@@ -39,7 +38,7 @@ class Peer:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One piece of work. `check(ours, theirs)` raises AssertionError if the answers differ; a peer may have its own."""
+    """One piece of work. `check(ours, theirs)` raises AssertionError if the answers differ."""
 
     name: str
     run: Callable[[], Any]
@@ -50,7 +49,7 @@ class Case:
 
 @dataclasses.dataclass(frozen=True)
 class Figure:
-    """A result that is not a timing, such as the TPU compiler's estimate or a recall. `text` says what it is."""
+    """A result that is not a timing, such as the TPU compiler's estimate or a recall."""
 
     name: str
     text: str
@@ -152,11 +151,10 @@ def run_case(case: Case, repeats: int = 5) -> list[Row]:
 
 def hardware() -> dict[str, Any]:
     device = current_device()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "device": f"{device.label} ({device.name})",
         "backend": device.backend,
-        "cores": cores,
+        "cores": cores(),
         "python": platform.python_version(),
         "precision": settings().precision,
     }

@@ -1,4 +1,4 @@
-"""The `tpuapps` command. Each module here is one command, with `add_arguments(parser)` and `run(arguments)`."""
+"""The `tpuapps` command. Each module is one command, with `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
 import importlib

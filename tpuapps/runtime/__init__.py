@@ -1,9 +1,11 @@
 """Devices, settings, operations, the planner and the executors."""
 
+from tpuapps.backends import Device
+from tpuapps.backends.hardware import cores, host_memory
 from tpuapps.core.errors import DeviceError, MemoryLimitError, UnsupportedError
 from tpuapps.runtime.compiled import jit
 from tpuapps.runtime.configuration import config, configure, settings
-from tpuapps.runtime.devices import Device, current_target, host_memory
+from tpuapps.runtime.devices import current_target
 from tpuapps.runtime.mapping import map_batches
 from tpuapps.runtime.operation import Operation, fall_back, operations
 from tpuapps.runtime.pieces import (
@@ -42,6 +44,7 @@ __all__ = [
     "bucket",
     "config",
     "configure",
+    "cores",
     "current_target",
     "explain",
     "explainable",

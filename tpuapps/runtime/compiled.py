@@ -3,7 +3,7 @@
 import functools
 import inspect
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Call, Hashable, Iterable
 from typing import Any, overload
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from tpuapps import core
 from tpuapps.backends import Device
 from tpuapps.core import Array, tree
-from tpuapps.core.conversion import is_weak, with_weakness
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import UnsupportedError
 from tpuapps.runtime import devices, profiling
@@ -90,8 +89,7 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:
             inputs, static = self._separate(args, kwargs)
-            inputs = tree.map_leaves(lambda leaf: with_weakness(core.asarray(leaf), is_weak(leaf)), inputs)
-            return self._invoke(*inputs, static=static)
+            return self._invoke(*as_traced(inputs), static=static)
         call = self.prepare(*args, **kwargs)
         resident = [leaf.device for leaf in call.leaves if isinstance(leaf, Array)]
         device = resident[0] if resident else devices.current_device()
@@ -104,7 +102,7 @@ class Compiled:
             raise PlanEnds
         started = time.perf_counter()
         result, compiled = call.run(device, _KEEP_AFTER_SECONDS)
-        # A device may read a host argument in place, so the caller must not get control back before it is done.
+        # A device may read a host argument in place, so the caller must wait before it can write to one.
         lends_memory = any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in call.leaves)
         is_recording = profiling.is_recording()
         if lends_memory or is_recording:

@@ -64,7 +64,8 @@ def _parse_backend(value: Any) -> str:
     name = _one_of("auto", "numpy", *backends.FRAMEWORKS)(value)
     if name in backends.FRAMEWORKS and not backends.is_installed(name):
         raise MissingBackendError(
-            f'backend="{name}" needs {name}, which is not installed. Run `pip install {name}`, or use backend="auto".'
+            f'backend="{name}" needs {name}, which is not installed. '
+            f'Run `pip install {name}`, or use backend="auto".'
         )
     return name
 

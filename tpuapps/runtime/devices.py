@@ -5,6 +5,7 @@ import importlib.metadata
 
 from tpuapps import backends
 from tpuapps.backends import Device, hardware
+from tpuapps.backends.hardware import host_memory
 from tpuapps.core import dispatch
 from tpuapps.core.errors import DeviceError, MissingBackendError
 from tpuapps.runtime.configuration import Settings, settings
@@ -16,7 +17,7 @@ _JAX_PLUGINS = {
     "gpu": ("jax-cuda12-plugin", "jax-cuda13-plugin", "jax-rocm7-plugin"),
 }
 _ADVICE = {
-    "tpu": 'On a TPU host, install JAX\'s TPU support (`pip install "jax[tpu]"`); in Colab, choose a TPU runtime',
+    "tpu": 'On a TPU host, run `pip install "jax[tpu]"`; in Colab, choose a TPU runtime',
     "gpu": 'Check the driver, and install a framework with GPU support (`pip install "jax[cuda12]"`)',
     "cpu": "Choose one of those",
 }
@@ -26,10 +27,6 @@ _DEFAULT_SHARE_OF_MEMORY = 0.5
 def host_device() -> Device:
     """The CPU as NumPy sees it."""
     return _find("numpy", "cpu")
-
-
-def host_memory() -> int:
-    return hardware.host_memory()
 
 
 def expected_kind(config: Settings) -> str:
@@ -57,7 +54,7 @@ def _reaches(framework: str, kind: str) -> bool:
 
 
 def backend_name(config: Settings) -> str:
-    """For "auto": a framework that reaches an accelerator, else one already imported, else JAX, else TensorFlow."""
+    """For "auto": one that reaches an accelerator, else one already imported, else JAX, else TensorFlow."""
     if config.backend != "auto":
         return config.backend
     installed = [name for name in backends.FRAMEWORKS if backends.is_installed(name)]

@@ -23,7 +23,7 @@ class Operation(Generic[Problem, Result]):
     """Work that the planner can place, split and explain.
 
     Calling it runs `encode(*args, **kwargs)`, which validates the arguments and gives a *problem* (any
-    value; a frozen dataclass is usual), then the cheapest registered strategy, then `decode(problem, result)`.
+    value, usually a frozen dataclass), then the cheapest strategy, then `decode(problem, result)`.
     `example` gives a small problem, on which every strategy can be checked against the others.
 
     >>> import numpy as np, tpuapps as ta, tpuapps.numpy as tnp
@@ -137,7 +137,8 @@ def fall_back(operation: str, reason: str, call: Callable[[], Value]) -> Value:
     """Hand a call that no strategy models to pandas, SciPy or NumPy, and say why in plans and profiles."""
     if settings().strict or current_trace() is not None:
         raise UnsupportedError(
-            f"{operation} has no tensor program for this call: {reason}. Turn off strict to run it on the host."
+            f"{operation} has no tensor program for this call: {reason}. "
+            "Turn off strict to run it on the host."
         )
     if (explanation := current_explanation()) is not None:
         explanation.plan.steps.append(PlanStep(operation, HOST, "cpu", reason))

@@ -97,7 +97,7 @@ class Budget:
         """Raise `MemoryLimitError` unless a piece of this size fits."""
         if nbytes > self.nbytes and not self.inline:
             raise MemoryLimitError(
-                f"its smallest piece needs {format_bytes(nbytes)}, but the limit is {format_bytes(self.nbytes)}"
+                f"its smallest piece needs {format_bytes(nbytes)}, over the limit of {format_bytes(self.nbytes)}"
             )
 
 
@@ -117,7 +117,7 @@ def spans(total: int, size: int) -> list[slice]:
 class Tile:
     """A piece's input that is read when needed: `source[region]`, padded at the end up to `shape`.
 
-    `region` and `shape` may leave out trailing axes. `fill` is the padding, or "edge" to repeat the last element.
+    `region` and `shape` may leave out trailing axes. `fill` is a value, or "edge" to repeat the last one.
     """
 
     source: Source
@@ -163,7 +163,8 @@ def assemble(
     for region, part in parts:
         extents = [len(range(size)[span]) for span, size in zip(region, shape, strict=False)]
         keeps_device = on_device and out is None
-        block = (part if keeps_device else core.to_host(part))[(*map(slice, extents), ...)]
+        corner: Any = (*map(slice, extents), ...)
+        block = (part if keeps_device else core.to_host(part))[corner]
         if result is None and block.shape == shape:
             result = block
         elif keeps_device:

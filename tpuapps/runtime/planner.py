@@ -67,7 +67,7 @@ def decide(operation: str, strategies: Mapping[str, Strategy], problem: Any, req
 
 
 def running_time(strategy: Strategy, problem: Any, target: Target, device: Device) -> float:
-    """The estimated seconds on the device that really runs the work, which `plan_for` may make a slower one."""
+    """The estimated seconds on the device that really runs the work, whatever `plan_for` names."""
     seconds = 0.0
     if device.kind == "cpu":
         with contextlib.suppress(UnsupportedError):  # a strategy for accelerators only

@@ -31,7 +31,7 @@ class PlanStep:
 
 @dataclass
 class Plan:
-    """The steps of a call. The other fields are the TPU compiler's estimates, and None without `compile=True`."""
+    """The steps of a call. The other fields are the TPU compiler's estimates, given `compile=True`."""
 
     steps: list[PlanStep] = field(default_factory=list)
     estimated_cycles: int | None = None
@@ -72,7 +72,7 @@ class Explanation:
     after_stand_in: bool = False
 
     def add_programs(self, calls: Iterable[tuple[Call, int]], repeats: int) -> None:
-        """Compile each distinct call, and add its cycles. A call comes with the trips of its open-ended loops."""
+        """Add the compiler's estimates. Each call comes with the trips of its open-ended loops."""
         distinct: dict[Hashable, Call] = {}
         counts: Counter[tuple[Hashable, int]] = Counter()
         for call, iterations in calls:
@@ -97,7 +97,7 @@ def current_explanation() -> Explanation | None:
 
 
 def explainable(function: Function) -> Function:
-    """Mark a function or method that does its device work through operations, so that `explain` accepts it."""
+    """Mark a function or method that does all its device work through operations, for `explain`."""
     function.is_explainable = True  # type: ignore[attr-defined]
     return function
 

@@ -9,7 +9,7 @@ from typing import Any
 from tpuapps import backends
 from tpuapps.backends import Device, Spec
 from tpuapps.core import Array, tree
-from tpuapps.core.conversion import is_weak
+from tpuapps.core.conversion import asarray, is_weak, with_weakness
 from tpuapps.core.dispatch import Trace, as_host, emulates_bf16, raw_on, to_device, tracing, wrap
 from tpuapps.runtime.configuration import settings
 
@@ -66,19 +66,26 @@ class Call:
         """Start the call on `device`. Gives its result, and whether it had to be compiled."""
         config = settings()
         key = self.signature, device, config.plan_for, config.precision, emulates_bf16()
-        program = cache.get(key)
         compiled = False
-        if program is None:
-            structures: list[Hashable] = []
-            flat = self.flat_function(Trace(device), structures)
-            executable, compiled = backends.load(device.backend).compile(flat, self.specs, device, keep_after)
-            program = Program(executable, structures)
-            cache.add(key, program)
+        if (program := cache.get(key)) is None:
+            with _compiling:  # threads that want the same program wait for the first one's
+                if (program := cache.get(key)) is None:
+                    structures: list[Hashable] = []
+                    flat = self.flat_function(Trace(device), structures)
+                    backend = backends.load(device.backend)
+                    executable, compiled = backend.compile(flat, self.specs, device, keep_after)
+                    program = Program(executable, structures)
+                    cache.add(key, program)
         raws = program.executable(*[raw_on(leaf, device) for leaf in self.leaves])
         return tree.unflatten(program.structures[0], [wrap(raw, device) for raw in raws]), compiled
 
 
-def _types(value: Any) -> Hashable:
+def as_traced(inputs: Any) -> Any:
+    """The arguments of a function that joins the program being traced, as it would get them from a call."""
+    return tree.map_leaves(lambda leaf: with_weakness(asarray(leaf), is_weak(leaf)), inputs)
+
+
+def _types(value: Any) -> Any:
     return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
 
 
@@ -114,3 +121,4 @@ class BoundedCache:
 
 
 cache = BoundedCache(CACHE_SIZE)
+_compiling = threading.RLock()

@@ -23,12 +23,14 @@ class Strategy(ABC, Generic[Problem, Result]):
     """
 
     name: str
+    uses_one_core = False
+    """Whether the kernel is serial on a CPU, as loops and scatters are. Pieces then run on all cores."""
     kernel: Callable[..., Any]
     """`kernel(*piece.inputs, **piece.options)`: a pure function of arrays. Define it as a static method."""
 
     @abstractmethod
     def cost(self, problem: Problem, target: Target) -> float:
-        """Estimate the seconds on `target`, or raise `UnsupportedError` with the reason for stepping aside."""
+        """Estimate the seconds on `target`, or step aside by raising `UnsupportedError` with the reason."""
 
     @abstractmethod
     def split(self, problem: Problem, budget: Budget) -> Sequence[Piece]:

@@ -67,13 +67,19 @@ def _rates(int8: float, bfloat16: float, float32: float, float64: float, other: 
     }
 
 
-TARGETS = {
-    target.name: target
-    for target in (
-        Target("cpu", "cpu", None, _rates(6e10, 5e10, 7e10, 3.5e10, 2e9), 1e10, 1.5e10, 5e8, 5e8, 8e6, 4e9),
-        Target("gpu", "gpu", 16 << 30, _rates(2e14, 1e14, 8e12, 3e12, 1e12), 5e12, 1e12, 2e10, 5e9, 1e9, 1.2e10),
-        Target("tpu-v5e", "tpu", 16 << 30, _rates(1.9e14, 9.5e13, 1.6e13, 2.9e12, 1e12), 3e12, 8e11, 2e8, 1e8, 2e8, 1.2e10),
-        Target("tpu-v6e", "tpu", 32 << 30, _rates(9e14, 4.5e14, 7.5e13, 1e13, 2e12), 6e12, 1.6e12, 3e8, 1.5e8, 4e8, 2.4e10),
-    )
-}  # fmt: skip
+_TARGETS = (
+    Target("cpu", "cpu", None, _rates(6e10, 5e10, 7e10, 3.5e10, 2e9),
+           elementwise_rate=1e10, bandwidth=1.5e10, transfer_rate=4e9,
+           gather_rate=5e8, scatter_rate=5e8, sort_rate=8e6),
+    Target("gpu", "gpu", 16 << 30, _rates(2e14, 1e14, 8e12, 3e12, 1e12),
+           elementwise_rate=5e12, bandwidth=1e12, transfer_rate=1.2e10,
+           gather_rate=2e10, scatter_rate=5e9, sort_rate=1e9),
+    Target("tpu-v5e", "tpu", 16 << 30, _rates(1.9e14, 9.5e13, 1.6e13, 2.9e12, 1e12),
+           elementwise_rate=3e12, bandwidth=8e11, transfer_rate=1.2e10,
+           gather_rate=2e8, scatter_rate=1e8, sort_rate=2e8),
+    Target("tpu-v6e", "tpu", 32 << 30, _rates(9e14, 4.5e14, 7.5e13, 1e13, 2e12),
+           elementwise_rate=6e12, bandwidth=1.6e12, transfer_rate=2.4e10,
+           gather_rate=3e8, scatter_rate=1.5e8, sort_rate=4e8),
+)  # fmt: skip
+TARGETS = {target.name: target for target in _TARGETS}
 CPU = TARGETS["cpu"]

@@ -154,8 +154,9 @@ def analyse(stablehlo: str, target: str) -> Report:
     """Compile a program for a TPU."""
     python = interpreter()
     if python is None or shutil.which(python) is None:
+        detail = f", but {python} is not a program" if python else ""
         raise DeviceError(
-            f"compile=True needs the TPU compiler{f', but {python} is not a program' if python else ''}. Install "
+            f"compile=True needs the TPU compiler{detail}. Install "
             '"jax[tpu]" in a virtual environment of its own, and set TPUAPPS_TPU_PYTHON to its python.'
         )
     with _lock:

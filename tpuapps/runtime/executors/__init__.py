@@ -4,9 +4,11 @@ import dataclasses
 from typing import Any
 
 from tpuapps import backends
+from tpuapps.backends.hardware import cores
 from tpuapps.core.errors import MemoryLimitError
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.executors.batches import BatchExecutor, DirectExecutor
+from tpuapps.runtime.executors.queue import QueueExecutor
 from tpuapps.runtime.pieces import format_bytes
 from tpuapps.runtime.planner import Decision, running_time
 from tpuapps.runtime.progress import progress
@@ -16,12 +18,16 @@ __all__ = ["Executor", "execute", "executor_for"]
 
 
 def executor_for(decision: Decision) -> Executor:
-    is_compiled = decision.strategy.is_tensor_program and not decision.budget.inline
-    return (BatchExecutor if is_compiled else DirectExecutor)(decision.strategy.kernel)
+    strategy, budget = decision.strategy, decision.budget
+    if budget.inline:
+        return DirectExecutor(strategy)
+    if strategy.uses_one_core and budget.device.kind == "cpu" and min(len(decision.pieces), cores()) > 1:
+        return QueueExecutor(strategy, [budget.device] * cores())
+    return BatchExecutor(strategy) if strategy.is_tensor_program else DirectExecutor(strategy)
 
 
 def execute(operation: str, problem: Any, decision: Decision, executor: Executor) -> Any:
-    """Run every round of the work. If the device runs out of memory, halve the pieces and repeat the round."""
+    """Run every round. If the device runs out of memory, halve the pieces and repeat the round."""
     strategy, budget, pieces = decision.strategy, decision.budget, decision.pieces
     total = 1 if budget.inline else len(pieces) * strategy.rounds(problem, budget)
     with progress(operation, total) as advance:

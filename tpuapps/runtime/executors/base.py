@@ -1,18 +1,17 @@
 """What every executor provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from tpuapps.runtime.pieces import Budget, Piece
-from tpuapps.runtime.strategy import Outputs
+from tpuapps.runtime.strategy import Outputs, Strategy
 
 
 class Executor(ABC):
-    """Runs one kernel on pieces, and keeps what a profile wants to know of the run."""
+    """Runs a strategy's kernel on pieces, and keeps what a profile wants to know of the run."""
 
-    def __init__(self, kernel: Callable[..., Any]) -> None:
-        self.kernel = kernel
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy = strategy
         self.compiled = False
         self.batches = 0
         self.notes: list[str] = []

@@ -1,5 +1,6 @@
 """Running pieces one after another on one device."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,9 @@ import numpy as np
 from tpuapps import core
 from tpuapps.backends import Device
 from tpuapps.core import tree
-from tpuapps.core.conversion import is_weak, with_weakness
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.pieces import Budget, Piece
-from tpuapps.runtime.programs import Call
+from tpuapps.runtime.programs import Call, as_traced
 from tpuapps.runtime.strategy import Outputs
 
 
@@ -20,33 +20,23 @@ class DirectExecutor(Executor):
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         for piece in pieces:
-            inputs = piece.load()
-            if budget.inline:
-                inputs = tree.map_leaves(
-                    lambda leaf: with_weakness(core.asarray(leaf), is_weak(leaf)), inputs
-                )
-            yield piece, self.kernel(*inputs, **piece.options)
+            inputs = as_traced(piece.load()) if budget.inline else piece.load()
+            yield piece, self.strategy.kernel(*inputs, **piece.options)
 
 
 class BatchExecutor(Executor):
     """Compiles the kernel. Where memory allows, the host prepares a piece while the device runs the last."""
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
-        resident: dict[int, Any] = {}
+        feeder = Feeder(pieces, budget.device)
         running: tuple[Piece, Any] | None = None
         for index, piece in enumerate(pieces):
             if running is not None and running[0].nbytes + piece.nbytes > budget.nbytes:
                 yield running[0], core.block_until_ready(running[1])
                 running = None
-            upcoming = {id(item) for item in pieces[index + 1].inputs} if index + 1 < len(pieces) else set()
-            inputs = [_load(item, resident, id(item) in upcoming, budget.device) for item in piece.inputs]
-            resident = {
-                id(item): value
-                for item, value in zip(piece.inputs, inputs, strict=True)
-                if id(item) in upcoming
-            }
-            output, compiled = Call(self.kernel, inputs, piece.options).run(budget.device)
-            del inputs
+            output, compiled = Call(self.strategy.kernel, feeder.inputs(index), piece.options).run(
+                budget.device
+            )
             self.compiled |= compiled
             if running is not None:
                 yield running[0], core.block_until_ready(running[1])
@@ -55,11 +45,26 @@ class BatchExecutor(Executor):
             yield running[0], core.block_until_ready(running[1])
 
 
-def _load(item: Any, resident: dict[int, Any], is_shared: bool, device: Device) -> Any:
-    """An input's value. One that the next piece shares goes to the device now, to be moved only once."""
-    if id(item) in resident:
-        return resident[id(item)]
-    value = item() if callable(item) else item
-    if is_shared:
-        return tree.map_leaves(lambda x: core.to_device(x, device) if isinstance(x, np.ndarray) else x, value)
-    return value
+class Feeder:
+    """Loads pieces' inputs for a device. One that neighbouring pieces share is loaded and moved only once."""
+
+    def __init__(self, pieces: Sequence[Piece], device: Device) -> None:
+        self._pieces = pieces
+        self._device = device
+        self._resident: dict[int, Any] = {}
+        self._lock = threading.Lock()
+
+    def inputs(self, index: int) -> list[Any]:
+        items = self._pieces[index].inputs
+        upcoming = {id(item) for piece in self._pieces[index + 1 : index + 2] for item in piece.inputs}
+        with self._lock:
+            resident = self._resident = {
+                id(x): self._resident[id(x)] for x in items if id(x) in self._resident
+            }
+            for item in items:
+                if id(item) in upcoming and id(item) not in resident:
+                    resident[id(item)] = tree.map_leaves(self._place, item() if callable(item) else item)
+        return [resident[id(x)] if id(x) in resident else x() if callable(x) else x for x in items]
+
+    def _place(self, value: Any) -> Any:
+        return core.to_device(value, self._device) if isinstance(value, np.ndarray) else value
