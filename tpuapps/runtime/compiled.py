@@ -3,7 +3,7 @@
 import functools
 import inspect
 import time
-from collections.abc import Call, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, overload
 
 import numpy as np
@@ -16,7 +16,7 @@ from tpuapps.core.errors import UnsupportedError
 from tpuapps.runtime import devices, profiling
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.plans import Explanation, PlanEnds, PlanStep, current_explanation
-from tpuapps.runtime.programs import Call
+from tpuapps.runtime.programs import Call, as_traced
 
 # A program that compiles faster than this is not worth a file in the disk cache.
 _KEEP_AFTER_SECONDS = 0.5

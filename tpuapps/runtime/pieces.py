@@ -97,7 +97,7 @@ class Budget:
         """Raise `MemoryLimitError` unless a piece of this size fits."""
         if nbytes > self.nbytes and not self.inline:
             raise MemoryLimitError(
-                f"its smallest piece needs {format_bytes(nbytes)}, over the limit of {format_bytes(self.nbytes)}"
+                f"one piece needs {format_bytes(nbytes)}, over the limit of {format_bytes(self.nbytes)}"
             )
 
 
