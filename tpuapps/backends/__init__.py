@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from tpuapps.backends import hardware
 from tpuapps.backends.base import Backend, Device, Spec
 
 __all__ = ["FRAMEWORKS", "Backend", "Device", "Spec", "is_imported", "is_installed", "load"]
@@ -29,7 +30,9 @@ def is_installed(name: str) -> bool:
 def load(name: str) -> Backend:
     """Return the named backend, importing its framework on first use."""
     if name not in _loaded:
-        with _loading, environment_default("TF_CPP_MIN_LOG_LEVEL", "2"):
+        # Without a GPU, TensorFlow would log its failure to start one as an error.
+        log_level = "2" if hardware.shows_gpu() else "3"
+        with _loading, environment_default("TF_CPP_MIN_LOG_LEVEL", log_level):
             if name not in _loaded:
                 _loaded[name] = importlib.import_module(f"tpuapps.backends.{name}").create()
     return _loaded[name]

@@ -30,6 +30,8 @@ class Piece:
     - `nbytes`: an estimate of the most device memory that the kernel holds.
     - `where`: anything that `combine` needs to place the output.
     - `iterations`: the trips of any loop whose bound is not built in. Used for cycle estimates only.
+    - `exact_options`: for a kernel that quantises, the options with which it does not. Among unlike devices
+      the CPU uses them, and takes every piece whose first input has a wide range of values.
     """
 
     inputs: Sequence[Any]
@@ -37,6 +39,7 @@ class Piece:
     nbytes: int = 0
     where: Any = None
     iterations: int = 1
+    exact_options: Mapping[str, Hashable] | None = None
 
     def load(self) -> list[Any]:
         return [item() if callable(item) else item for item in self.inputs]

@@ -54,7 +54,7 @@ def decide(operation: str, strategies: Mapping[str, Strategy], problem: Any, req
     prefers_tensor = device is not None or config.plan_for not in (None, "cpu")
 
     if device is None:
-        if devices.expected_kind(config) != "cpu" and config.device != "auto":
+        if config.device not in ("auto", "cpu"):
             devices.current_device()  # an absent device is an error at any size
         if not config.strict and (decision := search.without_framework(candidates, prefers_tensor)):
             return decision

@@ -1,0 +1,192 @@
+import collections
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tpuapps as ta
+import tpuapps.numpy as tnp
+from tests.processes import run_python
+from tpuapps import core
+from tpuapps.runtime import programs
+
+RANDOM = np.random.default_rng(0)
+
+
+def test_numpy_in_gives_numpy_out_and_device_arrays_stay(backend):
+    function = ta.jit(lambda a, b: tnp.sum(tnp.tanh(a @ b), axis=1))
+    a, b = RANDOM.normal(size=(2, 5, 5))
+    on_host, on_device = function(a, b), function(tnp.asarray(a), b)
+    assert type(on_host) is np.ndarray
+    assert isinstance(on_device, ta.Array)
+    assert on_device.device.backend == backend
+    np.testing.assert_allclose([on_host, np.asarray(on_device)], [np.tanh(a @ b).sum(1)] * 2, rtol=1e-12)
+
+
+def test_results_are_writable_and_share_nothing(backend):
+    x, constant = core.aligned_empty((4096,), float), np.ones(3)
+    x[:] = 1
+    function = ta.jit(lambda x: (x, x, constant))
+    for _ in range(2):
+        for result in function(x):
+            assert (result == 1).all()
+            result[:] = 5
+    assert (x == 1).all()
+    assert (constant == 1).all()
+
+
+def test_64_bit_values_survive(backend):
+    integer, real = ta.jit(lambda n, x: (n + 0, x * 1))(np.array([2**32 + 5]), np.array([1 + 1e-10]))
+    assert (integer[0], real[0]) == (2**32 + 5, 1 + 1e-10)
+
+
+def test_python_numbers_keep_the_arrays_precision(backend):
+    assert ta.jit(lambda x, scale: x * scale)(np.ones(2, np.float32), 2.5).dtype == np.float32
+
+
+def test_nested_arguments_and_results(backend):
+    Pair = collections.namedtuple("Pair", "low high")
+    result = ta.jit(lambda p, *, d: {"sum": Pair(p.low + d["x"], None)})(Pair(np.ones(1), None), d={"x": 2})
+    assert result == {"sum": Pair(3, None)}
+
+
+def test_static_arguments_by_name_and_position(backend):
+    @ta.jit(static_argnames="scale")
+    def scaled(x, scale=1):
+        return x * scale if scale else x
+
+    x = np.array([3])
+    assert [scaled(x, 2)[0], scaled(x, scale=0)[0], scaled(x)[0]] == [6, 3, 3]
+    assert scaled(x, 2.0).dtype == np.float64
+    with pytest.raises(TypeError, match="'scale' must be hashable"):
+        scaled(x, [1])
+
+
+def test_mistakes_get_errors_that_say_what_to_do(backend):
+    with pytest.raises(TypeError, match=r"ta\.cond"):
+        ta.jit(lambda x: x if x > 0 else -x)(1.0)
+    with pytest.raises(TypeError, match="static_argnames"):
+        ta.jit(lambda x, mode: x)(1.0, "wrap")
+    with pytest.raises(ValueError, match="'y'"):
+        ta.jit(lambda x: x, static_argnames=["y"])
+    kept = []
+    ta.jit(lambda x: kept.append(x) or x)(1.0)
+    with pytest.raises(TypeError, match="Return it"):
+        kept[0] + 1
+
+
+def test_one_compilation_for_each_shape(framework):
+    function = ta.jit(lambda x: x + 1)
+    with ta.profile() as profile:
+        for size in (3, 3, 4, 3):
+            function(np.zeros(size))
+    assert [step.compiled for step in profile.steps] == [True, False, True, False]
+
+
+def test_the_cache_is_bounded_and_holds_no_arguments(backend, monkeypatch):
+    monkeypatch.setattr(programs, "cache", programs.BoundedCache(2))
+    function = ta.jit(lambda x: x + 1)
+    for size in range(1, 5):
+        x = tnp.zeros(size)
+        assert function(x).shape == (size,)
+    reference = weakref.ref(x)
+    del x
+    gc.collect()
+    assert (len(programs.cache), reference()) == (2, None)
+
+
+def test_control_flow(backend):
+    def collatz_steps(n):
+        def step(state):
+            n, count = state
+            return ta.cond(n % 2 == 0, lambda n: n // 2, lambda n: 3 * n + 1, n), count + 1
+
+        return ta.while_loop(lambda state: state[0] != 1, step, (n, 0))[1]
+
+    def running_sums(x):
+        return ta.scan(lambda total, row: (total + tnp.sum(row), {"row": row + total}), 0.0, x, reverse=True)
+
+    assert ta.jit(collatz_steps)(27) == int(collatz_steps(27)) == 111
+    total, rows = ta.jit(running_sums)(np.ones((3, 2), np.float32))
+    assert (total, total.dtype) == (6, np.float32)
+    np.testing.assert_array_equal(rows["row"][:, 0], [5, 3, 1])
+    with pytest.raises(TypeError, match=r"got float64\[2\] and returned float64\[1\]"):
+        ta.while_loop(lambda x: x[0] < 1, lambda x: x[:1] + 1, np.zeros(2))
+
+
+def test_float32_products_round_only_when_asked_to(backend):
+    def total():
+        return ta.jit(lambda a, b: a @ b)(np.array([257, 2049], np.float32), np.ones(2, np.float32))
+
+    assert total() == 2306
+    with ta.config(precision="fast"):
+        assert total() == (2304 if core.dispatch.emulates_bf16() else 2306)
+
+
+@pytest.mark.parametrize("precision", ["highest", "fast"])
+def test_the_precision_reaches_the_compiler(framework, precision):
+    def products(x):
+        return x @ x, core.conv(x[None], x[None], precision=None)
+
+    with ta.config(precision=precision):
+        text = programs.Call(products, [np.ones((4, 4), np.float32)], {}).stablehlo(tnp.ones(1).device, "tpu")
+    lines = [line for line in text.splitlines() if "stablehlo.dot" in line or "stablehlo.convolution" in line]
+    assert ["HIGHEST" in line for line in lines] == [precision == "highest"] * 2
+
+
+def project(rows, labels, weights):
+    return {"projected": rows @ weights, "labels": labels + 1}
+
+
+@given(rows=st.integers(0, 300), on_device=st.booleans())
+def test_map_batches_gives_the_unbatched_answer(backend, rows, on_device):
+    rows = 70 if on_device else rows  # slicing on a device compiles for each length
+    x, labels, weights = RANDOM.normal(size=(rows, 3)), np.arange(rows), RANDOM.normal(size=(3, 2))
+    with ta.config(memory_limit=4000):
+        result = ta.map_batches(project, tnp.asarray(x) if on_device else x, labels, shared=(weights,))
+    assert isinstance(result["labels"], ta.Array if on_device else np.ndarray)
+    np.testing.assert_allclose(np.asarray(result["projected"]), x @ weights, atol=1e-14)
+    np.testing.assert_array_equal(np.asarray(result["labels"]), labels + 1)
+
+
+def test_map_batches_counts_what_the_function_makes(backend):
+    def spread(rows, centres):
+        return tnp.sum(rows[:, None] * centres, axis=1)
+
+    with ta.config(memory_limit="1MB"):
+        (step,) = ta.explain(ta.map_batches, spread, np.ones(1000), shared=(np.ones(1000),)).steps
+    assert step.batches >= 8
+    assert step.peak_bytes <= 10**6
+
+
+def test_map_batches_refuses_what_is_not_row_wise(backend):
+    with pytest.raises(ValueError, match="one row for each row"):
+        ta.map_batches(tnp.sum, np.ones(5))
+    with pytest.raises(ValueError, match=r"\(5,\), \(4,\)"):
+        ta.map_batches(tnp.add, np.ones(5), np.ones(4))
+    with pytest.raises(TypeError, match=r"shared=\(b,\)"):
+        ta.map_batches(tnp.add, np.ones(5), shared=np.ones(1))
+
+
+def test_a_second_process_compiles_nothing_and_a_damaged_file_is_replaced(tmp_path):
+    pytest.importorskip("jax")
+    script = """
+        import numpy as np, tpuapps as ta
+        with ta.profile() as profile:
+            first = ta.map_batches(lambda a, b: a * 2, np.arange(9), np.ones(9, int))
+            second = ta.map_batches(lambda a, b: b * 2, np.arange(9), np.ones(9, int))
+        print(first.sum(), second.sum(), sum(step.compiled for step in profile.steps))
+    """
+
+    def run():
+        done = run_python(script, TPUAPPS_BACKEND="jax", TPUAPPS_CACHE_DIR=str(tmp_path))
+        assert done.stderr == ""
+        return done.stdout
+
+    assert [run(), run()] == ["72 18 2\n", "72 18 0\n"]
+    damaged = next(tmp_path.glob("*/*"))
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    assert run() == "72 18 1\n"
