@@ -52,6 +52,8 @@ class Spec(NamedTuple):
 
 class Backend(ABC):
     name: str
+    # Primitives that the framework lacks or gets wrong. They are built from the others, above the backends.
+    missing_primitives: frozenset[str] = frozenset()
 
     @abstractmethod
     def devices(self, want_tpu: bool = False) -> list[Device]:

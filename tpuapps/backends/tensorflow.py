@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuapps.backends import hardware
+from tpuapps.backends import hardware, tensorflow_linalg
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
 from tpuapps.backends.tensorflow_primitives import PRIMITIVES, XLA_ONLY
 
@@ -18,6 +18,7 @@ _NO_EAGER_KERNEL = (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.er
 
 class TensorFlowBackend(Backend):
     name = "tensorflow"
+    missing_primitives = tensorflow_linalg.MISSING
 
     def __init__(self) -> None:
         self._names: dict[Device, str] = {}

@@ -69,6 +69,11 @@ def device_for(*values: Any) -> Device:
     return ambient.device()
 
 
+def has_primitive(name: str, *operands: Any) -> bool:
+    """Whether the backend that would run `bind(name, *operands)` has that primitive."""
+    return name not in backends.load(device_for(*operands).backend).missing_primitives
+
+
 def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
     """Apply a backend's primitive. NumPy operands are constants; parameters must be hashable."""
     device = device_for(*operands)

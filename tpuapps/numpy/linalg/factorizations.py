@@ -1,0 +1,198 @@
+"""The factorisations that `tpuapps.numpy.linalg` and `tpuapps.linalg` share, for use inside kernels.
+
+Each takes a stack (batch, rows, columns) of real or complex floats with no empty axis. It uses the backend's
+own decomposition where there is a good one, and else one built here from other primitives. A TPU's own would
+multiply 64-bit types by slow emulation, so there too it uses these, whose products run on the matrix unit.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.core.dispatch import has_primitive
+from tpuapps.numpy.linalg import _elimination, _householder, _jacobi, _schur
+from tpuapps.numpy.linalg._stacks import (
+    adjoint,
+    balancing_scale,
+    divide_by_real,
+    identity,
+    is_complex,
+    largest_magnitude,
+    length,
+    main_diagonal,
+    matmul,
+    nonzero_or_one,
+    take_rows,
+    transposed,
+    unit_lower_triangle,
+    upper_triangle,
+)
+from tpuapps.runtime import Target, current_target
+
+# The spacing of numbers near one in a TPU's float64, which is a pair of float32.
+_EMULATED_EPSILON = 2.0**-48
+
+
+def is_emulated(dtype: np.dtype, target: Target) -> bool:
+    return np.finfo(dtype).bits == 64 and not target.has_native_64_bit
+
+
+def epsilon(dtype: np.dtype, target: Target) -> float:
+    return _EMULATED_EPSILON if is_emulated(dtype, target) else float(np.finfo(dtype).eps)
+
+
+def narrowed(stack: Array) -> Array:
+    return core.astype(stack, np.complex64 if is_complex(stack) else np.float32)
+
+
+def _is_native(name: str, stack: Array) -> bool:
+    return has_primitive(name, stack) and not is_emulated(stack.dtype, current_target())
+
+
+def lu(stack: Array) -> tuple[Array, Array, Array]:
+    """L and U packed in one matrix, the order of the rows in `L @ U`, and the number of swaps."""
+    return core.bind("lu", stack) if _is_native("lu", stack) else _elimination.lu(stack)
+
+
+def cholesky(stack: Array) -> tuple[Array, Array]:
+    """The lower factor of Hermitian matrices, NaN unless positive definite, and which ones are."""
+    factor = core.bind("cholesky", stack) if _is_native("cholesky", stack) else _elimination.cholesky(stack)
+    is_definite = core.all(core.real(main_diagonal(factor)) > 0, axis=1)
+    return core.where(
+        is_definite[:, None, None], transposed(upper_triangle(transposed(factor))), np.nan
+    ), is_definite
+
+
+def solve_triangular(stack: Array, right: Array, *, lower: bool) -> Array:
+    """Solve `stack @ x = right`, reading only one triangle."""
+    if _is_native("solve_triangular", stack):
+        return core.bind("solve_triangular", stack, right, lower=lower)
+    if lower:
+        return _elimination.solve_lower(stack, right)
+    return core.flip(_elimination.solve_lower(core.flip(stack, (1, 2)), core.flip(right, 1)), 1)
+
+
+def solve_lu(packed: Array, order: Array, right: Array) -> Array:
+    halfway = solve_triangular(unit_lower_triangle(packed), take_rows(right, order), lower=True)
+    return solve_triangular(packed, halfway, lower=False)
+
+
+def has_zero_pivot(triangle: Array) -> Array:
+    return core.any(main_diagonal(triangle) == 0, axis=1)
+
+
+def qr(stack: Array, *, complete: bool) -> tuple[Array, Array]:
+    if not _is_native("qr", stack):
+        return _householder.qr(stack, complete)
+    # A TPU's QR squares the columns as they are. Scaling a column scales that of R, and leaves Q alone.
+    scales = balancing_scale(largest_magnitude(stack, 1))
+    basis, triangle = core.bind("qr", stack * scales, complete=complete)
+    return basis, divide_by_real(triangle, scales)
+
+
+pivot_order = _householder.pivot_order
+
+
+def _normalized(stack: Array) -> tuple[Array, Array]:
+    """Matrices scaled to about one, and the scales.
+
+    One with a NaN or an infinity, on which iterations need not end, becomes zero, and its scale NaN.
+    """
+    largest = largest_magnitude(stack, (1, 2))
+    scales = core.where(core.isfinite(largest), balancing_scale(largest), np.nan)
+    return core.where(core.isfinite(largest), stack * scales, 0), scales
+
+
+def _nan_where_unscaled(vectors: Array, scales: Array) -> Array:
+    return core.where(core.isnan(scales), np.nan, vectors)
+
+
+def _widened_basis(rows: Array, dtype: np.dtype) -> Array:
+    """Rows that are orthonormal in 32 bits, made so in 64. Each Newton-Schulz step squares the error."""
+
+    def polish(_: Array, rows: Array) -> Array:
+        return 1.5 * rows - 0.5 * matmul(matmul(rows, adjoint(rows)), rows)
+
+    return core.fori_loop(0, 3, polish, core.astype(rows, dtype))
+
+
+def _eigh_by_rotations(stack: Array) -> tuple[Array, Array]:
+    target = current_target()
+    basis = identity(*stack.shape, stack.dtype)
+    if is_emulated(stack.dtype, target):
+        # From the 32-bit answer, a sweep or two are enough.
+        basis = _widened_basis(adjoint(eigh(narrowed(stack))[1]), stack.dtype)
+        stack = matmul(matmul(basis, stack), adjoint(basis))
+    values, basis = _jacobi.diagonalize(stack, basis, epsilon(stack.dtype, target))
+    values, order = core.sort_together(values, core.broadcast_to(core.iota(values.shape[1]), values.shape))
+    return values, adjoint(take_rows(basis, order))
+
+
+def eigh(stack: Array) -> tuple[Array, Array]:
+    """The ascending eigenvalues of Hermitian matrices, and their eigenvectors as columns."""
+    stack, scales = _normalized(stack)
+    values, vectors = core.bind("eigh", stack) if _is_native("eigh", stack) else _eigh_by_rotations(stack)
+    return values / scales[:, 0], _nan_where_unscaled(vectors, scales)
+
+
+def eig(stack: Array) -> tuple[Array, Array]:
+    """Eigenvalues in no order and unit eigenvectors, both complex."""
+    stack, scales = _normalized(stack)
+    target = current_target()
+    if _is_native("eig", stack) and target.kind == "cpu":
+        values, vectors = core.bind("eig", stack)
+    else:
+        stack = core.astype(stack, np.result_type(stack.dtype, np.complex64))
+        values, vectors = _schur.eig(stack, epsilon(stack.dtype, target))
+    return divide_by_real(values, scales[:, 0]), _nan_where_unscaled(vectors, scales)
+
+
+def _svd_by_rotations(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
+    batch, height, breadth = stack.shape
+    if height < breadth:
+        factors = _svd_by_rotations(adjoint(stack), vectors, complete)
+        return (adjoint(factors[2]), factors[1], adjoint(factors[0])) if vectors else factors
+    if height > 4 * breadth:
+        # Rotations then work on a small square, not on the long columns.
+        basis, triangle = qr(stack, complete=complete)
+        factors = _svd_by_rotations(triangle[:, :breadth], vectors, False)
+        if not vectors:
+            return factors
+        return core.concat(
+            [matmul(basis[:, :, :breadth], factors[0]), basis[:, :, breadth:]], axis=2
+        ), *factors[1:]
+
+    target = current_target()
+    rows, right = adjoint(stack), identity(batch, breadth, breadth, stack.dtype)
+    if is_emulated(stack.dtype, target):
+        right = _widened_basis(svd(narrowed(stack), complete=False)[2], stack.dtype)
+        rows = matmul(right, rows)
+    rows, right = _jacobi.orthogonalize(rows, right, epsilon(stack.dtype, target))
+    positions = core.broadcast_to(core.iota(breadth), (batch, breadth))
+    negated, order = core.sort_together(-length(rows, axis=2)[:, :, 0], positions)
+    if not vectors:
+        return (-negated,)
+    # QR normalises the rotated columns, and makes up orthogonal ones where the singular values vanish.
+    left, triangle = qr(adjoint(take_rows(rows, order)), complete=complete)
+    diagonal = nonzero_or_one(transposed(main_diagonal(triangle)[:, None, :]))
+    return left, -negated, take_rows(right, order) * divide_by_real(diagonal, core.abs(diagonal))
+
+
+def _svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
+    if _is_native("svd", stack):
+        return core.bind("svd", stack, vectors=vectors, complete=complete)
+    return _svd_by_rotations(stack, vectors, complete)
+
+
+def svd(stack: Array, *, complete: bool) -> tuple[Array, Array, Array]:
+    """`U`, the descending singular values and `Vh`."""
+    stack, scales = _normalized(stack)
+    left, values, right = _svd(stack, True, complete)
+    return _nan_where_unscaled(left, scales), values / scales[:, 0], _nan_where_unscaled(right, scales)
+
+
+def singular_values(stack: Array) -> Array:
+    stack, scales = _normalized(stack)
+    return _svd(stack, False, False)[0] / scales[:, 0]
