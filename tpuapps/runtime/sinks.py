@@ -1,0 +1,123 @@
+"""What `out=` means: a path, a stored array or a NumPy array, turned into a sink of tiles."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpuapps.core import Array
+from tpuapps.core.dispatch import current_trace
+from tpuapps.core.tiles import Sink
+from tpuapps.runtime.plans import current_explanation
+
+# Storage lies above the runtime and is optional, so it is found by name, when a path first needs it.
+_PATH_WRITER = "tpuapps.storage.drafts"
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+@contextlib.contextmanager
+def open_sink(
+    operation: str, out: Any, shape: tuple[int, ...], dtype: Any, *, inputs: Sequence[Any] = ()
+) -> Iterator[Any]:
+    """Give the sink for a result of this shape and dtype, or None if `out` is None.
+
+    Fill all of it inside the block, and return it to the caller after the block. What is on disk changes only
+    if the block ends without an error. `out` may be one of `inputs`.
+
+    >>> with open_sink("example", np.zeros(3), (3,), np.float64) as sink:
+    ...     sink[1:] = 7
+    >>> sink
+    array([0., 7., 7.])
+    """
+    if out is None:
+        yield None
+        return
+    if current_trace() is not None:
+        raise TypeError(f"{operation}: out= cannot be used inside a compiled function. Use the result.")
+    if not is_path(out):
+        _check(operation, out, tuple(shape), np.dtype(dtype))
+    if current_explanation() is not None:
+        yield _Discard(tuple(shape), np.dtype(dtype))
+    elif is_path(out):
+        with importlib.import_module(_PATH_WRITER).writing(out, shape, dtype) as draft:
+            yield draft
+    elif hasattr(out, "rewriting"):
+        with out.rewriting() as draft:
+            yield draft
+    elif any(_overlaps(out, value) for value in inputs):
+        # Later pieces must still read the old values.
+        buffer = np.empty(shape, out.dtype)
+        yield buffer
+        out[...] = buffer
+    else:
+        yield out
+
+
+@contextlib.contextmanager
+def open_sinks(
+    operation: str, out: Any, results: Sequence[tuple[tuple[int, ...], Any]], *, inputs: Sequence[Any] = ()
+) -> Iterator[tuple[Any, ...] | None]:
+    """`open_sink` for several results, each given as (shape, dtype). `out` has an entry for each."""
+    if out is None:
+        yield None
+        return
+    if not isinstance(out, tuple | list) or len(out) != len(results) or any(x is None for x in out):
+        raise TypeError(
+            f"{operation} has {len(results)} results, so out must be a tuple of {len(results)} paths or arrays."
+        )
+    places = [os.path.realpath(getattr(x, "path", x)) for x in out if is_path(getattr(x, "path", x))]
+    if len(set(places)) < len(places) or any(_overlaps(x, y) for n, x in enumerate(out) for y in out[:n]):
+        raise ValueError(f"{operation}: out names the same array twice. Give each result its own.")
+    with contextlib.ExitStack() as stack:
+        sinks = tuple(
+            stack.enter_context(open_sink(operation, one, shape, dtype, inputs=inputs))
+            for one, (shape, dtype) in zip(out, results, strict=True)
+        )
+        yield sinks
+        # A full disk must show before the first of them is switched.
+        for sink in sinks:
+            if hasattr(sink, "flush"):
+                sink.flush()
+
+
+def _check(operation: str, out: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    is_writable = isinstance(out, Sink) or hasattr(out, "rewriting")
+    if isinstance(out, Array) or not is_writable:
+        raise TypeError(
+            f"{operation}: out must be a path, a stored array or a NumPy array, not {type(out).__name__}."
+        )
+    if tuple(out.shape) != shape:
+        raise ValueError(
+            f"{operation}: the result has shape {shape}, but out has shape {tuple(out.shape)}. "
+            "Give an array of that shape, or a path."
+        )
+    if not np.can_cast(dtype, getattr(out, "dtype", dtype), "same_kind"):
+        raise TypeError(
+            f"{operation}: the result is {dtype}, which out ({out.dtype}) cannot hold. "
+            "Give an array of that dtype, or a path."
+        )
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError(f"{operation}: out is read-only. Give a writable array, or a path.")
+
+
+def _overlaps(out: Any, value: Any) -> bool:
+    if isinstance(out, np.ndarray) and isinstance(value, np.ndarray):
+        return np.may_share_memory(out, value)
+    return out is value
+
+
+class _Discard:
+    """Stands for `out` under `explain`, which must change nothing."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape = shape
+        self.dtype = dtype
+
+    def __setitem__(self, region: Any, values: Any) -> None:
+        pass
