@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -25,6 +26,14 @@ _ACCUMULATIONS = {"add": lax.cumsum, "mul": lax.cumprod, "min": lax.cummin, "max
 
 def _precision(highest: bool) -> Any:
     return lax.Precision.HIGHEST if highest else lax.Precision.DEFAULT
+
+
+def _slice(x: Raw, starts: Axes, stops: Axes, steps: Axes) -> Raw:
+    if isinstance(x, jax.core.Tracer) or max(steps) > 1:
+        return lax.slice(x, starts, stops, steps)
+    # Outside a program, a loop over x[i] would otherwise compile once for each i.
+    sizes = [stop - start for start, stop in zip(starts, stops, strict=True)]
+    return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
 
 def _scatter(x: Raw, indices: Raw, updates: Raw, how: str) -> Raw:
@@ -70,7 +79,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "reshape": lambda x, shape: lax.reshape(jnp.asarray(x), shape),
     "transpose": lambda x, axes: lax.transpose(jnp.asarray(x), axes),
     "broadcast_to": lambda x, shape: jnp.broadcast_to(x, shape),
-    "slice": lambda x, starts, stops, steps: lax.slice(x, starts, stops, steps),
+    "slice": _slice,
     "flip": lambda x, axes: lax.rev(x, axes),
     "concat": lambda *operands, axis: lax.concatenate([*map(jnp.asarray, operands)], axis),
     "pad": lambda x, value, widths: lax.pad(x, value, [(low, high, 0) for low, high in widths]),
@@ -92,4 +101,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "conv": _conv,
     "fft": jnp.fft.fft,
     "ifft": jnp.fft.ifft,
+    "rfft": lambda x, length: jnp.fft.rfft(x),
+    "irfft": lambda x, length: jnp.fft.irfft(x, length),
 }

@@ -155,6 +155,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "dot": _dot,
     "conv": _conv,
     "fft": lambda x: np.fft.fft(x).astype(x.dtype, copy=False),
+    "rfft": lambda x, length: np.fft.rfft(x).astype(np.result_type(x.dtype, np.complex64), copy=False),
+    "irfft": lambda x, length: np.fft.irfft(x, length).astype(x.real.dtype, copy=False),
     "ifft": lambda x: np.fft.ifft(x).astype(x.dtype, copy=False),
 }
 

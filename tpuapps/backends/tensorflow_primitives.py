@@ -247,4 +247,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "conv": _conv,
     "fft": tf.signal.fft,
     "ifft": tf.signal.ifft,
+    "rfft": lambda x, length: tf.signal.rfft(x, [length]),
+    "irfft": lambda x, length: tf.signal.irfft(x, [length]),
 }

@@ -1,5 +1,6 @@
 """`Array`, the primitives with NumPy's meaning, and control flow. Internal: users call `tpuapps.numpy`."""
 
+from tpuapps.core import exchange
 from tpuapps.core.array import Array
 from tpuapps.core.control import block_until_ready, cond, fori_loop, scan, while_loop
 from tpuapps.core.conversion import (
@@ -41,6 +42,7 @@ from tpuapps.core.elementwise import (
     equal,
     erf,
     erfc,
+    exact_divide,
     exp,
     expm1,
     floor,
@@ -85,7 +87,6 @@ from tpuapps.core.indexing import (
     dynamic_update_slice,
     gather,
     gather_along_axis,
-    getitem,
     scatter,
 )
 from tpuapps.core.products import conv, dot, matmul
@@ -103,6 +104,7 @@ from tpuapps.core.reductions import (
     sort_together,
     sum,
 )
+from tpuapps.core.selection import getitem
 from tpuapps.core.shapes import (
     broadcast_to,
     concat,
@@ -115,6 +117,7 @@ from tpuapps.core.shapes import (
     slice_axis,
     squeeze,
     stack,
+    stretch,
     swapaxes,
     transpose,
 )
@@ -165,6 +168,8 @@ __all__ = [
     "equal",
     "erf",
     "erfc",
+    "exact_divide",
+    "exchange",
     "exp",
     "expand_dims",
     "expm1",
@@ -226,6 +231,7 @@ __all__ = [
     "sqrt",
     "squeeze",
     "stack",
+    "stretch",
     "subtract",
     "sum",
     "swapaxes",

@@ -1,9 +1,11 @@
-"""`Array`: an immutable array on a device, or a placeholder for one while a program is traced."""
+"""`Array`: an array on a device, or a placeholder for one while a program is traced."""
 
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,23 +14,53 @@ from tpuapps import backends, core
 from tpuapps.backends import Device
 from tpuapps.core.errors import TracedValueError
 
+_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_CONTROL_FLOW_REMEDY = (
+    "Use ta.cond or tnp.where in place of `if`, ta.while_loop or ta.scan for loops, "
+    "or name the argument in static_argnames."
+)
 
-def _operator(name: str) -> Callable[..., Array]:
-    return lambda *operands: getattr(core, name)(*operands)
+
+def _method(name: str) -> Callable[..., Array]:
+    """The function of this name in `tpuapps.numpy`, which lies above this package, as a method."""
+
+    def method(self: Array, /, *args: Any, **kwargs: Any) -> Array:
+        return getattr(core.dispatch.ambient.namespace, name)(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"See `tpuapps.numpy.{name}`."
+    return method
 
 
-def _reflected(name: str) -> Callable[[Array, Any], Array]:
-    return lambda self, other: getattr(core, name)(other, self)
+def _operator(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
+    def operator(self: Array, other: Any, /) -> Array:
+        if not (
+            isinstance(other, int | float | complex | list | tuple | range) or hasattr(other, "__array__")
+        ):
+            return NotImplemented
+        function = getattr(core.dispatch.ambient.namespace if name == "matmul" else core, name)
+        return function(other, self) if reflected else function(self, other)
+
+    return operator
+
+
+def _operators(name: str) -> tuple[Callable[[Array, Any], Array], Callable[[Array, Any], Array]]:
+    return _operator(name), _operator(name, reflected=True)
 
 
 class Array:
-    """An immutable array that stays on its device. `np.asarray` brings it to the host.
+    """An array that stays on its device. Make one with `tpuapps.numpy.asarray`; `np.asarray` fetches it.
 
-    Make one with `tpuapps.numpy.asarray`. A `weak` array stands for a Python number: as in NumPy, it
-    takes the precision of the array that it meets.
+    There are no views: `x[key] = values` changes `x` alone, and `x += 1` makes a new array. A `weak` array
+    stands for a Python number: as in NumPy, it takes the precision of the array that it meets.
+
+    >>> import tpuapps.numpy as tnp
+    >>> x = tnp.arange(4)
+    >>> x[x > 1] = 9
+    >>> print(x, x.sum())
+    [0 1 9 9] 19
     """
 
-    __slots__ = ("__weakref__", "device", "dtype", "raw", "shape", "traced", "weak")
+    __slots__ = ("__weakref__", "_scope", "_whole", "device", "dtype", "raw", "shape", "traced", "weak")
     __array_priority__ = 100
 
     def __init__(
@@ -40,6 +72,8 @@ class Array:
         self.dtype = dtype
         self.traced = traced
         self.weak = weak
+        self._scope = core.dispatch.current_trace()
+        self._whole: weakref.ref[Array] | None = None
 
     @property
     def ndim(self) -> int:
@@ -58,25 +92,103 @@ class Array:
         return core.transpose(self)
 
     @property
-    def at(self) -> core.indexing.Updater:
-        """Functional updates: `x.at[index].set(values)`, and `add`, `multiply`, `min` and `max`."""
-        return core.indexing.Updater(self)
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
-    def require_concrete(self, wanted: str) -> None:
+    @property
+    def mT(self) -> Array:
+        return core.dispatch.ambient.namespace.matrix_transpose(self)
+
+    @property
+    def real(self) -> Array:
+        return core.real(self)
+
+    @property
+    def imag(self) -> Array:
+        return core.imag(self)
+
+    @property
+    def at(self) -> core.selection.Updater:
+        """Changed copies: `x.at[index].set(values)`, and `add`, `subtract`, `multiply`, `min` and `max`."""
+        return core.selection.Updater(self)
+
+    def require_concrete(self, wanted: str, remedy: str = _CONTROL_FLOW_REMEDY) -> None:
         if self.traced:
             raise TracedValueError(
                 f"Python asked for {wanted} from a traced {self.dtype} array of shape {self.shape}, which has "
-                "no value until the compiled function runs. Use ta.cond or tnp.where in place of `if`, "
-                "ta.while_loop or ta.scan for loops, or name the argument in static_argnames."
+                f"no value until the compiled function runs. {remedy}"
             )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.require_concrete("a NumPy array")
         return np.array(backends.load(self.device.backend).get(self.raw), dtype=dtype, copy=copy)
 
-    def item(self) -> Any:
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in _API_VERSIONS:
+            raise ValueError(f"Array API version {api_version!r} is not among {_API_VERSIONS}.")
+        return core.dispatch.ambient.namespace
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return core.exchange.call_numpy(function, function.__module__, function.__name__, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return core.exchange.call_numpy(getattr(ufunc, method), "numpy", name, inputs, kwargs)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return core.exchange.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return core.exchange.dlpack_device(self)
+
+    def to_device(self, device: Device | str, /, *, stream: None = None) -> Array:
+        """This array on one of `ta.devices()`, or on a named one such as "gpu:0"."""
+        if stream is not None:
+            raise ValueError("to_device has no streams to choose from. Leave `stream` out.")
+        return self if self.traced else core.to_device(self, core.dispatch.as_device(device))
+
+    def copy(self) -> Array:
+        """An array with the same values. It is free: memory is shared, and never written to."""
+        return Array(self.raw, self.device, self.shape, self.dtype, traced=self.traced, weak=self.weak)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
+
+    def mark_as_part_of(self, whole: Array) -> None:
+        """Note that NumPy would have given a view here, so that a write meant for `whole` is not lost."""
+        self._whole = whole._whole or weakref.ref(whole)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        if self._scope is not core.dispatch.current_trace():
+            raise TypeError(
+                "A compiled function, loop or branch cannot assign to an array from outside it. "
+                "Pass the array in as an argument or as the loop's state, and return it."
+            )
+        if self._whole is not None and self._whole() is not None:
+            raise TypeError(
+                "This array is a slice of another, which would not change with it: there are no views. "
+                "Write x[i, j] = value in place of x[i][j] = value, or assign to a .copy()."
+            )
+        changed = self.at[key].set(values)
+        self.raw, self.traced, self.weak = changed.raw, changed.traced, False
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def item(self, *index: Any) -> Any:
         self.require_concrete("a number")
-        return np.asarray(self).item()
+        return np.asarray(self).item(*index)
 
     def __bool__(self) -> bool:
         self.require_concrete("True or False")
@@ -109,6 +221,21 @@ class Array:
         values = np.array2string(np.asarray(self), separator=", ", prefix="Array(")
         return f"Array({values}, dtype={self.dtype}, device={self.device.label!r})"
 
+    def __str__(self) -> str:
+        return repr(self) if self.traced else str(np.asarray(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(np.asarray(self), specification) if specification else str(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item()) if digits is None else self.round(digits)
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(core.any(self == value))
+
+    def __divmod__(self, other: Any) -> tuple[Array, Array]:
+        return self // other, self % other
+
     def __reduce__(self) -> tuple[Any, ...]:
         return core.asarray, (np.asarray(self),)
 
@@ -118,24 +245,39 @@ class Array:
     def transpose(self, *axes: Any) -> Array:
         return core.transpose(self, axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None)
 
-    astype = _operator("astype")
-    __getitem__ = _operator("getitem")
-    __neg__ = _operator("negative")
-    __abs__ = _operator("abs")
-    __invert__ = _operator("invert")
-    __add__, __radd__ = _operator("add"), _reflected("add")
-    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
-    __pow__, __rpow__ = _operator("power"), _reflected("power")
-    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
-    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
-    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
-    __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
-    __lshift__, __rlshift__ = _operator("left_shift"), _reflected("left_shift")
-    __rshift__, __rrshift__ = _operator("right_shift"), _reflected("right_shift")
+    def sort(self, axis: int = -1) -> None:
+        """Sort in place, as NumPy's method does."""
+        self[...] = core.dispatch.ambient.namespace.sort(self, axis)
+
+    def __getitem__(self, key: Any, /) -> Array:
+        return core.getitem(self, key)
+
+    all, any, max, min = _method("all"), _method("any"), _method("max"), _method("min")
+    sum, prod, cumsum, cumprod = _method("sum"), _method("prod"), _method("cumsum"), _method("cumprod")
+    mean, std, var = _method("mean"), _method("std"), _method("var")
+    argmax, argmin, argsort = _method("argmax"), _method("argmin"), _method("argsort")
+    nonzero, searchsorted, take = _method("nonzero"), _method("searchsorted"), _method("take")
+    astype, clip, round = _method("astype"), _method("clip"), _method("round")
+    squeeze, swapaxes, repeat = _method("squeeze"), _method("swapaxes"), _method("repeat")
+    diagonal, trace, dot = _method("diagonal"), _method("trace"), _method("dot")
+    conj = conjugate = _method("conj")
+    ravel = flatten = _method("ravel")
+
+    __pos__, __neg__ = _method("positive"), _method("negative")
+    __abs__, __invert__ = _method("abs"), _method("bitwise_invert")
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators("power")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__ = _operators("left_shift")
+    __rshift__, __rrshift__ = _operators("right_shift")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__ = _operator("equal")  # type: ignore[assignment]

@@ -1,6 +1,7 @@
 """Loops and branches that compile. Arguments are in jax.lax's order."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -29,7 +30,8 @@ def _placed(value: Any, device: Device) -> Array:
 
 
 def _inside(device: Device) -> contextlib.AbstractContextManager[None]:
-    return tracing(current_trace() or Trace(device))
+    """A scope of its own, so that a body cannot assign to the arrays around it."""
+    return tracing(dataclasses.replace(current_trace() or Trace(device)))
 
 
 def _as_predicate(value: Any, caller: str) -> Array:
@@ -125,7 +127,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
 
     def branch(function: Callable[..., Any]) -> Callable[[], Sequence[Any]]:
         def run() -> Sequence[Any]:
-            leaves, structure = tree.flatten(function(*arguments))
+            leaves, structure = tree.flatten(function(*tree.map_leaves(asarray, arguments)))
             leaves = [to_device(leaf, device) for leaf in leaves]
             seen.append((structure, _describe(leaves)))
             if seen[0] != seen[-1]:
@@ -171,7 +173,9 @@ def scan(
         return reshape(dynamic_slice(x, (index, *[0] * (x.ndim - 1)), (1, *x.shape[1:])), x.shape[1:])
 
     # One step outside the loop tells the shapes of the outputs. The compiler drops it as unused.
-    _, sample = f(init, tree.map_leaves(lambda x: row(x, count - 1 if reverse else 0), xs))
+    _, sample = f(
+        tree.map_leaves(asarray, init), tree.map_leaves(lambda x: row(x, count - 1 if reverse else 0), xs)
+    )
     samples, structure = tree.flatten(tree.map_leaves(lambda leaf: to_device(leaf, device), sample))
     stacks = [zeros((count, *y.shape), y.dtype) for y in samples]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps import core
 from tpuapps.core import dtypes
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import aligned_empty, as_host, bind, current_trace, device_for, to_device
@@ -15,10 +16,18 @@ Shape = int | Sequence[int]
 PYTHON_NUMBERS = (int, float, complex)
 
 
+def _holds_traced(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return current_trace() is not None and any(map(_holds_traced, value))
+    return isinstance(value, Array) and value.traced
+
+
 def asarray(value: Any, dtype: Any = None) -> Array:
-    """`value` as an Array on the configured device. Host data is copied."""
+    """`value` as a new Array, which no later assignment to `value` changes. Host data is copied."""
     if isinstance(value, Array):
-        return value if dtype is None else astype(value, dtype)
+        return value.copy() if dtype is None else astype(value, dtype)
+    if _holds_traced(value):
+        return asarray(core.stack([asarray(item, dtype) for item in value]), dtype)
     host = as_host(value, dtype)
     if current_trace() is None:
         snapshot = aligned_empty(host.shape, host.dtype)
@@ -54,7 +63,9 @@ def promotion_type(value: Any) -> Any:
     """The dtype of `value`, or int, float or complex if it promotes as a Python number."""
     if isinstance(value, Array):
         return dtypes.WEAK_TYPES[value.dtype.kind] if value.weak else value.dtype
-    return type(value) if type(value) in PYTHON_NUMBERS else as_host(value).dtype
+    if type(value) in PYTHON_NUMBERS:
+        return type(value)
+    return (asarray if _holds_traced(value) else as_host)(value).dtype
 
 
 def result_type(*values: Any) -> np.dtype:
@@ -76,6 +87,8 @@ def as_operand(value: Any, dtype: Any = None) -> Operand:
     if type(value) in PYTHON_NUMBERS:
         with np.errstate(over="ignore"):
             return as_host(value, dtype)
+    if _holds_traced(value):
+        return asarray(value, dtype)
     host = as_host(value)
     if dtype is not None and host.dtype != dtype:
         return host.astype(dtype)
@@ -98,7 +111,7 @@ def full(shape: Shape, fill_value: Any, dtype: Any = None) -> Array:
     if any(size < 0 for size in shape):
         raise ValueError(f"negative dimensions are not allowed: got shape {shape}")
     value = as_operand(fill_value, None if dtype is None else dtypes.as_dtype(dtype))
-    return bind("broadcast_to", value, shape=shape)
+    return core.broadcast_to(astype(value, value.dtype), shape)
 
 
 def zeros(shape: Shape, dtype: Any = np.float64) -> Array:
@@ -130,4 +143,5 @@ def iota(size: int, dtype: Any = np.int32) -> Array:
 
 def barrier(*arrays: Any) -> tuple[Array, ...]:
     """The same arrays, as a line across which the compiler neither fuses nor simplifies."""
-    return bind("barrier", *map(asarray, arrays))
+    operands = tuple(map(asarray, arrays))
+    return operands if current_trace() is None else bind("barrier", *operands)

@@ -26,6 +26,7 @@ class Trace:
 
     device: Device
     sizes: list[int] | None = None
+    recorder: Callable[..., Any] | None = None  # takes the primitives in place of the device's backend
 
 
 @dataclass
@@ -34,10 +35,14 @@ class Ambient:
 
     device: Callable[[], Device] = field(default=lambda: backends.load("numpy").devices()[0])
     fast_products: Callable[[], bool] = field(default=lambda: False)
+    # These two come from `tpuapps.numpy`: the module itself, and a way to find a device by its name.
+    namespace: Any = None
+    named_device: Any = None
 
 
 ambient = Ambient()
 _trace: ContextVar[Trace | None] = ContextVar("tpuapps.trace", default=None)
+_placement: ContextVar[Device | None] = ContextVar("tpuapps.placement", default=None)
 
 
 def current_trace() -> Trace | None:
@@ -53,6 +58,26 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         _trace.reset(token)
 
 
+@contextlib.contextmanager
+def placing(device: Device) -> Iterator[None]:
+    """Make new arrays on `device` in place of the configured one."""
+    token = _placement.set(device)
+    try:
+        yield
+    finally:
+        _placement.reset(token)
+
+
+def default_device() -> Device:
+    return _placement.get() or ambient.device()
+
+
+def as_device(device: Device | str) -> Device:
+    if not isinstance(device, Device | str):
+        raise TypeError(f'device must be one of ta.devices() or a name such as "gpu:0", not {device!r}.')
+    return device if isinstance(device, Device) else ambient.named_device(device)
+
+
 def emulates_bf16() -> bool:
     """The test mode in which default-precision products round their operands as a TPU does."""
     return os.environ.get("TPUAPPS_EMULATE_BF16", "0") not in ("", "0")
@@ -66,7 +91,7 @@ def device_for(*values: Any) -> Device:
     for value in values:
         if isinstance(value, Array):
             return value.device
-    return ambient.device()
+    return default_device()
 
 
 def has_primitive(name: str, *operands: Any) -> bool:
@@ -76,6 +101,9 @@ def has_primitive(name: str, *operands: Any) -> bool:
 
 def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
     """Apply a backend's primitive. NumPy operands are constants; parameters must be hashable."""
+    trace = _trace.get()
+    if trace is not None and trace.recorder is not None:
+        return trace.recorder(name, operands, parameters)
     device = device_for(*operands)
     raws = [raw_on(operand, device) for operand in operands]
     result = backends.load(device.backend).apply(name, raws, parameters, device)
@@ -128,7 +156,7 @@ def to_device(value: Any, device: Device | None = None) -> Array:
     host = as_host(value)
     if _trace.get() is not None:
         return bind("constant", host)
-    device = device or ambient.device()
+    device = device or default_device()
     return wrap(backends.load(device.backend).put(host, device), device)
 
 

@@ -1,5 +1,6 @@
 """Elementwise functions. NumPy's own ufuncs settle the dtypes, and raise the errors for wrong ones."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from tpuapps.core.conversion import (
     as_operand,
     asarray,
     astype,
+    barrier,
     full_like,
     is_weak,
     promote,
@@ -19,7 +21,7 @@ from tpuapps.core.conversion import (
     result_type,
     with_weakness,
 )
-from tpuapps.core.dispatch import bind
+from tpuapps.core.dispatch import bind, device_for, to_device
 
 _LARGEST_UNROLLED_POWER = 16
 
@@ -34,24 +36,47 @@ def check_broadcast(*operands: Operand) -> None:
             raise ValueError(f"operands could not be broadcast together with shapes {listed}") from None
 
 
+def require_order(name: str, dtype: np.dtype) -> None:
+    if dtype.kind == "c":
+        raise TypeError(f"{name} needs real numbers, not {dtype}. Compare their abs or real part.")
+
+
 def _loop_dtypes(ufunc: np.ufunc, values: tuple[Any, ...]) -> tuple[np.dtype, ...]:
     """The dtypes to which NumPy would convert the operands of this ufunc."""
-    kinds = [promotion_type(value) for value in values]
-    common = result_type(*values)
-    if common == dtypes.bfloat16:
-        return (common,) * len(values)
+    kinds = tuple(map(promotion_type, values))
     if not any(isinstance(kind, np.dtype) for kind in kinds):
-        kinds = [common] * len(values)
-    return ufunc.resolve_dtypes((*kinds, None))[:-1]
+        kinds = (result_type(*values),) * len(values)
+    return _resolve(ufunc, *kinds)
+
+
+# `typed`, because the dtype float64 equals the Python type float, and promotes differently.
+@functools.lru_cache(maxsize=4096, typed=True)
+def _resolve(ufunc: np.ufunc, *kinds: Any) -> tuple[np.dtype, ...]:
+    common = result_type(*(kind if isinstance(kind, np.dtype) else kind(0) for kind in kinds))
+    if common == dtypes.bfloat16:
+        return (common,) * len(kinds)
+    try:
+        return ufunc.resolve_dtypes((*kinds, None))[:-1]
+    except TypeError:
+        names = " and ".join(kind.name if isinstance(kind, np.dtype) else kind.__name__ for kind in kinds)
+        raise TypeError(f"{ufunc.__name__} is not defined for {names}. Convert with astype.") from None
+
+
+def ufunc_operands(ufunc: np.ufunc, *values: Any) -> list[Operand]:
+    """`values` in the dtypes that this ufunc computes in, once it is sure that their shapes broadcast."""
+    loop = _loop_dtypes(ufunc, values)
+    operands = [as_operand(value, dtype) for value, dtype in zip(values, loop, strict=True)]
+    check_broadcast(*operands)
+    return operands
+
+
+def _keeping_weakness(result: Array, *values: Any) -> Array:
+    weak = result.dtype != bool and all(map(is_weak, values)) and any(isinstance(v, Array) for v in values)
+    return with_weakness(result, weak)
 
 
 def apply_ufunc(name: str, *values: Any) -> Array:
-    loop = _loop_dtypes(getattr(np, name), values)
-    operands = [as_operand(value, dtype) for value, dtype in zip(values, loop, strict=True)]
-    check_broadcast(*operands)
-    result = bind(name, *operands)
-    weak = result.dtype != bool and all(map(is_weak, values)) and any(isinstance(v, Array) for v in values)
-    return with_weakness(result, weak)
+    return _keeping_weakness(bind(name, *ufunc_operands(getattr(np, name), *values)), *values)
 
 
 def _unary(name: str) -> Callable[[Any], Array]:
@@ -63,12 +88,66 @@ def _binary(name: str) -> Callable[[Any, Any], Array]:
 
 
 def _rounding(name: str) -> Callable[[Any], Array]:
-    """Integers are already round."""
-    return lambda x: asarray(x) if result_type(x).kind in "biu" else apply_ufunc(name, x)
+    def function(x: Any) -> Array:
+        kind = result_type(x).kind
+        if kind == "c" and name == "rint":
+            return complex(function(real(x)), function(imag(x)))
+        return asarray(x) if kind in "biu" else apply_ufunc(name, x)
+
+    return function
 
 
 def _classifier(name: str, of_integers: bool) -> Callable[[Any], Array]:
-    return lambda x: full_like(x, of_integers, bool) if result_type(x).kind in "biu" else apply_ufunc(name, x)
+    def function(x: Any) -> Array:
+        kind = result_type(x).kind
+        if kind == "c":
+            return (bitwise_and if of_integers else bitwise_or)(function(real(x)), function(imag(x)))
+        return full_like(x, of_integers, bool) if kind in "biu" else apply_ufunc(name, x)
+
+    return function
+
+
+def _extreme(name: str) -> Callable[[Any, Any], Array]:
+    def function(x1: Any, x2: Any) -> Array:
+        require_order(name, result_type(x1, x2))
+        return apply_ufunc(name, x1, x2)
+
+    return function
+
+
+def _comparison(name: str) -> Callable[[Any, Any], Array]:
+    """As in NumPy, integers compare by their values, even where no dtype holds both."""
+    ufunc = getattr(np, name)
+
+    def function(x1: Any, x2: Any) -> Array:
+        for number, array in ((x1, x2), (x2, x1)):
+            if type(number) is int and (dtype := result_type(array)).kind in "iu":
+                if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+                    return full_like(array, ufunc(number, 0) if number is x1 else ufunc(0, number), bool)
+        a, b = ufunc_operands(ufunc, x1, x2)
+        if a.dtype != b.dtype:  # int64 against uint64
+            signed, when_negative = (a, ufunc(-1, 0)) if a.dtype.kind == "i" else (b, ufunc(0, -1))
+            return where(signed < 0, when_negative, function(a.astype(np.uint64), b.astype(np.uint64)))
+        if name not in ("equal", "not_equal"):
+            require_order(name, a.dtype)
+            if a.dtype == bool:
+                a, b = a.astype(np.int8), b.astype(np.int8)
+        return bind(name, a, b)
+
+    return function
+
+
+def _division(name: str) -> Callable[[Any, Any], Array]:
+    """An integer over zero gives 0, as in NumPy. Left to themselves, the frameworks disagree."""
+
+    def function(x1: Any, x2: Any) -> Array:
+        a, b = ufunc_operands(getattr(np, name), x1, x2)
+        if a.dtype.kind not in "iu" or (isinstance(b, np.ndarray) and b.all()):
+            return _keeping_weakness(bind(name, a, b), x1, x2)
+        result = bind(name, a, where(b == 0, 1, b))
+        return _keeping_weakness(result if name == "remainder" else where(b == 0, 0, result), x1, x2)
+
+    return function
 
 
 def _special(name: str) -> Callable[[Any], Array]:
@@ -89,24 +168,54 @@ isnan, isinf, isfinite = (
 erf, erfc = map(_special, ("erf", "erfc"))
 
 add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
-floor_divide, remainder, atan2, nextafter = map(
-    _binary, ("floor_divide", "remainder", "arctan2", "nextafter")
-)
-maximum, minimum, left_shift, right_shift = map(_binary, ("maximum", "minimum", "left_shift", "right_shift"))
+floor_divide, remainder = map(_division, ("floor_divide", "remainder"))
+atan2, nextafter = map(_binary, ("arctan2", "nextafter"))
+maximum, minimum = map(_extreme, ("maximum", "minimum"))
+left_shift, right_shift = map(_binary, ("left_shift", "right_shift"))
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
-equal, not_equal, less, less_equal = map(_binary, ("equal", "not_equal", "less", "less_equal"))
-greater, greater_equal = map(_binary, ("greater", "greater_equal"))
+equal, not_equal, less, less_equal = map(_comparison, ("equal", "not_equal", "less", "less_equal"))
+greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
+
+
+def exact_divide(x: Array, divisor: float) -> Array:
+    """`x / divisor`, correctly rounded. Left alone, XLA multiplies by the rounded reciprocal."""
+    return x / barrier(full_like(x, divisor))[0]
+
+
+def _by_squaring(base: Array, exponent: int) -> Array:
+    if exponent <= 1:
+        return base if exponent else full_like(base, 1)
+    half = _by_squaring(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
+
+
+def _integer_power(base: Array, exponent: Operand) -> Array:
+    """Square and multiply over every bit. XLA's own power reads only the six lowest."""
+    if isinstance(exponent, Array) and exponent.traced:
+        bits = 8 * exponent.itemsize
+    else:
+        known = np.asarray(exponent)
+        if (known < 0).any():
+            raise ValueError("Integers to negative integer powers are not allowed.")
+        if known.ndim == 0:
+            return _by_squaring(base, int(known))
+        bits = int(known.max(initial=1)).bit_length()
+    result = full_like(base, 1)
+    for bit in range(max(bits, 1)):
+        result = where((exponent >> bit) & 1, result * base, result)
+        base = base * base
+    return result
 
 
 def power(x1: Any, x2: Any) -> Array:
-    if type(x2) is int and 0 < x2 <= _LARGEST_UNROLLED_POWER and result_type(x1) != bool:
-        # Squaring is much cheaper than a general power, and more exact.
-        base = asarray(x1)
-        if x2 == 1:
-            return base
-        half = power(base, x2 // 2)
-        return half * half * base if x2 % 2 else half * half
-    return apply_ufunc("power", x1, x2)
+    base, exponent = ufunc_operands(np.power, x1, x2)
+    if base.dtype.kind in "iu":
+        result = _integer_power(to_device(base, device_for(x1, x2)).copy(), exponent)
+    elif type(x2) in (int, float) and x2 in range(1, _LARGEST_UNROLLED_POWER + 1):
+        result = _by_squaring(asarray(base), int(x2))  # much cheaper than a general power
+    else:
+        result = bind("power", base, exponent)
+    return _keeping_weakness(result, x1, x2)
 
 
 def where(condition: Any, x1: Any, x2: Any) -> Array:

@@ -10,7 +10,7 @@ from tpuapps.core import dtypes
 from tpuapps.core.array import Array
 from tpuapps.core.conversion import asarray, astype, full, iota
 from tpuapps.core.dispatch import bind
-from tpuapps.core.elementwise import isnan, where
+from tpuapps.core.elementwise import isnan, require_order, where
 from tpuapps.core.shapes import Axes, broadcast_to, moveaxis, reshape
 
 _IDENTITIES = {"add": 0, "mul": 1}
@@ -23,10 +23,13 @@ def _reduce(x: Array, how: str, axis: Axes | None, keepdims: bool) -> Array:
         if how not in _IDENTITIES and x.dtype != bool:
             raise ValueError(f"zero-size array to reduction operation {how}imum which has no identity")
         return full(kept, _IDENTITIES.get(how, how == "min"), x.dtype)
+    if how in _IDENTITIES and (x.dtype == bool or (dtypes.kind(x.dtype) == "f" and x.itemsize == 2)):
+        # 16 bits stop counting at 2,048 or sooner.
+        return astype(_reduce(astype(x, np.float32), how, axis, keepdims), x.dtype)
     return reshape(bind("reduce", x, how=how, axes=axes), kept) if axes else x
 
 
-def _widened(x: Any, dtype: Any) -> Array:
+def widened(x: Any, dtype: Any) -> Array:
     """As in NumPy, integers are summed in 64 bits unless `dtype` says otherwise."""
     x = asarray(x)
     default = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
@@ -34,11 +37,11 @@ def _widened(x: Any, dtype: Any) -> Array:
 
 
 def sum(x: Any, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Array:
-    return _reduce(_widened(x, dtype), "add", axis, keepdims)
+    return _reduce(widened(x, dtype), "add", axis, keepdims)
 
 
 def prod(x: Any, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Array:
-    return _reduce(_widened(x, dtype), "mul", axis, keepdims)
+    return _reduce(widened(x, dtype), "mul", axis, keepdims)
 
 
 def any(x: Any, axis: Axes | None = None, keepdims: bool = False) -> Array:
@@ -51,6 +54,7 @@ def all(x: Any, axis: Axes | None = None, keepdims: bool = False) -> Array:
 
 def _extreme(x: Any, how: str, axis: Axes | None, keepdims: bool, has_nan: bool) -> Array:
     x = asarray(x)
+    require_order(f"{how}imum", x.dtype)
     result = _reduce(x, how, axis, keepdims)
     if has_nan and dtypes.kind(x.dtype) == "f":  # XLA's reductions drop NaN at some sizes
         return where(any(isnan(x), axis, keepdims), np.nan, result)
@@ -69,6 +73,7 @@ def min(x: Any, axis: Axes | None = None, keepdims: bool = False, *, has_nan: bo
 def _position(x: Any, name: str, axis: int, dtype: Any) -> Array:
     x = asarray(x)
     axis = normalize_axis_index(axis, x.ndim)
+    require_order(name, x.dtype)
     if x.shape[axis] == 0:
         raise ValueError(f"attempt to get {name} of an empty sequence")
     position = bind(name, astype(x, np.int8) if x.dtype == bool else x, axis=axis)
@@ -90,6 +95,8 @@ def accumulate(x: Any, how: str, axis: int = -1) -> Array:
     """The running "add", "mul", "min" or "max" along `axis`, in the dtype of `x`."""
     x = asarray(x)
     axis = normalize_axis_index(axis, x.ndim)
+    if x.dtype == bool:
+        return astype(accumulate(astype(x, np.int8), "max" if how in ("add", "max") else "min", axis), bool)
     return bind("accumulate", x, how=how, axis=axis) if x.size else x
 
 

@@ -83,10 +83,21 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Array:
     return concat([expand_dims(x, axis) for x in promote(*arrays)] if len(arrays) else [], axis)
 
 
+def stretch(x: Any, count: int, axis: int, whole: bool = False) -> Array:
+    """Repeat each element along `axis`, or else the `whole` axis, `count` times."""
+    x = asarray(x)
+    if count < 0:
+        raise ValueError(f"cannot repeat a negative number of times: {count}")
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    spread = (*before, *((count, length) if whole else (length, count)), *after)
+    repeated = broadcast_to(expand_dims(x, axis if whole else axis + 1), spread)
+    return reshape(repeated, (*before, length * count, *after))
+
+
 def slice_axis(x: Any, start: int | None, stop: int | None, axis: int = 0) -> Array:
     """`x[start:stop]` along one axis."""
     x = asarray(x)
-    return x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (slice(start, stop),)]
+    return x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (slice(start, stop),)].copy()
 
 
 def roll(x: Any, shift: int, axis: int) -> Array:
