@@ -1,0 +1,228 @@
+"""Numba kernels for a CPU: Smith-Waterman scores and paths, and the search prefilter.
+
+Each gives exactly what its tensor program gives. Importing this module loads Numba.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from tpuapps.bio._vectors import (
+    REGISTER_BYTES,
+    SWEEP,
+    add,
+    add_unsigned_up_to_limit,
+    add_up_to_limit,
+    filled,
+    largest,
+    load,
+    load_sweep,
+    lookup,
+    maximum,
+    store,
+)
+from tpuapps.bio._vectors import subtract_down_to_zero as reduced
+from tpuapps.bio.alphabets import CODES, LETTERS
+from tpuapps.bio.constants import BLOCK, DELETE, INSERT, LOWEST_WINDOW_ENTRY, PAIR, STOP, STRIDE
+
+_LETTER_COUNT = len(LETTERS)
+_COLUMNS = 4  # computed in one pass down the query, so that the row state is read a quarter as often
+_TILE = 1024  # target positions whose profile stays in the first-level cache
+_TILE_ROW = _TILE + 64
+
+
+@njit(inline="always")
+def _cell(diagonal: Any, score: Any, across: Any, down: Any, gap_open: Any, gap_extend: Any) -> Any:
+    # Gap states stop at zero, which gives local alignment its floor without another instruction.
+    best = maximum(maximum(add_up_to_limit(diagonal, score), down), across)
+    opened = reduced(best, gap_open)
+    return best, maximum(reduced(across, gap_extend), opened), maximum(reduced(down, gap_extend), opened)
+
+
+@njit(nogil=True, cache=True)
+def _score_lanes(
+    query: Any, columns: Any, table: Any, gap_open: int, gap_extend: int, work: Any, out: Any
+) -> None:
+    """One query against a register of targets, whose letters `columns` holds position by position."""
+    lanes = REGISTER_BYTES // work.itemsize
+    pass_size = _COLUMNS * lanes
+    profile, state = work[: CODES * pass_size], work[CODES * pass_size :]
+    state[: 2 * lanes * len(query)] = 0
+    zero = filled(load(state, 0), 0)
+    opening, extending, best = filled(zero, gap_open), filled(zero, gap_extend), zero
+    for first in range(0, len(columns), pass_size):
+        for half in range(0, pass_size, CODES):
+            letters = load(columns, first + half)
+            for code in range(_LETTER_COUNT):
+                store(profile, code * pass_size + half, lookup(load(table, code * CODES), letters))
+        diagonal0 = diagonal1 = diagonal2 = diagonal3 = down0 = down1 = down2 = down3 = zero
+        for row in range(len(query)):
+            at, scores = 2 * lanes * row, query[row] * pass_size
+            across = load(state, at + lanes)
+            score = load(profile, scores)
+            cell0, across, down0 = _cell(diagonal0, score, across, down0, opening, extending)
+            score = load(profile, scores + lanes)
+            cell1, across, down1 = _cell(diagonal1, score, across, down1, opening, extending)
+            score = load(profile, scores + 2 * lanes)
+            cell2, across, down2 = _cell(diagonal2, score, across, down2, opening, extending)
+            score = load(profile, scores + 3 * lanes)
+            cell3, across, down3 = _cell(diagonal3, score, across, down3, opening, extending)
+            diagonal0, diagonal1, diagonal2, diagonal3 = load(state, at), cell0, cell1, cell2
+            best = maximum(maximum(best, maximum(cell0, cell1)), maximum(cell2, cell3))
+            store(state, at, cell3)
+            store(state, at + lanes, across)
+    store(out, 0, best)
+
+
+@njit(nogil=True, cache=True)
+def local_scores(
+    query_codes: Any,
+    query_spans: Any,
+    target_codes: Any,
+    target_spans: Any,
+    table: Any,
+    gap_open: int,
+    gap_extend: int,
+    work: Any,
+) -> Any:
+    """Scores of pairs given as (start, length) rows. Neighbours that share a query share its lanes.
+
+    `work` comes from `workspace`, and its type is the type that scores are computed in. A score that
+    equals that type's largest value has overflowed, and the caller repeats the pair in a wider type.
+    """
+    lanes = REGISTER_BYTES // work.itemsize
+    scores = np.zeros(len(query_spans) + lanes, np.int64)
+    columns = np.zeros((target_spans[:, 1].max() + _COLUMNS) * lanes, np.uint8)
+    first = 0
+    while first < len(query_spans):
+        start, length = query_spans[first]
+        last = first + 1
+        while last < min(first + lanes, len(query_spans)):
+            if query_spans[last, 0] != start or query_spans[last, 1] != length:
+                break
+            last += 1
+        used = -(-target_spans[first:last, 1].max() // _COLUMNS) * _COLUMNS * lanes
+        columns[:used] = 0
+        for lane in range(last - first):
+            offset, count = target_spans[first + lane]
+            for position in range(count):
+                columns[np.uint64(position * lanes + lane)] = target_codes[np.uint64(offset + position)]
+        query = query_codes[start : start + length]
+        _score_lanes(query, columns[:used], table, gap_open, gap_extend, work, scores[first:])
+        first = last
+    return scores[: len(query_spans)]
+
+
+def workspace(longest_query: int, dtype: np.dtype) -> np.ndarray:
+    """Room for a profile and the row state, starting on a cache line."""
+    room = np.zeros((CODES * _COLUMNS + 2 * longest_query + 4) * REGISTER_BYTES // dtype.itemsize, dtype)
+    return room[-room.ctypes.data % 64 // room.itemsize :]
+
+
+@njit(inline="always")
+def _finish_row(
+    paireds: Any, acrosses: Any, downs: Any, cells: Any, flags: Any, gap_open: Any, gap_extend: Any
+) -> Any:
+    """Make the same three choices, with the same ties, as `wavefront.sources`. Gives the row's best score."""
+    row_best = np.int32(0)
+    for column in range(len(flags)):
+        paired, across, down = paireds[column], acrosses[column], downs[column]
+        cell = max(paired, down, across)
+        extended, opened = np.int32(down - gap_extend), np.int32(max(paired, across) - gap_open)
+        extends_across = np.int32(across - gap_extend) > np.int32(max(paired, down) - gap_open)
+        cell_from = PAIR if paired == cell else (DELETE if across == cell else INSERT)
+        across_from = DELETE if extends_across else (PAIR if paired >= down else INSERT)
+        down_from = INSERT if extended > opened else (PAIR if paired >= across else DELETE)
+        flags[column] = (cell_from if cell > 0 else STOP) | across_from << 2 | down_from << 4
+        downs[column] = max(extended, opened)
+        cells[column] = cell
+        row_best = max(row_best, cell)
+    return row_best
+
+
+@njit(nogil=True, cache=True)
+def local_path(query: Any, target: Any, table: Any, gap_open: int, gap_extend: int) -> Any:
+    """The best local alignment's score, its end in the query and the target, and its moves."""
+    width = len(target)
+    profile = np.ascontiguousarray(table[:, target])
+    sources = np.empty((len(query), width), np.uint8)
+    above, paireds, acrosses = (
+        np.zeros(width + 1, np.int32),
+        np.zeros(width, np.int32),
+        np.zeros(width, np.int32),
+    )
+    downs = np.full(width, -gap_open, np.int32)
+    best, query_end, target_end = 0, 0, 0
+    for row in range(len(query)):
+        # Only gaps along the row form a chain. The loops before and after it run on whole vectors.
+        scores = profile[query[row]]
+        for column in range(width):
+            paireds[column] = max(np.int32(above[column] + scores[column]), np.int32(0))
+            acrosses[column] = max(paireds[column], downs[column])
+        across = -gap_open
+        for column in range(width):
+            opened = acrosses[column] - gap_open
+            acrosses[column] = across
+            across = max(across - gap_extend, opened)
+        row_best = _finish_row(paireds, acrosses, downs, above[1:], sources[row], gap_open, gap_extend)
+        if row_best > best:
+            best, query_end, target_end = row_best, row + 1, 1
+            while above[target_end] != best:
+                target_end += 1
+
+    moves = np.zeros(query_end + target_end, np.uint8)
+    row, column, move = query_end, target_end, PAIR
+    while row > 0 and column > 0:
+        move = sources[row - 1, column - 1] >> 2 * (move - PAIR) & 3
+        if move == STOP:
+            break
+        moves[row + column - 1] = move
+        row -= move != DELETE
+        column -= move != INSERT
+    return best, query_end, target_end, moves
+
+
+@njit(nogil=True, cache=True)
+def window_scores(queries: Any, lengths: Any, text: Any, table: Any, blocks: int) -> Any:
+    """Per query and block of the text, the best score of an ungapped window, clipped to 0..127.
+
+    Entries are shifted to 0..15, so the sum over half a window fits a byte, and each half serves two windows.
+    """
+    result = np.zeros((len(queries), blocks), np.int8)
+    shifted = (table - LOWEST_WINDOW_ENTRY).astype(np.int8).ravel()
+    letters = np.zeros(_TILE_ROW, np.uint8)
+    profile = np.zeros(CODES * _TILE_ROW, np.int8)
+    halves = np.zeros(2 * _TILE_ROW, np.int8)
+    best = np.zeros(_TILE, np.int8)
+    zero = filled(load_sweep(best, 0), 0)
+    bias = filled(load(best, 0), -2 * STRIDE * LOWEST_WINDOW_ENTRY)
+    blocks_per_tile = _TILE // BLOCK - 1
+    for first_block in range(0, blocks, blocks_per_tile):
+        piece = text[first_block * BLOCK : first_block * BLOCK + _TILE_ROW]
+        letters[: len(piece)] = piece
+        for code in range(_LETTER_COUNT):
+            for at in range(0, _TILE_ROW, CODES):
+                found = lookup(load(shifted, code * CODES), load(letters, at))
+                store(profile, code * _TILE_ROW + at, found)
+        for index in range(len(queries)):
+            query = queries[index]
+            best[:] = 0
+            for half in range(max(-(-lengths[index] // STRIDE), 2)):
+                current, previous = half % 2 * _TILE_ROW, (half + 1) % 2 * _TILE_ROW
+                for at in range(0, _TILE, SWEEP):
+                    total = zero
+                    for offset in range(STRIDE):
+                        row = query[np.uint64(half * STRIDE + offset)] * _TILE_ROW
+                        total = add(total, load_sweep(profile, row + at + offset))
+                    store(halves, current + at, total)
+                for at in range(0, _TILE if half else 0, BLOCK):
+                    both = add_unsigned_up_to_limit(
+                        load(halves, previous + at), load(halves, current + at + STRIDE)
+                    )
+                    store(best, at, maximum(load(best, at), reduced(both, bias)))
+            for block in range(min(blocks_per_tile, blocks - first_block)):
+                result[index, first_block + block] = largest(load(best, block * BLOCK))
+    return result

@@ -1,0 +1,146 @@
+"""Short vectors of integers as Numba values, so that `_native` keeps its lanes in registers.
+
+Numba widens every scalar sum to 64 bits and leaves vectorising to chance. These are LLVM's own portable
+vector operations, which it lowers to AVX2, AVX-512, NEON or plain code, as the processor allows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+REGISTER_BYTES = 32
+SWEEP = 256
+
+
+class Vector(types.Type):
+    def __init__(self, element: Any, count: int) -> None:
+        self.element = element
+        self.count = count
+        super().__init__(name=f"Vector({element}, {count})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(ir.IntType(vector.element.bitwidth), vector.count))
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, vector: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+
+
+def _loader(array: Any, result: Vector) -> Callable[..., Any]:
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        vector = context.get_value_type(result)
+        return builder.load(_address(context, builder, array, values[0], values[1], vector), align=1)
+
+    return build
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    """`REGISTER_BYTES` of a contiguous array, from an element on. Bounds are not checked."""
+    result = Vector(array.dtype, 8 * REGISTER_BYTES // array.dtype.bitwidth)
+    return result(array, types.intp), _loader(array, result)
+
+
+@intrinsic
+def load_sweep(_: Any, array: Any, offset: Any) -> Any:
+    """As `load`, for `SWEEP` elements: several registers that LLVM works on side by side."""
+    result = Vector(array.dtype, SWEEP)
+    return result(array, types.intp), _loader(array, result)
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """Write a vector, sign-extended if the array's type is wider."""
+
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        wide = context.get_value_type(Vector(array.dtype, vector.count))
+        value = values[2] if values[2].type == wide else builder.sext(values[2], wide)
+        builder.store(value, _address(context, builder, array, values[0], values[1], wide), align=1)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, vector), build
+
+
+@intrinsic
+def filled(_: Any, like: Any, value: Any) -> Any:
+    """A vector of the same type as `like`, with `value` in every lane."""
+
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        index = ir.IntType(32)
+        first = builder.insert_element(
+            values[0], context.cast(builder, values[1], value, like.element), index(0)
+        )
+        return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(index, like.count), None))
+
+    return like(like, value), build
+
+
+def _shuffle_bytes(builder: Any, table: Any, indices: Any) -> Any:
+    """LLVM has no portable form of this. AVX2 looks up in 16 bytes, so the halves take turns."""
+    vector = table.type
+    signature = ir.FunctionType(vector, [vector, vector])
+    shuffle = cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.avx2.pshuf.b")
+    halves = []
+    for first in (0, 16):
+        twice = ir.Constant(ir.VectorType(ir.IntType(32), 32), [first + lane % 16 for lane in range(32)])
+        halves.append(builder.call(shuffle, [builder.shuffle_vector(table, table, twice), indices]))
+    return builder.select(builder.icmp_signed("<", indices, ir.Constant(vector, [16] * 32)), *halves)
+
+
+@intrinsic
+def lookup(_: Any, table: Any, indices: Any) -> Any:
+    """`table[indices]` for two registers of bytes."""
+
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        if "+avx2" in context.codegen().magic_tuple()[2]:
+            return _shuffle_bytes(builder, *values)
+        result = values[0]
+        for lane in map(ir.IntType(32), range(table.count)):
+            found = builder.extract_element(values[0], builder.extract_element(values[1], lane))
+            result = builder.insert_element(result, found, lane)
+        return result
+
+    return table(table, indices), build
+
+
+@intrinsic
+def add(_: Any, left: Any, right: Any) -> Any:
+    return left(left, left), lambda context, builder, signature, values: builder.add(*values)
+
+
+def _call(builder: Any, name: str, result: Any, values: Any) -> Any:
+    vector = values[0].type
+    signature = ir.FunctionType(result, [value.type for value in values])
+    full_name = f"llvm.{name}.v{vector.count}i{vector.element.width}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), values)
+
+
+def _binary(name: str) -> Callable[..., Any]:
+    def operation(_: Any, left: Any, right: Any) -> Any:
+        return left(left, left), lambda _, builder, __, values: _call(builder, name, values[0].type, values)
+
+    return intrinsic(operation)
+
+
+maximum = _binary("smax")
+add_up_to_limit = _binary("sadd.sat")
+add_unsigned_up_to_limit = _binary("uadd.sat")
+subtract_down_to_zero = _binary("usub.sat")
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return _call(builder, "vector.reduce.smax", values[0].type.element, values)
+
+    return vector.element(vector), build

@@ -1,0 +1,272 @@
+"""Bin pairs by length, and pack them into the wavefront's lanes and strips."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tpuapps.bio.alphabets import Spans, codes_of, translate
+from tpuapps.bio.scoring import Scoring, identity_table
+from tpuapps.bio.wavefront import Batch
+from tpuapps.runtime import Budget, Piece, Target, bucket
+from tpuapps.runtime.pieces import SECONDS_PER_PIECE
+
+# (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its second-level cache.
+_CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (16, 32), (16, 256), (128, 64))
+_ACCELERATOR_SHAPES = ((1, 128), (1, 4096), (128, 32), (128, 256), (1024, 32))
+_SMALL_MEMORY_SHAPES = ((16, 8), (1, 8))
+_STRIPS_PER_PIECE = 512
+
+# Seconds for one cell, by the form of its substitution score, and for one step of the loop.
+_CPU_CELL = {"profile": 5e-10, "comparison": 5e-10, "lookup": 1.5e-9, "product": 2e-9}
+_CPU_STEP, _ACCELERATOR_STEP = 1.5e-6, 3e-7
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Every query against every target if `crossed`, else query i against target i."""
+
+    queries: Spans
+    targets: Spans
+    scoring: Scoring
+    mode: str = "local"
+    crossed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.queries), len(self.targets)) if self.crossed else (len(self.queries),)
+
+    @cached_property
+    def cells(self) -> float:
+        rows, columns = self.queries.lengths.astype(float), self.targets.lengths.astype(float)
+        return float(rows.sum() * columns.sum() if self.crossed else rows @ columns)
+
+    @cached_property
+    def distinct_queries(self) -> int:
+        return max(len(np.unique(self.queries.starts)), 1)
+
+    @property
+    def loop_steps(self) -> float:
+        """A tenth of the steps, since compiling takes ten times what the planner allows small work."""
+        if 0 in self.shape:
+            return 0
+        sweeps = -(-len(self.targets) // 128) * (len(self.queries) if self.crossed else 1)
+        return sweeps * (self.queries.lengths.mean() + self.targets.lengths.max() + 32) / 10
+
+    def chosen(self, rows: np.ndarray, columns: np.ndarray | None = None) -> Pairs:
+        """These queries and targets, in step."""
+        return Pairs(
+            self.queries[rows], self.targets[rows if columns is None else columns], self.scoring, self.mode
+        )
+
+    def transposed(self) -> Pairs:
+        scoring = replace(self.scoring, table=np.ascontiguousarray(self.scoring.table.T))
+        return replace(self, queries=self.targets, targets=self.queries, scoring=scoring)
+
+    @cached_property
+    def is_plain_dna(self) -> bool:
+        table, (a, c) = self.scoring.table, codes_of("AC")
+        return table[a, c] <= 0 and np.array_equal(table, identity_table("dna", table[a, a], table[a, c]))
+
+    @cached_property
+    def narrow_table(self) -> np.ndarray:
+        table = self.scoring.table
+        return table.astype(np.int8) if np.abs(table).max() <= 127 else table
+
+    def dtype_for(self, queries: Spans, targets: Spans, rows: int = 0, columns: int = 0) -> np.dtype:
+        """A type that holds every cell of these pairs, padded to so many rows and columns."""
+        table, lengths = self.scoring.table, queries.lengths
+        ceiling = int(max(table.max(), 0)) * int(min(lengths.max(), targets.lengths.max()))
+        if ceiling > 1 << 14 and table.max() <= 127:
+            # No alignment beats the sum of each query letter's best score, which is about half of that.
+            gains = table.max(axis=1).astype(np.uint8)
+            long = np.flatnonzero(lengths * table.max() > 1 << 14)
+            _, distinct = np.unique(np.c_[queries.starts, lengths][long], axis=0, return_index=True)
+            sums = [int(translate(queries.letters(index), gains).sum()) for index in long[distinct]]
+            ceiling = min(ceiling, max(1 << 14, *sums))
+        return self.scoring.narrowest_dtype(self.mode, rows, columns, ceiling)
+
+
+class Shape(NamedTuple):
+    lanes: int
+    rows: int
+
+
+class Placement(NamedTuple):
+    """Which queries and targets a piece holds, and the strip at which each query ends."""
+
+    queries: np.ndarray
+    targets: np.ndarray
+    last_strips: np.ndarray
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Splits pairs into pieces for one strategy on one kind of device."""
+
+    pairs: Pairs
+    target: Target
+    by_product: bool
+    with_paths: bool = False
+
+    def form(self, lanes: int) -> str:
+        if self.by_product:
+            return "product"
+        if self.pairs.is_plain_dna:
+            return "comparison"
+        return "profile" if self.pairs.crossed and lanes > 1 else "lookup"
+
+    def _cell_seconds(self, lanes: int) -> float:
+        form = self.form(lanes)
+        if self.target.kind == "cpu":
+            return _CPU_CELL[form]
+        gathered = {"lookup": 1, "profile": 0.01, "comparison": 0.01, "product": 0}[form]
+        return self.target.seconds(elementwise=40, gathered=gathered)
+
+    def _strip_seconds(self, shape: Shape, columns: int) -> float:
+        step = _CPU_STEP if self.target.kind == "cpu" else _ACCELERATOR_STEP
+        passes = 3 if self.with_paths else 1
+        return (
+            passes
+            * (columns + shape.rows)
+            * (step + shape.lanes * shape.rows * self._cell_seconds(shape.lanes))
+        )
+
+    def seconds(self) -> float:
+        return (
+            1.5
+            * (3 if self.with_paths else 1)
+            * self.pairs.cells
+            * self._cell_seconds(len(self.pairs.targets))
+        )
+
+    def _width(self, shape: Shape, columns: int) -> int:
+        needed = columns + shape.rows + 2
+        if self.target.kind == "cpu":
+            return bucket(needed, 128)
+        return -(-needed // (step := max(bucket(needed) // 8, 64))) * step  # every step runs, so pad less
+
+    def _nbytes(self, shape: Shape, columns: int, strips: int) -> int:
+        """Six edges and the letters, the strip's scores, and for paths its sources and all edges."""
+        per_column = 32 + {"product": 128 + 10 * shape.rows, "profile": 64 + 2 * shape.rows}.get(
+            self.form(shape.lanes), 0
+        )
+        if self.with_paths:
+            per_column += 2 * shape.rows + 8 * bucket(strips, 4)
+        letters = bucket(strips, 4) * (8 + shape.rows) if not self.pairs.crossed else 0
+        return shape.lanes * (
+            (self._width(shape, columns) + shape.rows) * per_column + 48 * shape.rows + letters
+        )
+
+    def _groups(self, budget: Budget) -> Iterator[tuple[Shape, np.ndarray]]:
+        """From the longest pair down, take as many as the shape that wastes least time on them has lanes."""
+        queries, targets, crossed = self.pairs.queries.lengths, self.pairs.targets.lengths, self.pairs.crossed
+        # Pairs whose queries are of a similar length come together, in the order of their targets' lengths.
+        order = np.lexsort(
+            (-targets, np.zeros(len(targets)) if crossed else -np.ceil(1.5 * np.log2(queries + 32)))
+        )
+        usual = _CPU_SHAPES if self.target.kind == "cpu" else _ACCELERATOR_SHAPES
+        shapes = [Shape(*shape) for shape in usual + _SMALL_MEMORY_SHAPES]
+        shared_strips = {shape: int(_strip_counts(queries, shape.rows).sum()) for shape in shapes}
+        first = 0
+        while first < len(order):
+            options = []
+            for shape in shapes:
+                members = order[first : first + shape.lanes]
+                columns = int(targets[members].max())
+                if crossed:
+                    strips, useful = shared_strips[shape], (targets[members] + 1).sum()
+                else:
+                    strips = int(_strip_counts(queries[members], shape.rows).max())
+                    useful = (queries[members] + 1.0) @ (targets[members] + 1.0)
+                seconds = strips * self._strip_seconds(shape, columns) + 3e-4
+                excess = max(self._nbytes(shape, columns, strips) - budget.nbytes, 0)
+                options.append((excess, tuple(shape) not in usual, seconds / useful, shape))
+            excess, _, _, shape = min(options)
+            budget.require(budget.nbytes + excess)
+            yield shape, order[first : first + shape.lanes]
+            first += shape.lanes
+
+    def pieces(self, budget: Budget) -> list[Piece]:
+        if 0 in self.pairs.shape:
+            return []
+        return [
+            self._piece(shape, queries, members)
+            for shape, members in self._groups(budget)
+            for queries in (self._query_blocks(shape, members) if self.pairs.crossed else [members])
+        ]
+
+    def _query_blocks(self, shape: Shape, members: np.ndarray) -> list[np.ndarray]:
+        strips = _strip_counts(self.pairs.queries.lengths, shape.rows)
+        timely = SECONDS_PER_PIECE / self._strip_seconds(
+            shape, int(self.pairs.targets.lengths[members].max())
+        )
+        blocks = np.cumsum(strips) // int(np.clip(timely, 1, _STRIPS_PER_PIECE // 2))
+        return np.split(np.arange(len(strips)), np.flatnonzero(np.diff(blocks)) + 1)
+
+    def _piece(self, shape: Shape, query_rows: np.ndarray, target_rows: np.ndarray) -> Piece:
+        pairs, on_cpu = self.pairs, self.target.kind == "cpu"
+        queries, targets = pairs.queries[query_rows], pairs.targets[target_rows]
+        counts = _strip_counts(queries.lengths, shape.rows)
+        last_strips = np.cumsum(counts) - 1 if pairs.crossed else counts.max(keepdims=True) - 1
+        strips, columns = int(last_strips[-1]) + 1, int(targets.lengths.max())
+        width = self._width(shape, columns)
+        dtype = pairs.dtype_for(queries, targets, int(counts.max()) * shape.rows, width + shape.rows)
+        dtype = dtype if on_cpu else np.promote_types(dtype, np.int32)  # accelerators compute in 32 bits
+        options = {
+            "mode": pairs.mode,
+            "form": self.form(shape.lanes),
+            "reopens": pairs.scoring.gap_extend > pairs.scoring.gap_open,
+            "whole_width": not on_cpu,
+        }
+        load = partial(self._pack, shape, queries, targets, width, dtype)
+        where = Placement(query_rows, target_rows, last_strips)
+        return Piece([load], options, self._nbytes(shape, columns, strips), where, strips)
+
+    def _pack(self, shape: Shape, queries: Spans, targets: Spans, width: int, dtype: np.dtype) -> Batch:
+        (lanes, rows), scoring = shape, self.pairs.scoring
+        counts = _strip_counts(queries.lengths, rows)
+        if self.pairs.crossed:
+            used = int(counts.sum())
+            room = bucket(used, _STRIPS_PER_PIECE)
+            owners = np.repeat(np.arange(len(queries)), counts)
+            first_rows = (np.arange(used) - (np.cumsum(counts) - counts)[owners]) * rows
+            parts = queries[owners]
+            strips = parts.narrowed(first_rows, np.minimum(first_rows + rows, parts.lengths)).padded(
+                rows, room
+            )
+            strips, query_lengths = strips[..., None], _filled(parts.lengths, room)[:, None]
+        else:
+            used = int(counts.max())
+            room = bucket(used, 4)
+            first_rows = np.arange(used) * rows
+            strips = queries.padded(room * rows, lanes).T.reshape(room, rows, lanes)
+            query_lengths = np.tile(_filled(queries.lengths, lanes), (room, 1))
+        letters = np.zeros((width, lanes), np.uint8)
+        letters[1:] = targets.padded(width - 1, lanes).T
+        costs = np.array([scoring.gap_open, scoring.gap_extend, np.iinfo(dtype).min + scoring.slack], dtype)
+        trips = np.array([used, targets.lengths.max() + rows + 1], np.int32)
+        lengths = _filled(targets.lengths, lanes)
+        strips = np.ascontiguousarray(strips)
+        return Batch(
+            strips,
+            _filled(first_rows, room),
+            query_lengths,
+            letters,
+            lengths,
+            self.pairs.narrow_table,
+            costs,
+            trips,
+        )
+
+
+def _strip_counts(lengths: np.ndarray, rows: int) -> np.ndarray:
+    return np.maximum(-(-lengths // rows), 1)
+
+
+def _filled(values: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(values.astype(np.int32), (0, size - len(values)))
