@@ -44,11 +44,8 @@ def open_sink(
         _check(operation, out, tuple(shape), np.dtype(dtype))
     if current_explanation() is not None:
         yield _Discard(tuple(shape), np.dtype(dtype))
-    elif is_path(out):
+    elif is_path(out) or getattr(out, "is_stored", False):
         with importlib.import_module(_PATH_WRITER).writing(out, shape, dtype) as draft:
-            yield draft
-    elif hasattr(out, "rewriting"):
-        with out.rewriting() as draft:
             yield draft
     elif any(_overlaps(out, value) for value in inputs):
         # Later pieces must still read the old values.
@@ -69,7 +66,7 @@ def open_sinks(
         return
     if not isinstance(out, tuple | list) or len(out) != len(results) or any(x is None for x in out):
         raise TypeError(
-            f"{operation} has {len(results)} results, so out must be a tuple of {len(results)} paths or arrays."
+            f"{operation} has {len(results)} results, so out must be a tuple of as many paths or arrays."
         )
     places = [os.path.realpath(getattr(x, "path", x)) for x in out if is_path(getattr(x, "path", x))]
     if len(set(places)) < len(places) or any(_overlaps(x, y) for n, x in enumerate(out) for y in out[:n]):
@@ -87,8 +84,7 @@ def open_sinks(
 
 
 def _check(operation: str, out: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    is_writable = isinstance(out, Sink) or hasattr(out, "rewriting")
-    if isinstance(out, Array) or not is_writable:
+    if isinstance(out, Array) or not isinstance(out, Sink):
         raise TypeError(
             f"{operation}: out must be a path, a stored array or a NumPy array, not {type(out).__name__}."
         )

@@ -1,0 +1,194 @@
+"""Writing an array a region at a time, as a new generation that nobody sees until it is whole."""
+
+import contextlib
+import math
+import os
+import threading
+import uuid
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from tpuapps.storage import generations, layout, selections
+from tpuapps.storage.layout import Index, Layout
+from tpuapps.storage.stored import StoredArray
+from tpuapps.storage.tile_files import TileBuffer, for_each_tile, sync
+
+# A file system commits the requests that wait at one moment together.
+_SYNC_THREADS = 16
+_MOST_UNSYNCED = 4096
+
+
+class UnpublishedArray(StoredArray):
+    """Reads the tiles in a writer's workspace."""
+
+    def __init__(self, path: str, layout: Layout, workspace: str) -> None:
+        super().__init__(path, layout)
+        self._workspace = workspace
+
+    def _folder(self) -> str:
+        return os.path.join(self._workspace, generations.TILES)
+
+    def _require_current(self) -> None:
+        """Only its own writer changes a workspace."""
+
+
+class Draft(UnpublishedArray):
+    """A sink for any rectangular regions, in any order. A tile can be read once all of it is written."""
+
+    def __init__(self, path: str, layout: Layout, workspace: str, syncer: ThreadPoolExecutor | None) -> None:
+        super().__init__(path, layout, workspace)
+        self._syncer = syncer
+        self._syncing: deque[Future] = deque()
+        self._whole = np.zeros(layout.grid, bool)
+        self._parts: dict[Index, list[tuple[slice, ...]]] = {}
+        self._folders = {self._folder()}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnpublishedArray, (self._path, self._layout, self._workspace)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        positions, finish = selections.resolve(key, self.shape)
+        is_plain = all(isinstance(entry, slice) or entry is ... for entry in finish)
+        if not is_plain or any(along.step != 1 for along in positions):  # type: ignore[union-attr]
+            raise IndexError(f"A stored array is written in slices without a step, not at {key!r}.")
+        block = np.broadcast_to(values, tuple(map(len, positions)))
+
+        def write_tile(overlap: selections.Overlap, buffer: TileBuffer) -> None:
+            self._write_tile(overlap.index, overlap.in_tile, block[overlap.in_block], buffer)
+
+        with self._lock, self._explained():
+            for_each_tile(write_tile, selections.overlaps(positions, self.tile_shape), self._layout)
+            while self._syncing and (self._syncing[0].done() or len(self._syncing) > _MOST_UNSYNCED):
+                self._syncing.popleft().result()
+
+    def _write_tile(self, index: Index, part: tuple[slice, ...], values: Any, buffer: TileBuffer) -> None:
+        file = os.path.join(self._folder(), self._layout.key(index))
+        if (folder := os.path.dirname(file)) not in self._folders:
+            os.makedirs(folder, exist_ok=True)
+            self._folders.add(folder)
+        extents = tuple(span.stop - span.start for span in self._layout.region(index))
+        if np.shape(values) == extents:
+            if extents != self.tile_shape:
+                buffer.values[...] = 0
+        elif self._whole[index]:
+            buffer.read(file)
+        else:
+            parts = self._parts.setdefault(index, [])
+            parts.append(part)
+            is_last = _covers(parts, extents)
+            rows = slice(None) if is_last else part[0]
+            if len(parts) > 1:
+                buffer.read_rows(file, rows)
+            else:
+                buffer.values[rows] = 0
+            if not is_last:
+                buffer.values[part] = values
+                buffer.write_rows(file, rows)
+                return
+        buffer.values[part] = values
+        buffer.write(file)
+        self._parts.pop(index, None)
+        self._whole[index] = True
+        if self._syncer is not None:
+            self._syncing.append(self._syncer.submit(sync, file))
+
+    def start_over(self) -> None:
+        """Forget what was written, but keep the files: writing over them is cheaper than making new ones."""
+        self._whole[...] = False
+        self._parts.clear()
+
+    def flush(self) -> None:
+        """Return once every tile is safely on disk."""
+        if not self._whole.all():
+            index = tuple(np.argwhere(~self._whole)[0].tolist())
+            tile = self._layout.describe_tile(index)
+            raise ValueError(f"{self._path} was left as it was, because tile {tile} was not all written.")
+        with self._explained():
+            while self._syncing:
+                self._syncing.popleft().result()
+            if self._syncer is not None:
+                list(self._syncer.map(sync, [folder for folder, _, _ in os.walk(self._folder())]))
+
+    def publish(self) -> None:
+        """Switch the array at `path` to this generation. From then on this is a plain `StoredArray`."""
+        self.flush()
+        published = StoredArray(self._path, generations.switch(self._path, self._workspace, self._layout))
+        self.__dict__ = published.__dict__
+        self.__class__ = StoredArray  # type: ignore[assignment]
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno is None:
+                raise
+            message = f"Could not write {self._path}: {error.strerror}. What was there before is unchanged."
+            raise OSError(error.errno, message) from error
+
+
+def _covers(parts: Sequence[tuple[slice, ...]], extents: tuple[int, ...]) -> bool:
+    if sum(math.prod(span.stop - span.start for span in part) for part in parts) < math.prod(extents):
+        return False
+    covered = np.zeros(extents, bool)  # parts may overlap
+    for part in parts:
+        covered[part] = True
+    return bool(covered.all())
+
+
+def absolute(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The path of a stored array is a string or a Path, not {type(path).__name__}.")
+    text = os.fsdecode(path)
+    if not text or "://" in text:
+        raise ValueError(f"A stored array needs a path on a local or mounted file system, not {text!r}.")
+    return os.path.realpath(os.path.expanduser(text))
+
+
+@contextlib.contextmanager
+def drafting(
+    path: Any,
+    shape: Sequence[int],
+    dtype: Any,
+    *,
+    tile_shape: Sequence[int] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    durable: bool = True,
+) -> Iterator[Draft]:
+    """A draft that is thrown away unless it is published. One that is not `durable` is scratch space."""
+    path, shape, dtype = absolute(path), tuple(map(int, shape)), layout.storable_dtype(dtype)
+    tiles = (
+        layout.fit_tiles(shape, dtype)
+        if tile_shape is None
+        else layout.checked_tiles(tile_shape, shape, dtype)
+    )
+    generation = uuid.uuid4().hex
+    plan = Layout(shape, dtype, tiles, generation, attributes=layout.storable_attributes(attributes or {}))
+    with generations.workspace(path, generation) as workspace:
+        syncer = ThreadPoolExecutor(_SYNC_THREADS, thread_name_prefix="tpuapps-sync")
+        try:
+            yield Draft(path, plan, workspace, syncer if durable else None)
+        finally:
+            syncer.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def writing(out: Any, shape: Sequence[int], dtype: Any, **options: Any) -> Iterator[Draft]:
+    """A draft that replaces `out` if the block ends without an error.
+
+    `out` is a path, or a stored array, which keeps its dtype, tiles and attributes and shows the new values.
+    """
+    path = out
+    if isinstance(out, StoredArray):
+        path, dtype = out.path, out.dtype
+        options = {"tile_shape": out.tile_shape, "attributes": out.attributes, **options}
+    with drafting(path, shape, dtype, **options) as draft:
+        yield draft
+        draft.publish()
+    if isinstance(out, StoredArray):
+        vars(out).update(vars(draft))

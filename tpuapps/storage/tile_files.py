@@ -1,0 +1,116 @@
+"""The file of one tile: its values, little-endian in row order, and then their CRC-32C.
+
+These are Zarr's `bytes` and `crc32c` codecs. Reading them here costs one copy, and tells a missing file from
+a tile of zeros, which the zarr package does not.
+"""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from tpuapps.core.optional import require
+from tpuapps.storage.layout import CorruptArrayError, Layout
+
+Item = TypeVar("Item")
+
+_CHECKSUM_BYTES = 4
+# Enough to keep a disk busy while other tiles are checked and copied.
+_THREADS = 4
+_BYTES_PER_THREAD = 1 << 21
+
+
+class TileBuffer:
+    """Memory for one tile, used again for each."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._crc32c = require("google_crc32c", "Storage").value
+        self._bytes = np.zeros(tile_bytes(layout) + _CHECKSUM_BYTES, np.uint8)
+        self._payload = self._bytes[:-_CHECKSUM_BYTES]
+        self._checksum = self._bytes[-_CHECKSUM_BYTES:].view("<u4")
+        self.values = self._payload.view(layout.dtype.newbyteorder("<")).reshape(layout.tile_shape)
+
+    def read(self, file: str) -> None:
+        """Fill `values`, or raise CorruptArrayError with what is wrong with the file."""
+        try:
+            with open(file, "rb", buffering=0) as stream:
+                size = os.fstat(stream.fileno()).st_size
+                count = 0
+                while count < self._bytes.size and (more := stream.readinto(self._bytes[count:].data)):
+                    count += more
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise CorruptArrayError("is missing") from None
+        if not size == count == self._bytes.size:
+            raise CorruptArrayError(f"has {size:,} bytes instead of {self._bytes.size:,}")
+        if self._crc32c(self._payload) != self._checksum[0]:
+            raise CorruptArrayError("does not match its checksum")
+
+    def write(self, file: str) -> None:
+        """Write `values` with their checksum."""
+        self._checksum[0] = self._crc32c(self._payload)
+        self._write_bytes(file, 0, self._bytes.size)
+
+    def read_rows(self, file: str, rows: slice) -> None:
+        """Fill `values[rows]` from a tile that is still being written, unchecked."""
+        start, stop = self._offsets(rows)
+        with open(file, "rb") as stream:
+            stream.seek(start)
+            count = stream.readinto(self._bytes[start:stop].data)
+        self._bytes[start + count : stop] = 0
+
+    def write_rows(self, file: str, rows: slice) -> None:
+        """Write `values[rows]` alone. The file is not a valid tile until `write` completes it."""
+        self._write_bytes(file, *self._offsets(rows))
+
+    def _offsets(self, rows: slice) -> tuple[int, int]:
+        chosen = range(len(self.values))[rows]
+        row_bytes = self._payload.size // len(self.values)
+        return chosen.start * row_bytes, chosen.stop * row_bytes
+
+    def _write_bytes(self, file: str, start: int, stop: int) -> None:
+        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            while start < stop:
+                start += os.pwrite(descriptor, self._bytes[start:stop].data, start)
+        finally:
+            os.close(descriptor)
+
+
+def tile_bytes(layout: Layout) -> int:
+    return math.prod(layout.tile_shape) * layout.dtype.itemsize
+
+
+def for_each_tile(work: Callable[[Item, TileBuffer], None], items: Sequence[Item], layout: Layout) -> None:
+    """Call `work` on each item, on a few threads if there is enough to do. Each thread has one buffer."""
+    threads = min(_THREADS, len(items), len(items) * tile_bytes(layout) // _BYTES_PER_THREAD)
+    pending = list(reversed(items))
+
+    def drain() -> None:
+        buffer = TileBuffer(layout)
+        try:
+            while True:
+                try:
+                    item = pending.pop()
+                except IndexError:
+                    return
+                work(item, buffer)
+        finally:
+            pending.clear()  # an error or Ctrl-C stops the other threads too
+
+    with ThreadPoolExecutor(_THREADS, thread_name_prefix="tpuapps-tiles") as pool:
+        helpers = [pool.submit(drain) for _ in range(threads - 1)]
+        drain()
+    for helper in helpers:
+        helper.result()
+
+
+def sync(path: str) -> None:
+    """Return once a file, or the names in a folder, would survive a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
