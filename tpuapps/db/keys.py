@@ -41,7 +41,7 @@ class PairCodes:
 
 
 def encode(columns: Sequence[Column], *, sort: bool = True, dropna: bool = True) -> Groups:
-    """Give each distinct combination of `columns` a code. With `sort`, codes ascend with the keys, nulls last.
+    """Give each distinct combination of `columns` a code. With `sort`, keys ascend, nulls last.
 
     >>> groups = encode([np.array(["b", "a", None, "b"], dtype=object)])
     >>> groups.codes.tolist(), groups.labels(np.array([1]))[0].tolist()
@@ -128,7 +128,7 @@ def _sample(values: np.ndarray) -> np.ndarray:
 
 
 def _small_range(values: np.ndarray, limit: int) -> tuple[int, int] | None:
-    """Bounds of an integer array, if they are less than `limit` apart. The lower one may be 0 and not tight."""
+    """Bounds of an integer array, if less than `limit` apart. The lower one may be a loose 0."""
     if len(values) == 0:
         return None
     sample = _sample(values)
@@ -195,7 +195,7 @@ def _has_nulls(codes: np.ndarray) -> bool:
 def _mix(
     major: np.ndarray, major_count: int, minor: np.ndarray, minor_count: int, sort: bool
 ) -> tuple[np.ndarray, int, np.ndarray | None]:
-    """Codes of pairs of codes, their count and, if they had to be renumbered, each one's mixed-radix number."""
+    """Codes of pairs of codes, their count and, if they were renumbered, each one's mixed-radix number."""
     count = major_count * minor_count
     codes = np.multiply(major, minor_count, dtype=_code_dtype(max(count, minor_count)), casting="unsafe")
     np.add(codes, minor, out=codes, casting="unsafe")
@@ -247,7 +247,8 @@ def _joint_index(left: pd.Index, right: pd.Index) -> pd.Index:
     families = {_family(left), _family(right)}
     if len(families) == 2 and None not in families:
         raise ValueError(
-            f"cannot compare keys: left is {left.dtype}, right is {right.dtype}. Cast one column so that they match."
+            f"cannot compare keys: left is {left.dtype}, right is {right.dtype}. "
+            "Cast one column so that they match."
         )
     kinds = {left.dtype.kind, right.dtype.kind}
     if left.dtype == right.dtype or kinds in ({"i"}, {"u"}, {"f"}):

@@ -1,0 +1,136 @@
+"""The building blocks against NumPy and pandas, on each backend and strategy, whole and in batches."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tpuapps as ta
+from tpuapps.db.pairs import join_rows, join_size
+from tpuapps.db.reductions import cumulative, reduce
+from tpuapps.db.sorting import order_rows
+
+ROWS, GROUPS = 1000, 37
+ADDING = ["count", "sum", "mean", "var", "all"]
+COMPARING = ["min", "idxmax", "last", "prod"]
+
+
+@pytest.fixture(params=["whole", "batches"])
+def batched(request):
+    with ta.config(memory_limit="40kB" if request.param == "batches" else None), ta.profile() as profile:
+        yield
+    if request.param == "batches":
+        assert max(step.batches for step in profile.steps) > 1
+
+
+def grouped(dtype):
+    random = np.random.default_rng(0)
+    codes = random.integers(-1, GROUPS, ROWS)
+    values = random.integers(0 if dtype == "uint64" else -9, 9, ROWS).astype(dtype)
+    if values.dtype.kind == "f":
+        values = np.where(random.random(ROWS) < 0.1, np.nan, values / 4)
+    return values, codes, pd.Series(values)[codes >= 0].groupby(codes[codes >= 0])
+
+
+def check_reductions(hows, dtype, strategy):
+    values, codes, groups = grouped(dtype)
+    for how in hows:
+        result = reduce(how, values, codes, GROUPS + 1, strategy=strategy)
+        expected = getattr(groups, how)().to_numpy()
+        np.testing.assert_array_equal(result.counts, [*groups.count(), 0])
+        if expected.dtype.kind == "f":
+            np.testing.assert_allclose(result.values[:-1], expected, rtol=1e-12, atol=1e-14, err_msg=how)
+        else:
+            np.testing.assert_array_equal(result.values[:-1], expected, err_msg=how)
+
+
+@pytest.mark.parametrize("strategy", ["scatter", "matmul", "sort"])
+def test_reductions_of_floats(backend, strategy):
+    check_reductions(ADDING + (COMPARING if strategy != "matmul" else []), "float64", strategy)
+
+
+@pytest.mark.parametrize("strategy", ["scatter", "matmul", "sort"])
+def test_reductions_of_unsigned_integers(backend, strategy):
+    check_reductions(["sum", "mean"] + (["max", "prod"] if strategy != "matmul" else []), "uint64", strategy)
+
+
+def test_reductions_on_a_tpu_plan(framework):
+    with ta.config(plan_for="tpu-v5e"):
+        check_reductions(["mean", "std", "idxmin", "median", "nunique"], "int32", "auto")
+
+
+@pytest.mark.parametrize("strategy", ["scatter", "matmul", "sort", "host"])
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_reductions_in_batches(dtype, strategy, batched):
+    hows = ADDING + (COMPARING if strategy != "matmul" else [])
+    with ta.config(backend="numpy"):
+        check_reductions(
+            hows + (["median", "nunique"] if strategy in ("sort", "host") else []), dtype, strategy
+        )
+
+
+def test_more_groups_than_fit_in_memory(backend):
+    codes = np.random.default_rng(1).permutation(3000)
+    with ta.config(memory_limit="64kB"), ta.profile() as profile:
+        result = reduce("sum", codes * 2, codes, 3000, strategy="scatter")
+    assert result.values.tolist() == list(range(0, 6000, 2))
+    assert profile.steps[0].batches > 4
+
+
+def test_running_totals(backend, batched):
+    values, codes, groups = grouped("float64")
+    values[5], codes[5] = np.inf, -1
+    groups = pd.Series(values)[codes >= 0].fillna(0).groupby(codes[codes >= 0])
+    np.testing.assert_array_equal(
+        cumulative("cumsum", values, codes, GROUPS, strategy="sort")[codes >= 0], groups.cumsum()
+    )
+    np.testing.assert_array_equal(
+        cumulative("cumcount", None, codes, GROUPS, strategy="sort")[codes >= 0], groups.cumcount()
+    )
+
+
+def test_sorting_is_stable_and_exact(backend, batched):
+    random = np.random.default_rng(2)
+    floats = random.choice([-np.inf, -1e300, -0.0, 0.0, 5e-324, 1 + 2**-52, 1, np.inf, np.nan, -np.nan], ROWS)
+    unsigned = random.choice(np.array([0, 2**63, 2**64 - 1], np.uint64), ROWS)
+    for keys in ([unsigned, floats], [random.integers(-128, 128, ROWS).astype(np.int8)]):
+        ordering = order_rows(keys, strategy="sort")
+        np.testing.assert_array_equal(ordering.rows, np.lexsort(keys[::-1]))
+        np.testing.assert_array_equal(
+            ordering.is_new, ~pd.DataFrame(dict(enumerate(keys))).iloc[ordering.rows].duplicated()
+        )
+
+
+def check_join(strategy, is_unique):
+    random = np.random.default_rng(3)
+    left = random.integers(-1, 700, 300)
+    right = random.permutation(np.arange(-1, 699))[:500] if is_unique else random.integers(-1, 90, 500)
+    left[:40] = 7
+    matches = (left[:, None] == right) & (right >= 0)
+    assert join_size(left, right, 700) == matches.sum()
+    np.testing.assert_array_equal(join_rows(left, right, 700, strategy=strategy), np.nonzero(matches))
+    left_rows, right_rows = np.nonzero(np.column_stack([~matches.any(axis=1), matches]))
+    np.testing.assert_array_equal(
+        join_rows(left, right, 700, how="left", strategy=strategy), (left_rows, right_rows - 1)
+    )
+
+
+@pytest.mark.parametrize("strategy", ["gather", "sort", "matmul"])
+@pytest.mark.parametrize("is_unique", [True, False])
+def test_row_pairs(backend, target, strategy, is_unique):
+    check_join(strategy, is_unique)
+
+
+@pytest.mark.parametrize("strategy", ["gather", "sort", "matmul"])
+@pytest.mark.parametrize("is_unique", [True, False])
+def test_row_pairs_when_neither_side_fits_in_memory(strategy, is_unique):
+    with ta.config(backend="numpy", memory_limit="20kB"), ta.profile() as profile:
+        check_join(strategy, is_unique)
+    assert profile.steps[0].batches >= 8
+
+
+def test_host_strategies():
+    check_join("host", is_unique=False)
+    values, codes, groups = grouped("int64")
+    np.testing.assert_array_equal(
+        cumulative("cumsum", values, codes, GROUPS, strategy="host")[codes >= 0], groups.cumsum()
+    )

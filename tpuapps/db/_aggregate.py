@@ -1,0 +1,279 @@
+"""The operation that finds one statistic of each group, and its strategies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core, ops
+from tpuapps.core import Array
+from tpuapps.db._ordering import as_bits, ends_run, order_key, scan_runs, scan_steps, sort_codes
+from tpuapps.db._statistics import STATISTICS, Part
+from tpuapps.ops._segment_sum import SEGMENT_SUM, OneHotProduct
+from tpuapps.ops._segments import Segments as SegmentSums
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, Tile, UnsupportedError, spans
+
+_ROWS_IN_CACHE = 1 << 18
+_SLOTS_IN_CACHE = 100_000
+_SLOT_BYTES = 24
+_MOST_ROWS = 1 << 30
+_MOST_SCRATCH = 1 << 30
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """A key of `STATISTICS`, over the rows that have a code, are `valid` and are not NaN."""
+
+    statistic: str
+    values: np.ndarray | None
+    valid: np.ndarray | None
+    codes: np.ndarray
+    count: int
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column.itemsize for column in (self.values, self.valid, self.codes) if column is not None)
+
+    @property
+    def adds_float64(self) -> bool:
+        return (
+            self.statistic.startswith("sum") and self.values is not None and self.values.dtype == np.float64
+        )
+
+    def as_sums(self) -> SegmentSums:
+        """Segment sums that are about as much work."""
+        passes = STATISTICS[self.statistic].passes
+        columns = (self.values,) if passes == 1 else (None, *[self.values] * (passes - 1))
+        return SegmentSums(columns, self.codes, self.count)
+
+
+AGGREGATE: Operation[Aggregate, Part] = Operation(
+    "db.aggregate",
+    example=lambda: Aggregate("sum", np.arange(90, dtype=np.int32) - 9, None, np.arange(90) % 7 - 1, 6),
+)
+
+
+class _Aggregation(Strategy[Aggregate, Part]):
+    """A piece is a batch of rows and, if the groups do not all fit in memory, a window of the groups."""
+
+    temporary_bytes = 24
+
+    def most_rows(self, problem: Aggregate, budget: Budget, slots: int) -> int:
+        """On a CPU a batch should stay in the cache, yet outweigh the table that it fills."""
+        return max(_ROWS_IN_CACHE, 8 * slots) if budget.target.kind == "cpu" else _MOST_ROWS
+
+    def split(self, problem: Aggregate, budget: Budget) -> Sequence[Piece]:
+        statistic = STATISTICS[problem.statistic]
+        slot_bytes = _SLOT_BYTES * statistic.passes
+        slots = min(budget.bucket(problem.count), max(budget.nbytes // (2 * slot_bytes), 1))
+        row_bytes = problem.row_bytes + self.temporary_bytes * statistic.passes
+        at_most = self.most_rows(problem, budget, slots)
+        size = budget.batch(len(problem.codes), row_bytes, fixed_bytes=slots * slot_bytes, at_most=at_most)
+        values, kind = problem.values, None
+        # A TPU would round float64 values on arrival, so they travel as bits, and so do their sums.
+        adds_bits = problem.adds_float64 and not budget.target.has_native_64_bit
+        if values is not None and (statistic.compares or adds_bits):
+            values, kind = as_bits(values)
+        windows = spans(problem.count, slots)
+        options = {"strategy": self.name, "statistic": problem.statistic, "slots": slots, "kind": kind}
+        pieces = []
+        for rows in spans(len(problem.codes), size):
+            tiles = [
+                None if column is None else Tile(column, (rows,), (size,), fill)
+                for column, fill in ((problem.codes, -1), (values, 0), (problem.valid, False))
+            ]
+            for window in windows:
+                first_code = np.int32(window.start) if len(windows) > 1 else None
+                nbytes = size * row_bytes + slots * slot_bytes
+                pieces.append(Piece([*tiles, first_code], options, nbytes, where=(rows, window)))
+        return pieces
+
+    @staticmethod
+    def kernel(
+        codes: Array,
+        values: Any,
+        valid: Array | None,
+        first_code: Array | None,
+        *,
+        strategy: str,
+        statistic: str,
+        slots: int,
+        kind: str | None,
+    ) -> Part:
+        ids = codes.astype(np.int32)
+        if first_code is not None:
+            ids = core.where((ids >= first_code) & (ids < first_code + slots), ids - first_code, -1)
+        if valid is not None:
+            ids = core.where(valid, ids, -1)
+        if kind is not None:
+            keys = order_key(values, kind)
+            if kind == "f":
+                ids = core.where(keys == np.iinfo(keys.dtype).max, -1, ids)
+            if not STATISTICS[statistic].compares:
+                return STATISTICS[statistic].find(_SegmentsOfBits(ids, slots, strategy), values)
+            values = keys.astype(np.promote_types(keys.dtype, np.int32))
+        elif values is not None and values.dtype.kind == "f":
+            ids = core.where(core.isnan(values), -1, ids)
+        return tuple(STATISTICS[statistic].find(_SEGMENTS[strategy](ids, slots, strategy), values))
+
+    def combine(self, problem: Aggregate, outputs: Outputs) -> Part:
+        statistic = STATISTICS[problem.statistic]
+        merged: dict[int, Part] = {}
+        for piece, output in outputs:
+            rows, window = piece.where
+            part = [_widened(np.asarray(array)[: window.stop - window.start]) for array in output]
+            if problem.adds_float64:
+                part[-1] = part[-1].view(np.float64)
+            if statistic.gives_rows:
+                part[-1] = part[-1] + rows.start
+            with np.errstate(all="ignore"):
+                earlier = merged.get(window.start)
+                merged[window.start] = (
+                    tuple(part) if earlier is None else statistic.merge(earlier, tuple(part))
+                )
+        return tuple(np.concatenate(arrays) for arrays in zip(*merged.values(), strict=True))
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(f"{array.dtype.kind}8", copy=False)
+
+
+@dataclass
+class _UnsortedSegments:
+    ids: Array
+    slots: int
+    strategy: str
+
+    def add(self, *columns: Array | None) -> tuple[Array, ...]:
+        return ops.segment_sum(columns, self.ids, self.slots, strategy=self.strategy)
+
+    def reduce(self, how: str, column: Array) -> Array:
+        if how == "mul":
+            return core.scatter(core.ones((self.slots,), column.dtype), self.ids, column, "mul")
+        return (ops.segment_min if how == "min" else ops.segment_max)(column, self.ids, self.slots)
+
+
+class _SegmentsOfBits(_UnsortedSegments):
+    """Adds float64 values that are given as their bits, and gives the bits of the sums."""
+
+    def add(self, *columns: Array | None) -> tuple[Array, ...]:
+        dtypes = tuple(np.dtype(bool if column is None else np.float64) for column in columns)
+        kernel = SEGMENT_SUM.strategies[self.strategy].kernel
+        return kernel(self.ids, *columns, segments=self.slots, dtypes=dtypes, how="add", skip_nan=False)
+
+
+@dataclass
+class _SortedSegments:
+    ids: Array
+    slots: int
+    strategy: str
+
+    @cached_property
+    def _sorted(self) -> tuple[Array, Array, Array]:
+        """The ids in order, the row of each, and where each group ends among them (-1 if it is empty)."""
+        ordered, order = sort_codes(self.ids)
+        closing = core.where(ends_run(ordered), ordered, -1)
+        return (
+            ordered,
+            order,
+            core.scatter(core.full((self.slots,), -1, np.int32), closing, core.iota(len(order))),
+        )
+
+    def add(self, *columns: Array | None) -> tuple[Array, ...]:
+        terms = [
+            core.ones(self.ids.shape, np.int32) if column is None else _summable(column) for column in columns
+        ]
+        return tuple(self.reduce("add", term) for term in terms)
+
+    def reduce(self, how: str, column: Array) -> Array:
+        ordered, order, ends = self._sorted
+        merge = {"add": core.add, "mul": core.multiply, "min": core.minimum, "max": core.maximum}[how]
+        running = scan_runs(ordered, core.gather(column, order), merge)
+        return core.where(ends >= 0, core.gather(running, ends), 0)
+
+
+def _summable(column: Array) -> Array:
+    return (
+        column
+        if column.dtype.kind == "f"
+        else column.astype(np.uint64 if column.dtype.kind == "u" else np.int64)
+    )
+
+
+_SEGMENTS: dict[str, Any] = {
+    "scatter": _UnsortedSegments,
+    "matmul": _UnsortedSegments,
+    "sort": _SortedSegments,
+}
+
+
+def _transfer_seconds(problem: Aggregate, target: Target) -> float:
+    """Rows are not copied for a CPU. The host merges each batch's table."""
+    row_bytes = 2 if target.kind == "cpu" else problem.row_bytes
+    table_bytes = 32 * problem.count * STATISTICS[problem.statistic].arrays
+    return target.seconds(transferred=len(problem.codes) * row_bytes + table_bytes)
+
+
+def aggregate_seconds(problem: Aggregate, target: Target) -> float:
+    """The time of the fastest strategy."""
+    times = []
+    for strategy in AGGREGATE.strategies.values():
+        with contextlib.suppress(UnsupportedError):
+            times.append(strategy.cost(problem, target))
+    return min(times)
+
+
+@AGGREGATE.register
+class Scatter(_Aggregation):
+    name = "scatter"
+    uses_one_core = True
+
+    def cost(self, problem: Aggregate, target: Target) -> float:
+        if target.kind != "cpu":
+            return SEGMENT_SUM.strategies[self.name].cost(problem.as_sums(), target)
+        rows, passes = len(problem.codes), STATISTICS[problem.statistic].passes
+        slowdown = 3 if problem.count > _SLOTS_IN_CACHE else 1
+        return target.seconds(scattered=rows * passes * slowdown) + _transfer_seconds(problem, target)
+
+
+@AGGREGATE.register
+class Matmul(_Aggregation):
+    """Sums as products with the rows' one-hot codes."""
+
+    name = "matmul"
+
+    def cost(self, problem: Aggregate, target: Target) -> float:
+        if not STATISTICS[problem.statistic].only_adds:
+            raise UnsupportedError(f"{problem.statistic} is not a sum of products")
+        return SEGMENT_SUM.strategies[self.name].cost(problem.as_sums(), target)
+
+    def most_rows(self, problem: Aggregate, budget: Budget, slots: int) -> int:
+        if budget.device.kind == "tpu":  # it never stores the one-hot operands
+            return _MOST_ROWS
+        scratch = OneHotProduct().scratch_bytes(problem.as_sums(), slots)
+        return max(min(budget.nbytes // 2, _MOST_SCRATCH) // scratch, 1)
+
+
+@AGGREGATE.register
+class Sort(_Aggregation):
+    """Sorts the rows by group and scans each run. Its time does not depend on the number of groups."""
+
+    name = "sort"
+    uses_one_core = True
+    temporary_bytes = 48
+
+    def cost(self, problem: Aggregate, target: Target) -> float:
+        if problem.adds_float64 and not target.has_native_64_bit:
+            raise UnsupportedError("this device cannot add float64 values directly at their full accuracy")
+        rows, passes = len(problem.codes), STATISTICS[problem.statistic].passes
+        moved = 32 * rows * passes * scan_steps(rows)
+        kernel = target.seconds(sorted=rows, scattered=rows, gathered=rows * passes, bytes_moved=moved)
+        return kernel + _transfer_seconds(problem, target)
+
+    def loop_steps(self, problem: Aggregate) -> float:
+        return STATISTICS[problem.statistic].passes * scan_steps(len(problem.codes))

@@ -1,0 +1,235 @@
+"""The steps of pandas' group-bys and value counts that tensor programs take over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_bool, is_integer, is_scalar
+from pandas.core.base import IndexOpsMixin
+from pandas.core.groupby.generic import DataFrameGroupBy, SeriesGroupBy
+from pandas.core.groupby.groupby import GroupBy
+from pandas.core.groupby.ops import BaseGrouper
+
+from tpuapps.db import _columns, _group_costs, keys
+from tpuapps.db._grouped_blocks import Reduction, accumulate_block, reduce_block
+from tpuapps.db._grouped_rows import GroupedRows, first_rows, own_code_count
+from tpuapps.db._routing import PANDAS_VERSION, Refusal, Request, seam
+from tpuapps.db.reductions import cumulative
+
+_ARITHMETIC = ("sum", "prod", "mean", "median", "var", "std", "min", "max")
+_REDUCTIONS = (*_ARITHMETIC, "first", "last", "any", "all", "idxmin", "idxmax")
+_INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
+
+
+def _request(
+    how: str, grouper: Any, blocks: Sequence[Any], run: Callable[[GroupedRows], Any]
+) -> Request | Refusal:
+    operation = f"db.groupby.{how}"
+    for block in blocks:
+        if reason := _columns.why_unsupported(how, block):
+            return Refusal(operation, reason)
+    rows = len(grouper.axis)
+    costs = _group_costs.estimate(how, rows, blocks, lambda: own_code_count(grouper))
+    return Request(operation, rows, *costs, lambda strategy: run(GroupedRows(grouper, strategy)))
+
+
+def _blocks(manager: Any) -> list[Any]:
+    return [block.values for block in manager.blocks]
+
+
+def _is_by_columns(groupby: Any) -> bool:
+    """pandas 2 can also group the columns of a frame."""
+    return vars(groupby).get("axis", 0) != 0
+
+
+def _reduction(
+    groupby: Any, reduction: Reduction, numeric_only: Any, label: Callable[..., Any]
+) -> Request | Refusal:
+    """`label(labeller, result)` finishes an unlabelled Series or frame as pandas' method does."""
+    how = reduction.how
+    if _is_by_columns(groupby):
+        return Refusal(f"db.groupby.{how}", "axis=1 has no tensor program")
+    if not (is_bool(numeric_only) and is_bool(reduction.skipna)) or not (
+        is_integer(reduction.min_count) and is_integer(reduction.ddof)
+    ):
+        return Refusal(f"db.groupby.{how}", "an option is not of its usual type")
+    if not reduction.skipna and how not in _ARITHMETIC:
+        return Refusal(f"db.groupby.{how}", f"{how} with skipna=False has no tensor program")
+    manager = groupby._get_data_to_aggregate(numeric_only=numeric_only, name=how)
+    blocks = _blocks(manager)
+    if not blocks:
+        return Refusal(f"db.groupby.{how}", "there are no columns to reduce")
+
+    def run(rows: GroupedRows) -> Any:
+        reduced = manager.grouped_reduce(lambda block: reduce_block(block, reduction, rows))
+        return label(rows.labeller(groupby), groupby._wrap_agged_manager(reduced))
+
+    return _request(how, groupby._grouper, blocks, run)
+
+
+@seam("_cython_agg_general", GroupBy)
+def _aggregate(
+    groupby: Any, how: str, alt: Any = None, numeric_only: Any = False, min_count: Any = -1, **options: Any
+) -> Request | Refusal:
+    if how not in _REDUCTIONS or options.keys() - {"skipna", "ddof"}:
+        return Refusal(f"db.groupby.{how}", f"{how} has no tensor program")
+    reduction = Reduction(how, min_count, **options)
+
+    def label(labeller: Any, result: Any) -> Any:
+        if how in ("idxmin", "idxmax"):
+            checks = {"how": how, "skipna": reduction.skipna} if PANDAS_VERSION >= (3, 0) else {}
+            result = labeller._wrap_idxmax_idxmin(result, **checks)
+        result = labeller._wrap_aggregated_output(result)
+        return result.__finalize__(groupby.obj, method="groupby") if PANDAS_VERSION >= (3, 1) else result
+
+    return _reduction(groupby, reduction, numeric_only, label)
+
+
+def _label_counts(labeller: Any, result: Any) -> Any:
+    if PANDAS_VERSION >= (3, 0):
+        return labeller._wrap_aggregated_output(result)
+    # pandas 2 adds unobserved combinations of categories afterwards, and they count 0.
+    observed, labeller.observed = labeller.observed, True
+    result = labeller._wrap_aggregated_output(result)
+    labeller.observed = observed
+    return labeller._reindex_output(result, fill_value=0)
+
+
+@seam("count", GroupBy)
+def count(groupby: Any) -> Request | Refusal:
+    return _reduction(groupby, Reduction("count"), False, _label_counts)
+
+
+@seam("nunique", SeriesGroupBy)
+def nunique(groupby: Any, dropna: Any = True) -> Request | Refusal:
+    return _reduction(groupby, Reduction("nunique", keeps_nulls=not dropna), False, _label_counts)
+
+
+@seam("quantile", GroupBy)
+def quantile(groupby: Any, q: Any = 0.5, interpolation: Any = "linear", numeric_only: Any = False) -> Any:
+    levels = np.atleast_1d(q)
+    is_usual = levels.ndim == 1 and len(levels) > 0 and levels.dtype.kind in "iuf"
+    if not (is_usual and ((levels >= 0) & (levels <= 1)).all() and interpolation in _INTERPOLATIONS):
+        return Refusal("db.groupby.quantile", f"q={q!r} with interpolation={interpolation!r} is not usual")
+    levels = levels.astype(np.float64)
+
+    def label(labeller: Any, result: Any) -> Any:
+        return labeller._wrap_aggregated_output(result, qs=None if is_scalar(q) else levels)
+
+    reduction = Reduction("quantile", quantiles=levels, interpolation=interpolation)
+    return _reduction(groupby, reduction, numeric_only, label)
+
+
+@seam("size", BaseGrouper)
+def _size(grouper: Any) -> Request | Refusal:
+    def run(rows: GroupedRows) -> pd.Series:
+        return pd.Series(rows.sizes[rows.order], index=rows.labelled_grouper.result_index)
+
+    return _request("size", grouper, [], run)
+
+
+@seam("_cython_transform", SeriesGroupBy, DataFrameGroupBy)
+def _accumulate(groupby: Any, how: str, numeric_only: Any = False, axis: int = 0, **options: Any) -> Any:
+    operation = f"db.groupby.{how}"
+    if how != "cumsum":
+        return Refusal(operation, f"{how} has no tensor program")
+    if _is_by_columns(groupby) or options not in ({}, {"skipna": True}):
+        return Refusal(operation, "only the default axis and skipna have a tensor program")
+    source = groupby._obj_with_exclusions
+    manager = (
+        source._mgr
+        if source.ndim == 1
+        else groupby._get_data_to_aggregate(numeric_only=numeric_only, name=how)
+    )
+
+    def run(rows: GroupedRows) -> Any:
+        if source.ndim == 1:
+            return source._constructor(
+                accumulate_block(source._values, rows), index=source.index, name=source.name
+            )
+        totals = manager.apply(lambda block: accumulate_block(block, rows))
+        return groupby.obj._constructor_from_mgr(totals, axes=totals.axes)
+
+    return _request(how, groupby._grouper, _blocks(manager), run)
+
+
+@seam("_cumcount_array", GroupBy)
+def _number_rows(groupby: Any, ascending: Any = True) -> Request | Refusal:
+    def run(rows: GroupedRows) -> np.ndarray:
+        direction = slice(None, None, 1 if ascending else -1)
+        numbers = cumulative("cumcount", None, rows.codes[direction], rows.count, strategy=rows.strategy)[
+            direction
+        ]
+        return np.where(rows.codes < 0, np.nan, numbers) if rows.drops_rows else np.ascontiguousarray(numbers)
+
+    return _request("cumcount", groupby._grouper, [], run)
+
+
+@seam("_python_agg_general", SeriesGroupBy, DataFrameGroupBy)
+def _aggregate_with_callable(groupby: Any, func: Any, /, *args: Any, **kwargs: Any) -> Request | Refusal:
+    """`len`, with which `crosstab` counts, is the size of each group. Any other callable needs Python."""
+    source = groupby._obj_with_exclusions
+    is_plain = source.size > 0 and all(block.dtype == np.int64 for block in source._mgr.blocks)
+    if func is not len or args or kwargs or not is_plain or _is_by_columns(groupby):
+        return Refusal("db.groupby.agg", "a Python callable runs once for each group")
+
+    def run(rows: GroupedRows) -> Any:
+        sizes = source._mgr.grouped_reduce(
+            lambda block: np.tile(rows.sizes[rows.order], (*block.shape[:-1], 1))
+        )
+        return rows.labeller(groupby)._wrap_aggregated_output(groupby._wrap_agged_manager(sizes))
+
+    return _request("size", groupby._grouper, [], run)
+
+
+@seam("_transform_general", SeriesGroupBy, DataFrameGroupBy)
+def _transform_with_callable(*args: Any, **kwargs: Any) -> Refusal:
+    return Refusal("db.groupby.transform", "a Python callable runs once for each group")
+
+
+@seam("value_counts", IndexOpsMixin)
+def value_counts(
+    series: Any,
+    normalize: Any = False,
+    sort: Any = True,
+    ascending: Any = False,
+    bins: Any = None,
+    dropna: Any = True,
+) -> Request | Refusal | None:
+    if not isinstance(series, pd.Series):
+        return None
+    values = series._values
+    reason = _columns.why_unsupported("nunique", values)
+    if bins is not None:
+        reason = "bins have no tensor program"
+    if values.dtype == object and not dropna:
+        reason = "pandas counts None, NaN and NaT apart in an object column"
+    if reason:
+        return Refusal("db.value_counts", reason)
+
+    def run(strategy: str) -> pd.Series:
+        result = _count_values(series, dropna, strategy)
+        if sort:
+            result = result.sort_values(
+                ascending=ascending, kind="stable" if PANDAS_VERSION >= (3, 0) else "quicksort"
+            )
+        return (result / result.sum()).rename("proportion") if normalize else result
+
+    costs = _group_costs.estimate("value_counts", len(series), [], lambda: keys.sampled_span(series))
+    return Request("db.value_counts", len(series), *costs, run)
+
+
+def _count_values(series: pd.Series, dropna: bool, strategy: str) -> pd.Series:
+    """Unsorted counts. pandas labels and orders them itself, from the first row of each value."""
+    groups = keys.encode([series], sort=False, dropna=False)
+    codes, rows, sizes = first_rows(groups.codes, groups.count, strategy)
+    distinct = series.iloc[rows]
+    ones = distinct.value_counts(sort=False, dropna=dropna)
+    is_null, counts = distinct.isna().to_numpy(), np.zeros(len(ones), np.int64)
+    is_categorical = isinstance(series.dtype, pd.CategoricalDtype)
+    counts[codes[~is_null] if is_categorical else ~ones.index.isna()] = sizes[~is_null]
+    counts[ones.index.isna()] = sizes[is_null].sum()
+    return pd.Series(counts, index=ones.index, name=ones.name, dtype=ones.dtype)

@@ -1,0 +1,115 @@
+"""One of pandas' group-by kernels, on one block of columns, as tensor programs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tpuapps.db import _columns
+from tpuapps.db._columns import Block
+from tpuapps.db._grouped_rows import GroupedRows
+from tpuapps.db._routing import PANDAS_VERSION
+from tpuapps.db.reductions import cumulative, reduce, sum_alone
+
+_NEVER_MISSING = frozenset({"count", "nunique", "any", "all"})
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A reduction with pandas' options. `keeps_nulls` is for nunique: a null counts as one more value."""
+
+    how: str
+    min_count: int = -1
+    skipna: bool = True
+    ddof: int = 1
+    keeps_nulls: bool = False
+    quantiles: Any = None
+    interpolation: str = "linear"
+
+    @property
+    def fewest_rows(self) -> int:
+        """A group with fewer valid rows has no result."""
+        if self.how in _NEVER_MISSING:
+            return 0
+        if self.how in ("var", "std"):
+            return max(self.ddof + 1, 1)
+        return max(self.min_count, 0 if self.how in ("sum", "prod") else 1)
+
+
+def reduce_block(block: Block, reduction: Reduction, rows: GroupedRows) -> Block:
+    """The reduction of each column, with one result for each row of the result index (and each quantile)."""
+    how = reduction.how
+    if _columns.family(block) == "arrow" and how != "count":
+        return _columns.to_arrow(reduce_block(_columns.from_arrow(block), reduction, rows))
+    if block.dtype == object and how in ("min", "max"):
+        reduction = replace(reduction, min_count=-1)  # pandas compares objects in Python, and ignores it
+    results = [_reduce_column(column, reduction, rows) for column in _columns.columns_of(block)]
+    values, missing = (
+        np.stack([array[rows.order].ravel() for array in arrays]) for arrays in zip(*results, strict=True)
+    )
+    shape = (*block.shape[:-1], values.shape[-1])
+    values, missing = values.reshape(shape), missing.reshape(shape)
+    if how == "quantile":
+        values = _columns.quantile_values(block, values, missing, reduction.interpolation)
+    return _columns.restore(how, block, values, missing)
+
+
+def _reduce_column(column: Block, reduction: Reduction, rows: GroupedRows) -> tuple[np.ndarray, np.ndarray]:
+    """A value for each code, and where it is missing."""
+    how = reduction.how
+    values, valid = _columns.to_numbers(how, column)
+    is_label = _columns.family(column) == "other"
+    if how == "sum" and reduction.fewest_rows == 0 and reduction.skipna:
+        assert values is not None
+        totals = sum_alone(values, rows.codes, rows.count, valid=valid, strategy=rows.strategy)
+        rows.note_used(totals != 0)
+        return totals, np.zeros(rows.count, bool)
+    result = reduce(
+        f"idx{how}" if is_label and how in ("min", "max") else how,
+        values,
+        rows.codes,
+        rows.count,
+        valid=valid,
+        strategy=rows.strategy,
+        ddof=reduction.ddof,
+        q=reduction.quantiles,
+        interpolation=reduction.interpolation,
+    )
+    can_skip = valid is not None or (values is not None and values.dtype.kind == "f")
+    if can_skip:
+        rows.note_used(result.counts > 0)
+    else:
+        rows.sizes = result.counts
+    if reduction.keeps_nulls:
+        return result.values + (rows.sizes > result.counts), np.zeros(rows.count, bool)
+    missing = result.counts < reduction.fewest_rows
+    if not reduction.skipna:
+        missing |= rows.sizes > result.counts
+    if how == "quantile":
+        missing = np.broadcast_to(missing[:, None], result.values.shape)
+    return result.values, missing
+
+
+def accumulate_block(block: Block, rows: GroupedRows) -> Block:
+    """The running sum of each column within its groups."""
+    family = _columns.family(block)
+    if family == "arrow":
+        return _columns.to_arrow(accumulate_block(_columns.from_arrow(block), rows))
+    # pandas makes room for the NaN of a row without a group by adding in float64.
+    as_floats = rows.drops_rows and (family != "nullable" or PANDAS_VERSION < (3, 1))
+    totals, gaps = [], []
+    for column in _columns.columns_of(block):
+        values, valid = _columns.to_numbers("cumsum", column)
+        assert values is not None
+        if as_floats and values.dtype.kind != "f":
+            values = values.astype(np.float64)
+        missing = rows.codes < 0 if valid is None else (rows.codes < 0) | ~valid
+        gaps.append(missing | np.isnan(values) if values.dtype.kind == "f" else missing)
+        totals.append(
+            cumulative("cumsum", values, rows.codes, rows.count, valid=valid, strategy=rows.strategy)
+        )
+    return _columns.restore(
+        "cumsum", block, *(np.stack(part).reshape(block.shape) for part in (totals, gaps))
+    )

@@ -1,0 +1,202 @@
+"""The step of pandas' merges that tensor programs take over: finding which rows go together."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tpuapps.db import keys
+from tpuapps.db._routing import Refusal, Request, seam
+from tpuapps.db.keys import PairCodes
+from tpuapps.db.pairs import RowPairs, join_rows, join_seconds
+from tpuapps.db.sorting import argsort, sort_seconds
+from tpuapps.runtime import Target
+
+pandas_merge: Any = importlib.import_module("pandas.core.reshape.merge")
+
+_OPERATION = "db.merge"
+_HASHING = 6e-9
+_PAIRING = 1e-8
+_CALL = 1e-3
+_WORTH_SAMPLING = 100_000
+
+
+def match_rows(codes: PairCodes, how: str, sort: bool, strategy: str, row_bytes: int = 0) -> RowPairs:
+    """The left and right row of each row of a merge, in pandas' order. -1 stands for no row."""
+    if how == "right":
+        return match_rows(PairCodes(codes.right, codes.left, codes.count), "left", sort, strategy, row_bytes)[
+            ::-1
+        ]
+    left, rows = codes.left, None
+    if how == "outer":
+        # A stand-in on the left for each key that only the right has turns it into a left join.
+        only_right = np.zeros(codes.count, bool)
+        only_right[codes.right] = True
+        only_right[codes.left] = False
+        left = np.concatenate([left, np.flatnonzero(only_right)])
+    if sort or how == "outer":
+        rows = argsort([left.astype(np.int32)], strategy="sort" if strategy != "auto" else strategy)
+        left, rows = left[rows], np.where(rows < len(codes.left), rows, -1)
+    kind = "inner" if how == "inner" else "left"
+    left_rows, right_rows = join_rows(
+        left, codes.right, codes.count, how=kind, strategy=strategy, row_bytes=row_bytes, ends_plan=True
+    )
+    return (left_rows if rows is None else rows[left_rows]), right_rows
+
+
+def _encode(left: Sequence[Any], right: Sequence[Any], sort: bool) -> PairCodes:
+    """pandas encodes all but small integers, so that its rules for mixed types and for nulls hold."""
+    pairs = [
+        keys.own_pair_codes(one, other) or PairCodes(*pandas_merge._factorize_keys(one, other, sort=sort))
+        for one, other in zip(left, right, strict=True)
+    ]
+    return keys.combine_pairs(pairs, sort=sort)
+
+
+def _request(
+    left: Sequence[Any],
+    right: Sequence[Any],
+    how: str,
+    sort: bool,
+    finish: Callable[..., Any],
+    row_bytes: int = 0,
+) -> Request:
+    """A join of two lists of key arrays. `finish(left_rows, right_rows)` gives what the seam returns."""
+    probe, build = (right, left) if how == "right" else (left, right)
+    probe_rows, build_rows = len(probe[0]), len(build[0])
+    rows = probe_rows + build_rows
+    is_lookup = rows >= _WORTH_SAMPLING and _is_lookup(probe, build)
+
+    def tensor_seconds(target: Target) -> float:
+        seconds = _CALL + join_seconds(target, probe_rows, build_rows, None if is_lookup else probe_rows)
+        return seconds + (sort_seconds(target, probe_rows) if sort else 0)
+
+    def run(strategy: str) -> Any:
+        return finish(*match_rows(_encode(left, right, sort), how, sort, strategy, row_bytes))
+
+    return Request(_OPERATION, rows, rows * (_PAIRING + _HASHING * is_lookup), tensor_seconds, run)
+
+
+def _is_lookup(probe: Sequence[Any], build: Sequence[Any]) -> bool:
+    """Whether many rows look up one small integer each in a shorter table, which may have it only once."""
+    if len(build) > 1 or len(build[0]) > len(probe[0]) // 4:
+        return False
+    probe_span, build_span = keys.sampled_span(probe[0]), keys.sampled_span(build[0])
+    if probe_span is None or build_span is None or max(probe_span, build_span) > len(probe[0]):
+        return False
+    return build_span >= 0.9 * len(build[0])
+
+
+def _row_bytes(operation: Any) -> int:
+    """About how much memory a row of the result takes."""
+    return 8 * (len(operation.left.columns) + len(operation.right.columns))
+
+
+def _unless_all(rows: np.ndarray, length: int) -> np.ndarray | None:
+    """pandas writes None for all the rows in their own order, and then copies nothing."""
+    return None if pandas_merge.is_range_indexer(rows, length) else rows
+
+
+@seam("_get_join_indexers", pandas_merge._MergeOperation)
+def _join_on_keys(operation: Any) -> Request:
+    left, right, how = operation.left_join_keys, operation.right_join_keys, operation.how
+    left_length, right_length = len(left[0]), len(right[0])
+    if len(left) == 1:
+        left, right = ([pd.Index(side[0], copy=False)._values] for side in (left, right))
+
+    def finish(left_rows: np.ndarray, right_rows: np.ndarray) -> tuple[Any, Any]:
+        # pandas has a short cut for an empty table, and the dtypes of the key columns depend on it.
+        is_empty = left_length == 0 or right_length == 0
+        keeps_all = how in ("outer", "right" if left_length == 0 else "left")
+        if is_empty and not (keeps_all and operation.sort):
+            return left_rows, right_rows
+        return _unless_all(left_rows, left_length), _unless_all(right_rows, right_length)
+
+    if left_length == 0 or right_length == 0:  # pandas lets an empty side have keys of any type
+        longer = left if left_length else right
+        if any(one.dtype != other.dtype for one, other in zip(left, right, strict=True)):
+            longer = [np.asarray(key) if isinstance(key, pd.Categorical) else key for key in longer]
+        left, right = ([key[:length] for key in longer] for length in (left_length, right_length))
+    return _request(left, right, how, operation.sort, finish, _row_bytes(operation))
+
+
+@seam("_left_join_on_index", pandas_merge)
+def _join_keys_to_index(
+    left_ax: pd.Index, right_ax: pd.Index, join_keys: list[Any], sort: bool = False
+) -> Any:
+    if isinstance(right_ax, pd.MultiIndex) and _has_nulls(right_ax):
+        return Refusal(_OPERATION, "a MultiIndex with nulls is joined by rules of its own")
+
+    def finish(left_rows: np.ndarray, right_rows: np.ndarray) -> tuple[Any, Any, Any]:
+        if sort or len(left_rows) != len(left_ax):
+            return left_ax.take(left_rows), left_rows, right_rows
+        return left_ax, None, right_rows
+
+    return _request(join_keys, _levels(right_ax), "left", sort, finish)
+
+
+def _levels(index: pd.Index) -> list[Any]:
+    return [index.get_level_values(level)._values for level in range(index.nlevels)]
+
+
+@seam("_get_join_info", pandas_merge._MergeOperation)
+def _join_indexes(operation: Any) -> Request | Refusal | None:
+    if not (operation.left_index and operation.right_index) or operation.how == "asof":
+        return None
+    left, right, how = operation.left.index, operation.right.index, operation.how
+    if reason := _why_indexes_need_pandas(left, right):
+        return Refusal(_OPERATION, reason)
+
+    def finish(left_rows: np.ndarray, right_rows: np.ndarray) -> tuple[Any, Any, Any]:
+        kept = _unless_all(left_rows, len(left)), _unless_all(right_rows, len(right))
+        if how == "outer" and kept[0] is not None:
+            index = left.append(right).take(np.where(left_rows < 0, len(left) + right_rows, left_rows))
+            index = index.set_names(left.names)
+        else:
+            source, rows = (right, kept[1]) if how == "right" else (left, kept[0])
+            index = source if rows is None else source.take(rows)
+        return (
+            operation._handle_anti_join(index, *kept)
+            if getattr(operation, "anti_join", False)
+            else (index, *kept)
+        )
+
+    return _request(_levels(left), _levels(right), how, operation.sort, finish, _row_bytes(operation))
+
+
+def _why_indexes_need_pandas(left: pd.Index, right: pd.Index) -> str | None:
+    are_nested = [isinstance(index, pd.MultiIndex) for index in (left, right)]
+    if any(are_nested) and not (all(are_nested) and left.names == right.names):
+        return "indexes with different levels are joined on those that they share"
+    if len(left) == 0 or len(right) == 0:
+        return "an index is empty"
+    for one, other in zip(*(getattr(index, "levels", [index]) for index in (left, right)), strict=True):
+        if one.dtype != other.dtype:
+            return f"the indexes differ in type: {one.dtype} and {other.dtype}"
+        if not all(level.dtype.kind in "biufmM" or level.inferred_type == "string" for level in (one, other)):
+            return f"an index of {one.dtype} with these values is ordered by rules of its own"
+    for index in (left, right):
+        if _has_nulls(index):
+            return "an index with nulls is ordered by rules of its own"
+        if getattr(index, "freq", None) is not None or (isinstance(index, pd.RangeIndex) and index.step < 0):
+            return "pandas joins regular ranges by their bounds"
+    return None
+
+
+def _has_nulls(index: pd.Index) -> bool:
+    if isinstance(index, pd.MultiIndex):
+        return any((codes < 0).any() for codes in index.codes)
+    return bool(index.hasnans)
+
+
+def _join_all(operation: Any) -> Request:
+    left, right = (np.zeros(len(side), np.int8) for side in (operation.left, operation.right))
+    return _request([left], [right], "inner", False, lambda *rows: rows, _row_bytes(operation))
+
+
+if hasattr(pandas_merge, "_CrossMergeOperation"):  # older versions join on a constant column
+    seam("_get_join_indexers", pandas_merge._CrossMergeOperation)(_join_all)

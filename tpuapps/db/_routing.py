@@ -1,0 +1,212 @@
+"""Sends the heavy steps of pandas' own calls to tensor programs, or back to pandas with a reason.
+
+pandas validates the arguments and labels the result, so both are its own. Only the step in between is
+replaced, at a *seam*: one of its functions, swapped for a wrapper while any route is open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from tpuapps.db._host import is_tensor_only, tensor_programs_only
+from tpuapps.runtime import (
+    Budget,
+    HostStrategy,
+    Piece,
+    Strategy,
+    Target,
+    UnsupportedError,
+    fall_back,
+    planner,
+)
+
+PANDAS_VERSION = tuple(int(part) for part in pd.__version__.split(".")[:2])
+
+Describer = TypeVar("Describer", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Route:
+    """How calls are placed: by a named strategy, from a number of rows on, or else by the planner."""
+
+    strategy: str = "auto"
+    min_rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """A step that can run as tensor programs: `run(strategy)` gives what pandas' function would."""
+
+    operation: str
+    rows: int
+    host_seconds: float
+    tensor_seconds: Callable[[Target], float]
+    run: Callable[[str], Any]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A step that only pandas can do."""
+
+    operation: str
+    reason: str
+
+
+_seams: list[tuple[Any, str, Callable[..., Request | Refusal | None]]] = []
+_originals: list[tuple[Any, str, Any]] = []
+_lock = threading.Lock()
+_users = 0
+_process_routes: list[Route] = []
+_observers: list[Callable[[Request | Refusal], None]] = []
+_local_route: ContextVar[Route | None] = ContextVar("tpuapps.db.route")
+
+
+def seam(name: str, *owners: Any) -> Callable[[Describer], Describer]:
+    """Register a function that describes a call of `owner.name`, or gives None to let it pass unseen.
+
+    A seam that the installed pandas lacks is left out, and such calls stay on pandas.
+    """
+
+    def register(describe: Describer) -> Describer:
+        _seams.extend((owner, name, describe) for owner in owners if name in vars(owner))
+        return describe
+
+    return register
+
+
+@contextlib.contextmanager
+def routed(route: Route) -> Iterator[None]:
+    """Route this thread's or task's pandas calls."""
+    with _seams_in_place(), _local(route):
+        yield
+
+
+@contextlib.contextmanager
+def routed_everywhere(route: Route) -> Iterator[None]:
+    """Route the pandas calls of all threads: a notebook's cells do not share a context."""
+    with _seams_in_place():
+        _process_routes.append(route)
+        try:
+            yield
+        finally:
+            with _lock:
+                _process_routes[:] = [other for other in _process_routes if other is not route]
+
+
+@contextlib.contextmanager
+def observed(observe: Callable[[Request | Refusal], None]) -> Iterator[None]:
+    """Report each routed step once. A profile cannot count them, as it has an entry for each kernel."""
+    _observers.append(observe)
+    try:
+        yield
+    finally:
+        _observers.remove(observe)
+
+
+@contextlib.contextmanager
+def _local(route: Route | None) -> Iterator[None]:
+    token = _local_route.set(route)
+    try:
+        yield
+    finally:
+        _local_route.reset(token)
+
+
+@contextlib.contextmanager
+def _seams_in_place() -> Iterator[None]:
+    global _users
+    with _lock:
+        if _users == 0:
+            for owner, name, describe in _seams:
+                original = vars(owner)[name]
+                _originals.append((owner, name, original))
+                setattr(owner, name, _wrapper(original, describe))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            while _users == 0 and _originals:
+                setattr(*_originals.pop())
+
+
+@functools.lru_cache(maxsize=64)
+def _wrapper(original: Callable[..., Any], describe: Callable[..., Request | Refusal | None]) -> Any:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        route = _local_route.get(next(reversed(_process_routes), None))
+        step = None if route is None or is_tensor_only() else describe(*args, **kwargs)
+        if route is None or step is None:
+            return original(*args, **kwargs)
+        if isinstance(step, Request) and (reason := _reason_for_host(step, route)):
+            step = Refusal(step.operation, reason)
+        for observe in _observers:
+            observe(step)
+        if isinstance(step, Refusal):
+            return hand_to_pandas(step, route.strategy, lambda: original(*args, **kwargs))
+        with tensor_programs_only():
+            return step.run(route.strategy)
+
+    return wrapper
+
+
+def hand_to_pandas(refusal: Refusal, strategy: str, call: Callable[[], Any]) -> Any:
+    """Run `call` on plain pandas, unless the caller insists on a tensor program."""
+    if strategy not in ("auto", "host"):
+        raise UnsupportedError(
+            f'{refusal.operation} has no "{strategy}" strategy for this call: {refusal.reason}. '
+            'Use strategy="auto".'
+        )
+    with _local(None):
+        return fall_back(refusal.operation, refusal.reason, call)
+
+
+def check_strategy(operation: str, strategy: str, tensor_strategies: Sequence[str]) -> None:
+    known = ("auto", *tensor_strategies, "host")
+    if strategy not in known:
+        names = ", ".join(f'"{name}"' for name in known)
+        raise ValueError(f"{operation} has no strategy {strategy!r}. Choose one of {names}.")
+
+
+def _reason_for_host(request: Request, route: Route) -> str | None:
+    if route.strategy != "auto":
+        return "requested" if route.strategy == "host" else None
+    if route.min_rows is not None:
+        return None if request.rows >= route.min_rows else f"fewer rows than min_rows={route.min_rows:,}"
+    decision = planner.decide(request.operation, _SIDES, request, "auto")
+    return None if decision.strategy.is_tensor_program else decision.reason
+
+
+class _Pandas(HostStrategy[Request, Any]):
+    """The two sides that the planner weighs. It only chooses: the wrapper runs the winner."""
+
+    def cost(self, problem: Request, target: Target) -> float:
+        return problem.host_seconds
+
+    def run(self, problem: Request) -> Any:
+        raise AssertionError("only the cost is used")
+
+
+class _TensorPrograms(Strategy[Request, Any]):
+    name = "tensor programs"
+
+    def cost(self, problem: Request, target: Target) -> float:
+        return problem.tensor_seconds(target)
+
+    def split(self, problem: Request, budget: Budget) -> Sequence[Piece]:
+        return []
+
+    def combine(self, problem: Request, outputs: Any) -> Any:
+        raise AssertionError("only the cost is used")
+
+
+_SIDES: dict[str, Strategy[Request, Any]] = {side.name: side for side in (_Pandas(), _TensorPrograms())}
