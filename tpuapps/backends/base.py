@@ -20,7 +20,8 @@ UFUNCS = (
     *("negative", "absolute", "sign", "floor", "ceil", "rint", "sqrt", "exp", "expm1", "log", "log1p"),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh"),
     *("arctanh", "isnan", "isinf", "isfinite", "invert", "conjugate"),
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "arctan2", "nextafter"),
+    *("add", "subtract", "multiply", "divide", "fmod", "power", "arctan2", "nextafter"),
+    *("floor_divide", "remainder"),  # of integers, and not by zero
     *("maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
 )
@@ -31,6 +32,7 @@ class Device:
     """A processor that one backend can reach.
 
     `kind` is "tpu", "gpu" or "cpu"; `memory` is in bytes, or None where the framework does not tell.
+    `count` is above 1 for several devices that work as one under `device="all"`.
     """
 
     kind: str
@@ -38,10 +40,13 @@ class Device:
     name: str
     backend: str
     memory: int | None
+    count: int = 1
 
     @property
     def label(self) -> str:
-        """The spelling that `config(device=...)` accepts, such as "cpu" or "gpu:1"."""
+        """A short name, such as "cpu", "gpu:1" or "tpu×4"."""
+        if self.count > 1:
+            return f"{self.kind}×{self.count}"
         return f"{self.kind}:{self.index}" if self.index else self.kind
 
 
@@ -58,6 +63,10 @@ class Backend(ABC):
     @abstractmethod
     def devices(self, want_tpu: bool = False) -> list[Device]:
         """List devices, best first. A TPU is started only if `want_tpu` or the machine shows one."""
+
+    def join(self, devices: Sequence[Device]) -> Device | None:
+        """One device whose arrays and programs are sharded over these, if the framework can do that."""
+        return None
 
     @abstractmethod
     def owns(self, value: object) -> bool:
@@ -106,8 +115,8 @@ class Backend(ABC):
         Where the framework can, a program that took `keep_after` seconds to compile is kept on disk.
         """
 
-    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str) -> str:
-        """Give the program as StableHLO text."""
+    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str, shards: int = 1) -> str:
+        """Give the program as StableHLO text, sharded over so many devices."""
         raise NotImplementedError(f"the {self.name} backend builds no programs")
 
     @abstractmethod

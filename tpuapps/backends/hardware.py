@@ -33,6 +33,10 @@ def shows_gpu() -> bool:
     return any(os.path.exists(path) for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
 
 
+def best_kind() -> str:
+    return "tpu" if shows_tpu() else "gpu" if shows_gpu() else "cpu"
+
+
 @functools.cache
 def host_memory() -> int:
     """Bytes of main memory, or the container's share where that is less."""

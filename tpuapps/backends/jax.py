@@ -1,6 +1,7 @@
 """The JAX backend: devices, transfers and compilation."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpuapps.backends import environment_default, hardware, jax_disk_cache
+from tpuapps.backends import environment_default, hardware, jax_disk_cache, jax_sharding
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
 from tpuapps.backends.jax_primitives import PRIMITIVES
 
@@ -30,6 +31,7 @@ class JaxBackend(Backend):
 
     def __init__(self) -> None:
         self._handles: dict[Device, Any] = {}
+        self._meshes: dict[Device, Any] = {}
 
     def devices(self, want_tpu: bool = False) -> list[Device]:
         if not self._handles:
@@ -38,7 +40,7 @@ class JaxBackend(Backend):
                     # JAX starts every installed platform, and libtpu would ask a cloud metadata service.
                     stack.enter_context(environment_default("TPU_SKIP_MDS_QUERY", "1"))
                 self._handles = self._find_devices()
-        return list(self._handles)
+        return [device for device in list(self._handles) if device.count == 1]
 
     def _find_devices(self) -> dict[Device, Any]:
         found = {}
@@ -55,6 +57,19 @@ class JaxBackend(Backend):
                     found[Device(kind, index, handle.device_kind, self.name, memory)] = handle
         return found
 
+    def join(self, devices: Sequence[Device]) -> Device | None:
+        first = devices[0]
+        memory = first.memory and first.memory * (1 if first.kind == "cpu" else len(devices))
+        joined = dataclasses.replace(first, memory=memory, count=len(devices))
+        self._meshes[joined] = jax_sharding.mesh_of([self._handles[device] for device in devices])
+        self._handles[joined] = self._handles[first]
+        return joined
+
+    def _sharding(self, shape: tuple[int, ...], device: Device) -> Any:
+        if device.count > 1:
+            return jax_sharding.sharding_for(shape, self._meshes[device])
+        return jax.sharding.SingleDeviceSharding(self._handles[device])
+
     def owns(self, value: object) -> bool:
         return isinstance(value, jax.Array)
 
@@ -63,7 +78,7 @@ class JaxBackend(Backend):
 
     def put(self, host: np.ndarray, device: Device) -> Raw:
         with _enable_x64(True):
-            return jax.device_put(host, self._handles[device])
+            return jax.device_put(host, self._sharding(host.shape, device))
 
     def get(self, raw: Raw) -> np.ndarray:
         return np.asarray(raw)
@@ -98,10 +113,13 @@ class JaxBackend(Backend):
         self, function: FlatFunction, specs: Sequence[Spec], device: Device, keep_after: float
     ) -> tuple[FlatFunction, bool]:
         handle = self._handles[device]
-        sharding = jax.sharding.SingleDeviceSharding(handle)
+        shardings = [self._sharding(spec.shape, device) for spec in specs]
+        is_sharded = device.count > 1
+        if is_sharded:
+            function = jax_sharding.sharded(function, self._meshes[device])
         with _enable_x64(True), jax.default_device(handle):
-            lowered = jax.jit(function).lower(*_placeholders(specs, sharding))
-            path = jax_disk_cache.path_for(lowered, handle)
+            lowered = jax.jit(function).lower(*_placeholders(specs, shardings))
+            path = None if is_sharded else jax_disk_cache.path_for(lowered, handle)
             executable = jax_disk_cache.read(path, lowered, handle)
             compiled = executable is None
             if executable is None:
@@ -112,13 +130,19 @@ class JaxBackend(Backend):
 
         def program(*raws: Raw) -> Sequence[Raw]:
             with _enable_x64(True):
-                return executable(*raws)
+                # An earlier program may have left its output cut another way.
+                return executable(*(jax.device_put(list(raws), shardings) if is_sharded else raws))
 
         return program, compiled
 
-    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str) -> str:
+    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str, shards: int = 1) -> str:
+        shardings = None
+        if shards > 1:
+            mesh = jax_sharding.imagined_mesh(shards)
+            function = jax_sharding.sharded(function, mesh)
+            shardings = [jax_sharding.sharding_for(spec.shape, mesh) for spec in specs]
         with _enable_x64(True):
-            traced = jax.jit(function, keep_unused=True).trace(*_placeholders(specs))
+            traced = jax.jit(function, keep_unused=True).trace(*_placeholders(specs, shardings))
             return traced.lower(lowering_platforms=(platform,)).as_text()
 
     def wait(self, raws: Sequence[Raw]) -> None:
@@ -132,8 +156,9 @@ class JaxBackend(Backend):
         return (from_jax and reported) or super().is_out_of_memory(error)
 
 
-def _placeholders(specs: Sequence[Spec], sharding: Any = None) -> list[Any]:
-    return [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec in specs]
+def _placeholders(specs: Sequence[Spec], shardings: Sequence[Any] | None = None) -> list[Any]:
+    pairs = zip(specs, shardings or [None] * len(specs), strict=True)
+    return [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec, sharding in pairs]
 
 
 create = JaxBackend

@@ -107,7 +107,9 @@ class TensorFlowBackend(Backend):
 
         return program, True
 
-    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str) -> str:
+    def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str, shards: int = 1) -> str:
+        if shards > 1:
+            raise NotImplementedError('TensorFlow programs are not sharded. Use backend="jax".')
         return _jit(function).experimental_get_compiler_ir(*_placeholders(specs))(stage="stablehlo")
 
     def wait(self, raws: Sequence[Raw]) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 
 
 @functools.cache
-def _first_device(topology: str) -> Any:
+def _devices(topology: str) -> Any:
     from jax.experimental import topologies
 
-    return topologies.get_topology_desc(topology, "tpu").devices[0]
+    return topologies.get_topology_desc(topology, "tpu").devices
 
 
-def _compile(program: str, topology: str) -> dict[str, Any]:
+def _compile(program: str, topology: str, shards: int) -> dict[str, Any]:
     import jax
     import numpy as np
     from jax.extend import backend
@@ -25,12 +25,14 @@ def _compile(program: str, topology: str) -> dict[str, Any]:
     from jax.interpreters import mlir
     from jaxlib import xla_client
 
-    device = _first_device(topology)
-    options = backend.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
+    devices = tuple(_devices(topology)[:shards])
+    options = backend.get_compile_options(1, shards, device_assignment=np.array([[d.id for d in devices]]))
+    options.executable_build_options.use_spmd_partitioning = shards > 1
+    options.executable_build_options.use_shardy_partitioner = "sdy." in program
     with mlir.make_ir_context():
         try:
-            executable = device.client.compile(
-                ir.Module.parse(program), xla_client.DeviceList((device,)), options
+            executable = devices[0].client.compile(
+                ir.Module.parse(program), xla_client.DeviceList(devices), options
             )
         except jax.errors.JaxRuntimeError as error:
             return {"error": str(error)[:2000]}

@@ -1,13 +1,15 @@
 """The `tpuapps` command. Each module is one command, with `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tpuapps
+from tpuapps.core.optional import require
 from tpuapps.runtime import DeviceError, UnsupportedError, config
 
 __all__ = ["main"]
@@ -50,11 +52,28 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             importlib.import_module(f"tpuapps.cli.{name}").add_arguments(command)
             runtime = command.add_argument_group("runtime")
             runtime.add_argument("--backend", help="jax, tensorflow or numpy (default: automatic)")
-            runtime.add_argument("--device", help="cpu, gpu or tpu (default: the best present)")
+            runtime.add_argument(
+                "--device", help="cpu, gpu, tpu, all, or several with commas (default: the best present)"
+            )
             runtime.add_argument(
                 "--memory-limit", metavar="SIZE", help="such as 2GB; larger work runs in batches"
             )
+            runtime.add_argument(
+                "--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers do the work"
+            )
     return parser
+
+
+def _connect(address: str | None) -> contextlib.AbstractContextManager[Any]:
+    if address is None:
+        return contextlib.nullcontext()
+    distributed = require("distributed", "--cluster")
+    try:
+        return distributed.Client(address, set_as_default=False)
+    except OSError as error:
+        raise DeviceError(
+            f"No Dask scheduler answers at {address}. Start one with `dask scheduler`."
+        ) from error
 
 
 def _one_line(error: Exception) -> str:
@@ -70,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser(argv).parse_args(argv)
     options = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     try:
-        with config(**options):
+        with _connect(arguments.cluster) as client, config(**options, cluster=client):
             status = importlib.import_module(f"tpuapps.cli.{arguments.command}").run(arguments)
         sys.stdout.flush()
         return status or 0

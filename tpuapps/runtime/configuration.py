@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -37,18 +38,20 @@ _SWITCHES = {
     "no": False,
     "off": False,
 }
+_ONE_DEVICE = re.compile(r"(cpu|gpu|tpu)(:\d+)?")
 _FROM_ENVIRONMENT = ("backend", "device", "memory_limit", "strict")
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     backend: str = "auto"
-    device: str = "auto"
+    device: str | tuple[str, ...] = "auto"
     memory_limit: int | None = None
     precision: str = "highest"
     strict: bool = False
     plan_for: str | None = None
     progress: str | bool = "auto"
+    cluster: Any = None
 
 
 def _one_of(*choices: Any) -> Callable[[Any], Any]:
@@ -70,12 +73,20 @@ def _parse_backend(value: Any) -> str:
     return name
 
 
-def _parse_device(value: Any) -> str:
-    if isinstance(value, backends.Device):
-        return value.label
-    if not isinstance(value, str) or not re.fullmatch(r"auto|(cpu|gpu|tpu)(:\d+)?", value.lower()):
-        raise ValueError('must be "auto", "cpu", "gpu" or "tpu", with an index if need be, as in "gpu:1"')
-    return value.lower()
+def _parse_device(value: Any) -> str | tuple[str, ...]:
+    entries = (
+        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    )
+    labels = tuple(dict.fromkeys(map(_device_label, entries)))
+    if labels not in (("auto",), ("all",)) and not (labels and all(map(_ONE_DEVICE.fullmatch, labels))):
+        raise ValueError('must be "auto", "all", "cpu", "gpu", "tpu", one with an index ("gpu:1") or a list')
+    return labels[0] if len(labels) == 1 else labels
+
+
+def _device_label(entry: Any) -> str:
+    if isinstance(entry, backends.Device):
+        return entry.label if entry.count == 1 else "all"
+    return str(entry).strip().lower().removesuffix(":0")
 
 
 def _parse_bytes(value: Any) -> int | None:
@@ -88,6 +99,13 @@ def _parse_bytes(value: Any) -> int | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= float(value) < math.inf:
         raise ValueError('must be a positive number of bytes, or a size such as "512MB" or "2GiB"')
     return int(float(value))
+
+
+def _parse_cluster(value: Any) -> Any:
+    distributed = sys.modules.get("distributed")
+    if value is not None and not (distributed and isinstance(value, distributed.Client)):
+        raise ValueError("must be a dask.distributed.Client, such as Client(address), or None")
+    return value
 
 
 def _parse_switch(value: Any) -> bool:
@@ -104,6 +122,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "strict": _parse_switch,
     "plan_for": _one_of(None, *TARGETS),
     "progress": _one_of("auto", True, False),
+    "cluster": _parse_cluster,
 }
 
 
@@ -155,12 +174,14 @@ def config(**options: Any) -> Iterator[None]:
     """Change settings inside a `with` block, for this thread or task only.
 
     - `backend`: "auto", "jax", "tensorflow" or "numpy".
-    - `device`: "auto", "cpu", "gpu", "tpu", an indexed one such as "gpu:1", or one of `devices()`.
+    - `device`: "auto", "cpu", "gpu", "tpu", an indexed one such as "gpu:1", or one of `devices()`;
+      "all" to shard work over every device of the best kind; or a list of devices that share the pieces.
     - `memory_limit`: bytes, or a size such as "2GB". Larger work runs in batches.
     - `precision`: "highest", or "fast" to let float products round their operands to bf16 or tf32.
     - `strict`: allow only compiled tensor programs; raise `UnsupportedError` where there is none.
     - `plan_for`: run the plan that "cpu", "gpu", "tpu-v5e" or "tpu-v6e" would get.
     - `progress`: "auto" (in a terminal or notebook), True or False.
+    - `cluster`: a `dask.distributed.Client` whose workers run the pieces.
 
     >>> import tpuapps as ta, tpuapps.numpy as tnp
     >>> with ta.config(backend="numpy", memory_limit="2GB"):

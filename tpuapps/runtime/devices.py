@@ -31,11 +31,13 @@ def host_device() -> Device:
 
 def expected_kind(config: Settings) -> str:
     """The kind of device that work would go to, as far as one can tell without a framework."""
-    if config.device != "auto":
-        return config.device.partition(":")[0]
-    if config.backend == "numpy":
-        return "cpu"
-    return "tpu" if hardware.shows_tpu() else "gpu" if hardware.shows_gpu() else "cpu"
+    if (first := _labels(config)[0]) != "auto":
+        return first.partition(":")[0]
+    return "cpu" if config.backend == "numpy" else hardware.best_kind()
+
+
+def _labels(config: Settings) -> tuple[str, ...]:
+    return config.device if isinstance(config.device, tuple) else (config.device.replace("all", "auto"),)
 
 
 @functools.cache
@@ -83,10 +85,25 @@ def _find(backend: str, wanted: str) -> Device:
     )
 
 
+def chosen_devices(config: Settings) -> list[Device]:
+    """The separate devices that the settings name. Loads their framework."""
+    backend = backend_name(config)
+    named = [_find(backend, label) for label in _labels(config)]
+    if config.device == "all":
+        return [device for device in backends.load(backend).devices() if device.kind == named[0].kind]
+    return named
+
+
+@functools.cache
+def _joined(members: tuple[Device, ...]) -> Device:
+    return (backends.load(members[0].backend).join(members) if len(members) > 1 else None) or members[0]
+
+
 def current_device() -> Device:
-    """The device that the settings name. Loads its framework."""
+    """Where new arrays go: the first of the chosen devices, or all of them as one."""
     config = settings()
-    return _find(backend_name(config), config.device)
+    chosen = chosen_devices(config)
+    return _joined(tuple(chosen)) if config.device == "all" else chosen[0]
 
 
 def devices() -> list[Device]:
@@ -97,7 +114,7 @@ def devices() -> list[Device]:
     'cpu'
     """
     config = settings()
-    return backends.load(backend_name(config)).devices(want_tpu=config.device.startswith("tpu"))
+    return backends.load(backend_name(config)).devices(want_tpu=expected_kind(config) == "tpu")
 
 
 def target_for(device: Device, config: Settings) -> Target:
@@ -119,7 +136,11 @@ def memory_limit(device: Device, config: Settings) -> int:
     if config.memory_limit is not None:
         return config.memory_limit
     planned = target_for(device, config).memory
-    known = [size for size in (device.memory, planned if config.plan_for else None) if size]
+    known = [
+        size
+        for size in (device.memory, planned * device.count if planned and config.plan_for else None)
+        if size
+    ]
     return int(min(known, default=planned or host_memory()) * _DEFAULT_SHARE_OF_MEMORY)
 
 

@@ -95,18 +95,23 @@ class Operation(Generic[Problem, Result]):
         executor = executors.executor_for(decision)
         result = executors.execute(self.name, problem, decision, executor)
         if not decision.budget.inline and profiling.is_recording():
-            device, reason = decision.budget.device, "; ".join([decision.reason, *executor.notes])
-            seconds = time.perf_counter() - started
-            where = decision.strategy.name, device.label, device.backend
-            profiling.record(
-                profiling.ProfileStep(self.name, *where, seconds, executor.compiled, reason, executor.batches)
-            )
+            self._record(decision, executor, time.perf_counter() - started)
         return result
+
+    def _record(self, decision: planner.Decision, executor: executors.Executor, seconds: float) -> None:
+        device = decision.budget.device
+        notes = [decision.reason, *executor.notes()]
+        if executor.halvings:
+            notes.append(f"out of memory, so pieces were cut {2**executor.halvings} times smaller")
+        where = decision.strategy.name, executor.device or device.label, executor.backend or device.backend
+        how = executor.compiled, "; ".join(notes), executor.batches
+        profiling.record(profiling.ProfileStep(self.name, *where, seconds, *how))
 
     def _describe(self, problem: Problem, decision: planner.Decision, explanation: Explanation) -> None:
         strategy, budget, pieces = decision.strategy, decision.budget, decision.pieces
         rounds = strategy.rounds(problem, budget)
-        device = (settings().plan_for if strategy.is_tensor_program else None) or budget.device.label
+        planned = settings().plan_for if strategy.is_tensor_program else None
+        device = planned or executors.executor_for(decision).device or budget.device.label
         sizes = len(pieces) * rounds, int(max((piece.nbytes for piece in pieces), default=0))
         step = PlanStep(self.name, strategy.name, device, decision.reason, *sizes, explanation.after_stand_in)
         explanation.plan.steps.append(step)

@@ -59,7 +59,7 @@ class Budget:
 
     `nbytes` is the memory for one piece, and `seconds` the planner's estimate for the whole work on the
     device that will run it. `inline` means that the work is part of a program being traced, where it is
-    neither split nor padded.
+    neither split nor padded. `workers` is how many devices or cluster threads are waiting for pieces.
     """
 
     nbytes: int
@@ -67,6 +67,7 @@ class Budget:
     device: Device
     seconds: float = 0.0
     inline: bool = False
+    workers: int = 1
 
     def bucket(self, size: int, minimum: int = 8) -> int:
         """The padded length for `size` items, so that similar lengths share a program."""
@@ -90,11 +91,12 @@ class Budget:
 
     @property
     def is_long(self) -> bool:
-        return not self.inline and self.seconds > SECONDS_PER_PIECE
+        return not self.inline and (self.seconds > SECONDS_PER_PIECE or self.workers > 1)
 
     def timely(self, items: int) -> int:
-        """How many of `items`, which make up the whole work, take about half a second."""
-        return max(1, int(items * SECONDS_PER_PIECE / self.seconds)) if self.is_long else max(items, 1)
+        """How many of `items`, which make up the whole work, take half a second and leave no worker idle."""
+        pieces = max(self.seconds / SECONDS_PER_PIECE, self.workers) if self.is_long else 1
+        return max(1, int(items / pieces))
 
     def require(self, nbytes: float) -> None:
         """Raise `MemoryLimitError` unless a piece of this size fits."""
@@ -128,6 +130,11 @@ class Tile:
     shape: tuple[int, ...] = ()
     fill: Any = 0
     dtype: Any = None
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether a cluster's worker can read this itself, because the source pickles as a reference."""
+        return getattr(self.source, "is_stored", False)
 
     def __call__(self) -> Any:
         part = self.source[self.region]

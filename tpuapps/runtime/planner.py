@@ -12,7 +12,7 @@ from tpuapps.backends import Device
 from tpuapps.core import Array, tree
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import MemoryLimitError, UnsupportedError
-from tpuapps.runtime import devices
+from tpuapps.runtime import cluster, devices
 from tpuapps.runtime.configuration import Settings, settings
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.strategy import HOST, NATIVE, Strategy
@@ -34,6 +34,7 @@ class Decision:
     budget: Budget
     pieces: Sequence[Piece]
     reason: str
+    on_cluster: bool = False
 
 
 def decide(operation: str, strategies: Mapping[str, Strategy], problem: Any, requested: str) -> Decision:
@@ -41,19 +42,24 @@ def decide(operation: str, strategies: Mapping[str, Strategy], problem: Any, req
 
     1. A strategy that the caller names is the only candidate. `strict` rules out "host", "native" and the
        NumPy backend; so does being inside a traced function.
-    2. Arrays that are already on a device stay there. They, and plans for an accelerator that `plan_for`
-       names, get a tensor program if one applies.
-    3. Small work, by its estimated time, runs without a framework: on the host or on the NumPy backend.
-    4. Otherwise the cheapest strategy for the configured device wins, if its smallest piece fits in memory.
+    2. Arrays that are already on a device stay there. They get a tensor program if one applies, and so does
+       work for several devices, or for an accelerator that `plan_for` names.
+    3. With a cluster, its workers get the cheapest strategy other than "host", if one applies.
+    4. Small work, by its estimated time, runs without a framework: on the host or on the NumPy backend.
+    5. Otherwise the cheapest strategy for the configured device wins, if its smallest piece fits in memory.
     """
     config = settings()
     trace = current_trace()
     search = _Search(operation, problem, config)
     candidates = search.permitted(strategies, requested, tensor_only=config.strict or trace is not None)
     device = trace.device if trace is not None else _resident_device(problem)
-    prefers_tensor = device is not None or config.plan_for not in (None, "cpu")
+    is_spread = config.device == "all" or isinstance(config.device, tuple)
+    prefers_tensor = device is not None or is_spread or config.plan_for not in (None, "cpu")
 
+    if device is None and config.cluster is not None:
+        return search.on_cluster(candidates)
     if device is None:
+        search.may_spread = is_spread
         if config.device not in ("auto", "cpu"):
             devices.current_device()  # an absent device is an error at any size
         if not config.strict and (decision := search.without_framework(candidates, prefers_tensor)):
@@ -66,8 +72,10 @@ def decide(operation: str, strategies: Mapping[str, Strategy], problem: Any, req
     return search.on_device(candidates, device, prefers_tensor)
 
 
-def running_time(strategy: Strategy, problem: Any, target: Target, device: Device) -> float:
+def running_time(strategy: Strategy, problem: Any, target: Target, device: Device, on_cluster: bool) -> float:
     """The estimated seconds on the device that really runs the work, whatever `plan_for` names."""
+    if on_cluster:
+        return strategy.cost(problem, target)
     seconds = 0.0
     if device.kind == "cpu":
         with contextlib.suppress(UnsupportedError):  # a strategy for accelerators only
@@ -99,6 +107,8 @@ class _Search:
         self.problem = problem
         self.config = config
         self.forced = False
+        self.may_spread = False
+        self._cluster_device: Device | None = None
         self.refusals: dict[str, str] = {}
         self._over_limit = False
         self._costs: dict[tuple[str, str], float | None] = {}
@@ -171,11 +181,20 @@ class _Search:
         ranking = self.ranked(candidates, device, prefers_tensor, compiled=device.backend != "numpy")
         return self.first_that_fits(ranking, device, _comparison(ranking)) or self.fail()
 
+    def on_cluster(self, candidates: Sequence[Strategy]) -> Decision:
+        workers = cluster.workers(self.config.cluster)
+        # Outputs arrive as NumPy arrays, so that this process needs no framework.
+        memory = workers.memory if workers.kind == "cpu" else None
+        self._cluster_device = device = Device(workers.kind, 0, "cluster", "numpy", memory)
+        ranking = self.ranked(candidates, device, prefers_tensor=False, compiled=True)
+        ranking.sort(key=lambda pair: pair[1].name == HOST)
+        return self.first_that_fits(ranking, device, _comparison(ranking)) or self.fail()
+
     def first_that_fits(
         self, ranking: Sequence[tuple[float, Strategy]], device: Device, why: str
     ) -> Decision | None:
         for _, strategy in ranking:
-            budget = self._budget(strategy, device if strategy.is_tensor_program else devices.host_device())
+            budget = self._budget(strategy, device)
             try:
                 pieces = strategy.split(self.problem, budget)
             except MemoryLimitError as error:
@@ -188,15 +207,32 @@ class _Search:
             if strategy.is_tensor_program and not self._over_limit:
                 refused = [text for text in refused if not text.startswith((f"not {HOST}", f"not {NATIVE}"))]
             reason = "requested" if self.forced else "; ".join(filter(None, [why, *refused]))
-            return Decision(strategy, budget, pieces, reason or "the only strategy")
+            return Decision(
+                strategy, budget, pieces, reason or "the only strategy", self._goes_to_cluster(strategy)
+            )
         return None
+
+    def _goes_to_cluster(self, strategy: Strategy) -> bool:
+        return self._cluster_device is not None and strategy.name != HOST
 
     def _budget(self, strategy: Strategy, device: Device) -> Budget:
         target = devices.target_for(device, self.config) if strategy.is_tensor_program else CPU
         if current_trace() is not None:
             return Budget(sys.maxsize, target, device, inline=True)
-        seconds = running_time(strategy, self.problem, target, device)
-        return Budget(devices.memory_limit(device, self.config), target, device, seconds)
+        workers, on_cluster = 1, self._goes_to_cluster(strategy)
+        if on_cluster:
+            workers = cluster.threads(self.config.cluster)
+        elif not strategy.is_tensor_program:
+            device = devices.host_device()
+        elif self.may_spread and (device.count == 1 or strategy.uses_one_core):
+            # A serial kernel cannot be sharded, so its pieces are dealt out instead.
+            members = devices.chosen_devices(self.config)
+            device, workers = min(members, key=lambda member: member.memory or math.inf), len(members)
+        seconds = running_time(strategy, self.problem, target, device, on_cluster)
+        limit = devices.memory_limit(device, self.config)
+        return Budget(
+            limit, target, devices.host_device() if on_cluster else device, seconds, workers=workers
+        )
 
     def fail(self) -> Any:
         reasons = "; ".join(f'"{name}": {reason}' for name, reason in self.refusals.items())

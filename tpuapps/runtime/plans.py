@@ -79,8 +79,10 @@ class Explanation:
             distinct.setdefault(call.signature, call)
             counts[call.signature, iterations] += repeats
         device, target = tpu_compiler.tracing_device(), devices.current_target().name
+        shards = tpu_compiler.CHIPS if settings().device == "all" else 1
         reports = {
-            key: tpu_compiler.analyse(call.stablehlo(device, "tpu"), target) for key, call in distinct.items()
+            key: tpu_compiler.analyse(call.stablehlo(device, "tpu", shards), target, shards)
+            for key, call in distinct.items()
         }
         plan = self.plan
         for (key, iterations), count in counts.items():

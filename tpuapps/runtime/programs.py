@@ -57,9 +57,9 @@ class Call:
         backends.load(device.backend).trace(self.flat_function(Trace(device, sizes), []), self.specs)
         return sizes
 
-    def stablehlo(self, device: Device, platform: str) -> str:
+    def stablehlo(self, device: Device, platform: str, shards: int = 1) -> str:
         return backends.load(device.backend).lower(
-            self.flat_function(Trace(device), []), self.specs, platform
+            self.flat_function(Trace(device), []), self.specs, platform, shards
         )
 
     def run(self, device: Device, keep_after: float = 0.0) -> tuple[Any, bool]:

@@ -21,6 +21,7 @@ from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import config, settings
 
 _TOPOLOGIES = {"tpu-v5e": "v5e:2x2", "tpu-v6e": "v6e:2x2"}
+CHIPS = 4
 # With these, libtpu asks no cloud metadata service what it is running on.
 _OFFLINE = {
     "JAX_PLATFORMS": "cpu",
@@ -121,7 +122,7 @@ class _Compiler:
         )
         atexit.register(self.close)
 
-    def ask(self, request: dict[str, str]) -> dict:
+    def ask(self, request: dict[str, object]) -> dict:
         assert self.process.stdin is not None and self.process.stdout is not None
         try:
             print(json.dumps(request), file=self.process.stdin, flush=True)
@@ -150,7 +151,7 @@ _compilers: dict[str, _Compiler] = {}
 _lock = threading.Lock()
 
 
-def analyse(stablehlo: str, target: str) -> Report:
+def analyse(stablehlo: str, target: str, shards: int = 1) -> Report:
     """Compile a program for a TPU."""
     python = interpreter()
     if python is None or shutil.which(python) is None:
@@ -162,7 +163,9 @@ def analyse(stablehlo: str, target: str) -> Report:
     with _lock:
         if python not in _compilers or _compilers[python].process.poll() is not None:
             _compilers[python] = _Compiler(python)
-        answer = _compilers[python].ask({"program": stablehlo, "topology": _TOPOLOGIES[target]})
+        answer = _compilers[python].ask(
+            {"program": stablehlo, "topology": _TOPOLOGIES[target], "shards": shards}
+        )
     if "error" in answer:
         raise UnsupportedError(f"The {target} compiler refused this program: {answer['error']}")
     return Report(answer["text"], answer["temp_bytes"])

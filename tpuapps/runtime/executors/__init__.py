@@ -1,26 +1,37 @@
 """Executors run a decision's pieces. Strategies know nothing of them."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from tpuapps import backends
 from tpuapps.backends.hardware import cores
 from tpuapps.core.errors import MemoryLimitError
+from tpuapps.runtime import devices
+from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.executors.batches import BatchExecutor, DirectExecutor
+from tpuapps.runtime.executors.dask import DaskExecutor
 from tpuapps.runtime.executors.queue import QueueExecutor
-from tpuapps.runtime.pieces import format_bytes
+from tpuapps.runtime.pieces import Budget, Piece, format_bytes
 from tpuapps.runtime.planner import Decision, running_time
 from tpuapps.runtime.progress import progress
-from tpuapps.runtime.strategy import Outputs
+from tpuapps.runtime.strategy import Strategy
 
 __all__ = ["Executor", "execute", "executor_for"]
 
 
 def executor_for(decision: Decision) -> Executor:
-    strategy, budget = decision.strategy, decision.budget
+    strategy, budget, config = decision.strategy, decision.budget, settings()
     if budget.inline:
         return DirectExecutor(strategy)
+    if decision.on_cluster:
+        return DaskExecutor(strategy, config.cluster)
+    if budget.workers > 1:
+        workers = devices.chosen_devices(config)
+        cpus = [device for device in workers if device.kind == "cpu" and config.device != "all"]
+        return QueueExecutor(strategy, workers, exact=cpus[-1] if cpus else None)
     if strategy.uses_one_core and budget.device.kind == "cpu" and min(len(decision.pieces), cores()) > 1:
         return QueueExecutor(strategy, [budget.device] * cores())
     return BatchExecutor(strategy) if strategy.is_tensor_program else DirectExecutor(strategy)
@@ -31,39 +42,46 @@ def execute(operation: str, problem: Any, decision: Decision, executor: Executor
     strategy, budget, pieces = decision.strategy, decision.budget, decision.pieces
     total = 1 if budget.inline else len(pieces) * strategy.rounds(problem, budget)
     with progress(operation, total) as advance:
-
-        def counted(outputs: Outputs) -> Outputs:
-            for output in outputs:
-                executor.batches += 1
-                advance()
-                yield output
-
         while True:
             try:
-                result = strategy.combine(problem, counted(executor.run(pieces, budget)))
+                with contextlib.closing(_counted(executor, pieces, budget, advance)) as outputs:
+                    result = strategy.combine(problem, outputs)
             except Exception as error:
                 ran_out = backends.load(budget.device.backend).is_out_of_memory(error)
-                largest = min(max((piece.nbytes for piece in pieces), default=0), budget.nbytes)
-                if not ran_out or isinstance(error, MemoryLimitError) or budget.inline or largest < 2:
+                # A refusal that was planned, or pieces that state no size, cannot be mended by halving.
+                if not ran_out or isinstance(error, MemoryLimitError) or not any(p.nbytes for p in pieces):
                     raise
-                budget = dataclasses.replace(budget, nbytes=largest // 2)
-                executor.notes.append(f"out of memory, so pieces were cut to {format_bytes(budget.nbytes)}")
-                try:
-                    pieces = strategy.split(problem, budget)
-                except MemoryLimitError:
-                    pieces = []
-                if not pieces or max(piece.nbytes for piece in pieces) >= largest:
-                    raise MemoryLimitError(
-                        f"{operation}: {budget.device.label} ran out of memory even on the smallest piece "
-                        f"({format_bytes(largest)}). Free some of its memory, or choose another device."
-                    ) from error
+                budget, pieces = _halved(operation, strategy, problem, budget, pieces)
+                executor.halvings += 1
                 continue
-            remaining = strategy.resume(problem, result)
-            if remaining is None:
+            if (remaining := strategy.resume(problem, result)) is None:
                 return result
             problem = remaining
             if not budget.inline:
-                budget = dataclasses.replace(
-                    budget, seconds=running_time(strategy, problem, budget.target, budget.device)
-                )
+                seconds = running_time(strategy, problem, budget.target, budget.device, decision.on_cluster)
+                budget = dataclasses.replace(budget, seconds=seconds)
             pieces = strategy.split(problem, budget)
+
+
+def _counted(
+    executor: Executor, pieces: Sequence[Piece], budget: Budget, advance: Callable[[], None]
+) -> Generator[tuple[Piece, Any], None, None]:
+    for output in executor.run(pieces, budget):
+        executor.batches += 1
+        advance()
+        yield output
+
+
+def _halved(
+    operation: str, strategy: Strategy, problem: Any, budget: Budget, pieces: Sequence[Piece]
+) -> tuple[Budget, Sequence[Piece]]:
+    largest = max(piece.nbytes for piece in pieces)
+    smaller = dataclasses.replace(budget, nbytes=min(largest, budget.nbytes) // 2)
+    with contextlib.suppress(MemoryLimitError):
+        finer = strategy.split(problem, smaller)
+        if max(piece.nbytes for piece in finer) < largest:
+            return smaller, finer
+    raise MemoryLimitError(
+        f"{operation}: {budget.device.label} ran out of memory even on the smallest piece "
+        f"({format_bytes(largest)}). Free some of its memory, or choose another device."
+    )

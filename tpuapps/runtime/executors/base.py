@@ -1,21 +1,48 @@
 """What every executor provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.strategy import Outputs, Strategy
 
 
 class Executor(ABC):
-    """Runs a strategy's kernel on pieces, and keeps what a profile wants to know of the run."""
+    """Runs a strategy's kernel on pieces, and keeps what a profile wants to know of the run.
+
+    `device` and `backend` are set only where they are not those of the budget's device.
+    """
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
+        self.device: str | None = None
+        self.backend: str | None = None
         self.compiled = False
         self.batches = 0
-        self.notes: list[str] = []
+        self.halvings = 0
 
     @abstractmethod
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         """Yield each piece with its finished output, in order."""
+
+    def notes(self) -> list[str]:
+        return []
+
+
+def in_order(pieces: Sequence[Piece], submit: Callable[[int], Any], depth: int, memory: int) -> Outputs:
+    """Start pieces with `submit(index)`, which gives a future: at most `depth` at once, within `memory`."""
+    pending: deque[tuple[Piece, Any]] = deque()
+    try:
+        for index, piece in enumerate(pieces):
+            while len(pending) >= depth or (
+                pending and piece.nbytes + sum(earlier.nbytes for earlier, _ in pending) > memory
+            ):
+                yield pending[0][0], pending.popleft()[1].result()
+            pending.append((piece, submit(index)))
+        while pending:
+            yield pending[0][0], pending.popleft()[1].result()
+    finally:
+        for _, future in pending:
+            future.cancel()

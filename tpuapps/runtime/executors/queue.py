@@ -1,63 +1,89 @@
 """Running pieces side by side: threads, each with a device, take them from one queue."""
 
+import contextlib
 import contextvars
-import queue
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import numpy as np
 
 from tpuapps import core
 from tpuapps.backends import Device
-from tpuapps.runtime.executors.base import Executor
+from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.executors.batches import Feeder
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.strategy import Outputs, Strategy
 
+# Past this ratio of the largest to the median magnitude, 8 bits leave a typical value fewer than 2.
+_WIDE_RANGE = 32
+_SAMPLE_SIZE = 4096
+
+
+def has_wide_range(values: Any) -> bool:
+    magnitudes = np.abs(np.asarray(values)).ravel()
+    magnitudes = magnitudes[magnitudes != 0]
+    if magnitudes.size == 0:
+        return False
+    # An odd stride does not fall into step with the rows of a padded tile.
+    sample = magnitudes[:: magnitudes.size // _SAMPLE_SIZE | 1]
+    return not magnitudes.max() <= _WIDE_RANGE * np.median(sample)
+
 
 class QueueExecutor(Executor):
-    """`workers` holds a device for each thread. A CPU stands there once for each core that is to be used."""
+    """`workers` holds a device for each thread. A CPU stands there once for each core that is to be used.
 
-    def __init__(self, strategy: Strategy, workers: Sequence[Device]) -> None:
+    The `exact` device, if there is one, never quantises, and takes all pieces that would suffer from it.
+    """
+
+    def __init__(self, strategy: Strategy, workers: Sequence[Device], exact: Device | None = None) -> None:
         super().__init__(strategy)
-        self.workers = workers
+        self._workers = workers
+        self._exact = exact
+        self._idle = list(workers)
+        self._changed = threading.Condition()
+        self._taken: Counter[str] = Counter()
+        self.device = "+".join(dict.fromkeys(device.label for device in workers))
+
+    @contextlib.contextmanager
+    def _idle_device(self, required: Device | None) -> Iterator[Device]:
+        with self._changed:
+            self._changed.wait_for(lambda: required in self._idle if required else self._idle)
+            device = required or self._idle[0]
+            self._idle.remove(device)
+            self._taken[device.label] += 1
+        try:
+            yield device
+        finally:
+            with self._changed:
+                self._idle.append(device)
+                self._changed.notify_all()
+
+    def _work(self, piece: Piece, index: int, feeders: dict[Device, Feeder]) -> Any:
+        if not self.strategy.is_tensor_program:
+            return self.strategy.kernel(*piece.load(), **piece.options)
+        may_suffer = self._exact is not None and piece.exact_options is not None
+        is_critical = may_suffer and has_wide_range(Piece(piece.inputs[:1]).load()[0])
+        with self._idle_device(self._exact if is_critical else None) as device:
+            options = piece.exact_options if may_suffer and device == self._exact else piece.options
+            output, compiled = Call(self.strategy.kernel, feeders[device].inputs(index), options or {}).run(
+                device
+            )
+            self.compiled = self.compiled or compiled
+            return core.block_until_ready(output)
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
-        feeders = {device: Feeder(pieces, device) for device in self.workers}
-        idle: queue.SimpleQueue[Device] = queue.SimpleQueue()
-        for device in self.workers:
-            idle.put(device)
+        feeders = {device: Feeder(pieces, device) for device in self._workers}
+        with ThreadPoolExecutor(len(self._workers), thread_name_prefix="tpuapps") as pool:
 
-        def work(index: int) -> Any:
-            piece = pieces[index]
-            if not self.strategy.is_tensor_program:
-                return self.strategy.kernel(*piece.load(), **piece.options)
-            device = idle.get()
-            try:
-                call = Call(self.strategy.kernel, feeders[device].inputs(index), piece.options)
-                output, compiled = call.run(device)
-                self.compiled = self.compiled or compiled
-                return core.block_until_ready(output)
-            finally:
-                idle.put(device)
+            def submit(index: int) -> Any:
+                return pool.submit(contextvars.copy_context().run, self._work, pieces[index], index, feeders)
 
-        memory = budget.nbytes * len(feeders)
-        return in_order(pieces, work, len(self.workers), memory)
+            yield from in_order(pieces, submit, 2 * len(self._workers), budget.nbytes * len(feeders))
 
-
-def in_order(pieces: Sequence[Piece], work: Callable[[int], Any], threads: int, memory: int) -> Outputs:
-    """Run `work(index)` for each piece on a pool, with no more pieces under way than fit in `memory`."""
-    pending: deque[tuple[Piece, Future]] = deque()
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="tpuapps")
-    try:
-        for index, piece in enumerate(pieces):
-            while len(pending) >= 2 * threads or (
-                pending and piece.nbytes + sum(earlier.nbytes for earlier, _ in pending) > memory
-            ):
-                yield pending[0][0], pending.popleft()[1].result()
-            pending.append((piece, pool.submit(contextvars.copy_context().run, work, index)))
-        while pending:
-            yield pending[0][0], pending.popleft()[1].result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def notes(self) -> list[str]:
+        shares = ", ".join(f"{label} took {count}" for label, count in sorted(self._taken.items()))
+        return [shares] if len(set(self._workers)) > 1 else []

@@ -1,0 +1,63 @@
+"""Checks that need eight virtual CPU devices, which a process must ask for before its framework starts."""
+
+import os
+
+import numpy as np
+
+import tpuapps as ta
+import tpuapps.numpy as tnp
+from tests.runtime.toy import SQUARES, Elementwise, squares_below
+from tpuapps import core
+
+BACKEND = os.environ.get("TPUAPPS_BACKEND")
+RANDOM = np.random.default_rng(0)
+
+
+def where(call):
+    with ta.profile() as profile:
+        result = call()
+    return result, profile.steps[-1]
+
+
+def check_batches():
+    rows, weights = RANDOM.normal(size=(1001, 8)), RANDOM.normal(size=(8, 3))
+    result, step = where(lambda: ta.map_batches(tnp.matmul, rows, shared=(weights,)))
+    np.testing.assert_allclose(result, rows @ weights, atol=1e-13)
+    assert step.device == "cpu×8" if BACKEND == "jax" else "cpu:7 took" in step.reason, step
+    assert SQUARES(np.arange(5000)) == squares_below(5000)
+
+
+def check_serial_kernels_are_dealt_out():
+    Elementwise.uses_one_core = True
+    total, step = where(lambda: SQUARES(np.arange(5000), strategy="elementwise"))
+    assert total == squares_below(5000)
+    assert step.reason.count("took") == 8, step
+
+
+def check_arrays_are_sharded():
+    def smooth(u):
+        return core.fori_loop(0, 5, lambda _, u: (core.roll(u, 1, 0) + core.roll(u, -1, 0)) / 2, u)
+
+    for rows in (64, 61):
+        grid = expected = RANDOM.normal(size=(rows, 16))
+        for _ in range(10):
+            expected = (np.roll(expected, 1, 0) + np.roll(expected, -1, 0)) / 2
+        result = ta.jit(smooth)(ta.jit(smooth)(tnp.asarray(grid))) + 0
+        np.testing.assert_allclose(np.asarray(result), expected, atol=1e-14)
+    if BACKEND == "jax":
+        result = ta.jit(smooth)(tnp.ones((64, 16)))
+        assert [shard.data.shape for shard in result.raw.addressable_shards] == [(8, 16)] * 8
+
+
+def main():
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        cpus = [tf.config.LogicalDeviceConfiguration()] * 8
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+    assert len(ta.devices()) == 8
+    for name, check in globals().items():
+        if name.startswith("check_"):
+            with ta.config(device="all"):
+                check()
+            print(name)

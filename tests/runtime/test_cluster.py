@@ -1,0 +1,83 @@
+"""A Dask cluster of two worker processes on the loopback address."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import tpuapps as ta
+import tpuapps.numpy as tnp
+from tests import processes
+from tests.runtime.toy import SQUARES, Elementwise, squares_below
+
+distributed = pytest.importorskip("distributed")
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, env={"PYTHONPATH": str(processes.ROOT)}, **options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def on_cluster(client, call, **options):
+    with ta.config(cluster=client, **options), ta.profile() as profile:
+        result = call()
+    assert "cluster" in {step.device for step in profile.steps}, profile
+    return result
+
+
+def test_every_worker_takes_pieces(client):
+    rows, weights = np.arange(3000.0).reshape(1000, 3), np.eye(3) * 2
+    with distributed.get_task_stream(client) as stream, ta.profile() as profile:
+        result = on_cluster(
+            client, lambda: ta.map_batches(tnp.matmul, rows, shared=(weights,)), memory_limit="10kB"
+        )
+    np.testing.assert_array_equal(result, rows * 2)
+    tasks = [task for task in stream.data if "run_on_worker" in task["key"]]
+    assert len(tasks) == profile.steps[0].batches > 2
+    assert len({task["worker"] for task in tasks}) == 2
+    assert profile.steps[0].backend in ("jax", "tensorflow")
+
+
+def test_a_killed_worker_does_not_change_the_answer(client, monkeypatch):
+    client.wait_for_workers(2, timeout=120)
+    victim = next(iter(client.run(os.getpid).values()))
+
+    def combine_and_kill(self, x, outputs):
+        total = int(next(outputs)[1])
+        os.kill(victim, signal.SIGKILL)
+        return total + sum(int(output) for _, output in outputs)
+
+    monkeypatch.setattr(Elementwise, "combine", combine_and_kill)
+    total = on_cluster(client, lambda: SQUARES(np.arange(5000), strategy="elementwise"), memory_limit=4096)
+    assert total == squares_below(5000)
+    client.wait_for_workers(2, timeout=120)
+    assert victim not in client.run(os.getpid).values()
+
+
+def test_a_kernels_error_reaches_the_caller(client):
+    def only_small(rows):
+        if len(rows) > 16:
+            raise ValueError("too many rows")
+        return rows
+
+    with pytest.raises(ValueError, match="too many rows"):
+        on_cluster(client, lambda: ta.map_batches(only_small, np.ones(1000)))
+
+
+def test_a_cluster_must_be_a_running_client(client):
+    with pytest.raises(ValueError, match=r"Client\(address\)"):
+        ta.configure(cluster=client.scheduler.address)
+    closed = distributed.Client(client.scheduler.address, set_as_default=False)
+    closed.close()
+    with ta.config(cluster=closed), pytest.raises(ta.DeviceError, match="closed"):
+        SQUARES(np.arange(9))

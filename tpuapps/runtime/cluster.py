@@ -1,0 +1,50 @@
+"""What the planner needs to know of a Dask cluster."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from tpuapps.backends import hardware
+from tpuapps.core.errors import DeviceError
+
+_WAIT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The kind of device that all workers have, and the memory of the smallest one's threads."""
+
+    kind: str
+    memory: int
+
+
+_known: "weakref.WeakKeyDictionary[Any, Workers]" = weakref.WeakKeyDictionary()
+
+
+def _describe(dask_worker: Any) -> Workers:
+    memory = dask_worker.memory_manager.memory_limit or hardware.host_memory()
+    return Workers(hardware.best_kind(), memory // dask_worker.state.nthreads)
+
+
+def threads(client: Any) -> int:
+    """How many pieces the cluster runs at once. Waits for its first worker."""
+    if client.status != "running":
+        raise DeviceError(f"The cluster's client is {client.status}. Connect a new one, or set cluster=None.")
+    if not (counts := client.nthreads()):
+        try:
+            client.wait_for_workers(1, timeout=_WAIT_SECONDS)
+        except TimeoutError:
+            raise DeviceError(
+                f"The cluster has had no worker for {_WAIT_SECONDS} s. Start one with `dask worker ADDRESS`."
+            ) from None
+        counts = client.nthreads()
+    return sum(counts.values())
+
+
+def workers(client: Any) -> Workers:
+    if client not in _known:
+        threads(client)
+        found = client.run(_describe).values()
+        kinds = {worker.kind for worker in found}
+        _known[client] = Workers(kinds.pop() if len(kinds) == 1 else "cpu", min(w.memory for w in found))
+    return _known[client]

@@ -1,0 +1,92 @@
+"""Running pieces as tasks on a Dask cluster. Dask schedules them, and repeats those of a worker that dies."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpuapps import backends, core
+from tpuapps.core import tree
+from tpuapps.core.optional import require
+from tpuapps.runtime import devices
+from tpuapps.runtime.configuration import config, settings
+from tpuapps.runtime.executors.base import Executor, in_order
+from tpuapps.runtime.pieces import Budget, Piece
+from tpuapps.runtime.programs import Call
+from tpuapps.runtime.strategy import Outputs, Strategy
+
+# What a worker takes from the caller. Where these are "auto", it chooses for itself.
+_FORWARDED = ("backend", "device", "precision", "plan_for")
+
+
+@dataclass(frozen=True)
+class _Sealed:
+    """Keeps Dask from reading a value's tuples and lists as tasks."""
+
+    value: Any
+
+
+def _hold(sealed: _Sealed) -> _Sealed:
+    return sealed
+
+
+def _run_on_worker(job: _Sealed, *items: _Sealed) -> tuple[Any, bool, str]:
+    """Give the kernel's output as host arrays, whether it was compiled, and the backend that ran it."""
+    strategy, options, forwarded = job.value
+    inputs = Piece([item.value for item in items]).load()
+    if not strategy.is_tensor_program:
+        return strategy.kernel(*inputs, **options), False, "numpy"
+    with config(**forwarded, cluster=None):
+        device = devices.current_device()
+        try:
+            output, compiled = Call(strategy.kernel, inputs, options).run(device)
+            return tree.map_leaves(core.to_host, output), compiled, device.backend
+        except Exception as error:
+            if backends.load(device.backend).is_out_of_memory(error):
+                raise MemoryError(str(error)) from None  # the caller may not have this framework
+            raise
+
+
+class DaskExecutor(Executor):
+    """Workers read stored inputs themselves. Others are sent, once each, as tasks that Dask can repeat."""
+
+    def __init__(self, strategy: Strategy, client: Any) -> None:
+        super().__init__(strategy)
+        self.client = client
+        self.device = "cluster"
+
+    def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
+        dask = require("dask")
+        forwarded = {name: getattr(settings(), name) for name in _FORWARDED}
+        uses_left = Counter(id(item) for piece in pieces for item in piece.inputs)
+        shared: dict[int, Any] = {}
+
+        def argument(item: Any) -> Any:
+            uses_left[id(item)] -= 1
+            if id(item) not in shared:
+                is_local = callable(item) and not getattr(item, "is_stored", False)
+                sealed = _Sealed(tree.map_leaves(_portable, item() if is_local else item))
+                if not uses_left[id(item)] or callable(sealed.value):
+                    return sealed
+                shared[id(item)] = self.client.submit(_hold, sealed, pure=False)
+            return shared[id(item)] if uses_left[id(item)] else shared.pop(id(item))
+
+        def submit(index: int) -> Any:
+            job = _Sealed((self.strategy, dict(pieces[index].options), forwarded))
+            # Scattered data would be lost with its worker, so large arguments go in the tasks on purpose.
+            with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
+                return self.client.submit(
+                    _run_on_worker, job, *map(argument, pieces[index].inputs), pure=False
+                )
+
+        host = devices.host_device()
+        depth = 2 * budget.workers
+        for piece, (output, compiled, backend) in in_order(pieces, submit, depth, depth * budget.nbytes):
+            self.compiled |= compiled
+            self.backend = backend
+            is_tensor = self.strategy.is_tensor_program
+            yield piece, tree.map_leaves(lambda x: core.to_device(x, host), output) if is_tensor else output
+
+
+def _portable(value: Any) -> Any:
+    return core.as_host(value) if isinstance(value, core.Array) else value
