@@ -1,7 +1,8 @@
 """`map_batches`: a user's function on rows, run in batches that fit the memory limit."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, tree
+from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import peak_bytes
 from tpuapps.runtime.operation import Operation
 from tpuapps.runtime.pieces import Budget, Piece, Tile, as_source, spans
 from tpuapps.runtime.plans import explainable
 from tpuapps.runtime.programs import BoundedCache, Call
+from tpuapps.runtime.sinks import open_sinks
 from tpuapps.runtime.strategy import Outputs, Strategy
 from tpuapps.runtime.targets import Target
 
@@ -27,6 +30,7 @@ class RowMap:
     function: Callable[..., Any]
     arrays: tuple[Any, ...]
     shared: tuple[Any, ...] = ()
+    out: tuple[Any, ...] | None = None
 
     @property
     def rows(self) -> int:
@@ -35,6 +39,9 @@ class RowMap:
     @property
     def on_device(self) -> bool:
         return any(isinstance(leaf, Array) for leaf in (*self.arrays, *tree.flatten(self.shared)[0]))
+
+    def blanks(self, rows: int) -> list[np.ndarray]:
+        return [np.broadcast_to(np.ones((), x.dtype), (rows, *x.shape[1:])) for x in self.arrays]
 
 
 MAP_BATCHES: Operation[RowMap, Any] = Operation(
@@ -66,8 +73,7 @@ class Batches(Strategy[RowMap, Any]):
         return math.inf  # nothing is known of the function's time, so it is always compiled
 
     def _array_sizes(self, problem: RowMap, budget: Budget, rows: int) -> list[int]:
-        blanks = [np.broadcast_to(np.ones((), x.dtype), (rows, *x.shape[1:])) for x in problem.arrays]
-        call = Call(self.kernel, [*blanks, *problem.shared], {"function": problem.function})
+        call = Call(self.kernel, [*problem.blanks(rows), *problem.shared], {"function": problem.function})
         key = call.signature, budget.target
         if (sizes := _footprints.get(key)) is None:
             sizes = call.array_sizes(budget.device)
@@ -105,8 +111,8 @@ class Batches(Strategy[RowMap, Any]):
         ]
 
     def combine(self, problem: RowMap, outputs: Outputs) -> Any:
-        on_device = problem.on_device or core.dispatch.current_trace() is not None
-        columns: list[Any] = []
+        on_device = not problem.out and (problem.on_device or core.dispatch.current_trace() is not None)
+        columns: list[Any] = list(problem.out or ())
         structure = None
         for piece, output in outputs:
             leaves, structure = tree.flatten(output)
@@ -125,12 +131,17 @@ class Batches(Strategy[RowMap, Any]):
 
 @explainable
 def map_batches(
-    function: Callable[..., Any], *arrays: Any, shared: Sequence[Any] = (), strategy: str = "auto"
+    function: Callable[..., Any],
+    *arrays: Any,
+    shared: Sequence[Any] = (),
+    out: Any = None,
+    strategy: str = "auto",
 ) -> Any:
     """Compile `function(*batches, *shared)`, run it on batches of the rows of `arrays`, and join the results.
 
     `function` must treat rows independently, and return one array, or a tuple or dict of them, with a row for
-    each row. Batches are padded to a few sizes, so a new number of rows seldom compiles.
+    each row. Batches are padded to a few sizes, so a new number of rows seldom compiles. `arrays` may be
+    on disk. `out` is a path, a stored array or a NumPy array to write to, or a tuple or dict of them.
 
     >>> import numpy as np, tpuapps as ta
     >>> ta.map_batches(lambda rows, w: rows @ w, np.ones((3, 2)), shared=(np.array([1.0, 2.0]),))
@@ -144,4 +155,33 @@ def map_batches(
     if len({source.shape[:1] for source in sources}) != 1 or not sources[0].shape:
         shapes = ", ".join(str(source.shape) for source in sources) or "no array"
         raise ValueError(f"map_batches needs arrays with the same number of rows, but got {shapes}.")
-    return MAP_BATCHES.run(RowMap(function, sources, tuple(shared)), strategy)
+    # Every batch needs all of a shared array, so one on disk is read once.
+    shared = tree.map_leaves(lambda x: np.asarray(x) if getattr(x, "is_stored", False) else x, tuple(shared))
+    problem = RowMap(function, sources, tuple(shared))
+    if out is None:
+        return MAP_BATCHES.run(problem, strategy)
+    results, structure = _result_specs(problem)
+    places, out_structure = tree.flatten(out)
+    if out_structure != structure:
+        wanted = tree.unflatten(structure, [f"{dtype}{list(shape)}" for shape, dtype in results])
+        raise TypeError(
+            f"map_batches: the function returns {wanted}, so out needs a path or an array in each such place."
+        )
+    with open_sinks("map_batches", places, results, inputs=[*sources, *tree.flatten(shared)[0]]) as sinks:
+        MAP_BATCHES.run(dataclasses.replace(problem, out=sinks), strategy)
+    return tree.unflatten(structure, sinks or ())
+
+
+def _result_specs(problem: RowMap) -> tuple[list[tuple[tuple[int, ...], np.dtype]], Hashable]:
+    """The shape and dtype of each whole result, and their nesting, from tracing the function."""
+    found = []
+
+    def probe(*inputs: Any) -> Any:
+        result = Batches.kernel(*inputs, function=problem.function)
+        leaves, structure = tree.flatten(result)
+        arrays = map(core.asarray, leaves)
+        found.append(([((problem.rows, *x.shape[1:]), x.dtype) for x in arrays], structure))
+        return result
+
+    Call(probe, [*problem.blanks(_PROBE_ROWS), *problem.shared], {}).array_sizes(devices.current_device())
+    return found[0]

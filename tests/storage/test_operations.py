@@ -1,0 +1,134 @@
+"""Operations that read stored arrays and write with `out=`, against NumPy and SciPy."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import tpuapps as ta
+import tpuapps.numpy as tnp
+from tpuapps import storage
+from tpuapps.runtime import Piece, Tile, spans
+from tpuapps.runtime.read_ahead import read_ahead
+
+pytest.importorskip("google_crc32c")
+
+
+def random(*shape, dtype=np.float64, seed=0):
+    return np.random.default_rng(seed).random(shape).astype(dtype)
+
+
+@pytest.fixture
+def store(tmp_path):
+    def save(name, values):
+        return storage.save(tmp_path / name, values, tile_shape=(48,) * values.ndim)
+
+    return save
+
+
+def assert_stored(result, expected, **tolerance):
+    assert type(result) is storage.StoredArray
+    for array in (result, storage.open(result.path)):
+        np.testing.assert_allclose(np.asarray(array), expected, **tolerance, strict=True)
+
+
+def project(rows, weights):
+    return tnp.tanh(rows @ weights)
+
+
+def test_map_batches_streams(backend, store, tmp_path):
+    rows, weights = random(700, 50), random(50, 3)
+    with ta.config(memory_limit=rows.nbytes // 10), ta.profile() as profile:
+        result = ta.map_batches(project, store("x", rows), shared=(store("w", weights),), out=tmp_path / "y")
+    assert profile.steps[0].batches >= 10
+    assert_stored(result, np.tanh(rows @ weights))
+
+
+def test_map_batches_writes_each_result_where_it_is_told(backend, store, tmp_path):
+    rows = random(100, 4)
+    old, in_memory = store("old", np.zeros(100, np.float32)), np.zeros((100, 4))
+    out = {"sum": old, "pair": (in_memory, str(tmp_path / "new"))}
+    result = ta.map_batches(lambda x: {"sum": x.sum(axis=1), "pair": (-x, x > 0.5)}, rows, out=out)
+    assert result["pair"][0] is in_memory
+    np.testing.assert_array_equal(in_memory, -rows)
+    np.testing.assert_array_equal(np.asarray(result["pair"][1]), rows > 0.5, strict=True)
+    for array in (old, result["sum"]):
+        assert_stored(array, rows.sum(axis=1).astype(np.float32), rtol=1e-6)
+        assert array.tile_shape == (48,)
+
+
+@pytest.mark.parametrize("rows", [0, 300])
+def test_out_may_be_an_input(store, rows):
+    values = random(rows, 8)
+    stored, in_memory = store("x", values), values.copy()
+    with ta.config(backend="numpy", memory_limit=4096):
+        ta.map_batches(tnp.negative, stored, out=stored)
+        ta.map_batches(tnp.negative, in_memory[::-1], out=in_memory)
+    assert_stored(stored, -values)
+    np.testing.assert_array_equal(in_memory, -values[::-1])
+
+
+def test_a_run_that_fails_leaves_out_as_it_was(store):
+    source, old = store("x", random(300, 8)), store("y", np.ones((300, 8)))
+    (source.path / "values/c/5/0").unlink()
+    with ta.config(backend="numpy", memory_limit=4096):
+        with pytest.raises(storage.CorruptArrayError, match="values/c/5/0"):
+            ta.map_batches(tnp.negative, source, out=old)
+        plan = ta.explain(ta.map_batches, tnp.negative, source, out=old.path.with_name("z"))
+    assert plan.steps[0].batches > 1
+    assert sorted(path.name for path in old.path.parent.iterdir()) == ["x", "y"]
+    assert_stored(old, np.ones((300, 8)))
+
+
+@pytest.mark.parametrize(
+    ("out", "error", "text"),
+    [
+        (np.zeros((4, 3)), ValueError, r"shape \(4, 2\), but out has shape \(4, 3\)"),
+        (np.zeros((4, 2), int), TypeError, "cannot hold"),
+        (np.broadcast_to(0.0, (4, 2)), ValueError, "read-only"),
+        (7, TypeError, "not int"),
+        ((np.zeros((4, 2)),) * 2, TypeError, r"returns float64\[4, 2\]"),
+    ],
+)
+def test_a_bad_out_is_refused(out, error, text):
+    with ta.config(backend="numpy"), pytest.raises(error, match=text):
+        ta.map_batches(tnp.negative, np.ones((4, 2)), out=out)
+
+
+def test_two_results_cannot_share_a_place(store):
+    stored = store("x", np.ones(4))
+    with ta.config(backend="numpy"), pytest.raises(ValueError, match="same array twice"):
+        ta.map_batches(lambda x: (x, -x), np.ones(4), out=(stored, str(stored.path)))
+
+
+class Watched:
+    """An array on disk that tells which rows have been read."""
+
+    def __init__(self, values):
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
+        self.starts = []
+        self._changed = threading.Condition()
+
+    def __getitem__(self, region):
+        with self._changed:
+            self.starts.append(region[0].start)
+            self._changed.notify_all()
+        return self.values[region]
+
+    def wait_for(self, reads):
+        with self._changed:
+            return self._changed.wait_for(lambda: len(self.starts) >= reads, timeout=30)
+
+
+def test_the_next_piece_is_read_ahead_and_no_more():
+    source, shared = Watched(np.arange(40.0)), Watched(np.ones(3))
+    common = Tile(shared, (slice(0, 3),))
+    pieces = [Piece([Tile(source, (rows,)), common, 7], where=rows) for rows in spans(40, 10)]
+    with read_ahead(pieces) as ahead:
+        np.testing.assert_array_equal(ahead[0].inputs[1](), np.ones(3))
+        for number, piece in enumerate(ahead):
+            assert piece.inputs[1:] == ahead[0].inputs[1:]
+            np.testing.assert_array_equal(piece.inputs[0](), source.values[piece.where])
+            assert source.wait_for(min(number + 2, 4))
+            assert source.starts == [0, 10, 20, 30][: number + 2]
+    assert shared.starts == [0]
