@@ -1,0 +1,140 @@
+"""What matrix products share: NumPy's rules for their shapes, and their blocking past the memory limit."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpuapps.core.tiles import Region, Sink
+from tpuapps.ops._float_bits import received
+from tpuapps.ops._operands import loaded, namespace, stays_on_device, transferred, working_dtype
+from tpuapps.ops._products import Arithmetic, without_quantisation
+from tpuapps.ops._tiling import Operand, Shape, pads, regions, tile_shape
+from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
+
+
+@dataclass(frozen=True)
+class Product:
+    """Two matrices, or two stacks of as many. `out` has the result's shape in the same form."""
+
+    a: Any
+    b: Any
+    arithmetic: Arithmetic
+    semiring: str = "plus-mul"
+    out: Sink | None = None
+
+    @property
+    def sizes(self) -> Shape:
+        """([stack,] rows, columns, inner)."""
+        return (*self.a.shape[:-1], self.b.shape[-1], self.a.shape[-1])
+
+    @property
+    def on_device(self) -> bool:
+        return self.out is None and stays_on_device(self.a, self.b)
+
+    @property
+    def transferred(self) -> int:
+        result = 0 if self.on_device else math.prod(self.sizes[:-1]) * self.arithmetic.dtype.itemsize
+        return transferred(self.a, self.b) + result
+
+
+def elements(sizes: Shape) -> int:
+    """The elements of both operands and the result."""
+    *stack, rows, columns, inner = sizes
+    return math.prod(stack) * (rows * inner + inner * columns + rows * columns)
+
+
+def as_matrices(operation: str, a: Any, b: Any) -> tuple[Any, Any, Shape]:
+    """Operands in the form of a `Product`, and the shape that `np.matmul` gives their result."""
+    shapes = f"shapes {tuple(a.shape)} and {tuple(b.shape)}"
+    if not a.shape or not b.shape:
+        raise ValueError(f"{operation} needs at least one axis on each side, but got {shapes}. Use *.")
+    inner = b.shape[-2] if len(b.shape) > 1 else b.shape[0]
+    if a.shape[-1] != inner:
+        raise ValueError(
+            f"{operation}: {shapes} do not align: a has {a.shape[-1]} columns and b has {inner} rows."
+        )
+    try:
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"{operation}: the leading axes of {shapes} cannot be broadcast together.") from None
+    shape = (*stack, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
+
+    def reshaped(x: Any, new: Shape) -> Any:
+        return x if tuple(x.shape) == new else loaded(x).reshape(new)
+
+    def stacked(x: Any) -> Any:
+        if tuple(x.shape[:-2]) != stack:
+            x = namespace(x).broadcast_to(loaded(x), (*stack, *x.shape[-2:]))
+        return reshaped(x, (math.prod(stack), *x.shape[-2:]))
+
+    if len(b.shape) <= 2:
+        columns = math.prod(b.shape[1:])
+        return reshaped(a, (math.prod(a.shape[:-1]), inner)), reshaped(b, (inner, columns)), shape
+    return stacked(reshaped(a, (1, inner)) if len(a.shape) == 1 else a), stacked(b), shape
+
+
+class BlockStrategy(Strategy[Product, Any]):
+    """Cuts every axis, the summed one too, and merges the blocks' products. Kernels take `(a, b, **options)`."""
+
+    @abstractmethod
+    def options(self, problem: Product) -> Mapping[str, Hashable]: ...
+
+    @abstractmethod
+    def footprint(self, problem: Product, sizes: Shape, budget: Budget) -> float:
+        """The bytes of one block's product."""
+
+    def fill(self, problem: Product) -> Any:
+        """Padding that leaves the result as it is."""
+        return 0
+
+    def takes_bits(self, problem: Product, target: Target) -> bool:
+        return False
+
+    def merge(self, problem: Product, first: Any, second: Any) -> Any:
+        return first + second
+
+    def split(self, problem: Product, budget: Budget) -> Sequence[Piece]:
+        def footprint(sizes: Shape) -> float:
+            return self.footprint(problem, sizes, budget)
+
+        padded = pads(budget, stays_on_device(problem.a, problem.b))
+        tile = tile_shape(problem.sizes, footprint, budget, padded=padded)
+        as_bits, dtype = self.takes_bits(problem, budget.target), problem.arithmetic.dtype
+        known: dict[Hashable, Operand] = {}
+
+        def block(name: str, region: Region, axes: tuple[int, int]) -> Operand:
+            """Equal blocks are one object, so that they stay on the device from piece to piece."""
+            spans, shape = ((*x[:-3], x[axes[0]], x[axes[1]]) for x in (region, tile))
+            new = Operand(getattr(problem, name), spans, shape, self.fill(problem), dtype, as_bits)
+            return known.setdefault((name, *(span.start for span in spans)), new)
+
+        options, nbytes = self.options(problem), int(footprint(tile))
+        return [
+            Piece(
+                [block("a", region, (-3, -1)), block("b", region, (-1, -2))],
+                options,
+                nbytes,
+                region,
+                exact_options=without_quantisation(options),
+            )
+            for region in regions(problem.sizes, tile)
+        ]
+
+    def combine(self, problem: Product, outputs: Outputs) -> Any:
+        dtype, on_device = problem.arithmetic.dtype, problem.on_device
+
+        def finished_blocks() -> Iterator[tuple[Region, Any]]:
+            total = None
+            for piece, output in outputs:
+                *region, inner = piece.where
+                part = received(output, working_dtype(dtype), on_device)
+                with np.errstate(all="ignore"):
+                    total = self.merge(problem, total, part) if inner.start else part
+                if inner.stop == problem.sizes[-1]:
+                    yield tuple(region), total
+
+        return assemble(problem.sizes[:-1], finished_blocks(), out=problem.out, on_device=on_device)

@@ -1,0 +1,96 @@
+"""Cutting arrays into tiles that fit the budget, and padding them so that similar shapes share a program."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.core.tiles import Region
+from tpuapps.ops._float_bits import to_bits
+from tpuapps.ops._operands import loaded
+from tpuapps.runtime import Budget, Tile, bucket, spans
+
+Shape = tuple[int, ...]
+_COARSE_UP_TO = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Operand(Tile):
+    """A tile that may travel as its bits."""
+
+    as_bits: bool = False
+
+    def __call__(self) -> Any:
+        part = loaded(super().__call__())
+        return to_bits(part) if self.as_bits and not isinstance(part, Array) else part
+
+
+def ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def padded_length(length: int) -> int:
+    """Finer steps than `bucket`, since a product pays for the padding of three axes."""
+    if length <= _COARSE_UP_TO:
+        return bucket(length, minimum=1)
+    step = 1 << ((length - 1).bit_length() - 4)
+    return ceil_divide(length, step) * step
+
+
+def pads(budget: Budget, on_device: bool) -> bool:
+    """Padding saves compilations only for host arrays on their way to a framework."""
+    return not (budget.inline or on_device or budget.device.backend == "numpy")
+
+
+def tile_shape(
+    shape: Shape,
+    footprint: Callable[[Shape], float],
+    budget: Budget,
+    *,
+    padded: bool,
+    whole: Sequence[int] = (),
+) -> Shape:
+    """Halve the longest axis of `shape` until a tile fits the memory and takes about half a second.
+
+    `footprint` gives a tile's bytes. The axes in `whole` are neither cut nor padded.
+    """
+    if budget.inline:
+        return shape
+    free = [axis for axis in range(len(shape)) if axis not in whole]
+    sizes = [padded_length(n) if padded and axis in free else n for axis, n in enumerate(shape)]
+    timely = budget.timely(math.prod(sizes))
+    while footprint(tuple(sizes)) > budget.nbytes or math.prod(sizes) > timely:
+        longest = max(free, key=lambda axis: sizes[axis], default=None)
+        if longest is None or sizes[longest] <= 1:
+            budget.require(footprint(tuple(sizes)))
+            break
+        sizes[longest] = ceil_divide(sizes[longest], 2)
+    return tuple(sizes)
+
+
+def regions(shape: Shape, tile: Shape) -> list[Region]:
+    """The tiles that cover `shape`, in row-major order."""
+    return list(itertools.product(*(spans(n, max(size, 1)) for n, size in zip(shape, tile, strict=True))))
+
+
+def pad_to_multiple(x: Array, multiple: int, axis: int = -1, value: Any = 0) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple)
+    return core.pad_constant(x, widths, value)
+
+
+def split_axis(x: Array, size: int, axis: int = -1, value: Any = 0) -> Array:
+    """Pad an axis to a multiple of `size`, and make two axes of it: (blocks, size)."""
+    x = pad_to_multiple(x, size, axis, value)
+    axis %= x.ndim
+    return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
+
+
+def block_at(x: Array, start: Any, size: int, axis: int) -> Array:
+    """`size` items along `axis` from a traced `start`."""
+    axis %= x.ndim
+    starts = [start if index == axis else 0 for index in range(x.ndim)]
+    return core.dynamic_slice(x, starts, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
