@@ -22,7 +22,7 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
 
 
-def _threefry(key: Array, high: Any, low: Any) -> tuple[Array, Array]:
+def threefry(key: Array, high: Any, low: Any) -> tuple[Array, Array]:
     """Two random words for each counter of two words."""
     words = key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY
     left, right = words[0] + high, words[1] + low
@@ -42,7 +42,7 @@ def _words(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     for length in shape:
         position = position[..., None] * length + core.iota(length, dtype)
     high = np.uint32(0) if dtype is np.uint32 else core.astype(position >> 32, np.uint32)
-    return _threefry(key, high, core.astype(position, np.uint32))
+    return threefry(key, high, core.astype(position, np.uint32))
 
 
 def _as_key(key: Any, caller: str) -> Array:
@@ -112,7 +112,7 @@ def split(key: Any, num: Shape = 2) -> Array:
 
 
 def _fold_in(key: Array, data: Any) -> Array:
-    return core.stack(_threefry(key, np.uint32(0), data))
+    return core.stack(threefry(key, np.uint32(0), data))
 
 
 @placed
@@ -169,7 +169,7 @@ def _uniform(key: Array, *bounds: Array, shape: tuple[int, ...], dtype: np.dtype
 def uniform(
     key: Any, shape: Shape = (), dtype: Any = np.float64, minval: Any = 0.0, maxval: Any = 1.0
 ) -> Array:
-    """Numbers in [minval, maxval). Those in [0, 1) agree to the last bit everywhere, and others up to rounding.
+    """Numbers in [minval, maxval). Devices agree to the last bit for [0, 1), else up to rounding.
 
     >>> print(uniform(key(0), 2, "float32"))
     [0.947667  0.9785799]

@@ -26,8 +26,6 @@ XLA_ONLY = {
     "conv",
 }
 
-_SIGNED = {tf.uint8: tf.int8, tf.uint16: tf.int16, tf.uint32: tf.int32, tf.uint64: tf.int64}
-
 
 def _by_kind(for_bool: Callable[..., Raw], otherwise: Callable[..., Raw]) -> Callable[..., Raw]:
     return lambda x, *rest: (for_bool if x.dtype == tf.bool else otherwise)(x, *rest)
@@ -40,11 +38,25 @@ def _extreme(wins: Callable[[Raw, Raw], Raw], plain: Callable[[Raw, Raw], Raw]) 
     )
 
 
-def _power(a: Raw, b: Raw) -> Raw:
-    if a.dtype.is_unsigned:  # the low bits of a product do not depend on the sign
-        signed = _SIGNED[a.dtype]
-        return tf.cast(tf.pow(tf.cast(a, signed), tf.cast(b, signed)), a.dtype)
-    return tf.pow(a, b)
+def _shifts_all_out(x: Raw, count: Raw) -> Raw:
+    """Eager TensorFlow clamps a count that is too large, where XLA and NumPy shift every bit out."""
+    return (count < 0) | (count >= 8 * x.dtype.size)
+
+
+def _left_shift(x: Raw, count: Raw) -> Raw:
+    shifted = tf.bitwise.left_shift(x, count)
+    return (
+        tf.where(_shifts_all_out(x, count), tf.zeros((), x.dtype), shifted)
+        if tf.executing_eagerly()
+        else shifted
+    )
+
+
+def _right_shift(x: Raw, count: Raw) -> Raw:
+    shifted = tf.bitwise.right_shift(x, count)
+    if tf.executing_eagerly() and x.dtype.is_unsigned:
+        return tf.where(_shifts_all_out(x, count), tf.zeros((), x.dtype), shifted)
+    return shifted
 
 
 def _astype(x: Raw, dtype: np.dtype) -> Raw:
@@ -208,15 +220,16 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "divide": tf.realdiv,
     "floor_divide": lambda a, b: tf.raw_ops.FloorDiv(x=a, y=b),
     "remainder": tf.math.floormod,
-    "power": _power,
+    "fmod": lambda a, b: tf.raw_ops.Mod(x=a, y=b),
+    "power": tf.pow,
     "arctan2": tf.math.atan2,
     "maximum": _maximum,
     "minimum": _minimum,
     "bitwise_and": _by_kind(tf.logical_and, tf.bitwise.bitwise_and),
     "bitwise_or": _by_kind(tf.logical_or, tf.bitwise.bitwise_or),
     "bitwise_xor": _by_kind(tf.not_equal, tf.bitwise.bitwise_xor),
-    "left_shift": tf.bitwise.left_shift,
-    "right_shift": tf.bitwise.right_shift,
+    "left_shift": _left_shift,
+    "right_shift": _right_shift,
     "complex": tf.complex,
     "where": tf.where,
     "astype": _astype,

@@ -115,8 +115,8 @@ class Array:
     def require_concrete(self, wanted: str, remedy: str = _CONTROL_FLOW_REMEDY) -> None:
         if self.traced:
             raise TracedValueError(
-                f"Python asked for {wanted} from a traced {self.dtype} array of shape {self.shape}, which has "
-                f"no value until the compiled function runs. {remedy}"
+                f"Python asked for {wanted} from a traced {self.dtype} array of shape {self.shape}, which "
+                f"has no value until the compiled function runs. {remedy}"
             )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

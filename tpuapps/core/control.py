@@ -114,7 +114,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Array, Any], Any], ini
 
 
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
-    """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Both must return the same shapes and dtypes.
+    """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Both must give the same shapes and dtypes.
 
     >>> import tpuapps as ta
     >>> float(ta.cond(True, lambda x: x + 1, lambda x: x - 1, 2.0))
@@ -151,7 +151,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`; give the last carry and all `y`.
+    """Run `carry, y = f(carry, x)` for each row `x` of `xs`; give the last carry and all `y`, stacked.
 
     >>> import numpy as np, tpuapps as ta
     >>> total, running = ta.scan(lambda carry, x: (carry + x, carry + x), 0, np.array([1, 2, 3]))

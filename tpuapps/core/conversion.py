@@ -40,7 +40,9 @@ def astype(x: Any, dtype: Any) -> Array:
     x, dtype = asarray(x), dtypes.as_dtype(dtype)
     if x.dtype == dtype:
         return with_weakness(x, False)
-    if x.dtype.kind == "c" and dtype.kind not in "cb":
+    if x.dtype.kind == "c" and dtype == bool:
+        return x != 0
+    if x.dtype.kind == "c" and dtype.kind != "c":
         return astype(bind("real", x), dtype)
     return bind("astype", x, dtype=dtype)
 

@@ -115,15 +115,23 @@ def _extreme(name: str) -> Callable[[Any, Any], Array]:
     return function
 
 
+def _is_beyond(number: Any, array: Any) -> bool:
+    """Whether `number` is a Python integer outside the range of an integer array's dtype."""
+    if type(number) is not int or (dtype := result_type(array)).kind not in "iu":
+        return False
+    limits = np.iinfo(dtype)
+    return not limits.min <= number <= limits.max
+
+
 def _comparison(name: str) -> Callable[[Any, Any], Array]:
     """As in NumPy, integers compare by their values, even where no dtype holds both."""
     ufunc = getattr(np, name)
 
     def function(x1: Any, x2: Any) -> Array:
-        for number, array in ((x1, x2), (x2, x1)):
-            if type(number) is int and (dtype := result_type(array)).kind in "iu":
-                if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
-                    return full_like(array, ufunc(number, 0) if number is x1 else ufunc(0, number), bool)
+        if _is_beyond(x1, x2):
+            return full_like(x2, ufunc(x1, 0), bool)
+        if _is_beyond(x2, x1):
+            return full_like(x1, ufunc(0, x2), bool)
         a, b = ufunc_operands(ufunc, x1, x2)
         if a.dtype != b.dtype:  # int64 against uint64
             signed, when_negative = (a, ufunc(-1, 0)) if a.dtype.kind == "i" else (b, ufunc(0, -1))
@@ -137,15 +145,28 @@ def _comparison(name: str) -> Callable[[Any, Any], Array]:
     return function
 
 
+def _float_division(name: str, a: Array, b: Operand) -> Array:
+    """Python's rule, from C's exact `fmod`: 1 // 0.1 is 9, and a zero keeps the sign that it would have."""
+    rest = bind("fmod", a, b)
+    overshoots = (rest != 0) & ((rest < 0) != (b < 0))
+    if name == "remainder":
+        return where(rest == 0, where(b < 0, -abs(rest), abs(rest)), where(overshoots, rest + b, rest))
+    whole = rint((a - rest) / b) - astype(overshoots, a.dtype)
+    return where(b == 0, a / b, where(whole == 0, a / b * 0, whole))
+
+
 def _division(name: str) -> Callable[[Any, Any], Array]:
     """An integer over zero gives 0, as in NumPy. Left to themselves, the frameworks disagree."""
 
     def function(x1: Any, x2: Any) -> Array:
         a, b = ufunc_operands(getattr(np, name), x1, x2)
-        if a.dtype.kind not in "iu" or (isinstance(b, np.ndarray) and b.all()):
-            return _keeping_weakness(bind(name, a, b), x1, x2)
-        result = bind(name, a, where(b == 0, 1, b))
-        return _keeping_weakness(result if name == "remainder" else where(b == 0, 0, result), x1, x2)
+        if a.dtype.kind not in "iu":
+            result = _float_division(name, to_device(a, device_for(x1, x2)), b)
+        elif isinstance(b, np.ndarray) and b.all():
+            result = bind(name, a, b)
+        else:
+            result = where(b == 0, 0, bind(name, a, where(b == 0, 1, b)))
+        return _keeping_weakness(result, x1, x2)
 
     return function
 

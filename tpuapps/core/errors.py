@@ -10,7 +10,7 @@ class MissingBackendError(DeviceError, ImportError):
 
 
 class UnsupportedError(NotImplementedError):
-    """No permitted strategy can do this work. A strategy's `cost` raises it to step aside, with the reason."""
+    """No permitted strategy can do this work. A strategy's `cost` raises it, with a reason, to step aside."""
 
 
 class MemoryLimitError(MemoryError):

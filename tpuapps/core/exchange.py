@@ -75,15 +75,11 @@ def dlpack_device(x: Array) -> tuple[int, int]:
 def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     x.require_concrete("a DLPack capsule")
     to_host = dl_device is not None and dl_device[0] == DLPACK_DEVICES["cpu"]
-    if x.device.kind != "cpu" and not to_host:
+    if copy is False or not (to_host or x.device.kind == "cpu"):
         dlpack_device(x)
         return x.raw.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
     host = np.asarray(x)
     # Before version 1, a capsule cannot say that it is read-only, and other arrays may share this memory.
     is_protected = host.flags.writeable or (max_version is not None and max_version[0] >= 1)
-    must_copy = not (is_protected and host.flags.c_contiguous)
-    if copy is False and (must_copy or x.device.kind != "cpu"):
-        raise BufferError("This array cannot be exported without a copy. Use copy=None.")
-    return (host.copy() if must_copy else host).__dlpack__(
-        stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
-    )
+    shared = host if is_protected and host.flags.c_contiguous else host.copy()
+    return shared.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)

@@ -1,6 +1,6 @@
 """NumPy's indexing: `x[key]`, and `x.at[key]` for changed copies.
 
-Compiled code cannot raise, so a traced index that is out of range is clamped on reading and dropped on writing.
+Compiled code cannot raise, so a traced index out of range is clamped on reading and dropped on writing.
 """
 
 import functools
@@ -46,7 +46,7 @@ def _as_entry(entry: Any) -> Any:
     array = entry if isinstance(entry, Array) else np.asarray(entry)
     if array.dtype.kind not in "biu":
         raise IndexError(
-            f"only integers, slices, the ellipsis, None, and integer or boolean arrays are indices, not {array.dtype}"
+            f"indices are integers, slices, ..., None, and integer or boolean arrays, not {array.dtype}"
         )
     return int(array) if not (array.shape or _is_mask(array) or _is_traced(array)) else array
 

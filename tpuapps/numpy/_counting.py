@@ -45,7 +45,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: int 
 def histogram(
     x: Any, /, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
 ) -> tuple[Array, Array]:
-    """The counts in each bin, and the edges of the bins, as `numpy.histogram`. `bins` is a count or the edges.
+    """The counts in each bin, and their edges, as `numpy.histogram`. `bins` is a count or the edges.
 
     >>> print(*histogram([1, 2, 2, 4], bins=3))
     [1 2 1] [1. 2. 3. 4.]

@@ -28,7 +28,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: 
         obj = moved
     if copy is False:
         raise ValueError(
-            "asarray cannot avoid a copy when it reads host data or changes the dtype or device. Use copy=None."
+            "asarray must copy to read host data or to change the dtype or device. Use copy=None."
         )
     return core.asarray(obj, dtype)
 

@@ -23,7 +23,7 @@ def _pairs(values: Any, ndim: int, name: str) -> np.ndarray:
 
 
 def _margin(x: Array, sources: np.ndarray, axis: int) -> Array:
-    """The elements at `sources`. Slices fuse with their consumers and a gather does not, so slice if possible."""
+    """The elements at `sources`. Slices are preferred, since they fuse with what reads them."""
     first, steps = int(sources[0]), set(np.diff(sources).tolist())
     if steps <= {0}:
         return core.stretch(core.slice_axis(x, first, first + 1, axis), len(sources), axis)
@@ -46,7 +46,7 @@ def _pad_axis(x: Array, before: int, after: int, axis: int, mode: Any) -> Array:
 
 @placed
 def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
-    """Add margins to each axis, as `numpy.pad`. `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
+    """Add margins, as `numpy.pad`. `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
 
     >>> print(pad([1, 2, 3], (2, 1), mode="reflect"))
     [3 2 1 2 3 2]

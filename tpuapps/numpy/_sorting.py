@@ -170,7 +170,7 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Array:
     """
     x1, x2 = core.asarray(x1), ravel(x2)
     if {x1.dtype.kind, x2.dtype.kind} == {"i", "u"} and core.result_type(x1, x2).kind == "f":
-        # A search among floats would confuse neighbouring integers. The last comparison tells the signs apart.
+        # A search among floats would confuse neighbouring integers. The last comparison checks the signs.
         keys, candidates = core.astype(x1, np.uint64), core.astype(x2, np.uint64)
     else:
         keys, candidates = x1, x2

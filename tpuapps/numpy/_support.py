@@ -32,7 +32,7 @@ def _first_device(arguments: tuple[Any, ...]) -> Device | None:
 
 
 def placed(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Make new arrays on the device that the `device` keyword names, or else beside the first Array argument."""
+    """Make new arrays on the device that `device=` names, or beside the first Array argument."""
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
