@@ -2,8 +2,14 @@
 
 from tpuapps.bio.alignment import Alignment, align, edit_distance, scores
 from tpuapps.bio.alphabets import Database, reverse_complement
+from tpuapps.bio.distances import kmer_distance
+from tpuapps.bio.kmers import kmer_counts
+from tpuapps.bio.mapping import map_reads
+from tpuapps.bio.motifs import scan_motifs
 from tpuapps.bio.reading import read
 from tpuapps.bio.records import Record, Sequences
+from tpuapps.bio.sam import write_sam
+from tpuapps.bio.searching import search
 
 __all__ = [
     "Alignment",
@@ -12,7 +18,13 @@ __all__ = [
     "Sequences",
     "align",
     "edit_distance",
+    "kmer_counts",
+    "kmer_distance",
+    "map_reads",
     "read",
     "reverse_complement",
+    "scan_motifs",
     "scores",
+    "search",
+    "write_sam",
 ]

@@ -1,0 +1,117 @@
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+from Bio.Seq import reverse_complement
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.distance import pdist, squareform
+
+import tpuapps as ta
+from tests.bio.helpers import AMINO_ACIDS, mutated, random_sequence
+from tpuapps import bio
+
+
+def counted(sequences, k, canonical=False, letters="ACGT"):
+    windows = [text[at : at + k] for text in sequences for at in range(len(text) - k + 1)]
+    windows = [window for window in windows if set(window) <= set(letters)]
+    return Counter(min(window, reverse_complement(window)) if canonical else window for window in windows)
+
+
+def relatives(count, letters="ACGT"):
+    rng = np.random.default_rng(0)
+    ancestor = random_sequence(rng, 150, letters)
+    return [mutated(rng, ancestor, 0.01, letters + "N" * (letters == "ACGT")) for _ in range(count)]
+
+
+@pytest.mark.parametrize("strategy", ["scatter", "matmul", "sort", "host"])
+def test_ambiguity_case_and_palindromes(backend, strategy):
+    assert bio.kmer_counts("ACgtNAC", 2, strategy=strategy).to_dict() == {"AC": 2, "CG": 1, "GT": 1}
+    assert bio.kmer_counts("ACgtNAC", 2, True, strategy=strategy).to_dict() == {"AC": 3, "CG": 1}
+
+
+@settings(max_examples=120, derandomize=True, deadline=None)
+@given(
+    st.lists(st.text("AAACGTTTN", max_size=90), max_size=4),
+    st.integers(1, 64) | st.integers(1, 6),
+    st.booleans(),
+    st.sampled_from(["cpu", "tpu-v5e"]),
+)
+def test_counts_match_a_counter(sequences, k, canonical, plan):
+    sequences += [text.replace("N", "C") * 3 for text in sequences]
+    expected = sorted(counted(sequences, k, canonical).items())
+    for strategy in ["host", "sort", *["scatter", "matmul"] * (k <= 4)]:
+        with ta.config(backend="numpy", plan_for=plan, memory_limit="1GB" if strategy == "host" else "30kB"):
+            assert (
+                list(bio.kmer_counts(sequences, k, canonical, alphabet="dna", strategy=strategy).items())
+                == expected
+            )
+
+
+@pytest.mark.parametrize("k", [5, 64])
+def test_compiled_counts(framework, target, k):
+    sequences = relatives(4)
+    assert bio.kmer_counts(sequences, k, canonical=True).to_dict() == counted(sequences, k, True)
+
+
+@pytest.mark.parametrize("k", [1, 3, 13, 64])
+def test_protein_counts(k):
+    sequences = [*relatives(3, AMINO_ACIDS), "MKXLL*"]
+    assert bio.kmer_counts(sequences, k).to_dict() == counted(sequences, k, letters=AMINO_ACIDS)
+
+
+def reference_distances(sequences, k, metric):
+    counts = pd.DataFrame([counted([text], k) for text in sequences]).fillna(0).to_numpy()
+    if metric == "cosine":
+        return squareform(pdist(counts, "cosine"))
+    jaccard = squareform(pdist(counts > 0, "jaccard"))
+    return jaccard if metric == "jaccard" else -np.log(2 * (1 - jaccard) / (2 - jaccard)) / k
+
+
+@pytest.mark.parametrize(("k", "metric"), [(3, "cosine"), (4, "jaccard"), (12, "mash"), (40, "cosine")])
+def test_distances_match_scipy(backend, target, k, metric):
+    sequences = relatives(11)
+    expected = reference_distances(sequences, k, metric)
+    np.testing.assert_allclose(
+        bio.kmer_distance(sequences, k, metric, strategy="matmul"), expected, atol=1e-12
+    )
+    np.testing.assert_allclose(bio.kmer_distance(sequences, k, metric, strategy="host"), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("metric", ["jaccard", "cosine"])
+def test_distances_in_tiles(metric):
+    sequences = relatives(21)
+    with ta.config(backend="numpy", memory_limit="20kB"), ta.profile() as profile:
+        found = bio.kmer_distance(sequences, 8, metric, strategy="matmul")
+    assert profile.steps[0].batches > 10
+    np.testing.assert_allclose(found, reference_distances(sequences, 8, metric), atol=1e-12)
+
+
+def test_counts_past_what_bfloat16_holds(framework, target):
+    sequences = ["A" * 5001 + "C" * 300, "A" * 257 + "C" * 4099]
+    np.testing.assert_allclose(
+        bio.kmer_distance(sequences, 1, "cosine"), reference_distances(sequences, 1, "cosine")
+    )
+
+
+@pytest.mark.parametrize("metric", ["jaccard", "cosine", "mash"])
+@pytest.mark.parametrize("strategy", ["matmul", "host"])
+@pytest.mark.parametrize("k", [3, 9])
+def test_sequences_with_nothing_in_common(metric, strategy, k):
+    with ta.config(backend="numpy"):
+        found = bio.kmer_distance(
+            {"a": "A" * 9, "b": "C" * 9, "c": "", "d": "NN"}, k, metric, strategy=strategy
+        )
+        assert bio.kmer_distance([], k, metric, strategy=strategy).shape == (0, 0)
+    assert list(found.index) == list(found.columns) == ["a", "b", "c", "d"]
+    assert found.to_numpy().tolist() == [[0, 1, 1, 1], [1, 0, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0]]
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="k is 65"):
+        bio.kmer_counts("ACGT", 65)
+    with pytest.raises(ValueError, match="'L' at position 2"):
+        bio.kmer_counts("MKL", 2, canonical=True)
+    with pytest.raises(ValueError, match="metric is 'hamming'"):
+        bio.kmer_distance("ACGT", 2, "hamming")

@@ -1,0 +1,59 @@
+"""What the commands on sequences share: their inputs, their scoring options and their output."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from tpuapps import bio
+
+_COSTS = {
+    "match": "score of equal letters (DNA: 2)",
+    "mismatch": "score of other letters (DNA: -3)",
+    "gap_open": "cost of a gap's first letter (protein: 12, DNA: 7); BLAST's 11/1 is 12/1 here",
+    "gap_extend": "cost of each further letter (protein: 1, DNA: 2)",
+}
+
+
+def add_common_arguments(parser: argparse.ArgumentParser, *, proteins: bool = True) -> None:
+    parser.add_argument("-o", "--output", type=Path, help="write the result here, and not to standard output")
+    parser.add_argument("--strategy", default="auto", help="force a strategy (default: auto)")
+    scoring = parser.add_argument_group("scoring")
+    for name, meaning in _COSTS.items():
+        scoring.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="N", help=meaning)
+    if proteins:
+        scoring.add_argument("--matrix", help="a name or an NCBI-format file (protein: BLOSUM62)")
+        scoring.add_argument("--alphabet", choices=["auto", "dna", "protein"], default="auto")
+
+
+def common_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = (*_COSTS, "matrix", "alphabet", "strategy")
+    return {name: getattr(arguments, name) for name in names if hasattr(arguments, name)}
+
+
+def read(path: str) -> bio.Sequences:
+    sequences = bio.read(sys.stdin.buffer if path == "-" else Path(path))
+    if not len(sequences):
+        raise ValueError(f"{'standard input' if path == '-' else path} holds no sequences.")
+    return sequences
+
+
+def check_output(output: Path | None, *inputs: str) -> None:
+    """Find a mistake in the output's path before the work, not after it."""
+    if output is None:
+        return
+    if output.is_dir() or not output.parent.is_dir():
+        raise ValueError(f"cannot write {output}: give a file in a folder that exists.")
+    if output.resolve() in [Path(path).resolve() for path in inputs if len(path) < 256]:
+        raise ValueError(f"{output} is one of the inputs. Write the result to another file.")
+
+
+@contextlib.contextmanager
+def open_output(output: Path | None) -> Iterator[IO[str]]:
+    if output is None:
+        yield sys.stdout
+    else:
+        with output.open("w", encoding="utf-8", newline="\n") as stream:
+            yield stream
