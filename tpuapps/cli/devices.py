@@ -1,15 +1,23 @@
 """`tpuapps devices`"""
 
 import argparse
+import importlib.metadata
+import platform
+from collections import Counter
 
 import tpuapps as ta
-from tpuapps.runtime import format_bytes
+from tpuapps.runtime import format_bytes, settings
 from tpuapps.runtime.devices import current_device
 from tpuapps.runtime.tables import format_table
+
+_PACKAGES = ("jax", "jaxlib", "libtpu", "tensorflow", "numpy", "scipy", "pandas")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The device that work would go to is marked with *."
+    parser.add_argument(
+        "--check", action="store_true", help="run every strategy against its reference, and print a report"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -25,4 +33,24 @@ def run(arguments: argparse.Namespace) -> int:
         for device in ta.devices()
     ]
     print(format_table(("", "device", "name", "backend", "memory"), rows))
-    return 0
+    return _check(chosen) if arguments.check else 0
+
+
+def _check(device: ta.Device) -> int:
+    from tpuapps.bench import selfcheck
+
+    installed = {dist.name.lower(): dist.version for dist in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
+    print(f"\ntpuapps {ta.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    print(f"{versions}\n{settings()}\n")
+    counts: Counter[str] = Counter()
+    with ta.config(backend=device.backend, strict=device.backend != "numpy", precision="highest"):
+        for operation in selfcheck.library_operations().values():
+            for outcome in selfcheck.check(operation):
+                counts[outcome.status] += 1
+                detail = outcome.detail or f"{outcome.seconds:.2f} s"
+                print(f"{outcome.status:7}{outcome.operation:28}{outcome.strategy:12}{detail}", flush=True)
+    print(
+        f"\n{counts['ok']} agree, {counts['FAILED']} failed, {counts['n/a']} do not apply on {device.label}."
+    )
+    return 1 if counts["FAILED"] else 0

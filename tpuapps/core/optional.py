@@ -5,7 +5,13 @@ import importlib
 import importlib.util
 from typing import Any
 
-_DISTRIBUTIONS = {"scoring_matrices": "scoring-matrices", "distributed": "dask[distributed]", "PIL": "pillow"}
+_DISTRIBUTIONS = {
+    "google_crc32c": "google-crc32c",
+    "pynvml": "nvidia-ml-py",
+    "scoring_matrices": "scoring-matrices",
+    "distributed": "dask[distributed]",
+    "PIL": "pillow",
+}
 
 
 def require(module: str, purpose: str = "This feature") -> Any:

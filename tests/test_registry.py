@@ -1,0 +1,47 @@
+"""Every operation is a tensor program: it runs a TPU's plan, and that plan compiles for a TPU."""
+
+
+import pytest
+
+import tpuapps as ta
+from tpuapps.bench import selfcheck
+from tpuapps.runtime import explainable, operations
+
+OPERATIONS = selfcheck.library_operations()
+
+
+def test_no_operation_is_left_out():
+    assert {name for name in operations() if not name.startswith(("test", "example", "doc"))} <= set(
+        OPERATIONS
+    )
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_runs_a_tpu_plan_under_strict(framework, name):
+    operation = OPERATIONS[name]
+    with ta.config(plan_for="tpu-v5e"):
+        with ta.profile() as profile:
+            result = operation.run(operation.example())
+        outcomes = list(selfcheck.check(operation))
+    assert {step.backend for step in profile.steps} == {framework}
+    selfcheck.assert_same(result, selfcheck.reference(operation))
+    assert [outcome for outcome in outcomes if outcome.status == "FAILED"] == []
+
+
+@pytest.mark.parametrize("plan_for", ["tpu-v5e", "tpu-v6e"])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_compiles_for_a_tpu(tpu_compiler_present, name, plan_for):
+    operation = OPERATIONS[name]
+    with ta.config(strict=True):
+        plan = ta.explain(
+            explainable(lambda: operation.run(operation.example())), plan_for=plan_for, compile=True
+        )
+    assert [step.device for step in plan.steps] == [plan_for]
+    assert plan.estimated_cycles > 0
+
+
+def test_a_wrong_strategy_is_reported(monkeypatch):
+    operation = OPERATIONS["map_batches"]
+    monkeypatch.setattr(selfcheck, "reference", lambda _: operation.run(operation.example()) + 1e-6)
+    with ta.config(backend="numpy"):
+        assert [outcome.status for outcome in selfcheck.check(operation)] == ["FAILED"]
