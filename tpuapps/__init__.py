@@ -27,6 +27,7 @@ from tpuapps.runtime import (
     spans,
 )
 from tpuapps.runtime.devices import devices
+from tpuapps.runtime.exporting import export
 
 __version__ = "0.1.0"
 
@@ -50,6 +51,7 @@ __all__ = [
     "configure",
     "devices",
     "explain",
+    "export",
     "jit",
     "map_batches",
     "numpy",
@@ -67,3 +69,12 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"tpuapps.{name}")
     raise AttributeError(f"module 'tpuapps' has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext tpuapps` calls: pandas' merges and group-bys are accelerated from then on."""
+    importlib.import_module("tpuapps.db.acceleration").load_ipython_extension(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module("tpuapps.db.acceleration").unload_ipython_extension(shell)
