@@ -59,6 +59,8 @@ class Backend(ABC):
     name: str
     # Primitives that the framework lacks or gets wrong. They are built from the others, above the backends.
     missing_primitives: frozenset[str] = frozenset()
+    # Whether its CPU programs read an aligned host array in place.
+    borrows_host_memory = False
 
     @abstractmethod
     def devices(self, want_tpu: bool = False) -> list[Device]:

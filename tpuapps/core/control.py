@@ -114,7 +114,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Array, Any], Any], ini
 
 
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
-    """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Both must give the same shapes and dtypes.
+    """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Their shapes and dtypes must match.
 
     >>> import tpuapps as ta
     >>> float(ta.cond(True, lambda x: x + 1, lambda x: x - 1, 2.0))

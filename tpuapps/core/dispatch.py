@@ -18,6 +18,8 @@ from tpuapps.core.array import Array
 from tpuapps.core.errors import TracedValueError
 
 _ALIGNMENT = 64
+# From this size on, the C library maps fresh pages for every allocation.
+_MAPPED_BYTES = 32 << 20
 
 
 @dataclass
@@ -124,7 +126,7 @@ def wrap(raw: Any, device: Device, weak: bool = False) -> Array:
 def raw_on(value: Array | np.ndarray, device: Device) -> Any:
     """`value` in a form that the backend of `device` takes: its own array, or a NumPy array."""
     if not isinstance(value, Array):
-        return value
+        return _staged(value, device)
     if value.traced and _trace.get() is None:
         raise TracedValueError(
             "An array made inside a compiled function was used after that function returned. "
@@ -149,6 +151,18 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return buffer[start : start + nbytes].view(dtype).reshape(shape)
 
 
+def _staged(host: np.ndarray, device: Device) -> np.ndarray:
+    """Copy a large array that the framework would copy anyway. NumPy's huge pages make that twice as fast."""
+    if host.nbytes < _MAPPED_BYTES or device.kind != "cpu" or _trace.get() is not None:
+        return host
+    is_readable = host.flags.c_contiguous and host.ctypes.data % _ALIGNMENT == 0
+    if is_readable or not backends.load(device.backend).borrows_host_memory:
+        return host
+    staged = aligned_empty(host.shape, host.dtype)
+    staged[...] = host
+    return staged
+
+
 def to_device(value: Any, device: Device | None = None) -> Array:
     """Place `value` on a device. The result may share a host array's memory, so do not write to that."""
     if isinstance(value, Array) and (device is None or value.device == device):
@@ -157,7 +171,7 @@ def to_device(value: Any, device: Device | None = None) -> Array:
     if _trace.get() is not None:
         return bind("constant", host)
     device = device or default_device()
-    return wrap(backends.load(device.backend).put(host, device), device)
+    return wrap(backends.load(device.backend).put(_staged(host, device), device), device)
 
 
 def to_host(value: Any) -> np.ndarray:
