@@ -144,7 +144,7 @@ def test_arrays_on_disk_are_read_and_written_in_blocks(backend, tmp_path, shape)
 )
 def test_out_of_any_shape_and_layout(left, right):
     a, b = random_array(left, "float64"), random_array(right, "float64", 1)
-    out = np.zeros(((a @ b).shape) + (2,))[..., 0]
+    out = np.zeros((*(a @ b).shape, 2))[..., 0]
     with ta.config(backend="numpy", memory_limit=200):
         ops.matmul(a, b, out=out)
     assert_product(out, a, b)
@@ -171,7 +171,7 @@ def test_inside_a_compiled_function_and_on_the_device(backend, target):
 def test_similar_shapes_share_a_program(framework):
     with ta.profile() as profile:
         for size in range(1000, 1020):
-            a = random_array((3, size), "float32")
+            a = random_array((3, size), "int8").astype(np.float32)
             assert_product(ops.matmul(a, a.T), a, a.T)
     assert sum(step.compiled for step in profile.steps) <= 1
 

@@ -18,12 +18,13 @@ from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
 
 @dataclass(frozen=True)
 class Product:
-    """Two matrices, or two stacks of as many. `out` has the result's shape in the same form."""
+    """Two matrices, or two stacks of as many. `c`, which is added, and `out` have the result's shape."""
 
     a: Any
     b: Any
     arithmetic: Arithmetic
     semiring: str = "plus-mul"
+    c: Any = None
     out: Sink | None = None
 
     @property
@@ -33,7 +34,7 @@ class Product:
 
     @property
     def on_device(self) -> bool:
-        return self.out is None and stays_on_device(self.a, self.b)
+        return self.out is None and stays_on_device(self.a, self.b, self.c)
 
     @property
     def transferred(self) -> int:
@@ -78,7 +79,7 @@ def as_matrices(operation: str, a: Any, b: Any) -> tuple[Any, Any, Shape]:
 
 
 class BlockStrategy(Strategy[Product, Any]):
-    """Cuts every axis, the summed one too, and merges the blocks' products. Kernels take `(a, b, **options)`."""
+    """Cuts every axis, the summed one too, and merges the blocks' products."""
 
     @abstractmethod
     def options(self, problem: Product) -> Mapping[str, Hashable]: ...
@@ -101,7 +102,7 @@ class BlockStrategy(Strategy[Product, Any]):
         def footprint(sizes: Shape) -> float:
             return self.footprint(problem, sizes, budget)
 
-        padded = pads(budget, stays_on_device(problem.a, problem.b))
+        padded = pads(budget, stays_on_device(problem.a, problem.b, problem.c))
         tile = tile_shape(problem.sizes, footprint, budget, padded=padded)
         as_bits, dtype = self.takes_bits(problem, budget.target), problem.arithmetic.dtype
         known: dict[Hashable, Operand] = {}
@@ -112,17 +113,14 @@ class BlockStrategy(Strategy[Product, Any]):
             new = Operand(getattr(problem, name), spans, shape, self.fill(problem), dtype, as_bits)
             return known.setdefault((name, *(span.start for span in spans)), new)
 
-        options, nbytes = self.options(problem), int(footprint(tile))
-        return [
-            Piece(
-                [block("a", region, (-3, -1)), block("b", region, (-1, -2))],
-                options,
-                nbytes,
-                region,
-                exact_options=without_quantisation(options),
-            )
-            for region in regions(problem.sizes, tile)
-        ]
+        options, nbytes, pieces = self.options(problem), int(footprint(tile)), []
+        exact = without_quantisation(options)
+        for region in regions(problem.sizes, tile):
+            inputs = [block("a", region, (-3, -1)), block("b", region, (-1, -2))]
+            if problem.c is not None and region[-1].start == 0:
+                inputs.append(block("c", region, (-3, -2)))
+            pieces.append(Piece(inputs, options, nbytes, region, exact_options=exact))
+        return pieces
 
     def combine(self, problem: Product, outputs: Outputs) -> Any:
         dtype, on_device = problem.arithmetic.dtype, problem.on_device

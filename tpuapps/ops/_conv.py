@@ -371,8 +371,8 @@ def conv(
     )
     if min(problem.points[1:]) < 1:
         raise ValueError(
-            f"{_NAME}: a window of {problem.window} does not fit in a grid of {problem.x.shape[1 : rank + 1]}. "
-            'Use mode="full", or swap the two.'
+            f"{_NAME}: a window of {problem.window} does not fit in a grid of "
+            f'{problem.x.shape[1 : rank + 1]}. Use mode="full", or swap the two.'
         )
     if problem.points[0] == 0:
         result = np.zeros(problem.shape, dtype)

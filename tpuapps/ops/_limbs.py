@@ -41,7 +41,7 @@ def int8_digits(x: Array, count: int) -> Array:
 
 
 def sum_of_products(a: Array, b: Array) -> Array:
-    """Σ a[d] @ b[d] over the first axis of int8 stacks, exactly: in int32 if that is enough, else in int64."""
+    """Σ a[d] @ b[d] over the first axis of int8 stacks, exactly: in int32 if it fits, else in int64."""
     chunk = _INT8_TERMS // len(a)
     is_long = a.shape[-1] > chunk
     if is_long:

@@ -64,7 +64,9 @@ def _wide_sums(column: Array | None, ids: Array, segments: int, skip_nan: bool) 
         values = core.where(core.isnan(values), 0, values)
 
     def add(terms: Array) -> Array:
-        return core.scatter(core.zeros((segments, *terms.shape[1:]), terms.dtype), ids, terms, "add")
+        sums = core.scatter(core.zeros((segments, *terms.shape[1:]), terms.dtype), ids, terms, "add")
+        # XLA would turn total + scatter(zeros) into scatter(total), which is one long sum again.
+        return core.barrier(sums)[0] if terms.dtype.kind in "fc" else sums
 
     if column is None or column.dtype != np.float64 or len(ids) <= _LONGEST_PLAIN_SUM:
         return add(values)

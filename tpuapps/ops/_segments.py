@@ -12,7 +12,7 @@ from tpuapps import core
 from tpuapps.core import Array, tree
 from tpuapps.ops._float_bits import received, travels_as_bits
 from tpuapps.ops._operands import namespace, operand, stays_on_device, transferred, whole_number
-from tpuapps.ops._tiling import Operand, block_at, ceil_divide, pads
+from tpuapps.ops._tiling import Operand, block_at, ceil_divide, pads, unfused_rows
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, bucket, spans
 
 Columns = tuple[Any, ...]
@@ -70,7 +70,8 @@ def encode(operation: str, how: str, values: Any, ids: Any, count: Any, skip_nan
     count = whole_number(operation, "num_segments", count, 0)
     if count > MAX_SEGMENTS:
         raise ValueError(
-            f"{operation}: num_segments is {count}, over the limit of {MAX_SEGMENTS}. Renumber the ids densely."
+            f"{operation}: num_segments is {count}, over the limit of {MAX_SEGMENTS}. "
+            "Renumber the ids densely."
         )
     is_empty_list = isinstance(ids, list | tuple) and not ids
     ids = operand(operation, "segment_ids", np.zeros(0, int) if is_empty_list else ids, streamed=True)
@@ -169,9 +170,9 @@ class SegmentStrategy(Strategy[Segments, Columns]):
         segments = max(segments, 1)
 
         row_bytes = 16 + 24 * width
-        at_most = max(_CPU_PIECE_ROWS, 4 * segments) if target.kind == "cpu" else 2**30
-        if budget.device.kind != "tpu" and (scratch := self.scratch_bytes(problem, segments)):
-            at_most = min(at_most, max(min(budget.nbytes // 2, 1 << 30) // scratch, 1))
+        at_most = unfused_rows(budget, self.scratch_bytes(problem, segments))
+        if target.kind == "cpu":
+            at_most = min(at_most, max(_CPU_PIECE_ROWS, 4 * segments))
         size = budget.batch(problem.rows, row_bytes, fixed_bytes=segments * segment_bytes, at_most=at_most)
         size = size if padded else min(size, max(problem.rows, 1))
 

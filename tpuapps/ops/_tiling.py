@@ -15,6 +15,8 @@ from tpuapps.runtime import Budget, Tile, bucket, spans
 
 Shape = tuple[int, ...]
 _COARSE_UP_TO = 128
+_MOST_ROWS = 2**30
+_MOST_SCRATCH_BYTES = 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,13 @@ def padded_length(length: int) -> int:
 def pads(budget: Budget, on_device: bool) -> bool:
     """Padding saves compilations only for host arrays on their way to a framework."""
     return not (budget.inline or on_device or budget.device.backend == "numpy")
+
+
+def unfused_rows(budget: Budget, scratch_bytes: int) -> int:
+    """The most rows for a piece whose scratch, so many bytes a row, only a TPU's compiler fuses away."""
+    if budget.device.kind == "tpu" or not scratch_bytes:
+        return _MOST_ROWS
+    return max(min(budget.nbytes // 2, _MOST_SCRATCH_BYTES) // scratch_bytes, 1)
 
 
 def tile_shape(

@@ -1,0 +1,237 @@
+"""The discrete Fourier transform."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.ops._operands import deliver, operand, stays_on_device, transferred
+from tpuapps.ops._products import Arithmetic
+from tpuapps.ops._tiling import Operand, Shape, ceil_divide, pads, regions, tile_shape
+from tpuapps.runtime import (
+    Budget,
+    HostStrategy,
+    MemoryLimitError,
+    Operation,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    UnsupportedError,
+    assemble,
+    explainable,
+    settings,
+)
+
+_NAME = "ops.dft"
+_LARGEST_RADIX = 256
+
+
+@dataclass(frozen=True)
+class Transform:
+    x: Any
+    axes: Shape
+    inverse: bool = False
+
+    @property
+    def dtype(self) -> np.dtype:
+        is_float = self.x.dtype.kind not in "biu"
+        return np.result_type(self.x.dtype, np.complex64) if is_float else np.dtype(np.complex128)
+
+    @property
+    def lengths(self) -> Shape:
+        return tuple(self.x.shape[axis] for axis in self.axes)
+
+
+DFT: Operation[Transform, Any] = Operation(
+    _NAME, example=lambda: Transform(np.arange(48, dtype=np.float32).reshape(4, 12) % 5, (1,))
+)
+
+
+def _roots(left: Any, right: Any, n: int, inverse: bool, dtype: np.dtype) -> np.ndarray:
+    """exp(∓2πi · left[j] · right[k] / n). Reducing the integers first keeps the angles accurate."""
+    turns = np.multiply.outer(left, right) % n / n
+    return np.exp((2j if inverse else -2j) * np.pi * (turns - np.rint(turns))).astype(dtype)
+
+
+def _radix(n: int) -> int:
+    """The length of the first dense transform: a divisor that leaves few, even stages. 1 if there is none."""
+    if n <= _LARGEST_RADIX:
+        return n
+    ideal = n ** (1 / math.ceil(math.log(n, _LARGEST_RADIX)))
+    divisors = [radix for radix in range(2, _LARGEST_RADIX + 1) if n % radix == 0]
+    return min(divisors, key=lambda radix: abs(math.log(radix / ideal)), default=1)
+
+
+def _chirp_length(n: int) -> int:
+    return 1 << (2 * n - 2).bit_length()
+
+
+def _products_per_point(n: int) -> float:
+    if n == 1:
+        return 1
+    if (radix := _radix(n)) == 1:
+        return 2 * _chirp_length(n) / n * _products_per_point(_chirp_length(n))
+    return radix + _products_per_point(n // radix)
+
+
+def _twiddles(radix: int, rest: int, inverse: bool, dtype: np.dtype) -> Array:
+    """The roots for (rest, radix), as a product of two small tables so that programs stay small."""
+    step, n = math.isqrt(rest), radix * rest
+    coarse = _roots(np.arange(ceil_divide(rest, step)) * step, np.arange(radix), n, inverse, dtype)
+    fine = _roots(np.arange(step), np.arange(radix), n, inverse, dtype)
+    return (core.asarray(coarse)[:, None] * fine).reshape(-1, radix)[:rest]
+
+
+def _by_chirp(x: Array, inverse: bool, arithmetic: Arithmetic) -> Array:
+    """Bluestein's method: jk = (j² + k² − (k − j)²) / 2 makes any length a convolution of a smooth one."""
+    n, length = x.shape[-1], _chirp_length(x.shape[-1])
+    chirp = _roots(np.arange(n) ** 2, 1, 2 * n, inverse, np.dtype(np.complex128))
+    response = np.fft.fft(np.concatenate([chirp, np.zeros(length - 2 * n + 1), chirp[:0:-1]]).conj()) / length
+    padded = core.pad_constant(x * chirp.astype(x.dtype), [(0, 0), (0, length - n)])
+    spectrum = _by_products(padded, False, arithmetic) * response.astype(x.dtype)
+    return _by_products(spectrum, True, arithmetic)[:, :n] * chirp.astype(x.dtype)
+
+
+def _by_products(x: Array, inverse: bool, arithmetic: Arithmetic) -> Array:
+    """The unscaled transform of each row, by Cooley and Tukey's method with dense stages."""
+    rows, n = x.shape
+    if n == 1:
+        return x
+    if (radix := _radix(n)) == 1:
+        return _by_chirp(x, inverse, arithmetic)
+    rest = n // radix
+    matrix = core.asarray(_roots(np.arange(radix), np.arange(radix), radix, inverse, x.dtype))
+    stage = arithmetic.product(core.swapaxes(x.reshape(rows, radix, rest), 1, 2).reshape(-1, radix), matrix)
+    if rest == 1:
+        return stage
+    turned = core.swapaxes(stage.reshape(rows, rest, radix) * _twiddles(radix, rest, inverse, x.dtype), 1, 2)
+    result = _by_products(turned.reshape(-1, rest), inverse, arithmetic)
+    return core.swapaxes(result.reshape(rows, radix, rest), 1, 2).reshape(rows, n)
+
+
+class _Tiled(Strategy[Transform, Any]):
+    """Cuts the axes that are not transformed."""
+
+    def split(self, problem: Transform, budget: Budget) -> Sequence[Piece]:
+        x, arithmetic = problem.x, Arithmetic(problem.dtype, settings().precision)
+        stretch = 4 if any(n > 1 and _radix(n) == 1 for n in problem.lengths) else 1
+
+        def footprint(tile: Shape) -> int:
+            return 3 * stretch * math.prod(tile) * arithmetic.bytes_per_element(budget.target)
+
+        tile = tile_shape(
+            x.shape, footprint, budget, padded=pads(budget, stays_on_device(x)), whole=problem.axes
+        )
+        options = {"axes": problem.axes, "inverse": problem.inverse, "arithmetic": arithmetic}
+        return [
+            Piece([Operand(x, region, tile)], options, footprint(tile), region)
+            for region in regions(x.shape, tile)
+        ]
+
+    def combine(self, problem: Transform, outputs: Outputs) -> Any:
+        parts = ((piece.where, output) for piece, output in outputs)
+        return assemble(problem.x.shape, parts, on_device=stays_on_device(problem.x))
+
+
+@DFT.register
+class Products(_Tiled):
+    name = "matmul"
+
+    @staticmethod
+    def kernel(x: Array, *, axes: Shape, inverse: bool, arithmetic: Arithmetic) -> Array:
+        x = x.astype(arithmetic.dtype)
+        for axis in axes:
+            lines = core.moveaxis(x, axis, -1)
+            result = _by_products(lines.reshape(-1, x.shape[axis]), inverse, arithmetic).reshape(lines.shape)
+            x = core.moveaxis(result * (1 / x.shape[axis]) if inverse else result, -1, axis)
+        return x
+
+    def cost(self, problem: Transform, target: Target) -> float:
+        size = problem.x.size
+        products = size * sum(map(_products_per_point, problem.lengths))
+        seconds = Arithmetic(problem.dtype).seconds(
+            target, products, _LARGEST_RADIX, 6 * size * len(problem.axes)
+        )
+        return seconds + target.seconds(transferred=3 * transferred(problem.x))
+
+
+def _butterflies(problem: Transform) -> float:
+    return problem.x.size * math.log2(2 * math.prod(problem.lengths))
+
+
+@DFT.register
+class Spectral(_Tiled):
+    """The framework's FFT."""
+
+    name = "spectral"
+
+    @staticmethod
+    def kernel(x: Array, *, axes: Shape, inverse: bool, arithmetic: Arithmetic) -> Array:
+        x = x.astype(arithmetic.dtype)
+        for axis in axes:
+            x = core.moveaxis(core.bind("ifft" if inverse else "fft", core.moveaxis(x, axis, -1)), -1, axis)
+        return x
+
+    def cost(self, problem: Transform, target: Target) -> float:
+        if problem.dtype == np.complex128 and not target.has_native_64_bit:
+            raise UnsupportedError("a TPU has no FFT in double precision")
+        operations = _butterflies(problem) * (100 if target.kind == "tpu" else 4)
+        return target.seconds(elementwise=operations, transferred=3 * transferred(problem.x))
+
+
+@DFT.register
+class Host(HostStrategy[Transform, Any]):
+    def cost(self, problem: Transform, target: Target) -> float:
+        return 8e-10 * _butterflies(problem)
+
+    def run(self, problem: Transform) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            transform = np.fft.ifftn if problem.inverse else np.fft.fftn
+            return transform(np.asarray(problem.x, problem.dtype), axes=problem.axes)
+
+
+def _solve(problem: Transform, strategy: str) -> Any:
+    """What does not fit is transformed an axis at a time, and a long axis as two short ones."""
+    x, (axis, *others) = problem.x, problem.axes
+    try:
+        return DFT.run(problem, strategy, stand_in=lambda: np.zeros(x.shape, problem.dtype))
+    except MemoryLimitError:
+        n = x.shape[axis]
+        radix = next(divisor for divisor in range(math.isqrt(n), 0, -1) if n % divisor == 0)
+        if radix == 1 and not others:
+            raise
+    if others:
+        first = _solve(replace(problem, axes=(axis,)), strategy)
+        return _solve(replace(problem, x=first, axes=tuple(others)), strategy)
+    folded = x.reshape(math.prod(x.shape[:axis]), radix, n // radix, -1)
+    twiddles = _roots(np.arange(radix), np.arange(n // radix), n, problem.inverse, problem.dtype)
+    turned = _solve(replace(problem, x=folded, axes=(1,)), strategy) * twiddles[..., None]
+    return _solve(replace(problem, x=turned, axes=(2,)), strategy).transpose(0, 2, 1, 3).reshape(x.shape)
+
+
+@explainable
+def dft(
+    x: Any, axes: int | Sequence[int] | None = -1, *, inverse: bool = False, strategy: str = "auto"
+) -> Any:
+    """`np.fft.fftn` over `axes`, or `ifftn` if `inverse`, for any lengths. None means every axis.
+
+    Strategies: "matmul" (dense products), "spectral" (the framework's FFT) and "host".
+
+    >>> from tpuapps import ops
+    >>> ops.dft([1, 0, 0, 0], strategy="matmul").real
+    array([1., 1., 1., 1.])
+    """
+    x = operand(_NAME, "x", x)
+    axes = normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim, f"{_NAME}: axes")
+    problem = Transform(x, axes, bool(inverse))
+    if 0 in problem.lengths:
+        raise ValueError(f"{_NAME}: shape {x.shape} has no points to transform along axes {axes}.")
+    return deliver(
+        _solve(problem, strategy) if x.size and axes else x.astype(problem.dtype), problem.dtype, x
+    )
