@@ -43,9 +43,9 @@ def test_a_missing_peer_is_skipped_with_its_reason():
 
 def test_the_command_prints_json(monkeypatch, capsys):
     module = types.SimpleNamespace(cases=lambda: [case(peer(285)), Figure("cycles", "an estimate")])
-    monkeypatch.setitem(sys.modules, "benchmarks.join", module)
+    monkeypatch.setitem(sys.modules, "benchmarks.jit", module)
     monkeypatch.setattr(configuration, "_process", ())
-    monkeypatch.setattr(sys, "argv", ["benchmarks", "join", "--json", "--backend", "numpy"])
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "jit", "--json", "--backend", "numpy"])
     assert benchmarks.__main__.main() == 0
     report = json.loads(capsys.readouterr().out)
     assert [row["contender"] for row in report["rows"]] == ["tpuapps", "formula"]

@@ -6,8 +6,9 @@ import numpy as np
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
+from tests.runtime import workloads
 from tests.runtime.toy import SQUARES, Elementwise, squares_below
-from tpuapps import core
+from tpuapps import core, ops
 
 BACKEND = os.environ.get("TPUAPPS_BACKEND")
 RANDOM = np.random.default_rng(0)
@@ -47,6 +48,22 @@ def check_arrays_are_sharded():
     if BACKEND == "jax":
         result = ta.jit(smooth)(tnp.ones((64, 16)))
         assert [shard.data.shape for shard in result.raw.addressable_shards] == [(8, 16)] * 8
+
+
+def check_domains_run_unchanged():
+    for workload in workloads.ALL:
+        _, step = where(workload)
+        assert step.device != "cpu", step
+
+
+def check_wide_tiles_go_to_the_exact_device():
+    a, b = RANDOM.normal(size=(2048, 64)).astype(np.float32), RANDOM.normal(size=(64, 64)).astype(np.float32)
+    a[1024:] *= 10 ** RANDOM.uniform(-3, 3, (1024, 64))
+    with ta.config(device=["cpu:1", "cpu"], memory_limit="500kB"):
+        result, step = where(lambda: ops.matmul(a, b, precision="int8"))
+    errors = np.abs(result - a.astype(float) @ b).max(axis=1) / np.abs(a).sum(axis=1)
+    assert errors[1024:].max() < 1e-6
+    assert 1e-4 < errors[:1024].max() < 0.05, step
 
 
 def main():

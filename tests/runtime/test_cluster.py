@@ -9,7 +9,10 @@ import pytest
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests import processes
+from tests.runtime import workloads
 from tests.runtime.toy import SQUARES, Elementwise, squares_below
+from tpuapps import storage
+from tpuapps.cli import main
 
 distributed = pytest.importorskip("distributed")
 
@@ -22,7 +25,9 @@ def client():
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
     }
     with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, env={"PYTHONPATH": str(processes.ROOT)}, **options) as cluster,
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=1, env={"PYTHONPATH": str(processes.ROOT)}, **options
+        ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         yield client
@@ -81,3 +86,27 @@ def test_a_cluster_must_be_a_running_client(client):
     closed.close()
     with ta.config(cluster=closed), pytest.raises(ta.DeviceError, match="closed"):
         SQUARES(np.arange(9))
+
+
+@pytest.mark.parametrize("workload", workloads.ALL)
+def test_domains_run_on_the_cluster_unchanged(client, workload):
+    on_cluster(client, workload, memory_limit="8MB")
+
+
+def test_workers_read_their_own_tiles(client, tmp_path, monkeypatch):
+    pytest.importorskip("zarr")
+    rows = np.arange(40_000.0).reshape(-1, 4)
+    storage.save(tmp_path / "rows", rows)
+    stored = storage.open(tmp_path / "rows")
+    monkeypatch.setattr(type(stored), "__getitem__", lambda *_: pytest.fail("the client read a tile"))
+    result = on_cluster(client, lambda: ta.map_batches(tnp.negative, stored), memory_limit="200kB")
+    np.testing.assert_array_equal(result, -rows)
+
+
+def test_commands_take_a_cluster(client, tmp_path, capsys):
+    (tmp_path / "t.csv").write_text("k,v\n1,2\n1,3\n")
+    query = ["sql", "SELECT k, SUM(v) AS total FROM t GROUP BY k", f"t={tmp_path / 't.csv'}"]
+    with ta.profile() as profile:
+        assert main([*query, "--cluster", client.scheduler.address]) == 0
+    assert capsys.readouterr().out.split()[-1].endswith("5")
+    assert "cluster" in {step.device for step in profile.steps}
