@@ -1,0 +1,130 @@
+"""Checks of the arguments that several functions share."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.runtime import as_source, spans
+
+_SCAN_POINTS = 1 << 18
+# A step at the very limit, typed as a decimal or worked out from float32 data, is still accepted.
+_STABILITY_SLACK = 1 + 2e-7
+
+
+def as_grid(values: Any, name: str, operation: str, *, complex_allowed: bool = False) -> Any:
+    """A grid of numbers in 1 to 3 dimensions, left where it is: on the host, a device or a disk."""
+    try:
+        grid = as_source(values)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{operation}: {name} is not a grid of numbers. {error}") from None
+    if grid.dtype.kind not in ("biufc" if complex_allowed else "biuf"):
+        raise TypeError(f"{operation}: {name} must hold real numbers, but its dtype is {grid.dtype}.")
+    if not 1 <= len(grid.shape) <= 3:
+        raise ValueError(f"{operation}: {name} must have 1 to 3 dimensions, but its shape is {grid.shape}.")
+    return grid
+
+
+def as_coefficient(values: Any, name: str, shape: tuple[int, ...], operation: str) -> Any:
+    """A Python number, or a real array that broadcasts to ``shape`` and has as many axes."""
+    array = as_source(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{operation}: {name} must hold real numbers, but its dtype is {array.dtype}.")
+    if not array.shape:
+        return array.reshape((1,) * len(shape)) if is_traced(array) else float(array)
+    sizes = zip(array.shape, shape, strict=False)
+    if len(array.shape) != len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"{operation}: {name} has shape {array.shape}, but the grid has shape {shape}. "
+            "Give a number, or an array of the grid's shape."
+        )
+    return array
+
+
+def solver_dtype(dtype: np.dtype) -> np.dtype:
+    """Integer grids are solved in float64, and half-precision ones in float32."""
+    return np.dtype(np.float64) if dtype.kind in "biu" else np.promote_types(dtype, np.float32)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, Array) and value.traced
+
+
+def finite_number(value: Any, name: str, operation: str) -> float:
+    if isinstance(value, (str, bytes)) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{operation}: {name} must be a number, not {value!r}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{operation}: {name} must be finite, but it is {value}.")
+    return float(value)
+
+
+def positive_number(value: Any, name: str, operation: str, *, or_zero: bool = False) -> float:
+    number = finite_number(value, name, operation)
+    if number < 0 or (number == 0 and not or_zero):
+        raise ValueError(f"{operation}: {name} must be {'zero or ' * or_zero}positive, but it is {value}.")
+    return number
+
+
+def whole_number(value: Any, name: str, operation: str, *, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{operation}: {name} must be a whole number, not {value!r}.")
+    if not least <= int(value) < 2**63:
+        raise ValueError(f"{operation}: {name} must be at least {least} and below 2**63, but it is {value}.")
+    return int(value)
+
+
+def spacing_of(dx: Any, ndim: int, operation: str) -> tuple[float, ...]:
+    """``dx``, for all axes or one per axis, as one positive number per axis."""
+    lengths = list(dx) if np.ndim(dx) else [dx] * ndim
+    if len(lengths) != ndim:
+        raise ValueError(
+            f"{operation}: dx has {len(lengths)} entries for {ndim} axes. Give one, or one per axis."
+        )
+    return tuple(positive_number(length, "the spacing dx", operation) for length in lengths)
+
+
+def require_stable(dt: float, limit: float, operation: str) -> None:
+    if dt > limit * _STABILITY_SLACK:
+        # Rounded down, so that the figure can be typed back in.
+        unit = 10.0 ** (math.floor(math.log10(limit)) - 5)
+        raise ValueError(
+            f"{operation}: the time step dt={dt:.6g} is unstable. The largest stable step is "
+            f"{math.floor(limit * (1 + 1e-12) / unit) * unit:.6g}. Use a smaller one, or let dt=None choose."
+        )
+
+
+def steps_to_cover(duration: float, dt: float, operation: str) -> tuple[int, float]:
+    """The fewest steps of at most ``dt`` that end exactly at ``duration``, and their length."""
+    steps = duration / dt * (1 - 1e-12)
+    if steps >= 2**63:
+        raise ValueError(
+            f"{operation}: duration={duration:g} needs {steps:.3g} steps of {dt:.3g}. Check the units."
+        )
+    steps = max(math.ceil(steps), int(duration > 0))
+    return steps, duration / steps if steps else dt
+
+
+def _blocks(array: Any) -> Iterator[np.ndarray]:
+    rows = max(1, _SCAN_POINTS // max(math.prod(array.shape[1:]), 1))
+    return (np.asarray(array[span]) for span in spans(array.shape[0], rows))
+
+
+def value_range(array: Any) -> tuple[float, float]:
+    """The least and greatest value of a real array or number. NaN if it holds one, or is being traced."""
+    if is_traced(array):
+        return math.nan, math.nan
+    if not np.ndim(array) if isinstance(array, (np.ndarray, numbers.Real)) else not array.shape:
+        return float(array), float(array)
+    if 0 in array.shape:
+        return 0.0, 0.0
+    if isinstance(array, Array) and array.device.kind != "cpu":
+        return float(core.min(array)), float(core.max(array))
+    blocks = _blocks(np.asarray(array) if isinstance(array, Array) else array)
+    extremes = np.array([(block.min(), block.max()) for block in blocks], np.float64)
+    return float(extremes.min()), float(extremes.max())

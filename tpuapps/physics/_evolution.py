@@ -1,0 +1,265 @@
+"""Repeating an update rule: the problem, and the strategies that take one step at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.physics._eigenbasis import Axis, axis_of
+from tpuapps.physics._ghosts import even_widths, ghost_tables, pad, shifted
+from tpuapps.physics._marching import March, Marching, Progress
+from tpuapps.physics._products import Magnitude, refuse_int8, shift_seconds
+from tpuapps.physics._windows import Window, bucket_shape
+from tpuapps.physics.boundaries import Edges
+from tpuapps.physics.rules import Affine, Program, Rule, affine_form, coefficient_dtype, record
+from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedError
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A step ``u ← correlate(u, weights) + b``. The weights are centred; ``is_forced`` says that b is not zero."""
+
+    weights: np.ndarray
+    edges: Edges
+    has_source: bool
+
+    @classmethod
+    def of(cls, form: Affine, reach: tuple[int, ...], edges: Edges) -> Linear:
+        weights = np.zeros([2 * width + 1 for width in reach])
+        for offset, weight in form.weights.items():
+            weights[tuple(np.add(offset, reach))] = weight
+        return cls(weights, edges, form.rest != 0)
+
+    @property
+    def is_forced(self) -> bool:
+        return self.has_source or any(edge.value != 0 for pair in self.edges for edge in pair)
+
+    @functools.cached_property
+    def symmetric(self) -> list[bool]:
+        """For each axis, whether flipping it leaves the weights as they are."""
+        slack = 1e-16 * np.abs(self.weights).sum()
+        flips = (np.flip(self.weights, axis) for axis in range(self.weights.ndim))
+        return [bool(np.abs(self.weights - flipped).max() <= slack) for flipped in flips]
+
+    @functools.cached_property
+    def peak_gain(self) -> float:
+        """The most that one step multiplies any wave by."""
+        bound = float(np.abs(self.weights).sum())
+        if bound <= 1 or (self.weights >= 0).all():
+            return bound
+        samples = [8 * (size - 1) * (4 - self.weights.ndim) or 1 for size in self.weights.shape]
+        return float(np.abs(np.fft.rfftn(self.weights, samples, range(self.weights.ndim))).max())
+
+    def amplifies(self, steps: int) -> bool:
+        """Whether so many steps would magnify the rounding errors of a fused form."""
+        return self.peak_gain > 4 ** (1 / max(steps, 1))
+
+    def axes(self, shape: Sequence[int]) -> list[Axis] | None:
+        """The axes in whose modes the step is diagonal; ``None`` where the boundary couples them."""
+        axes = []
+        for size, pair, taps, symmetric in zip(
+            shape, self.edges, self.weights.shape, self.symmetric, strict=True
+        ):
+            axis = axis_of(size, pair, taps // 2)
+            if axis is None or not (symmetric or axis.low.mode == "wrap"):
+                return None
+            axes.append(axis)
+        return axes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Evolution(March):
+    """``edges`` has an entry for each field and then for each of the rule's coefficients."""
+
+    rule: Rule
+    coefficients: tuple[Any, ...]
+    edges: tuple[Edges, ...]
+    linear: Linear | None
+    magnitude: Magnitude
+    precision: str | None = None
+    is_forced_strategy: bool = False
+    details: Any = None  # what a solver's own strategy needs to know
+
+
+def encode(
+    fields: Sequence[Any],
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    edges: Edges,
+    coefficient_edges: Edges,
+    *,
+    dtype: np.dtype,
+    steps: int,
+    strategy: str,
+    exact_form: Affine | None = None,
+    **others: Any,
+) -> Evolution:
+    """Record a rule for these fields. ``exact_form`` gives weights that the field's dtype would round."""
+    shape = tuple(fields[0].shape)
+    rule = record(function, len(fields), args, shape, dtype)
+    reaches = [rule.program.reach(array, len(shape)) for array in range(len(fields) + len(rule.coefficients))]
+    form = None if dtype.kind == "c" else exact_form or affine_form(rule)
+    if form is not None and any(array.dtype.kind == "c" for array in rule.coefficients):
+        form = None
+    arrays = (*fields, *rule.coefficients)
+    numbers = [*rule.numbers.values(), *(edge.value for pair in edges for edge in pair)]
+    return Evolution(
+        fields=tuple(fields),
+        dtype=dtype,
+        steps=steps,
+        reach=tuple(map(max, zip(*reaches, strict=True))),
+        periodic=tuple(pair[0].mode == "wrap" for pair in edges),
+        on_device=any(isinstance(array, Array) for array in arrays)
+        or core.dispatch.current_trace() is not None,
+        rule=rule,
+        coefficients=rule.coefficients,
+        edges=(edges,) * len(fields) + (coefficient_edges,) * len(rule.coefficients),
+        linear=None if form is None else Linear.of(form, reaches[0], edges),
+        magnitude=Magnitude([*arrays, *numbers], trusts_traced=strategy != "auto"),
+        is_forced_strategy=strategy != "auto",
+        **others,
+    )
+
+
+def make_step(
+    arrays: Sequence[Array], ghosts: Sequence[Any], numbers: Any, program: Program
+) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
+    """The function that takes fields one step on. What does not depend on them is worked out here, once."""
+    shape = arrays[0].shape
+
+    def reader(first: int, sources: Sequence[Array]) -> Callable[..., Array]:
+        @functools.cache
+        def padded(array: int) -> tuple[Array, Any]:
+            widths = even_widths(program.reach(array, len(shape)))
+            whole = core.broadcast_to(sources[array - first], shape)
+            return pad(whole, ghosts[array], widths, corners=program.reads_corners(array)), widths
+
+        def read(array: int, offset: tuple[int, ...]) -> Array:
+            if not any(program.reach(array, len(shape))):
+                return sources[array - first]
+            return shifted(*padded(array), offset)
+
+        return read
+
+    count = len(program.results)
+    steady = program.evaluate(reader(count, arrays[count:]), numbers)
+
+    def step(fields: Sequence[Array]) -> tuple[Array, ...]:
+        values = program.evaluate(reader(0, fields), numbers, steady)
+        return tuple(core.broadcast_to(values[result], shape) for result in program.results)
+
+    return step
+
+
+def step_seconds(problem: Evolution, target: Target) -> float:
+    """The time of one step by slices."""
+    program = problem.rule.program
+    varying = [step for step, varies in zip(program.instructions, program.varies, strict=True) if varies]
+    operations = sum(1 if step.name in ("tap", "add", "subtract", "multiply") else 3 for step in varying)
+    arrays = 4 * len(problem.fields) + _steady_arrays(problem)
+    return shift_seconds(problem.points, operations * 2 / 3, arrays, problem.dtype, target)
+
+
+def _steady_arrays(problem: Evolution) -> int:
+    """How many whole arrays a step reads beside the fields."""
+    program = problem.rule.program
+    is_array: list[bool] = []
+    read = set()
+    for step, varies in zip(program.instructions, program.varies, strict=True):
+        is_array.append(step.name == "tap" or any(is_array[operand] for operand in step.operands))
+        read.update(i for i in step.operands if varies and is_array[i] and not program.varies[i])
+    return len(read)
+
+
+class Stepping(Marching[Evolution]):
+    """A strategy whose kernel starts with the inputs of :func:`make_step`, flattened: ``ghosts, numbers, *arrays``."""
+
+    working_arrays = 4
+
+    def point_bytes(self, problem: Evolution) -> float:
+        steady = 2 * len(problem.coefficients) + _steady_arrays(problem)
+        return (self.working_arrays * len(problem.fields) + steady) * problem.dtype.itemsize
+
+    def rule_inputs(
+        self, problem: Evolution, window: Window, shape: tuple[int, ...] | None = None
+    ) -> list[Any]:
+        arrays = (*problem.fields, *problem.coefficients)
+        dtypes = [problem.dtype] * len(problem.fields)
+        dtypes += [coefficient_dtype(array, problem.dtype) for array in problem.coefficients]
+        widths = [even_widths(problem.rule.program.reach(i, len(window.shape))) for i in range(len(arrays))]
+        ghosts = [
+            ghost_tables(edges, window.shape, width, dtype)
+            for edges, width, dtype in zip(problem.edges, widths, dtypes, strict=True)
+        ]
+        readers = [window.reader(array, dtype, shape) for array, dtype in zip(arrays, dtypes, strict=True)]
+        return [ghosts, problem.rule.numbers, *readers]
+
+
+class Shift(Stepping):
+    """Each step is arithmetic on slices of the padded fields. It runs any rule."""
+
+    name = "shift"
+
+    @staticmethod
+    def kernel(count: Array, ghosts: Any, numbers: Any, *arrays: Array, program: Program) -> Any:
+        step = make_step(arrays, ghosts, numbers, program)
+        return core.fori_loop(0, count, lambda _, fields: step(fields), arrays[: len(program.results)]), None
+
+    def cost(self, problem: Evolution, target: Target) -> float:
+        refuse_int8(problem.precision)
+        return problem.steps * step_seconds(problem, target)
+
+    def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
+        shape = window.shape
+        if (
+            window.shape == problem.shape
+            and count == problem.steps + problem.past.done
+            and not problem.on_device
+        ):
+            # For a short run, compiling costs more than padding.
+            shape = bucket_shape(shape, problem.reach, self.point_bytes(problem), budget)
+        inputs = [np.int32(count), *self.rule_inputs(problem, window, shape)]
+        return Piece(inputs, {"program": problem.rule.program}, iterations=count)
+
+
+class Host(HostStrategy[Evolution, Progress]):
+    """A loop of ``scipy.ndimage.correlate``, for small grids."""
+
+    # Ctrl-C is noticed between SciPy's calls, so this needs no rounds.
+    def cost(self, problem: Evolution, target: Target) -> float:
+        refuse_int8(problem.precision)
+        linear = problem.linear
+        if linear is None or linear.has_source or not isinstance(problem.fields[0], (np.ndarray, Array)):
+            raise UnsupportedError("SciPy takes only weights and an array in memory")
+        if len({edge for pair in linear.edges for edge in pair}) > 1 or linear.edges[0][0].loss:
+            raise UnsupportedError("SciPy takes one of its modes for all sides")
+        taps = [offset for array, offset in problem.rule.program.taps if array == 0]
+        if np.count_nonzero(np.abs(linear.weights) > np.finfo(float).eps) != len(taps):
+            raise UnsupportedError("SciPy would skip a weight that is nearly zero")
+        if any(reach > size for reach, size in zip(problem.reach, problem.shape, strict=True)):
+            raise UnsupportedError("the stencil reaches further than the grid is long")
+        return problem.steps * (2e-5 + problem.points * (4 + 0.8 * len(taps)) * 1e-9)
+
+    def run(self, problem: Evolution) -> Progress:
+        from scipy import ndimage
+
+        assert problem.linear is not None
+        edge = problem.linear.edges[0][0]
+        field = np.array(problem.fields[0], problem.dtype)
+        for _ in range(problem.steps):
+            field = ndimage.correlate(field, problem.linear.weights, mode=edge.mode, cval=edge.value)
+        if problem.out:
+            problem.out[0][(slice(None),) * field.ndim] = field
+        return Progress(problem.out or (field,), problem.steps)
+
+
+def continued(problem: Evolution, fields: Sequence[Any], steps: int) -> Evolution:
+    """The same rule, from other fields."""
+    return dataclasses.replace(problem, fields=tuple(fields), steps=steps)

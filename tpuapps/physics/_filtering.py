@@ -1,0 +1,364 @@
+"""A filter as a few correlations, run window by window with ``scipy.ndimage``'s arithmetic."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.physics._ghosts import Widths, ghost_tables, pad
+from tpuapps.physics._products import (
+    Magnitude,
+    correlate_valid,
+    correlation_seconds,
+    refuse_int8,
+    shift_seconds,
+)
+from tpuapps.physics._windows import bucket_shape, cut, held_bytes
+from tpuapps.physics.boundaries import Edges, parse_mode
+from tpuapps.runtime import (
+    Budget,
+    HostStrategy,
+    Operation,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    UnsupportedError,
+    assemble,
+)
+
+_EPSILON = np.finfo(np.float64).eps
+# Windows of this size and their temporaries stay in a CPU's cache.
+_CPU_WINDOW_BYTES = 1 << 22
+# More terms than this are summed in a loop, a group at a time, since compiling them all would take too long.
+_MOST_UNROLLED = 128
+_GROUP = 16
+
+Term = tuple[tuple[int, ...], ...]  # where one tap, or two that share a weight, start in the padded field
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One correlation, whose weight at index ``centre`` meets the cell itself. A line has weights on one axis."""
+
+    weights: np.ndarray
+    centre: tuple[int, ...]
+    edges: Edges
+    is_line: bool = False
+    divisor: int = 1
+
+    @property
+    def widths(self) -> Widths:
+        return tuple((low, size - 1 - low) for low, size in zip(self.centre, self.weights.shape, strict=True))
+
+    @functools.cached_property
+    def terms(self) -> tuple[tuple[Term, ...], int]:
+        """The terms in SciPy's order, and the sign between paired taps. Truncating to integers shows the order."""
+        taps = list(np.ndindex(self.weights.shape))
+        line = self.weights.ravel()
+        if not self.is_line:
+            return tuple(
+                (tap,) for tap, weight in zip(taps, line, strict=True) if not abs(weight) <= _EPSILON
+            ), 1
+        middle = len(line) // 2
+        for sign in (1, -1) if len(line) % 2 else ():
+            if (np.abs(line[:middle] - sign * line[:middle:-1]) <= _EPSILON).all():
+                return ((taps[middle],), *zip(taps[:middle], taps[:middle:-1], strict=True)), sign
+        return tuple((tap,) for tap in [taps[-1], *taps[:-1]]), 1
+
+    @functools.cached_property
+    def scale(self) -> float | None:
+        """A power of two that makes whole numbers of the weights, if a small one does."""
+        values = [edge.value for pair in self.edges for edge in pair]
+        if self.weights.dtype.kind == "c" or not all(float(value.real).is_integer() for value in values):
+            return None
+        return next((2.0**bits for bits in range(17) if not np.any(self.weights * 2.0**bits % 1)), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    """Passes that follow each other or, if ``adds``, whose results are summed. Each result is cast to ``dtype``."""
+
+    field: Any
+    passes: tuple[Pass, ...]
+    adds: bool
+    dtype: np.dtype
+    magnitude: Magnitude
+    reference: Callable[..., np.ndarray]
+    precision: str | None = None
+    is_forced_strategy: bool = False
+    out: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.field.shape)
+
+    @functools.cached_property
+    def exact_bound(self) -> float:
+        """For integers in and out, the largest whole number that a sum holds; infinite if sums get rounded."""
+        scales = [one.scale or math.inf for one in self.passes]
+        if self.field.dtype.kind not in "biu" or self.dtype.kind not in "biu" or math.inf in scales:
+            return math.inf
+        is_narrow = self.field.dtype.itemsize <= 2
+        bound = 256.0**self.field.dtype.itemsize if is_narrow else self.magnitude.largest()
+        bound = max([bound, *(abs(edge.value) for one in self.passes for pair in one.edges for edge in pair)])
+        for index, (one, scale) in enumerate(zip(self.passes, scales, strict=True)):
+            if index and not self.adds and self.dtype.kind == "u":
+                bound = 256.0**self.dtype.itemsize  # a negative result has wrapped round
+            bound *= max(np.abs(one.weights).sum() * scale, 1)
+        return bound if bound < 2**44 else math.inf
+
+    def work_dtype(self, method: str) -> np.dtype:
+        if self.dtype.kind in "biu":
+            return np.dtype(np.float32 if self.exact_bound < 2**20 and method != "spectral" else np.float64)
+        return np.result_type(self.field.dtype, self.dtype)
+
+
+class Layout(NamedTuple):
+    """What is built into the program for one pass."""
+
+    widths: Widths
+    terms: tuple[Term, ...]
+    sign: int
+    has_corners: bool
+
+
+def _sum_of_terms(padded: Array, weights: Array, looped: Any, zero: Any, layout: Layout) -> Array:
+    shape = tuple(size - low - high for size, (low, high) in zip(padded.shape, layout.widths, strict=True))
+
+    def product(taps: Sequence[Array], weight: Array) -> Array:
+        values = taps[0] if len(taps) == 1 else taps[0] + taps[1] if layout.sign > 0 else taps[0] - taps[1]
+        # A zero that the compiler cannot see keeps it from fusing the product's rounding away.
+        return values * weight if zero is None else values * weight + zero
+
+    def add_looped(first: Any, count: int, total: Array) -> Array:
+        for index in range(count):
+            taps = [core.dynamic_slice(padded, list(start), shape) for start in looped[first + index]]
+            total = total + product(taps, weights[len(layout.terms) + first + index])
+        return total
+
+    products = [
+        product([padded[tuple(map(slice, start, np.add(start, shape)))] for start in term], weights[index])
+        for index, term in enumerate(layout.terms)
+    ]
+    total = sum(products[1:], products[0]) if products else core.zeros(shape, padded.dtype)
+    if looped is None:
+        return total
+    return core.fori_loop(
+        0, len(looped) // _GROUP, lambda i, total: add_looped(i * _GROUP, _GROUP, total), total
+    )
+
+
+def _cast(values: Array, dtype: np.dtype, divisor: Any, scale: Any) -> Array:
+    """As C casts a double: towards zero, and then modulo the size of the type."""
+    whole = np.int32 if values.dtype == np.float32 else np.int64
+    if scale is not None:
+        # The exact sum is a whole number over `scale`, so this removes a product's or an FFT's rounding.
+        exact = core.rint(values * scale).astype(whole)
+        values = core.sign(exact) * (
+            core.abs(exact) // (scale * (1 if divisor is None else divisor)).astype(whole)
+        )
+    elif divisor is not None:
+        values = values / divisor
+    if dtype.kind in "fc":
+        return values.astype(dtype)
+    wrapped = values.astype(whole).astype(np.uint8 if dtype.kind == "b" else dtype)
+    if dtype == np.uint64 and scale is None:
+        wrapped = core.where(values >= 2.0**63, values.astype(dtype), wrapped)
+    return wrapped.astype(dtype)
+
+
+def _kernel(
+    field: Array,
+    numbers: Sequence[Any],
+    *,
+    layouts: tuple[Layout, ...],
+    adds: bool,
+    dtype: np.dtype,
+    work: np.dtype,
+    method: str,
+    precision: str | None,
+) -> Array:
+    result = field
+    for index, (layout, (ghosts, weights, looped, zero, divisor, scale)) in enumerate(
+        zip(layouts, numbers, strict=True)
+    ):
+        padded = pad(
+            (field if adds else result).astype(work), ghosts, layout.widths, corners=layout.has_corners
+        )
+        if method == "shift":
+            values = _sum_of_terms(padded, weights, looped, zero, layout)
+        else:
+            values = correlate_valid(padded, weights, method, precision)
+        values = _cast(values, dtype, divisor, scale)
+        result = result + values if adds and index else values
+    return result
+
+
+def _example() -> Filter:
+    from scipy import ndimage
+
+    field, weights = (np.random.default_rng(0).random(shape, np.float32) for shape in ((12, 10), (3, 3)))
+    one = Pass(weights.astype(float), (1, 1), parse_mode("reflect", 0.0, 2, ""))
+    reference = functools.partial(ndimage.correlate, weights=weights)
+    return Filter(
+        field, (one,), False, field.dtype, Magnitude([field], False), reference, is_forced_strategy=True
+    )
+
+
+FILTER: Operation[Filter, Any] = Operation("physics.filter", example=_example)
+
+
+@FILTER.register
+class Shift(Strategy[Filter, Any]):
+    """Sums of slices of the padded field."""
+
+    name = "shift"
+    kernel = staticmethod(_kernel)
+    working_arrays = 4
+
+    def cost(self, problem: Filter, target: Target) -> float:
+        refuse_int8(problem.precision)
+        return _shift_seconds(problem, target) + _transfer_seconds(problem, target)
+
+    def split(self, problem: Filter, budget: Budget) -> Sequence[Piece]:
+        work = problem.work_dtype(self.name)
+        widths = np.array([one.widths for one in problem.passes]).max(axis=2)
+        halo = (widths.max(axis=0) if problem.adds else widths.sum(axis=0)).tolist()
+        periodic = [
+            any(one.edges[axis][0].mode == "wrap" and any(one.widths[axis]) for one in problem.passes)
+            for axis in range(len(halo))
+        ]
+        point_bytes = self.working_arrays * work.itemsize
+        is_resident = isinstance(problem.field, Array)
+        in_cache = budget.target.kind == "cpu" and not is_resident
+        points = min(
+            _CPU_WINDOW_BYTES / work.itemsize if in_cache else math.inf,
+            2 * budget.timely(math.prod(problem.shape)),
+        )
+        windows = cut(problem.shape, halo, periodic, point_bytes, budget, points)
+        shape = windows[0].shape if is_resident else bucket_shape(windows[0].shape, halo, point_bytes, budget)
+        layouts, numbers = zip(
+            *(self._encode(problem, one, windows[0].shape) for one in problem.passes), strict=True
+        )
+        precision = problem.precision if problem.dtype.kind in "fc" else "highest"
+        options = {"layouts": layouts, "adds": problem.adds, "dtype": problem.dtype, "work": work}
+        options |= {"method": self.name, "precision": precision}
+        exact = {**options, "precision": "highest"} if precision == "int8" else None
+        nbytes = held_bytes(shape, halo, point_bytes)
+        return [
+            Piece(
+                [window.reader(problem.field, problem.field.dtype, shape), numbers],
+                options,
+                nbytes,
+                window,
+                1,
+                exact,
+            )
+            for window in windows
+        ]
+
+    def _encode(self, problem: Filter, one: Pass, shape: tuple[int, ...]) -> tuple[Layout, tuple[Any, ...]]:
+        work = problem.work_dtype(self.name)
+        terms, sign = one.terms if self.name == "shift" else ((), 1)
+        weights = np.array([one.weights[term[0]] for term in terms]) if self.name == "shift" else one.weights
+        unrolled = len(terms) if len(terms) <= _MOST_UNROLLED else (len(terms) - 1) % _GROUP + 1
+        looped = np.array(terms[unrolled:], np.int32) if unrolled < len(terms) else None
+        is_exact = math.isfinite(problem.exact_bound)
+        real = np.finfo(work).dtype.type
+        numbers = (
+            ghost_tables(one.edges, shape, one.widths, work),
+            weights.astype(work if weights.dtype.kind == "c" else real),
+            looped,
+            real(0) if problem.dtype.kind in "biu" and not is_exact else None,
+            real(one.divisor) if one.divisor > 1 else None,
+            real(one.scale) if is_exact else None,
+        )
+        off_centre = np.argwhere(one.weights) != one.centre
+        has_corners = bool((off_centre.sum(axis=1) > 1).any())
+        return Layout(one.widths, terms[:unrolled], sign, has_corners), numbers
+
+    def combine(self, problem: Filter, outputs: Outputs) -> Any:
+        on_device = isinstance(problem.field, Array) or core.dispatch.current_trace() is not None
+        parts = (piece.where.result(output, on_device) for piece, output in outputs)
+        return assemble(problem.shape, parts, out=problem.out, on_device=on_device)
+
+    def loop_steps(self, problem: Filter) -> float:
+        return sum(1 + len(one.terms[0]) / 8 for one in problem.passes)
+
+
+def _shift_seconds(problem: Filter, target: Target) -> float:
+    work = problem.work_dtype("shift")
+    taps = [sum(map(len, one.terms[0])) for one in problem.passes]
+    return sum(shift_seconds(math.prod(problem.shape), 2 * count, 4, work, target) for count in taps)
+
+
+def _transfer_seconds(problem: Filter, target: Target) -> float:
+    return target.seconds(transferred=math.prod(problem.shape) * problem.dtype.itemsize)
+
+
+@FILTER.register
+class Conv(Shift):
+    """One convolution of the grid folded into channels."""
+
+    name = "conv"
+    working_arrays = 8
+
+    def cost(self, problem: Filter, target: Target) -> float:
+        work = problem.work_dtype(self.name)
+        if work.kind == "c" or len(problem.shape) > 3:
+            raise UnsupportedError("it takes real grids of up to 3 dimensions")
+        if problem.dtype.kind in "biu" and math.isinf(problem.exact_bound):
+            raise UnsupportedError("another order of summing would change what is truncated to an integer")
+        if self.name == "spectral":
+            refuse_int8(problem.precision)
+        footprints = [one.weights.shape for one in problem.passes]
+        seconds = sum(
+            correlation_seconds(problem.shape, taps, self.name, work, target) for taps in footprints
+        )
+        must_run = problem.is_forced_strategy or problem.precision == "int8"
+        if not must_run and seconds > _shift_seconds(problem, target):
+            raise UnsupportedError("slower than shift here")  # which spares the scan below
+        problem.magnitude.require_finite(work, target)
+        return seconds + _transfer_seconds(problem, target)
+
+    def loop_steps(self, problem: Filter) -> float:
+        return 3 * len(problem.passes)
+
+
+@FILTER.register
+class Matmul(Conv):
+    """Products with banded matrices."""
+
+    name = "matmul"
+
+
+@FILTER.register
+class Spectral(Conv):
+    """A product of Fourier transforms, whose cost does not grow with the weights."""
+
+    name = "spectral"
+
+
+@FILTER.register
+class Host(HostStrategy[Filter, Any]):
+    def cost(self, problem: Filter, target: Target) -> float:
+        refuse_int8(problem.precision)
+        if not isinstance(problem.field, (np.ndarray, Array)):
+            raise UnsupportedError("SciPy would load the whole stored array")
+        nanoseconds = sum(
+            8 if one.divisor > 1 else 5 + len(one.terms[0]) * (0.6 if one.is_line else 0.8)
+            for one in problem.passes
+        )
+        return math.prod(problem.shape) * nanoseconds * 1e-9
+
+    def run(self, problem: Filter) -> Any:
+        result = problem.reference(np.asarray(problem.field), output=problem.dtype)
+        return assemble(problem.shape, [((slice(None),) * result.ndim, result)], out=problem.out)

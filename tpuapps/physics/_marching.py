@@ -1,0 +1,196 @@
+"""What all time stepping shares: rounds of steps, windows with halos, and records kept along the way."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import tempfile
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tpuapps.core import Array
+from tpuapps.core.optional import is_available
+from tpuapps.physics._windows import Window, cut, held_bytes
+from tpuapps.runtime import Budget, Outputs, Piece, Strategy, UnsupportedError, cores, spans
+
+# Importing Numba and loading a kernel take longer than this, but only once. It keeps small work off Numba.
+NATIVE_START_SECONDS = 0.04
+_POINTS_PER_THREAD = 1 << 17
+
+
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """How far a run has come. ``series`` has a row for each step so far, in one block once the run is over."""
+
+    fields: tuple[Any, ...]
+    done: int = 0
+    series: tuple[np.ndarray, ...] = ()
+    snapshots: tuple[np.ndarray, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class March:
+    """Fields that have ``steps`` steps to go, in each of which a change spreads by ``reach`` cells."""
+
+    fields: tuple[Any, ...]
+    dtype: np.dtype
+    steps: int
+    reach: tuple[int, ...]
+    periodic: tuple[bool, ...]
+    on_device: bool = False
+    out: tuple[Any, ...] | None = None
+    snapshot_every: int | None = None
+    snapshot_region: tuple[slice, ...] = ()
+    past: Progress = Progress(())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.fields[0].shape)
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.shape)
+
+
+Problem = TypeVar("Problem", bound=March)
+
+
+class Marching(Strategy[Problem, Progress]):
+    """Runs a march in rounds. A kernel advances one window and gives ``(fields, series)``.
+
+    ``series`` is ``None`` or has a row for each step, which the windows' contributions add up to.
+    """
+
+    most_steps = 2**31 - 1
+
+    @abstractmethod
+    def point_bytes(self, problem: Problem) -> float:
+        """The memory that the kernel holds for each point."""
+
+    @abstractmethod
+    def call(self, problem: Problem, window: Window, count: int, budget: Budget) -> Piece:
+        """The inputs and options that advance ``window`` by ``count`` steps."""
+
+    def steps_in_round(self, problem: Problem, budget: Budget) -> int:
+        return min(budget.timely(problem.steps), self.most_steps)
+
+    def ghost_widths(self, problem: Problem) -> tuple[int, ...]:
+        return problem.reach
+
+    def _schedule(self, problem: Problem, budget: Budget) -> tuple[list[Window], int]:
+        count = min(problem.steps, self.steps_in_round(problem, budget))
+        if problem.snapshot_every:
+            count = min(count, problem.snapshot_every - problem.past.done % problem.snapshot_every)
+        point_bytes = self.point_bytes(problem)
+        halo = self.ghost_widths(problem)
+        if held_bytes(problem.shape, halo, point_bytes) > budget.nbytes and any(problem.reach):
+            # Halos of a tenth of a window's side balance repeated work against trips to the host.
+            side = budget.nbytes / point_bytes
+            for remaining, size in zip(range(len(halo), 0, -1), sorted(problem.shape), strict=True):
+                length = side ** (1 / remaining)
+                side /= min(size, length)
+            count = min(
+                problem.steps, self.most_steps, max(1, int(length / 12 / max(problem.reach))), count * 64
+            )
+            if problem.snapshot_every:
+                count = min(count, problem.snapshot_every - problem.past.done % problem.snapshot_every)
+            halo = tuple(max(count, 1) * width for width in problem.reach)
+        return cut(problem.shape, halo, problem.periodic, point_bytes, budget), count
+
+    def split(self, problem: Problem, budget: Budget) -> Sequence[Piece]:
+        windows, count = self._schedule(problem, budget)
+        pieces = [self.call(problem, window, count, budget) for window in windows]
+        ghosts = tuple(map(min, self.ghost_widths(problem), (count * width for width in problem.reach)))
+        nbytes = held_bytes(windows[0].shape, ghosts, self.point_bytes(problem))
+        return [
+            dataclasses.replace(piece, nbytes=max(nbytes, piece.nbytes), where=(window, count))
+            for piece, window in zip(pieces, windows, strict=True)
+        ]
+
+    def rounds(self, problem: Problem, budget: Budget) -> int:
+        return -(-problem.steps // max(self._schedule(problem, budget)[1], 1)) or 1
+
+    def loop_steps(self, problem: Problem) -> float:
+        return 3 * problem.steps  # a step has several times the calls of a typical loop
+
+    def combine(self, problem: Problem, outputs: Outputs) -> Progress:
+        fields: list[Any] = []
+        series: Any = None
+        for piece, (advanced, rows) in outputs:
+            window, count = piece.where
+            is_last = count == problem.steps
+            if rows is not None:
+                series = np.asarray(rows)[:count] + (0 if series is None else series)
+            if window.shape == problem.shape and not (is_last and problem.out):
+                stays = problem.on_device or (not is_last and advanced[0].shape == problem.shape)
+                fields = [window.result(field, stays)[1] for field in advanced]
+                continue
+            fields = fields or list((is_last and problem.out) or (_scratch(problem) for _ in advanced))
+            for whole, field in zip(fields, advanced, strict=True):
+                whole[window.region] = window.result(field, on_device=False)[1]
+        past = problem.past
+        done = past.done + count
+        blocks = past.series if series is None else (*past.series, series)
+        snapshots = past.snapshots
+        if problem.snapshot_every and count and done % problem.snapshot_every == 0:
+            snapshots += (np.asarray(fields[0])[problem.snapshot_region].copy(),)
+        return Progress(
+            tuple(fields), done, (np.concatenate(blocks),) if is_last and blocks else blocks, snapshots
+        )
+
+    def resume(self, problem: Problem, result: Progress) -> Problem | None:
+        steps = problem.steps - (result.done - problem.past.done)
+        if steps == 0:
+            return None
+        past = dataclasses.replace(result, fields=())
+        return dataclasses.replace(problem, fields=result.fields, steps=steps, past=past)
+
+
+def _scratch(problem: March) -> np.ndarray:
+    """Room for a field between passes: a temporary file if the caller keeps the grid on disk."""
+    in_memory = all(type(sink) is np.ndarray or isinstance(sink, Array) for sink in problem.out or ())
+    if in_memory:
+        return np.empty(problem.shape, problem.dtype)
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, problem.dtype, "w+", shape=problem.shape)
+
+
+def require_native(problem: March) -> None:
+    """Raise unless a Numba kernel can take this march."""
+    if len(problem.shape) != 2:
+        raise UnsupportedError("the Numba kernel is for two dimensions")
+    if not is_available("numba"):
+        raise UnsupportedError("Numba is not installed")
+
+
+class Bands:
+    """Runs a function on bands of a grid's rows, one on each core."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        threads = max(1, min(cores(), math.prod(shape) // _POINTS_PER_THREAD, shape[0] // 64))
+        self._spans = spans(shape[0], -(-shape[0] // threads))
+        self._pool = ThreadPoolExecutor(max(threads - 1, 1))
+
+    def __enter__(self) -> Bands:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._pool.shutdown()
+
+    def run(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call ``function(*arguments, start, stop)`` for every band, and wait for all."""
+        first, *others = self._spans
+        running = [self._pool.submit(function, *arguments, span.start, span.stop) for span in others]
+        function(*arguments, first.start, first.stop)
+        for future in running:
+            future.result()
+
+
+def on_host(array: Any, dtype: Any = None) -> np.ndarray:
+    """A native kernel's input in the one layout that it is compiled for: contiguous and writable."""
+    return np.require(np.asarray(array), dtype, ["C", "W", "E"])

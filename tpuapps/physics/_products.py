@@ -1,0 +1,121 @@
+"""One correlation of a padded field on the matrix unit or by FFT, and what each way costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import tpuapps.numpy as tnp
+from tpuapps import core, ops
+from tpuapps.core import Array
+from tpuapps.physics._checks import is_traced, value_range
+from tpuapps.runtime import Target, UnsupportedError
+
+LANES = 128
+PRECISIONS = (None, "highest", "fast", "int8")
+
+
+def check_precision(precision: str | None, operation: str) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(
+            f'{operation}: precision must be "highest", "fast", "int8" or None, not {precision!r}.'
+        )
+
+
+def refuse_int8(precision: str | None) -> None:
+    if precision == "int8":
+        raise UnsupportedError('precision="int8" needs a product on the matrix unit')
+
+
+class Magnitude:
+    """The largest magnitude among some arrays and numbers. They are scanned once, and only if asked for."""
+
+    def __init__(self, values: Sequence[Any], trusts_traced: bool) -> None:
+        self._values = values
+        self._trusts_traced = trusts_traced
+        self._largest: float | None = None
+
+    def largest(self) -> float:
+        if self._largest is None:
+            seen = [value for value in self._values if not (self._trusts_traced and is_traced(value))]
+            self._largest = float(np.abs([(0.0, 0.0), *map(value_range, seen)]).max())
+        return self._largest
+
+    def require_finite(self, dtype: np.dtype, target: Target) -> None:
+        """A product multiplies far cells by zero, which spreads a NaN or an infinity where stepping would not."""
+        limit = 1e28 if dtype.itemsize == 4 or not target.has_native_64_bit else 1e290
+        if not self.largest() < limit:
+            if not self._trusts_traced and any(map(is_traced, self._values)):
+                raise UnsupportedError("a traced field cannot be checked for NaN")
+            raise UnsupportedError("the input holds NaN, infinity or values near overflow")
+
+
+def correlate_valid(padded: Array, weights: Array, method: str, precision: str | None) -> Array:
+    """The correlation at the cells whose whole neighbourhood is inside ``padded``."""
+    if method == "spectral":
+        return _by_fft(padded, weights)
+    if precision != "int8":
+        return ops.conv(padded, weights, precision=precision, assume_finite=True, strategy=method)
+    # Eight bits are better spent on the field's variation than on its level.
+    level = (core.max(padded) + core.min(padded)) / 2
+    variation = ops.conv(padded - level, weights, precision="int8", assume_finite=True, strategy=method)
+    return variation + level * core.sum(weights)
+
+
+def _by_fft(padded: Array, weights: Array) -> Array:
+    lengths = [smooth_length(size) for size in padded.shape]
+    axes = tuple(range(padded.ndim))
+    spectrum = tnp.fft.rfftn(padded, lengths, axes) * core.conj(tnp.fft.rfftn(weights, lengths, axes))
+    valid = tuple(slice(size - taps + 1) for size, taps in zip(padded.shape, weights.shape, strict=True))
+    return tnp.fft.irfftn(spectrum, lengths, axes)[valid]
+
+
+def smooth_length(size: int) -> int:
+    """The next length that is a power of two times 1, 3, 5, 9 or 15, on which an FFT is fast."""
+    return min(odd << max(-(-size // odd) - 1, 0).bit_length() for odd in (1, 3, 5, 9, 15))
+
+
+def fft_seconds(shape: Sequence[int], dtype: np.dtype, target: Target) -> float:
+    """One real transform. A TPU has no unit for it, and no complex128."""
+    if not target.has_native_64_bit and dtype.itemsize > 4:
+        return target.seconds(products=4 * math.prod(shape) * sum(shape), dtype=dtype)
+    points = math.prod(shape)
+    awkwardness = 1 if all(30**20 % size == 0 for size in shape) else 2.5
+    slowdown = 30 if target.kind == "tpu" else 1
+    return target.seconds(
+        elementwise=dtype.itemsize * points * math.log2(points + 1) * awkwardness * slowdown
+    )
+
+
+def correlation_seconds(
+    shape: Sequence[int], footprint: Sequence[int], method: str, dtype: np.dtype, target: Target
+) -> float:
+    """Padding a field of ``shape`` and calling :func:`correlate_valid` with weights of shape ``footprint``."""
+    points = math.prod(shape)
+    padding = target.seconds(bytes_moved=6 * points * dtype.itemsize)
+    if method == "spectral":
+        lengths = [smooth_length(size + taps - 1) for size, taps in zip(shape, footprint, strict=True)]
+        return padding + 3 * fft_seconds(lengths, dtype, target) + 1e-4
+    # The last axis that has taps meets a banded matrix, once for each tap of the others.
+    *others, band = [taps for taps in footprint if taps > 1] or [1]
+    block = LANES if target.has_matrix_unit else LANES // 4
+    products = points * math.prod(others) * block * (1 + -(-(band - 1) // block))
+    passes = math.prod(others) if method == "matmul" else 1
+    slowdown = 2 if method == "conv" and not target.has_matrix_unit else 1
+    arithmetic = target.seconds(products=products * slowdown, dtype=dtype)
+    return padding + arithmetic + target.seconds(bytes_moved=2 * passes * points * dtype.itemsize) + 2e-5
+
+
+def shift_seconds(points: int, operations: float, arrays: float, dtype: np.dtype, target: Target) -> float:
+    """One pass of slices that does so many ``operations`` a point, and reads or writes so many ``arrays``."""
+    # Unaligned slices are dear on a TPU; a CPU fuses each product with its sum.
+    weight = {"cpu": 0.1, "gpu": 0.25, "tpu": 5.0}[target.kind] * dtype.itemsize
+    if not target.has_native_64_bit and dtype.itemsize > 4:
+        weight *= 4
+    work = target.seconds(
+        elementwise=points * operations * weight, bytes_moved=points * arrays * dtype.itemsize
+    )
+    return work + 2e-6

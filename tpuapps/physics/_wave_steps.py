@@ -1,0 +1,213 @@
+"""Leapfrog steps of the acoustic wave equation.
+
+With ``s`` the loss per unit length along each axis, which is zero outside the absorbing layers, and ``n`` the
+outward direction there::
+
+    u_tt / v² + 2 sum(s * (u_t / v + du/dn)) = ∇²u + sources
+
+A wave that leaves along ``n`` makes the loss term vanish, so it enters a layer without an echo at any
+frequency; it is damped on its way back from the wall behind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.physics._eigenbasis import along
+from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
+from tpuapps.physics._marching import NATIVE_START_SECONDS, Bands, March, Marching, on_host, require_native
+from tpuapps.physics._products import shift_seconds
+from tpuapps.physics._windows import Window
+from tpuapps.physics.boundaries import Edges
+from tpuapps.runtime import Budget, Piece, Target
+
+# The weights of u[+k] + u[-k] - 2 u[0] in the second derivative, by order of accuracy.
+SECOND_DERIVATIVES = {
+    2: (1.0,),
+    4: (4 / 3, -1 / 12),
+    6: (3 / 2, -3 / 20, 1 / 90),
+    8: (8 / 5, -1 / 5, 8 / 315, -1 / 560),
+}
+_MOST_STEPS = 256
+
+
+class Points(NamedTuple):
+    """Points between cells: for each, the ``cells`` at the corners round it and their ``weights``."""
+
+    cells: Any
+    weights: Any
+
+    def within(self, starts: Sequence[int], sizes: Sequence[int], window: Window, problem: Shot) -> Points:
+        """With flat positions in ``window``, and without the corners outside the box of ``sizes`` at ``starts``."""
+        inside = ((self.cells - starts) % problem.shape < sizes).all(axis=-1)
+        local = np.where(inside[..., None], (self.cells - window.starts) % problem.shape, 0)
+        flat = np.ravel_multi_index(tuple(np.moveaxis(local, -1, 0)), window.shape)
+        return Points(
+            flat.astype(np.int32 if problem.points < 2**31 else np.int64),
+            (self.weights * inside).astype(problem.dtype),
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shot(March):
+    """The fields are the wave now and one step ago, on the model with its layers. ``losses`` are signed outward."""
+
+    velocity: np.ndarray
+    losses: tuple[np.ndarray, ...]
+    spacing: tuple[float, ...]
+    dt: float
+    edges: Edges
+    sources: Points
+    samples: np.ndarray
+    receivers: Points
+
+
+class Inputs(NamedTuple):
+    """A kernel's small inputs for one window and round."""
+
+    count: Any
+    first_share: Any  # from given initial values, the first step takes half of the acceleration
+    dt: Any
+    weights: Any
+    spacing: Any
+    ghosts: Any
+    sources: Points
+    samples: Any
+    receivers: Points
+
+
+def _medium(velocity: Any, losses: Sequence[Any], inputs: Inputs) -> tuple[Any, Any, list[Any]]:
+    """For each cell ``(v dt)²`` and the share that damping keeps; for each axis the weight of ``u[+1] - u[-1]``."""
+    distance = velocity * inputs.dt
+    keep = 1 / (1 + distance * sum(abs(loss) for loss in losses))
+    return distance * distance, keep, [-loss / inputs.spacing[axis] for axis, loss in enumerate(losses)]
+
+
+class WaveSteps(Marching[Shot]):
+    most_steps = _MOST_STEPS
+
+    def point_bytes(self, problem: Shot) -> float:
+        return 9 * problem.dtype.itemsize
+
+    def ghost_reach(self, problem: Shot) -> int:
+        return problem.reach[0]
+
+    def call(self, problem: Shot, window: Window, count: int, budget: Budget) -> Piece:
+        dtype, done, reach = problem.dtype, problem.past.done, self.ghost_reach(problem)
+        weights = np.zeros((len(window.shape), reach), dtype)
+        weights[:, : problem.reach[0]] = np.outer(
+            np.power(problem.spacing, -2), SECOND_DERIVATIVES[2 * problem.reach[0]]
+        )
+        samples = np.zeros((_MOST_STEPS, problem.samples.shape[1]), dtype)
+        samples[:count] = problem.samples[done : done + count]
+        firsts, stops = np.array([(span.start, span.stop) for span in window.region]).T
+        inputs = Inputs(
+            np.int32(count),
+            dtype.type(1 if done else 0.5),
+            dtype.type(problem.dt),
+            weights,
+            np.array(problem.spacing, dtype),
+            ghost_tables(problem.edges, window.shape, even_widths([reach] * len(window.shape)), dtype),
+            problem.sources.within(window.starts, window.shape, window, problem),
+            samples,
+            problem.receivers.within(firsts, stops - firsts, window, problem),
+        )
+        losses = [along(loss, axis, len(window.shape)) for axis, loss in enumerate(problem.losses)]
+        readers = [window.reader(array, dtype) for array in (*problem.fields, problem.velocity, *losses)]
+        return Piece([inputs, *readers], iterations=count)
+
+
+class Shift(WaveSteps):
+    name = "shift"
+
+    @staticmethod
+    def kernel(inputs: Inputs, field: Array, older: Array, velocity: Array, *losses: Array) -> Any:
+        travel, keep, drifts = _medium(velocity, losses, inputs)
+        reach = inputs.weights.shape[1]
+        widths = even_widths([reach] * field.ndim)
+        sources, receivers = inputs.sources, inputs.receivers
+
+        def step(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            field, older, traces = state
+            padded = pad(field, inputs.ghosts, widths, corners=False)
+            centre = shifted(padded, widths, (0,) * field.ndim)
+            twice = centre + centre
+            terms = []
+            for axis, drift in enumerate(drifts):
+                for distance in range(1, reach + 1):
+                    offsets = neighbour_offsets(axis, field.ndim, distance)
+                    before, after = (shifted(padded, widths, offset) for offset in offsets)
+                    terms.append(inputs.weights[axis, distance - 1] * (before + after - twice))
+                    terms += [drift * (after - before)] if distance == 1 else []
+            force = core.where(index == 0, inputs.first_share, 1) * travel * sum(terms[1:], terms[0])
+            newer = (older + keep * (2 * (centre - older) + force)).reshape(-1)
+            newer = core.scatter(
+                newer, sources.cells, sources.weights * inputs.samples[index][:, None], "add"
+            )
+            heard = core.sum(core.gather(newer, receivers.cells) * receivers.weights, axis=1)
+            if heard.size:
+                traces = core.dynamic_update_slice(traces, heard[None], (index, 0))
+            return newer.reshape(field.shape), centre, traces
+
+        traces = core.zeros((_MOST_STEPS, len(receivers.cells)), field.dtype)
+        field, older, traces = core.fori_loop(0, inputs.count, step, (field, older, traces))
+        return (field, older), traces
+
+    def cost(self, problem: Shot, target: Target) -> float:
+        return problem.steps * shift_seconds(
+            problem.points, 5 * sum(problem.reach) + 10, 7, problem.dtype, target
+        )
+
+    def loop_steps(self, problem: Shot) -> float:
+        return problem.steps * (5 + sum(problem.reach))
+
+
+class Native(WaveSteps):
+    """A Numba kernel that updates the older field in place, with a band of rows on each core."""
+
+    name = "native"
+
+    def ghost_reach(self, problem: Shot) -> int:
+        return max(SECOND_DERIVATIVES) // 2
+
+    @staticmethod
+    def kernel(inputs: Inputs, field: Any, older: Any, velocity: Any, *losses: Any) -> Any:
+        from tpuapps.physics import _native
+
+        reach = _native.WAVE_RADIUS
+        shape = field.shape
+        field, older = (np.pad(on_host(array), reach) for array in (field, older))
+        travel, keep, drifts = _medium(velocity, losses, inputs)
+        travel, keep = on_host(travel), on_host(keep)
+        lines = tuple(on_host(drift.ravel()) for drift in drifts)
+        ghosts = [np.stack(part) for part in zip(*(table[:3] for table in inputs.ghosts), strict=True)]
+        sources, receivers = (
+            (
+                np.ravel_multi_index(np.add(np.unravel_index(points.cells, shape), reach), field.shape),
+                points.weights,
+            )
+            for points in (inputs.sources, inputs.receivers)
+        )
+        traces = np.zeros((inputs.count, len(inputs.receivers.cells)), field.dtype)
+        with Bands(shape) as bands:
+            for index in range(inputs.count):
+                _native.fill_ghosts(field, *ghosts)
+                share = travel * inputs.first_share if index == 0 else travel
+                bands.run(_native.wave_band, field, older, share, keep, inputs.weights, lines)
+                field, older = older, field
+                _native.sound_and_listen(
+                    field.reshape(-1), *sources, inputs.samples[index], *receivers, traces[index]
+                )
+        return tuple(array[reach:-reach, reach:-reach] for array in (field, older)), traces
+
+    def cost(self, problem: Shot, target: Target) -> float:
+        require_native(problem)
+        return NATIVE_START_SECONDS + problem.steps * (
+            1e-5 + problem.points * problem.dtype.itemsize * 1.7e-10
+        )

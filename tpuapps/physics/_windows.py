@@ -1,0 +1,141 @@
+"""Cutting a grid into overlapping windows that each fit the memory.
+
+A window is treated as a grid of its own, with the whole grid's boundary conditions on all its sides. Where a
+side is a cut they are wrong, but the error spreads by only the stencil's reach each step, so it stays in the
+halo, which is thrown away.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.core.tiles import Region
+from tpuapps.runtime import Budget, Tile
+
+# Cutting the last axis breaks up rows, which costs about as much as this many cells of halo.
+_ROW_BREAK_CELLS = 128
+
+
+@dataclass(frozen=True)
+class Window:
+    """The box of ``shape`` at ``starts``, which may wrap round a periodic axis, and the region it answers for."""
+
+    starts: tuple[int, ...]
+    shape: tuple[int, ...]
+    region: Region
+
+    @property
+    def inner(self) -> Region:
+        """Where ``region`` lies inside the window."""
+        pairs = zip(self.region, self.starts, strict=True)
+        return tuple(slice(span.start - start, span.stop - start) for span, start in pairs)
+
+    def stacked(self, count: int) -> Window:
+        """The same window on each of ``count`` grids along a new first axis."""
+        return Window((0, *self.starts), (count, *self.shape), (slice(0, count), *self.region))
+
+    def reader(self, source: Any, dtype: Any, padded_shape: tuple[int, ...] | None = None) -> Reader:
+        return Reader(source, self, np.dtype(dtype), padded_shape or self.shape)
+
+    def result(self, output: Any, on_device: bool) -> tuple[Region, Any]:
+        """A kernel's output for this window, as a part for ``assemble``."""
+        return self.region, (output if on_device else core.to_host(output))[self.inner]
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """A piece's input that reads a window when called. Axes of length 1 are left to broadcast."""
+
+    source: Any
+    window: Window
+    dtype: np.dtype
+    padded_shape: tuple[int, ...]
+
+    def __call__(self) -> Any:
+        sizes = self.source.shape
+        shape = tuple(
+            1 if size == 1 else padded for size, padded in zip(sizes, self.padded_shape, strict=True)
+        )
+        part = self._read(())
+        if isinstance(part, np.ndarray) and part.dtype != self.dtype and shape == part.shape:
+            return part.astype(self.dtype)
+        return Tile(part, (), shape, dtype=self.dtype)()
+
+    def _read(self, chosen: tuple[slice, ...]) -> Any:
+        axis = len(chosen)
+        if axis == len(self.source.shape):
+            part = self.source[chosen]
+            return part if isinstance(part, Array) else np.asarray(part)
+        size = self.source.shape[axis]
+        start = self.window.starts[axis] % size
+        stop = start + min(self.window.shape[axis], size)
+        if stop <= size:
+            return self._read((*chosen, slice(start, stop)))
+        parts = [self._read((*chosen, span)) for span in (slice(start, size), slice(0, stop - size))]
+        return core.concat(parts, axis) if isinstance(parts[0], Array) else np.concatenate(parts, axis)
+
+
+def cut(
+    shape: tuple[int, ...],
+    halo: Sequence[int],
+    periodic: Sequence[bool],
+    point_bytes: float,
+    budget: Budget,
+    preferred_points: float = math.inf,
+) -> list[Window]:
+    """Windows of one shape that cover the grid. Each point of one, or of its ghosts, takes ``point_bytes``."""
+    extents = list(shape)
+
+    def nbytes() -> float:
+        return held_bytes(extents, halo, point_bytes)
+
+    while not budget.inline and (nbytes() > budget.nbytes or math.prod(extents) > preferred_points):
+        # Thin windows are mostly halo, so they are a last resort against the memory limit.
+        thinnest = [(2 if nbytes() > budget.nbytes else 16) * width + 1 for width in halo]
+        axes = [axis for axis, extent in enumerate(extents) if extent > thinnest[axis]]
+        if not axes:
+            budget.require(nbytes())
+            break
+        waste = [width + 1 for width in halo[:-1]] + [halo[-1] + min(_ROW_BREAK_CELLS, extents[-1] // 16) + 1]
+        axis = max(axes, key=lambda axis: (extents[axis] > 4 * halo[axis], extents[axis] / waste[axis]))
+        extents[axis] = max(1 << ((extents[axis] - 1).bit_length() - 1), thinnest[axis])
+    by_axis = map(_cut_axis, shape, extents, halo, periodic)
+    return [
+        Window(tuple(start for start, _ in places), tuple(extents), tuple(span for _, span in places))
+        for places in itertools.product(*by_axis)
+    ]
+
+
+def held_bytes(shape: Sequence[int], ghosts: Sequence[int], point_bytes: float) -> int:
+    return int(point_bytes * math.prod(size + 2 * width for size, width in zip(shape, ghosts, strict=True)))
+
+
+def _cut_axis(size: int, extent: int, halo: int, periodic: bool) -> list[tuple[int, slice]]:
+    if extent == size:
+        return [(0, slice(0, size))]
+    stride = extent - 2 * halo
+    places = []
+    for first in range(0, size, stride):
+        start = first - halo if periodic else min(max(first - halo, 0), size - extent)
+        places.append((start, slice(first, min(first + stride, size))))
+    return places
+
+
+def bucket_shape(
+    shape: tuple[int, ...], halo: Sequence[int], point_bytes: float, budget: Budget
+) -> tuple[int, ...]:
+    """``shape`` rounded up by at most an eighth, so that similar grids share a program, if memory allows."""
+    if budget.inline or budget.device.backend == "numpy":
+        return shape
+    is_tiny = math.prod(shape) <= 4096
+    steps = [max(8 if is_tiny and size > 1 else 1, (1 << (size - 1).bit_length()) // 16) for size in shape]
+    rounded = tuple(-(-size // step) * step for size, step in zip(shape, steps, strict=True))
+    return rounded if held_bytes(rounded, halo, point_bytes) <= budget.nbytes else shape

@@ -1,0 +1,245 @@
+"""The heat equation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.physics import _checks as checks
+from tpuapps.physics._evolution import Evolution, encode
+from tpuapps.physics._ghosts import neighbour_offsets
+from tpuapps.physics._marching import NATIVE_START_SECONDS, Bands, Marching, on_host, require_native
+from tpuapps.physics._products import check_precision, refuse_int8
+from tpuapps.physics._windows import Window
+from tpuapps.physics.boundaries import (
+    Condition,
+    Dirichlet,
+    Edge,
+    Edges,
+    Robin,
+    boundary_source,
+    parse_boundary,
+    unforced_edges,
+)
+from tpuapps.physics.stepping import advance, stepping_operation
+from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, explainable
+
+_NAME = "physics.heat"
+# At the limit itself a checkerboard never decays.
+_SHARE_OF_LIMIT = 0.8
+_NATIVE_FUSED_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Material:
+    """What the Numba kernel needs beside the coefficients, which are the diffusivity and then the sources."""
+
+    rates: tuple[float, ...]  # dt / dx² for each axis
+    dt: float
+    uniform_source: float
+
+
+def _example() -> Evolution:
+    field = np.random.default_rng(0).random((12, 10), np.float32)
+    return _encode(field, 0.5 + field, 0.5, "neumann", 5, None, None, None, None, "shift")
+
+
+HEAT = stepping_operation(_NAME, _example)
+
+
+@explainable
+def heat(
+    u: Any,
+    *,
+    diffusivity: Any,
+    dx: float | Sequence[float],
+    boundary: Any,
+    steps: int | None = None,
+    duration: float | None = None,
+    dt: float | None = None,
+    source: Any = None,
+    out: Any = None,
+    precision: str | None = None,
+    strategy: str = "auto",
+) -> Any:
+    """Solve ``du/dt = div(diffusivity * grad(u)) + source`` by explicit Euler steps; give the final field.
+
+    ``diffusivity`` and ``source`` are numbers or arrays of the grid's shape. Give ``steps`` or ``duration``;
+    with ``duration`` the step is shortened as needed to end there. ``dt=None`` takes 0.8 of the largest stable
+    step. ``boundary`` is ``"periodic"``, ``"dirichlet"``, ``"neumann"``, a :class:`Dirichlet`,
+    :class:`Neumann` or :class:`Robin`, or a dict of these by axis, each for both sides or as a pair.
+
+    >>> heat([0, 0, 16, 0, 0], diffusivity=1, dx=1, dt=0.25, steps=2, boundary="periodic")
+    array([1., 4., 6., 4., 1.])
+    """
+    problem = _encode(u, diffusivity, dx, boundary, steps, duration, dt, source, precision, strategy)
+    return advance(HEAT, problem, strategy, None if out is None else (out,))[0]
+
+
+def heat_steps(
+    steps: Any, duration: Any, dt: Any, diffusivity: Any, spacing: Sequence[float]
+) -> tuple[int, float]:
+    """How many steps to take, and their length."""
+    least, most = checks.value_range(diffusivity)
+    if checks.is_traced(diffusivity):
+        if dt is None and steps is None:
+            raise ValueError(f"{_NAME}: the diffusivity is being traced, so it sets no time step. Give dt.")
+    elif not 0 <= least <= most < math.inf:
+        found = least if least < 0 else most
+        raise ValueError(f"{_NAME}: the diffusivity must be finite and not negative, but it holds {found}.")
+    limit = 1 / (2 * most * sum(length**-2 for length in spacing)) if most > 0 else math.inf
+    if steps is None and duration is None:
+        raise ValueError(f"{_NAME}: give steps or duration, to say how long to run.")
+    if None not in (steps, duration, dt):
+        raise ValueError(f"{_NAME}: steps, duration and dt were all given. Give at most two of them.")
+    if steps is not None:
+        steps = checks.whole_number(steps, "steps", _NAME, least=0 if duration is None else 1)
+    if duration is not None:
+        duration = checks.positive_number(duration, "duration", _NAME, or_zero=True)
+    if dt is not None:
+        dt = checks.positive_number(dt, "dt", _NAME)
+    elif steps is not None and duration is not None:
+        dt = duration / steps
+    elif math.isfinite(limit):
+        dt = _SHARE_OF_LIMIT * limit
+    elif duration is not None:
+        dt = duration or 1.0
+    else:
+        raise ValueError(
+            f"{_NAME}: the diffusivity is zero or being traced, so it sets no time step. Give dt."
+        )
+    checks.require_stable(dt, limit, _NAME)
+    return checks.steps_to_cover(duration, dt, _NAME) if steps is None else (steps, dt)
+
+
+def _encode(
+    u: Any,
+    diffusivity: Any,
+    dx: Any,
+    boundary: Any,
+    steps: Any,
+    duration: Any,
+    dt: Any,
+    source: Any,
+    precision: str | None,
+    strategy: str,
+) -> Evolution:
+    field = checks.as_grid(u, "u", _NAME)
+    shape, dtype = tuple(field.shape), checks.solver_dtype(field.dtype)
+    spacing = checks.spacing_of(dx, len(shape), _NAME)
+    sides = parse_boundary(boundary, len(shape), _NAME)
+    check_precision(precision, _NAME)
+    diffusivity = checks.as_coefficient(diffusivity, "diffusivity", shape, _NAME)
+    source = checks.as_coefficient(0.0 if source is None else source, "source", shape, _NAME)
+    steps, dt = heat_steps(steps, duration, dt, diffusivity, spacing)
+
+    varies = not isinstance(diffusivity, float)
+    inflow = boundary_source(sides, shape, spacing, diffusivity, dtype, _NAME)
+    sources = [array for array in (source, inflow) if array is not None and not isinstance(array, float)]
+    material = Material(
+        tuple(dt / length**2 for length in spacing), dt, source if isinstance(source, float) else 0.0
+    )
+    if varies:
+        # The face at an edge carries the whole condition, so the field beyond is zero.
+        edges: Edges = tuple((Edge("wrap" if low == "periodic" else "constant"),) * 2 for low, _ in sides)
+        outside = tuple(
+            (_beyond(low, dx), _beyond(high, dx)) for (low, high), dx in zip(sides, spacing, strict=True)
+        )
+    else:
+        edges = outside = unforced_edges(sides, spacing, diffusivity)
+
+    def conduct(u: Any, diffusivity: Any, *sources: Any) -> Any:
+        here = (0,) * u.ndim
+        # Differences, unlike rounded weights, conserve heat over many steps.
+        terms = [
+            rate
+            * (_face(diffusivity[here], diffusivity[offset]) if varies else diffusivity)
+            * (u[offset] - u[here])
+            for axis, rate in enumerate(material.rates)
+            for offset in neighbour_offsets(axis, u.ndim)
+        ]
+        terms += [material.dt * source[here] for source in sources]
+        terms += [material.dt * material.uniform_source] if material.uniform_source else []
+        return u[here] + sum(terms[1:], terms[0])
+
+    return encode(
+        [field],
+        conduct,
+        [diffusivity, *sources],
+        edges,
+        outside,
+        dtype=dtype,
+        steps=steps,
+        strategy=strategy,
+        precision=precision,
+        details=material if varies else None,
+    )
+
+
+def _face(first: Any, second: Any) -> Any:
+    """Two half cells conduct in series, so the face between them has their harmonic mean."""
+    total = first + second
+    return (first + first) * (second / core.where(total > 0, total, 1))
+
+
+def _beyond(condition: Condition, dx: float) -> Edge:
+    """The diffusivity outside an edge that gives its face the conductance of the condition."""
+    if isinstance(condition, Dirichlet):
+        return Edge("nearest")
+    if isinstance(condition, Robin):
+        return Edge("constant", condition.h * dx / 2)
+    return Edge("wrap" if condition == "periodic" else "constant")
+
+
+@HEAT.register
+class Native(Marching[Evolution]):
+    """A Numba kernel for varying diffusivity that takes several steps in each pass over memory."""
+
+    name = "native"
+
+    @staticmethod
+    def kernel(
+        field: Any, diffusivity: Any, *sources: Any, count: int, material: Material, edges: Edges
+    ) -> tuple[tuple[np.ndarray], None]:
+        from tpuapps.physics import _native
+
+        field = on_host(field)
+        (rows, columns), dtype = field.shape, field.dtype
+        periodic = np.array([low.mode == "wrap" for low, _ in edges])
+        outside = np.array(
+            [[edge.value if edge.mode == "constant" else -1 for edge in pair] for pair in edges], dtype
+        )
+        faces = np.empty((rows + 1, columns), dtype), np.empty((rows, columns + 1), dtype)
+        rates = np.array(material.rates, dtype)
+        _native.face_rates(
+            on_host(np.broadcast_to(diffusivity, field.shape)), outside, periodic, rates, *faces
+        )
+        source = np.full((1, columns), material.uniform_source, dtype)
+        source = on_host(material.dt * sum(map(np.asarray, sources), source))
+        buffers = [np.empty_like(field), np.empty_like(field)]
+        with Bands(field.shape) as bands:
+            for done in range(0, count, _NATIVE_FUSED_STEPS):
+                fused = min(_NATIVE_FUSED_STEPS, count - done)
+                bands.run(_native.diffuse_band, field, buffers[0], *faces, source, periodic, fused)
+                field = buffers[0]
+                buffers.reverse()
+        return (field,), None
+
+    def point_bytes(self, problem: Evolution) -> float:
+        return (6 + len(problem.coefficients)) * problem.dtype.itemsize
+
+    def cost(self, problem: Evolution, target: Target) -> float:
+        refuse_int8(problem.precision)
+        if problem.details is None:
+            raise UnsupportedError("the Numba kernel is for a diffusivity that varies")
+        require_native(problem)
+        return NATIVE_START_SECONDS + problem.points * (problem.steps + 12) * problem.dtype.itemsize * 9e-11
+
+    def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
+        readers = [window.reader(array, problem.dtype) for array in (*problem.fields, *problem.coefficients)]
+        return Piece(readers, {"count": count, "material": problem.details, "edges": problem.edges[1]})

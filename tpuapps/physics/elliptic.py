@@ -1,0 +1,306 @@
+"""Poisson's equation and its kin, solved directly in the eigenbasis of the second difference."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import tpuapps.numpy as tnp
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.physics import _checks as checks
+from tpuapps.physics import _eigenbasis as eigenbasis
+from tpuapps.physics._eigenbasis import Axis, Basis, along
+from tpuapps.physics._windows import cut
+from tpuapps.physics.boundaries import Edges, boundary_source, parse_boundary, unforced_edges
+from tpuapps.runtime import (
+    Budget,
+    HostStrategy,
+    Operation,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    Tile,
+    UnsupportedError,
+    assemble,
+    cores,
+    explainable,
+    like_inputs,
+    spans,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Elliptic:
+    """``sum(couplings[a] * second difference along a) v + diagonal * v = field - inflow``, and ``u = v + level``.
+
+    ``stage`` counts the axes transformed so far, there and back, when the grid is solved in tiles.
+    """
+
+    field: Any
+    inflow: np.ndarray | None
+    edges: Edges
+    couplings: tuple[float, ...]
+    diagonal: float = 0.0
+    level: float = 0.0
+    stage: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.field.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return checks.solver_dtype(self.field.dtype)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(filter(None, map(eigenbasis.axis_of, self.shape, self.edges)))
+
+    def eigenvalues(self, angles: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Each axis' part of the eigenvalues. All have one sign, so their sum loses no digits."""
+        parts = [-4 * c * np.sin(angle / 2) ** 2 for c, angle in zip(self.couplings, angles, strict=True)]
+        parts[0] = parts[0] + self.diagonal
+        return [along(part.astype(self.dtype), axis, len(parts)) for axis, part in enumerate(parts)]
+
+    def right_side(self, region: tuple[slice, ...]) -> list[Any]:
+        arrays = (self.field, self.inflow)
+        return [None if array is None else Tile(array, region, dtype=self.dtype) for array in arrays]
+
+
+def _divided(amplitudes: Array, parts: Sequence[Array]) -> Array:
+    """Each mode over its eigenvalue. A constant that no edge pins down is left out."""
+    eigenvalues = sum(parts[1:], parts[0])
+    return amplitudes * core.where(eigenvalues == 0, 0, 1 / eigenvalues)
+
+
+def _require_basis(problem: Elliptic) -> None:
+    if max(problem.shape) > eigenbasis.LONGEST_BASIS:
+        raise UnsupportedError(f"products take axes of up to {eigenbasis.LONGEST_BASIS} cells")
+
+
+class Spectral(Strategy[Elliptic, Any]):
+    """The whole grid at once, by products with the modes or, where that is cheaper, by FFT."""
+
+    name = "spectral"
+
+    @staticmethod
+    def kernel(
+        field: Array, inflow: Any, parts: Any, level: Array, *bases: Array, axes: tuple[Axis, ...]
+    ) -> Array:
+        field = field if inflow is None else field - inflow
+        if bases:
+            return (
+                eigenbasis.from_modes(_divided(eigenbasis.to_modes(field, bases, axes), parts), bases) + level
+            )
+        amplitudes = _divided(tnp.fft.rfftn(eigenbasis.with_images(field, axes)), parts)
+        periodic = tnp.fft.irfftn(amplitudes, [axis.period for axis in axes], tuple(range(len(axes))))
+        return periodic[tuple(map(slice, field.shape))] + level
+
+    def _seconds(self, problem: Elliptic, target: Target) -> tuple[float, float]:
+        by_fft = eigenbasis.image_seconds(problem.axes, problem.dtype, target)
+        if math.isinf(by_fft):
+            _require_basis(problem)
+        if max(problem.shape) > eigenbasis.LONGEST_BASIS:
+            return math.inf, by_fft
+        return eigenbasis.product_seconds(problem.shape, problem.shape, problem.dtype, target), by_fft
+
+    def cost(self, problem: Elliptic, target: Target) -> float:
+        return 2 * min(self._seconds(problem, target))
+
+    def split(self, problem: Elliptic, budget: Budget) -> Sequence[Piece]:
+        by_products, by_fft = self._seconds(problem, budget.target)
+        axes, dtype = problem.axes, problem.dtype
+        if by_fft < by_products:
+            bases, angles = [], eigenbasis.fft_angles(axes)
+            nbytes = 5 * math.prod(axis.period for axis in axes) * dtype.itemsize
+        else:
+            bases = [Basis(axis, np.arange(axis.size), dtype) for axis in axes]
+            angles = [axis.angles() for axis in axes]
+            nbytes = sum(basis.nbytes for basis in bases) + 4 * math.prod(problem.shape) * dtype.itemsize
+        budget.require(nbytes)
+        whole = (slice(None),) * len(axes)
+        inputs = [*problem.right_side(whole), problem.eigenvalues(angles), dtype.type(problem.level), *bases]
+        return [Piece(inputs, {"axes": axes}, nbytes)]
+
+    def combine(self, problem: Elliptic, outputs: Outputs) -> Any:
+        return next(outputs)[1]
+
+
+class Matmul(Strategy[Elliptic, Any]):
+    """One axis a round, a few lines and a few modes at a time, for a grid that does not fit in memory."""
+
+    name = "matmul"
+
+    @staticmethod
+    def kernel(
+        lines: Array, inflow: Any, basis: Array, parts: Any, level: Array, *, axis: int, back: bool
+    ) -> Array:
+        lines = lines if inflow is None else lines - inflow
+        result = eigenbasis.multiply_axis(lines, basis.T if back else basis, axis)
+        return result + level if parts is None else _divided(result, parts)
+
+    def cost(self, problem: Elliptic, target: Target) -> float:
+        _require_basis(problem)
+        trips = target.seconds(
+            transferred=2 * len(problem.shape) * math.prod(problem.shape) * problem.dtype.itemsize
+        )
+        return (
+            2 * (eigenbasis.product_seconds(problem.shape, problem.shape, problem.dtype, target) + trips)
+            + 1e-3
+        )
+
+    def split(self, problem: Elliptic, budget: Budget) -> Sequence[Piece]:
+        shape, dtype = problem.shape, problem.dtype
+        back, index = divmod(problem.stage, len(shape))
+        axis = problem.axes[index]
+        line_bytes = axis.size * dtype.itemsize
+        budget.require(8 * line_bytes)
+        # Half the memory goes to the lines, and the rest to a block of the basis.
+        across = (*shape[:index], 1, *shape[index + 1 :])
+        half = dataclasses.replace(budget, nbytes=budget.nbytes // 2)
+        windows = cut(across, [0] * len(shape), [False] * len(shape), 4 * line_bytes, half)
+        block = min(axis.size, budget.batch(axis.size, 2 * line_bytes))
+        parts = problem.eigenvalues([each.angles() for each in problem.axes])
+        level = dtype.type(problem.level if problem.stage == 2 * len(shape) - 1 else 0)
+        nbytes = (block + 4 * math.prod(windows[0].shape)) * line_bytes
+        pieces = []
+        for outputs in spans(axis.size, block):
+            modes = np.arange(axis.size)
+            basis = Basis(axis, modes, dtype, outputs) if back else Basis(axis, modes[outputs], dtype)
+            for window in windows:
+                lines, region = (
+                    (*window.region[:index], span, *window.region[index + 1 :])
+                    for span in (slice(None), outputs)
+                )
+                mine = [part[(slice(None),) * n + (region[n],)] for n, part in enumerate(parts)]
+                inputs = [
+                    *problem.right_side(lines),
+                    basis,
+                    mine if problem.stage == len(shape) - 1 else None,
+                    level,
+                ]
+                pieces.append(Piece(inputs, {"axis": index, "back": bool(back)}, nbytes, region))
+        return pieces
+
+    def combine(self, problem: Elliptic, outputs: Outputs) -> Any:
+        is_traced = core.dispatch.current_trace() is not None
+        return assemble(
+            problem.shape, ((piece.where, output) for piece, output in outputs), on_device=is_traced
+        )
+
+    def resume(self, problem: Elliptic, result: Any) -> Elliptic | None:
+        stage = problem.stage + 1
+        is_done = stage == 2 * len(problem.shape)
+        return None if is_done else dataclasses.replace(problem, field=result, inflow=None, stage=stage)
+
+    def rounds(self, problem: Elliptic, budget: Budget) -> int:
+        return 2 * len(problem.shape)
+
+
+class Host(HostStrategy[Elliptic, Any]):
+    """SciPy's sine, cosine and Fourier transforms."""
+
+    def cost(self, problem: Elliptic, target: Target) -> float:
+        if any(axis.low != axis.high or not axis.has_images for axis in problem.axes):
+            raise UnsupportedError("SciPy has no transform for Robin edges, or for unlike edges on one axis")
+        awkward = any(30**20 % axis.period for axis in problem.axes)
+        return 1e-4 + math.prod(problem.shape) * problem.dtype.itemsize * len(problem.shape) * (
+            4e-9 if awkward else 1e-9
+        )
+
+    def run(self, problem: Elliptic) -> np.ndarray:
+        from scipy import fft
+
+        axes = problem.axes
+        values = np.array(problem.field[(slice(None),) * len(axes)], problem.dtype)
+        if problem.inflow is not None:
+            values -= problem.inflow
+        rings = [index for index, axis in enumerate(axes) if axis.low.mode == "wrap"]
+        walls = {index: axis.low.mode == "odd" for index, axis in enumerate(axes) if index not in rings}
+        angles = [axis.angles() for axis in axes]
+        with fft.set_workers(cores() if values.size > 1 << 16 else 1):
+            for index, is_odd in walls.items():
+                values = (fft.dst if is_odd else fft.dct)(
+                    values, 1 if is_odd else 2, axis=index, overwrite_x=True
+                )
+            if rings:
+                values = fft.rfftn(values, axes=rings)
+                for index, angle in zip(rings, eigenbasis.fft_angles([axes[i] for i in rings]), strict=True):
+                    angles[index] = angle
+            parts = problem.eigenvalues(angles)
+            eigenvalues = sum(parts[1:], parts[0])
+            eigenvalues.flat[0] = eigenvalues.flat[0] or np.inf
+            values /= eigenvalues
+            if rings:
+                values = fft.irfftn(values, [axes[index].size for index in rings], rings)
+            for index, is_odd in walls.items():
+                values = (fft.idst if is_odd else fft.idct)(
+                    values, 1 if is_odd else 2, axis=index, overwrite_x=True
+                )
+        return values + problem.dtype.type(problem.level) if problem.level else values
+
+
+def elliptic_operation(name: str, example: Callable[[], Elliptic]) -> Operation[Elliptic, Any]:
+    operation: Operation[Elliptic, Any] = Operation(name, example=example)
+    for strategy in (Spectral, Matmul, Host):
+        operation.register(strategy)
+    return operation
+
+
+def solve(operation: Operation[Elliptic, Any], problem: Elliptic, strategy: str) -> Any:
+    if 0 in problem.shape:
+        return like_inputs(np.zeros(problem.shape, problem.dtype), problem.field)
+    return like_inputs(operation.run(problem, strategy), problem.field)
+
+
+POISSON = elliptic_operation(
+    "physics.poisson",
+    lambda: _encode(np.random.default_rng(0).random((12, 10), np.float32), 0.5, "dirichlet"),
+)
+
+
+@explainable
+def poisson(f: Any, *, dx: float | Sequence[float], boundary: Any, strategy: str = "auto") -> Any:
+    """Solve ``∇²u = f`` exactly for the second-order difference Laplacian. ``boundary`` is as in :func:`heat`.
+
+    With only periodic and Neumann edges there is a solution only if ``f`` balances the flux through them. Any
+    excess is spread evenly and removed, with a warning, and the result has mean zero.
+
+    >>> poisson([-2.0, -2.0, -2.0], dx=1, boundary="dirichlet").round(6)
+    array([3., 4., 3.])
+    """
+    problem = _encode(f, dx, boundary)
+    is_floating = all(edge.mode != "constant" and not edge.loss for pair in problem.edges for edge in pair)
+    if is_floating and isinstance(problem.field, np.ndarray) and problem.field.size:
+        excess = problem.field.mean(dtype=np.float64)
+        scale = np.abs(checks.value_range(problem.field)).max()
+        if problem.inflow is not None:
+            excess -= problem.inflow.mean(dtype=np.float64)
+            scale = max(scale, np.abs(problem.inflow).mean())
+        if abs(excess) > 1e-4 * scale:
+            warnings.warn(
+                f"physics.poisson: with these boundaries f must balance the flux through them, but its mean "
+                f"is {excess:.3g} too high. That was subtracted from f.",
+                stacklevel=2,
+            )
+    return solve(POISSON, problem, strategy)
+
+
+def _encode(f: Any, dx: Any, boundary: Any) -> Elliptic:
+    name = "physics.poisson"
+    field = checks.as_grid(f, "f", name)
+    shape = tuple(field.shape)
+    spacing = checks.spacing_of(dx, len(shape), name)
+    sides = parse_boundary(boundary, len(shape), name)
+    inflow = boundary_source(sides, shape, spacing, 1.0, checks.solver_dtype(field.dtype), name)
+    return Elliptic(
+        field, inflow, unforced_edges(sides, spacing, 1.0), tuple(length**-2 for length in spacing)
+    )
