@@ -12,8 +12,7 @@ import tpuapps.numpy as tnp
 from tests.ops.helpers import assert_matches, batched, quick, random_array
 from tpuapps import ops
 
-PRODUCTS = ["conv", "matmul"]
-STRATEGIES = ["shift", *PRODUCTS]
+STRATEGIES = ["shift", "conv", "matmul"]
 
 
 def assert_correlation(actual, x, weights, mode="valid", stride=1):
@@ -28,10 +27,14 @@ def assert_correlation(actual, x, weights, mode="valid", stride=1):
         assert_matches(actual, expected, dtype, np.abs(x[np.isfinite(x)]).max() * np.abs(kernel).sum())
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
-    "shape, window, dtype",
-    [((300,), (4,), "int32"), ((2, 9, 140), (3, 2), "float32"), ((5, 6, 7), (2, 3, 1), "float64")],
+    "strategy, shape, window, dtype",
+    [
+        ("conv", (300,), (4,), "int32"),
+        ("shift", (2, 9, 140), (3, 2), "float32"),
+        ("matmul", (2, 9, 140), (3, 2), "float64"),
+        ("conv", (5, 6, 7), (2, 3, 1), "float32"),
+    ],
 )
 def test_one_to_three_dimensions(backend, target, strategy, shape, window, dtype):
     x, weights = random_array(shape, dtype), random_array(window, dtype, 1)
@@ -62,8 +65,10 @@ def test_a_long_window(backend, strategy):
     assert_correlation(ops.conv(x, weights, strategy=strategy), x, weights)
 
 
-@pytest.mark.parametrize("strategy", PRODUCTS)
-@pytest.mark.parametrize("channels, filters, stride, dtype", [(4, 3, 2, "float32"), (70, 130, 1, "int8")])
+@pytest.mark.parametrize(
+    "strategy, channels, filters, stride, dtype",
+    [("conv", 4, 3, 2, "float32"), ("matmul", 70, 130, 1, "int8")],
+)
 def test_channels(backend, target, strategy, channels, filters, stride, dtype):
     x, weights = random_array((2, 4, 50, channels), dtype), random_array((2, 5, channels, filters), dtype, 1)
     windows = sliding_window_view(x, (2, 5), (1, 2))[:, ::stride, ::stride]

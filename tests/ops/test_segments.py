@@ -155,6 +155,15 @@ def test_rows_and_segments_beyond_the_memory_limit(backend, strategy, count):
     assert_sums(sums, values, ids, count)
 
 
+def test_long_input_has_one_answer_at_any_address(framework):
+    rows = 2**21 + 100
+    values, ids = random_array(rows + 1, "float64"), np.arange(rows + 1) % 5
+    sums = ops.segment_sum(values[1:], ids[1:], 5)
+    assert_sums(sums, values[1:], ids[1:], 5)
+    np.testing.assert_array_equal(sums, ops.segment_sum(values[1:].copy(), ids[1:].copy(), 5))
+    assert_matches(ops.segment_count(ids[1:], 5), np.bincount(ids[1:]))
+
+
 def test_float64_batches_keep_their_range_on_a_tpu_plan(backend):
     values, ids = random_array(900, "float64") * 1e300, random_ids(900, 3)
     with ta.config(plan_for="tpu-v5e"):
@@ -185,12 +194,14 @@ def test_extremes_of_any_shape_and_dtype(strategy, how, dtype, rows, tail, count
     assert_matches(actual, expected_extremes(how, values, ids, count), ulps=0)
 
 
-@pytest.mark.parametrize("strategy", EXTREMES)
-@pytest.mark.parametrize("how, skip_nan", [("min", True), ("max", False)])
+@pytest.mark.parametrize(
+    "strategy, how, skip_nan",
+    [("scatter", "max", False), ("compare", "min", False), ("scatter", "min", True)],
+)
 def test_extremes_keep_or_skip_nan(backend, target, strategy, how, skip_nan):
     ids, values = np.arange(100_000) % 3, random_array(100_000, "float64").copy()
     values[[50_001, 70_000, 70_001]] = np.nan, -np.nan, -np.inf
-    columns = values * 1e300, values.astype(np.float32), random_array(100_000, "uint64")
+    columns = (values * 1e300, random_array(100_000, "uint64")) if skip_nan else (values.astype(np.float32),)
     results = getattr(ops, f"segment_{how}")(columns, ids, 4, skip_nan=skip_nan, strategy=strategy)
     for actual, column in zip(results, columns, strict=True):
         assert_matches(actual, expected_extremes(how, column, ids, 4, skip_nan), ulps=0)

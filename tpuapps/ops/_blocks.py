@@ -15,6 +15,9 @@ from tpuapps.ops._products import Arithmetic, without_quantisation
 from tpuapps.ops._tiling import Operand, Shape, pads, regions, tile_shape
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
 
+_CPU_RESULT_BYTES = 8 << 20
+_FEWEST_CPU_ROWS = 512
+
 
 @dataclass(frozen=True)
 class Product:
@@ -98,18 +101,26 @@ class BlockStrategy(Strategy[Product, Any]):
     def merge(self, problem: Product, first: Any, second: Any) -> Any:
         return first + second
 
+    def _cached_rows(self, problem: Product) -> Shape | None:
+        """A CPU is faster on bands of rows whose result stays in its cache and reuses freed memory."""
+        *stack, _, columns, _ = problem.sizes
+        row_bytes = max(columns, 1) * problem.arithmetic.dtype.itemsize
+        return None if stack else (max(_CPU_RESULT_BYTES // row_bytes, _FEWEST_CPU_ROWS),)
+
     def split(self, problem: Product, budget: Budget) -> Sequence[Piece]:
         def footprint(sizes: Shape) -> float:
             return self.footprint(problem, sizes, budget)
 
         padded = pads(budget, stays_on_device(problem.a, problem.b, problem.c))
-        tile = tile_shape(problem.sizes, footprint, budget, padded=padded)
+        at_most = self._cached_rows(problem) if padded and budget.target.kind == "cpu" else None
+        tile = tile_shape(problem.sizes, footprint, budget, padded=padded, at_most=at_most)
         as_bits, dtype = self.takes_bits(problem, budget.target), problem.arithmetic.dtype
         known: dict[Hashable, Operand] = {}
 
         def block(name: str, region: Region, axes: tuple[int, int]) -> Operand:
             """Equal blocks are one object, so that they stay on the device from piece to piece."""
-            spans, shape = ((*x[:-3], x[axes[0]], x[axes[1]]) for x in (region, tile))
+            spans = (*region[:-3], *(region[axis] for axis in axes))
+            shape = (*tile[:-3], *(tile[axis] for axis in axes))
             new = Operand(getattr(problem, name), spans, shape, self.fill(problem), dtype, as_bits)
             return known.setdefault((name, *(span.start for span in spans)), new)
 

@@ -19,7 +19,10 @@ Columns = tuple[Any, ...]
 MAX_SEGMENTS = 2**31 - 1
 # Kernels number a column's slots in int32, and may give a segment a dozen of them.
 _MAX_SLOTS_PER_PIECE = 2**27
-_CPU_PIECE_ROWS = 1 << 19
+_CPU_PIECE_ROWS = 1 << 20
+# XLA on a CPU reads a host array in place if it starts on a cache line. Large arrays start 16 bytes in.
+_LINE_BYTES = 64
+_USUAL_OFFSET = 16
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,22 @@ def reduce_in_blocks(
     return core.fori_loop(0, (len(ids) - first) // block, step, totals)
 
 
+def _rows_before_alignment(problem: Segments) -> int:
+    """How many rows to set apart, so that most of the remaining bytes need no copy."""
+    # A float sum depends on where the batches start, and must not change with an array's address.
+    rounds = problem.how == "add" and any(dtype.kind not in "biu" for dtype in problem.dtypes)
+    layouts = [
+        (_USUAL_OFFSET if rounds else x.ctypes.data, x[0].nbytes)
+        for x in (problem.ids, *problem.columns)
+        if isinstance(x, np.ndarray)
+    ]
+
+    def aligned_bytes(lead: int) -> int:
+        return sum(step for start, step in layouts if (start + lead * step) % _LINE_BYTES == 0)
+
+    return max(range(_LINE_BYTES), key=aligned_bytes)
+
+
 @dataclass(frozen=True, eq=False)
 class _Ids(Operand):
     """Ids counted from the first segment of a piece."""
@@ -183,10 +202,14 @@ class SegmentStrategy(Strategy[Segments, Columns]):
             "skip_nan": problem.skip_nan,
         }
         nbytes = segments * segment_bytes + size * row_bytes
+        is_long = padded and budget.device.kind == "cpu" and problem.rows > 2 * size >= _CPU_PIECE_ROWS
+        lead = _rows_before_alignment(problem) if is_long else 0
+        batches = [(slice(0, lead), _LINE_BYTES)] if lead else []
+        batches += [(slice(lead + s.start, lead + s.stop), size) for s in spans(problem.rows - lead, size)]
         return [
-            Piece(self._inputs(problem, rows, size, window.start, target), options, nbytes, window)
+            Piece(self._inputs(problem, rows, length, window.start, target), options, nbytes, window)
             for window in spans(problem.count, segments)
-            for rows in spans(problem.rows, size)
+            for rows, length in batches
         ]
 
     def _inputs(self, problem: Segments, rows: slice, size: int, first: int, target: Target) -> list[Any]:

@@ -243,11 +243,9 @@ def semiring_matmul(a: Any, b: Any, semiring: str, c: Any = None, *, strategy: s
         return deliver(result.astype(dtype).reshape(shape), dtype, *operands)
     if strategy == "auto" and semiring == "plus-norm" and dtype.kind not in "iu":
         strategy = "sweep"  # the product form loses the distances between close points
-    uses_digits = SEMIRINGS[semiring].addition == "plus"
-    precision = resolve_precision(_NAME, None, dtype)
-    arithmetic = (
-        arithmetic_for(*operands[:2], dtype, precision) if uses_digits else Arithmetic(dtype, bits=(1, 1))
-    )
+    # Only sums of products use digits, so the others are spared a scan and a program for each size of value.
+    bits = None if SEMIRINGS[semiring].addition == "plus" else (1, 1)
+    arithmetic = arithmetic_for(operands[0], operands[1], dtype, resolve_precision(_NAME, None, dtype), bits)
     problem = Product(left, right, arithmetic, semiring, c=initial)
     result = SEMIRING_MATMUL.run(problem, strategy, stand_in=lambda: np.zeros(matrix_shape, dtype))
     return deliver(result.reshape(shape), dtype, *operands)

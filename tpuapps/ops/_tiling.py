@@ -61,16 +61,21 @@ def tile_shape(
     *,
     padded: bool,
     whole: Sequence[int] = (),
+    at_most: Shape | None = None,
 ) -> Shape:
     """Halve the longest axis of `shape` until a tile fits the memory and takes about half a second.
 
-    `footprint` gives a tile's bytes. The axes in `whole` are neither cut nor padded.
+    `footprint` gives a tile's bytes. The axes in `whole` are neither cut nor padded, and `at_most` caps
+    the leading axes.
     """
     if budget.inline:
         return shape
     free = [axis for axis in range(len(shape)) if axis not in whole]
     sizes = [padded_length(n) if padded and axis in free else n for axis, n in enumerate(shape)]
     timely = budget.timely(math.prod(sizes))
+    for axis, limit in enumerate(at_most or ()):
+        if sizes[axis] > limit:
+            sizes[axis] = ceil_divide(sizes[axis], ceil_divide(sizes[axis], limit))
     while footprint(tuple(sizes)) > budget.nbytes or math.prod(sizes) > timely:
         longest = max(free, key=lambda axis: sizes[axis], default=None)
         if longest is None or sizes[longest] <= 1:
