@@ -41,6 +41,8 @@ def random_groupby(random):
     # In float64, huge values cancel or overflow differently in each order of the rows.
     inexact = method in ("var", "std", "cumsum", "mean")
     usable = [name for name in POOLS if not (inexact and name in ("wide", "uint64"))]
+    if method == "median" and not PANDAS_3:  # pandas 2 takes NaT for a time here
+        usable = [name for name in usable if POOLS[name].dtype.kind not in "mM"]
     values = [pick(random, usable)] * pick(random, [1, 2]) + [pick(random, usable)] * pick(random, [0, 0, 1])
     frame = table(random, keys, "k", rows).join(table(random, values, "v", rows))
     frame.index = frame.index[::-1] * 2

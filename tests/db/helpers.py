@@ -47,6 +47,8 @@ POOLS = {
     "arrow float": pd.Series([0.5, None, 0, -7, 2], dtype="double[pyarrow]"),
     "arrow time": pd.Series(pd.to_datetime(TIMES)).astype("timestamp[us][pyarrow]"),
 }
+if not PANDAS_3:
+    del POOLS["arrow time"]  # pandas 2 takes its nulls for times in a median, and cannot sort them in a merge
 
 
 def examples(count):

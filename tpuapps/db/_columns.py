@@ -13,6 +13,7 @@ import pandas as pd
 from pandas.core.dtypes.cast import maybe_downcast_to_dtype
 
 from tpuapps.core.optional import require
+from tpuapps.db._routing import PANDAS_VERSION
 
 Block = Any
 Family = Literal["plain", "nullable", "time", "arrow", "other"]
@@ -50,6 +51,8 @@ def columns_of(block: Block) -> list[Block]:
 def why_unsupported(how: str, block: Block) -> str | None:
     """The reason why `how` cannot run on this block as a tensor program, if there is one."""
     kind = family(block)
+    if kind == "arrow" and how == "quantile" and PANDAS_VERSION < (3, 1):
+        return "this pandas takes quantiles of Arrow columns outside Arrow's types"
     if kind == "arrow":
         return why_unsupported(how, from_arrow(block))
     if kind == "time":

@@ -31,7 +31,7 @@ def _request(
     for block in blocks:
         if reason := _columns.why_unsupported(how, block):
             return Refusal(operation, reason)
-    rows = len(grouper.axis)
+    rows = len(grouper.axis) if hasattr(grouper, "axis") else int(grouper.bins.max(initial=0))  # time bins
     costs = _group_costs.estimate(how, rows, blocks, lambda: own_code_count(grouper))
     return Request(operation, rows, *costs, lambda strategy: run(GroupedRows(grouper, strategy)))
 
@@ -119,6 +119,8 @@ def quantile(groupby: Any, q: Any = 0.5, interpolation: Any = "linear", numeric_
     def label(labeller: Any, result: Any) -> Any:
         return labeller._wrap_aggregated_output(result, qs=None if is_scalar(q) else levels)
 
+    if interpolation == "nearest" and PANDAS_VERSION < (3, 0):
+        interpolation = "nearest, ties outward"
     reduction = Reduction("quantile", quantiles=levels, interpolation=interpolation)
     return _reduction(groupby, reduction, numeric_only, label)
 
@@ -144,6 +146,10 @@ def _accumulate(groupby: Any, how: str, numeric_only: Any = False, axis: int = 0
         if source.ndim == 1
         else groupby._get_data_to_aggregate(numeric_only=numeric_only, name=how)
     )
+
+    has_masks = any(_columns.family(block) in ("nullable", "arrow") for block in _blocks(manager))
+    if has_masks and PANDAS_VERSION < (3, 1) and groupby._grouper.has_dropped_na:
+        return Refusal(operation, "this pandas gives nullable rows without a group a NaN, not a null")
 
     def run(rows: GroupedRows) -> Any:
         if source.ndim == 1:

@@ -10,7 +10,6 @@ import numpy as np
 from tpuapps.db import _columns
 from tpuapps.db._columns import Block
 from tpuapps.db._grouped_rows import GroupedRows
-from tpuapps.db._routing import PANDAS_VERSION
 from tpuapps.db.reductions import cumulative, reduce, sum_alone
 
 _NEVER_MISSING = frozenset({"count", "nunique", "any", "all"})
@@ -98,7 +97,7 @@ def accumulate_block(block: Block, rows: GroupedRows) -> Block:
     if family == "arrow":
         return _columns.to_arrow(accumulate_block(_columns.from_arrow(block), rows))
     # pandas makes room for the NaN of a row without a group by adding in float64.
-    as_floats = rows.drops_rows and (family != "nullable" or PANDAS_VERSION < (3, 1))
+    as_floats = rows.drops_rows and family != "nullable"
     totals, gaps = [], []
     for column in _columns.columns_of(block):
         values, valid = _columns.to_numbers("cumsum", column)

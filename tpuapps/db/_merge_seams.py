@@ -116,12 +116,19 @@ def _join_on_keys(operation: Any) -> Request:
             return left_rows, right_rows
         return _unless_all(left_rows, left_length), _unless_all(right_rows, right_length)
 
-    if left_length == 0 or right_length == 0:  # pandas lets an empty side have keys of any type
-        longer = left if left_length else right
-        if any(one.dtype != other.dtype for one, other in zip(left, right, strict=True)):
-            longer = [np.asarray(key) if isinstance(key, pd.Categorical) else key for key in longer]
+    if left_length == 0 or right_length == 0:
+        longer = [
+            _comparable(*pair)
+            for pair in zip(*((left, right) if left_length else (right, left)), strict=True)
+        ]
         left, right = ([key[:length] for key in longer] for length in (left_length, right_length))
     return _request(left, right, how, operation.sort, finish, _row_bytes(operation))
+
+
+def _comparable(key: Any, empty: Any) -> Any:
+    """pandas lets an empty table have keys of any type, and orders keys of unlike types as objects."""
+    is_alike = key.dtype == empty.dtype or key.dtype.kind == empty.dtype.kind != "O"
+    return key if is_alike else np.asarray(key, dtype=object)
 
 
 @seam("_left_join_on_index", pandas_merge)
@@ -155,7 +162,7 @@ def _join_indexes(operation: Any) -> Request | Refusal | None:
         kept = _unless_all(left_rows, len(left)), _unless_all(right_rows, len(right))
         if how == "outer" and kept[0] is not None:
             index = left.append(right).take(np.where(left_rows < 0, len(left) + right_rows, left_rows))
-            index = index.set_names(left.names)
+            index = index.astype(left.dtype).set_names(left.names)
         else:
             source, rows = (right, kept[1]) if how == "right" else (left, kept[0])
             index = source if rows is None else source.take(rows)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pandas as pd
+from pandas.util import _exceptions
 
 from tpuapps.db._host import is_tensor_only, tensor_programs_only
 from tpuapps.runtime import (
@@ -29,6 +31,8 @@ from tpuapps.runtime import (
 )
 
 PANDAS_VERSION = tuple(int(part) for part in pd.__version__.split(".")[:2])
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 Describer = TypeVar("Describer", bound=Callable[..., Any])
 
@@ -126,9 +130,8 @@ def _seams_in_place() -> Iterator[None]:
     with _lock:
         if _users == 0:
             for owner, name, describe in _seams:
-                original = vars(owner)[name]
-                _originals.append((owner, name, original))
-                setattr(owner, name, _wrapper(original, describe))
+                _replace(owner, name, _wrapper(vars(owner)[name], describe))
+            _hide_from_warnings()
         _users += 1
     try:
         yield
@@ -137,6 +140,18 @@ def _seams_in_place() -> Iterator[None]:
             _users -= 1
             while _users == 0 and _originals:
                 setattr(*_originals.pop())
+
+
+def _replace(owner: Any, name: str, value: Any) -> None:
+    _originals.append((owner, name, vars(owner)[name]))
+    setattr(owner, name, value)
+
+
+def _hide_from_warnings() -> None:
+    """pandas blames a warning on the first caller outside its folder, which must not be our wrapper."""
+    if hasattr(_exceptions, "_pkg_dir"):
+        _exceptions.find_stack_level()  # fills the folder in
+        _replace(_exceptions, "_pkg_dir", (_exceptions._pkg_dir, _PACKAGE_FOLDER))
 
 
 @functools.lru_cache(maxsize=64)

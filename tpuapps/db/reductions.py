@@ -189,7 +189,7 @@ def _count_distinct(problem: Aggregate, strategy: str) -> Reduced:
 
 
 def _quantiles(problem: Aggregate, q: np.ndarray | None, interpolation: str, strategy: str) -> Reduced:
-    """Reads each group's quantiles, or with no `q` its median, off the sorted rows, rounding as pandas does."""
+    """Each group's quantiles, or with no `q` its median, off the sorted rows. It rounds as pandas does."""
     values = problem.values
     assert values is not None
     rows = order_rows([_skipped_last(problem), values], strategy=strategy).rows
@@ -205,8 +205,9 @@ def _quantiles(problem: Aggregate, q: np.ndarray | None, interpolation: str, str
             between = (lower + higher) / 2
         elif interpolation == "linear":
             between = lower + (higher - lower) * weight
-        elif interpolation == "nearest":
-            between = np.where((weight > 0.5) | ((weight == 0.5) & (rank % 2 == 1)), higher, lower)
+        elif interpolation.startswith("nearest"):
+            tie_goes_up = rank % 2 == 1 if interpolation == "nearest" else fractions > 0.5
+            between = np.where((weight > 0.5) | ((weight == 0.5) & tie_goes_up), higher, lower)
         else:
             between = {"lower": lower, "higher": higher}[interpolation]
     result = np.where(weight == 0, lower, between)
