@@ -106,7 +106,7 @@ def _decode(content: bytes) -> str:
 def _parse_text(text: str) -> np.ndarray:
     text = _FORTRAN_EXPONENT.sub("e", text.translate(_SPELLINGS))
     numbered = ((number, _COMMENT.sub("", line)) for number, line in enumerate(text.splitlines(), 1))
-    lines = [(number, line) for number, line in numbered if line.strip(" \t,;|")]
+    lines = [(number, line) for number, line in numbered if line.strip(' \t,;|"')]
     if not lines:
         raise ValueError("it holds no numbers.")
     separator = _find_separator([line for _, line in lines[len(lines) // 2 :][:50]])

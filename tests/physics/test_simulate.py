@@ -1,0 +1,114 @@
+"""Pictures, and the ``simulate`` command."""
+
+import io
+
+import numpy as np
+import pytest
+
+from tests.physics.helpers import assert_close, noise
+from tpuapps import physics
+from tpuapps.cli import main
+
+pytest.importorskip("matplotlib")
+Image = pytest.importorskip("PIL.Image")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def simulate(line):
+    return main(["simulate", *line.split(), "--backend", "numpy"])
+
+
+def test_plot_shows_the_field_to_scale():
+    field = noise((10, 30))
+    image = physics.plot(field, "field.png", dx=(2, 1)).axes[0].images[0]
+    np.testing.assert_array_equal(image.get_array(), field)
+    assert list(image.get_extent()) == [-0.5, 29.5, 19, -1]
+    assert image.norm.vmin == -image.norm.vmax
+    assert Image.open("field.png").format == "PNG"
+    np.testing.assert_array_equal(
+        physics.plot([1, 3, 2], dx=2).axes[0].lines[0].get_xydata(), [[0, 1], [2, 3], [4, 2]]
+    )
+    volume = np.arange(24.0).reshape(2, 4, 3)
+    np.testing.assert_array_equal(physics.plot(volume).axes[0].images[0].get_array(), volume[..., 1])
+
+
+def test_animate_writes_a_frame_for_each_step():
+    physics.animate(physics.trajectory(np.eye(8), [[0, 0, 1]], steps=3, mode="wrap"), "drift.gif")
+    assert Image.open("drift.gif").n_frames == 3
+    with pytest.raises(ValueError, match="no frames"):
+        physics.animate([])
+    with pytest.raises(ValueError, match="differs in shape"):
+        physics.animate([np.eye(3), np.eye(4)])
+
+
+@pytest.mark.parametrize(
+    "line", ["heat --steps 9", "hotspot", "wave --duration 0.1", "ising --steps 4", "flow --duration 0.05"]
+)
+def test_built_in_cases(line):
+    assert simulate(f"{line} --shape 16,24 --frames 2 -o a.gif -o a.npy --transpose") == 0
+    assert simulate(f"{line} --shape 16,24 -o b.npy") == 0
+    assert Image.open("a.gif").n_frames >= 2
+    assert np.load("b.npy").shape == (16, 24)
+    np.testing.assert_allclose(np.load("a.npy"), np.load("b.npy"), atol=1e-3)
+    assert np.ptp(np.load("b.npy")) > 0
+
+
+def test_heat_on_a_users_grid_is_printed(capsys):
+    field = noise((5, 6))
+    np.savetxt("u.csv", field, delimiter=",")
+    np.save("d.npy", 1 + field**2)
+    assert (
+        simulate(
+            "heat u.csv --diffusivity d.npy --dx 1,2 --duration 0.5 --boundary periodic,dirichlet:3/robin:2:1"
+        )
+        == 0
+    )
+    boundary = {0: "periodic", 1: (physics.Dirichlet(3), physics.Robin(2, 1))}
+    theirs = physics.heat(field, diffusivity=1 + field**2, dx=(1, 2), duration=0.5, boundary=boundary)
+    assert_close(np.loadtxt(io.StringIO(capsys.readouterr().out)), theirs)
+
+
+def test_a_shot_through_a_raw_model():
+    velocity = np.full((20, 14), 1500, np.float32)
+    velocity.tofile("model.bin")
+    line = "wave model.bin --raw float32 --shape 20,14 --dx 10 --duration 0.1 --source 50,20 --frequency 25"
+    assert simulate(f"{line} --transpose --traces traces.npy -o u.png") == 0
+    receivers = [(x, 20) for x in range(0, 200, 10)]
+    shot = physics.wave(
+        velocity, dx=10, duration=0.1, sources=[(50, 20)], wavelet=physics.ricker(25), receivers=receivers
+    )
+    assert_close(np.load("traces.npy"), shot.traces)
+
+
+def test_rodinias_files(data):
+    temp, power = (data / "grids/hotspot" / f"{name}_64" for name in ("temp", "power"))
+    assert simulate(f"hotspot {temp} --power {power} --steps 50 -o out.txt") == 0
+    grids = (np.loadtxt(path).reshape(64, 64) for path in (temp, power))
+    assert_close(np.loadtxt("out.txt"), physics.hotspot(*grids, steps=50))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("heat absent.npy", "No such file"),
+        ("heat --dt 5", "largest stable step is 0.25"),
+        ("heat --dx 0", "must be positive"),
+        ("heat --boundary robin", "cannot read the boundary"),
+        ("heat --viscosity 1", "does not apply"),
+        ("heat -o out.jpeg", "must end in"),
+        ("heat -o absent/out.npy", "folder that exists"),
+        ("heat u.txt -o u.txt", "it is an input"),
+        ("flow u.txt", "make no square"),
+        ("wave u.txt", "needs --dx"),
+        ("hotspot u.txt", "--power"),
+    ],
+)
+def test_bad_input_is_one_line(line, message, capsys):
+    np.savetxt("u.txt", [1, 2, 3])
+    assert simulate(line) == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert message in error
