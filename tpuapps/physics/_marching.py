@@ -151,11 +151,14 @@ class Marching(Strategy[Problem, Progress]):
         return dataclasses.replace(problem, fields=result.fields, steps=steps, past=past)
 
 
-def _scratch(problem: March) -> np.ndarray:
+def _scratch(problem: March) -> Any:
     """Room for a field between passes: a temporary file if the caller keeps the grid on disk."""
     in_memory = all(type(sink) is np.ndarray or isinstance(sink, Array) for sink in problem.out or ())
     if in_memory:
         return np.empty(problem.shape, problem.dtype)
+    for sink in problem.out or ():
+        if hasattr(sink, "scratch"):  # unlike a memory map, tiles take no memory, and report a full disk
+            return sink.scratch(problem.shape, problem.dtype)
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, problem.dtype, "w+", shape=problem.shape)
 

@@ -59,6 +59,11 @@ class Reader:
     dtype: np.dtype
     padded_shape: tuple[int, ...]
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether a cluster's worker can read this itself."""
+        return getattr(self.source, "is_stored", False)
+
     def __call__(self) -> Any:
         sizes = self.source.shape
         shape = tuple(

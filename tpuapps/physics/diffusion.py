@@ -64,6 +64,8 @@ def heat(
     dt: float | None = None,
     source: Any = None,
     out: Any = None,
+    checkpoint: Any = None,
+    checkpoint_every: int | None = None,
     precision: str | None = None,
     strategy: str = "auto",
 ) -> Any:
@@ -73,12 +75,13 @@ def heat(
     with ``duration`` the step is shortened as needed to end there. ``dt=None`` takes 0.8 of the largest stable
     step. ``boundary`` is ``"periodic"``, ``"dirichlet"``, ``"neumann"``, a :class:`Dirichlet`,
     :class:`Neumann` or :class:`Robin`, or a dict of these by axis, each for both sides or as a pair.
+    ``out``, ``checkpoint`` and ``checkpoint_every`` are those of :func:`evolve`.
 
     >>> heat([0, 0, 16, 0, 0], diffusivity=1, dx=1, dt=0.25, steps=2, boundary="periodic")
     array([1., 4., 6., 4., 1.])
     """
     problem = _encode(u, diffusivity, dx, boundary, steps, duration, dt, source, precision, strategy)
-    return advance(HEAT, problem, strategy, None if out is None else (out,))[0]
+    return advance(HEAT, problem, strategy, None if out is None else (out,), checkpoint, checkpoint_every)[0]
 
 
 def heat_steps(

@@ -14,6 +14,7 @@ from tpuapps.physics._evolution import Evolution, Host, Shift, continued, encode
 from tpuapps.physics._evolution_products import Conv, Matmul, Spectral
 from tpuapps.physics._marching import Progress
 from tpuapps.physics._products import check_precision
+from tpuapps.physics._resuming import last_leg
 from tpuapps.physics.boundaries import Edge, parse_mode
 from tpuapps.physics.rules import Affine
 from tpuapps.runtime import Operation, as_source, explainable, like_inputs
@@ -29,14 +30,20 @@ def stepping_operation(name: str, example: Callable[[], Evolution]) -> Operation
 
 
 def advance(
-    operation: Operation[Evolution, Progress], problem: Evolution, strategy: str, out: Any = None
+    operation: Operation[Evolution, Progress],
+    problem: Evolution,
+    strategy: str,
+    out: Any = None,
+    checkpoint: Any = None,
+    checkpoint_every: int | None = None,
 ) -> tuple[Any, ...]:
     """The fields after the problem's steps: in ``out``, which has an entry for each, or where the caller had them."""
     arrays = (*problem.fields, *problem.coefficients)
     layouts = [(problem.shape, problem.dtype)] * len(problem.fields)
     with open_sinks(operation.name, out, layouts, inputs=arrays) as sinks:
         if problem.points:
-            fields = operation.run(dataclasses.replace(problem, out=sinks), strategy).fields
+            rest = last_leg(operation, problem, strategy, checkpoint, checkpoint_every)
+            fields = operation.run(dataclasses.replace(rest, out=sinks), strategy).fields
         else:
             fields = tuple(np.zeros(*layout) for layout in layouts)
     if sinks is not None:
@@ -73,6 +80,8 @@ def evolve(
     *,
     args: Sequence[Any] = (),
     out: Any = None,
+    checkpoint: Any = None,
+    checkpoint_every: int | None = None,
     precision: str | None = None,
     strategy: str = "auto",
 ) -> Any:
@@ -83,13 +92,18 @@ def evolve(
     after the fields: arrays with the grid's axes are read by offset as the fields are, and other values are
     passed as they are. ``out`` takes the result, and may be on disk.
 
+    ``checkpoint`` is a path where the fields are kept every ``checkpoint_every`` steps (a tenth of the run
+    by default). The same call then goes on from there.
+
     >>> evolve([0, 0, 16, 0, 0], [0.25, 0.5, 0.25], steps=2, mode="wrap")
     array([1., 4., 6., 4., 1.])
     """
     problem = _encode("physics.evolve", u, weights, steps, mode, cval, args, precision, strategy)
     if _is_coupled(u, weights):
-        return advance(EVOLVE, problem, strategy, out)
-    return advance(EVOLVE, problem, strategy, None if out is None else (out,))[0]
+        return advance(EVOLVE, problem, strategy, out, checkpoint, checkpoint_every)
+    return advance(EVOLVE, problem, strategy, None if out is None else (out,), checkpoint, checkpoint_every)[
+        0
+    ]
 
 
 def trajectory(

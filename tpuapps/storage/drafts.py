@@ -3,8 +3,10 @@
 import contextlib
 import math
 import os
+import tempfile
 import threading
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -46,6 +48,7 @@ class Draft(UnpublishedArray):
         self._whole = np.zeros(layout.grid, bool)
         self._parts: dict[Index, list[tuple[slice, ...]]] = {}
         self._folders = {self._folder()}
+        self._spare_workspaces: dict[Any, list[str]] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,10 +100,16 @@ class Draft(UnpublishedArray):
         if self._syncer is not None:
             self._syncing.append(self._syncer.submit(sync, file))
 
-    def start_over(self) -> None:
-        """Forget what was written, but keep the files: writing over them is cheaper than making new ones."""
-        self._whole[...] = False
-        self._parts.clear()
+    def scratch(self, shape: tuple[int, ...], dtype: np.dtype) -> "Draft":
+        """Room for an intermediate result, on the same disk. It goes when this draft does."""
+        # Writing over the files of one that is no longer used is cheaper than making new ones.
+        spare = self._spare_workspaces.setdefault((shape, dtype), [])
+        workspace = spare.pop() if spare else tempfile.mkdtemp(dir=self._workspace)
+        os.makedirs(os.path.join(workspace, generations.TILES), exist_ok=True)
+        plan = Layout(shape, dtype, layout.fit_tiles(shape, dtype), self._layout.generation)
+        draft = Draft(self._path, plan, workspace, None)
+        weakref.finalize(draft, spare.append, workspace)
+        return draft
 
     def flush(self) -> None:
         """Return once every tile is safely on disk."""
@@ -151,16 +160,15 @@ def absolute(path: Any) -> str:
 
 
 @contextlib.contextmanager
-def drafting(
+def _drafting(
     path: Any,
     shape: Sequence[int],
     dtype: Any,
     *,
     tile_shape: Sequence[int] | None = None,
     attributes: Mapping[str, Any] | None = None,
-    durable: bool = True,
 ) -> Iterator[Draft]:
-    """A draft that is thrown away unless it is published. One that is not `durable` is scratch space."""
+    """A draft that is thrown away unless it is published."""
     path, shape, dtype = absolute(path), tuple(map(int, shape)), layout.storable_dtype(dtype)
     tiles = (
         layout.fit_tiles(shape, dtype)
@@ -172,7 +180,7 @@ def drafting(
     with generations.workspace(path, generation) as workspace:
         syncer = ThreadPoolExecutor(_SYNC_THREADS, thread_name_prefix="tpuapps-sync")
         try:
-            yield Draft(path, plan, workspace, syncer if durable else None)
+            yield Draft(path, plan, workspace, syncer)
         finally:
             syncer.shutdown(cancel_futures=True)
 
@@ -187,7 +195,7 @@ def writing(out: Any, shape: Sequence[int], dtype: Any, **options: Any) -> Itera
     if isinstance(out, StoredArray):
         path, dtype = out.path, out.dtype
         options = {"tile_shape": out.tile_shape, "attributes": out.attributes, **options}
-    with drafting(path, shape, dtype, **options) as draft:
+    with _drafting(path, shape, dtype, **options) as draft:
         yield draft
         draft.publish()
     if isinstance(out, StoredArray):

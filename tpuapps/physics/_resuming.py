@@ -1,0 +1,67 @@
+"""``checkpoint=``: a long run in legs, each of which ends on disk."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.physics._checks import whole_number
+from tpuapps.physics._evolution import Evolution, continued
+from tpuapps.physics._marching import Progress
+from tpuapps.runtime import Operation, settings
+from tpuapps.runtime.plans import current_explanation
+from tpuapps.storage.checkpoints import Checkpoint, digest
+
+_USUAL_LEGS = 10
+
+
+def last_leg(
+    operation: Operation[Evolution, Progress], problem: Evolution, strategy: str, path: Any, every: Any
+) -> Evolution:
+    """Run on from the checkpoint at ``path`` to the last one before the end, and give what is left.
+
+    Legs end at multiples of ``every``, and each starts from what the one before has stored. So a run that was
+    interrupted does the same arithmetic as one that was not.
+    """
+    if path is None:
+        if every is not None:
+            raise ValueError(f"{operation.name}: checkpoint_every needs a path. Give checkpoint= too.")
+        return problem
+    if core.dispatch.current_trace() is not None:
+        raise TypeError(f"{operation.name}: a compiled function cannot write a checkpoint. Call it directly.")
+    usual = max(-(-problem.steps // _USUAL_LEGS), 1)
+    every = whole_number(usual if every is None else every, "checkpoint_every", operation.name, least=1)
+    if current_explanation() is not None:
+        return continued(problem, problem.fields, min(every, problem.steps))
+
+    checkpoint = Checkpoint(path, _setup(problem), len(problem.fields), problem.shape, problem.dtype)
+    in_memory = all(type(field) is np.ndarray or isinstance(field, Array) for field in problem.fields)
+    while True:
+        done, fields = checkpoint.read() or (0, problem.fields)
+        if done > problem.steps:
+            raise ValueError(
+                f"{operation.name}: the checkpoint {path} is at step {done}, past steps={problem.steps}. "
+                "Remove it to start afresh, or choose another path."
+            )
+        stop = min(done - done % every + every, problem.steps)
+        leg = continued(problem, [np.asarray(x) if done and in_memory else x for x in fields], stop - done)
+        if stop == problem.steps:
+            return leg
+        with checkpoint.writing(stop) as sinks:
+            operation.run(dataclasses.replace(leg, out=sinks), strategy)
+
+
+def _setup(problem: Evolution) -> str:
+    program = problem.rule.program
+    description = (
+        [tuple(instruction) for instruction in program.instructions],
+        program.results,
+        {dtype: values.tolist() for dtype, values in problem.rule.numbers.items()},
+        problem.edges,
+        problem.precision or settings().precision,
+    )
+    return digest(repr(description), (*problem.fields, *problem.coefficients))
