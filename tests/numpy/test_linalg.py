@@ -229,7 +229,7 @@ def test_matches_numpy(name, args, options):
 
 
 def test_matches_numpy_when_compiled(framework):
-    # One program holds them all. Each decomposition has been compiled above, so one user of the SVD is enough.
+    # One program holds them all. The SVD has been compiled above, so one of its users is enough.
     uses_svd = ("matrix_norm", "matrix_rank", "pinv", "lstsq")
     calls = [call for call in CALLS if call[0] not in uses_svd] + [("pinv", (LOW_RANK,), {})] + EMPTY_CALLS
 

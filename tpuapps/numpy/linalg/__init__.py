@@ -1,9 +1,9 @@
 """The Array API standard's `linalg` extension, with NumPy's signatures, on device arrays."""
 
-from typing import Any
-
 from numpy.linalg import LinAlgError
 
+from tpuapps.numpy._manipulation import matrix_transpose
+from tpuapps.numpy._products import matmul, tensordot, vecdot
 from tpuapps.numpy.linalg._decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
 from tpuapps.numpy.linalg._entries import cross, diagonal, outer, trace
 from tpuapps.numpy.linalg._norms import matrix_norm, norm, vector_norm
@@ -39,11 +39,3 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("matmul", "matrix_transpose", "tensordot", "vecdot"):
-        from tpuapps import numpy
-
-        return getattr(numpy, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

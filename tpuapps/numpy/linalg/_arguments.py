@@ -10,6 +10,7 @@ from numpy.linalg import LinAlgError
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.core.dispatch import current_trace
 
 
 def as_floats(x: Any) -> Array:
@@ -47,15 +48,10 @@ def filled(like: Array, shape: tuple[int, ...], value: Any = 0, dtype: Any = Non
     return core.broadcast_to(constant, like.shape[:-2] + shape)
 
 
-def refuse(function: str, failed: Array, fault: str, remedy: str) -> None:
+def refuse(function: str, failed: Array | np.ndarray, fault: str, remedy: str) -> None:
     """Raise if any matrix failed. Compiled code cannot raise, so there the result's NaN must tell."""
-    if not failed.traced:
-        raise_for_matrices(f"linalg.{function}", np.asarray(failed), fault, remedy)
-
-
-def raise_for_matrices(function: str, failed: np.ndarray, fault: str, remedy: str) -> None:
-    if failed.any():
-        raise LinAlgError(f"{function}: {name_matrices(failed)} {fault}. {remedy}")
+    if current_trace() is None and np.asarray(failed).any():
+        raise LinAlgError(f"linalg.{function}: {name_matrices(np.asarray(failed))} {fault}. {remedy}")
 
 
 def name_matrices(chosen: np.ndarray) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, dynamic_slice, dynamic_update_slice
+from tpuapps.runtime import Target, current_target
 
 # Columns that a blocked factorisation finishes between two matrix products: the side of a matrix unit.
 PANEL_WIDTH = 128
@@ -17,11 +18,20 @@ def is_complex(x: Array) -> bool:
     return x.dtype.kind == "c"
 
 
+def is_emulated(dtype: np.dtype, target: Target) -> bool:
+    return np.finfo(dtype).bits == 64 and not target.has_native_64_bit
+
+
 def real_dtype(dtype: np.dtype) -> np.dtype:
     return np.finfo(dtype).dtype
 
 
 def matmul(a: Array, b: Array) -> Array:
+    """A product at full precision. `ops` builds those that the matrix unit lacks from narrower ones."""
+    if a.dtype.kind in "iu" or (a.dtype.kind in "fc" and is_emulated(a.dtype, current_target())):
+        from tpuapps import ops
+
+        return ops.matmul(a, b, precision="highest")
     return core.matmul(a, b, precision="highest")
 
 

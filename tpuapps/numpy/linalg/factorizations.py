@@ -19,6 +19,7 @@ from tpuapps.numpy.linalg._stacks import (
     divide_by_real,
     identity,
     is_complex,
+    is_emulated,
     largest_magnitude,
     length,
     main_diagonal,
@@ -33,10 +34,6 @@ from tpuapps.runtime import Target, current_target
 
 # The spacing of numbers near one in a TPU's float64, which is a pair of float32.
 _EMULATED_EPSILON = 2.0**-48
-
-
-def is_emulated(dtype: np.dtype, target: Target) -> bool:
-    return np.finfo(dtype).bits == 64 and not target.has_native_64_bit
 
 
 def epsilon(dtype: np.dtype, target: Target) -> float:

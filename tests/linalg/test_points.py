@@ -1,0 +1,171 @@
+"""`knn` against distances from SciPy, and `kmeans` against scikit-learn."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+
+import tpuapps as ta
+import tpuapps.numpy as tnp
+from tests.linalg.matrices import random_matrix
+from tpuapps import linalg
+
+LAYOUTS = {
+    "near the origin": lambda x: x,
+    "far from the origin": lambda x: x + 1e9,
+    "two far clusters": lambda x: x + 1e9 * (np.arange(len(x)) % 2)[:, None],
+    "many equal points": lambda x: np.round(x / 2),
+    "tiny": lambda x: x * 1e-100,
+    "huge": lambda x: x * 1e100,
+}
+
+
+def check_knn(points, queries, k, result):
+    distances, indices = map(np.asarray, result)
+    everything = cdist(queries, points)
+    tolerance = 20 * np.finfo(distances.dtype).eps
+    np.testing.assert_allclose(distances, np.sort(everything)[:, :k], rtol=tolerance)
+    np.testing.assert_allclose(distances, np.take_along_axis(everything, indices, axis=1), rtol=tolerance)
+    assert indices.dtype == np.int64
+    assert np.all(np.diff(np.sort(indices)) > 0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_knn_is_exact(backend, layout):
+    both = LAYOUTS[layout](random_matrix((1520, 6)))
+    check_knn(both[:1500], both[1500:], 3, linalg.knn(both[:1500], both[1500:], 3, strategy="matmul"))
+
+
+def test_knn_in_float32_on_a_tpu_plan(backend):
+    both = (random_matrix((700, 20)) + 1000).astype(np.float32)
+    with ta.config(plan_for="tpu-v5e"):
+        result = linalg.knn(both[:650], both[600:], 5)
+    assert result.distances.dtype == np.float32
+    check_knn(both[:650], both[600:], 5, result)
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("strategy", ["matmul", "host"])
+@given(
+    st.integers(1, 400),
+    st.integers(1, 5),
+    st.floats(0, 1),
+    st.sampled_from(list(LAYOUTS)),
+    st.sampled_from([None, "20kB"]),
+)
+def test_knn_at_any_size(strategy, count, dimensions, share, layout, limit):
+    both = LAYOUTS[layout](random_matrix((count + 3, dimensions)))
+    k = max(1, min(round(share * count), 40))
+    with ta.config(memory_limit=limit):
+        check_knn(both[3:], both[:3], k, linalg.knn(both[3:], both[:3], k, strategy=strategy))
+
+
+@pytest.mark.usefixtures("eager")
+def test_knn_of_a_query_far_from_all_points():
+    points = random_matrix((300, 2), np.float32)
+    queries = np.array([[1e4, 0], [0, -1e30], [0, 0]], np.float32)
+    check_knn(points, queries, 2, linalg.knn(points, queries, 2, strategy="matmul"))
+
+
+@pytest.mark.usefixtures("eager")
+def test_knn_streams_from_disk(tmp_path):
+    points = np.lib.format.open_memmap(tmp_path / "points.npy", "w+", np.float64, (900, 4))
+    points[:] = random_matrix((900, 4))
+    out = np.empty((20, 2)), np.empty((20, 2), np.int64)
+    with ta.config(memory_limit="100kB"), ta.profile() as profile:
+        linalg.knn(points, points[:20] + 0.1, 2, out=out)
+    assert profile.steps[0].batches > 1
+    check_knn(points, points[:20] + 0.1, 2, out)
+
+
+@pytest.mark.usefixtures("eager")
+def test_knn_takes_frames_device_arrays_and_traces():
+    points = np.random.default_rng(0).integers(0, 50, (203, 3))
+    check_knn(
+        points, points[:5], 2, linalg.knn(pd.DataFrame(points).astype({0: "Int64"}), points[:5].tolist(), 2)
+    )
+    on_device = linalg.knn(tnp.asarray(points), points[:5], 2)
+    assert isinstance(on_device.indices, ta.Array)
+    check_knn(points, points[:5], 2, on_device)
+    check_knn(points, points[:5], 2, ta.jit(lambda x: linalg.knn(x, x[:5], 2))(points))
+    assert linalg.knn(points, points[:0], 2).distances.shape == (0, 2)
+
+
+def blobs(count=600, clusters=5, dimensions=3):
+    truth = np.arange(count) % clusters
+    return random_matrix((count, dimensions)) + 30 * random_matrix((clusters, dimensions), seed=1)[
+        truth
+    ], truth
+
+
+def assert_same_partition(labels, truth):
+    assert len({*zip(labels, truth, strict=True)}) == len({*labels}) == len({*truth})
+
+
+def test_kmeans_follows_scikit_learn(backend, target):
+    cluster = pytest.importorskip("sklearn.cluster")
+    points = random_matrix((500, 3))
+    expected = cluster.KMeans(6, init=points[:6], n_init=1, tol=0).fit(points)
+    with ta.config(strict=backend != "numpy"):
+        result = linalg.kmeans(points + 1e6, 6, init=points[:6] + 1e6, tol=0)
+    np.testing.assert_array_equal(result.labels, expected.labels_)
+    np.testing.assert_allclose(result.centers - 1e6, expected.cluster_centers_, atol=1e-8)
+    assert result.inertia == pytest.approx(expected.inertia_)
+
+
+def test_kmeans_finds_separate_blobs(backend):
+    points, truth = blobs()
+    with ta.config(strict=backend != "numpy"):
+        result = linalg.kmeans(points.astype(np.float32), 5)
+    assert result.centers.dtype == np.float32
+    assert_same_partition(result.labels, truth)
+
+
+@pytest.mark.usefixtures("eager")
+def test_kmeans_tells_apart_near_blobs_beside_far_ones():
+    points, truth = blobs()
+    assert_same_partition(linalg.kmeans(points + 1e12 * (truth % 2)[:, None], 5, n_init=2).labels, truth)
+
+
+@pytest.mark.usefixtures("eager")
+def test_kmeans_in_batches_gives_the_same():
+    points = random_matrix((3000, 2))
+    whole = linalg.kmeans(points, 3, max_iter=4)
+    with ta.config(memory_limit="200kB"), ta.profile() as profile:
+        batched = linalg.kmeans(points, 3, max_iter=4)
+    assert profile.steps[1].batches > 10
+    assert whole.iterations == batched.iterations == 4
+    np.testing.assert_array_equal(batched.labels, whole.labels)
+    np.testing.assert_array_equal(whole.labels, cdist(points, whole.centers).argmin(axis=1))
+
+
+@pytest.mark.usefixtures("eager")
+def test_kmeans_refills_empty_clusters_and_survives_equal_points():
+    points, truth = blobs(clusters=3)
+    assert_same_partition(linalg.kmeans(points, 3, init=[[0, 0, 0], [1e6, 0, 0], [2e6, 0, 0]]).labels, truth)
+    result = linalg.kmeans(np.ones((5, 2)), 3)
+    assert result.inertia == 0
+    np.testing.assert_array_equal(result.centers, np.ones((3, 2)))
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: linalg.knn(np.eye(3), np.eye(3), 4), ValueError, "k is 4, but must be between 1 and 3"),
+        (lambda: linalg.knn(np.eye(3), np.eye(3), 1.5), TypeError, "integer"),
+        (lambda: linalg.knn(np.eye(3), np.eye(2)), ValueError, "3 dimensions, but queries have 2"),
+        (lambda: linalg.knn(np.eye(3), np.ones(3)), ValueError, r"reshape\(1, -1\)"),
+        (lambda: linalg.knn([[0], [np.nan]], [[1]], strategy="matmul"), ValueError, "NaNs"),
+        (lambda: linalg.knn([[0], [np.inf]], [[1]], strategy="matmul"), ValueError, "NaNs"),
+        (lambda: linalg.knn([[0], [1]], [[np.inf]], strategy="host"), ValueError, "NaNs"),
+        (lambda: linalg.kmeans([[0], [1], [np.nan]], 2), ValueError, "NaNs"),
+        (lambda: linalg.kmeans(np.eye(3), 0), ValueError, "k is 0"),
+        (lambda: linalg.kmeans(np.eye(3), 2, init=np.eye(3)), ValueError, r"shape \(2, 3\)"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

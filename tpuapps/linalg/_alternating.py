@@ -1,0 +1,259 @@
+"""Alternating least squares for CP and Tucker models: improve one factor at a time, with the others fixed.
+
+A model is a core (for CP, the weights of its components) and a factor for each mode. Only two steps touch the
+tensor, contracting it with the other factors and measuring the error, and both add up over slabs of it.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.linalg.resident import Residents, by_memory_alone
+from tpuapps.numpy.linalg import factorizations
+from tpuapps.numpy.linalg._stacks import length, matmul, nonzero_or_one
+from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Tile, current_target, spans
+
+Factors = Sequence[Array]
+_USUAL_SWEEPS = 20
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A model of `tensor * scale`, and how far its fitting has come.
+
+    `error` is the norm of the residual, and `gain` how much the last sweep lowered it. A tensor that is cut
+    into slabs needs several rounds for a sweep: `stage` counts them, and `contracted` passes from one to the
+    next.
+    """
+
+    tensor: Any
+    scale: float
+    middle: np.ndarray
+    factors: tuple[np.ndarray, ...]
+    sweeps_left: int
+    least_gain: float
+    error: float = math.inf
+    gain: float = math.inf
+    stage: int = 0
+    contracted: np.ndarray | None = None
+    residents: Residents = field(default_factory=Residents, compare=False)
+
+
+def unfold(tensor: Array, mode: int) -> Array:
+    return core.reshape(core.moveaxis(tensor, mode, 0), (tensor.shape[mode], -1))
+
+
+def multiply_mode(tensor: Array, matrix: Array, mode: int) -> Array:
+    moved = core.moveaxis(tensor, mode, -1)
+    product = matmul(core.reshape(moved, (-1, moved.shape[-1])), matrix.T)
+    return core.moveaxis(core.reshape(product, (*moved.shape[:-1], len(matrix))), -1, mode)
+
+
+def khatri_rao(factors: Sequence[Any]) -> Any:
+    """Column by column, the Kronecker product."""
+    product = factors[0]
+    for factor in factors[1:]:
+        product = (product[:, None, :] * factor[None, :, :]).reshape(-1, factor.shape[1])
+    return product
+
+
+class Alternating(Strategy[Fit, Fit]):
+    name = "matmul"
+
+    @staticmethod
+    @abstractmethod
+    def contract(tensor: Array, factors: Factors, mode: int) -> Array:
+        """A matrix with a row for each index of `mode`: the tensor times all the other factors."""
+
+    @staticmethod
+    @abstractmethod
+    def update(contracted: Array, middle: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
+        """The best core and factor of `mode`."""
+
+    @staticmethod
+    @abstractmethod
+    def expand(middle: Array, factors: Factors) -> Array:
+        """The model's tensor."""
+
+    @classmethod
+    def _error(cls, tensor: Array, middle: Array, factors: Factors) -> Array:
+        residual = tensor - cls.expand(middle, factors)
+        return core.sqrt(core.sum(residual * residual))
+
+    @classmethod
+    def _sweeps(cls, tensor: Array, middle: Array, factors: Factors, progress: Array, most: Array) -> Any:
+        error, least_gain = progress[0], progress[1]
+
+        def sweep(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            middle, factors, error, _, done = state
+            factors = list(factors)
+            for mode in range(tensor.ndim):
+                middle, factors[mode] = cls.update(cls.contract(tensor, factors, mode), middle, factors, mode)
+            new_error = cls._error(tensor, middle, factors)
+            return middle, tuple(factors), new_error, error - new_error, done + 1
+
+        start = middle, tuple(factors), error, core.full((), np.inf, tensor.dtype), np.int32(0)
+        return core.while_loop(lambda state: (state[3] > least_gain) & (state[4] < most), sweep, start)
+
+    @classmethod
+    def kernel(
+        cls, data: Array, scale: Array, middle: Array, factors: Factors, *rest: Array, step: str, mode: int
+    ) -> Any:
+        if step == "update":
+            return cls.update(data, middle, factors, mode)
+        if step == "contract":
+            return cls.contract(data * scale, factors, mode)
+        if step == "measure":
+            return cls._error(data * scale, middle, factors)
+        return cls._sweeps(data * scale, middle, factors, *rest)
+
+    def _widest(self, problem: Fit) -> int:
+        return max(factor.shape[1] for factor in problem.factors)
+
+    def _sweep_seconds(self, problem: Fit, target: Target) -> float:
+        passes = (len(problem.factors) + 1) * math.prod(problem.tensor.shape)
+        dtype = problem.middle.dtype
+        return 1e-4 + target.seconds(
+            products=passes * self._widest(problem), dtype=dtype, elementwise=20 * passes
+        )
+
+    def cost(self, problem: Fit, target: Target) -> float:
+        return min(problem.sweeps_left, _USUAL_SWEEPS) * self._sweep_seconds(problem, target)
+
+    def loop_steps(self, problem: Fit) -> float:
+        return 3 * len(problem.factors) * min(problem.sweeps_left, _USUAL_SWEEPS)
+
+    def split(self, problem: Fit, budget: Budget) -> Sequence[Piece]:
+        dtype, (rows, *others) = problem.middle.dtype, problem.tensor.shape
+        model = [np.asarray(problem.scale, dtype), problem.middle, problem.factors]
+        model_bytes = 4 * (problem.middle.nbytes + sum(factor.nbytes for factor in problem.factors))
+        # Contracting with the largest mode first leaves the least behind.
+        row_bytes = math.prod(others) * dtype.itemsize * (4 + self._widest(problem) / max(others))
+        size = min(by_memory_alone(budget).batch(rows, row_bytes, fixed_bytes=model_bytes), rows)
+        size = rows if rows * row_bytes + model_bytes <= budget.nbytes else size
+        nbytes = int(size * row_bytes + model_bytes)
+
+        if size == rows and problem.stage == 0:
+            tensor = problem.residents.keeper(budget, size, nbytes)(
+                0, Tile(problem.tensor, (slice(rows),), dtype=dtype)
+            )
+            sweeps = min(
+                problem.sweeps_left,
+                budget.timely(min(problem.sweeps_left, _USUAL_SWEEPS)) if budget.is_long else 200,
+            )
+            progress = np.array([problem.error, problem.least_gain], dtype)
+            inputs = [tensor, *model, progress, np.int32(sweeps)]
+            return [
+                Piece(inputs, {"step": "sweeps", "mode": 0}, nbytes, iterations=min(sweeps, _USUAL_SWEEPS))
+            ]
+        mode, is_update = divmod(problem.stage, 2)
+        if is_update:
+            return [Piece([problem.contracted, *model], {"step": "update", "mode": mode}, model_bytes)]
+        options = {"step": "contract" if mode < len(problem.factors) else "measure", "mode": mode}
+        pieces = []
+        for slab in spans(rows, size):
+            first = np.asarray(Tile(problem.factors[0], (slab,), (size,))())
+            inputs = [
+                Tile(problem.tensor, (slab,), (size,), dtype=dtype),
+                *model[:2],
+                (first, *problem.factors[1:]),
+            ]
+            pieces.append(Piece(inputs, options, nbytes))
+        return pieces
+
+    def combine(self, problem: Fit, outputs: Outputs) -> Fit:
+        piece, output = next(outputs)
+        step, mode = piece.options["step"], problem.stage // 2
+        if step == "sweeps":
+            middle, factors, error, gain, done = core.tree.map_leaves(np.array, output)
+            left = problem.sweeps_left - int(done)
+            return replace(
+                problem,
+                middle=middle,
+                factors=factors,
+                error=float(error),
+                gain=float(gain),
+                sweeps_left=left,
+            )
+        if step == "update":
+            factors = (*problem.factors[:mode], np.array(output[1]), *problem.factors[mode + 1 :])
+            return replace(
+                problem, middle=np.array(output[0]), factors=factors, stage=problem.stage + 1, contracted=None
+            )
+        first, later = np.array(output), (np.asarray(output) for _, output in outputs)
+        if step == "measure":
+            error = math.hypot(first, *later)
+            return replace(
+                problem, error=error, gain=problem.error - error, stage=0, sweeps_left=problem.sweeps_left - 1
+            )
+        contracted = sum(later, first) if mode else np.concatenate([first, *later])[: problem.tensor.shape[0]]
+        return replace(problem, contracted=contracted, stage=problem.stage + 1)
+
+    def resume(self, problem: Fit, result: Fit) -> Fit | None:
+        return result if result.stage or (result.sweeps_left and result.gain > result.least_gain) else None
+
+
+class TuckerSweeps(Alternating):
+    """Higher-order orthogonal iteration."""
+
+    @staticmethod
+    def contract(tensor: Array, factors: Factors, mode: int) -> Array:
+        for other in reversed(range(tensor.ndim)):
+            if other != mode:
+                tensor = multiply_mode(tensor, factors[other].T, other)
+        return unfold(tensor, mode)
+
+    @staticmethod
+    def update(contracted: Array, middle: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
+        rank = middle.shape[mode]
+        # Zero columns make the SVD fill up a basis for which the other ranks leave too few.
+        padded = core.pad_constant(contracted, [(0, 0), (0, max(rank - contracted.shape[1], 0))])
+        basis = factorizations.svd(padded[None], complete=False)[0][0, :, :rank]
+        shape = core.moveaxis(middle, mode, 0).shape
+        return core.moveaxis(core.reshape(matmul(basis.T, contracted), shape), 0, mode), basis
+
+    @staticmethod
+    def expand(middle: Array, factors: Factors) -> Array:
+        for mode, factor in enumerate(factors):
+            middle = multiply_mode(middle, factor, mode)
+        return middle
+
+
+class CpSweeps(Alternating):
+    @staticmethod
+    def contract(tensor: Array, factors: Factors, mode: int) -> Array:
+        others = [other for other in range(tensor.ndim) if other != mode]
+        longest = max(others, key=lambda other: (tensor.shape[other], other))
+        rest = [factors[other] for other in others if other != longest]
+        partial = core.moveaxis(multiply_mode(tensor, factors[longest].T, longest), (mode, longest), (0, -1))
+        if not rest:
+            return partial
+        return core.sum(
+            core.reshape(partial, (len(partial), -1, partial.shape[-1])) * khatri_rao(rest), axis=1
+        )
+
+    @staticmethod
+    def update(contracted: Array, middle: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
+        rank = len(middle)
+        gram = math.prod(matmul(factor.T, factor) for other, factor in enumerate(factors) if other != mode)
+        # A slight pull toward the last answer keeps the system definite, and leaves the solution where it is.
+        pull = 16 * rank * factorizations.epsilon(middle.dtype, current_target())
+        root, _ = factorizations.cholesky(core.astype(gram + pull * np.eye(rank), middle.dtype)[None])
+        sides = (contracted + pull * factors[mode] * middle).T[None]
+        halfway = factorizations.solve_triangular(root, sides, lower=True)
+        factor = factorizations.solve_triangular(core.swapaxes(root, 1, 2), halfway, lower=False)[0].T
+        weights = length(factor, axis=0)
+        return weights[0], core.where(weights > 0, factor / nonzero_or_one(weights), factors[mode])
+
+    @staticmethod
+    def expand(middle: Array, factors: Factors) -> Array:
+        shape = [len(factor) for factor in factors]
+        return core.reshape(matmul(khatri_rao([factors[0] * middle, *factors[1:-1]]), factors[-1].T), shape)

@@ -1,0 +1,162 @@
+"""Invariants, principal values and principal directions over whole fields of 2 × 2 and 3 × 3 tensors."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.linalg import _field_kernels
+from tpuapps.linalg._inputs import as_numbers, cast, real_dtype
+from tpuapps.linalg._stackwise import Degrees, OverStacks, Parts, Stacks, example_stack, run_on_matrices
+from tpuapps.runtime import Budget, Operation, Target, explainable
+
+# So many tensors, with their intermediate values, stay in a CPU's cache.
+_TENSORS_IN_CACHE = 1 << 15
+
+
+class Invariants(NamedTuple):
+    """`primary` holds tr A, tr A², tr A³; `principal` holds I₁ = tr A, I₂, I₃ = det A. Both along the last
+    axis.
+    """
+
+    primary: Any
+    principal: Any
+
+
+class PrincipalAxes(NamedTuple):
+    """`directions[..., :, i]` is the unit vector that belongs to `values[..., i]`."""
+
+    values: Any
+    directions: Any
+
+
+def _components(stack: Array) -> list[list[Array]]:
+    axes = range(stack.shape[1])
+    return [[stack[:, i, j] for j in axes] for i in axes]
+
+
+class _Elementwise(OverStacks):
+    name = "elementwise"
+    uses_one_core = True
+    copies = 6
+    operations = 100
+    """Arithmetic for each tensor."""
+
+    def cost(self, problem: Stacks, target: Target) -> float:
+        nbytes = problem.batch * problem.bytes_per_item
+        return target.seconds(elementwise=self.operations * problem.batch, transferred=2 * nbytes)
+
+    def loop_steps(self, problem: Stacks) -> float:
+        return 5  # there is no loop, but many small steps
+
+    def largest_batch(self, budget: Budget) -> int | None:
+        return _TENSORS_IN_CACHE if budget.target.kind == "cpu" else None
+
+
+INVARIANTS: Operation[Stacks, Parts] = Operation(
+    "linalg.invariants", example=lambda: Stacks((example_stack(6, 3),))
+)
+PRINCIPAL: Operation[Stacks, Parts] = Operation(
+    "linalg.principal_axes", example=lambda: Stacks((example_stack(6, 3),), {"directions": False})
+)
+
+
+@INVARIANTS.register
+class InvariantsOfField(_Elementwise):
+    def degrees(self, problem: Stacks) -> Degrees:
+        return dict.fromkeys(Invariants._fields, (np.arange(problem.arrays[0].shape[1]) + 1,))
+
+    @staticmethod
+    def kernel(stack: Array) -> Parts:
+        tensor = _components(stack)
+        return {
+            "primary": core.stack(_field_kernels.primary_invariants(tensor), axis=-1),
+            "principal": core.stack(_field_kernels.principal_invariants(tensor), axis=-1),
+        }
+
+
+@PRINCIPAL.register
+class PrincipalOfField(_Elementwise):
+    operations = 500
+
+    def degrees(self, problem: Stacks) -> Degrees:
+        return {"values": (1,)}
+
+    @staticmethod
+    def kernel(stack: Array, *, directions: bool) -> Parts:
+        values, vectors = _field_kernels.principal(_components(stack), directions)
+        is_finite = core.all(core.isfinite(stack), axis=(1, 2))[:, None]
+        parts = {"values": core.where(is_finite, core.stack(values, axis=-1), np.nan)}
+        if directions:
+            frames = core.stack([core.stack(vector, axis=-1) for vector in vectors], axis=-1)
+            parts["directions"] = core.where(is_finite[:, None], frames, np.nan)
+        return parts
+
+
+def _as_field(function: str, tensors: Any) -> Any:
+    field = as_numbers(function, "tensors", tensors)
+    if field.shape[-2:] not in ((2, 2), (3, 3)):
+        is_in_front = field.shape[:2] in ((2, 2), (3, 3))
+        remedy = (
+            "Move them with np.moveaxis(tensors, (0, 1), (-2, -1))."
+            if is_in_front
+            else "Use linalg.eigh for other sizes."
+        )
+        raise ValueError(
+            f"{function} needs 2 × 2 or 3 × 3 tensors in the last two axes, not shape {field.shape}. {remedy}"
+        )
+    return cast(field, real_dtype(function, field))
+
+
+def _run(operation: Operation[Stacks, Parts], strategy: str, field: Any, **options: bool) -> Parts:
+    if field.size:
+        return run_on_matrices(operation, strategy, field, **options)
+    values = field[..., 0]
+    return (
+        {"primary": values, "principal": values}
+        if operation is INVARIANTS
+        else {"values": values, "directions": field}
+    )
+
+
+@explainable
+def invariants(tensors: Any, *, strategy: str = "auto") -> Invariants:
+    """The primary and the principal invariants of each tensor in the last two axes. It need not be symmetric.
+
+    >>> from tpuapps import linalg
+    >>> linalg.invariants(np.diag([1.0, 2.0, 3.0]))
+    Invariants(primary=array([ 6., 14., 36.]), principal=array([ 6., 11.,  6.]))
+    """
+    return Invariants(**_run(INVARIANTS, strategy, _as_field("linalg.invariants", tensors)))
+
+
+@explainable
+def principal_values(tensors: Any, *, strategy: str = "auto") -> Any:
+    """The ascending eigenvalues of the symmetric part of each tensor in the last two axes.
+
+    A tensor with a NaN or an infinity gives NaN.
+
+    >>> from tpuapps import linalg
+    >>> linalg.principal_values([[2.0, 1.0], [1.0, 2.0]])
+    array([1., 3.])
+    """
+    field = _as_field("linalg.principal_values", tensors)
+    return _run(PRINCIPAL, strategy, field, directions=False)["values"]
+
+
+@explainable
+def principal_axes(tensors: Any, *, strategy: str = "auto") -> PrincipalAxes:
+    """`principal_values`, with their directions as the columns of a rotation matrix.
+
+    The directions are orthonormal and right-handed, also where values repeat.
+
+    >>> from tpuapps import linalg
+    >>> values, directions = linalg.principal_axes([[5.0, 0.0], [0.0, 2.0]])
+    >>> values, abs(directions[:, -1])
+    (array([2., 5.]), array([1., 0.]))
+    """
+    field = _as_field("linalg.principal_axes", tensors)
+    return PrincipalAxes(**_run(PRINCIPAL, strategy, field, directions=True))

@@ -1,0 +1,112 @@
+"""Checking the caller's arrays. One that is on a device stays there."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.core.tiles import Source
+
+
+def namespace(*arrays: Any) -> Any:
+    """The module whose functions leave these arrays where they are."""
+    return core if any(isinstance(array, Array) for array in arrays) else np
+
+
+def is_traced() -> bool:
+    return core.dispatch.current_trace() is not None
+
+
+def as_numbers(function: str, name: str, value: Any) -> Any:
+    if isinstance(value, Array):
+        return value
+    if hasattr(value, "toarray"):
+        raise ValueError(f"{function}: {name} is a sparse matrix. Make it dense with toarray().")
+    try:
+        array = np.asarray(value)
+        # A DataFrame with nullable or mixed columns gives objects.
+        return core.as_host(array.astype(np.float64) if array.dtype == object else value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{function}: {name} must be a rectangular array of numbers. {error}") from None
+
+
+def float_dtype(*arrays: Any) -> np.dtype:
+    """SciPy's rule: the narrowest of float32, float64 and their complex types that holds the values."""
+    return np.result_type(np.float32, *(array.dtype for array in arrays))
+
+
+def real_dtype(function: str, *arrays: Any) -> np.dtype:
+    """float32 for narrow floats, and else float64."""
+    if any(array.dtype.kind == "c" for array in arrays):
+        raise TypeError(f"{function} needs real values, but got complex ones.")
+    return float_dtype(*arrays) if any(array.dtype.kind not in "biu" for array in arrays) else np.dtype(float)
+
+
+def cast(array: Any, dtype: np.dtype) -> Any:
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def require_finite(function: str, name: str, array: Any) -> None:
+    if not is_traced() and not namespace(array).all(namespace(array).isfinite(array)):
+        where = np.argwhere(~np.isfinite(np.asarray(array)))[0].tolist()
+        raise ValueError(f"{function}: {name} must not contain infs or NaNs, but has one at index {where}.")
+
+
+def as_matrices(function: str, name: str, value: Any, *, square: bool, check_finite: bool) -> Any:
+    array = as_numbers(function, name, value)
+    if array.ndim < 2 and array.size == 1:
+        array = array.reshape(1, 1)
+    if array.ndim < 2 or (square and array.shape[-1] != array.shape[-2]):
+        wanted = "a square matrix" if square else "a matrix"
+        raise ValueError(
+            f"{function}: {name} must be {wanted} or a batch of them, but has shape {array.shape}."
+        )
+    if check_finite:
+        require_finite(function, name, array)
+    return cast(array, float_dtype(array))
+
+
+def as_stacks(function: str, *arrays: Any) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+    """The common leading shape of batches of matrices, and each as (batch, rows, columns)."""
+    try:
+        leading = np.broadcast_shapes(*(array.shape[:-2] for array in arrays))
+    except ValueError:
+        shapes = " and ".join(str(array.shape) for array in arrays)
+        raise ValueError(f"{function}: the batch axes of shapes {shapes} do not broadcast.") from None
+    spread = (
+        x if x.shape[:-2] == leading else namespace(x).broadcast_to(x, leading + x.shape[-2:]) for x in arrays
+    )
+    return leading, tuple(array.reshape(math.prod(leading), *array.shape[-2:]) for array in spread)
+
+
+def as_count(function: str, name: str, value: Any, *, most: float = math.inf, of: str = "") -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{function}: {name} must be an integer, not {value!r}.") from None
+    if not 1 <= count <= most:
+        allowed = "at least 1" if most == math.inf else f"between 1 and {most}, {of}"
+        raise ValueError(f"{function}: {name} is {count}, but must be {allowed}.")
+    return count
+
+
+def as_points(function: str, name: str, value: Any) -> Any:
+    """A table with a row for each point. One on disk stays there."""
+    is_stored = isinstance(value, Source) and isinstance(value.dtype, np.dtype) and not hasattr(value, "iloc")
+    if isinstance(value, np.memmap) or (
+        is_stored and not isinstance(value, np.ndarray) and not hasattr(value, "toarray")
+    ):
+        points = value
+    else:
+        points = as_numbers(function, name, value)
+    if len(points.shape) != 2 or points.shape[1] == 0:
+        raise ValueError(
+            f"{function}: {name} must have a row for each point and a column for each dimension, not shape "
+            f"{points.shape}. Use reshape(1, -1) for one point, or reshape(-1, 1) for one dimension."
+        )
+    return points

@@ -1,0 +1,211 @@
+"""Exact k nearest neighbours."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpuapps.core.tiles import Sink, Source
+from tpuapps.linalg import _distances
+from tpuapps.linalg._distances import GROUP, POINTS_PER_PRODUCT, QUERIES_PER_GATHER, SPARE_GROUPS
+from tpuapps.linalg._inputs import as_count, as_points, is_traced, real_dtype
+from tpuapps.runtime import (
+    Budget,
+    HostStrategy,
+    Operation,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    Tile,
+    UnsupportedError,
+    explainable,
+    like_inputs,
+    spans,
+)
+from tpuapps.runtime.sinks import open_sinks
+
+_MOST_QUERIES_PER_PIECE = 2048
+_MOST_POINTS_PER_PIECE = 1 << 18
+# Beyond this, a k-d tree visits most points anyway.
+_MOST_TREE_DIMENSIONS = 16
+
+
+class Neighbors(NamedTuple):
+    """Both are shaped (queries, k), nearest first."""
+
+    distances: Any
+    indices: Any
+
+
+@dataclass(frozen=True)
+class Search:
+    points: Source
+    queries: Source
+    k: int
+    dtype: np.dtype
+    out: tuple[Sink, ...] | None = None
+
+    def destination(self) -> Neighbors:
+        shape = self.queries.shape[0], self.k
+        return Neighbors(*(self.out or (np.empty(shape, self.dtype), np.empty(shape, np.int64))))
+
+
+def _example() -> Search:
+    points = np.random.default_rng(0).normal(size=(260, 4)).astype(np.float32)
+    return Search(points[:256], points[256:], 2, points.dtype)
+
+
+KNN: Operation[Search, Neighbors] = Operation("linalg.knn", example=_example)
+
+
+def _not_finite() -> ValueError:
+    return ValueError(
+        "linalg.knn: points and queries must not contain infs or NaNs. Drop or fill those rows."
+    )
+
+
+@KNN.register
+class ByProducts(Strategy[Search, Neighbors]):
+    name = "matmul"
+    kernel = staticmethod(_distances.nearest)
+
+    def cost(self, problem: Search, target: Target) -> float:
+        (points, dimensions), queries = problem.points.shape, problem.queries.shape[0]
+        shortlisted = queries * min((problem.k + SPARE_GROUPS) * GROUP, points)
+        return target.seconds(
+            products=points * queries * dimensions,
+            elementwise=8 * points * queries + 8 * shortlisted * (dimensions + problem.k),
+            transferred=(points + queries) * dimensions * problem.dtype.itemsize,
+        )
+
+    def loop_steps(self, problem: Search) -> float:
+        gathers = problem.queries.shape[0] / QUERIES_PER_GATHER + 1
+        return 5 * problem.points.shape[0] / POINTS_PER_PRODUCT + gathers * (5 + problem.k)
+
+    def _bytes(self, problem: Search, points: int, queries: int) -> int:
+        row = problem.points.shape[1] * problem.dtype.itemsize
+        shortlist = min((problem.k + SPARE_GROUPS) * GROUP, points)
+        scores = 4 * queries * (2 * min(points, POINTS_PER_PRODUCT) + 3 * points // GROUP + 8 * problem.k)
+        return (
+            2 * (points + queries) * (row + 8)
+            + scores
+            + 2 * min(queries, QUERIES_PER_GATHER) * shortlist * (row + 8)
+        )
+
+    def _sizes(self, problem: Search, budget: Budget) -> tuple[int, int]:
+        """How many points and queries go in one piece."""
+        all_points, all_queries = problem.points.shape[0], problem.queries.shape[0]
+        if budget.inline:
+            step = GROUP if all_points < POINTS_PER_PRODUCT else POINTS_PER_PRODUCT
+            return -(-all_points // step) * step, all_queries
+
+        def evenly(total: int, most: int, least: int) -> int:
+            return budget.bucket(math.ceil(total / math.ceil(total / most)), least)
+
+        points = evenly(all_points, _MOST_POINTS_PER_PIECE, GROUP)
+        # A piece may take some seconds, since each one passes over its points afresh.
+        timely = 4 * budget.timely(all_queries) * math.ceil(all_points / points)
+        queries = evenly(all_queries, max(min(_MOST_QUERIES_PER_PIECE, timely), QUERIES_PER_GATHER), 1)
+        while self._bytes(problem, points, queries) > budget.nbytes and (points > GROUP or queries > 1):
+            if points > max(GROUP, 16 * queries) or queries == 1:
+                points = budget.bucket(points // 2)
+            else:
+                queries //= 2
+        budget.require(self._bytes(problem, points, queries))
+        return points, queries
+
+    def split(self, problem: Search, budget: Budget) -> Sequence[Piece]:
+        points, queries = self._sizes(problem, budget)
+        options, nbytes = {"k": min(problem.k, points)}, self._bytes(problem, points, queries)
+
+        def tiles(source: Source, size: int) -> list[tuple[slice, Tile]]:
+            return [
+                (rows, Tile(source, (rows,), (size,), "edge", problem.dtype))
+                for rows in spans(source.shape[0], size)
+            ]
+
+        blocks = tiles(problem.points, points)
+        return [
+            Piece([block, np.int32(among.stop - among.start), asked], options, nbytes, (rows, among))
+            for rows, asked in tiles(problem.queries, queries)
+            for among, block in blocks
+        ]
+
+    def combine(self, problem: Search, outputs: Outputs) -> Neighbors:
+        if is_traced():
+            distances, indices, _ = next(outputs)[1]
+            return Neighbors(distances, indices.astype(np.int64))
+        result = problem.destination()
+        best: list[np.ndarray] = []
+        for piece, (distances, indices, is_finite) in outputs:
+            if not is_finite:
+                raise _not_finite()
+            rows, among = piece.where
+            real = slice(rows.stop - rows.start), slice(among.stop - among.start)
+            found = [np.asarray(distances)[real], np.asarray(indices)[real].astype(np.int64) + among.start]
+            if among.start:
+                found = [np.concatenate(pair, axis=1) for pair in zip(best, found, strict=True)]
+                order = np.argsort(found[0], axis=1, kind="stable")[:, : problem.k]
+                found = [np.take_along_axis(part, order, axis=1) for part in found]
+            best = found
+            if among.stop == problem.points.shape[0]:
+                result.distances[rows], result.indices[rows] = best
+        return result
+
+
+@KNN.register
+class ByTree(HostStrategy[Search, Neighbors]):
+    def cost(self, problem: Search, target: Target) -> float:
+        if not all(type(x) is np.ndarray for x in (problem.points, problem.queries)):
+            raise UnsupportedError("a k-d tree needs all the points in the host's memory")
+        (points, dimensions), queries = problem.points.shape, problem.queries.shape[0]
+        visited = min(points, (problem.k + 10) * 2.0 ** min(0.8 * dimensions, 2 * _MOST_TREE_DIMENSIONS))
+        building = points * math.log2(points + 1) * (2e-8 + 2e-9 * dimensions)
+        return 1e-4 + building + queries * visited * (1e-8 + 1e-9 * dimensions)
+
+    def run(self, problem: Search) -> Neighbors:
+        from scipy.spatial import KDTree
+
+        points, queries = (np.asarray(x, np.float64) for x in (problem.points, problem.queries))
+        largest = np.max([np.abs(x).max() for x in (points, queries)])
+        if not np.isfinite(largest):
+            raise _not_finite()
+        exponent = np.frexp(largest)[1]  # the tree squares differences as they are
+        distances, indices = KDTree(np.ldexp(points, -exponent)).query(
+            np.ldexp(queries, -exponent), range(1, problem.k + 1)
+        )
+        result = problem.destination()
+        result.distances[:], result.indices[:] = np.ldexp(distances, exponent), indices
+        return result
+
+
+@explainable
+def knn(points: Any, queries: Any, k: int = 1, *, out: Any = None, strategy: str = "auto") -> Neighbors:
+    """The Euclidean distances to, and the indices of, the `k` nearest `points` of each of the `queries`.
+
+    Both inputs have a row for each point. The answer is exact, also far from the origin; of points at the
+    same distance, any may be given. `out` is a pair of arrays or paths to write to.
+
+    >>> from tpuapps import linalg
+    >>> linalg.knn([[0.0, 0.0], [3.0, 4.0], [9.0, 9.0]], [[3.0, 4.0]], k=2)
+    Neighbors(distances=array([[0., 5.]]), indices=array([[1, 0]]))
+    """
+    points, queries = as_points("linalg.knn", "points", points), as_points("linalg.knn", "queries", queries)
+    if points.shape[1] != queries.shape[1]:
+        raise ValueError(
+            f"linalg.knn: points have {points.shape[1]} dimensions, but queries have {queries.shape[1]}."
+        )
+    k = as_count("linalg.knn", "k", k, most=points.shape[0], of="the number of points")
+    shape = queries.shape[0], k
+    dtype = real_dtype("linalg.knn", points, queries)
+    with open_sinks(
+        "linalg.knn", out, [(shape, dtype), (shape, np.int64)], inputs=(points, queries)
+    ) as sinks:
+        problem = Search(points, queries, k, dtype, sinks)
+        result = KNN.run(problem, strategy) if queries.shape[0] else problem.destination()
+    return result if sinks else Neighbors(*(like_inputs(part, points, queries) for part in result))

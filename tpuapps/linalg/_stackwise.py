@@ -1,0 +1,213 @@
+"""Strategies for work that treats each matrix of a stack by itself."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.linalg._inputs import as_stacks
+from tpuapps.numpy.linalg._stacks import is_emulated
+from tpuapps.runtime import (
+    Budget,
+    HostStrategy,
+    Operation,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    Tile,
+    like_inputs,
+    spans,
+)
+
+# Results by name, each with one entry for each matrix.
+Parts = dict[str, Any]
+# For the results that scale with the inputs, the power of each input.
+Degrees = Mapping[str, tuple[Any, ...]]
+
+# Up to this size, padding a batch to a shared length costs less than compiling for its own.
+_SMALL_MATRIX_BYTES = 4096
+_SCIPY_SECONDS_PER_CALL = 3e-5
+_ACCELERATOR_SECONDS_PER_COLUMN = 1e-5
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """Arrays shaped (batch, rows, columns), of one dtype and batch size, and the options for every matrix."""
+
+    arrays: tuple[Any, ...]
+    options: Mapping[str, Hashable] = field(default_factory=dict)
+
+    @property
+    def batch(self) -> int:
+        return self.arrays[0].shape[0]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.arrays[0].dtype
+
+    @property
+    def bytes_per_item(self) -> int:
+        return sum(math.prod(array.shape[1:]) for array in self.arrays) * self.dtype.itemsize
+
+    @property
+    def multiply_adds(self) -> float:
+        """Those of a product of such matrices, as a unit for the work of factoring them."""
+        return self.batch * self.bytes_per_item / self.dtype.itemsize * min(self.arrays[0].shape[1:])
+
+
+def _scaled(x: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", under="ignore"):
+        if x.dtype.kind != "c":
+            return np.ldexp(x, exponents)
+        return np.ldexp(np.ascontiguousarray(x).view(x.real.dtype), exponents).view(x.dtype)
+
+
+def _load_scaled(tile: Tile, exponents: Tile) -> np.ndarray:
+    return _scaled(tile(), -exponents()[:, None, None])
+
+
+def _unscaled(part: np.ndarray, degrees: tuple[Any, ...], exponents: Sequence[np.ndarray]) -> np.ndarray:
+    if not exponents or not degrees:
+        return part
+    per_item = (exponent.reshape(-1, *[1] * (part.ndim - 1)) for exponent in exponents)
+    total = sum(np.multiply(degree, x) for degree, x in zip(degrees, per_item, strict=False))
+    return _scaled(part, np.asarray(total, np.int32))
+
+
+def _exponents(stack: np.ndarray) -> np.ndarray:
+    """Even ones, so that square roots scale exactly too."""
+    return np.frexp(np.abs(stack).max(axis=(1, 2), initial=0))[1] // 2 * 2
+
+
+class OverStacks(Strategy[Stacks, Parts]):
+    """Runs a kernel, which gives `Parts`, on batches of the matrices.
+
+    A TPU's float64 has only the range of float32, so there each matrix is scaled to about one on the host, by
+    a power of two. `degrees` says how each result scales with each input.
+    """
+
+    name = "matmul"
+    work = 1.0
+    """The time of one decomposition, in matrix products of its size."""
+    copies = 8
+    """The kernel's memory, in multiples of its input."""
+
+    @abstractmethod
+    def degrees(self, problem: Stacks) -> Degrees: ...
+
+    def cost(self, problem: Stacks, target: Target) -> float:
+        # Three times LAPACK's work: the factorisations built here multiply masked matrices of full size.
+        seconds = target.seconds(
+            products=3 * self.work * problem.multiply_adds,
+            dtype=problem.dtype,
+            transferred=2 * problem.batch * problem.bytes_per_item,
+        )
+        columns = min(problem.arrays[0].shape[1:])
+        if target.kind == "cpu":
+            return seconds + 1e-7 * self.work * columns * problem.batch
+        return seconds + _ACCELERATOR_SECONDS_PER_COLUMN * self.work * columns
+
+    def loop_steps(self, problem: Stacks) -> float:
+        return 5 + problem.batch / 50
+
+    def options(self, problem: Stacks, budget: Budget) -> Mapping[str, Hashable]:
+        return problem.options
+
+    def bytes_per_item(self, problem: Stacks) -> int:
+        is_complete = problem.options.get("complete")
+        square = max(problem.arrays[0].shape[1:]) ** 2 * problem.dtype.itemsize if is_complete else 0
+        return self.copies * max(problem.bytes_per_item, square // 2)
+
+    def largest_batch(self, budget: Budget) -> int | None:
+        return None
+
+    def split(self, problem: Stacks, budget: Budget) -> Sequence[Piece]:
+        item_bytes = self.bytes_per_item(problem)
+        size = budget.batch(problem.batch, item_bytes, at_most=self.largest_batch(budget))
+        if problem.bytes_per_item > _SMALL_MATRIX_BYTES:
+            size = min(size, problem.batch)
+        on_host = not budget.inline and all(isinstance(array, np.ndarray) for array in problem.arrays)
+        is_scaled = on_host and is_emulated(problem.dtype, budget.target)
+        exponents = [_exponents(array) for array in problem.arrays] if is_scaled else []
+        pieces = []
+        for rows in spans(problem.batch, size):
+            inputs: list[Any] = [Tile(array, (rows,), (size,), "edge") for array in problem.arrays]
+            for position, exponent in enumerate(exponents):
+                exponent_tile = Tile(exponent, (rows,), (size,), "edge")
+                inputs[position] = functools.partial(_load_scaled, inputs[position], exponent_tile)
+            where = rows, [exponent[rows] for exponent in exponents]
+            pieces.append(Piece(inputs, self.options(problem, budget), size * item_bytes, where))
+        return pieces
+
+    def combine(self, problem: Stacks, outputs: Outputs) -> Parts:
+        on_device = any(isinstance(array, Array) for array in problem.arrays)
+        degrees = self.degrees(problem)
+        results: Parts = {}
+        for piece, parts in outputs:
+            rows, exponents = piece.where
+            count = rows.stop - rows.start
+            for name, part in parts.items():
+                if on_device or part.traced:
+                    results.setdefault(name, []).append(part[:count])
+                elif count == problem.batch:
+                    results[name] = _unscaled(core.to_host(part)[:count], degrees.get(name, ()), exponents)
+                else:
+                    if name not in results:
+                        results[name] = np.empty((problem.batch, *part.shape[1:]), part.dtype)
+                    results[name][rows] = _unscaled(
+                        np.asarray(part)[:count], degrees.get(name, ()), exponents
+                    )
+        return {name: core.concat(x) if isinstance(x, list) else x for name, x in results.items()}
+
+
+class BySciPy(HostStrategy[Stacks, Parts]):
+    """Calls `for_one(*matrices, **options)`, which gives `Parts`, on each matrix."""
+
+    for_one: Callable[..., Parts]
+    work = 1.0
+
+    def cost(self, problem: Stacks, target: Target) -> float:
+        arithmetic = target.seconds(products=self.work * problem.multiply_adds, dtype=problem.dtype)
+        return arithmetic + _SCIPY_SECONDS_PER_CALL * problem.batch
+
+    def run(self, problem: Stacks) -> Parts:
+        stacks = [np.asarray(array) for array in problem.arrays]
+        if problem.batch == 0:  # one made-up item tells the shapes of the results
+            stacks = [np.eye(*stack.shape[1:], dtype=stack.dtype)[None] for stack in stacks]
+        items = [self.for_one(*matrices, **problem.options) for matrices in zip(*stacks, strict=True)]
+        if len(items) == 1:
+            return {name: np.asarray(part)[None][: problem.batch] for name, part in items[0].items()}
+        return {name: np.stack([item[name] for item in items]) for name in items[0]}
+
+
+def run_on_matrices(
+    operation: Operation[Stacks, Parts], strategy: str, *arrays: Any, **options: Hashable
+) -> Parts:
+    """Run an operation on batches of matrices. The results have their leading axes and their device."""
+    leading, stacks = as_stacks(operation.name, *arrays)
+    problem = Stacks(stacks, options)
+    host = operation.strategies.get("host")
+    if isinstance(host, BySciPy) and any(array.size == 0 for array in stacks):
+        # There is nothing to compute; SciPy knows the shapes of the empty results.
+        blanks = tuple(np.broadcast_to(np.eye(*x.shape[1:], dtype=x.dtype), x.shape) for x in stacks)
+        parts = host.run(Stacks(blanks, options))
+    else:
+        parts = operation.run(problem, strategy)
+    return {
+        name: like_inputs(part.reshape(leading + part.shape[1:]), *arrays) for name, part in parts.items()
+    }
+
+
+def example_stack(batch: int, size: int, dtype: Any = np.float32) -> np.ndarray:
+    """Symmetric positive definite matrices, which every decomposition accepts."""
+    roots = np.random.default_rng(0).normal(size=(batch, size, size))
+    return (roots @ roots.swapaxes(1, 2) + size * np.eye(size)).astype(dtype)
