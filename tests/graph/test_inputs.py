@@ -1,0 +1,148 @@
+"""The forms that a graph may come in, and the labelled results of tables."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from scipy.sparse import csgraph
+
+import tpuapps as ta
+from tests.graph.graphs import as_dense, random_graph
+from tpuapps import graph
+
+ROADS = pd.DataFrame(
+    {"from": ["b", "a", "a", "b", "x"], "to": ["c", "b", "c", "c", "y"], "km": [5, 1, 9, 2, 0]},
+    index=[10, 11, 12, 13, 14],
+)
+
+
+@pytest.fixture(autouse=True)
+def eager():
+    with ta.config(backend="numpy"):
+        yield
+
+
+@pytest.mark.parametrize("strategy", ["matmul", "scatter", "host"])
+def test_matrices_in_every_form(strategy):
+    matrix = random_graph(9, 20, "whole")
+    dense, entries = matrix.toarray(), matrix.tocoo()
+    halves = scipy.sparse.coo_array((np.tile(entries.data / 2, 2), np.tile(entries.coords, 2)), shape=(9, 9))
+    forms = [
+        dense,
+        dense.astype(np.uint8),
+        dense.tolist(),
+        np.asfortranarray(dense),
+        as_dense(matrix),
+        as_dense(matrix, np.nan),
+    ]
+    forms += [
+        np.ma.masked_equal(as_dense(matrix, 7), 7),
+        halves,
+        matrix.tocsc(),
+        scipy.sparse.lil_matrix(dense),
+        ta.numpy.asarray(dense),
+    ]
+    for form in forms:
+        np.testing.assert_array_equal(
+            graph.shortest_path(form, strategy=strategy), csgraph.shortest_path(matrix)
+        )
+
+
+def test_inputs_are_not_modified():
+    unsorted = scipy.sparse.csr_array(([1.0, 2.0, 3.0], [1, 0, 1], [0, 3, 3]), shape=(2, 2))
+    dense = np.array([[0, 4.0], [np.inf, 0]])
+    for strategy in ("scatter", "host"):
+        for form in (unsorted, dense):
+            assert graph.shortest_path(form, overwrite=True, strategy=strategy)[0, 1] == 4
+            assert graph.minimum_spanning_tree(form, overwrite=True, strategy=strategy)[0, 1] == 4
+    assert (unsorted.indices.tolist(), unsorted.data.tolist()) == ([1, 0, 1], [1, 2, 3])
+    assert dense.tolist() == [[0, 4], [np.inf, 0]]
+
+
+@pytest.mark.parametrize("strategy", ["matmul", "scatter", "host"])
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_a_table_gives_labelled_paths(strategy, dtype):
+    roads = ROADS.astype({"from": dtype, "to": dtype})
+    distances, previous = graph.shortest_path(roads, return_predecessors=True, strategy=strategy)
+    assert list(distances.index) == list(distances.columns) == ["a", "b", "c", "x", "y"]
+    assert distances.loc["a"].tolist() == [0, 1, 3, np.inf, np.inf]
+    assert distances.loc["x", "y"] == 0
+    assert previous.loc["a"].tolist() == [None, "a", "b", None, None]
+    assert graph.bfs(roads, "c", directed=False, strategy=strategy).to_dict() == {
+        "a": 1,
+        "b": 1,
+        "c": 0,
+        "x": -1,
+        "y": -1,
+    }
+    assert list(graph.shortest_path(roads, indices=["x", "a"], strategy=strategy).index) == ["x", "a"]
+
+
+def test_a_table_gives_its_own_rows_and_labelled_vectors():
+    wide = ROADS.assign(toll=True)
+    names = {"source": "from", "target": "to"}
+    pd.testing.assert_frame_equal(
+        graph.minimum_spanning_tree(wide, weight="km", **names), wide.loc[[11, 13, 14]]
+    )
+    assert graph.connected_components(wide, **names)[1].to_dict() == {"a": 0, "b": 0, "c": 0, "x": 1, "y": 1}
+    assert graph.closure(wide, "max-min", weight="km", **names).loc["b", "c"] == 5
+    ranks = graph.pagerank(wide, 0.5, {"x": 1}, **names)
+    assert ranks.to_dict() == pytest.approx({"a": 0, "b": 0, "c": 0, "x": 2 / 3, "y": 1 / 3}, abs=1e-9)
+
+
+def test_large_integer_labels_stay_exact():
+    big = 2**53 + 1
+    edges = pd.DataFrame({"source": [big], "target": np.array([big + 1], np.uint64)})
+    _, previous = graph.shortest_path(edges, indices=big, return_predecessors=True)
+    assert previous.to_dict() == {big: None, big + 1: big}
+
+
+def test_a_labelled_matrix():
+    matrix = pd.DataFrame([[0, 2, 7], [0, 0, 3], [0, 0, 0]], index=list("pqr"), columns=list("pqr"))
+    assert graph.shortest_path(matrix).loc["p", "r"] == 5
+    assert graph.minimum_spanning_tree(matrix).to_numpy().tolist() == [["p", "q", 2], ["q", "r", 3]]
+
+
+@pytest.mark.parametrize("empty", [np.zeros((0, 0)), scipy.sparse.csr_array((0, 0)), ROADS[:0]])
+def test_no_nodes(empty):
+    assert graph.shortest_path(empty).shape == graph.closure(empty).shape == (0, 0)
+    assert graph.connected_components(empty, return_labels=False) == 0
+    assert graph.pagerank(empty).shape == (0,)
+    assert graph.minimum_spanning_tree(empty).shape[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda: graph.shortest_path(np.ones((4, 3))),
+            ValueError,
+            r"graph.shortest_path: .* square, not \(4, 3\)",
+        ),
+        (lambda: graph.bfs(np.eye(2) * 1j, 0), TypeError, "real weights"),
+        (lambda: graph.bfs(np.eye(2), 2), ValueError, "graph.bfs: start holds 2"),
+        (lambda: graph.bfs(np.eye(2), "a"), TypeError, "node numbers"),
+        (lambda: graph.bfs(ROADS, "z"), KeyError, r"\['z'\]"),
+        (lambda: graph.bfs(ROADS, "a", source="start"), KeyError, "no column 'start'"),
+        (lambda: graph.bfs(ROADS.assign(toll=1), "a"), ValueError, "source= and target="),
+        (lambda: graph.bfs(np.eye(2), 0, source="from"), TypeError, "columns of a DataFrame"),
+        (
+            lambda: graph.pagerank(ROADS.assign(to=[None, *"bccy"])),
+            ValueError,
+            "'to' is null in 1 edges, first at index 10",
+        ),
+        (lambda: graph.pagerank(ROADS.assign(to=1)), ValueError, "Cast one column"),
+        (lambda: graph.pagerank(ROADS.assign(km="far")), TypeError, "to_numeric"),
+        (lambda: graph.pagerank(ROADS.assign(km=np.inf)), ValueError, "infinite"),
+        (lambda: graph.pagerank(ROADS.assign(km=-1)), ValueError, "negative"),
+        (lambda: graph.pagerank(ROADS, personalization={"a": 0}), ValueError, "all zero"),
+        (lambda: graph.pagerank(ROADS, 1.5), ValueError, "alpha"),
+        (lambda: graph.closure(ROADS, "plus-mul"), ValueError, "semiring must be one of"),
+        (lambda: graph.closure(ROADS, "min-mul"), ValueError, "positive weights"),
+        (lambda: graph.connected_components(ROADS, connection="loose"), ValueError, "weak"),
+        (lambda: graph.shortest_path(ROADS, "A*"), ValueError, "method"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,276 @@
+"""Best paths between all nodes by blocked Floyd-Warshall, whose work is semiring matrix products.
+
+A step admits a block of nodes as stops on the way. It first finds the best paths from those nodes, then one
+product joins them to the paths that lead into the block.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core, ops
+from tpuapps.core import Array
+from tpuapps.graph._graph import DenseMatrix
+from tpuapps.graph._path_problem import NO_PREDECESSOR, Paths, PathSearch
+from tpuapps.graph._semirings import PathRule
+from tpuapps.linalg.resident import by_memory_alone
+from tpuapps.numpy.linalg.factorizations import epsilon
+from tpuapps.runtime import (
+    Budget,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    Tile,
+    assemble,
+    bucket,
+    current_target,
+    spans,
+)
+
+# A product over so few terms is one fused pass over the matrix, with no search for NaN as in `ops`.
+_BLOCK = 16
+# Only reachability is a sum of products, which a matrix unit takes in blocks of its own size.
+_MATRIX_UNIT_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """The best paths whose stops are all below `admitted`."""
+
+    matrix: Any
+    admitted: int
+
+
+def _keep_better(rule: PathRule, old: Array, new: Array) -> Array:
+    # Unlike `minimum`, a comparison need not look for NaN, so it is one vector instruction.
+    return core.where(rule.is_better(new, old), new, old)
+
+
+def _admit(rows: Array, block_rows: Array, first: Array, rule: PathRule) -> Array:
+    """`rows` with the nodes from `first` on, whose own rows are `block_rows`, allowed as stops."""
+    block, size = block_rows.shape
+
+    def pass_through(index: Array, paths: Array) -> Array:
+        arriving = core.dynamic_slice(paths, (0, first + index), (block, 1))
+        return _keep_better(
+            rule, paths, rule.extend(arriving, core.dynamic_slice(paths, (index, 0), (1, size)))
+        )
+
+    leaving = core.fori_loop(0, block, pass_through, block_rows)
+    entering, leaving = core.barrier(core.dynamic_slice(rows, (0, first), (len(rows), block)), leaving)
+    if block > _BLOCK:
+        return core.astype(ops.semiring_matmul(entering, leaving, rule.semiring, rows), rows.dtype)
+    for index in range(block):
+        rows = _keep_better(rule, rows, rule.extend(entering[:, index, None], leaving[index]))
+    return rows
+
+
+def _tight_parents(reached: Array, weights: Array, bound: Array) -> Array:
+    """For each (i, j), some k with `reached[i, k] + weights[k, j] <= bound[i, j]`, or -1."""
+    size = len(weights)
+
+    def try_block(number: Array, parents: Array) -> Array:
+        first = number * _BLOCK
+        entering = core.dynamic_slice(reached, (0, first), (len(reached), _BLOCK))
+        entering, leaving = core.barrier(entering, core.dynamic_slice(weights, (first, 0), (_BLOCK, size)))
+        for index in range(_BLOCK):
+            parents = core.where(entering[:, index, None] + leaving[index] <= bound, first + index, parents)
+        return parents
+
+    return core.fori_loop(0, size // _BLOCK, try_block, core.full(reached.shape, -1, np.int32))
+
+
+def _predecessors(distances: Array, weights: Array, starts: Array) -> Array:
+    """A tree of shortest paths for each row of distances.
+
+    Any edge that a shortest path could end with will do, unless such edges form a cycle of zero length. So
+    each pass checks which nodes lead back to their start, and the others choose again among only those.
+    """
+    nodes = core.iota(len(weights))
+    weights = core.where(nodes[:, None] == nodes, np.inf, weights)
+    reachable, is_start = distances < np.inf, nodes == starts[:, None]
+    # Sums in another order round otherwise. With negative weights, the largest partial sum sets the error.
+    sizes = core.where(reachable, core.abs(distances), 0)
+    sizes = core.where(core.any(weights < 0), core.max(sizes, axis=1, keepdims=True), sizes)
+    rounding = 0 if distances.dtype == np.float32 else 16 * epsilon(distances.dtype, current_target())
+
+    def choose(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        parents, rooted, allowed, slack = state
+        bound = core.where(reachable, distances + slack * sizes, -np.inf)
+        found = _tight_parents(core.where(allowed, distances, np.inf), weights, bound)
+        parents = core.where(rooted | (found < 0), parents, found)
+        ancestors = core.fori_loop(
+            0, math.ceil(math.log2(len(weights))), lambda _, up: core.gather_along_axis(up, up), parents
+        )
+        now_rooted = ancestors == starts[:, None]
+        return parents, now_rooted, now_rooted, core.where(core.any(now_rooted != rooted), slack, 8 * slack)
+
+    start = (
+        core.broadcast_to(nodes, distances.shape),
+        is_start,
+        reachable,
+        core.full((), rounding, distances.dtype),
+    )
+    parents = core.while_loop(lambda state: core.any(reachable & ~state[1]) & (state[3] < 1), choose, start)[
+        0
+    ]
+    return core.where(reachable & ~is_start, parents, NO_PREDECESSOR)
+
+
+class FloydWarshall(Strategy[PathSearch, Paths]):
+    """The matrix stays on the device if it fits. If not, each round admits one block to slabs of it."""
+
+    name = "matmul"
+
+    @staticmethod
+    def kernel(rows: Array, *inputs: Array, step: str, rule: PathRule, block: int) -> Array:
+        if step == "predecessors":
+            return _predecessors(rows, *inputs)
+        if step == "slab":
+            return _admit(rows, inputs[0], inputs[1], rule)
+
+        def admit_block(number: Array, rows: Array) -> Array:
+            return _admit(
+                rows, core.dynamic_slice(rows, (number * block, 0), (block, len(rows))), number * block, rule
+            )
+
+        return core.fori_loop(inputs[0], inputs[1], admit_block, rows)
+
+    def _size(self, problem: PathSearch) -> int:
+        nodes = problem.graph.node_count
+        return (
+            bucket(nodes, _BLOCK)
+            if nodes <= _MATRIX_UNIT_BLOCK
+            else -(-nodes // _MATRIX_UNIT_BLOCK) * _MATRIX_UNIT_BLOCK
+        )
+
+    def _uses_matrix_unit(self, problem: PathSearch, target: Target) -> bool:
+        return target.has_matrix_unit and problem.rule.semiring == "or-and"
+
+    def _block(self, problem: PathSearch, budget: Budget) -> int:
+        size = self._size(problem)
+        is_roomy = 8 * _MATRIX_UNIT_BLOCK * size * problem.dtype.itemsize <= budget.nbytes
+        is_aligned = problem.progress is None or problem.progress.admitted % _MATRIX_UNIT_BLOCK == 0
+        return (
+            min(_MATRIX_UNIT_BLOCK, size)
+            if self._uses_matrix_unit(problem, budget.target) and is_roomy and is_aligned
+            else _BLOCK
+        )
+
+    def cost(self, problem: PathSearch, target: Target) -> float:
+        size, itemsize = self._size(problem), problem.dtype.itemsize
+        steps = size**2 * (problem.graph.node_count + 2 * problem.wants_predecessors * problem.start_count)
+        each = 0.75 if itemsize == 4 else 1.5 if target.has_native_64_bit else 20
+        each *= 0.05 if self._uses_matrix_unit(problem, target) else 1
+        # Filling the matrix on the host counts too: it is what rules out large sparse graphs.
+        return target.seconds(elementwise=each * steps, transferred=2 * size**2 * itemsize) + 1e-8 * size**2
+
+    def loop_steps(self, problem: PathSearch) -> float:
+        return problem.graph.node_count * (1 + problem.wants_predecessors)
+
+    def rounds(self, problem: PathSearch, budget: Budget) -> int:
+        blocks = math.ceil(problem.graph.node_count / self._block(problem, budget))
+        return math.ceil(blocks / (budget.timely(blocks) if self._fits(problem, budget) else 1))
+
+    def _fits(self, problem: PathSearch, budget: Budget) -> bool:
+        return 3 * self._size(problem) ** 2 * problem.dtype.itemsize <= budget.nbytes
+
+    def _edges(self, problem: PathSearch) -> DenseMatrix:
+        rule = problem.rule
+        return DenseMatrix(
+            problem.graph, rule.absent, rule.merge, rule.empty, self._size(problem), problem.dtype
+        )
+
+    def split(self, problem: PathSearch, budget: Budget) -> Sequence[Piece]:
+        nodes, size, block = problem.graph.node_count, self._size(problem), self._block(problem, budget)
+        row_bytes = size * problem.dtype.itemsize
+        admitted = problem.progress.admitted if problem.progress else 0
+        if problem.wants_predecessors:
+            budget.require((size + 8) * row_bytes)
+        if admitted >= nodes:
+            return self._split_predecessors(problem, budget)
+        options = {"rule": problem.rule, "block": block}
+        matrix = problem.progress.matrix if problem.progress else self._edges(problem)
+        if self._fits(problem, budget):
+            blocks = math.ceil(nodes / block)
+            first, stop = admitted // block, min(admitted // block + budget.timely(blocks), blocks)
+            inputs = [Tile(matrix, (slice(size),)), np.int32(first), np.int32(stop)]
+            return [
+                Piece(inputs, {**options, "step": "whole"}, 3 * size * row_bytes, stop * block, stop - first)
+            ]
+        height = by_memory_alone(budget).batch(size, 3 * row_bytes, fixed_bytes=3 * block * row_bytes)
+        block_rows = Tile(matrix, (slice(admitted, admitted + block),))
+        return [
+            Piece(
+                [Tile(matrix, (rows,), (height,), problem.rule.absent), block_rows, np.int32(admitted)],
+                {**options, "step": "slab"},
+                3 * (height + block) * row_bytes,
+                rows,
+            )
+            for rows in spans(size, height)
+        ]
+
+    def _split_predecessors(self, problem: PathSearch, budget: Budget) -> Sequence[Piece]:
+        size = self._size(problem)
+        row_bytes = size * problem.dtype.itemsize
+        starts = np.arange(problem.graph.node_count) if problem.starts is None else problem.starts
+        height = budget.batch(len(starts), 8 * row_bytes, fixed_bytes=size * row_bytes, at_most=256)
+        distances, weights = (
+            np.asarray(problem.progress.matrix)[starts],
+            Tile(self._edges(problem), (slice(size),)),
+        )
+        options = {"rule": problem.rule, "block": 0, "step": "predecessors"}
+        return [
+            Piece(
+                [
+                    Tile(distances, (rows,), (height,), "edge"),
+                    weights,
+                    Tile(starts, (rows,), (height,), "edge", np.int32),
+                ],
+                options,
+                (size + 8 * height) * row_bytes,
+                rows,
+            )
+            for rows in spans(len(starts), height)
+        ]
+
+    def combine(self, problem: PathSearch, outputs: Outputs) -> Paths:
+        nodes = problem.graph.node_count
+        piece, output = next(outputs)
+        if piece.options["step"] == "whole":
+            progress = _Progress(output, piece.where)
+        else:
+            parts = itertools.chain([(piece, output)], outputs)
+            height = problem.start_count if piece.options["step"] == "predecessors" else self._size(problem)
+            joined = assemble((height, self._size(problem)), (((part.where,), rows) for part, rows in parts))
+            if piece.options["step"] == "predecessors":
+                return Paths(self._values(problem, problem.progress), np.ascontiguousarray(joined[:, :nodes]))
+            progress = _Progress(
+                joined, (problem.progress.admitted if problem.progress else 0) + piece.options["block"]
+            )
+        if progress.admitted < nodes:
+            return Paths(None, progress=progress)
+        progress = replace(progress, matrix=core.to_host(progress.matrix))
+        if np.any(progress.matrix.diagonal() != problem.rule.empty):
+            raise problem.rule.cycle_error()
+        return (
+            Paths(None, progress=progress)
+            if problem.wants_predecessors
+            else Paths(self._values(problem, progress))
+        )
+
+    def _values(self, problem: PathSearch, progress: _Progress) -> np.ndarray:
+        nodes = problem.graph.node_count
+        return np.ascontiguousarray(
+            progress.matrix[slice(nodes) if problem.starts is None else problem.starts, :nodes], np.float64
+        )
+
+    def resume(self, problem: PathSearch, result: Paths) -> PathSearch | None:
+        return result.progress and replace(problem, progress=result.progress)

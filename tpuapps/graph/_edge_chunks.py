@@ -1,0 +1,96 @@
+"""Feeding a list of edges to kernels, a chunk at a time if it does not fit in memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.graph._graph import Graph
+from tpuapps.linalg.resident import Residents, by_memory_alone
+from tpuapps.runtime import Budget, Target, Tile
+
+# A CPU's gathers and scatters slow down once the vector that they index leaves its cache.
+_NODES_IN_CACHE = 1 << 17
+
+
+@dataclass(frozen=True)
+class EdgeChunks:
+    """Chunks of `size` edges. Padding runs from node -1 to node -1: gathers read node 0, and scatters drop
+    it.
+    """
+
+    graph: Graph
+    size: int
+    nbytes: int
+    keep: Any
+
+    @classmethod
+    def fitting(
+        cls,
+        graph: Graph,
+        residents: Residents,
+        budget: Budget,
+        *,
+        edge_bytes: float,
+        node_bytes: float,
+        at_most: int | None = None,
+    ) -> EdgeChunks:
+        fixed_bytes = budget.bucket(graph.node_count) * node_bytes
+        size = by_memory_alone(budget).batch(graph.edge_count, edge_bytes, fixed_bytes=fixed_bytes)
+        size = min(size, at_most or size)
+        nbytes = int(fixed_bytes + size * edge_bytes)
+        stored = 16 * graph.edge_count if size < graph.edge_count else 0
+        return cls(graph, size, nbytes, residents.keeper(budget, size, nbytes + stored))
+
+    @property
+    def count(self) -> int:
+        return max(math.ceil(self.graph.edge_count / self.size), 1)
+
+    def span(self, first: int) -> slice:
+        return slice(first, min(first + self.size, self.graph.edge_count))
+
+    def ends(self, first: int) -> list[Any]:
+        edges = self.graph.edge_list
+        columns = {"sources": edges.sources, "targets": edges.targets}
+        return [
+            self.keep((name, first), Tile(x, (self.span(first),), (self.size,), -1))
+            for name, x in columns.items()
+        ]
+
+    def weights(self, first: int, dtype: Any) -> Any:
+        return self.keep(
+            ("weights", first),
+            Tile(self.graph.edge_list.weights, (self.span(first),), (self.size,), 0, dtype),
+        )
+
+
+def pass_seconds(graph: Graph, target: Target, lanes: int = 1) -> float:
+    """One gather and one scatter over all edges, of a row of `lanes` values each."""
+    misses = 2 if target.kind == "cpu" and graph.node_count > _NODES_IN_CACHE else 1
+    edges = graph.edge_count
+    return target.seconds(
+        gathered=edges, scattered=misses * edges, elementwise=10 * lanes * (edges + graph.node_count)
+    )
+
+
+def usual_hops(graph: Graph) -> float:
+    """A guess at the edges in the longest of the best paths. Thin graphs may be road maps or meshes."""
+    nodes = graph.node_count
+    return min(
+        3 * math.log2(nodes + 1) + (2 * math.sqrt(nodes) if graph.edge_count < 7 * nodes else 0), nodes
+    )
+
+
+def find_roots(parents: Array) -> Array:
+    """Point every node at the root of its tree. Each jump halves the depth."""
+
+    def jump(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        grandparents = core.gather(state[0], state[0])
+        return grandparents, core.any(grandparents != state[0])
+
+    return core.while_loop(lambda state: state[1], jump, (parents, np.True_))[0]

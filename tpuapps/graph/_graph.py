@@ -1,0 +1,167 @@
+"""A graph as the kernels see it: numbered nodes, with edges as a list or as a matrix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from tpuapps.core import aligned_empty
+
+
+@dataclass(frozen=True)
+class EdgeList:
+    """Edges as three columns. Two nodes may be joined more than once."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+
+    def both_ways(self) -> EdgeList:
+        """Add the reverse of every edge but the loops, which are their own reverse."""
+        proper = self.sources != self.targets
+        return EdgeList(
+            np.concatenate([self.sources, self.targets[proper]]),
+            np.concatenate([self.targets, self.sources[proper]]),
+            np.concatenate([self.weights, self.weights[proper]]),
+        )
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    """Edges as a square matrix of weights, which count only where `present` is true."""
+
+    weights: np.ndarray
+    present: np.ndarray
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The edges stay in the form they came in until a strategy asks for the other one."""
+
+    node_count: int
+    edges: EdgeList | Adjacency
+    labels: pd.Index | None = None
+    directed: bool = True
+
+    @cached_property
+    def edge_count(self) -> int:
+        """The length of `edge_list`, which a dense graph need not build for this."""
+        if isinstance(self.edges, EdgeList):
+            return len(self.edge_list.weights)
+        stored, loops = np.count_nonzero(self.edges.present), np.count_nonzero(self.edges.present.diagonal())
+        return int(stored if self.directed else 2 * stored - loops)
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        edges = self.edges
+        return edges.weights[edges.present] if isinstance(edges, Adjacency) else edges.weights
+
+    @cached_property
+    def weight_range(self) -> tuple[float, float] | None:
+        """The least and the greatest weight, if there is an edge."""
+        return (float(self._weights.min()), float(self._weights.max())) if self._weights.size else None
+
+    @cached_property
+    def has_whole_weights(self) -> bool:
+        # A look at the first few usually settles it.
+        return all(np.array_equal(part, np.rint(part)) for part in (self._weights[:100], self._weights))
+
+    def unweighted(self) -> Graph:
+        return replace(
+            self, edges=replace(self.edges, weights=np.broadcast_to(1.0, self.edges.weights.shape))
+        )
+
+    @cached_property
+    def edge_list(self) -> EdgeList:
+        edges = self.edges
+        if isinstance(edges, Adjacency):
+            sources, targets = np.nonzero(edges.present)
+            edges = EdgeList(sources.astype(np.int32), targets.astype(np.int32), self._weights)
+        return edges if self.directed else edges.both_ways()
+
+    def sparse(self, merge: np.ufunc) -> scipy.sparse.csr_array:
+        """A CSR matrix with sorted indices, in which a stored zero is an edge."""
+        edges = self.edge_list
+        size = self.node_count
+        cells = edges.sources.astype(np.int64) * size + edges.targets
+        weights = edges.weights
+        if np.any(cells[1:] <= cells[:-1]):
+            order = np.argsort(cells)
+            cells = cells[order]
+            starts = np.flatnonzero(np.diff(cells, prepend=-1))
+            weights = merge.reduceat(weights[order], starts)
+            cells = cells[starts]
+        row_starts = np.searchsorted(cells, np.arange(size + 1) * size).astype(np.int32)
+        columns = (cells % max(size, 1)).astype(np.int32)
+        return scipy.sparse.csr_array((weights, columns, row_starts), shape=(size, size))
+
+    def positions(self, nodes: Any, argument: str) -> np.ndarray:
+        """Turn the caller's nodes (labels, or numbers for a matrix) into an array of the same shape."""
+        if self.labels is not None:
+            single = isinstance(nodes, tuple) or not pd.api.types.is_list_like(nodes)
+            wanted = pd.Index([nodes] if single else list(nodes), tupleize_cols=False)
+            found = self.labels.get_indexer(wanted)
+            if np.any(found < 0):
+                raise KeyError(
+                    f"{argument} names {wanted[found < 0].tolist()[:5]}, which no edge touches. "
+                    f"The graph's nodes begin with {self.labels[:5].tolist()}."
+                )
+            return found.reshape(()) if single else found
+        numbers = np.asarray(nodes)
+        if numbers.size and numbers.dtype.kind not in "iu":
+            raise TypeError(
+                f"{argument} must hold node numbers, not {numbers.dtype}. "
+                "To name nodes, pass the graph as a DataFrame of edges."
+            )
+        outside = (numbers < -self.node_count) | (numbers >= self.node_count)
+        if np.any(outside):
+            raise ValueError(
+                f"{argument} holds {numbers[outside][0]}, but nodes run from 0 to {self.node_count - 1}."
+            )
+        return np.asarray(numbers.astype(np.intp) % max(self.node_count, 1))
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    """A graph's matrix, padded to `size`. It is filled when first read, so that planning allocates nothing.
+
+    `merge` joins parallel edges, and `absent` must be its identity. Each node gets a loop of weight `loop`.
+    """
+
+    graph: Graph
+    absent: float
+    merge: np.ufunc
+    loop: float
+    size: int
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size, self.size
+
+    @cached_property
+    def _filled(self) -> np.ndarray:
+        graph = self.graph
+        matrix = aligned_empty(self.shape, self.dtype)
+        matrix.fill(self.absent)
+        if isinstance(graph.edges, EdgeList):
+            edges = graph.edge_list
+            cells = edges.sources.astype(np.int64) * self.size + edges.targets
+            self.merge.at(matrix.reshape(-1), cells, edges.weights.astype(self.dtype))
+        else:
+            np.copyto(
+                matrix[: graph.node_count, : graph.node_count], graph.edges.weights, where=graph.edges.present
+            )
+        diagonal = self.merge(matrix.diagonal(), self.loop)
+        if isinstance(graph.edges, Adjacency) and not graph.directed:
+            matrix = self.merge(matrix, matrix.T)
+        np.fill_diagonal(matrix, diagonal)
+        return matrix
+
+    def __getitem__(self, region: Any) -> np.ndarray:
+        return self._filled[region]

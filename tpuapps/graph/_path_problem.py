@@ -1,0 +1,83 @@
+"""The problem that all path strategies solve, and SciPy's way of solving it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse.csgraph
+
+from tpuapps.graph._graph import Graph
+from tpuapps.graph._semirings import PathRule
+from tpuapps.linalg.resident import Residents
+from tpuapps.runtime import HostStrategy, Target, UnsupportedError
+
+NO_PREDECESSOR = -9999
+
+
+class Paths(NamedTuple):
+    """A row for each start. `progress` is what an unfinished strategy needs for its next round."""
+
+    values: Any
+    predecessors: Any = None
+    progress: Any = None
+
+
+@dataclass(frozen=True)
+class PathSearch:
+    """The best paths from `starts`, or from every node. `progress` belongs to the strategy."""
+
+    graph: Graph
+    rule: PathRule
+    starts: np.ndarray | None = None
+    wants_predecessors: bool = False
+    progress: Any = None
+    residents: Residents = field(default_factory=Residents)
+
+    @property
+    def start_count(self) -> int:
+        return self.graph.node_count if self.starts is None else len(self.starts)
+
+    @property
+    def can_diverge(self) -> bool:
+        """Whether some edge improves a path, so that a cycle might."""
+        return any(self.rule.is_better(weight, self.rule.empty) for weight in self.graph.weight_range or ())
+
+    @property
+    def dtype(self) -> np.dtype:
+        """float32 where it is exact: it takes half the time, and a TPU need not emulate it."""
+        largest = max(map(abs, self.graph.weight_range or (0,)))
+        is_exact = self.rule.along is not np.multiply and 2 * largest * self.graph.node_count < 2**24
+        return np.dtype(np.float32 if is_exact and self.graph.has_whole_weights else np.float64)
+
+
+class BySciPy(HostStrategy[PathSearch, Paths]):
+    def cost(self, problem: PathSearch, target: Target) -> float:
+        if problem.rule.semiring not in ("min-plus", "max-plus", "or-and"):
+            raise UnsupportedError(f'SciPy has no "{problem.rule.semiring}" paths')
+        nodes, edges = problem.graph.node_count, problem.graph.edge_count
+        each = 2e-9 * edges + 1e-8 * nodes * math.log2(nodes + 1)
+        reweighting = 2e-9 * nodes * edges if problem.can_diverge else 0
+        return 2e-4 + 3e-8 * edges + reweighting + problem.start_count * each
+
+    def run(self, problem: PathSearch) -> Paths:
+        rule = problem.rule
+        sign = -1 if rule.semiring == "max-plus" else 1
+        matrix = problem.graph.sparse(rule.merge) * sign
+        if np.any(matrix.diagonal() < 0):
+            raise rule.cycle_error()
+        # SciPy's Floyd-Warshall, which "auto" may choose, can take a weight of zero for a missing edge.
+        method = "auto" if matrix.data.all() else "J" if problem.can_diverge else "D"
+        try:
+            result = scipy.sparse.csgraph.shortest_path(
+                matrix, method, return_predecessors=problem.wants_predecessors, indices=problem.starts
+            )
+        except scipy.sparse.csgraph.NegativeCycleError:
+            raise rule.cycle_error() from None
+        if problem.wants_predecessors:
+            return Paths(*result)
+        if rule.semiring == "or-and":
+            return Paths(np.isfinite(result).astype(np.float64))
+        return Paths(result if sign == 1 else 0 - result)
