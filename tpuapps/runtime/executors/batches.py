@@ -12,6 +12,7 @@ from tpuapps.core import tree
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.programs import Call, as_traced
+from tpuapps.runtime.read_ahead import read_ahead
 from tpuapps.runtime.strategy import Outputs
 
 
@@ -19,16 +20,20 @@ class DirectExecutor(Executor):
     """Calls the kernel itself: host and native code, or a kernel that joins the program being traced."""
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
-        for piece in pieces:
-            inputs = as_traced(piece.load()) if budget.inline else piece.load()
-            yield piece, self.strategy.kernel(*inputs, **piece.options)
+        with read_ahead(pieces) as prefetching:
+            for piece, loading in zip(pieces, prefetching, strict=True):
+                inputs = as_traced(loading.load()) if budget.inline else loading.load()
+                yield piece, self.strategy.kernel(*inputs, **piece.options)
 
 
 class BatchExecutor(Executor):
     """Compiles the kernel. Where memory allows, the host prepares a piece while the device runs the last."""
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
-        feeder = Feeder(pieces, budget.device)
+        with read_ahead(pieces) as prefetching:
+            yield from self._overlapped(pieces, Feeder(prefetching, budget.device), budget)
+
+    def _overlapped(self, pieces: Sequence[Piece], feeder: "Feeder", budget: Budget) -> Outputs:
         running: tuple[Piece, Any] | None = None
         for index, piece in enumerate(pieces):
             if running is not None and running[0].nbytes + piece.nbytes > budget.nbytes:
