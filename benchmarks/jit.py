@@ -1,33 +1,21 @@
-"""`ta.jit`: a fused formula beside the same code in NumPy, and the cost of a call beside the framework's own."""
+"""`ta.jit`: a formula beside the same code in NumPy, and the cost of a call beside the framework's own."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tpuapps.bench.harness import Case, Peer
+from tpuapps.bench.suites.formulae import black_scholes
 
 OPTIONS = 1 << 24
 RATE = 0.02
 VOLATILITY = 0.3
 # With this many calls in a run, its milliseconds are the microseconds of one call.
 CALLS = 1000
-
-
-def black_scholes(xp: Any, erf: Callable[[Any], Any], spot: Any, strike: Any, years: Any) -> tuple[Any, Any]:
-    def normal_cdf(x: Any) -> Any:
-        return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
-
-    spread = VOLATILITY * xp.sqrt(years)
-    d1 = (xp.log(spot / strike) + (RATE + VOLATILITY**2 / 2) * years) / spread
-    discounted = strike * xp.exp(-RATE * years)
-    call = spot * normal_cdf(d1) - discounted * normal_cdf(d1 - spread)
-    return call, call - spot + discounted
 
 
 @functools.lru_cache(maxsize=1)
@@ -37,7 +25,7 @@ def options(dtype: str) -> list[np.ndarray]:
 
 
 def pricing(dtype: str) -> Case:
-    compiled = ta.jit(functools.partial(black_scholes, tnp, tnp.erf))
+    compiled = ta.jit(lambda *arrays: black_scholes(tnp, *arrays, RATE, VOLATILITY))
 
     def check(ours: Any, theirs: Any) -> None:
         for got, expected in zip(ours, theirs, strict=True):
@@ -47,7 +35,7 @@ def pricing(dtype: str) -> Case:
     return Case(
         f"Black-Scholes, 16M options, {dtype}",
         lambda: compiled(*options(dtype)),
-        [Peer("NumPy", lambda: lambda: black_scholes(np, scipy.special.erf, *options(dtype)), goal=3)],
+        [Peer("NumPy", lambda: lambda: black_scholes(np, *options(dtype), RATE, VOLATILITY), goal=3)],
         check,
     )
 

@@ -13,6 +13,7 @@ import tpuapps as ta
 from tpuapps.core.optional import is_available
 from tpuapps.runtime import cores, format_bytes, settings
 from tpuapps.runtime.devices import current_device
+from tpuapps.runtime.energy import NOT_MEASURED, Meter
 from tpuapps.runtime.tables import format_table
 
 # Repeats stop early once a contender has used this much time.
@@ -57,7 +58,7 @@ class Figure:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One contender's result. `ratio` is its warm time over that of tpuapps."""
+    """One contender's result. `ratio` is its warm time over that of tpuapps; `joules` is per call."""
 
     case: str
     contender: str
@@ -67,6 +68,9 @@ class Row:
     goal: float | None = None
     peak_bytes: int | None = None
     note: str = ""
+    joules: float | None = None
+    energy_source: str = NOT_MEASURED
+    steps: int = 0
 
 
 class _MemoryWatch:
@@ -105,20 +109,27 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - started, answer
 
 
-def _measure(case: str, contender: str, call: Callable[[], Any], repeats: int) -> tuple[Row, Any]:
+def _measure(
+    case: str, contender: str, call: Callable[[], Any], repeats: int, watts: float | None
+) -> tuple[Row, Any]:
     gc.collect()
     with _MemoryWatch() as memory:
         first_call, answer = _timed(call)
     times: list[float] = []
+    meter = Meter(watts)
     # A peer that is this slow has nothing to gain from being warm.
     is_slow_peer = contender != "tpuapps" and first_call > 2 * _SECONDS_PER_CONTENDER
     while not is_slow_peer and len(times) < repeats and sum(times) < _SECONDS_PER_CONTENDER:
         times.append(_timed(call)[0])
     row = Row(case, contender, statistics.median(times or [first_call]), first_call, peak_bytes=memory.rise)
-    return dataclasses.replace(row, note="" if times else "timed once"), answer
+    if not times:
+        return dataclasses.replace(row, note="timed once"), answer
+    energy = meter.read()
+    joules = None if energy.joules is None else energy.joules / len(times)
+    return dataclasses.replace(row, joules=joules, energy_source=energy.source), answer
 
 
-def run_case(case: Case, repeats: int = 5) -> list[Row]:
+def run_case(case: Case, repeats: int = 5, watts: float | None = None) -> list[Row]:
     """Time tpuapps and then each peer. Raises AssertionError if a peer's answer differs."""
     profiles: list[ta.Profile] = []
 
@@ -130,14 +141,14 @@ def run_case(case: Case, repeats: int = 5) -> list[Row]:
             return case.run()
 
     with ta.config(progress=False, **case.config):
-        ours, answer = _measure(case.name, "tpuapps", profiled_once, repeats)
+        ours, answer = _measure(case.name, "tpuapps", profiled_once, repeats, watts)
     ways = dict.fromkeys(f"{step.strategy} on {step.device} ({step.backend})" for step in profiles[0].steps)
-    rows = [dataclasses.replace(ours, note=", ".join(ways))]
+    rows = [dataclasses.replace(ours, note=", ".join(ways), steps=len(profiles[0].steps))]
     for peer in case.peers:
         if missing := [package for package in peer.needs if not is_available(package)]:
             rows.append(Row(case.name, peer.name, note=f"skipped: {', '.join(missing)} is not installed"))
             continue
-        row, theirs = _measure(case.name, peer.name, peer.prepare(), repeats)
+        row, theirs = _measure(case.name, peer.name, peer.prepare(), repeats, watts)
         (peer.check or case.check)(answer, theirs)
         assert row.seconds is not None and ours.seconds is not None
         seconds = row.seconds / peer.share

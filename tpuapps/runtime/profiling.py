@@ -1,12 +1,16 @@
 """`profile`: what ran where, for how long, and why."""
 
 import contextlib
+import json
+import os
 import sys
+import time
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from tpuapps.runtime.configuration import debug_level
+from tpuapps.runtime.energy import Energy, Meter
 from tpuapps.runtime.tables import format_table
 
 
@@ -22,6 +26,7 @@ class ProfileStep:
     compiled: bool
     reason: str
     batches: int = 1
+    finished: float = field(default_factory=time.perf_counter, repr=False, compare=False)
 
 
 @dataclass
@@ -29,10 +34,25 @@ class Profile:
     """The steps that ran inside a `profile` block, in the order in which they finished."""
 
     steps: list[ProfileStep] = field(default_factory=list)
+    energy: Energy | None = None
 
     def __str__(self) -> str:
         header = ("operation", "strategy", "device", "backend", "ms", "batches", "compiled", "reason")
-        return format_table(header, map(_row, self.steps))
+        return format_table(header, map(_row, self.steps)) + (f"\n{self.energy}" if self.energy else "")
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the steps in the Trace Event format, which Perfetto and Chrome open."""
+        origin = min((step.finished - step.seconds for step in self.steps), default=0)
+        events = [
+            {
+                **{"name": step.operation, "cat": step.strategy, "ph": "X", "pid": os.getpid(), "tid": 0},
+                **{"ts": (step.finished - step.seconds - origin) * 1e6, "dur": step.seconds * 1e6},
+                "args": asdict(step),
+            }
+            for step in self.steps
+        ]
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump({"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"version": 1}}, file)
 
 
 def _row(step: ProfileStep) -> tuple[object, ...]:
@@ -53,8 +73,11 @@ _open: ContextVar[tuple[Profile, ...]] = ContextVar("tpuapps.profiles", default=
 
 
 @contextlib.contextmanager
-def profile() -> Iterator[Profile]:
+def profile(*, energy: bool = False, watts: float | None = None) -> Iterator[Profile]:
     """Record every operation that this thread or task runs in the block. Each waits for its device.
+
+    With `energy=True`, the profile's `energy` has the block's `joules` and `delay_product` afterwards.
+    Without a counter they are None, or an estimate if `watts` gives the rated power.
 
     >>> import numpy as np, tpuapps as ta
     >>> with ta.profile() as p:
@@ -63,11 +86,13 @@ def profile() -> Iterator[Profile]:
     'map_batches'
     """
     result = Profile()
+    meter = Meter(watts) if energy else None
     token = _open.set((*_open.get(), result))
     try:
         yield result
     finally:
         _open.reset(token)
+        result.energy = meter.read() if meter else None
 
 
 def is_recording() -> bool:

@@ -1,0 +1,176 @@
+"""One report in three forms: Markdown, JSON, and an HTML page that needs no other file."""
+
+import dataclasses
+import html
+import io
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tpuapps as ta
+from tpuapps.bench.harness import Row, format_seconds
+from tpuapps.bench.reproduction import Estimate, Options, Result
+from tpuapps.bench.suites import PAPERS
+from tpuapps.core.optional import require
+
+FORMAT_VERSION = 1
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 80rem; padding: 0 1rem }
+h2 { margin-top: 2.5rem; border-top: 1px solid #ccd; padding-top: 1rem } p { margin: .3rem 0 }
+table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
+th, td { padding: .25rem .6rem; text-align: left; border-bottom: 1px solid #e3e6ec }
+th { background: #f1f3f7 }
+div { overflow-x: auto } svg { max-width: 100%; height: auto; margin: 1rem 0 }
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    title: str
+    paragraphs: Sequence[str]
+    results: Sequence[Result]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    hardware: Mapping[str, Any]
+    options: Options
+    results: Sequence[Result]
+
+    def write(self, folder: Path) -> None:
+        for suffix, text in (("md", self.markdown), ("json", self.json), ("html", self.html)):
+            (folder / f"report.{suffix}").write_text(text(), encoding="utf-8")
+
+    def json(self) -> str:
+        papers = {result.suite: dataclasses.asdict(PAPERS[result.suite]) for result in self.results}
+        header = {"version": FORMAT_VERSION, "tpuapps": ta.__version__, "papers": papers}
+        return json.dumps({**header, **dataclasses.asdict(self)}, indent=2, default=str)
+
+    def markdown(self) -> str:
+        blocks = ["# tpuapps benchmarks", *self._preamble()]
+        for section in self._sections():
+            header, *rows = self._table(section)
+            lines = [header, ["---"] * len(header), *rows]
+            table = "\n".join(f"| {' | '.join(cell.replace('|', '/') for cell in line)} |" for line in lines)
+            blocks += [f"## {section.title}", *section.paragraphs, table]
+        return "\n\n".join(blocks) + "\n"
+
+    def html(self) -> str:
+        parts = ["<h1>tpuapps benchmarks</h1>", _tags("p", self._preamble())]
+        for section in self._sections():
+            header, *rows = self._table(section)
+            body = "".join(f"<tr>{_tags('td', row)}</tr>" for row in rows)
+            parts += [_tags("h2", [section.title]), _tags("p", section.paragraphs), _chart(section.results)]
+            parts.append(f"<div><table><tr>{_tags('th', header)}</tr>{body}</table></div>")
+        head = f'<meta charset="utf-8"><title>tpuapps benchmarks</title><style>{_STYLE}</style>'
+        return (
+            f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{"".join(parts)}\n</body></html>\n'
+        )
+
+    def _preamble(self) -> list[str]:
+        machine = ", ".join(f"{name}: {value}" for name, value in self.hardware.items())
+        paragraphs = [
+            f"Measured with tpuapps {ta.__version__} at size {self.options.size!r}. {machine}.",
+            "Times are warm medians, from host data to host result. The speed-up is the baseline's time over "
+            "ours, with the baseline on this machine's CPU. Every answer was compared with the baseline's.",
+        ]
+        if self.options.size == "small":
+            paragraphs.append("At this size the run checks answers; its times are mostly overhead.")
+        if self.options.target:
+            paragraphs.append(
+                f"The {self.options.target} column is the TPU compiler's estimate, not a measurement. "
+                "The roofline is the time to move the input and the result, or to do the products in bf16."
+            )
+        return paragraphs
+
+    def _sections(self) -> list[Section]:
+        sections = []
+        for suite in dict.fromkeys(result.suite for result in self.results):
+            paper, results = PAPERS[suite], [result for result in self.results if result.suite == suite]
+            ratios = _ratios(results).values()
+            here = (
+                f"{statistics.geometric_mean(ratios):.3g}× the baselines (geometric mean)"
+                if ratios
+                else "nothing"
+            )
+            caveat = (
+                "This is a CPU run, so it does not reproduce an accelerator's figure."
+                if self.hardware["device"].startswith("cpu")
+                else "Hardware and baselines differ from the paper's, so the figures do not compare directly."
+            )
+            paragraphs = [
+                f"The paper's claim: {paper.claim}. Its hardware: {paper.hardware}.",
+                f"Measured here, on {self.hardware['device']}: {here}. {caveat} {paper.differences}".strip(),
+            ]
+            sections.append(Section(paper.title, paragraphs, results))
+        return sections
+
+    def _table(self, section: Section) -> list[list[str]]:
+        metric = " / ".join(PAPERS[section.results[0].suite].metrics)
+        header = ["application", "baseline", "its time", "our time", "first call", "speed-up"]
+        header += [f"exact: {metric}", f"int8: {metric}", "strategy and device", "energy", "energy × delay"]
+        header += [f"{self.options.target} (estimated)"] if self.options.target else []
+        rows = [_cells(result) for result in section.results]
+        return [header, *(row + [""] * (len(header) - len(row)) for row in rows)]
+
+
+def _cells(result: Result) -> list[str]:
+    ours, baseline = result.ours, result.baseline
+    if ours is None or baseline is None:
+        return [result.application, f"{result.status}: {result.note}"]
+    times = map(format_seconds, (baseline.seconds, ours.seconds, ours.first_call))
+    errors = (
+        " / ".join(f"{value:.2g}" for value in e.values()) or "n/a" for e in (result.error, result.int8_error)
+    )
+    cells = [result.application, baseline.contender, *times, f"{baseline.ratio:.3g}×", *errors, ours.note]
+    return cells + _energy(ours, baseline) + ([_estimate(result.estimate)] if result.estimate else [])
+
+
+def _energy(ours: Row, baseline: Row) -> list[str]:
+    if ours.joules is None or ours.seconds is None:
+        return ["not measured"] * 2
+    theirs = "" if baseline.joules is None else f"; baseline {baseline.joules:.3g} J"
+    return [f"{ours.joules:.3g} J{theirs} ({ours.energy_source})", f"{ours.joules * ours.seconds:.3g} J·s"]
+
+
+def _estimate(estimate: Estimate) -> str:
+    cycles = "" if estimate.cycles is None else f"{estimate.cycles:,} cycles"
+    share = "" if estimate.roofline is None else f"{estimate.roofline:.1%} of the roofline"
+    return "; ".join(filter(None, [cycles, share, estimate.note]))
+
+
+def _ratios(results: Sequence[Result]) -> dict[str, float]:
+    return {r.application: r.baseline.ratio for r in results if r.baseline and r.baseline.ratio}
+
+
+def _tags(name: str, texts: Sequence[str]) -> str:
+    return "".join(f"<{name}>{html.escape(text)}</{name}>" for text in texts)
+
+
+def _chart(results: Sequence[Result]) -> str:
+    """Speed-ups as bars from 1×, on a logarithmic axis."""
+    if not (ratios := _ratios(results)):
+        return ""
+    figure = require("matplotlib.figure", "The HTML report").Figure(figsize=(9, 0.9 + 0.26 * len(ratios)))
+    axes = figure.subplots()
+    values = list(ratios.values())
+    colours = ["#2a78b5" if value >= 1 else "#d9822b" for value in values]
+    axes.barh(list(ratios), [value - 1 for value in values], left=1, color=colours)
+    for row, value in enumerate(values):
+        axes.annotate(
+            f"{value:.3g}×", (max(value, 1), row), xytext=(4, 0), textcoords="offset points", va="center"
+        )
+    axes.set(xscale="log", xlim=(min(*values, 1) / 2, max(*values, 1) * 3), ylim=(len(values) - 0.4, -0.6))
+    axes.set_xlabel("speed-up over the baseline (below 1×, the baseline wins)")
+    axes.axvline(1, color="#1c2430", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
+    drawing = io.StringIO()
+    figure.savefig(
+        drawing,
+        format="svg",
+        bbox_inches="tight",
+        metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]),
+    )
+    return drawing.getvalue()[drawing.getvalue().index("<svg") :]

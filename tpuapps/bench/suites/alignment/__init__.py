@@ -1,0 +1,1 @@
+"""CUDASW++'s benchmark."""

@@ -1,0 +1,1 @@
+"""GPTPU's seven applications."""

@@ -1,0 +1,37 @@
+"""Putting one array on disk in both layouts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import tpuapps as ta
+from tpuapps import storage
+from tpuapps.bench.workloads import Baseline, Inputs, Workload
+
+BLOCKS = 4
+
+
+def from_disk(
+    name: str,
+    inputs: Inputs,
+    array: np.ndarray,
+    ours: Callable[[Any], Any],
+    theirs: Callable[[Any], Any],
+    products: float = 0,
+) -> Workload:
+    tiled = storage.save(inputs.scratch / "tiled", array)
+    path = inputs.scratch / "row-major.npy"
+    np.save(path, array)
+    baseline = Baseline("NumPy, SciPy", lambda _: theirs(np.load(path, mmap_mode="r")))
+    return Workload(name, (tiled,), ours, baseline, products=products, tolerance=1e-4)
+
+
+def sweeps(
+    matrix: Any, vector: np.ndarray, step: Callable[[np.ndarray, np.ndarray], Any], count: int = 3
+) -> np.ndarray:
+    """Replace `vector` by `step(vector, matrix)` several times, reading the matrix in blocks of columns."""
+    columns = ta.spans(matrix.shape[1], matrix.shape[1] // BLOCKS)
+    for _ in range(count):
+        vector = np.concatenate([step(vector, matrix[:, block]) for block in columns])
+    return vector

@@ -1,0 +1,1 @@
+"""SHMT's ten kernels."""

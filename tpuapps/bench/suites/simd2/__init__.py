@@ -1,0 +1,1 @@
+"""SIMD²'s eight applications."""

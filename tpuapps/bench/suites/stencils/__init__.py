@@ -1,0 +1,1 @@
+"""ConvStencil's kernels, and the Ising model."""

@@ -1,0 +1,1 @@
+"""TCUDB's queries."""

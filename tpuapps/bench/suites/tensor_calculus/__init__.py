@@ -1,0 +1,1 @@
+"""The operations of continuum mechanics, on fields of n tensors."""

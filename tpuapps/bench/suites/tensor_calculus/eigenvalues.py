@@ -1,0 +1,16 @@
+"""The principal values of symmetric tensors."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tpuapps import linalg
+from tpuapps.bench.suites.tensor_calculus._fields import SIZES as SIZES
+from tpuapps.bench.suites.tensor_calculus._fields import field
+from tpuapps.bench.workloads import Baseline, Inputs, Workload
+
+
+def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
+    tensors = field(inputs, n)
+    baseline = Baseline("NumPy", np.linalg.eigvalsh)
+    yield Workload(f"Eigenvalues, {n:,}", (tensors + tensors.mT,), linalg.principal_values, baseline)

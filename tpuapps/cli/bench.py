@@ -1,0 +1,70 @@
+"""`tpuapps bench`"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import tpuapps as ta
+from tpuapps.bench import harness, reproduction
+from tpuapps.bench.report import Report
+from tpuapps.bench.suites import PAPERS
+from tpuapps.runtime import settings
+from tpuapps.runtime.devices import current_device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(PAPERS)} (default: all)"
+    )
+    parser.add_argument("--size", choices=["small", "default", "paper"], default="default")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="only applications whose file name holds this"
+    )
+    parser.add_argument(
+        "--data", type=Path, metavar="DIR", help="use the authors' files found under this folder"
+    )
+    parser.add_argument("--target", choices=["tpu-v5e"], help="add the TPU compiler's estimates")
+    parser.add_argument("--repeats", type=int, default=3, help="warm runs, of which the median is reported")
+    parser.add_argument(
+        "--watts", type=float, help="rated power, for an estimate of energy where no counter is"
+    )
+    parser.add_argument(
+        "--allow-host", action="store_true", help="let the planner choose pandas, SciPy or Numba"
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="write report.md, .json and .html here"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if unknown := [name for name in arguments.suites if name not in PAPERS]:
+        raise ValueError(f"There is no suite {unknown[0]!r}. Choose from {', '.join(PAPERS)}.")
+    if arguments.data is not None and not arguments.data.is_dir():
+        raise ValueError(f"--data names {arguments.data}, which is not a folder.")
+    if arguments.repeats < 1:
+        raise ValueError(f"--repeats must be at least 1, not {arguments.repeats}.")
+    if arguments.output is not None:
+        arguments.output.mkdir(parents=True, exist_ok=True)  # fail now, not after the run
+    options = reproduction.Options(
+        arguments.size, arguments.data, arguments.target, arguments.only, arguments.repeats, arguments.watts
+    )
+    backend = current_device().backend
+    strict = settings().strict or (backend != "numpy" and not arguments.allow_host)
+    results = []
+    with ta.config(backend=backend, strict=strict):
+        for suite in dict.fromkeys(arguments.suites or PAPERS):
+            for result in reproduction.run_suite(suite, options):
+                print(
+                    f"{suite}: {result.application}: {result.status} {result.note}".strip(), file=sys.stderr
+                )
+                results.append(result)
+        report = Report(harness.hardware(), options, results)
+    if not results:
+        raise ValueError(
+            f"No application's file name holds {arguments.only!r}. Leave out --only to run them all."
+        )
+    if arguments.output is None:
+        print(report.markdown(), end="")
+    else:
+        report.write(arguments.output)
+    return 1 if any(result.status == "wrong" for result in results) else 0
