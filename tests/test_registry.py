@@ -1,6 +1,5 @@
 """Every operation is a tensor program: it runs a TPU's plan, and that plan compiles for a TPU."""
 
-
 import pytest
 
 import tpuapps as ta
@@ -26,6 +25,16 @@ def test_runs_a_tpu_plan_under_strict(framework, name):
     assert {step.backend for step in profile.steps} == {framework}
     selfcheck.assert_same(result, selfcheck.reference(operation))
     assert [outcome for outcome in outcomes if outcome.status == "FAILED"] == []
+
+
+@pytest.mark.parametrize("plan_for", ["tpu-v6e", "gpu"])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_other_accelerators_plans_give_the_same_answer(name, plan_for):
+    operation = OPERATIONS[name]
+    with ta.config(backend="numpy", plan_for=plan_for), ta.profile() as profile:
+        result = operation.run(operation.example())
+    assert operation.strategies[profile.steps[-1].strategy].is_tensor_program
+    selfcheck.assert_same(result, selfcheck.reference(operation))
 
 
 @pytest.mark.parametrize("plan_for", ["tpu-v5e", "tpu-v6e"])
