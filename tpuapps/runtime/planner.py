@@ -219,7 +219,7 @@ class _Search:
         target = devices.target_for(device, self.config) if strategy.is_tensor_program else CPU
         if current_trace() is not None:
             return Budget(sys.maxsize, target, device, inline=True)
-        workers, on_cluster = 1, self._goes_to_cluster(strategy)
+        workers, limit, on_cluster = 1, None, self._goes_to_cluster(strategy)
         if on_cluster:
             workers = cluster.threads(self.config.cluster)
         elif not strategy.is_tensor_program:
@@ -227,9 +227,10 @@ class _Search:
         elif self.may_spread and (device.count == 1 or strategy.uses_one_core):
             # A serial kernel cannot be sharded, so its pieces are dealt out instead.
             members = devices.chosen_devices(self.config)
-            device, workers = min(members, key=lambda member: member.memory or math.inf), len(members)
+            device, workers = members[0], len(members)
+            limit = min(devices.memory_limit(member, self.config) for member in members)
         seconds = running_time(strategy, self.problem, target, device, on_cluster)
-        limit = devices.memory_limit(device, self.config)
+        limit = limit or devices.memory_limit(device, self.config)
         return Budget(
             limit, target, devices.host_device() if on_cluster else device, seconds, workers=workers
         )

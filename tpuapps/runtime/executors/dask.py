@@ -57,7 +57,8 @@ class DaskExecutor(Executor):
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         dask = require("dask")
-        forwarded = {name: getattr(settings(), name) for name in _FORWARDED}
+        chosen = {name: getattr(settings(), name) for name in _FORWARDED}
+        forwarded = {name: value for name, value in chosen.items() if value != "auto"}
         uses_left = Counter(id(item) for piece in pieces for item in piece.inputs)
         shared: dict[int, Any] = {}
 
