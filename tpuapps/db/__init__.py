@@ -3,6 +3,19 @@
 from tpuapps.db.acceleration import accelerate
 from tpuapps.db.grouping import GroupBy, groupby
 from tpuapps.db.merging import merge
+from tpuapps.db.query.lazy import LazyFrame, lazy
+from tpuapps.db.query.sql import sql
 from tpuapps.db.summaries import crosstab, pivot_table, value_counts
 
-__all__ = ["GroupBy", "accelerate", "crosstab", "groupby", "merge", "pivot_table", "value_counts"]
+__all__ = [
+    "GroupBy",
+    "LazyFrame",
+    "accelerate",
+    "crosstab",
+    "groupby",
+    "lazy",
+    "merge",
+    "pivot_table",
+    "sql",
+    "value_counts",
+]

@@ -1,0 +1,89 @@
+"""Comparing queries with DuckDB and pandas."""
+
+import math
+
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from tpuapps import db
+
+STRATEGIES = ["auto", "matmul", "blocked", "gather", "sort"]
+IS_PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
+
+
+def examples(count):
+    return settings(
+        max_examples=count,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        phases=[Phase.generate],  # the tables are tiny already
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def plain_rows(rows):
+    """Rows of Python values, in which every kind of null is None."""
+
+    def plain(value):
+        if pd.isna(value):
+            return None
+        if hasattr(value, "isoformat") and not isinstance(value, pd.Timedelta):
+            return pd.Timestamp(value)
+        return float(value) if hasattr(value, "as_tuple") else value
+
+    return [tuple(map(plain, row)) for row in rows]
+
+
+def _sort_key(row):
+    rounded = (float(f"{value:.6g}") if isinstance(value, float) else value for value in row)
+    return [(value is not None, value) for value in rounded]
+
+
+def _is_close(ours, theirs):
+    if isinstance(theirs, float) and ours is not None:
+        return math.isclose(ours, theirs, rel_tol=1e-11, abs_tol=1e-11)
+    return ours == theirs
+
+
+def in_duckdb(query, tables, params=None):
+    duckdb = pytest.importorskip("duckdb")
+    global _connection
+    _connection = _connection or duckdb.connect(config={"threads": 1})
+    for name, table in tables.items():
+        _connection.register(name, table)
+    cursor = _connection.execute(query, params)
+    return [column[0] for column in cursor.description], plain_rows(cursor.fetchall())
+
+
+_connection = None
+
+
+def assert_same_rows(result, expected, ordered):
+    rows = plain_rows(
+        zip(*(result.iloc[:, position].tolist() for position in range(result.shape[1])), strict=True)
+    )
+    if not ordered:
+        rows, expected = sorted(rows, key=_sort_key), sorted(expected, key=_sort_key)
+    assert len(rows) == len(expected)
+    for ours, theirs in zip(rows, expected, strict=True):
+        assert len(ours) == len(theirs) and all(map(_is_close, ours, theirs)), f"{ours} is not {theirs}"
+
+
+def assert_like_duckdb(query, tables, strategies=("auto",), params=None, ordered=False):
+    _, expected = in_duckdb(query, tables, params)
+    for strategy in strategies:
+        result = db.sql(query, tables, params=params, strategy=strategy)
+        assert_same_rows(result, expected, ordered)
+    return result
+
+
+def assert_like_pandas(chain, *frames, strategies=("auto",)):
+    """`chain` is written once, and run on DataFrames and on lazy frames."""
+    expected = chain(*frames)
+    check = pd.testing.assert_frame_equal if expected.ndim == 2 else pd.testing.assert_series_equal
+    for strategy in strategies:
+        result = chain(*map(db.lazy, frames)).collect(strategy=strategy)
+        check(result, expected, rtol=1e-6 if "float32" in str(expected.dtypes) else 1e-11, atol=1e-11)
+    return result

@@ -1,0 +1,171 @@
+"""Queries on files, read whole or in parts, and the `tpuapps sql` command."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tpuapps as ta
+from tests.db.query.helpers import assert_same_rows, in_duckdb
+from tpuapps import db
+from tpuapps.cli import main
+from tpuapps.storage import table_files
+
+parquet = pytest.importorskip("pyarrow.parquet")
+ROWS = 3000
+NAMES = pd.DataFrame({"k": [0, 1, 1, 2], "name": ["a", "b", "c", "a"], "w": [1, 2, 3, 4]})
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+    random, row = np.random.default_rng(0), np.arange(ROWS)
+    frame = pd.DataFrame(
+        {
+            "id": row,
+            "k": random.integers(0, 4, ROWS),
+            "late_null": pd.array(np.where(row > 2900, None, row % 7), "Int64"),
+            "late_text": np.where(row == 2800, "x", (row % 5).astype(str)),
+            "late_start": pd.Series(np.where(row < 1500, None, random.choice(["p", "q"], ROWS)).tolist()),
+            "v": random.integers(0, 100, ROWS) / 4,
+        }
+    )
+    frame.to_csv(folder / "t.csv.gz", index=False)
+    table = pytest.importorskip("pyarrow").Table.from_pandas(frame).replace_schema_metadata()
+    parquet.write_table(table, folder / "t.parquet", row_group_size=500)
+    (folder / "parts").mkdir()
+    for start in (0, 1500):
+        frame[start : start + 1500].set_index("id").assign(id=row[:1500]).rename_axis("row").to_parquet(
+            folder / "parts" / f"{start}.parquet"
+        )
+    return folder
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    monkeypatch.setattr(table_files, "SMALL_FILE_BYTES", 0)
+    with ta.config(backend="numpy", memory_limit="200kB"):
+        yield
+
+
+def read(path):
+    return pd.read_csv(path) if ".csv" in path.name else pd.read_parquet(path)
+
+
+CHAINS = {
+    "all": lambda t: t,
+    "filter": lambda t: t.query("id >= 700 and id < 1300 and v > 20")[["late_null", "v"]],
+    "nothing": lambda t: t.query("id < 0")[["v"]],
+    "groups": lambda t: t.groupby(["late_start", "late_text"], dropna=False).late_null.agg(
+        ["sum", "mean", "max"]
+    ),
+    "first appearance": lambda t: t.groupby(["late_null", "k"], sort=False).size(),
+    "median": lambda t: t.groupby("k").v.median(),
+    "join": lambda t: (
+        t.merge(NAMES, on="k", how="left").assign(x=lambda t: t.v * t.w).groupby(["k", "name"]).x.sum()
+    ),
+    "joined rows": lambda t: t.merge(NAMES, on="k", how="left")[["id", "w"]].head(1200),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("file", ["t.csv.gz", "t.parquet", "parts"])
+def test_parts_give_what_pandas_gives_for_the_whole_file(files, in_parts, file, name):
+    result, expected = CHAINS[name](db.lazy(files / file)).collect(), CHAINS[name](read(files / file))
+    (pd.testing.assert_frame_equal if expected.ndim == 2 else pd.testing.assert_series_equal)(
+        result, expected
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*is read as text")
+@pytest.mark.parametrize("file", ["t.csv.gz", "t.parquet"])
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT COUNT(*) FROM t",
+        """SELECT name, late_text, SUM(late_null * w), MIN(late_start) FROM names JOIN t USING (k)
+           GROUP BY ALL""",
+        "SELECT k, median(v), COUNT(DISTINCT late_null) FROM t WHERE id BETWEEN 900 AND 2950 GROUP BY k",
+        "SELECT a.id, b.late_start FROM t a JOIN t b ON a.id = b.id + 1 WHERE a.v > 24",
+    ],
+)
+def test_sql_on_parts(files, in_parts, file, query):
+    _, expected = in_duckdb(query, {"t": read(files / file), "names": NAMES})
+    assert_same_rows(db.sql(query, t=files / file, names=NAMES), expected, ordered=False)
+
+
+def test_only_the_needed_columns_and_row_groups_are_read(files, in_parts, monkeypatch):
+    requests = []
+    original = parquet.ParquetFile.iter_batches
+
+    def recording(file, *arguments, **options):
+        requests.append((options["row_groups"], options["columns"]))
+        return original(file, *arguments, **options)
+
+    monkeypatch.setattr(parquet.ParquetFile, "iter_batches", recording)
+    result = db.sql("SELECT SUM(k) FROM t WHERE id >= 1000 AND 2000 > id", t=files / "t.parquet")
+    assert result.iloc[0, 0] == read(files / "t.parquet").k[1000:2000].sum()
+    assert requests == [([2, 3], ["id", "k"])]
+
+
+def test_memory_follows_the_limit_and_not_the_file(tmp_path):
+    rows = np.arange(600_000)
+    pd.DataFrame({"k": rows % 10, "v": rows}).to_csv(tmp_path / "large.csv", index=False)
+    query = db.lazy(tmp_path / "large.csv").groupby("k").v.sum()
+    tracemalloc.start()
+    with ta.config(backend="numpy", memory_limit="2MB"):
+        result = query.collect()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.tolist() == rows.reshape(-1, 10).sum(axis=0).tolist() and peak < 4e6
+
+
+@pytest.fixture
+def command(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sales.csv").write_text(
+        "Sales\n\nitem;n;day\ntea;2;01/02/2024\njam;;03/02/2024\ntea;5;04/02/2024\n"
+    )
+    pd.DataFrame({"item": ["tea", "jam"], "price": [1.5, 4.0]}).to_parquet(tmp_path / "items.parquet")
+
+    def run(*arguments):
+        status = main(["sql", *arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+QUERY = (
+    "SELECT item, SUM(n) AS n, SUM(n * price) AS total FROM sales JOIN p USING (item) GROUP BY 1 ORDER BY 1"
+)
+TABLES = ("--dayfirst", "sales=yes", "sales.csv", "p=items.parquet")
+
+
+def test_the_command_prints_csv(command):
+    assert command(QUERY, *TABLES) == (0, "item,n,total\njam,,\ntea,7,10.5\n", "")
+    query = "SELECT month(day) AS m FROM sales WHERE item = ? AND n > ?"
+    assert command(query, *TABLES, "--param", "tea", "--param", "2", "--format", "json")[1] == '{"m":2}\n'
+    assert "db.join_aggregate" in command(QUERY, *TABLES, "--explain", "--strategy", "matmul")[1]
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "out.csv.gz"])
+def test_the_command_writes_files(command, tmp_path, output):
+    (tmp_path / "query.sql").write_text(QUERY)
+    assert command("@query.sql", *TABLES, "-o", output) == (0, "", "")
+    assert read(tmp_path / output).total.tolist()[1] == 10.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((QUERY, *TABLES[2:]), "01/02/2024 in column 'day' is ambiguous"),
+        (("SELECT * FROM t", "t=absent.csv"), "absent.csv: there is no such file"),
+        (("SELECT cost FROM items", "items.parquet"), "no column 'cost'"),
+        (("SELECT 1", "sales.csv", "-o", "sales.csv"), "one of the query's tables"),
+        (("SELECT 1", "sales.csv", "sales=items.parquet"), "two tables"),
+    ],
+)
+def test_bad_input_gives_one_line_and_status_2(command, arguments, words):
+    status, output, error = command(*arguments)
+    assert (status, output, error.count("\n")) == (2, "", 1) and words in error

@@ -1,0 +1,25 @@
+"""Errors of queries, each with the name of the public function in front."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tpuapps.core.errors import UnsupportedError
+
+
+class UnsupportedQueryError(UnsupportedError, ValueError):
+    """The query is valid SQL or pandas, but uses something that tpuapps does not offer."""
+
+
+@contextmanager
+def reported_as(operation: str) -> Iterator[None]:
+    """Say which call failed, keeping the error's type and traceback."""
+    try:
+        yield
+    except RecursionError:
+        raise ValueError(f"{operation}: the query is nested too deeply. Split it into steps.") from None
+    except (ValueError, TypeError, KeyError, MemoryError) as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str) and not error.args[0].startswith("db."):
+            error.args = (f"{operation}: {error.args[0]}",)
+        raise

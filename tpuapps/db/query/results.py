@@ -1,0 +1,73 @@
+"""The DataFrame that a query returns. It never shares memory with an input."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from tpuapps.db.query.plan import Relation
+from tpuapps.db.query.table import MASKED, Column, Values, as_series, unwrapped
+
+
+def pandas_frame(relation: Relation, columns: Sequence[Column]) -> pd.DataFrame:
+    """`columns` are the relation's columns, then the levels of its index."""
+    width = len(relation.columns)
+    names = [name for name, _ in relation.index]
+    index = _index(columns[width:], names)
+    frame = _frame([as_series(column.copy()) for column in columns[:width]], len(index))
+    frame.index = index
+    frame.columns = pd.Index([name for name, _ in relation.columns]) if width else pd.Index([], dtype=str)
+    if frame.columns.nlevels == 1:
+        frame.columns.name = relation.columns_name
+    return frame
+
+
+def sql_frame(names: Sequence[str], columns: Sequence[Column]) -> pd.DataFrame:
+    frame = _frame([_sql_series(column.copy()) for column in columns], columns[0].size)
+    frame.columns = pd.Index(names)
+    return frame
+
+
+def _frame(columns: Sequence[pd.Series], size: int) -> pd.DataFrame:
+    return pd.DataFrame(dict(enumerate(columns)), index=None if columns else pd.RangeIndex(size), copy=False)
+
+
+def _sql_series(values: Values) -> pd.Series:
+    """As in DuckDB, integers are nullable only if they hold a null, and text has pandas' default dtype."""
+    values = unwrapped(values)
+    if isinstance(values, MASKED) and not values.isna().any():
+        values = values.to_numpy(values.dtype.numpy_dtype)
+    default_text = pd.Series([""]).dtype if isinstance(values.dtype, pd.StringDtype) else values.dtype
+    if values.dtype != default_text:
+        values = (
+            values.to_numpy(object, na_value=None) if default_text == object else values.astype(default_text)
+        )
+    return pd.Series(values, copy=False)
+
+
+def _level(values: Values) -> pd.Index:
+    return (
+        values if isinstance(values, pd.Index) else pd.Index(values, dtype=values.dtype, tupleize_cols=False)
+    )
+
+
+def _index(levels: Sequence[Column], names: Sequence[Hashable]) -> pd.Index:
+    if len(levels) == 1:
+        return _level(levels[0].copy()).rename(names[0])
+    uniques, codes = zip(*map(_factorized, levels), strict=True)
+    return pd.MultiIndex(uniques, codes, names=list(names), verify_integrity=False)
+
+
+def _factorized(column: Column) -> tuple[pd.Index, np.ndarray]:
+    """The sorted values that occur, and each row's place among them. Only the dictionary is hashed."""
+    values, rows = column.dictionary()
+    if rows is None:
+        return _level(values).factorize(sort=True)[::-1]
+    is_used = np.zeros(len(values), bool)
+    is_used[rows] = True
+    used_codes, uniques = _level(values)[is_used].factorize(sort=True)
+    codes = np.zeros(len(values), np.min_scalar_type(-len(uniques) - 1))
+    codes[is_used] = used_codes
+    return uniques, codes.take(rows)

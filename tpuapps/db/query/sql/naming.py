@@ -1,0 +1,41 @@
+"""The names that DuckDB gives to the columns of a result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from sqlglot import exp
+
+_OPERATORS = {
+    **{exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.IntDiv: "//", exp.Mod: "%"},
+    **{exp.EQ: "=", exp.NEQ: "!=", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="},
+    **{exp.And: "AND", exp.Or: "OR", exp.DPipe: "||"},
+}
+
+
+def default_name(node: exp.Expression) -> str:
+    """DuckDB's name for plain aggregates and arithmetic; the SQL text for the rest."""
+    node = node.unnest() if isinstance(node, exp.Paren) else node
+    if type(node) in _OPERATORS:
+        return f"({default_name(node.this)} {_OPERATORS[type(node)]} {default_name(node.expression)})"
+    if isinstance(node, exp.Count) and isinstance(node.this, exp.Star | None):
+        return "count_star()"
+    if isinstance(node, exp.Sum | exp.Count | exp.Avg | exp.Min | exp.Max | exp.Median | exp.Abs):
+        return f"{node.key}({default_name(node.this)})"
+    if isinstance(node, exp.Column) and not any(part.args.get("quoted") for part in node.parts):
+        return ".".join(part.name for part in node.parts)
+    return node.sql(dialect="duckdb", normalize_functions="lower")
+
+
+def without_repeats(names: Iterable[str]) -> list[str]:
+    """`v, v` becomes `v, v_1`."""
+    taken: set[str] = set()
+    result = []
+    for name in names:
+        candidate, number = name, 0
+        while candidate.lower() in taken:
+            number += 1
+            candidate = f"{name}_{number}"
+        taken.add(candidate.lower())
+        result.append(candidate)
+    return result

@@ -1,0 +1,78 @@
+"""The names that a clause of a query can see, and the errors of the SQL front end."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sqlglot import exp
+
+from tpuapps.db.query.errors import UnsupportedQueryError
+from tpuapps.db.query.expressions import Call, Expression, Literal, Ref
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A column in scope. A `hidden` one is a key of USING, which only its table's name still reaches."""
+
+    table: str | None
+    name: str
+    expression: Expression
+    hidden: bool = False
+
+
+def find(scope: Sequence[Entry], name: str, table: str = "") -> Entry | None:
+    """Look a column up without regard to case, though an exact spelling wins."""
+    matches = [entry for entry in visible(scope, table) if entry.name.lower() == name.lower()]
+    if len({entry.table for entry in matches}) > 1:
+        choices = " or ".join(f"{entry.table}.{entry.name}" for entry in matches)
+        raise ValueError(f"column {name!r} is ambiguous. Write {choices}.")
+    exact = [entry for entry in matches if entry.name == name]
+    return next(iter(exact or matches), None)
+
+
+def visible(scope: Sequence[Entry], table: str = "") -> list[Entry]:
+    if table:
+        return [entry for entry in scope if (entry.table or "").lower() == table.lower()]
+    return [entry for entry in scope if not entry.hidden]
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> KeyError:
+    names = list(dict.fromkeys(known))
+    close = difflib.get_close_matches(name, names, n=1)
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    advice = f"Did you mean {close[0]!r}?" if close else f"The {what}s are: {listed or 'none'}."
+    return KeyError(f"there is no {what} {name!r}. {advice}")
+
+
+def unsupported(node: exp.Expression, what: str | None = None) -> UnsupportedQueryError:
+    text = node.sql(dialect="duckdb").strip()
+    if what is None and isinstance(node, exp.Func):
+        what = f"the function {text.partition('(')[0].upper()}"
+    shown = text if len(text) <= 80 else text[:77] + "..."
+    return UnsupportedQueryError(f"{what or node.key.upper()} is not supported, in: {shown}")
+
+
+def check_clauses(node: exp.Expression, *known: str) -> None:
+    """Refuse any part of `node` that the caller would otherwise ignore."""
+    for key, value in node.args.items():
+        if value and key not in known:
+            part = value[0] if isinstance(value, list) else value
+            name = part.key if isinstance(part, exp.Expression) and part.key != "identifier" else key
+            raise unsupported(node, name.strip("_").replace("_", " ").upper())
+
+
+def is_date(expression: Expression) -> bool:
+    """Dates are stored as timestamps, but the difference of two dates is a number of days."""
+    if isinstance(expression, Call):
+        if expression.function in ("add", "sub"):
+            days = expression.arguments[1]
+            return is_date(expression.arguments[0]) and isinstance(days, Literal) and type(days.value) is int
+        return expression.function == "cast" and expression.option == "date"
+    return isinstance(expression, Ref) and expression.is_date
+
+
+def column_for(expression: Expression) -> Ref:
+    """A new column to hold the values of an expression."""
+    return Ref(str(expression), is_date(expression))

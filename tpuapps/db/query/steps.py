@@ -1,0 +1,56 @@
+"""Keeping `explain` and `profile` informed about work that is made of several operations."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from tpuapps.runtime import Target, profile, profiling, settings
+from tpuapps.runtime.devices import expected_kind
+from tpuapps.runtime.plans import PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime.targets import TARGETS
+
+T = TypeVar("T")
+
+
+def planned_target() -> Target:
+    """The kind of device that plans are made for, found without loading a framework."""
+    config = settings()
+    kind = config.plan_for or expected_kind(config)
+    return TARGETS["tpu-v5e" if kind == "tpu" else kind]
+
+
+def or_stand_in(work: Callable[[], T], stand_in: Callable[[], T]) -> T:
+    """The result of `work`, or under `explain` a made-up one with which to plan the later steps."""
+    try:
+        return work()
+    except PlanEnds:
+        explanation = current_explanation()
+        assert explanation is not None
+        explanation.after_stand_in = True
+        return stand_in()
+
+
+def summarised(operation: str, strategy: str, reason: str, work: Callable[[], T]) -> T:
+    """Do `work`, and list the choice that led to it after the operations that it ran."""
+    explanation = current_explanation()
+    if explanation is not None:
+        steps = explanation.plan.steps
+        first, is_estimate = len(steps), explanation.after_stand_in
+        result = work()
+        peak = max((step.peak_bytes for step in steps[first:]), default=0)
+        device = steps[-1].device if len(steps) > first else "cpu"
+        steps.append(PlanStep(operation, strategy, device, reason, 1, peak, is_estimate))
+        return result
+    if not profiling.is_recording():
+        return work()
+    started = time.perf_counter()
+    with profile() as inner:
+        result = work()
+    if inner.steps:
+        slowest = max(inner.steps, key=lambda step: (step.backend != "numpy", step.seconds))
+        seconds, compiled = time.perf_counter() - started, any(step.compiled for step in inner.steps)
+        where = slowest.device, slowest.backend
+        profiling.record(profiling.ProfileStep(operation, strategy, *where, seconds, compiled, reason))
+    return result
