@@ -12,9 +12,9 @@ import pandas as pd
 from tpuapps.db import keys
 from tpuapps.db._routing import Refusal, Request, seam
 from tpuapps.db.keys import PairCodes
-from tpuapps.db.pairs import RowPairs, join_rows, join_seconds
+from tpuapps.db.pairs import PAIR_BYTES, RowPairs, join_rows, join_seconds, join_size, refuse_if_too_large
 from tpuapps.db.sorting import argsort, sort_seconds
-from tpuapps.runtime import Target
+from tpuapps.runtime import Target, host_memory
 
 pandas_merge: Any = importlib.import_module("pandas.core.reshape.merge")
 
@@ -23,6 +23,8 @@ _HASHING = 6e-9
 _PAIRING = 1e-8
 _CALL = 1e-3
 _WORTH_SAMPLING = 100_000
+_ROWS_PER_SAMPLE = 500
+_FEWEST_SAMPLES = 64
 
 
 def match_rows(codes: PairCodes, how: str, sort: bool, strategy: str, row_bytes: int = 0) -> RowPairs:
@@ -69,6 +71,7 @@ def _request(
     probe, build = (right, left) if how == "right" else (left, right)
     probe_rows, build_rows = len(probe[0]), len(build[0])
     rows = probe_rows + build_rows
+    _refuse_explosion(left, right, PAIR_BYTES + row_bytes)
     is_lookup = rows >= _WORTH_SAMPLING and _is_lookup(probe, build)
 
     def tensor_seconds(target: Target) -> float:
@@ -79,6 +82,22 @@ def _request(
         return finish(*match_rows(_encode(left, right, sort), how, sort, strategy, row_bytes))
 
     return Request(_OPERATION, rows, rows * (_PAIRING + _HASHING * is_lookup), tensor_seconds, run)
+
+
+def _refuse_explosion(left: Sequence[Any], right: Sequence[Any], row_bytes: int) -> None:
+    """Refuse a result too large for memory, whoever would build it. Samples clear most joins quickly."""
+    all_pairs, memory = len(left[0]) * len(right[0]), host_memory()
+    if all_pairs * row_bytes <= memory:
+        return
+    random, samples = np.random.default_rng(0), []
+    for side in (left, right):
+        rows = random.integers(len(side[0]), size=max(len(side[0]) // _ROWS_PER_SAMPLE, _FEWEST_SAMPLES))
+        samples.append([key.take(rows) for key in side])
+    codes = _encode(samples[0], samples[1], sort=False)
+    share = join_size(codes.left, codes.right, codes.count) / (len(codes.left) * len(codes.right))
+    if share * all_pairs * row_bytes > memory / 2:
+        codes = _encode(left, right, sort=False)
+        refuse_if_too_large(join_size(codes.left, codes.right, codes.count), row_bytes)
 
 
 def _is_lookup(probe: Sequence[Any], build: Sequence[Any]) -> bool:

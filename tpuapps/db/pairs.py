@@ -40,7 +40,7 @@ from tpuapps.runtime import (
 
 RowPairs = tuple[np.ndarray, np.ndarray]
 
-_PAIR_BYTES = 16
+PAIR_BYTES = 16
 _LEFT_ROWS_IN_CACHE = 1 << 18
 _MOST_PAIRS_IN_A_BLOCK = 2**31 - 1
 _DIGIT_BITS = 6
@@ -115,8 +115,8 @@ def join_rows(
     [[0, 0, 1, 2], [1, 2, -1, 0]]
     """
     problem = Join(left_codes, right_codes, count, keeps_left=how == "left")
-    if problem.size_bound * (_PAIR_BYTES + row_bytes) > host_memory():
-        refuse_if_too_large(problem.size, _PAIR_BYTES + row_bytes)
+    if problem.size_bound * (PAIR_BYTES + row_bytes) > host_memory():
+        refuse_if_too_large(problem.size, PAIR_BYTES + row_bytes)
 
     def stand_in() -> RowPairs:
         left_rows = np.arange(problem.size) * len(left_codes) // max(problem.size, 1)

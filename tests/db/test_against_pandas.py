@@ -1,0 +1,39 @@
+"""Random calls of every supported kind give what pandas gives."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tpuapps as ta
+from tests.db import calls
+from tests.db.helpers import check, examples
+from tpuapps import db
+from tpuapps.db._routing import Request, observed
+
+
+@pytest.mark.parametrize(
+    ("make_call", "count"),
+    [(calls.random_groupby, 300), (calls.random_merge, 150), (calls.random_summary, 60)],
+)
+def test_accelerated_pandas_equals_pandas(make_call, count):
+    steps = []
+
+    @examples(count)
+    @given(st.integers(0, 2**32), st.sampled_from(["cpu", "tpu-v5e"]))
+    def compare(seed, target):
+        call, description = make_call(np.random.default_rng(seed))
+        print(description)
+
+        def accelerated():
+            with (
+                ta.config(backend="numpy", plan_for=target),
+                db.accelerate(min_rows=0),
+                observed(steps.append),
+            ):
+                return call()
+
+        check(accelerated, call, on_tensors=False)
+
+    compare()
+    assert np.mean([isinstance(step, Request) for step in steps]) > 0.7
