@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Iterator
@@ -111,6 +112,8 @@ def steps_to_cover(duration: float, dt: float, operation: str) -> tuple[int, flo
 
 
 def _blocks(array: Any) -> Iterator[np.ndarray]:
+    if tile_shape := getattr(array, "tile_shape", None):  # a few rows would cost as much as whole tiles
+        return (array[region] for region in itertools.product(*map(spans, array.shape, tile_shape)))
     rows = max(1, _SCAN_POINTS // max(math.prod(array.shape[1:]), 1))
     return (np.asarray(array[span]) for span in spans(array.shape[0], rows))
 
@@ -119,7 +122,7 @@ def value_range(array: Any) -> tuple[float, float]:
     """The least and greatest value of a real array or number. NaN if it holds one, or is being traced."""
     if is_traced(array):
         return math.nan, math.nan
-    if not np.ndim(array) if isinstance(array, (np.ndarray, numbers.Real)) else not array.shape:
+    if not getattr(array, "shape", ()):
         return float(array), float(array)
     if 0 in array.shape:
         return 0.0, 0.0

@@ -196,7 +196,7 @@ def parse_mode(mode: str | Sequence[str], cval: complex, ndim: int, operation: s
     for name in modes:
         if not isinstance(name, str) or name not in MODES:
             raise ValueError(
-                f"{operation}: unknown mode {name!r}. Use 'reflect', 'constant', 'nearest', 'mirror' or 'wrap'."
+                f"{operation}: unknown mode {name!r}. Use reflect, constant, nearest, mirror or wrap."
             )
         edge = Edge(MODES[name], value if MODES[name] == "constant" else 0.0)
         edges.append((edge, edge))
@@ -247,6 +247,25 @@ def unforced_edges(sides: Sides, spacing: Sequence[float], diffusivity: float) -
     )
 
 
+@dataclass(frozen=True, eq=False)
+class _OnFaces:
+    """Zeros with values added on some sides, made a region at a time. A face is (axis, end, values)."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    faces: list[tuple[int, int, np.ndarray]]
+
+    def __getitem__(self, region: Any) -> np.ndarray:
+        spans = (*np.index_exp[region], *[slice(None)] * len(self.shape))[: len(self.shape)]
+        cells = [range(size)[span] for size, span in zip(self.shape, spans, strict=True)]
+        block = np.zeros(list(map(len, cells)), self.dtype)
+        for axis, end, values in self.faces:
+            if (edge := end % self.shape[axis]) in cells[axis]:
+                layer = (*[slice(None)] * axis, cells[axis].index(edge))
+                block[layer] += values[spans[:axis] + spans[axis + 1 :]]
+        return block
+
+
 def boundary_source(
     sides: Sides,
     shape: tuple[int, ...],
@@ -254,9 +273,11 @@ def boundary_source(
     diffusivity: Any,
     dtype: Any,
     operation: str,
-) -> np.ndarray | None:
+    *,
+    in_memory: bool = True,
+) -> Any:
     """What the sides' data adds to ``div(D grad u)`` in the edge cells; ``None`` if all the data is zero."""
-    source = None
+    source = _OnFaces(shape, np.dtype(dtype), [])
     for axis, (pair, dx) in enumerate(zip(sides, spacing, strict=True)):
         face = shape[:axis] + shape[axis + 1 :]
         for end, condition in zip((0, -1), pair, strict=True):
@@ -280,7 +301,7 @@ def boundary_source(
                 # The wall's film and half a cell of the material conduct in series.
                 series = np.maximum(2 * local + condition.h * dx, np.finfo(float).tiny)
                 rate = 2 * local * condition.h / series / dx
-            if source is None:
-                source = np.zeros(shape, dtype)
-            source[cells] += rate * data
-    return source
+            source.faces.append((axis, end, np.broadcast_to(rate * data, face)))
+    if not source.faces:
+        return None
+    return source[:] if in_memory else source

@@ -72,10 +72,10 @@ def heat(
     """Solve ``du/dt = div(diffusivity * grad(u)) + source`` by explicit Euler steps; give the final field.
 
     ``diffusivity`` and ``source`` are numbers or arrays of the grid's shape. Give ``steps`` or ``duration``;
-    with ``duration`` the step is shortened as needed to end there. ``dt=None`` takes 0.8 of the largest stable
-    step. ``boundary`` is ``"periodic"``, ``"dirichlet"``, ``"neumann"``, a :class:`Dirichlet`,
-    :class:`Neumann` or :class:`Robin`, or a dict of these by axis, each for both sides or as a pair.
-    ``out``, ``checkpoint`` and ``checkpoint_every`` are those of :func:`evolve`.
+    with ``duration`` the step is shortened as needed to end there. ``dt=None`` takes 0.8 of the largest
+    stable step. ``boundary`` is ``"periodic"``, ``"dirichlet"``, ``"neumann"``, a :class:`Dirichlet`,
+    :class:`Neumann` or :class:`Robin`, or a dict of these by axis, each for both sides or as a pair. ``out``,
+    ``checkpoint`` and ``checkpoint_every`` are those of :func:`evolve`.
 
     >>> heat([0, 0, 16, 0, 0], diffusivity=1, dx=1, dt=0.25, steps=2, boundary="periodic")
     array([1., 4., 6., 4., 1.])
@@ -142,7 +142,8 @@ def _encode(
     steps, dt = heat_steps(steps, duration, dt, diffusivity, spacing)
 
     varies = not isinstance(diffusivity, float)
-    inflow = boundary_source(sides, shape, spacing, diffusivity, dtype, _NAME)
+    in_memory = type(field) is np.ndarray or isinstance(field, core.Array)
+    inflow = boundary_source(sides, shape, spacing, diffusivity, dtype, _NAME, in_memory=in_memory)
     sources = [array for array in (source, inflow) if array is not None and not isinstance(array, float)]
     material = Material(
         tuple(dt / length**2 for length in spacing), dt, source if isinstance(source, float) else 0.0
