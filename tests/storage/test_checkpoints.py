@@ -126,7 +126,7 @@ def test_a_longer_run_goes_on_from_a_shorter_one_wherever_its_field_lies(backend
 @pytest.mark.parametrize(
     ("change", "text"),
     [
-        ({"u": np.where(FIELD == FIELD[-1, -1], 0, FIELD)}, "another simulation"),
+        ({"u": np.minimum(FIELD, FIELD.max() - 1e-9)}, "another simulation"),
         ({"u": FIELD.astype(np.float32)}, "another simulation"),
         ({"weights": STAR * 0.99}, "another simulation"),
         ({"mode": "wrap"}, "another simulation"),

@@ -1,13 +1,16 @@
 """Operations that read stored arrays and write with `out=`, against NumPy and SciPy."""
 
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
+from scipy import ndimage
+from scipy.spatial import KDTree
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tpuapps import storage
+from tpuapps import linalg, ops, physics, storage
 from tpuapps.runtime import Piece, Tile, spans
 from tpuapps.runtime.read_ahead import read_ahead
 
@@ -99,6 +102,101 @@ def test_two_results_cannot_share_a_place(store):
     stored = store("x", np.ones(4))
     with ta.config(backend="numpy"), pytest.raises(ValueError, match="same array twice"):
         ta.map_batches(lambda x: (x, -x), np.ones(4), out=(stored, str(stored.path)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+def test_a_product_streams(backend, target, store, tmp_path, dtype):
+    a, b = ((100 * random(*shape)).astype(dtype) for shape in [(150, 130), (130, 170)])
+    with ta.config(memory_limit=(a.nbytes + b.nbytes) // 2), ta.profile() as profile:
+        result = ops.matmul(store("a", a), store("b", b), out=tmp_path / "c")
+    assert profile.steps[0].batches >= 4
+    assert_stored(result, a @ b, rtol={np.float32: 1e-5, np.float64: 1e-12, np.int32: 0}[dtype])
+
+
+@pytest.mark.parametrize(
+    "shapes", [((60, 50), (50,)), ((50,), (50, 60)), ((3, 20, 50), (50, 7)), ((50,), (50,))]
+)
+def test_products_of_other_shapes_are_stored(store, tmp_path, shapes):
+    a, b = (random(*shape) for shape in shapes)
+    with ta.config(backend="numpy", memory_limit=10_000):
+        assert_stored(ops.matmul(store("a", a), store("b", b), out=tmp_path / "c"), np.asarray(a @ b))
+
+
+def test_a_stored_matrix_is_squared_in_place(store):
+    a = random(100, 100)
+    stored = store("a", a)
+    with ta.config(backend="numpy", memory_limit=40_000):
+        ops.matmul(stored, stored, out=stored)
+    assert_stored(stored, a @ a)
+
+
+STAR = np.array([[0, 0.1, 0], [0.1, 0.6, 0.1], [0, 0.1, 0]])
+
+
+def repeated(field, steps, mode):
+    for _ in range(steps):
+        field = ndimage.correlate(field, STAR, mode=mode)
+    return field
+
+
+@pytest.mark.parametrize(("mode", "boundary"), [("wrap", "periodic"), ("reflect", "neumann")])
+def test_a_stencil_streams_in_several_passes(backend, store, tmp_path, mode, boundary):
+    field = random(200, 150)
+    stored = store("u", field)
+    with ta.config(memory_limit=field.nbytes), ta.profile() as profile:
+        evolved = physics.evolve(stored, STAR, steps=25, mode=mode, out=tmp_path / "v")
+        physics.heat(stored, diffusivity=0.1, dx=1, dt=1, steps=25, boundary=boundary, out=stored)
+    assert min(step.batches for step in profile.steps) >= 12
+    for result in (evolved, stored):
+        assert_stored(result, repeated(field, 25, mode), atol=1e-12)
+        assert [path.name for path in (result.path / "values/.tpuapps").iterdir()] == ["lock"]
+
+
+@pytest.mark.parametrize("shape", [(3000,), (70, 60), (20, 22, 24)])
+def test_stored_coefficients_and_forced_boundaries_stream(store, tmp_path, shape):
+    field, diffusivity = random(*shape), random(*shape, seed=1)
+    sides = physics.Dirichlet(random(*shape[1:]) if shape[1:] else 2.0), physics.Robin(2.0, 5.0)
+    boundary = {0: sides, **dict.fromkeys(range(1, len(shape)), physics.Neumann(1.0))}
+    options = {"dx": 1, "steps": 3, "boundary": boundary, "strategy": "shift"}
+    with ta.config(backend="numpy"):
+        expected = physics.heat(field, diffusivity=diffusivity, **options)
+        with ta.config(memory_limit=4 * field.nbytes):
+            result = physics.heat(
+                store("u", field), diffusivity=store("d", diffusivity), **options, out=tmp_path / "v"
+            )
+    assert_stored(result, expected)
+
+
+def test_neighbours_stream(backend, store, tmp_path):
+    points, queries = random(3000, 8), random(20, 8, seed=1)
+    with ta.config(memory_limit=points.nbytes), ta.profile() as profile:
+        found = linalg.knn(store("p", points), store("q", queries), k=3, out=(tmp_path / "d", tmp_path / "i"))
+    assert profile.steps[0].batches >= 4
+    for result, expected in zip(found, KDTree(points).query(queries, 3), strict=True):
+        assert_stored(result, expected)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda u, out: ops.matmul(u, np.ones((2048, 8), np.float32), out=out),
+        lambda u, out: physics.heat(u, diffusivity=1, dx=1, steps=1, boundary=physics.Dirichlet(3), out=out),
+        lambda u, out: physics.evolve(u, STAR, steps=2, out=out, checkpoint=f"{out}.c", checkpoint_every=1),
+        lambda u, out: linalg.knn(u, np.ones((1, 2048), np.float32)),
+        lambda u, out: ta.map_batches(tnp.negative, u, out=out),
+    ],
+)
+def test_data_ten_times_the_limit_takes_at_most_a_few_times_the_limit(tmp_path, work):
+    """The NumPy backend keeps the temporaries that a compiler fuses away. Hence the slack."""
+    stored = storage.save(tmp_path / "u", random(2560, 2048, dtype=np.float32))
+    limit = stored.nbytes // 10
+    with ta.config(backend="numpy", memory_limit=limit):
+        work(storage.save(tmp_path / "small", stored[:2]), tmp_path / "warm")
+        tracemalloc.start()
+        work(stored, tmp_path / "out")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 4 * limit
 
 
 class Watched:

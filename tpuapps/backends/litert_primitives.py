@@ -139,7 +139,7 @@ def _concat(*operands: Raw, axis: int) -> Raw:
         return tf.concat(parts, axis)
     places = np.cumsum([0, *(x.shape[axis] for x in parts)]).tolist()
     unknown = [n for n, x in enumerate(parts) if not is_known(x)]
-    padded = []
+    padded: list[Raw] = []
     for n, following in zip(unknown, [*unknown[1:], len(parts)], strict=True):
         widths = [(0, 0)] * len(parts[n].shape)
         widths[axis] = (0 if padded else places[n], places[following] - places[n + 1])

@@ -68,7 +68,8 @@ def open_sinks(
         raise TypeError(
             f"{operation} has {len(results)} results, so out must be a tuple of as many paths or arrays."
         )
-    places = [os.path.realpath(getattr(x, "path", x)) for x in out if is_path(getattr(x, "path", x))]
+    named: list[Any] = [x.path if getattr(x, "is_stored", False) else x for x in out]
+    places = [os.path.realpath(os.path.expanduser(x)) for x in named if is_path(x)]
     if len(set(places)) < len(places) or any(_overlaps(x, y) for n, x in enumerate(out) for y in out[:n]):
         raise ValueError(f"{operation}: out names the same array twice. Give each result its own.")
     with contextlib.ExitStack() as stack:
@@ -93,9 +94,9 @@ def _check(operation: str, out: Any, shape: tuple[int, ...], dtype: np.dtype) ->
             f"{operation}: the result has shape {shape}, but out has shape {tuple(out.shape)}. "
             "Give an array of that shape, or a path."
         )
-    if not np.can_cast(dtype, getattr(out, "dtype", dtype), "same_kind"):
+    if not np.can_cast(dtype, out_dtype := getattr(out, "dtype", dtype), "same_kind"):
         raise TypeError(
-            f"{operation}: the result is {dtype}, which out ({out.dtype}) cannot hold. "
+            f"{operation}: the result is {dtype}, which out ({out_dtype}) cannot hold. "
             "Give an array of that dtype, or a path."
         )
     if isinstance(out, np.ndarray) and not out.flags.writeable:

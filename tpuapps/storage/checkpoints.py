@@ -35,6 +35,10 @@ class _Field:
     def dtype(self) -> np.dtype:
         return self.stack.dtype
 
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        return self.stack.tile_shape[1:]
+
     def __getitem__(self, region: Any) -> np.ndarray:
         return self.stack[self.index, *np.index_exp[region]]
 
@@ -50,7 +54,7 @@ class _Field:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Where `count` fields of one shape and dtype are kept. `setup` is a `digest` of all that decides them."""
+    """Where `count` fields of one shape and dtype are kept. `setup` is a `digest` of what decides them."""
 
     path: Any
     setup: str

@@ -62,7 +62,7 @@ class Draft(UnpublishedArray):
         block = np.broadcast_to(values, tuple(map(len, positions)))
 
         def write_tile(overlap: selections.Overlap, buffer: TileBuffer) -> None:
-            self._write_tile(overlap.index, overlap.in_tile, block[overlap.in_block], buffer)
+            self._write_tile(overlap.tile, overlap.in_tile, block[overlap.in_block], buffer)
 
         with self._lock, self._explained():
             for_each_tile(write_tile, selections.overlaps(positions, self.tile_shape), self._layout)

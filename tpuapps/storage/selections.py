@@ -15,7 +15,7 @@ Positions = range | np.ndarray
 class Overlap(NamedTuple):
     """What a selection takes from one tile: `block[in_block]` is `tile[in_tile]`."""
 
-    index: Index
+    tile: Index
     in_tile: tuple[Any, ...]
     in_block: tuple[Any, ...]
 

@@ -85,11 +85,11 @@ class StoredArray:
 
         def copy_tile(overlap: selections.Overlap, buffer: TileBuffer) -> None:
             try:
-                buffer.read(os.path.join(folder, self._layout.key(overlap.index)))
+                buffer.read(os.path.join(folder, self._layout.key(overlap.tile)))
             except CorruptArrayError as fault:
                 self._require_current()
                 raise CorruptArrayError(
-                    f"{self._path}: tile {self._layout.describe_tile(overlap.index)} {fault}. "
+                    f"{self._path}: tile {self._layout.describe_tile(overlap.tile)} {fault}. "
                     "Restore that file from a copy, or save the array again."
                 ) from None
             block[overlap.in_block] = buffer.values[overlap.in_tile]
