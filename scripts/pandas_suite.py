@@ -44,6 +44,8 @@ class Recorder:
         self.reasons = Counter()
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        if not self.job["numba"]:
+            items[:] = [item for item in items if "numba" not in item.nodeid]
         if self.job["only"] is not None:
             items[:] = [item for item in items if item.nodeid in self.job["only"]]
         else:
@@ -123,7 +125,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("files", nargs="*", default=["groupby", "reshape/merge"])
+    parser.add_argument("files", nargs="*", default=["reshape/merge", "groupby"])
     parser.add_argument(
         "--backend", default="numpy", help="runs the kernels (default: numpy, which compiles nothing)"
     )
@@ -131,13 +133,16 @@ def main() -> int:
     parser.add_argument(
         "--sample", type=float, default=1.0, help="run this share of the tests, always the same"
     )
+    parser.add_argument(
+        "--numba", action="store_true", help="also run the slow tests of pandas' Numba engine"
+    )
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.job:
         run_job(arguments.job)
         return 0
 
-    job = {"backend": arguments.backend, "plan_for": arguments.plan_for, "sample": arguments.sample}
+    job = {name: getattr(arguments, name) for name in ("backend", "plan_for", "sample", "numba")}
     files = [str(TESTS / name) for name in arguments.files]
     findings = in_new_process(**job, files=files, accelerate=True, only=None)
     new_failures = failures(findings)

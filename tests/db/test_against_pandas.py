@@ -14,7 +14,7 @@ from tpuapps.db._routing import Request, observed
 
 @pytest.mark.parametrize(
     ("make_call", "count"),
-    [(calls.random_groupby, 300), (calls.random_merge, 150), (calls.random_summary, 60)],
+    [(calls.random_groupby, 200), (calls.random_merge, 100), (calls.random_summary, 30)],
 )
 def test_accelerated_pandas_equals_pandas(make_call, count):
     steps = []

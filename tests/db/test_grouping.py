@@ -1,4 +1,5 @@
 import pickle
+import statistics
 import subprocess
 import sys
 
@@ -112,7 +113,9 @@ def test_variance_in_batches_survives_a_stray_first_value():
     values = np.concatenate([[0.0], 1e9 + np.arange(4000) % 7])
     frame = pd.DataFrame({"k": np.concatenate([[0], np.arange(4000) // 2000]), "v": values})
     with ta.config(backend="numpy", memory_limit="20kB"):
-        compare(frame, lambda g: g.v.var(), "scatter")
+        result = db.groupby(frame, "k", strategy="scatter").v.var()
+    # pandas' own variance is less accurate here, so compare with exact arithmetic.
+    np.testing.assert_allclose(result, frame.groupby("k").v.agg(statistics.variance), rtol=1e-13)
 
 
 def test_a_group_without_values_stays(backend):

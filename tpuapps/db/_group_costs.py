@@ -16,7 +16,7 @@ from tpuapps.runtime import Target
 _HASHING = 8e-9
 _SCANNING = 1e-9
 _LABELLING = 5e-8
-_CALL = 1e-3
+_CALL = 6e-3  # planning, threads, padding and labelling
 _WORTH_SAMPLING = 50_000
 
 # pandas' seconds for one row of one column, once the keys are hashed, and the statistic that we find.
@@ -24,7 +24,7 @@ _STEPS = {
     "sum": (3e-9, "sum alone"),
     "size": (2e-9, "count"),
     "count": (2e-9, "count"),
-    "value_counts": (0.0, "first"),
+    "value_counts": (-4e-9, "first"),  # it counts as it hashes, which is cheaper than numbering the rows
     "mean": (3e-9, "sum"),
     "var": (6e-9, "moments"),
     "std": (6e-9, "moments"),
@@ -49,7 +49,7 @@ def estimate(
         own = None
     row_seconds, statistic = _STEPS.get(how, (_OTHER_STEP, how))
     # Hashing that both sides pay is left out. Until it is done, the number of groups is unknown.
-    host_seconds = rows * (columns * row_seconds + (_HASHING if own else 0))
+    host_seconds = rows * max(columns * row_seconds + (_HASHING if own else 0), 0)
     groups = own or max(rows // 16, 1)
 
     def tensor_seconds(target: Target) -> float:
