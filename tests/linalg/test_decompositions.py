@@ -43,7 +43,7 @@ def on_tpu_plan():
 
 
 def assert_same(ours, theirs, slack=1000):
-    for mine, expected in zip(ours, theirs, strict=True) if isinstance(theirs, tuple) else [(ours, theirs)]:
+    for mine, expected in zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]:
         assert type(mine) is np.ndarray
         assert mine.dtype.kind == expected.dtype.kind
         if expected.dtype.kind == "i":

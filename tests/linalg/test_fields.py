@@ -77,6 +77,14 @@ def test_batches_and_gaps_in_the_field():
     assert profile.steps[0].batches > 3
 
 
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("offset", [0, 1, 2])
+def test_many_batches_at_any_address(offset):
+    field = random_matrix((1400, 3, 3))[offset:]
+    with ta.config(memory_limit="60kB"):
+        np.testing.assert_allclose(linalg.invariants(field).principal[:, 2], np.linalg.det(field), atol=1e-13)
+
+
 def test_empty_field():
     assert linalg.invariants(np.zeros((0, 3, 3))).principal.shape == (0, 3)
     assert linalg.principal_axes(np.zeros((4, 0, 2, 2))).directions.shape == (4, 0, 2, 2)

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -222,10 +222,8 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
         row_bytes = size * problem.dtype.itemsize
         starts = np.arange(problem.graph.node_count) if problem.starts is None else problem.starts
         height = budget.batch(len(starts), 8 * row_bytes, fixed_bytes=size * row_bytes, at_most=256)
-        distances, weights = (
-            np.asarray(problem.progress.matrix)[starts],
-            Tile(self._edges(problem), (slice(size),)),
-        )
+        distances = problem.progress.matrix[starts]
+        weights = Tile(self._edges(problem), (slice(size),))
         options = {"rule": problem.rule, "block": 0, "step": "predecessors"}
         return [
             Piece(
@@ -252,19 +250,16 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
             joined = assemble((height, self._size(problem)), (((part.where,), rows) for part, rows in parts))
             if piece.options["step"] == "predecessors":
                 return Paths(self._values(problem, problem.progress), np.ascontiguousarray(joined[:, :nodes]))
-            progress = _Progress(
-                joined, (problem.progress.admitted if problem.progress else 0) + piece.options["block"]
-            )
+            admitted = problem.progress.admitted if problem.progress else 0
+            progress = _Progress(joined, admitted + cast(int, piece.options["block"]))
         if progress.admitted < nodes:
             return Paths(None, progress=progress)
         progress = replace(progress, matrix=core.to_host(progress.matrix))
         if np.any(progress.matrix.diagonal() != problem.rule.empty):
             raise problem.rule.cycle_error()
-        return (
-            Paths(None, progress=progress)
-            if problem.wants_predecessors
-            else Paths(self._values(problem, progress))
-        )
+        if problem.wants_predecessors:
+            return Paths(None, progress=progress)
+        return Paths(self._values(problem, progress))
 
     def _values(self, problem: PathSearch, progress: _Progress) -> np.ndarray:
         nodes = problem.graph.node_count

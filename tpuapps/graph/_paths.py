@@ -22,7 +22,7 @@ SHORTEST_PATH: Operation[PathSearch, Paths] = Operation(
     "graph.shortest_path", example=lambda: PathSearch(example_graph(), _SHORTEST, wants_predecessors=True)
 )
 CLOSURE: Operation[PathSearch, Paths] = Operation(
-    "graph.closure", example=lambda: PathSearch(example_graph(), RULES["max-min"])
+    "graph.closure", example=lambda: PathSearch(example_graph().unweighted(), RULES["or-and"])
 )
 BFS: Operation[PathSearch, Paths] = Operation(
     "graph.bfs", example=lambda: PathSearch(example_graph().unweighted(), _SHORTEST, np.array([1]))
@@ -70,7 +70,7 @@ def _by_start(graph: Graph, starts: np.ndarray | None, rows: np.ndarray) -> Any:
 def _predecessors(graph: Graph, starts: np.ndarray | None, numbers: np.ndarray) -> Any:
     """SciPy's numbers for a matrix; else labels as they are, with None where there is no predecessor."""
     if graph.labels is not None:
-        numbers = np.append(graph.labels.to_numpy(object), None)[np.maximum(numbers, -1)]
+        numbers = np.append(graph.labels.to_numpy(object), np.array([None]))[np.maximum(numbers, -1)]
     return _by_start(graph, starts, numbers)
 
 

@@ -10,7 +10,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,12 @@ class Fit:
     residents: Residents = field(default_factory=Residents, compare=False)
 
 
+class Model(NamedTuple):
+    middle: np.ndarray
+    factors: tuple[np.ndarray, ...]
+    remaining: Fit | None = None
+
+
 def unfold(tensor: Array, mode: int) -> Array:
     return core.reshape(core.moveaxis(tensor, mode, 0), (tensor.shape[mode], -1))
 
@@ -65,7 +71,7 @@ def khatri_rao(factors: Sequence[Any]) -> Any:
     return product
 
 
-class Alternating(Strategy[Fit, Fit]):
+class Alternating(Strategy[Fit, Model]):
     name = "matmul"
 
     @staticmethod
@@ -169,7 +175,7 @@ class Alternating(Strategy[Fit, Fit]):
             pieces.append(Piece(inputs, options, nbytes))
         return pieces
 
-    def combine(self, problem: Fit, outputs: Outputs) -> Fit:
+    def _advanced(self, problem: Fit, outputs: Outputs) -> Fit:
         piece, output = next(outputs)
         step, mode = piece.options["step"], problem.stage // 2
         if step == "sweeps":
@@ -197,8 +203,13 @@ class Alternating(Strategy[Fit, Fit]):
         contracted = sum(later, first) if mode else np.concatenate([first, *later])[: problem.tensor.shape[0]]
         return replace(problem, contracted=contracted, stage=problem.stage + 1)
 
-    def resume(self, problem: Fit, result: Fit) -> Fit | None:
-        return result if result.stage or (result.sweeps_left and result.gain > result.least_gain) else None
+    def combine(self, problem: Fit, outputs: Outputs) -> Model:
+        fit = self._advanced(problem, outputs)
+        goes_on = fit.stage or (fit.sweeps_left and fit.gain > fit.least_gain)
+        return Model(fit.middle, fit.factors, fit if goes_on else None)
+
+    def resume(self, problem: Fit, result: Model) -> Fit | None:
+        return result.remaining
 
 
 class TuckerSweeps(Alternating):
@@ -217,6 +228,8 @@ class TuckerSweeps(Alternating):
         # Zero columns make the SVD fill up a basis for which the other ranks leave too few.
         padded = core.pad_constant(contracted, [(0, 0), (0, max(rank - contracted.shape[1], 0))])
         basis = factorizations.svd(padded[None], complete=False)[0][0, :, :rank]
+        # Signs are arbitrary. Fixing them gives the same model on every backend.
+        basis = core.where(core.max(basis, axis=0) < -core.min(basis, axis=0), -basis, basis)
         shape = core.moveaxis(middle, mode, 0).shape
         return core.moveaxis(core.reshape(matmul(basis.T, contracted), shape), 0, mode), basis
 

@@ -76,18 +76,20 @@ def _best_of_groups(points: Array, count: Array, queries: Array, middle: Array, 
     queries = core.astype((queries - middle) * scale, np.float32)
     doubled = (2 * queries).T
 
-    def score(start: Array, _: None) -> tuple[Array, Array]:
+    def score(number: Array, all_best: Array) -> Array:
+        start = number * size
         block = core.astype((_rows(points, start, size) - middle) * scale, np.float32)
         lengths = core.where(start + core.iota(size) < count, kept * _squares(block), np.inf)
         scores = core.reshape(lengths[:, None] - matmul(block, doubled), (-1, GROUP, len(queries)))
         best = scores[:, 0]
         for member in range(1, GROUP):
             best = core.where(scores[:, member] < best, scores[:, member], best)
-        return start + size, best
+        return core.dynamic_update_slice(all_best, best, (start // GROUP, 0))
 
-    _, best = core.scan(score, np.int32(0), length=len(points) // size)
+    unscored = core.full((len(points) // GROUP, len(queries)), np.inf, np.float32)
+    best = core.fori_loop(0, (count + size - 1) // size, score, unscored)
     # The last term allows for products too small for float32.
-    return core.reshape(best, (-1, len(queries))).T + (kept * _squares(queries) - 1e-30)[:, None]
+    return best.T + (kept * _squares(queries) - 1e-30)[:, None]
 
 
 def nearest(points: Array, count: Array, queries: Array, *, k: int) -> tuple[Array, Array, Array]:

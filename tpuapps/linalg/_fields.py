@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,8 +37,16 @@ class PrincipalAxes(NamedTuple):
 
 
 def _components(stack: Array) -> list[list[Array]]:
-    axes = range(stack.shape[1])
-    return [[stack[:, i, j] for j in axes] for i in axes]
+    """Each component as a field of its own. Behind the barrier they are contiguous, so the arithmetic
+    vectorises.
+    """
+    batch, size, _ = stack.shape
+    (fields,) = core.barrier(core.reshape(stack, (batch, size * size)).T)
+    return [[fields[size * i + j] for j in range(size)] for i in range(size)]
+
+
+def _interleaved(fields: Sequence[Array]) -> Array:
+    return core.barrier(core.stack(fields))[0].T
 
 
 class _Elementwise(OverStacks):
@@ -71,7 +82,8 @@ class InvariantsOfField(_Elementwise):
 
     @staticmethod
     def kernel(stack: Array) -> Parts:
-        tensor = _components(stack)
+        # These few products are cheaper than laying the components out afresh.
+        tensor = [[stack[:, i, j] for j in range(stack.shape[2])] for i in range(stack.shape[1])]
         return {
             "primary": core.stack(_field_kernels.primary_invariants(tensor), axis=-1),
             "principal": core.stack(_field_kernels.principal_invariants(tensor), axis=-1),
@@ -87,12 +99,13 @@ class PrincipalOfField(_Elementwise):
 
     @staticmethod
     def kernel(stack: Array, *, directions: bool) -> Parts:
-        values, vectors = _field_kernels.principal(_components(stack), directions)
-        is_finite = core.all(core.isfinite(stack), axis=(1, 2))[:, None]
-        parts = {"values": core.where(is_finite, core.stack(values, axis=-1), np.nan)}
+        tensor = _components(stack)
+        values, vectors = _field_kernels.principal(tensor, directions)
+        is_finite = functools.reduce(operator.and_, (core.isfinite(x) for row in tensor for x in row))
+        parts = {"values": _interleaved([core.where(is_finite, x, np.nan) for x in values])}
         if directions:
-            frames = core.stack([core.stack(vector, axis=-1) for vector in vectors], axis=-1)
-            parts["directions"] = core.where(is_finite[:, None], frames, np.nan)
+            entries = [core.where(is_finite, x, np.nan) for row in zip(*vectors, strict=True) for x in row]
+            parts["directions"] = core.reshape(_interleaved(entries), stack.shape)
         return parts
 
 

@@ -94,6 +94,7 @@ class ByProducts(Strategy[Search, Neighbors]):
         return (
             2 * (points + queries) * (row + 8)
             + scores
+            + points * row * getattr(problem.points, "is_stored", False)  # the block that is read ahead
             + 2 * min(queries, QUERIES_PER_GATHER) * shortlist * (row + 8)
         )
 
@@ -129,9 +130,12 @@ class ByProducts(Strategy[Search, Neighbors]):
                 for rows in spans(source.shape[0], size)
             ]
 
+        products = math.ceil(points / POINTS_PER_PRODUCT)
         blocks = tiles(problem.points, points)
         return [
-            Piece([block, np.int32(among.stop - among.start), asked], options, nbytes, (rows, among))
+            Piece(
+                [block, np.int32(among.stop - among.start), asked], options, nbytes, (rows, among), products
+            )
             for rows, asked in tiles(problem.queries, queries)
             for among, block in blocks
         ]

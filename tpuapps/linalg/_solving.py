@@ -56,7 +56,7 @@ from tpuapps.runtime import Budget, Operation, current_target, explainable
 # Each step gains the digits that float32 has beyond the condition number. LAPACK stops at the same count.
 MOST_REFINEMENTS = 30
 
-_STRUCTURES = {
+_STRUCTURES: dict[Any, str | None] = {
     **{name: name for name in ("gen", "sym", "her", "pos", "diagonal", "tridiagonal", "banded")},
     **{name: name for name in ("upper triangular", "lower triangular")},
     **{"general": "gen", "symmetric": "sym", "hermitian": "her", "positive definite": "pos", None: None},

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tpuapps import ops
-from tpuapps.linalg._alternating import CpSweeps, Fit, TuckerSweeps, khatri_rao
+from tpuapps.linalg._alternating import CpSweeps, Fit, Model, TuckerSweeps, khatri_rao
 from tpuapps.linalg._inputs import as_count, as_numbers, namespace, real_dtype, require_finite
 from tpuapps.runtime import Operation, explainable, like_inputs
 
@@ -114,11 +114,11 @@ def _as_tensor(function: str, tensor: Any) -> Any:
 
 
 def _example(ranks: tuple[int, ...]) -> Fit:
-    return _start("example", np.random.default_rng(0).random((4, 3, 5), np.float32), ranks, 3, 0.0, 0)
+    return _start("example", np.random.default_rng(0).random((4, 3, 5), np.float32), ranks, 2, 0.0, 0)
 
 
-TUCKER: Operation[Fit, Fit] = Operation("linalg.tucker", example=lambda: _example((2, 2, 2)))
-CP: Operation[Fit, Fit] = Operation(
+TUCKER: Operation[Fit, Model] = Operation("linalg.tucker", example=lambda: _example((2, 2, 2)))
+CP: Operation[Fit, Model] = Operation(
     "linalg.cp", example=lambda: replace(_example((2, 2, 2)), middle=np.zeros(2, np.float32))
 )
 TUCKER.register(TuckerSweeps)
@@ -158,9 +158,10 @@ def tucker(
         raise ValueError(
             f"linalg.tucker: shape {tensor.shape} needs one rank or {tensor.ndim} of them, not {rank}."
         )
-    fit = TUCKER.run(_start("linalg.tucker", tensor, ranks, max_iter, tol, seed), strategy)
+    start = _start("linalg.tucker", tensor, ranks, max_iter, tol, seed)
+    fit = TUCKER.run(start, strategy)
     return TuckerModel(
-        like_inputs(fit.middle / fit.scale, tensor), [like_inputs(x, tensor) for x in fit.factors]
+        like_inputs(fit.middle / start.scale, tensor), [like_inputs(x, tensor) for x in fit.factors]
     )
 
 
@@ -196,13 +197,13 @@ def cp(
         leading = tuple(factor[:, : len(factor)] for factor in factors)
         middle = np.zeros([factor.shape[1] for factor in leading], dtype)
         rough = replace(start, middle=middle, factors=leading, sweeps_left=_STARTING_SWEEPS)
-        bases = TUCKER.run(rough, strategy, stand_in=lambda: rough).factors
+        bases = TUCKER.run(rough, strategy, stand_in=lambda: Model(middle, leading)).factors
         factors = tuple(
             np.hstack([basis, x[:, basis.shape[1] :]]) for basis, x in zip(bases, factors, strict=True)
         )
     fit = CP.run(replace(start, middle=np.zeros(rank, dtype), factors=factors), strategy)
     order = np.argsort(-fit.middle, kind="stable")
     return CPModel(
-        like_inputs(fit.middle[order] / fit.scale, tensor),
+        like_inputs(fit.middle[order] / start.scale, tensor),
         [like_inputs(x[:, order], tensor) for x in fit.factors],
     )

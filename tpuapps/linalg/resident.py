@@ -19,7 +19,7 @@ class _Kept:
     def __init__(self, load: Callable[[], Any], device: Device) -> None:
         self._load = load
         self._device = device
-        self._value = None
+        self._value: core.Array | None = None
 
     def __call__(self) -> Any:
         if self._value is None:

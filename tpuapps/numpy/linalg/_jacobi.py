@@ -111,7 +111,8 @@ def orthogonalize(rows: Array, basis: Array, epsilon: float) -> tuple[Array, Arr
         return _rotate_and_move(rows, *rotation), _rotate_and_move(basis, *rotation), unsettled
 
     def sweep(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        return (*fori_loop(0, even - 1, play_round, (*state[:2], core.zeros((), bool))), state[3] + 1)
+        rows, basis, unsettled = fori_loop(0, even - 1, play_round, (*state[:2], core.zeros((), bool)))
+        return rows, basis, unsettled, state[3] + 1
 
     start = (
         pad_to(rows, even, breadth),

@@ -86,6 +86,11 @@ def mirrored(x: Array, lower: bool, *, conjugate: bool = True) -> Array:
     return core.where(rows == columns, core.real(whole), whole) if conjugate and is_complex(x) else whole
 
 
+def identity_like(x: Array) -> Array:
+    batch, rows, columns = x.shape
+    return identity(batch, rows, columns, x.dtype)
+
+
 def get_rows(x: Array, start: Any, count: int = 1) -> Array:
     return dynamic_slice(x, (0, start, 0), (x.shape[0], count, x.shape[2]))
 
@@ -145,7 +150,10 @@ def divide_by_real(x: Array, divisor: Array) -> Array:
 
 
 def hypot(x: Array, y: Array) -> Array:
-    return core.abs(core.complex(x, y))
+    """For finite values."""
+    larger, smaller = core.maximum(core.abs(x), core.abs(y)), core.minimum(core.abs(x), core.abs(y))
+    ratio = smaller / nonzero_or_one(larger)
+    return larger * core.sqrt(1 + ratio * ratio)
 
 
 def largest_magnitude(x: Array, axis: int | tuple[int, ...]) -> Array:

@@ -23,7 +23,7 @@ from tpuapps.numpy.linalg._decompositions import svd, svdvals
 from tpuapps.numpy.linalg._stacks import (
     adjoint,
     divide_by_real,
-    identity,
+    identity_like,
     main_diagonal,
     matmul,
     nonzero_or_one,
@@ -44,7 +44,7 @@ def _solve(a: Array, b: Array | None) -> tuple[Array, Array]:
     packed, order, _ = factorizations.lu(stacked(a))
     singular = unstacked(factorizations.has_zero_pivot(packed), a)
     if b is None:
-        b = unstacked(identity(*packed.shape, a.dtype), a)
+        b = unstacked(identity_like(packed), a)
     leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     packed, order, b = (
         core.broadcast_to(x, leading + x.shape[-2:])

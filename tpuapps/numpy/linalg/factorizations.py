@@ -18,6 +18,7 @@ from tpuapps.numpy.linalg._stacks import (
     balancing_scale,
     divide_by_real,
     identity,
+    identity_like,
     is_complex,
     is_emulated,
     largest_magnitude,
@@ -117,7 +118,7 @@ def _widened_basis(rows: Array, dtype: np.dtype) -> Array:
 
 def _eigh_by_rotations(stack: Array) -> tuple[Array, Array]:
     target = current_target()
-    basis = identity(*stack.shape, stack.dtype)
+    basis = identity_like(stack)
     if is_emulated(stack.dtype, target):
         # From the 32-bit answer, a sweep or two are enough.
         basis = _widened_basis(adjoint(eigh(narrowed(stack))[1]), stack.dtype)

@@ -1,0 +1,245 @@
+"""PageRank's power iteration, over a list of edges or over a dense matrix."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.graph._edge_chunks import EdgeChunks, pass_seconds
+from tpuapps.graph._graph import DenseMatrix, Graph
+from tpuapps.linalg.resident import Residents, by_memory_alone
+from tpuapps.numpy.linalg._stacks import matmul
+from tpuapps.runtime import (
+    Budget,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    Tile,
+    bucket,
+    cores,
+    current_target,
+    spans,
+)
+
+_USUAL_ITERATIONS = 30
+_NODE_BYTES = 56
+_EDGES_IN_CACHE = 1 << 15
+# From so many nodes on, scatters wait for memory, and a float32 total halves what they touch.
+NODES_WORTH_NARROWING = 1 << 17
+# Changes that have shrunk by this factor are near the rounding errors of the float32 steps before them.
+_NARROW_RANGE = 1e-6
+
+
+class Ranks(NamedTuple):
+    """`change` is the sum of the last iteration's changes."""
+
+    ranks: np.ndarray
+    change: float
+    remaining: Any = None
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """Vectors padded to the program's length. If `step` is given, the next iteration carries on only that
+    change.
+    """
+
+    out_weights: np.ndarray
+    ranks: np.ndarray
+    step: np.ndarray | None = None
+    change: float = math.inf
+    last_exact_change: float = math.inf
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A walker follows an edge with probability `alpha`, or else jumps by `teleport`; from a dead end, by
+    `dangling`.
+
+    None stands for a uniform `teleport`, and for a `dangling` that equals it.
+    """
+
+    graph: Graph
+    alpha: float
+    iterations_left: int
+    tolerance: float
+    teleport: np.ndarray | None = None
+    dangling: np.ndarray | None = None
+    progress: _Progress | None = None
+    residents: Residents = field(default_factory=Residents)
+
+    @property
+    def usual_iterations(self) -> int:
+        return min(self.iterations_left, _USUAL_ITERATIONS) if self.tolerance else self.iterations_left
+
+
+class PowerIteration(Strategy[Walk, Ranks]):
+    """The first round sums each node's outgoing weights, and each later one is an iteration.
+
+    An iteration is affine, so its change is a linear map of the change before. On a large graph most
+    iterations compute only that, in float32. One in float64 now and then, and always the last, removes their
+    rounding.
+    """
+
+    @staticmethod
+    @abstractmethod
+    def flow(edges: Sequence[Array], shares: Array | None, start: Array) -> Array:
+        """`start` plus what the edges carry into each node, given each source's share; without, the weight
+        out.
+        """
+
+    @abstractmethod
+    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int, Any]:
+        """Each piece's edges, a piece's bytes, and the keeper of resident inputs."""
+
+    @classmethod
+    def kernel(cls, *inputs: Any, nodes: int, is_first: bool) -> Array:
+        if is_first:
+            return cls.flow(inputs, None, core.zeros(nodes))
+        *edges, ranks, out_weights, teleport, dangling, (alpha, uniform, stranded_share, jump_share) = inputs
+        is_dead_end = out_weights == 0
+        teleport = uniform if teleport is None else teleport
+        stranded = stranded_share * core.sum(core.where(is_dead_end, ranks, 0), dtype=np.float64)
+        jumps = stranded * (teleport if dangling is None else dangling) + jump_share * teleport
+        start = core.broadcast_to(core.astype(jumps, ranks.dtype), nodes)
+        return cls.flow(edges, core.where(is_dead_end, 0, alpha * ranks / out_weights), start)
+
+    def loop_steps(self, problem: Walk) -> float:
+        return 2 * problem.usual_iterations
+
+    def rounds(self, problem: Walk, budget: Budget) -> int:
+        return 1 + problem.usual_iterations
+
+    def split(self, problem: Walk, budget: Budget) -> Sequence[Piece]:
+        nodes, progress, alpha = budget.bucket(problem.graph.node_count), problem.progress, problem.alpha
+        chunks, nbytes, keep = self.chunks(problem, budget, nodes)
+        options = {"nodes": nodes, "is_first": progress is None}
+        if progress is None:
+            return [Piece(edges, options, nbytes) for edges in chunks]
+        fixed = {"out": progress.out_weights, "teleport": problem.teleport, "dangling": problem.dangling}
+        vectors: list[Any] = [progress.ranks if progress.step is None else progress.step]
+        vectors += [
+            x if x is None else keep(name, Tile(x, (slice(nodes),), (nodes,))) for name, x in fixed.items()
+        ]
+        # The pieces' outputs are added, so only the first holds the jumps.
+        factors = np.zeros((len(chunks), 4))
+        factors[:, :2] = alpha, 1 / problem.graph.node_count
+        factors[0, 2:] = alpha, 1 - alpha if progress.step is None else 0
+        return [
+            Piece([*edges, *vectors, row], options, nbytes)
+            for edges, row in zip(chunks, factors, strict=True)
+        ]
+
+    def combine(self, problem: Walk, outputs: Outputs) -> Ranks:
+        nodes, progress = problem.graph.node_count, problem.progress
+        total = core.to_host(next(outputs)[1])
+        for _, part in outputs:
+            total += np.asarray(part)
+        total[nodes:] = 0
+        if progress is None:
+            uniform = np.where(np.arange(len(total)) < nodes, 1 / nodes, 0)
+            return Ranks(uniform, math.inf, replace(problem, progress=_Progress(total, uniform)))
+
+        is_exact = progress.step is None
+        ranks, step = (total, total - progress.ranks) if is_exact else (progress.ranks + total, total)
+        change = float(np.abs(step).sum())
+        if problem.iterations_left == 1 or (is_exact and change < problem.tolerance):
+            return Ranks(ranks[:nodes], change)
+        last_exact_change = change if is_exact else progress.last_exact_change
+        expected = change * (change / progress.change if 0 < progress.change < math.inf else 1)
+        is_worth_it = nodes >= NODES_WORTH_NARROWING and problem.tolerance and problem.iterations_left > 2
+        narrows = is_worth_it and expected > problem.tolerance and change > _NARROW_RANGE * last_exact_change
+        if not is_exact and not narrows:
+            ranks /= ranks.sum()  # an error in the total would fade only as the powers of alpha
+        progress = _Progress(
+            progress.out_weights,
+            ranks,
+            step.astype(np.float32, copy=False) if narrows else None,
+            change,
+            last_exact_change,
+        )
+        return Ranks(
+            ranks, change, replace(problem, progress=progress, iterations_left=problem.iterations_left - 1)
+        )
+
+    def resume(self, problem: Walk, result: Ranks) -> Walk | None:
+        return result.remaining
+
+
+class OverEdges(PowerIteration):
+    name = "scatter"
+    uses_one_core = True
+
+    @staticmethod
+    def flow(edges: Sequence[Array], shares: Array | None, start: Array) -> Array:
+        count = len(edges[0])
+        size = math.gcd(count, _EDGES_IN_CACHE) if current_target().kind == "cpu" else count
+
+        def add_edges(number: Array, total: Array) -> Array:
+            sources, targets, *weights = (core.dynamic_slice(x, (number * size,), (size,)) for x in edges)
+            if shares is None:
+                return core.scatter(total, sources, weights[0] if weights else 1, "add")
+            return core.scatter(total, targets, math.prod(weights, start=core.gather(shares, sources)), "add")
+
+        return core.fori_loop(0, count // size, add_edges, start)
+
+    def cost(self, problem: Walk, target: Target) -> float:
+        one_pass = pass_seconds(problem.graph, target) / (min(cores(), 4) if target.kind == "cpu" else 1)
+        return problem.usual_iterations * (
+            1e-3 + one_pass + target.seconds(transferred=16 * problem.graph.node_count)
+        )
+
+    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int, Any]:
+        graph = problem.graph
+        # Each piece passes over all the nodes too, so a core's share has at least as many edges.
+        is_shared = budget.target.kind == "cpu" and graph.edge_count > 1 << 16
+        share = budget.bucket(max(graph.edge_count // cores() + 1, nodes)) if is_shared else None
+        chunks = EdgeChunks.fitting(
+            graph, problem.residents, budget, edge_bytes=24, node_bytes=_NODE_BYTES, at_most=share
+        )
+        firsts = range(0, chunks.count * chunks.size, chunks.size)
+        least, greatest = graph.weight_range or (1, 1)
+        if least == greatest > 0:  # equal weights cancel, so they need not be read
+            return [chunks.ends(first) for first in firsts], chunks.nbytes, chunks.keep
+        edges = [[*chunks.ends(first), chunks.weights(first, np.float64)] for first in firsts]
+        return edges, chunks.nbytes, chunks.keep
+
+
+class OverMatrix(PowerIteration):
+    name = "matmul"
+
+    @staticmethod
+    def flow(edges: Sequence[Array], shares: Array | None, start: Array) -> Array:
+        rows, first = edges
+        if shares is None:
+            return core.dynamic_update_slice(start, core.sum(rows, axis=1), (first,))
+        inflow = matmul(core.dynamic_slice(shares, (first,), (len(rows),))[None], rows)[0]
+        return start + core.astype(inflow, start.dtype)
+
+    def cost(self, problem: Walk, target: Target) -> float:
+        cells = bucket(problem.graph.node_count) ** 2
+        one_pass = target.seconds(bytes_moved=8 * cells * (1 if target.has_native_64_bit else 8))
+        return (
+            1e-8 * cells
+            + target.seconds(transferred=8 * cells)
+            + problem.usual_iterations * (1e-3 + one_pass)
+        )
+
+    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int, Any]:
+        height = by_memory_alone(budget).batch(nodes, 32 * nodes, fixed_bytes=_NODE_BYTES * nodes)
+        height = nodes if height >= nodes else math.gcd(height, nodes)  # the last slab must not stick out
+        nbytes = (32 * height + _NODE_BYTES) * nodes
+        keep = problem.residents.keeper(budget, height, nbytes + (8 * nodes**2 if height < nodes else 0))
+        matrix = DenseMatrix(problem.graph, 0.0, np.add, 0.0, nodes, np.dtype(float))
+        slabs = [
+            [keep(rows.start, Tile(matrix, (rows,))), np.int32(rows.start)] for rows in spans(nodes, height)
+        ]
+        return slabs, nbytes, keep
