@@ -103,9 +103,10 @@ def cases() -> Iterator[Case | Figure]:
     )
     if DATA.is_dir():
         peer = devito("shot", (2501, len(RECEIVERS)), lambda: _devito_shot(2500), 1.2)
-        yield Case("Marmousi shot, 2,500 steps", lambda: _shot(2500), [peer], agree(1e-3))
+        # Devito rounds the positions to float32, which shows at the receivers beside the source.
+        yield Case("Marmousi shot, 2,500 steps", lambda: _shot(2500), [peer], agree(5e-3))
         peer = Peer("NumPy loop", lambda: _numpy_shot(500), goal=5)
         yield Case(
-            "Marmousi shot, 500 steps, tensor program", lambda: _shot(500), [peer], agree(1e-3), STRICT
+            "Marmousi shot, 500 steps, tensor program", lambda: _shot(500), [peer], agree(1e-4), STRICT
         )
     yield tpu_estimate("49-point stencil, 4096²", physics.correlate, random_grid(4096), weights)

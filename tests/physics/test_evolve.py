@@ -71,9 +71,9 @@ def test_every_mode_on_the_frameworks_and_plans(framework, target, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["matmul", "spectral"])
-def test_float64_on_a_tpu_plan(framework, strategy):
+def test_float64_on_a_tpu_plan(strategy):
     field, weights = noise(40), [0.3, 0.4, 0.3]
-    with ta.config(plan_for="tpu-v5e"):
+    with ta.config(backend="numpy", plan_for="tpu-v5e"):
         assert_close(physics.evolve(field, weights, 9, strategy=strategy), ndimage_loop(field, weights, 9))
 
 

@@ -67,6 +67,8 @@ def test_flat_and_raw_files(tmp_path):
         ("", {}, "no numbers"),
         ("1 2 3\n4 5\n", {}, "line 2 has 2 values, but line 1 has 3"),
         ("1,2,3\n4,,6\n", {}, "line 2, column 2: '' is not a number"),
+        ("#VALUE!,2\n4,5\n", {}, "line 1, column 1"),
+        ("#N/A\n4\n5\n", {}, "line 1, column 1"),
         ("1 2 x3\n4 5 6\n", {}, "line 1, column 3"),
         ("1,500\t2,250\n3,000\t4,100\n", {}, "decimals or thousands"),
         (CLEAN, {"shape": (3, 2)}, r"shape \(2, 3\), not \(3, 2\)"),
@@ -76,7 +78,7 @@ def test_flat_and_raw_files(tmp_path):
         (npy(np.array([{}])), {}, "Cannot read"),
         (gzip.compress(CLEAN.encode())[:-9], {}, "Cannot read"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_bad_files(tmp_path, content, options, message):
     with pytest.raises(ValueError, match=message):

@@ -98,10 +98,10 @@ def test_every_mode_on_the_frameworks_and_plans(framework, target, strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_float64_and_integers_on_a_tpu_plan(framework, strategy):
+def test_float64_and_integers_on_a_tpu_plan(strategy):
     field = noise((12, 9))
     image = (field * 40 + 128).astype(np.uint8)
-    with ta.config(plan_for="tpu-v5e"):
+    with ta.config(backend="numpy", plan_for="tpu-v5e"):
         assert_close(
             physics.convolve1d(field, [1, 2.1, 3], strategy=strategy), ndimage.convolve1d(field, [1, 2.1, 3])
         )
@@ -232,6 +232,9 @@ def test_device_arrays_stay_and_trace(framework):
     assert isinstance(ours, ta.Array)
     assert_close(np.asarray(ours), ndimage.laplace(field))
     assert_close(ta.jit(lambda u: 2 * physics.laplace(u))(field), 2 * ndimage.laplace(field))
+    large = (field * 1e8).astype(np.int32)
+    ours = ta.jit(lambda u: physics.laplace(u, strategy="shift"))(large)
+    np.testing.assert_array_equal(ours, ndimage.laplace(large), strict=True)
 
 
 def test_int8_is_close_but_quantised(backend):

@@ -37,7 +37,7 @@ def assert_same_shot(ours, theirs):
 
 
 def standing_wave_error(cells, order, dt, duration, strategy, push=0):
-    """Half waves between a fixed wall, a cell outside, and a free one, half a cell outside; whole ones round a ring."""
+    """Axis 0 has a fixed wall a cell outside and a free one half a cell outside; axis 1 is a ring."""
     dx = 1 / (cells + 0.5), 1 / cells
     mode = np.sin(3.5 * np.pi * dx[0] * np.arange(1, cells + 1))[:, None] * np.cos(
         4 * np.pi * dx[1] * np.arange(cells)
@@ -52,7 +52,9 @@ def standing_wave_error(cells, order, dt, duration, strategy, push=0):
         "boundary": boundary,
         "strategy": strategy,
     }
-    ours = physics.wave(np.full(mode.shape, 2.0), initial=mode, initial_rate=push * frequency * mode, **options)
+    ours = physics.wave(
+        np.full(mode.shape, 2.0), initial=mode, initial_rate=push * frequency * mode, **options
+    )
     angle = frequency * ours.times[-1]
     return np.abs(ours.u - mode * (np.cos(angle) + push * np.sin(angle))).max()
 

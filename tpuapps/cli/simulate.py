@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_argument(
         "grid",
         nargs="?",
-        help=".npy or text: the temperature (heat, hotspot), velocity (wave), spins (ising) or vorticity (flow)",
+        help=".npy or text: temperature (heat, hotspot), velocity (wave), spins (ising), vorticity (flow)",
     )
     files = parser.add_argument_group("files")
     files.add_argument(
@@ -258,7 +258,7 @@ def _wave(arguments: argparse.Namespace, frames: int) -> Outcome:
         raise ValueError("--receiver needs --traces, to say where the record goes.")
     slowest = float(velocity.min()) if velocity.min() > 0 else 1.0
     duration = _given(arguments, "duration", 0.8 * extent[depth_axis] / slowest)
-    _, dt = wave_steps(duration, arguments.dt, 8, max(float(velocity.max()), slowest), spacing)
+    _, dt = wave_steps(duration, arguments.dt, 8, max(float(velocity.max()), slowest), spacing.tolist())
     shot = physics.wave(
         velocity,
         dx=dx,

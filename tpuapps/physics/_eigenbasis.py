@@ -106,7 +106,7 @@ _kept_basis = functools.lru_cache(4)(_build_basis)
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """A piece's input that gives the chosen orthonormal ``modes`` of ``axis`` as rows, at the chosen ``cells``.
+    """An input that gives the chosen orthonormal ``modes`` of ``axis`` as rows, at these ``cells``.
 
     Like an FFT's table of factors it depends on the grid alone, so the last few are kept.
     """

@@ -24,7 +24,7 @@ from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedErro
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """A step ``u ← correlate(u, weights) + b``. The weights are centred; ``is_forced`` says that b is not zero."""
+    """A step ``u ← correlate(u, weights) + b``. The weights are centred; it is forced if b is not zero."""
 
     weights: np.ndarray
     edges: Edges
@@ -171,7 +171,7 @@ def _steady_arrays(problem: Evolution) -> int:
     """How many whole arrays a step reads beside the fields."""
     program = problem.rule.program
     is_array: list[bool] = []
-    read = set()
+    read: set[int] = set()
     for step, varies in zip(program.instructions, program.varies, strict=True):
         is_array.append(step.name == "tap" or any(is_array[operand] for operand in step.operands))
         read.update(i for i in step.operands if varies and is_array[i] and not program.varies[i])
@@ -179,7 +179,7 @@ def _steady_arrays(problem: Evolution) -> int:
 
 
 class Stepping(Marching[Evolution]):
-    """A strategy whose kernel starts with the inputs of :func:`make_step`, flattened: ``ghosts, numbers, *arrays``."""
+    """A strategy whose kernel ends with the inputs of :func:`make_step`: ``ghosts, numbers, *arrays``."""
 
     working_arrays = 4
 
@@ -262,4 +262,5 @@ class Host(HostStrategy[Evolution, Progress]):
 
 def continued(problem: Evolution, fields: Sequence[Any], steps: int) -> Evolution:
     """The same rule, from other fields."""
-    return dataclasses.replace(problem, fields=tuple(fields), steps=steps)
+    magnitude = problem.magnitude.starting_with(fields)
+    return dataclasses.replace(problem, fields=tuple(fields), steps=steps, magnitude=magnitude)

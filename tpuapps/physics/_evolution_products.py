@@ -23,7 +23,7 @@ from tpuapps.physics._ghosts import even_widths, ghost_tables, pad, without_offs
 from tpuapps.physics._products import LANES, correlate_valid, correlation_seconds, refuse_int8
 from tpuapps.physics._windows import Window
 from tpuapps.physics.rules import Program
-from tpuapps.runtime import Budget, Piece, Target, UnsupportedError
+from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, current_target
 
 # How far fused steps may reach, by the number of axes: half a block, or less where the kernel would be dense.
 _FUSED_REACH = {1: LANES // 2, 2: LANES // 2, 3: 4}
@@ -126,7 +126,7 @@ def _fused_steps(
     precision: str | None,
     fused: int,
 ) -> Array:
-    """``fused`` steps at a time, as a sum of terms that each filter along axis 0 and then along the others."""
+    """``fused`` steps at a time, as a sum of terms that each filter along axis 0 and then across it."""
     footprint = (leading.shape[1], *trailing.shape[2:])
     widths = even_widths([size // 2 for size in footprint])
     zeros = core.zeros_like(arrays[0])
@@ -158,13 +158,13 @@ def _fused_factors(linear: Linear, steps: int, dtype: np.dtype) -> tuple[np.ndar
             grown[tuple(map(slice, tap, np.add(tap, fused.shape)))] += weights[tap] * fused
         fused = grown
     left, values, right = np.linalg.svd(fused.reshape(len(fused), -1), full_matrices=False)
-    rank = max(1, np.count_nonzero(values > values[0] * np.finfo(dtype).eps / 4))
+    rank = int(np.count_nonzero(values > values[0] * np.finfo(dtype).eps / 4)) or 1
     leading = (left * values).T[:rank].reshape(rank, -1, *[1] * (weights.ndim - 1))
     return leading.astype(dtype), right[:rank].reshape(rank, 1, *footprint[1:]).astype(dtype)
 
 
 class Matmul(LinearStepping):
-    """Banded matrices. Where the boundary is a mirror or a ring, many steps are fused into one wide filter."""
+    """Banded matrices. Between mirrors or on a ring, many steps are fused into one wide filter."""
 
     name = "matmul"
 
@@ -245,18 +245,23 @@ def _gain_terms(linear: Linear, angles: Sequence[np.ndarray]) -> list[list[np.nd
 
 
 def _powers(terms: Any, bits: Array, wants_sum: bool) -> tuple[Array, Any]:
-    """``gain**n`` and ``1 + gain + ... + gain**(n - 1)`` in 64 bits, from the bits of ``n``, highest first."""
+    """``gain**n`` and ``1 + gain + ... + gain**(n - 1)`` in 64 bits, from ``n``'s bits, high first."""
     ndim = len(terms[0])
     products = [math.prod(along(vector, axis, ndim) for axis, vector in enumerate(term)) for term in terms]
     gain: Any = sum(products[1:], products[0])
-    power: Any = 1.0
-    total: Any = 0.0
-    for bit in bits:
+
+    def next_bit(index: Any, state: tuple[Array, Any]) -> tuple[Array, Any]:
+        power, total = state
         if wants_sum:
             total = total * (1 + power)
-            total = core.where(bit, 1 + gain * total, total)
-        power = power * power * core.where(bit, gain, 1.0)
-    return power, total
+            total = core.where(bits[index], 1 + gain * total, total)
+        return power * power * core.where(bits[index], gain, 1.0), total
+
+    state = core.ones_like(gain), core.zeros_like(gain) if wants_sum else None
+    if not current_target().has_native_64_bit:
+        # A long chain of emulated float64 products would take minutes to compile.
+        return core.fori_loop(0, len(bits), next_bit, state)
+    return functools.reduce(lambda state, index: next_bit(index, state), range(len(bits)), state)
 
 
 def _diagonal_steps(

@@ -12,7 +12,9 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics._ghosts import Widths, ghost_tables, pad
+from tpuapps.physics._checks import is_traced
+from tpuapps.physics._eigenbasis import along
+from tpuapps.physics._ghosts import Widths, ghost_tables, pad, shifted
 from tpuapps.physics._products import (
     Magnitude,
     correlate_valid,
@@ -46,7 +48,7 @@ Term = tuple[tuple[int, ...], ...]  # where one tap, or two that share a weight,
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """One correlation, whose weight at index ``centre`` meets the cell itself. A line has weights on one axis."""
+    """One correlation, whose weight at ``centre`` meets the cell itself. A line has weights on one axis."""
 
     weights: np.ndarray
     centre: tuple[int, ...]
@@ -60,7 +62,7 @@ class Pass:
 
     @functools.cached_property
     def terms(self) -> tuple[tuple[Term, ...], int]:
-        """The terms in SciPy's order, and the sign between paired taps. Truncating to integers shows the order."""
+        """The terms in SciPy's order, which truncation to integers shows, and the sign between pairs."""
         taps = list(np.ndindex(self.weights.shape))
         line = self.weights.ravel()
         if not self.is_line:
@@ -84,7 +86,7 @@ class Pass:
 
 @dataclass(frozen=True, eq=False)
 class Filter:
-    """Passes that follow each other or, if ``adds``, whose results are summed. Each result is cast to ``dtype``."""
+    """Passes that follow each other or, if ``adds``, are summed. Each one's result is cast to ``dtype``."""
 
     field: Any
     passes: tuple[Pass, ...]
@@ -102,12 +104,12 @@ class Filter:
 
     @functools.cached_property
     def exact_bound(self) -> float:
-        """For integers in and out, the largest whole number that a sum holds; infinite if sums get rounded."""
+        """For integers in and out, the most that a scaled sum holds; infinite if sums get rounded."""
         scales = [one.scale or math.inf for one in self.passes]
         if self.field.dtype.kind not in "biu" or self.dtype.kind not in "biu" or math.inf in scales:
             return math.inf
-        is_narrow = self.field.dtype.itemsize <= 2
-        bound = 256.0**self.field.dtype.itemsize if is_narrow else self.magnitude.largest()
+        is_unscanned = self.field.dtype.itemsize <= 2 or is_traced(self.field)
+        bound = 256.0**self.field.dtype.itemsize if is_unscanned else self.magnitude.largest()
         bound = max([bound, *(abs(edge.value) for one in self.passes for pair in one.edges for edge in pair)])
         for index, (one, scale) in enumerate(zip(self.passes, scales, strict=True)):
             if index and not self.adds and self.dtype.kind == "u":
@@ -127,7 +129,6 @@ class Layout(NamedTuple):
     widths: Widths
     terms: tuple[Term, ...]
     sign: int
-    has_corners: bool
 
 
 def _sum_of_terms(padded: Array, weights: Array, looped: Any, zero: Any, layout: Layout) -> Array:
@@ -177,29 +178,49 @@ def _cast(values: Array, dtype: np.dtype, divisor: Any, scale: Any) -> Array:
 
 def _kernel(
     field: Array,
+    ghosts: Any,
     numbers: Sequence[Any],
     *,
     layouts: tuple[Layout, ...],
+    has_corners: bool,
     adds: bool,
     dtype: np.dtype,
     work: np.dtype,
     method: str,
     precision: str | None,
 ) -> Array:
-    result = field
-    for index, (layout, (ghosts, weights, looped, zero, divisor, scale)) in enumerate(
-        zip(layouts, numbers, strict=True)
-    ):
-        padded = pad(
-            (field if adds else result).astype(work), ghosts, layout.widths, corners=layout.has_corners
-        )
-        if method == "shift":
-            values = _sum_of_terms(padded, weights, looped, zero, layout)
+    """Each pass has axes of its own. The field is padded once, and each uses up the ghosts of its axes."""
+    widths = _total_widths(layouts)
+    result = padded = pad(field.astype(work), ghosts, widths, corners=has_corners)
+    for index, layout in enumerate(layouts):
+        weights, looped, zero, divisor, scale, refill = numbers[index]
+        if adds:
+            others = np.subtract(widths, layout.widths).tolist()
+            values = shifted(padded, others, (0,) * field.ndim)
         else:
-            values = correlate_valid(padded, weights, method, precision)
+            values = result.astype(work)
+            values = values if refill is None else core.where(refill[0], refill[1], values)
+        if method == "shift":
+            values = _sum_of_terms(values, weights, looped, zero, layout)
+        else:
+            values = correlate_valid(values, weights, method, precision)
         values = _cast(values, dtype, divisor, scale)
         result = result + values if adds and index else values
     return result
+
+
+def _total_widths(passes: Sequence[Pass | Layout]) -> Widths:
+    return tuple((low, high) for low, high in np.sum([one.widths for one in passes], axis=0).tolist())
+
+
+def _refill(one: Pass, shape: tuple[int, ...], padded_shape: tuple[int, ...], work: np.dtype) -> Any:
+    """Where a line's constant ghosts lie, and their value: earlier passes have filtered them too."""
+    axis = int(np.argmax(one.weights.shape))
+    low, high = one.widths[axis]
+    if one.edges[axis][0].mode != "constant" or not low + high:
+        return None
+    cells = along(np.arange(-low, padded_shape[axis] + high), axis, len(shape))
+    return (cells < 0) | (cells >= shape[axis]), work.type(one.edges[axis][0].value)
 
 
 def _example() -> Filter:
@@ -230,12 +251,13 @@ class Shift(Strategy[Filter, Any]):
 
     def split(self, problem: Filter, budget: Budget) -> Sequence[Piece]:
         work = problem.work_dtype(self.name)
-        widths = np.array([one.widths for one in problem.passes]).max(axis=2)
-        halo = (widths.max(axis=0) if problem.adds else widths.sum(axis=0)).tolist()
-        periodic = [
-            any(one.edges[axis][0].mode == "wrap" and any(one.widths[axis]) for one in problem.passes)
+        widths = _total_widths(problem.passes)
+        halo = list(map(max, widths))
+        edges = tuple(
+            max(problem.passes, key=lambda one: sum(one.widths[axis])).edges[axis]
             for axis in range(len(halo))
-        ]
+        )
+        periodic = [low.mode == "wrap" for low, _ in edges]
         point_bytes = self.working_arrays * work.itemsize
         is_resident = isinstance(problem.field, Array)
         in_cache = budget.target.kind == "cpu" and not is_resident
@@ -245,17 +267,22 @@ class Shift(Strategy[Filter, Any]):
         )
         windows = cut(problem.shape, halo, periodic, point_bytes, budget, points)
         shape = windows[0].shape if is_resident else bucket_shape(windows[0].shape, halo, point_bytes, budget)
-        layouts, numbers = zip(
-            *(self._encode(problem, one, windows[0].shape) for one in problem.passes), strict=True
-        )
+        layouts, numbers = [], []
+        for index, one in enumerate(problem.passes):
+            layout, values = self._encode(problem, one)
+            layouts.append(layout)
+            numbers.append((*values, _refill(one, windows[0].shape, shape, work) if index else None))
+        ghosts = ghost_tables(edges, windows[0].shape, widths, work)
+        off_centre = np.argwhere(problem.passes[0].weights) != problem.passes[0].centre
+        has_corners = bool((off_centre.sum(axis=1) > 1).any()) or (len(layouts) > 1 and not problem.adds)
         precision = problem.precision if problem.dtype.kind in "fc" else "highest"
-        options = {"layouts": layouts, "adds": problem.adds, "dtype": problem.dtype, "work": work}
-        options |= {"method": self.name, "precision": precision}
+        options = {"layouts": tuple(layouts), "adds": problem.adds, "dtype": problem.dtype, "work": work}
+        options |= {"method": self.name, "precision": precision, "has_corners": has_corners}
         exact = {**options, "precision": "highest"} if precision == "int8" else None
         nbytes = held_bytes(shape, halo, point_bytes)
         return [
             Piece(
-                [window.reader(problem.field, problem.field.dtype, shape), numbers],
+                [window.reader(problem.field, problem.field.dtype, shape), ghosts, numbers],
                 options,
                 nbytes,
                 window,
@@ -265,7 +292,7 @@ class Shift(Strategy[Filter, Any]):
             for window in windows
         ]
 
-    def _encode(self, problem: Filter, one: Pass, shape: tuple[int, ...]) -> tuple[Layout, tuple[Any, ...]]:
+    def _encode(self, problem: Filter, one: Pass) -> tuple[Layout, tuple[Any, ...]]:
         work = problem.work_dtype(self.name)
         terms, sign = one.terms if self.name == "shift" else ((), 1)
         weights = np.array([one.weights[term[0]] for term in terms]) if self.name == "shift" else one.weights
@@ -274,16 +301,13 @@ class Shift(Strategy[Filter, Any]):
         is_exact = math.isfinite(problem.exact_bound)
         real = np.finfo(work).dtype.type
         numbers = (
-            ghost_tables(one.edges, shape, one.widths, work),
             weights.astype(work if weights.dtype.kind == "c" else real),
             looped,
             real(0) if problem.dtype.kind in "biu" and not is_exact else None,
             real(one.divisor) if one.divisor > 1 else None,
             real(one.scale) if is_exact else None,
         )
-        off_centre = np.argwhere(one.weights) != one.centre
-        has_corners = bool((off_centre.sum(axis=1) > 1).any())
-        return Layout(one.widths, terms[:unrolled], sign, has_corners), numbers
+        return Layout(one.widths, terms[:unrolled], sign), numbers
 
     def combine(self, problem: Filter, outputs: Outputs) -> Any:
         on_device = isinstance(problem.field, Array) or core.dispatch.current_trace() is not None

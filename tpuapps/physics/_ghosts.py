@@ -19,7 +19,7 @@ Widths = tuple[tuple[int, int], ...]
 
 
 class Ghosts(NamedTuple):
-    """The ghost lines of one axis, low side first: ``scale * u[index] + offset``. ``size`` is the axis' length."""
+    """The ghost lines of an axis of ``size`` cells, low side first: ``scale * u[index] + offset``."""
 
     index: Any
     scale: Any

@@ -25,7 +25,7 @@ _POINTS_PER_THREAD = 1 << 17
 
 @dataclass(frozen=True, eq=False)
 class Progress:
-    """How far a run has come. ``series`` has a row for each step so far, in one block once the run is over."""
+    """How far a run has come. ``series`` has a row for each step, in one block once the run is over."""
 
     fields: tuple[Any, ...]
     done: int = 0
@@ -83,22 +83,18 @@ class Marching(Strategy[Problem, Progress]):
         return problem.reach
 
     def _schedule(self, problem: Problem, budget: Budget) -> tuple[list[Window], int]:
-        count = min(problem.steps, self.steps_in_round(problem, budget))
+        most = problem.steps
         if problem.snapshot_every:
-            count = min(count, problem.snapshot_every - problem.past.done % problem.snapshot_every)
+            most = min(most, problem.snapshot_every - problem.past.done % problem.snapshot_every)
+        count = min(most, self.steps_in_round(problem, budget))
         point_bytes = self.point_bytes(problem)
         halo = self.ghost_widths(problem)
         if held_bytes(problem.shape, halo, point_bytes) > budget.nbytes and any(problem.reach):
-            # Halos of a tenth of a window's side balance repeated work against trips to the host.
-            side = budget.nbytes / point_bytes
-            for remaining, size in zip(range(len(halo), 0, -1), sorted(problem.shape), strict=True):
-                length = side ** (1 / remaining)
-                side /= min(size, length)
-            count = min(
-                problem.steps, self.most_steps, max(1, int(length / 12 / max(problem.reach))), count * 64
-            )
-            if problem.snapshot_every:
-                count = min(count, problem.snapshot_every - problem.past.done % problem.snapshot_every)
+            # Halos of a twelfth of a window's side balance repeated work against trips to the host.
+            side = _window_side(problem.shape, budget.nbytes / point_bytes)
+            # Ctrl-C acts between windows, so a pass may take longer than a round of the whole grid.
+            windows = math.ceil(problem.points * point_bytes / budget.nbytes)
+            count = min(most, self.most_steps, count * windows, max(1, int(side / 12 / max(problem.reach))))
             halo = tuple(max(count, 1) * width for width in problem.reach)
         return cut(problem.shape, halo, problem.periodic, point_bytes, budget), count
 
@@ -149,6 +145,13 @@ class Marching(Strategy[Problem, Progress]):
             return None
         past = dataclasses.replace(result, fields=())
         return dataclasses.replace(problem, fields=result.fields, steps=steps, past=past)
+
+
+def _window_side(shape: tuple[int, ...], points: float) -> float:
+    """The side of a window of so many points that is a cube, except where the grid is thinner."""
+    for longer_axes, size in zip(range(len(shape), 1, -1), sorted(shape), strict=False):
+        points /= min(size, points ** (1 / longer_axes))
+    return points
 
 
 def _scratch(problem: March) -> Any:

@@ -7,6 +7,7 @@ under ``fork`` or under calls from several threads.
 
 from __future__ import annotations
 
+import os
 import platform
 from typing import Any
 
@@ -47,6 +48,41 @@ def _swap_float_mode(typing_context: Any, mode: Any, merge: Any) -> Any:
         return old
 
     return numba.int32(numba.int32, numba.int32), generate
+
+
+@numba.extending.intrinsic
+def _add_atomically(typing_context: Any, counters: Any, index: Any, amount: Any) -> Any:
+    """Add to ``counters[index]``, an int64 that other threads use too, and return its old value."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        return builder.atomic_rmw("add", builder.gep(data, [arguments[1]]), arguments[2], "seq_cst")
+
+    return numba.int64(counters, numba.int64, numba.int64), generate
+
+
+@numba.extending.intrinsic
+def _yield_core(typing_context: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if os.name == "posix":
+            function_type = ir.FunctionType(ir.IntType(32), [])
+            builder.call(
+                numba.core.cgutils.get_or_insert_function(builder.module, function_type, "sched_yield"), []
+            )
+        return context.get_dummy_value()
+
+    return numba.void(), generate
+
+
+@kernel
+def _meet(signals: Any, rows: int, total: int) -> bool:
+    """Report so many more ``rows`` done, and wait until ``total`` are. False if the run was called off."""
+    _add_atomically(signals, 0, rows)
+    while _add_atomically(signals, 0, 0) < total:
+        if _add_atomically(signals, 1, 0):
+            return False
+        _yield_core()
+    return True
 
 
 @inlined
@@ -173,19 +209,7 @@ def _wave_row(
 
 
 @kernel
-def wave_band(
-    field: Any, older: Any, travel: Any, keep: Any, weights: Any, drifts: Any, start: int, stop: int
-) -> None:
-    """One leapfrog step of rows ``start:stop``, in place in ``older``. Both fields have four ghost layers."""
-    mode = _swap_float_mode(FLUSH_SUBNORMALS, -1)
-    for i in range(start, stop):
-        row = older[i + WAVE_RADIUS, WAVE_RADIUS:-WAVE_RADIUS]
-        _wave_row(field, i, row, travel[i], keep[i], weights, drifts[0][i], drifts[1])
-    _swap_float_mode(mode, 0)
-
-
-@kernel
-def fill_ghosts(field: Any, indices: Any, scales: Any, offsets: Any) -> None:
+def _fill_ghosts(field: Any, indices: Any, scales: Any, offsets: Any) -> None:
     """Set each ghost line, ``[axis, line]`` with the low side first, from the inner line that it follows."""
     rows = field.shape[0] - 2 * WAVE_RADIUS
     columns = field.shape[1] - 2 * WAVE_RADIUS
@@ -203,7 +227,7 @@ def fill_ghosts(field: Any, indices: Any, scales: Any, offsets: Any) -> None:
 
 
 @kernel
-def sound_and_listen(
+def _sound_and_listen(
     field: Any, sources: Any, strengths: Any, samples: Any, receivers: Any, weights: Any, heard: Any
 ) -> None:
     """Add one step's ``samples`` at the sources' corners of the flat field, and read it at the receivers'."""
@@ -211,3 +235,43 @@ def sound_and_listen(
         field[sources[point, corner]] += strengths[point, corner] * samples[point]
     for point, corner in np.ndindex(receivers.shape):
         heard[point] += weights[point, corner] * field[receivers[point, corner]]
+
+
+@kernel
+def wave_band(
+    fields: Any,
+    medium: Any,
+    weights: Any,
+    ghosts: Any,
+    survey: Any,
+    traces: Any,
+    signals: Any,
+    start: int,
+    stop: int,
+) -> None:
+    """Take a step of rows ``start:stop`` for each row of ``traces``, in step with the other bands.
+
+    ``fields`` holds the wave now and a step ago, with four ghost layers; they change places at every step.
+    A step is too short to return to Python between steps, so the threads meet through ``signals``.
+    """
+    mode = _swap_float_mode(FLUSH_SUBNORMALS, -1)
+    first_travel, later_travel, keep, down_drift, side_drift = medium
+    sources, strengths, samples, receivers, shares = survey
+    rows = len(keep)
+    for step in range(len(traces)):
+        field, older = fields[step % 2], fields[1 - step % 2]
+        travel = later_travel if step else first_travel
+        if start == 0:
+            _fill_ghosts(field, ghosts[0], ghosts[1], ghosts[2])
+        if not _meet(signals, stop - start, (2 * step + 1) * rows):
+            break
+        for i in range(start, stop):
+            row = older[i + WAVE_RADIUS, WAVE_RADIUS:-WAVE_RADIUS]
+            _wave_row(field, i, row, travel[i], keep[i], weights, down_drift[i], side_drift)
+        if not _meet(signals, stop - start, (2 * step + 2) * rows):
+            break
+        if start == 0:
+            _sound_and_listen(
+                older.reshape(-1), sources, strengths, samples[step], receivers, shares, traces[step]
+            )
+    _swap_float_mode(mode, 0)

@@ -38,6 +38,10 @@ class Magnitude:
         self._trusts_traced = trusts_traced
         self._largest: float | None = None
 
+    def starting_with(self, values: Sequence[Any]) -> Magnitude:
+        """The same, with ``values`` in place of as many of the first."""
+        return Magnitude([*values, *self._values[len(values) :]], self._trusts_traced)
+
     def largest(self) -> float:
         if self._largest is None:
             seen = [value for value in self._values if not (self._trusts_traced and is_traced(value))]
@@ -45,7 +49,7 @@ class Magnitude:
         return self._largest
 
     def require_finite(self, dtype: np.dtype, target: Target) -> None:
-        """A product multiplies far cells by zero, which spreads a NaN or an infinity where stepping would not."""
+        """A product multiplies far cells by zero, which spreads a NaN or an infinity too far."""
         limit = 1e28 if dtype.itemsize == 4 or not target.has_native_64_bit else 1e290
         if not self.largest() < limit:
             if not self._trusts_traced and any(map(is_traced, self._values)):
@@ -93,7 +97,7 @@ def fft_seconds(shape: Sequence[int], dtype: np.dtype, target: Target) -> float:
 def correlation_seconds(
     shape: Sequence[int], footprint: Sequence[int], method: str, dtype: np.dtype, target: Target
 ) -> float:
-    """Padding a field of ``shape`` and calling :func:`correlate_valid` with weights of shape ``footprint``."""
+    """Padding a field of ``shape`` and calling :func:`correlate_valid` with this ``footprint``."""
     points = math.prod(shape)
     padding = target.seconds(bytes_moved=6 * points * dtype.itemsize)
     if method == "spectral":

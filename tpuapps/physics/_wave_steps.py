@@ -44,7 +44,7 @@ class Points(NamedTuple):
     weights: Any
 
     def within(self, starts: Sequence[int], sizes: Sequence[int], window: Window, problem: Shot) -> Points:
-        """With flat positions in ``window``, and without the corners outside the box of ``sizes`` at ``starts``."""
+        """With flat positions in ``window``, and no weight outside the box of ``sizes`` at ``starts``."""
         inside = ((self.cells - starts) % problem.shape < sizes).all(axis=-1)
         local = np.where(inside[..., None], (self.cells - window.starts) % problem.shape, 0)
         flat = np.ravel_multi_index(tuple(np.moveaxis(local, -1, 0)), window.shape)
@@ -56,7 +56,7 @@ class Points(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Shot(March):
-    """The fields are the wave now and one step ago, on the model with its layers. ``losses`` are signed outward."""
+    """The fields are the wave now and a step ago, layers included. ``losses`` have the outward sign."""
 
     velocity: np.ndarray
     losses: tuple[np.ndarray, ...]
@@ -83,7 +83,7 @@ class Inputs(NamedTuple):
 
 
 def _medium(velocity: Any, losses: Sequence[Any], inputs: Inputs) -> tuple[Any, Any, list[Any]]:
-    """For each cell ``(v dt)²`` and the share that damping keeps; for each axis the weight of ``u[+1] - u[-1]``."""
+    """Each cell's ``(v dt)²`` and share kept by damping, and each axis' weight of ``u[+1] - u[-1]``."""
     distance = velocity * inputs.dt
     keep = 1 / (1 + distance * sum(abs(loss) for loss in losses))
     return distance * distance, keep, [-loss / inputs.spacing[axis] for axis, loss in enumerate(losses)]
@@ -133,8 +133,16 @@ class Shift(WaveSteps):
         widths = even_widths([reach] * field.ndim)
         sources, receivers = inputs.sources, inputs.receivers
 
+        def listen(field: Array, index: Array, traces: Array) -> Array:
+            heard = core.sum(core.gather(field.reshape(-1), receivers.cells) * receivers.weights, axis=1)
+            return core.dynamic_update_slice(traces, heard[None], (index, 0)) if heard.size else traces
+
+        # Sources and receivers touch the old fields, since reshaping the new one would slow its whole kernel.
         def step(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             field, older, traces = state
+            # Nothing is damped at a source, so there the new field has the older one with a factor of -1.
+            sounds = -sources.weights * inputs.samples[index][:, None]
+            older = core.scatter(older.reshape(-1), sources.cells, sounds, "add").reshape(field.shape)
             padded = pad(field, inputs.ghosts, widths, corners=False)
             centre = shifted(padded, widths, (0,) * field.ndim)
             twice = centre + centre
@@ -146,18 +154,14 @@ class Shift(WaveSteps):
                     terms.append(inputs.weights[axis, distance - 1] * (before + after - twice))
                     terms += [drift * (after - before)] if distance == 1 else []
             force = core.where(index == 0, inputs.first_share, 1) * travel * sum(terms[1:], terms[0])
-            newer = (older + keep * (2 * (centre - older) + force)).reshape(-1)
-            newer = core.scatter(
-                newer, sources.cells, sources.weights * inputs.samples[index][:, None], "add"
-            )
-            heard = core.sum(core.gather(newer, receivers.cells) * receivers.weights, axis=1)
-            if heard.size:
-                traces = core.dynamic_update_slice(traces, heard[None], (index, 0))
-            return newer.reshape(field.shape), centre, traces
+            return older + keep * (2 * (centre - older) + force), field, listen(field, index, traces)
 
-        traces = core.zeros((_MOST_STEPS, len(receivers.cells)), field.dtype)
-        field, older, traces = core.fori_loop(0, inputs.count, step, (field, older, traces))
-        return (field, older), traces
+        # After two steps each field is back in its own buffer, so the loop copies neither.
+        pairs = inputs.count // 2
+        state = field, older, core.zeros((_MOST_STEPS + 1, len(receivers.cells)), field.dtype)
+        state = core.fori_loop(0, pairs, lambda pair, state: step(2 * pair + 1, step(2 * pair, state)), state)
+        field, older, traces = core.fori_loop(2 * pairs, inputs.count, step, state)
+        return (field, older), listen(field, inputs.count, traces)[1:]
 
     def cost(self, problem: Shot, target: Target) -> float:
         return problem.steps * shift_seconds(
@@ -182,29 +186,25 @@ class Native(WaveSteps):
 
         reach = _native.WAVE_RADIUS
         shape = field.shape
-        field, older = (np.pad(on_host(array), reach) for array in (field, older))
+        fields = np.zeros((2, *np.add(shape, 2 * reach)), field.dtype)
+        inner = fields[:, reach:-reach, reach:-reach]
+        inner[0], inner[1] = np.asarray(field), np.asarray(older)
         travel, keep, drifts = _medium(velocity, losses, inputs)
-        travel, keep = on_host(travel), on_host(keep)
-        lines = tuple(on_host(drift.ravel()) for drift in drifts)
-        ghosts = [np.stack(part) for part in zip(*(table[:3] for table in inputs.ghosts), strict=True)]
+        medium = tuple(map(on_host, (travel * inputs.first_share, travel, keep, *map(np.ravel, drifts))))
+        ghosts = tuple(np.stack(part) for part in zip(*(table[:3] for table in inputs.ghosts), strict=True))
         sources, receivers = (
-            (
-                np.ravel_multi_index(np.add(np.unravel_index(points.cells, shape), reach), field.shape),
-                points.weights,
-            )
+            np.ravel_multi_index(np.add(np.unravel_index(points.cells, shape), reach), fields.shape[1:])
             for points in (inputs.sources, inputs.receivers)
         )
-        traces = np.zeros((inputs.count, len(inputs.receivers.cells)), field.dtype)
+        survey = sources, inputs.sources.weights, inputs.samples, receivers, inputs.receivers.weights
+        traces = np.zeros((inputs.count, len(inputs.receivers.cells)), fields.dtype)
+        signals = np.zeros(2, np.int64)
         with Bands(shape) as bands:
-            for index in range(inputs.count):
-                _native.fill_ghosts(field, *ghosts)
-                share = travel * inputs.first_share if index == 0 else travel
-                bands.run(_native.wave_band, field, older, share, keep, inputs.weights, lines)
-                field, older = older, field
-                _native.sound_and_listen(
-                    field.reshape(-1), *sources, inputs.samples[index], *receivers, traces[index]
-                )
-        return tuple(array[reach:-reach, reach:-reach] for array in (field, older)), traces
+            try:
+                bands.run(_native.wave_band, fields, medium, inputs.weights, ghosts, survey, traces, signals)
+            finally:
+                signals[1] = 1  # after Ctrl-C, no thread may wait for one that never started
+        return (inner[inputs.count % 2], inner[1 - inputs.count % 2]), traces
 
     def cost(self, problem: Shot, target: Target) -> float:
         require_native(problem)

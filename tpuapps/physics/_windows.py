@@ -26,7 +26,7 @@ _ROW_BREAK_CELLS = 128
 
 @dataclass(frozen=True)
 class Window:
-    """The box of ``shape`` at ``starts``, which may wrap round a periodic axis, and the region it answers for."""
+    """The box of ``shape`` at ``starts``, which may wrap round a ring, and the region it answers for."""
 
     starts: tuple[int, ...]
     shape: tuple[int, ...]
@@ -96,7 +96,7 @@ def cut(
     budget: Budget,
     preferred_points: float = math.inf,
 ) -> list[Window]:
-    """Windows of one shape that cover the grid. Each point of one, or of its ghosts, takes ``point_bytes``."""
+    """Windows of one shape that cover the grid. Each point, ghosts included, takes ``point_bytes``."""
     extents = list(shape)
 
     def nbytes() -> float:

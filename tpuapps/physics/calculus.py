@@ -150,7 +150,7 @@ def _differentiate(
 
 
 def _grid_axes(field: Any, allowed: tuple[int, ...], operation: str) -> tuple[int, int]:
-    """The grid's dimensions, which the first axis tells, and the number of components behind each entry of it."""
+    """The grid's dimensions, which the first axis tells, and the components behind each of its entries."""
     ndim = len(field) if field.ndim else 0
     if ndim not in allowed or field.ndim <= ndim:
         raise ValueError(
@@ -173,7 +173,8 @@ def gradient(
     """The derivatives along the grid's axes, stacked: ``result[i, ...]`` is ``du[...]/dx_i``.
 
     ``rank`` is how many leading axes of ``u`` are components: 1 for a vector field. At the edges, differences
-    are one-sided with ``edge_order`` as in ``numpy.gradient``, unless a ``boundary`` is given as in :func:`heat`.
+    are one-sided with ``edge_order`` as in ``numpy.gradient``, unless a ``boundary`` is given as in
+    :func:`heat`.
 
     >>> gradient([0, 1, 4, 9], dx=0.5, edge_order=2)
     array([[ 0.,  4.,  8., 12.]])

@@ -87,8 +87,8 @@ def hotspot(
     """A chip's temperature after ``steps`` steps, from that at the start and each cell's ``power`` in watts.
 
     The grids are (rows, columns), or (rows, columns, layers) for HotSpot3D. The defaults, in SI units, are
-    Rodinia's, with the time step of its CUDA version. Its ambient of 80 is not physical beside temperatures in
-    kelvin: give your own for a real chip.
+    Rodinia's, with the time step of its CUDA version. Its ambient of 80 is not physical beside temperatures
+    in kelvin: give your own for a real chip.
 
     >>> hotspot(np.full((2, 2), 300.0), np.full((2, 2), 5.0), steps=1000, ambient=300).round(3)
     array([[300.025, 300.025],

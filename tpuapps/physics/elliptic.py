@@ -39,7 +39,7 @@ from tpuapps.runtime import (
 
 @dataclass(frozen=True, eq=False)
 class Elliptic:
-    """``sum(couplings[a] * second difference along a) v + diagonal * v = field - inflow``, and ``u = v + level``.
+    """``(sum(couplings * second differences) + diagonal) (u - level) = field - inflow``.
 
     ``stage`` counts the axes transformed so far, there and back, when the grid is solved in tiles.
     """
@@ -269,7 +269,7 @@ POISSON = elliptic_operation(
 
 @explainable
 def poisson(f: Any, *, dx: float | Sequence[float], boundary: Any, strategy: str = "auto") -> Any:
-    """Solve ``∇²u = f`` exactly for the second-order difference Laplacian. ``boundary`` is as in :func:`heat`.
+    """Solve ``∇²u = f`` for the second-order difference Laplacian. ``boundary`` is as in :func:`heat`.
 
     With only periodic and Neumann edges there is a solution only if ``f`` balances the flux through them. Any
     excess is spread evenly and removed, with a warning, and the result has mean zero.

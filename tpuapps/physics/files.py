@@ -18,7 +18,10 @@ from typing import Any
 import numpy as np
 
 MAX_BYTES = 1 << 31
-_COMMENT = re.compile(r"(#|//|^\s*%|^\s*```|^\s*\"?sep=).*")
+# Spreadsheets write errors such as #DIV/0!, which must not pass for a comment or a heading.
+_ERROR = r"#(?:N/A|[A-Z/0]+[!?])"
+_VALUE = re.compile(rf"[-+]?(\.?\d|(nan?|n/a|null|inf|infinity)$)|{_ERROR}", re.IGNORECASE)
+_COMMENT = re.compile(rf"((?!{_ERROR})#|//|^\s*%|^\s*```|^\s*\"?sep=).*")
 _SPELLINGS = str.maketrans({"'": None, "\u2212": "-", "\xa0": " ", "\u200b": None, "\x1a": None})
 _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dD](?=[-+]?\d)")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
@@ -164,7 +167,7 @@ def _drop_heading(rows: list[Row]) -> list[Row]:
     labelled = False
     start = 0
     for _, cells in rows:
-        numeric = sum(bool(re.match(r"[-+]?(\.?\d|nan$|inf)", cell, re.IGNORECASE)) for cell in cells)
+        numeric = sum(bool(_VALUE.match(cell)) for cell in cells)
         names_positions = width > 2 and cells[0] == "" and cells[1:] == [str(n) for n in range(width - 1)]
         worded = any(re.search(r"[^\W\d_]{2}", cell) and not _is_number(cell) for cell in cells)
         if not (names_positions or (worded and len(cells) != width) or numeric == 0):

@@ -66,7 +66,7 @@ class _Call:
             )
         if array.ndim != ndim or array.size == 0:
             raise ValueError(
-                f"{self.operation}: the weights have shape {array.shape}, but they need {ndim} axes, none empty."
+                f"{self.operation}: weights of shape {array.shape} need {ndim} axes, none empty."
             )
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
@@ -107,7 +107,7 @@ class _Call:
     def _is_sink(self) -> bool:
         return isinstance(self.output, Sink) and not isinstance(self.output, type | np.dtype)
 
-    def run(self, passes: Sequence[Pass], adds: bool = False, **arguments: Any) -> Any:
+    def run(self, passes: Sequence[Pass], /, **arguments: Any) -> Any:
         """Filter by ``passes``. ``arguments`` are what SciPy's function of the same name would need."""
         field, shape = self.field, tuple(self.field.shape)
         dtype = self._dtype(passes)
@@ -122,6 +122,7 @@ class _Call:
         reference: Callable[..., np.ndarray] = functools.partial(
             _in_scipy, self.name, cval=self.cval, **arguments
         )
+        adds = self.name.endswith("laplace")
         is_forced = self.strategy != "auto"
         with open_sink(
             self.operation, self.output if self._is_sink else None, shape, dtype, inputs=[field]
@@ -139,7 +140,7 @@ class _Call:
 
 def _flipped_origin(origin: Any, size: int) -> Any:
     """Flipping an even number of weights moves their centre by one."""
-    return -origin - 1 + size % 2 if isinstance(origin, numbers.Integral) else origin
+    return -int(origin) - 1 + size % 2 if isinstance(origin, numbers.Integral) else origin
 
 
 def _correlate(call: _Call, weights: Any, mode: Any, origin: Any, axes: Axes) -> Any:
@@ -285,7 +286,7 @@ def laplace(
     differences = [np.array([1, -2, 1]) / length**2 for length in spacing]
     passes = list(map(call.line, differences, chosen, modes))
     if dx is None:
-        return call.run(passes, adds=True, mode=mode, **({} if axes is None else {"axes": axes}))
+        return call.run(passes, mode=mode, **({} if axes is None else {"axes": axes}))
     call.name = "generic_laplace"
 
     def second_difference(field: Any, axis: int, output: Any, mode: str, cval: float) -> Any:
@@ -295,7 +296,7 @@ def laplace(
         )
 
     return call.run(
-        passes, True, derivative2=second_difference, mode=mode, **({} if axes is None else {"axes": axes})
+        passes, derivative2=second_difference, mode=mode, **({} if axes is None else {"axes": axes})
     )
 
 

@@ -65,7 +65,7 @@ class Flow:
 def _kernel(
     vorticity: Array, waves: Any, viscosity: Array, duration: Array, fixed_dt: Array, most_steps: Array
 ) -> Any:
-    """``waves`` has, for each axis, the wavenumbers, those for a first derivative, and which the 2/3 rule keeps."""
+    """``waves`` has each axis' wavenumbers, those for a first derivative, and which the 2/3 rule keeps."""
     (kx, slope_x, kept_x), (ky, slope_y, kept_y) = waves
     shape, dtype = vorticity.shape, vorticity.dtype
     squared = kx * kx + ky * ky
@@ -78,7 +78,7 @@ def _kernel(
         return [tnp.fft.irfft2(part, shape) for part in (slope_y * stream, -slope_x * stream)]
 
     def advection(modes: Array) -> tuple[Array, Array]:
-        """``-u·∇ω``, and how fast the fastest wave turns. Written with ``uv`` and ``v² - u²``, it takes four FFTs."""
+        """``-u·∇ω``, in four FFTs, through ``uv`` and ``v² - u²``; and how fast the fastest wave turns."""
         u, v = velocity(modes * kept)
         shear, stretch = tnp.fft.rfft2(u * v), tnp.fft.rfft2(v * v - u * u)
         change = kept * ((kx * kx - ky * ky) * shear + kx * ky * stretch)
@@ -180,8 +180,9 @@ def flow(
 ) -> FlowResult:
     """Advance the Navier-Stokes equations on a periodic 2D grid, from the ``vorticity`` at the start.
 
-    Axis 0 is x and axis 1 is y, so the vorticity is ``dv/dx - du/dy`` and ``velocity`` is ``[u, v]``, with mean
-    zero. ``dt=None`` fits each step to the flow's speed; a given ``dt`` is an error once the flow outruns it.
+    Axis 0 is x and axis 1 is y, so the vorticity is ``dv/dx - du/dy`` and ``velocity`` is ``[u, v]``, with
+    mean zero. ``dt=None`` fits each step to the flow's speed; a given ``dt`` is an error once the flow
+    outruns it.
 
     >>> x = np.linspace(0, 2 * np.pi, 8, endpoint=False)
     >>> result = flow(np.sin(x)[:, None] * np.sin(x), viscosity=0.5, dx=x[1], duration=1)

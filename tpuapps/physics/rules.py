@@ -36,8 +36,8 @@ def stencil(function: Callable[..., Any]) -> Stencil:
     """Mark a function as the update rule of one cell, for :func:`evolve` and :func:`trajectory`.
 
     The function gets the fields and then ``args``. ``u[0, 0]`` is the cell itself and ``u[1, 0]`` its
-    neighbour along axis 0. It returns the cell's next value, or a tuple of them for coupled fields. It may use
-    arithmetic and the elementwise functions of ``tpuapps.numpy``, and it is called once for a whole run.
+    neighbour along axis 0. It returns the cell's next value, or a tuple of them for coupled fields. It may
+    use arithmetic and the elementwise functions of ``tpuapps.numpy``, and it is called once for a whole run.
 
     >>> from tpuapps import physics
     >>> @physics.stencil
@@ -124,7 +124,7 @@ class Program:
     def evaluate(
         self, read: Callable[..., Array], numbers: Any, steady: Sequence[Any] | None = None
     ) -> list[Any]:
-        """The instructions' values: without ``steady`` those that never change, and with them all the rest."""
+        """The instructions' values: without ``steady`` those that never change, and with it the rest."""
         values: list[Any] = [None] * len(self.instructions) if steady is None else list(steady)
         for index, step in enumerate(self.instructions):
             if self.varies[index] == (steady is None):
@@ -151,7 +151,7 @@ class Rule:
 def record(
     function: Callable[..., Any], fields: int, args: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype
 ) -> Rule:
-    """Call a rule once. ``args`` holds arrays with the grid's axes, and other values that it gets as they are."""
+    """Call a rule once. It reads the arrays in ``args`` by offset, and gets other values as they are."""
     coefficients: list[Any] = []
     arguments: list[Any] = [Neighbours(position, shape, dtype) for position in range(fields)]
     for value in args:
@@ -252,7 +252,7 @@ class _Writer:
 
 
 class Affine(NamedTuple):
-    """``sum(weights[offset] * u[offset])`` plus a rest that does not depend on ``u``: a number, or None for an array."""
+    """``sum(weights[offset] * u[offset])`` plus a rest without ``u``: a number, or None for an array."""
 
     weights: dict[Offset, float]
     rest: float | None

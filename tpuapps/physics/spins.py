@@ -46,7 +46,7 @@ class Lattice(March):
 
 
 def _thresholds(temperature: float, ndim: int) -> np.ndarray:
-    """The largest 31-bit number that flips a spin, by its product with its neighbours' sum, from -2 ndim up."""
+    """The largest 31-bit number that flips a spin, by its product with its neighbours' sum, rising."""
     cost = 2.0 * np.arange(-2 * ndim, 2 * ndim + 1, 2)
     with np.errstate(over="ignore"):
         odds = np.exp(-cost / max(temperature, 1e-300))
@@ -84,7 +84,7 @@ def _kernel(
     *,
     neighbour_sum: Any,
 ) -> Any:
-    """``axes`` has, for each cell along each axis, its part of the site's number, its colour and whether it counts."""
+    """``axes`` has each cell's part of the site's number, its parity and whether it counts, by axis."""
     site, parity, counted = (
         [along(vector, axis, spins.ndim) for axis, vector in enumerate(vectors)]
         for vectors in zip(*axes, strict=True)

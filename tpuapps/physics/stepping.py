@@ -37,7 +37,7 @@ def advance(
     checkpoint: Any = None,
     checkpoint_every: int | None = None,
 ) -> tuple[Any, ...]:
-    """The fields after the problem's steps: in ``out``, which has an entry for each, or where the caller had them."""
+    """The fields after the problem's steps: in the entries of ``out``, or where the caller had them."""
     arrays = (*problem.fields, *problem.coefficients)
     layouts = [(problem.shape, problem.dtype)] * len(problem.fields)
     with open_sinks(operation.name, out, layouts, inputs=arrays) as sinks:
@@ -88,9 +88,9 @@ def evolve(
     """The field after ``steps`` correlations with ``weights``, or ``steps`` updates by a :func:`stencil`.
 
     ``u`` is a grid of 1 to 3 dimensions, or for a rule a tuple of coupled grids; integers become float64.
-    ``mode`` and ``cval`` are those of ``scipy.ndimage``, and ``mode`` may differ by axis. A rule gets ``args``
-    after the fields: arrays with the grid's axes are read by offset as the fields are, and other values are
-    passed as they are. ``out`` takes the result, and may be on disk.
+    ``mode`` and ``cval`` are those of ``scipy.ndimage``, and ``mode`` may differ by axis. A rule gets
+    ``args`` after the fields: arrays with the grid's axes are read by offset as the fields are, and other
+    values are passed as they are. ``out`` takes the result, and may be on disk.
 
     ``checkpoint`` is a path where the fields are kept every ``checkpoint_every`` steps (a tenth of the run
     by default). The same call then goes on from there.

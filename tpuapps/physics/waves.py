@@ -91,12 +91,12 @@ def wave(
     initial_rate: Any = None,
     strategy: str = "auto",
 ) -> WaveResult:
-    """Solve ``u_tt / velocity² = ∇²u + wavelet(t) δ(x - source)``, to second order in time and ``order`` in space.
+    """Solve ``u_tt / velocity² = ∇²u + wavelet(t) δ(x - source)`` with differences of this ``order``.
 
-    ``sources`` and ``receivers`` are positions in the units of ``dx``, in array-axis order, from the first cell.
-    ``wavelet`` is a function of time, or samples ``dt`` apart, perhaps with a column for each source.
-    ``boundary`` is as in :func:`heat`, or ``"absorbing"``, which adds ``absorb_width`` cells outside the model.
-    The field starts as ``initial``, changing at ``initial_rate``; both are zero unless given.
+    ``sources`` and ``receivers`` are positions in the units of ``dx``, in array-axis order, from the first
+    cell. ``wavelet`` is a function of time, or samples ``dt`` apart, perhaps with a column for each source.
+    ``boundary`` is as in :func:`heat`, or ``"absorbing"``: ``absorb_width`` cells outside the model. The
+    field starts as ``initial``, changing at ``initial_rate``; both are zero unless given.
 
     >>> bump = np.exp(-((np.arange(100) - 20.0) ** 2) / 50)
     >>> shot = wave(np.full(100, 2.0), dx=1, duration=40, dt=0.25, initial=bump, receivers=[80])
@@ -180,7 +180,7 @@ def _encode(
     kept = steps * (2 + len(shots.cells) + len(listeners.cells) + model.size / (snapshot_every or math.inf))
     if (nbytes := 2 * (kept + 2 * math.prod(shape)) * dtype.itemsize) > host_memory():
         raise MemoryError(
-            f"{_NAME}: {steps:,} steps on a grid of shape {shape} need {format_bytes(nbytes)} of host memory. "
+            f"{_NAME}: {steps:,} steps on shape {shape} need {format_bytes(nbytes)} of host memory. "
             "Check that dx, duration and velocity have matching units, or record less."
         )
     strengths = shots.weights * (model[tuple(np.moveaxis(shots.cells, -1, 0))] * np.float64(step)) ** 2
@@ -259,8 +259,9 @@ def _points(
     outside = ~((cells >= -1e-6) & (cells <= last * (1 + 1e-6))).all(axis=1)
     if outside.any():
         raise ValueError(
-            f"{_NAME}: {name}[{outside.argmax()}] is at {tuple(given[outside.argmax()].tolist())}, outside the "
-            f"model, which spans from 0 to {tuple((last * spacing).tolist())}. Positions follow the array's axes."
+            f"{_NAME}: {name}[{outside.argmax()}] is at {tuple(given[outside.argmax()].tolist())}, "
+            f"outside the model, which spans from 0 to {tuple((last * spacing).tolist())}. "
+            "Positions follow the array's axes."
         )
     cells = np.clip(cells, 0, last)
     corners = np.array(list(itertools.product((0, 1), repeat=ndim)))
