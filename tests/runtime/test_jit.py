@@ -1,5 +1,6 @@
 import collections
 import gc
+import os
 import weakref
 
 import numpy as np
@@ -190,3 +191,14 @@ def test_a_second_process_compiles_nothing_and_a_damaged_file_is_replaced(tmp_pa
     damaged = next(tmp_path.glob("*/*"))
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert run() == "72 18 1\n"
+
+
+def test_the_disk_cache_drops_its_least_recently_used_files(tmp_path, monkeypatch):
+    cache = pytest.importorskip("tpuapps.backends.jax_disk_cache")
+    for name, value in (("_MAX_BYTES", 35), ("_SLACK_BYTES", 10), ("_bytes_until_trim", 0)):
+        monkeypatch.setattr(cache, name, value)
+    for moment, name in enumerate("abcd"):
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (moment, moment))
+    cache._trim(tmp_path, 1)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c", "d"]

@@ -28,6 +28,7 @@ class _Writable:
 
 class JaxBackend(Backend):
     name = "jax"
+    borrows_host_memory = True
 
     def __init__(self) -> None:
         self._handles: dict[Device, Any] = {}
@@ -118,7 +119,7 @@ class JaxBackend(Backend):
         if is_sharded:
             function = jax_sharding.sharded(function, self._meshes[device])
         with _enable_x64(True), jax.default_device(handle):
-            lowered = jax.jit(function).lower(*_placeholders(specs, shardings))
+            lowered = jax.jit(function, keep_unused=True).lower(*_placeholders(specs, shardings))
             path = None if is_sharded else jax_disk_cache.path_for(lowered, handle)
             executable = jax_disk_cache.read(path, lowered, handle)
             compiled = executable is None

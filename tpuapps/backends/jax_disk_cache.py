@@ -5,7 +5,6 @@ digest followed by the program; it can be deleted at any time.
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import platform
@@ -20,11 +19,16 @@ from tpuapps.backends import hardware
 
 _FORMAT = "programs-v1"
 _MAX_BYTES = 512 << 20
+_SLACK_BYTES = 32 << 20
 _DIGEST_BYTES = 32
+_bytes_until_trim = 0
 
 
 def path_for(lowered: Any, handle: Any) -> Path | None:
-    """Where this program belongs, or None if the cache is switched off."""
+    """Where this program belongs, or None if the cache is switched off.
+
+    It must have been lowered with `keep_unused`, or its text would not tell which arguments it reads.
+    """
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tpuapps")
     root = os.environ.get("TPUAPPS_CACHE_DIR", default)
     if not root:
@@ -39,8 +43,7 @@ def path_for(lowered: Any, handle: Any) -> Path | None:
         ),
         *(platform.machine(), hardware.cpu_field("flags"), hardware.cpu_field("Features"), os.cpu_count()),
         *(os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")),
-        # The text leaves out unused arguments, so it does not tell which of several alike are read.
-        *(lowered.in_avals, sorted(lowered._lowering.compile_args["kept_var_idx"]), lowered.as_text()),
+        lowered.as_text(),
     )
     return Path(root, _FORMAT, hashlib.sha256(repr(identity).encode()).hexdigest())
 
@@ -69,20 +72,26 @@ def write(path: Path | None, executable: Any) -> None:
         payload = serialize_executable.serialize(executable)[0]
     except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # not every program can be stored
         return
+    if len(payload) > _SLACK_BYTES:  # mostly a user's data, built in as constants
+        return
     with contextlib.suppress(OSError):  # a read-only or full disk only costs a compilation
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _trim(path.parent)
+        _trim(path.parent, len(payload))
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(payload).digest() + payload)
         os.replace(file.name, path)
 
 
-@functools.cache
-def _trim(folder: Path) -> None:
-    """Once a process, delete the least recently used programs beyond the size limit."""
+def _trim(folder: Path, coming: int) -> None:
+    """Delete the least recently used programs beyond the limit. The folder is listed only now and then."""
+    global _bytes_until_trim
+    _bytes_until_trim -= coming
+    if _bytes_until_trim > 0:
+        return
+    _bytes_until_trim = _SLACK_BYTES
     files = sorted(((entry.stat(), entry.path) for entry in os.scandir(folder)), key=lambda f: -f[0].st_mtime)
     total = 0
     for status, path in files:
         total += status.st_size
-        if total > _MAX_BYTES:
+        if total > _MAX_BYTES - _SLACK_BYTES:
             os.unlink(path)
