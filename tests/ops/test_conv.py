@@ -85,7 +85,7 @@ def test_infinities_reach_only_their_neighbours(backend, strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_values_are_not_rounded_to_bfloat16(backend, target, strategy):
+def test_values_are_not_rounded_to_bfloat16(backend, strategy):
     assert ops.conv(np.float32([257, 2049]), np.float32([1, 1]), strategy=strategy) == 2306
 
 

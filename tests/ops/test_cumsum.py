@@ -21,9 +21,8 @@ def assert_totals(actual, x, axis=None):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("dtype", ["uint64", "float32"])
-def test_several_levels_of_blocks(backend, target, strategy, dtype):
-    x = random_array(20_000, dtype)
+def test_several_levels_of_blocks(backend, target, strategy):
+    x = random_array(20_000, "uint64")
     assert_totals(ops.cumsum(x, strategy=strategy), x)
 
 

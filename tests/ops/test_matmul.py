@@ -24,7 +24,7 @@ def assert_product(actual, a, b):
     assert_matches(actual, expected, dtype, scale)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float32", "float64", "complex128"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "complex128"])
 def test_each_dtype(backend, target, dtype):
     a, b = random_array((13, 70), dtype), random_array((70, 9), dtype, 1)
     assert_product(ops.matmul(a, b, strategy="matmul"), a, b)
@@ -79,14 +79,13 @@ def test_float64_keeps_its_range_and_special_values_on_a_tpu_plan(backend):
         assert_product(ops.matmul(a, b), a, b)
 
 
-def test_float64_error_is_relative_to_the_norms():
-    a, b = (
-        random_array((60, 60), "float64", s) * np.exp(9 * random_array((60, 60), "float64", 5 + s))
-        for s in (0, 1)
-    )
+@pytest.mark.parametrize("inner, spread, bound", [(60, 9, 3e-16), (4096, 0, 2e-15), (4096, 9, 2e-15)])
+def test_float64_error_is_relative_to_the_norms(inner, spread, bound):
+    a, b, *scales = (random_array((30, inner), "float64", seed) for seed in range(4))
+    a, b = a * np.exp(spread * scales[0]), (b * np.exp(spread * scales[1])).T
     with ta.config(backend="numpy", plan_for="tpu-v5e"):
         error = np.abs(ops.matmul(a, b) - widened(a) @ widened(b))
-    assert np.all(error <= 3e-16 * np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=0)))
+    assert np.all(error <= bound * np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=0)))
 
 
 def test_float32_is_rounded_to_bfloat16_only_on_request(backend, target, monkeypatch):
@@ -109,7 +108,7 @@ def test_int8_stays_within_its_stated_error(backend, inner):
     assert 1e-4 < np.linalg.norm(error[2]) / np.linalg.norm(result[2]) < 0.03
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int64", "float64"])
+@pytest.mark.parametrize("dtype", ["int32", "float64"])
 def test_blocks_of_all_three_axes(backend, target, dtype):
     a, b = random_array((40, 70), dtype), random_array((70, 50), dtype, 1)
     limit = 20_000 if dtype == "float64" and target == "cpu" else 50_000

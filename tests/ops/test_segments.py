@@ -18,6 +18,14 @@ DTYPES = [*INTEGERS, "bool", "float16", "float32", "float64", "complex64", "comp
 PLANS = st.sampled_from(["cpu", "tpu-v5e"])
 
 
+@pytest.fixture(params=["cpu scatter", "tpu-v5e scatter", "tpu-v5e matmul"])
+def form(request):
+    """Each kernel that sums: gives its strategy, under the plan that selects it."""
+    plan_for, strategy = request.param.split()
+    with ta.config(plan_for=plan_for):
+        yield strategy
+
+
 def random_ids(rows, count):
     return np.random.default_rng(rows).integers(-2, count + 2, rows)
 
@@ -50,12 +58,11 @@ def expected_extremes(how, values, ids, count, skip_nan=False):
     return by_segment(lambda rows: ufunc.reduce(rows, 0, initial=limits[how == "max"]), values, ids, count)
 
 
-@pytest.mark.parametrize("strategy", SUMS)
-def test_columns_of_every_kind_in_one_pass(backend, target, strategy):
+def test_columns_of_every_kind_in_one_pass(backend, form):
     ids = random_ids(3000, 37)
     columns = [random_array(3000, dtype) for dtype in ("int8", "uint32", "int64", "bool", "float32")]
     columns.append(random_array((3000, 2), "float64"))
-    counts, *sums = ops.segment_sum((None, *columns), ids, 37, strategy=strategy)
+    counts, *sums = ops.segment_sum((None, *columns), ids, 37, strategy=form)
     assert_sums(counts, np.ones(3000, bool), ids, 37)
     for actual, column in zip(sums, columns, strict=True):
         assert_sums(actual, column, ids, 37)
@@ -86,12 +93,11 @@ def test_floats_of_any_magnitude(strategy, width, data, skip_nan):
     assert_sums(sums, values, ids, 6, skip_nan)
 
 
-@pytest.mark.parametrize("strategy", SUMS)
-def test_segments_do_not_spoil_each_other(backend, target, strategy):
+def test_segments_do_not_spoil_each_other(backend, form):
     groups = [[np.inf, 1], [np.nan], [5], [1e12], [1e-9, 1e-9], [1e300, 1e300], [np.inf, -np.inf]]
     groups += [[1.5e308, 1.5e308], [-1e-300, -1e-300], [2.0**53, 1]]
     values, ids = np.concatenate(groups), np.repeat(range(10), [*map(len, groups)])
-    sums = ops.segment_sum(values, ids, 10, skip_nan=True, strategy=strategy)
+    sums = ops.segment_sum(values, ids, 10, skip_nan=True, strategy=form)
     np.testing.assert_array_equal(sums, [np.inf, 0, 5, 1e12, 2e-9, 2e300, np.nan, np.inf, -2e-300, 2.0**53])
 
 
@@ -101,10 +107,9 @@ def test_a_tpu_plan_rounds_a_float64_sum_once():
         assert ops.segment_sum(values, np.zeros(5000, int), 1)[0] == math.fsum(values)
 
 
-@pytest.mark.parametrize("strategy", SUMS)
-def test_values_are_not_rounded_to_bfloat16(backend, target, strategy):
+def test_values_are_not_rounded_to_bfloat16(backend, form):
     with ta.config(precision="fast"):
-        assert ops.segment_sum(np.float32([257, 2049]), [0, 0], 1, strategy=strategy) == 2306
+        assert ops.segment_sum(np.float32([257, 2049]), [0, 0], 1, strategy=form) == 2306
 
 
 @pytest.mark.parametrize("strategy", SUMS)

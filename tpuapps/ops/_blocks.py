@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuapps.core.tiles import Region, Sink
 from tpuapps.ops._float_bits import received
-from tpuapps.ops._operands import loaded, namespace, stays_on_device, transferred, working_dtype
+from tpuapps.ops._operands import is_on_disk, loaded, namespace, stays_on_device, transferred, working_dtype
 from tpuapps.ops._products import Arithmetic, without_quantisation
 from tpuapps.ops._tiling import Operand, Shape, pads, regions, tile_shape
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
@@ -85,7 +85,7 @@ class BlockStrategy(Strategy[Product, Any]):
     """Cuts every axis, the summed one too, and merges the blocks' products."""
 
     @abstractmethod
-    def options(self, problem: Product) -> Mapping[str, Hashable]: ...
+    def options(self, problem: Product, target: Target) -> Mapping[str, Hashable]: ...
 
     @abstractmethod
     def footprint(self, problem: Product, sizes: Shape, budget: Budget) -> float:
@@ -109,7 +109,9 @@ class BlockStrategy(Strategy[Product, Any]):
 
     def split(self, problem: Product, budget: Budget) -> Sequence[Piece]:
         def footprint(sizes: Shape) -> float:
-            return self.footprint(problem, sizes, budget)
+            # The next blocks of operands on disk are read while these are multiplied.
+            is_streamed = is_on_disk(problem.a) or is_on_disk(problem.b)
+            return self.footprint(problem, sizes, budget) * (5 / 3 if is_streamed else 1)
 
         padded = pads(budget, stays_on_device(problem.a, problem.b, problem.c))
         at_most = self._cached_rows(problem) if padded and budget.target.kind == "cpu" else None
@@ -124,7 +126,7 @@ class BlockStrategy(Strategy[Product, Any]):
             new = Operand(getattr(problem, name), spans, shape, self.fill(problem), dtype, as_bits)
             return known.setdefault((name, *(span.start for span in spans)), new)
 
-        options, nbytes, pieces = self.options(problem), int(footprint(tile)), []
+        options, nbytes, pieces = self.options(problem, budget.target), int(footprint(tile)), []
         exact = without_quantisation(options)
         for region in regions(problem.sizes, tile):
             inputs = [block("a", region, (-3, -1)), block("b", region, (-1, -2))]

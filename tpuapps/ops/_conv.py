@@ -14,6 +14,7 @@ from tpuapps.core import Array
 from tpuapps.ops._folding import block_taps, correlate, fold_factor, output_grid, sum_over_taps
 from tpuapps.ops._operands import (
     deliver,
+    is_known_finite,
     nbytes,
     operand,
     resolve_precision,
@@ -78,11 +79,7 @@ class Correlation:
 
     @cached_property
     def is_finite(self) -> bool:
-        """Whether `x` is known to hold no infinity or NaN."""
-        if self.assume_finite or self.x.dtype.kind in "biu":
-            return True
-        with np.errstate(all="ignore"):
-            return isinstance(self.x, np.ndarray) and bool(np.isfinite(self.x.sum()))
+        return self.assume_finite or is_known_finite(self.x)
 
 
 def _example() -> Correlation:

@@ -22,22 +22,33 @@ def _digit_count(bits: int, digit_bits: int, width: int) -> int:
     return 1 if bits < digit_bits else ceil_divide(min(bits + 2, width), digit_bits)
 
 
-def digits(x: Array, count: int, digit_bits: int) -> list[Array]:
-    """Digits in [−2^(digit_bits−1), 2^(digit_bits−1)), least first, of an int32 or int64 array.
+def _biased(x: Array, count: int, digit_bits: int) -> Array:
+    """`x` with half the base added to every digit, which makes all the carries that signed digits need."""
+    width = 8 * x.dtype.itemsize
+    bias = sum(2 ** (digit_bits - 1) << (index * digit_bits) for index in range(count)) % 2**width
+    return x + (bias - 2**width if bias >= 2 ** (width - 1) else bias)
 
-    Adding half the base to every digit at once makes the carries that signed digits need.
-    """
-    width, half = 8 * x.dtype.itemsize, 2 ** (digit_bits - 1)
-    if digit_bits >= width:
+
+def _wide_digits(x: Array, count: int, digit_bits: int) -> list[Array]:
+    """Digits in [−2^(digit_bits−1), 2^(digit_bits−1)), least first, of an int32 or int64 array."""
+    if digit_bits >= 8 * x.dtype.itemsize:
         return [x]
-    bias = sum(half << (index * digit_bits) for index in range(count)) % 2**width
-    biased = x + (bias - 2**width if bias >= 2 ** (width - 1) else bias)
+    biased, half = _biased(x, count, digit_bits), 2 ** (digit_bits - 1)
     return [((biased >> (index * digit_bits)) & (2 * half - 1)) - half for index in range(count)]
 
 
-def int8_digits(x: Array, count: int) -> Array:
-    """The base-256 digits of `x` on a new first axis."""
-    return core.stack([digit.astype(np.int8) for digit in ([x] if count == 1 else digits(x, count, 8))])
+def int8_digits(x: Array, count: int, *, falling: bool) -> Array:
+    """The signed base-256 digits of `x` on a new first axis: the least first, or if `falling` last."""
+    if count == 1:
+        return x.astype(np.int8)[None]
+    biased = _biased(x, count, 8)
+    place = core.iota(count).reshape(count, *[1] * x.ndim)
+    place = count - 1 - place if falling else place
+    word = biased.astype(np.int32)
+    if count > 4:
+        # The barrier keeps the emulated 64-bit work from being repeated for each digit.
+        word = core.where(place < 4, *core.barrier(word, (biased >> 32).astype(np.int32)))
+    return core.barrier((((word >> ((place & 3) * 8)) & 255) - 128).astype(np.int8))[0]
 
 
 def sum_of_products(a: Array, b: Array) -> Array:
@@ -53,16 +64,19 @@ def sum_of_products(a: Array, b: Array) -> Array:
 
 
 def diagonal_sums(a: Array, b: Array, diagonals: range) -> Iterator[Array]:
-    """For each t in `diagonals`, Σ a[i] @ b[j] over the digits with i + j = t."""
-    falling = core.stack([b[index] for index in reversed(range(len(b)))])
+    """For each t in `diagonals`, the sum of the products of digits i and j with i + j = t.
+
+    The digits of `a` rise and those of `b` fall, so that each sum is one product of two slices.
+    """
     for diagonal in diagonals:
         first, stop = max(diagonal - len(b) + 1, 0), min(diagonal + 1, len(a))
         offset = len(b) - 1 - diagonal
-        yield sum_of_products(a[first:stop], falling[first + offset : stop + offset])
+        yield sum_of_products(a[first:stop], b[first + offset : stop + offset])
 
 
 def _on_int8_unit(a: Array, b: Array, bits: Bits, width: int) -> Array:
-    left, right = (int8_digits(x, _digit_count(n, 8, width)) for x, n in zip((a, b), bits, strict=True))
+    left = int8_digits(a, _digit_count(bits[0], 8, width), falling=False)
+    right = int8_digits(b, _digit_count(bits[1], 8, width), falling=True)
     diagonals = range(min(len(left) + len(right) - 1, width // 8))
     terms = [
         sums.astype(a.dtype) << (8 * diagonal)
@@ -96,7 +110,10 @@ def _on_float_unit(a: Array, b: Array, bits: Bits, width: int) -> Array:
         return product.astype(a.dtype)
     sizes = _float_digit_bits(bits, inner, width)
     left, right = (
-        [d.astype(np.float64) for d in ([x] if n < size else digits(x, _digit_count(n, size, width), size))]
+        [
+            d.astype(np.float64)
+            for d in ([x] if n < size else _wide_digits(x, _digit_count(n, size, width), size))
+        ]
         for x, n, size in zip((a, b), bits, sizes, strict=True)
     )
     terms = [

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tpuapps.ops._blocks import BlockStrategy, Product, as_matrices, elements
 from tpuapps.ops._limbs import Bits, magnitude_bits
 from tpuapps.ops._operands import (
     deliver,
+    is_known_finite,
     is_on_disk,
     operand,
     resolve_precision,
@@ -47,8 +48,9 @@ class Blocks(BlockStrategy):
             return core.zeros((*a.shape[: rank - 1], b.shape[rank - 1]), arithmetic.dtype)
         return arithmetic.raw_product(a, b)
 
-    def options(self, problem: Product) -> Mapping[str, Hashable]:
-        return {"arithmetic": problem.arithmetic}
+    def options(self, problem: Product, target: Target) -> Mapping[str, Hashable]:
+        is_finite = self.takes_bits(problem, target) and all(map(is_known_finite, (problem.a, problem.b)))
+        return {"arithmetic": replace(problem.arithmetic, is_finite=is_finite)}
 
     def footprint(self, problem: Product, sizes: Shape, budget: Budget) -> float:
         return elements(sizes) * problem.arithmetic.bytes_per_element(budget.target)

@@ -31,6 +31,12 @@ def loaded(x: Any) -> Any:
     return core.as_host(x[(slice(None),) * len(x.shape)]) if is_on_disk(x) else x
 
 
+def is_known_finite(x: Any) -> bool:
+    """Whether `x` surely holds no infinity or NaN. Only arrays in the host's memory are scanned."""
+    with np.errstate(all="ignore"):
+        return x.dtype.kind in "biu" or (isinstance(x, np.ndarray) and bool(np.isfinite(x.sum())))
+
+
 def stays_on_device(*values: Any) -> bool:
     """Whether a result made from `values` is an Array."""
     return core.dispatch.current_trace() is not None or any(isinstance(value, Array) for value in values)

@@ -1,8 +1,10 @@
 """float64 products on an int8 unit, by Ozaki's splitting.
 
-Each row of `a` and each column of `b` is scaled by a power of two to integers below 2⁶², which are cut into
-eight digits. The 36 digit products that reach the leading 64 bits are exact, and are summed as integers.
+Each row of `a` and each column of `b` is scaled by a power of two to integers of seven or eight digits. The
+28 or 36 products of leading digits are exact, and are summed as integers.
 """
+
+import math
 
 import numpy as np
 
@@ -11,18 +13,31 @@ from tpuapps.core import Array
 from tpuapps.ops._float_bits import SIGN, FloatParts, put_together, take_apart, with_specials
 from tpuapps.ops._limbs import diagonal_sums, int8_digits, sum_of_products
 
-_DIGITS = 8
-_FIXED_BITS = 62
-PASSES = _DIGITS * (_DIGITS + 1) // 2 + 2
+# In longer sums, the rounding of a plain float64 product outweighs the eighth digit.
+_LONGEST_WITH_EIGHT_DIGITS = 1024
 
 
-def _scaled_digits(parts: FloatParts, axis: int) -> tuple[Array, Array]:
+def _digit_count(inner: int) -> int:
+    return 8 if inner <= _LONGEST_WITH_EIGHT_DIGITS else 7
+
+
+def passes(inner: int) -> int:
+    """How many int8 products make one float64 product."""
+    return math.comb(_digit_count(inner) + 1, 2)
+
+
+def _scaled_digits(parts: FloatParts, count: int, axis: int) -> tuple[Array, Array]:
     """The digits of each value, and the exponent of their unit."""
     top = core.max(parts.exponent, axis=axis, keepdims=True)
-    spare = _FIXED_BITS - parts.mantissa_bits
-    magnitude = (parts.mantissa << spare) >> core.minimum(top - parts.exponent, _FIXED_BITS)
+    bits = 8 * count - 2
+    spare = bits - parts.mantissa_bits
+    magnitude = (parts.mantissa << spare) >> core.minimum(top - parts.exponent, bits)
     fixed = core.where(parts.is_negative, -magnitude, magnitude)
-    return int8_digits(fixed, _DIGITS), top - (parts.offset + spare)
+    return int8_digits(fixed, count, falling=axis == -2), top - (parts.offset + spare)
+
+
+def _in_base_256(sums: list[Array]) -> Array:
+    return sum((term << (8 * place) for place, term in enumerate(sums[1:], 1)), sums[0])
 
 
 def _signs(parts: FloatParts) -> tuple[Array, Array]:
@@ -45,21 +60,23 @@ def _with_infinities(bits: Array, a: FloatParts, b: FloatParts) -> Array:
     return with_specials(bits, (factors > 0) & (balance != -factors), (factors > 0) & (balance != factors))
 
 
-def float64_product(a: Array, b: Array) -> Array:
+def float64_product(a: Array, b: Array, is_finite: bool) -> Array:
     """The bits of `a @ b`, from the bits of float64 matrices or stacks."""
-    left, right = take_apart(a), take_apart(b)
-    (rows, row_exponent), (columns, column_exponent) = _scaled_digits(left, -1), _scaled_digits(right, -2)
-    lowest = _DIGITS - 1
-    sums = [s.astype(np.int64) for s in diagonal_sums(rows, columns, range(lowest, lowest + _DIGITS))]
-    low, high = (s[0] + (s[1] << 8) + (s[2] << 16) + (s[3] << 24) for s in (sums[:4], sums[4:]))
-    bits = put_together(high, low, 32, row_exponent + column_exponent + 8 * lowest)
-    return _with_infinities(bits, left, right)
+    left, right, count = take_apart(a), take_apart(b), _digit_count(a.shape[-1])
+    rows, row_exponent = _scaled_digits(left, count, -1)
+    columns, column_exponent = _scaled_digits(right, count, -2)
+    diagonals = range(count - 1, 2 * count - 1)
+    # Behind the barrier, the emulated 64-bit work is one pass, and not part of a product's inner loop.
+    sums = [s.astype(np.int64) for s in core.barrier(*diagonal_sums(rows, columns, diagonals))]
+    exponent = row_exponent + column_exponent + 8 * diagonals.start
+    bits = put_together(_in_base_256(sums[4:]), _in_base_256(sums[:4]), 32, exponent)
+    return bits if is_finite else _with_infinities(bits, left, right)
 
 
-def complex128_product(a: Array, b: Array) -> Array:
+def complex128_product(a: Array, b: Array, is_finite: bool) -> Array:
     """The same for complex values, whose parts are on a last axis: one real product of twice the sizes."""
     *stack, inner, columns, _ = b.shape
     turned = core.stack([b[..., 1] ^ SIGN, b[..., 0]], -1)
     right = core.stack([b, turned], -3).reshape(*stack, 2 * inner, 2 * columns)
-    product = float64_product(a.reshape(*a.shape[:-2], 2 * inner), right)
+    product = float64_product(a.reshape(*a.shape[:-2], 2 * inner), right, is_finite)
     return product.reshape(*product.shape[:-1], columns, 2)

@@ -42,11 +42,12 @@ def _int8_product(a: Array, b: Array) -> Array:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """How to multiply: the result's dtype, the precision, and for integers the bits of both magnitudes."""
+    """How to multiply: the result's dtype, the precision, and what is known of the operands' magnitudes."""
 
     dtype: np.dtype
     precision: str = "highest"
     bits: Bits = (64, 64)
+    is_finite: bool = False
 
     def splits_floats(self, target: Target) -> bool:
         return travels_as_bits(self.dtype, target) and self.precision != "int8"
@@ -63,7 +64,7 @@ class Arithmetic:
         elif self.precision == "int8":
             unit = "int8"
         elif self.splits_floats(target):
-            passes, unit = _ozaki.PASSES * (4 if self.dtype.kind == "c" else 1), "int8"
+            passes, unit = _ozaki.passes(inner) * (4 if self.dtype.kind == "c" else 1), "int8"
         elif self.precision == "fast" and unit == "float32" and target.has_matrix_unit:
             unit = "bfloat16"
         moved = elements * self.bytes_per_element(target)
@@ -78,7 +79,7 @@ class Arithmetic:
         """As `product`, but where floats are split, operands may be bits and the result is."""
         if self.splits_floats(current_target()):
             split = _ozaki.complex128_product if self.dtype.kind == "c" else _ozaki.float64_product
-            return split(to_bits(a), to_bits(b))
+            return split(to_bits(a), to_bits(b), self.is_finite)
         a, b = (as_values(x, self.dtype).astype(working_dtype(self.dtype)) for x in (a, b))
         if self.dtype.kind in "biu":
             return integer_product(a, b, self.bits)

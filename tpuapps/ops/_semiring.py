@@ -116,7 +116,7 @@ def _has_nan_term(a: Array, b: Array, multiplication: str) -> Array:
 
 
 class _SemiringBlocks(BlockStrategy):
-    def options(self, problem: Product) -> Mapping[str, Hashable]:
+    def options(self, problem: Product, target: Target) -> Mapping[str, Hashable]:
         return {"arithmetic": problem.arithmetic, "semiring": SEMIRINGS[problem.semiring]}
 
     def fill(self, problem: Product) -> Any:

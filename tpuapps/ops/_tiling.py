@@ -72,7 +72,9 @@ def tile_shape(
         return shape
     free = [axis for axis in range(len(shape)) if axis not in whole]
     sizes = [padded_length(n) if padded and axis in free else n for axis, n in enumerate(shape)]
-    timely = budget.timely(math.prod(sizes))
+    # A CPU that stands in for an accelerator runs that device's tiles, however long it takes over them.
+    stands_in = budget.target.kind != budget.device.kind and budget.workers == 1
+    timely = math.inf if stands_in else budget.timely(math.prod(sizes))
     for axis, limit in enumerate(at_most or ()):
         if sizes[axis] > limit:
             sizes[axis] = ceil_divide(sizes[axis], ceil_divide(sizes[axis], limit))
