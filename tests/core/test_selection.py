@@ -126,8 +126,12 @@ def test_assignment_changes_one_array_only(backend):
 
 def test_assignment_that_would_be_lost_is_refused(backend):
     x = tnp.zeros((2, 2))
-    with pytest.raises(TypeError, match="no views"):
-        x[0][1] = 5
+    tail = tnp.zeros((3, 2))[1:]
+    for part in (x[0], x.T, x.real, tail[0]):
+        with pytest.raises(TypeError, match="no views"):
+            part[1] = 5
+    tail[0] = 5  # what it was cut from is gone
+    assert tail.tolist() == [[5, 5], [0, 0]]
 
     def assign_outside(state):
         x[0] = state

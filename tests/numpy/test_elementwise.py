@@ -88,6 +88,14 @@ def test_dtypes_promote_as_in_numpy():
                 np.testing.assert_array_equal(np.asarray(ours), theirs, strict=True)
 
 
+def test_a_tpus_plan_builds_complex128_from_parts():
+    z = np.array([3 + 4j, -1e200 + 1e200j, 1e-200j, 2])
+    with ta.config(backend="numpy", plan_for="tpu-v5e"):
+        np.testing.assert_allclose(tnp.abs([*z, 0, np.inf]), np.abs([*z, 0, np.inf]), rtol=1e-15)
+        np.testing.assert_allclose(tnp.divide(z[0], z), z[0] / z, rtol=1e-15)
+        np.testing.assert_allclose(2 / tnp.asarray(z), 2 / z, rtol=1e-15)
+
+
 def test_integers_compare_by_value(backend):
     signed, unsigned = np.array([-1, 2**53 + 1, 2**62]), np.array([2**64 - 1, 2**53, 2**62], np.uint64)
     results = ta.jit(lambda a, b: (a == b, a < b, b <= a, b > -1, a.astype("int8") < 300))(signed, unsigned)

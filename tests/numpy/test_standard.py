@@ -145,3 +145,11 @@ def test_questions_about_dtypes():
                 assert getattr(tnp.finfo(ours), field) == getattr(strict.finfo(theirs), field)
     assert tnp.broadcast_shapes((3, 1), (4,)) == strict.broadcast_shapes((3, 1), (4,))
     assert list(tnp.__array_namespace_info__().dtypes(kind="real floating")) == ["float32", "float64"]
+
+
+def test_complex128_compiles_for_a_tpu(tpu_compiler_present):
+    """The compiler aborts on its own conversion, magnitude and quotient in this dtype."""
+    pytest.importorskip("jax")
+    with ta.config(backend="jax"):
+        rotate = ta.jit(lambda x: (abs(x * 1j) / (x + 1j)).astype(tnp.complex64))
+        assert ta.explain(rotate, np.ones(4), plan_for="tpu-v5e", compile=True).estimated_cycles > 0

@@ -89,7 +89,7 @@ class Array:
 
     @property
     def T(self) -> Array:
-        return core.transpose(self)
+        return core.transpose(self).mark_as_part_of(self)
 
     @property
     def itemsize(self) -> int:
@@ -97,15 +97,15 @@ class Array:
 
     @property
     def mT(self) -> Array:
-        return core.dispatch.ambient.namespace.matrix_transpose(self)
+        return core.dispatch.ambient.namespace.matrix_transpose(self).mark_as_part_of(self)
 
     @property
     def real(self) -> Array:
-        return core.real(self)
+        return core.real(self).mark_as_part_of(self)
 
     @property
     def imag(self) -> Array:
-        return core.imag(self)
+        return core.imag(self).mark_as_part_of(self)
 
     @property
     def at(self) -> core.selection.Updater:
@@ -165,9 +165,13 @@ class Array:
     def __deepcopy__(self, memo: Any) -> Array:
         return self.copy()
 
-    def mark_as_part_of(self, whole: Array) -> None:
+    def mark_as_part_of(self, whole: Array) -> Array:
         """Note that NumPy would have given a view here, so that a write meant for `whole` is not lost."""
-        self._whole = whole._whole or weakref.ref(whole)
+        self._whole = whole._whole if whole._is_part() else weakref.ref(whole)
+        return self
+
+    def _is_part(self) -> bool:
+        return self._whole is not None and self._whole() is not None
 
     def __setitem__(self, key: Any, values: Any) -> None:
         if self._scope is not core.dispatch.current_trace():
@@ -175,9 +179,9 @@ class Array:
                 "A compiled function, loop or branch cannot assign to an array from outside it. "
                 "Pass the array in as an argument or as the loop's state, and return it."
             )
-        if self._whole is not None and self._whole() is not None:
+        if self._is_part():
             raise TypeError(
-                "This array is a slice of another, which would not change with it: there are no views. "
+                "This array is a part of another, which would not change with it: there are no views. "
                 "Write x[i, j] = value in place of x[i][j] = value, or assign to a .copy()."
             )
         changed = self.at[key].set(values)

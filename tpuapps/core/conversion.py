@@ -44,12 +44,20 @@ def astype(x: Any, dtype: Any) -> Array:
         return x != 0
     if x.dtype.kind == "c" and dtype.kind != "c":
         return astype(bind("real", x), dtype)
+    if np.complex128 in (x.dtype, dtype):
+        # The TPU compiler aborts on a conversion to or from complex128, so convert the parts.
+        part = np.finfo(dtype).dtype
+        imag = astype(bind("imag", x), part) if x.dtype.kind == "c" else np.zeros((), part)
+        return bind("complex", astype(core.real(x), part), imag)
     return bind("astype", x, dtype=dtype)
 
 
 def bitcast(x: Any, dtype: Any) -> Array:
     """The same bits as another dtype. A narrower type adds a last axis; a wider one consumes it."""
     x, dtype = asarray(x), dtypes.as_dtype(dtype)
+    if x.dtype == np.float64 and dtype == np.int64 and x.traced:
+        # The TPU compiler takes both halves of such a bitcast as unsigned, and then refuses to shift them.
+        return astype(bind("bitcast", x, dtype=np.dtype(np.uint64)), dtype)
     return x if x.dtype == dtype else bind("bitcast", x, dtype=dtype)
 
 

@@ -21,7 +21,8 @@ from tpuapps.core.conversion import (
     result_type,
     with_weakness,
 )
-from tpuapps.core.dispatch import bind, device_for, to_device
+from tpuapps.core.dispatch import ambient, bind, device_for, to_device
+from tpuapps.core.errors import UnsupportedError
 
 _LARGEST_UNROLLED_POWER = 16
 
@@ -172,10 +173,16 @@ def _division(name: str) -> Callable[[Any, Any], Array]:
 
 
 def _special(name: str) -> Callable[[Any], Array]:
-    return lambda x: bind(name, as_operand(x, result_type(x, 1.0)))
+    def function(x: Any) -> Array:
+        dtype = result_type(x, 1.0)
+        if dtype.kind == "c":
+            raise UnsupportedError(f"{name} has no complex form on a device. Use scipy.special.{name}.")
+        return bind(name, as_operand(x, dtype))
+
+    return function
 
 
-negative, abs, sign, invert, conj = map(_unary, ("negative", "absolute", "sign", "invert", "conjugate"))
+negative, sign, invert, conj = map(_unary, ("negative", "sign", "invert", "conjugate"))
 sqrt, exp, expm1, log, log1p = map(_unary, ("sqrt", "exp", "expm1", "log", "log1p"))
 sin, cos, tan, sinh, cosh, tanh = map(_unary, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
 asin, acos, atan = map(_unary, ("arcsin", "arccos", "arctan"))
@@ -188,7 +195,7 @@ isnan, isinf, isfinite = (
 )
 erf, erfc = map(_special, ("erf", "erfc"))
 
-add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
+add, subtract, multiply = map(_binary, ("add", "subtract", "multiply"))
 floor_divide, remainder = map(_division, ("floor_divide", "remainder"))
 atan2, nextafter = map(_binary, ("arctan2", "nextafter"))
 maximum, minimum = map(_extreme, ("maximum", "minimum"))
@@ -196,6 +203,34 @@ left_shift, right_shift = map(_binary, ("left_shift", "right_shift"))
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
 equal, not_equal, less, less_equal = map(_comparison, ("equal", "not_equal", "less", "less_equal"))
 greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
+
+
+def _needs_parts(*values: Any) -> bool:
+    """The TPU compiler aborts on the magnitude or quotient of complex128, so those are built from parts."""
+    return result_type(*values) == np.complex128 and ambient.emulates_64_bit()
+
+
+def _scaled_parts(z: Any) -> tuple[Array, Array, Array]:
+    """The larger magnitude of the two parts, and both parts over it, so that squares cannot overflow."""
+    z = astype(z, np.complex128)
+    scale = maximum(abs(real(z)), abs(imag(z)))
+    scale = where((scale == 0) | isinf(scale), 1, scale)
+    return scale, real(z) / scale, imag(z) / scale
+
+
+def abs(x: Any) -> Array:
+    if not _needs_parts(x):
+        return apply_ufunc("absolute", x)
+    scale, a, b = _scaled_parts(x)
+    return scale * sqrt(a * a + b * b)
+
+
+def divide(x1: Any, x2: Any) -> Array:
+    if not _needs_parts(x1, x2):
+        return apply_ufunc("divide", x1, x2)
+    scale, a, b = _scaled_parts(x2)
+    product, size = multiply(x1, complex(a, -b)), scale * (a * a + b * b)
+    return complex(real(product) / size, imag(product) / size)
 
 
 def exact_divide(x: Array, divisor: float) -> Array:

@@ -11,7 +11,7 @@ from tpuapps import backends
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import Trace, tracing
 
-_POINTWISE = ("where", "astype", "erf", "erfc", "real", "imag", "complex")
+_POINTWISE = ("where", "astype", "bitcast", "erf", "erfc", "real", "imag", "complex")
 _UNCHANGED = ("constant", "broadcast_to", "barrier")
 
 

@@ -103,6 +103,8 @@ def accumulate(x: Any, how: str, axis: int = -1) -> Array:
 def sort_together(*arrays: Any, keys: int = 1, axis: int = -1) -> tuple[Array, ...]:
     """Reorder arrays of one shape by the first `keys` of them, stably, with NaN last."""
     operands = [moveaxis(x, axis, -1) for x in arrays]
+    for key in operands[:keys]:
+        require_order("sorting", key.dtype)
     ordered = bind("sort", *operands, keys=keys) if operands[0].size else operands
     return tuple(moveaxis(x, -1, axis) for x in ordered)
 

@@ -234,9 +234,7 @@ def getitem(x: Array, key: Any) -> Array:
     with placing(x.device):
         selection = _Selection(x.shape, key)
         part = selection.read(x)
-    if part.ndim and not selection.index_shape:
-        part.mark_as_part_of(x)
-    return part
+    return part.mark_as_part_of(x) if part.ndim and not selection.index_shape else part
 
 
 def _write_where(x: Array, key: tuple[Any, ...], values: Array, how: str) -> Array | None:

@@ -437,3 +437,4 @@ __all__ = [
 # Array's methods and NumPy's protocols lie below this package, and reach it through these.
 _ambient.namespace = sys.modules[__name__]
 _ambient.named_device = _support.named_device
+_ambient.emulates_64_bit = _support.emulates_64_bit

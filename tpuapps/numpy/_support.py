@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tpuapps.core import Array
 from tpuapps.core.dispatch import as_device, current_trace, device_for, placing
-from tpuapps.runtime import Device, config
+from tpuapps.runtime import Device, config, current_target
 from tpuapps.runtime.devices import current_device
 from tpuapps.runtime.programs import Call
 
@@ -21,6 +21,10 @@ _KEEP_AFTER_SECONDS = 0.5
 def named_device(name: str) -> Device:
     with config(device=name):
         return current_device()
+
+
+def emulates_64_bit() -> bool:
+    return not current_target().has_native_64_bit
 
 
 def _first_device(arguments: tuple[Any, ...]) -> Device | None:
