@@ -1,7 +1,9 @@
 """`StoredArray`: a reference to one generation of an array on disk."""
 
+import contextlib
 import copy
 import math
+import mmap
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,22 @@ from tpuapps import core
 from tpuapps.storage import selections
 from tpuapps.storage.layout import ARRAY, CorruptArrayError, Layout, read_layout
 from tpuapps.storage.tile_files import TileBuffer, for_each_tile
+
+_MAPPED_FROM_BYTES = 1 << 22
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A large block gets pages of its own: malloc would keep freed ones, for each thread that reads."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _MAPPED_FROM_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return core.aligned_empty(shape, dtype)
+    try:
+        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"No memory for {shape} values of {dtype}. Read a smaller region.") from error
+    with contextlib.suppress(OSError):  # the system may have no huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype).reshape(shape)
 
 
 class StaleArrayError(OSError):
@@ -80,7 +98,7 @@ class StoredArray:
 
     def __getitem__(self, key: Any) -> Any:
         positions, finish = selections.resolve(key, self.shape)
-        block = core.aligned_empty(tuple(map(len, positions)), self.dtype)
+        block = _empty(tuple(map(len, positions)), self.dtype)
         folder = self._folder()
 
         def copy_tile(overlap: selections.Overlap, buffer: TileBuffer) -> None:
