@@ -151,7 +151,7 @@ def test_a_small_memory_limit_gives_batches_and_the_same_answer(strategy):
     tables = sides(1500, keys=150, groups=90)
     with ta.config(backend="numpy", memory_limit="300kB"), ta.profile() as profile:
         assert_like_duckdb(PRODUCT.replace("AS total", ", MAX(v)"), tables, [strategy])
-    assert sum(step.operation in ("ops.matmul", "db.join") for step in profile.steps) > 2
+    assert sum(step.operation in ("ops.matmul", "db.dense_product", "db.join") for step in profile.steps) > 2
 
 
 def test_what_is_not_a_product_is_aggregated_in_batches():
@@ -166,6 +166,21 @@ def test_what_is_not_a_product_is_aggregated_in_batches():
     assert "reads several tables" in next(
         step.reason for step in profile.steps if step.operation == "db.join_aggregate"
     )
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_a_table_that_only_filters_still_multiplies_rows_if_its_keys_repeat(repeats):
+    facts = pd.DataFrame({"k": np.arange(20_000) % 50 - 5, "v": np.arange(20_000)})
+    tables = {"facts": facts, "d": pd.DataFrame({"k": np.arange(40).repeat(repeats)})}
+    assert_like_duckdb("SELECT SUM(v), COUNT(*) FROM facts JOIN (FROM d WHERE k % 3 = 0) USING (k)", tables)
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+def test_filters_and_expressions_in_batches_that_start_anywhere(framework, offset):
+    values = np.arange(4096 + offset)[offset:]
+    with ta.config(memory_limit="40kB"):
+        result = db.sql("SELECT v + 1 AS w FROM t WHERE v <> 9", t=pd.DataFrame({"v": values}, copy=False))
+    np.testing.assert_array_equal(result.w, values[values != 9] + 1)
 
 
 @pytest.fixture(scope="module")

@@ -92,7 +92,7 @@ def _aggregate_network(network: Network, node: plan.Aggregate) -> Partial:
         is_wanted = context.strategy in ("matmul", "blocked") or codes.count <= _FEW_KEYS
         return is_wanted and is_mergeable(node) and not network.predicates
 
-    network.filter()
+    network.filter(node.reads)
     network.look_up(leave_last=is_small_product)
     if len(network.tables) == 1 or not is_mergeable(node):
         return summarise(network.joined(), node, context)

@@ -30,10 +30,8 @@ def common_dtype(values: list[Value]) -> np.dtype:
     return np.dtype(np.float32 if np.float32 in dtypes and not any(is_double) else np.float64)
 
 
-def _operands(
-    name: str, values: tuple[Value, ...], *, floats: bool = False
-) -> tuple[list[Term], Term | None]:
-    numbers = [number(value, name) for value in values]
+def _operands(values: tuple[Value, ...], *, floats: bool = False) -> tuple[list[Term], Term | None]:
+    numbers = [number(value, "arithmetic") for value in values]
     dtype = common_dtype(numbers)
     if dtype.kind != "f":
         dtype = np.dtype(np.float64 if floats else np.int64)
@@ -41,7 +39,7 @@ def _operands(
 
 
 def _ring(name: str, *values: Value) -> Value:
-    (left, right), valid = _operands(name, values)
+    (left, right), valid = _operands(values)
     total = result(apply(UFUNCS[name], left, right), valid, values)
     if left.dtype.kind == "f" or all(map(_is_narrow, (left, right))):
         return total
@@ -58,13 +56,13 @@ def _is_narrow(term: Term) -> bool:
 
 
 def _divide(*values: Value) -> Value:
-    terms, valid = _operands("division", values, floats=True)
+    terms, valid = _operands(values, floats=True)
     return result(apply("divide", *terms), valid, values)
 
 
 def _truncating(name: str, *values: Value) -> Value:
     """`//` and `%` round towards zero, unlike NumPy's."""
-    (left, right), valid = _operands(name, values)
+    (left, right), valid = _operands(values)
     if left.dtype.kind == "f":
         if name == "floordiv":
             return _divide(*values)
@@ -82,7 +80,7 @@ def _truncating(name: str, *values: Value) -> Value:
 
 
 def _signed(ufunc: str, value: Value) -> Value:
-    (term,), valid = _operands(ufunc, (value,))
+    (term,), valid = _operands((value,))
     answer = result(apply(ufunc, term), valid, [value])
     if term.dtype.kind == "f" or ufunc == "sign" or _is_narrow(term):
         return answer
@@ -90,7 +88,7 @@ def _signed(ufunc: str, value: Value) -> Value:
 
 
 def _in_floats(ufunc: str, *values: Value) -> Value:
-    terms, valid = _operands(ufunc, values, floats=True)
+    terms, valid = _operands(values, floats=True)
     terms = [term.astype(np.float64) for term in terms]
     answer = apply(ufunc, *terms)
     if ufunc == "power":
@@ -104,7 +102,7 @@ def _round(value: Value, digits: Value | None = None) -> Value:
     places = 0 if digits is None else digits.data
     if type(places) is not int or abs(places) > 300:
         raise TypeError("ROUND needs a constant whole number of digits.")
-    (term,), valid = _operands("ROUND", (value,))
+    (term,), valid = _operands((value,))
     if term.dtype.kind == "f":
         wide, scale = term.astype(np.float64), 10.0 ** abs(places)
         scaled = apply("multiply" if places >= 0 else "divide", apply("abs", wide), scale)

@@ -35,6 +35,11 @@ class Cells:
         channels = take_channels(self.channels, chosen)
         return Cells(self.rows[chosen], self.columns[chosen], self.shape, channels, self.minima)
 
+    def write_places(self, width: int, out: np.ndarray) -> np.ndarray:
+        """Each entry's place in a flat matrix of this width."""
+        np.multiply(self.rows, width, out=out, dtype=out.dtype, casting="unsafe")
+        return np.add(out, self.columns, out=out, dtype=out.dtype, casting="unsafe")
+
     def merged(self, strategy: str) -> Cells:
         """The same matrices with one entry for each place."""
         (rows, columns), channels = collapse([self.rows, self.columns], self.channels, self.minima, strategy)

@@ -61,10 +61,14 @@ class Context:
             self.subqueries[relation] = self.run_subquery(relation, self)
         return self.subqueries[relation]
 
-    def compute(self, terms: Sequence[Term], size: int, faults: Sequence[Fault] = ()) -> list[np.ndarray]:
-        arrays = program.compute([*terms, *(fault.rows for fault in faults)], size, self.others)
+    def compute(
+        self, terms: Sequence[Term], size: int, faults: Sequence[Fault] = (), *, selects: bool = False
+    ) -> list[np.ndarray]:
+        arrays = program.compute(
+            [*terms, *(fault.rows for fault in faults)], size, self.others, selects=selects
+        )
         for fault, rows in zip(faults, arrays[len(terms) :], strict=True):
-            if rows.any():
+            if len(rows) if selects else rows.any():
                 raise ValueError(fault.message)
         return arrays[: len(terms)]
 

@@ -12,6 +12,7 @@ import pandas as pd
 from tpuapps import ops
 from tpuapps.db.query import cells
 from tpuapps.db.query.cells import Cells
+from tpuapps.db.query.float_product import Sides, float_products
 from tpuapps.db.query.limits import CELL_BYTES, refuse_rows, working_bytes
 from tpuapps.db.query.steps import or_stand_in, planned_target
 from tpuapps.runtime import spans
@@ -93,8 +94,8 @@ def _tile(pairs: list[tuple[Cells, Cells]], strategy: str) -> Cells:
         counts = next((total for one, other, total in channels if one is None and other is None), None)
         present = counts > 0 if counts is not None else _linked_groups(pairs, strategy)
     if present is None or present.all():
-        rows = np.repeat(np.arange(shape[0], dtype=np.int32), shape[1])
-        columns = np.tile(np.arange(shape[1], dtype=np.int32), shape[0])
+        rows = np.repeat(np.arange(shape[0], dtype=np.intp), shape[1])
+        columns = np.tile(np.arange(shape[1], dtype=np.intp), shape[0])
         return Cells(rows, columns, shape, [total.reshape(-1) for total in totals], left.minima)
     places = np.flatnonzero(present)
     return Cells(*np.divmod(places, shape[1]), shape, [total.take(places) for total in totals], left.minima)
@@ -111,8 +112,7 @@ def _linked_groups(pairs: list[tuple[Cells, Cells]], strategy: str) -> np.ndarra
 
 def _matrices(side: Cells, strategy: str) -> list[np.ndarray]:
     height, width = side.shape
-    places = np.multiply(side.rows, width, dtype=np.int32, casting="unsafe")
-    np.add(places, side.columns, out=places, casting="unsafe")
+    places = side.write_places(width, np.empty(len(side), np.int32))
     split = len(side.channels) - side.minima
     strategy = "host" if strategy == "host" else "auto"
     totals = cells.sums(side.channels[:split], places, height * width, strategy)
@@ -121,6 +121,12 @@ def _matrices(side: Cells, strategy: str) -> list[np.ndarray]:
 
 
 def _products(left: Cells, right: Cells, strategy: str) -> list[np.ndarray]:
+    sides = Sides(left, right)
+    is_plain = left.channels and not left.minima and planned_target().has_native_64_bit
+    if is_plain and strategy != "host" and sides.nbytes <= working_bytes():
+        products = [product for product in float_products(sides) if product is not None]
+        if len(products) == len(left.channels):
+            return products
     operands = list(zip(_matrices(left, strategy), _matrices(right, strategy), strict=True))
     split = len(operands) - left.minima
     return [_accurate_matmul(*pair, strategy) for pair in operands[:split]] + [

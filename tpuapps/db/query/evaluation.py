@@ -17,7 +17,7 @@ from tpuapps.db.query.values import Value, literal
 _SAMPLE_ROWS = 2048
 _STAGED_FROM_ROWS = 1 << 18
 # Once a filter has left this share of the rows, gathering the other columns beats reading them whole.
-_GATHER_BELOW = 0.06
+_GATHER_BELOW = 0.02
 _MAY_FAIL = {
     "cast",
     "floordiv",
@@ -46,10 +46,10 @@ class Evaluator:
         if isinstance(expression, Literal):
             return literal(expression.value)
         if expression not in self._known:
-            is_column = isinstance(expression, Ref)
-            self._known[expression] = (
-                Value(self.table.columns[expression]) if is_column else self._call(expression)
-            )  # type: ignore[index, arg-type]
+            if isinstance(expression, Ref):
+                self._known[expression] = Value(self.table.columns[expression])
+            else:
+                self._known[expression] = self._call(expression)
         return self._known[expression]
 
     def _call(self, call: Call) -> Value:
@@ -73,8 +73,8 @@ def passing_rows(table: Table, predicates: Sequence[Expression], context: Contex
         evaluator = Evaluator(table if rows is None else table.take(rows), context)
         conditions = [evaluator.value(predicate) for predicate in stage]
         passing = conjunction([Value(holds(condition), None, condition.faults) for condition in conditions])
-        (flags,) = context.compute([passing.data], evaluator.table.size, passing.faults)
-        rows = np.flatnonzero(flags) if rows is None else rows[flags]
+        (chosen,) = context.compute([passing.data], evaluator.table.size, passing.faults, selects=True)
+        rows = chosen if rows is None else rows.take(chosen)
     return np.arange(table.size) if rows is None else rows
 
 

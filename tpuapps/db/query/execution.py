@@ -76,6 +76,7 @@ def execute(node: plan.Node, context: Context, limit: int | None = None) -> Tabl
             table = execute(node.child, context, limit)
             return table.beside({node.ref: Column.of(pd.RangeIndex(table.size))})
 
+    assert not isinstance(node, plan.FileScan)
     table = execute(node.child, context)
     match node:
         case plan.Filter():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -75,14 +76,14 @@ def fused_aggregate(network: Network, node: Aggregate) -> Partial:
     result = eliminate(factors, counts, len(minimum_channels), context)
 
     by_identity = dict(zip(distinct, result.channels, strict=False))
-    totals = iter([by_identity[identity] for identity in identities])
+    totals: Iterator[Any] = iter([by_identity[identity] for identity in identities])
     sums = {
         ref: Sums(
             *(
                 functools.reduce(np.add, [next(totals) for _ in range(size)]) if size else None
                 for size in sizes
             )
-        )  # type: ignore[arg-type]
+        )
         for ref, sizes in layout.items()
     }
     columns = {ref: decoded(groups[ref], result.codes[ref]) for ref in node.keys}

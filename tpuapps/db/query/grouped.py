@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class _Groups:
     """The groups of a table's rows, among which some codes may be unused."""
 
     table: Table
-    keys: Mapping[Ref, keys.Groups]
+    by_key: Mapping[Ref, keys.Groups]
     combined: keys.Groups
 
     @classmethod
@@ -41,12 +42,12 @@ class _Groups:
         """The codes in use, and each channel's sum for them."""
         count = max(self.combined.count, 1)
         sizes, *totals = cells.sums([None, *channels], self.combined.codes, count, strategy)
-        used = np.flatnonzero(sizes) if self.keys else np.zeros(1, np.intp)
+        used = np.flatnonzero(sizes) if self.by_key else np.zeros(1, np.intp)
         return used, [total[used] for total in totals]
 
     def key_table(self, used: np.ndarray) -> Table:
         codes = self.combined.labels(used)
-        pairs = zip(self.keys.items(), codes, strict=True)
+        pairs = zip(self.by_key.items(), codes, strict=True)
         return Table({ref: decoded(groups, np.asarray(part)) for (ref, groups), part in pairs}, len(used))
 
 
@@ -125,7 +126,7 @@ def reduce_column(
     *,
     pandas: bool,
     by: Column | None = None,
-    options: Mapping[str, float] | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Column:
     """Reduce a column over the codes in `used`. A group without values gives null."""
     numbers, valid = _as_numbers(by or column, ordered=function != "first")
@@ -137,7 +138,7 @@ def reduce_column(
     how = {"min": "idxmin", "max": "idxmax"}.get(function, function)
     reduced = reduce(
         how, None if how == "first" else numbers, groups.codes, groups.count, valid=valid, **(options or {})
-    )  # type: ignore[arg-type]
+    )
     found = reduced.counts[used] > 0
     if picks_row:
         return column.take(reduced.values[used][found]).take_where(found, pandas=pandas)

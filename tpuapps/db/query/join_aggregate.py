@@ -160,7 +160,8 @@ def _compacted(
 def _paired(left: Cells, right: Cells, context: Context) -> Iterator[Cells]:
     """The product's terms, one for each pair of entries with the same key."""
     is_turned = len(right) > len(left)
-    codes = PairCodes(*(left.columns, right.rows)[:: -1 if is_turned else 1], left.shape[1])
+    longer, shorter = (right.rows, left.columns) if is_turned else (left.columns, right.rows)
+    codes = PairCodes(longer, shorter, left.shape[1])
     if context.strategy == "auto":
         context = replace(context, strategy=_pair_strategy(left, right, "paired"))
     for batch in pair_batches(codes, context):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -116,7 +117,7 @@ def join(left: Table, right: Table, node: plan.Join, context: Context, limit: in
     if node.kind == "inner":
         return paired(left, right, matching_rows(left, right, codes, node.conditions, context, limit))
     if node.kind == "left" and not node.conditions:
-        options = {"how": "left", "strategy": context.pairs}
+        options: dict[str, Any] = {"how": "left", "strategy": context.pairs}
         left_rows, right_rows = join_rows(
             codes.left, codes.right, codes.count, **options, row_bytes=_row_bytes(left, right)
         )
@@ -173,7 +174,14 @@ def _merge(left: Table, right: Table, node: plan.Join, context: Context) -> Tabl
         columns = evaluate(table, [pair[position] for pair in node.keys], context)
         series = {name: as_series(column.values) for name, column in zip(names[side], columns, strict=True)}
         frames.append(pd.DataFrame({**series, side: np.arange(table.size)}, copy=False))
-    merged = merge(*frames, node.kind, left_on=names["left"], right_on=names["right"], strategy=context.pairs)
+    merged = merge(
+        frames[0],
+        frames[1],
+        node.kind,
+        left_on=names["left"],
+        right_on=names["right"],
+        strategy=context.pairs,
+    )
     left_rows, right_rows = (merged[side].fillna(-1).to_numpy(np.int64) for side in names)
     key_columns = {
         ref: Column.of(unwrapped(merged[names[side][key]])) for ref, (key, side) in node.merged.items()

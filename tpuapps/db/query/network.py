@@ -18,7 +18,7 @@ from tpuapps.db.pairs import join_size
 from tpuapps.db.query import joins, plan
 from tpuapps.db.query.context import Context
 from tpuapps.db.query.evaluation import evaluate, filtered
-from tpuapps.db.query.expressions import Call, Expression, Ref, call
+from tpuapps.db.query.expressions import Call, Expression, Ref, call, refs_of
 from tpuapps.db.query.sql_rules import KeySet
 from tpuapps.db.query.table import Column, Table
 
@@ -143,23 +143,33 @@ class Network:
         by_size = sorted(self.tables, key=lambda table: -table.size)
         return [pair for pair in itertools.combinations(by_size, 2) if self.between(*pair)]
 
-    def filter(self) -> None:
-        """Apply the predicates that read a single table."""
+    def filter(self, reads: frozenset[Ref] | None = None) -> None:
+        """Apply the predicates that read a single table. `reads` are the columns that will be asked for."""
         # A key without columns, such as a constant that pandas was asked to merge on, belongs to no table.
         self._to_predicates(lambda item: not item.left.refs or not item.right.refs)
         reduced: list[Table] = []
         for table in sorted(self.tables, key=lambda table: table.size):
-            sets = [
-                self._key_filter(item, small)
-                for small in reduced
-                for item in self._worth_reducing(table, small)
-            ]
-            result = filtered(
-                table, self._take_predicates(table) + [one for one in sets if one], self.context
-            )
+            predicates = self._take_predicates(table)
+            for small in list(reduced):
+                for equality in self._worth_reducing(table, small):
+                    members = self._key_set(equality, small)
+                    if members is None:
+                        continue
+                    predicates.append(Call("in_set", (equality.left,), members))
+                    is_unique = np.count_nonzero(members.flags) == small.size
+                    if is_unique and reads is not None and self._only_filters(small, reads):
+                        self.equalities = [item for item in self.equalities if not _touches(item, small)]
+                        self.tables.remove(small)
+                        reduced.remove(small)
+            result = filtered(table, predicates, self.context)
             self.tables[self.tables.index(table)] = result
             if result.size < table.size:
                 reduced.append(result)
+
+    def _only_filters(self, table: Table, reads: frozenset[Ref]) -> bool:
+        """Whether nothing reads a table but one equality, so that the semi-join has done all its work."""
+        is_read = not (reads | refs_of(self.predicates)).isdisjoint(table.columns)
+        return not is_read and sum(_touches(item, table) for item in self.equalities) == 1
 
     def _worth_reducing(self, table: Table, small: Table) -> list[Equality]:
         if table.size < _SEMI_JOIN_FROM_ROWS:
@@ -167,17 +177,20 @@ class Network:
         on_columns = (item for item in self.between(table, small) if isinstance(item.left, Ref))
         return [item for item in on_columns if _is_integer(table.columns[item.left])]  # type: ignore[index]
 
-    def _key_filter(self, equality: Equality, small: Table) -> Expression | None:
-        column = small.columns.get(equality.right)  # type: ignore[call-overload]
+    def _key_set(self, equality: Equality, small: Table) -> KeySet | None:
+        column = small.columns[equality.right] if isinstance(equality.right, Ref) else None
         if column is None or not _is_integer(column):
             return None
         values = column.values.astype(np.int64)
         low, high = (int(values.min()), int(values.max())) if len(values) else (0, 0)
-        if high - low > keys.dense_limit(max(table.size for table in self.tables)) or abs(low) >= 2**31 - 1:
+        if (
+            high - low > keys.dense_limit(max(table.size for table in self.tables))
+            or max(-low, high) >= 2**31 - 1
+        ):
             return None
         flags = np.zeros(high - low + 3, bool)
         flags[values - (low - 1)] = True
-        return Call("in_set", (equality.left,), KeySet(low, flags))
+        return KeySet(low, flags)
 
     def _to_predicates(self, is_chosen: Callable[[Equality], bool]) -> None:
         self.predicates += [item.as_predicate() for item in self.equalities if is_chosen(item)]
@@ -232,7 +245,7 @@ class Network:
         """Build the join; with a `limit`, at least that many of its rows."""
         self._join_all_but_two()
         if len(self.tables) == 2:
-            self._join(*self.tables, limit=limit)  # type: ignore[misc]
+            self._join(self.tables[0], self.tables[1], limit)
         return self.tables[0]
 
     def batches(self) -> Iterator[Table]:
@@ -245,6 +258,10 @@ class Network:
         codes, conditions = self._start_join(one, other)
         for pairs in joins.pair_batches(codes, self.context):
             yield filtered(joins.paired(one, other, pairs), conditions, self.context)
+
+
+def _touches(equality: Equality, table: Table) -> bool:
+    return not (equality.left.refs | equality.right.refs).isdisjoint(table.columns)
 
 
 def _is_integer(column: Column) -> bool:

@@ -43,9 +43,8 @@ def _prune(node: Node, needed: frozenset[Ref]) -> Node:
             left, right = _prune(node.left, below), _prune(node.right, below)
             return replace(node, left=left, right=right, merged=_kept(node.merged, needed))
         case plan.Aggregate():
-            measures = _kept(node.measures, needed)
-            reads = [*node.keys.values(), *(part for one in measures.values() for part in one.expressions)]
-            return _count_groups(replace(node, child=_prune(node.child, refs_of(reads)), measures=measures))
+            node = replace(node, measures=_kept(node.measures, needed))
+            return _count_groups(replace(node, child=_prune(node.child, node.reads)))
         case plan.Number() | plan.Window() if node.ref not in needed:
             return _prune(node.child, needed)
         case plan.Compute():

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tpuapps.db.query.expressions import Call, Expression, Ref, substitute
+from tpuapps.db.query.expressions import Call, Expression, Ref, refs_of, substitute
 from tpuapps.storage.table_files import TableFile
 
 T = TypeVar("T")
@@ -104,6 +104,11 @@ class Aggregate:
     keys: Mapping[Ref, Expression]
     measures: Mapping[Ref, Measure]
     pandas: Mapping[str, bool] | None = None
+
+    @property
+    def reads(self) -> frozenset[Ref]:
+        arguments = (part for measure in self.measures.values() for part in measure.expressions)
+        return refs_of([*self.keys.values(), *arguments])
 
 
 @dataclass(frozen=True)

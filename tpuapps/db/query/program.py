@@ -6,8 +6,9 @@ program, so a query with other parameters reuses it.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.runtime import Budget, HostStrategy, Operation, Outputs, Piece, Strategy, Target, Tile, spans
 
-_CACHED_ROWS = 1 << 18  # a batch whose columns stay in a CPU's cache
+_CPU_BATCH_ROWS = 1 << 18  # enough to hide the dispatch, while the host works on the batch before
 _ALIGNMENT = 64
 
 
@@ -88,7 +89,8 @@ def _step(library: Any, function: str, dtype: str, operands: list[Any]) -> Any:
     if function == "astype":
         return operands[0].astype(dtype)
     if function == "lookup":
-        return np.take(*operands, mode="clip") if library is np else core.gather(*operands)
+        table, positions = operands
+        return np.take(table, positions, mode="clip") if library is np else core.gather(table, positions)
     return getattr(library, function)(*operands)
 
 
@@ -104,6 +106,7 @@ class Rows:
     shared: Sequence[np.ndarray]
     steps: tuple[Step, ...]
     results: tuple[int, ...]
+    selects: bool = False  # the results are flags, and only the rows where they are set are wanted
 
     @property
     def row_bytes(self) -> int:
@@ -141,21 +144,22 @@ def _program(terms: Sequence[Term], size: int) -> Rows:
     return Rows(size, list(columns.values()), [term.data for term in shared], steps, results)
 
 
-def compute(terms: Sequence[Term], size: int, strategy: str = "auto") -> list[np.ndarray]:
-    """The values of some terms, in one pass over their columns."""
+def compute(terms: Sequence[Term], size: int, strategy: str, *, selects: bool = False) -> list[np.ndarray]:
+    """The values of some terms, in one pass over their columns; with `selects`, the rows where they hold."""
     pending = [term for term in terms if term.operands] if size else []
     results = {}
     if pending:
-        problem = _program(pending, size)
+        problem = replace(_program(pending, size), selects=selects)
         arrays = EVALUATE.run(problem, strategy, stand_in=lambda: OnHost().run(problem))
         results = dict(zip(pending, arrays, strict=True))
 
     def values(term: Term) -> np.ndarray:
         if term.function == "constant":
             return np.full(size, term.data)
-        return term.data if term.function == "column" else results.get(term, np.empty(0, term.dtype))
+        return term.data if term.function == "column" else np.empty(0, term.dtype)
 
-    return [values(term) for term in terms]
+    finish: Any = np.flatnonzero if selects else np.asarray
+    return [results[term] if term in results else finish(values(term)) for term in terms]
 
 
 def sample(terms: Sequence[Term], size: int) -> list[np.ndarray]:
@@ -189,31 +193,40 @@ class Fused(Strategy[Rows, list[np.ndarray]]):
     def split(self, problem: Rows, budget: Budget) -> list[Piece]:
         tables = tuple(_padded(table, budget) for table in problem.shared)
         fixed = sum(table.nbytes for table in tables)
-        at_most = None if budget.device.kind != "cpu" else _CACHED_ROWS
+        at_most = None if budget.device.kind != "cpu" else _CPU_BATCH_ROWS
         size = budget.batch(problem.size, 2 * problem.row_bytes, fixed_bytes=fixed, at_most=at_most)
         options = {"steps": problem.steps, "results": problem.results}
         nbytes = fixed + 2 * size * problem.row_bytes
-        return [
-            Piece(
-                [tables, *(Tile(values, (rows,), (size,)) for values in problem.columns)],
-                options,
-                nbytes,
-                rows,
-            )
-            for rows in _aligned_spans(problem, size)
-        ]
+        # XLA on a CPU reads a batch in place only if it starts on a cache line. So batches start at the first
+        # row that does, and the last one, which is copied anyway, wraps round to the rows before that.
+        widest = max(problem.columns, key=lambda values: values.itemsize)
+        lead = -widest.ctypes.data % _ALIGNMENT // widest.itemsize if problem.size > size else 0
+        batches = [slice(lead + rows.start, lead + rows.stop) for rows in spans(problem.size, size)]
+        pieces = []
+        for rows in batches:
+            wrapped = slice(max(rows.start - problem.size, 0), max(rows.stop - problem.size, 0))
+            inputs = [
+                functools.partial(_batch, values[rows], values[wrapped], size) for values in problem.columns
+            ]
+            pieces.append(Piece([tables, *inputs], options, nbytes, rows))
+        return pieces
 
     @staticmethod
     def kernel(shared: Any, *columns: Any, steps: tuple[Step, ...], results: tuple[int, ...]) -> list[Any]:
         return _interpret(tnp, [*columns, *shared], steps, results)
 
     def combine(self, problem: Rows, outputs: Outputs) -> list[np.ndarray]:
-        results: list[np.ndarray] = []
+        leading: list[list[np.ndarray]] = [[] for _ in problem.results]
+        following: list[list[np.ndarray]] = [[] for _ in problem.results]
         for piece, parts in outputs:
-            results = results or [np.empty(problem.size, part.dtype) for part in parts]
-            for result, part in zip(results, parts, strict=True):
-                result[piece.where] = np.asarray(part)[: piece.where.stop - piece.where.start]
-        return results
+            start, stop = piece.where.start, piece.where.stop
+            for first, rest, part in zip(leading, following, parts, strict=True):
+                before, after = np.split(np.asarray(part)[: stop - start], [max(problem.size - start, 0)])
+                rest.append(np.flatnonzero(before) + start if problem.selects else before)
+                first.append(
+                    np.flatnonzero(after) + max(start - problem.size, 0) if problem.selects else after
+                )
+        return [np.concatenate(first + rest) for first, rest in zip(leading, following, strict=True)]
 
 
 def _padded(table: np.ndarray, budget: Budget) -> np.ndarray:
@@ -221,16 +234,11 @@ def _padded(table: np.ndarray, budget: Budget) -> np.ndarray:
     return Tile(table, (slice(None),), (budget.bucket(len(table)),), "edge")() if table.ndim else table
 
 
-def _aligned_spans(problem: Rows, size: int) -> list[slice]:
-    """XLA on a CPU reads a batch in place only if it starts on a cache line, so a short one goes first."""
-    widest = max(problem.columns, key=lambda values: values.itemsize)
-    lead = -widest.ctypes.data % _ALIGNMENT // widest.itemsize
-    if not lead or problem.size < 4 * size:
-        return spans(problem.size, size)
-    return [
-        slice(0, lead),
-        *(slice(lead + rows.start, lead + rows.stop) for rows in spans(problem.size - lead, size)),
-    ]
+def _batch(values: np.ndarray, wrapped: np.ndarray, size: int) -> np.ndarray:
+    batch = Tile(values, (slice(None),), (size,))()
+    if len(wrapped):
+        batch[len(values) : len(values) + len(wrapped)] = wrapped
+    return batch
 
 
 @EVALUATE.register
@@ -240,4 +248,5 @@ class OnHost(HostStrategy[Rows, list[np.ndarray]]):
 
     def run(self, problem: Rows) -> list[np.ndarray]:
         with np.errstate(all="ignore"):
-            return _interpret(np, [*problem.columns, *problem.shared], problem.steps, problem.results)
+            results = _interpret(np, [*problem.columns, *problem.shared], problem.steps, problem.results)
+        return [np.flatnonzero(flags) for flags in results] if problem.selects else results

@@ -399,6 +399,5 @@ def _to_type(times: Any, target: str) -> Any:
 
 def _in_set(value: Value, members: KeySet) -> Value:
     key = number(value, "").data
-    # Keys far outside the set could wrap round into it, which only lets a row through to the join itself.
     offsets = apply("subtract", key.astype(np.promote_types(key.dtype, np.int32)), members.low - 1)
     return Value(program.lookup(members.flags, offsets))

@@ -60,9 +60,10 @@ def split(node: plan.Node, execute: Execute, *, ordered: bool) -> Iterator[plan.
     elif isinstance(node, plan.Join):
         side = str(_streamed_side(node, ordered))
         other = "right" if side == "left" else "left"
-        loaded: dict[str, Any] = {other: _loaded(getattr(node, other), execute)}
+        sides: dict[str, Any] = {other: _loaded(getattr(node, other), execute)}
         for part in split(getattr(node, side), execute, ordered=ordered):
-            yield replace(node, **loaded, **{side: part})
+            sides[side] = part
+            yield replace(node, **sides)
 
 
 def _loaded(node: plan.Node, execute: Execute) -> plan.Node:

@@ -42,7 +42,8 @@ def with_nulls(values: np.ndarray, nulls: np.ndarray) -> Values:
     if not nulls.any():
         return values
     if values.dtype.kind in "fO":
-        return np.where(nulls, np.nan if values.dtype.kind == "f" else None, values)
+        null: Any = np.nan if values.dtype.kind == "f" else None
+        return np.where(nulls, null, values)
     return (pd.arrays.BooleanArray if values.dtype == bool else pd.arrays.IntegerArray)(values, nulls)
 
 

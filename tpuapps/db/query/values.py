@@ -176,8 +176,10 @@ def number(value: Value, purpose: str) -> Value:
 
 def described(value: Value) -> str:
     """A value's type with an example: for text, one that is not a number."""
-    if value.is_constant or isinstance(value.data, Term):
-        return "a number" if value.kind == "number" else f"{value.kind} ({value.data!r})"
+    if value.kind == "number":
+        return "a number"
+    if value.is_constant:
+        return f"{value.kind} ({value.data!r})"
     examples = as_series(value.data.dictionary()[0]).dropna()
     if value.kind == "text":
         examples = examples.astype(object)

@@ -193,6 +193,8 @@ class _Accessor:
 
 def _constant(value: Any, function: str) -> Literal:
     """Collections are copied, since they are read only when the query runs."""
+    if function == "map" and callable(value):
+        raise TypeError("db.lazy: a Python function needs the values themselves. Use it inside a lambda.")
     if function in ("isin", "map", "replace", "astype", "str.startswith", "str.endswith"):
         if isinstance(value, list | set | dict | np.ndarray | pd.Series | pd.Index):
             return Literal(value.copy())

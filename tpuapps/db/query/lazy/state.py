@@ -100,7 +100,9 @@ class State(Relation):
 
     def with_plain_columns(self) -> State:
         """Compute every expression now, since none may see the null rows that an outer join adds."""
-        refs = {value: Ref(str(name)) for name, value in self.columns if not isinstance(value, Ref)}
+        refs: dict[Any, Any] = {
+            value: Ref(str(name)) for name, value in self.columns if not isinstance(value, Ref)
+        }
         if not refs:
             return self
         node = plan.Compute(self.plan, {ref: value for value, ref in refs.items()}, pinned=True)
