@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.numpy.linalg._stacks import hypot
+from tpuapps.numpy import hypot
 
 Vector = Sequence[Array]
 Tensor = Sequence[Vector]

@@ -13,10 +13,10 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, fori_loop, while_loop
+from tpuapps.numpy._elementwise import hypot
 from tpuapps.numpy.linalg._stacks import (
     adjoint,
     column_numbers,
-    hypot,
     main_diagonal,
     pad_to,
     row_numbers,

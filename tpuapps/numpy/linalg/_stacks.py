@@ -149,13 +149,6 @@ def divide_by_real(x: Array, divisor: Array) -> Array:
     return x / divisor
 
 
-def hypot(x: Array, y: Array) -> Array:
-    """For finite values."""
-    larger, smaller = core.maximum(core.abs(x), core.abs(y)), core.minimum(core.abs(x), core.abs(y))
-    ratio = smaller / nonzero_or_one(larger)
-    return larger * core.sqrt(1 + ratio * ratio)
-
-
 def largest_magnitude(x: Array, axis: int | tuple[int, ...]) -> Array:
     """Within a factor of √2 for complex values, whose modulus could overflow."""
     magnitude = core.maximum(core.abs(core.real(x)), core.abs(core.imag(x))) if is_complex(x) else core.abs(x)
