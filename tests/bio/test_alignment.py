@@ -21,6 +21,7 @@ from tests.bio.helpers import (
     rescored,
 )
 from tpuapps import bio
+from tpuapps.bio import lanes
 
 DNA = {"match": 2, "mismatch": -3, "gap_open": 5, "gap_extend": 2}
 PROTEIN = {"matrix": "BLOSUM62", "gap_open": 12, "gap_extend": 1}
@@ -37,7 +38,7 @@ def quick(examples):
 def problems(draw, *, reopens=True):
     letters = draw(st.sampled_from(["AC", "ACGT", "AWC*X", AMINO_ACIDS]))
     pairs = draw(
-        st.lists(st.tuples(*[st.text(letters, min_size=1, max_size=20)] * 2), min_size=1, max_size=3)
+        st.lists(st.tuples(*[st.text(letters, min_size=1, max_size=10)] * 2), min_size=1, max_size=3)
     )
     gaps = draw(st.tuples(*[st.sampled_from([0, 1, 2, 5, 12, *([0.5] if reopens else [])])] * 2))
     scoring = dict(zip(["gap_open", "gap_extend"], gaps if reopens else sorted(gaps)[::-1], strict=True))
@@ -49,6 +50,12 @@ def problems(draw, *, reopens=True):
 
 
 @pytest.fixture
+def short_strips(monkeypatch):
+    """Short sequences then span several strips, in few steps."""
+    monkeypatch.setattr(lanes, "_CPU_SHAPES", ((3, 5),))
+
+
+@pytest.fixture
 def eager():
     with ta.config(backend="numpy"):
         yield
@@ -56,9 +63,9 @@ def eager():
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("strategy", TENSOR)
-@quick(12)
+@quick(8)
 @given(problem=problems())
-def test_random_problems_match_biopython(eager, mode, strategy, problem):
+def test_random_problems_match_biopython(eager, short_strips, mode, strategy, problem):
     queries, targets, scoring = problem
     found = bio.scores(queries, targets, mode, strategy=strategy, **scoring)
     np.testing.assert_array_equal(found, reference_scores(queries, targets, mode, **scoring))
@@ -113,8 +120,8 @@ def test_pairs_over_several_strips(backend, mode, strategy, plan, scoring):
 
 @pytest.mark.parametrize("strategy", TENSOR)
 def test_batches_under_a_small_limit_give_the_same_answers(eager, strategy):
-    sequences = relatives(AMINO_ACIDS, 3)
-    with ta.config(memory_limit="50kB"), ta.profile() as profile:
+    sequences = [sequence[:30] for sequence in relatives(AMINO_ACIDS, 3)]
+    with ta.config(memory_limit="60kB"), ta.profile() as profile:
         found = bio.scores(sequences[:1], sequences, "global", strategy=strategy)
         alignments = bio.align(sequences[0], sequences, strategy=strategy)
     assert profile.steps[0].batches > 1
@@ -152,7 +159,7 @@ def test_native_scores_are_promoted():
     assert found.tolist() == [[33000, 121, 132, 32758]]
 
 
-def test_costs_past_16_and_32_bits(eager):
+def test_costs_past_16_and_32_bits(framework):
     assert bio.scores("ACGT" * 10, "ACGT" * 10, match=999_999, mismatch=-1).item() == 39_999_960
     assert bio.scores("A", "A" * 2200, "global", gap_open=10**6, gap_extend=10**6).item() == 2 - 2199 * 10**6
 

@@ -69,11 +69,13 @@ def test_native_exhaustive_and_batched_searches_agree(family):
     hits = bio.search(*family, **options)
     check_family(hits, *family)
     pd.testing.assert_frame_equal(bio.search(*family, exhaustive=True, **options), hits)
-    with ta.config(memory_limit="20kB"), ta.profile() as profile:
+    with ta.config(memory_limit="20kB"):
         pd.testing.assert_frame_equal(bio.search(family[0], bio.Database(family[1]), **options), hits)
     with ta.config(backend="numpy"):
         pd.testing.assert_frame_equal(bio.search(*family, **options | {"strategy": "gather"}), hits)
-    assert profile.steps[0].operation == "bio.search.prefilter"
+    with ta.config(memory_limit="3kB"), ta.profile() as profile:
+        assert len(bio.search(family[0], ["P" * 3000], strategy="native")) == 0
+    assert profile.steps[0].batches > 1
 
 
 @pytest.mark.parametrize("strategy", ["conv", "gather", "native"])

@@ -16,14 +16,16 @@ from tpuapps.runtime import Budget, Piece, Target, bucket
 from tpuapps.runtime.pieces import SECONDS_PER_PIECE
 
 # (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its second-level cache.
-_CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (16, 32), (16, 256), (128, 64))
-_ACCELERATOR_SHAPES = ((1, 128), (1, 4096), (128, 32), (128, 256), (1024, 32))
-_SMALL_MEMORY_SHAPES = ((16, 8), (1, 8))
+_CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (32, 64), (128, 32))
+_ACCELERATOR_SHAPES = ((1, 128), (1, 4096), (128, 32), (128, 256), (1024, 64), (1024, 256), (8192, 64))
+_SMALL_MEMORY_SHAPES = ((8, 8), (1, 8))
 _STRIPS_PER_PIECE = 512
+_MOST_COARSE_WIDTH = 8192
 
-# Seconds for one cell, by the form of its substitution score, and for one step of the loop.
-_CPU_CELL = {"profile": 5e-10, "comparison": 5e-10, "lookup": 1.5e-9, "product": 2e-9}
-_CPU_STEP, _ACCELERATOR_STEP = 1.5e-6, 3e-7
+# Seconds for one cell, by the form of its substitution score, and for one step of the loop. An accelerator's
+# are fitted to the v5e compiler's estimates.
+_CPU_CELL = {"profile": 6e-10, "comparison": 6e-10, "lookup": 1.2e-9, "product": 2e-9}
+_CPU_STEP, _ACCELERATOR_STEP = 6e-7, 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +71,9 @@ class Pairs:
 
     @cached_property
     def is_plain_dna(self) -> bool:
-        table, (a, c) = self.scoring.table, codes_of("AC")
-        return table[a, c] <= 0 and np.array_equal(table, identity_table("dna", table[a, a], table[a, c]))
+        table = self.scoring.table
+        match, mismatch = table[codes_of("A"), codes_of("AC")].tolist()
+        return mismatch <= 0 and np.array_equal(table, identity_table("dna", match, mismatch))
 
     @cached_property
     def narrow_table(self) -> np.ndarray:
@@ -125,7 +128,7 @@ class Packer:
         if self.target.kind == "cpu":
             return _CPU_CELL[form]
         gathered = {"lookup": 1, "profile": 0.01, "comparison": 0.01, "product": 0}[form]
-        return self.target.seconds(elementwise=40, gathered=gathered)
+        return self.target.seconds(elementwise=250, gathered=gathered)
 
     def _strip_seconds(self, shape: Shape, columns: int) -> float:
         step = _CPU_STEP if self.target.kind == "cpu" else _ACCELERATOR_STEP
@@ -146,18 +149,32 @@ class Packer:
 
     def _width(self, shape: Shape, columns: int) -> int:
         needed = columns + shape.rows + 2
-        if self.target.kind == "cpu":
-            return bucket(needed, 128)
-        return -(-needed // (step := max(bucket(needed) // 8, 64))) * step  # every step runs, so pad less
+        if self.target.kind != "cpu":  # every step runs, so pad little
+            step = max(bucket(needed) // 8, 64)
+            return -(-needed // step) * step
+        if shape in _SMALL_MEMORY_SHAPES or needed > _MOST_COARSE_WIDTH:
+            return bucket(needed, 64)
+        if self.form(shape.lanes) in ("lookup", "comparison") and not self.with_paths:
+            return _coarse_bucket(needed, 512)  # unused columns cost next to nothing
+        return bucket(needed, 256 if self.with_paths else 128) + 2  # rows 2**n apart would share cache sets
+
+    def _room(self, shape: Shape, strips: int) -> int:
+        """The padded number of strips. For paths each one keeps an edge, and otherwise only its letters."""
+        if shape in _SMALL_MEMORY_SHAPES:
+            return bucket(strips, 4)
+        if self.with_paths:
+            return _coarse_bucket(strips, 16) if strips <= 256 else bucket(strips)
+        return bucket(strips, _STRIPS_PER_PIECE if self.pairs.crossed else 128)
 
     def _nbytes(self, shape: Shape, columns: int, strips: int) -> int:
         """Six edges and the letters, the strip's scores, and for paths its sources and all edges."""
+        room = self._room(shape, min(strips, _STRIPS_PER_PIECE // 2) if self.pairs.crossed else strips)
         per_column = 32 + {"product": 128 + 10 * shape.rows, "profile": 64 + 2 * shape.rows}.get(
             self.form(shape.lanes), 0
         )
         if self.with_paths:
-            per_column += 2 * shape.rows + 8 * bucket(strips, 4)
-        letters = bucket(strips, 4) * (8 + shape.rows) if not self.pairs.crossed else 0
+            per_column += 2 * shape.rows + 8 * room
+        letters = room * (12 + (0 if self.pairs.crossed else shape.rows))
         return shape.lanes * (
             (self._width(shape, columns) + shape.rows) * per_column + 48 * shape.rows + letters
         )
@@ -185,7 +202,7 @@ class Packer:
                     useful = (queries[members] + 1.0) @ (targets[members] + 1.0)
                 seconds = strips * self._strip_seconds(shape, columns) + 3e-4
                 excess = max(self._nbytes(shape, columns, strips) - budget.nbytes, 0)
-                options.append((excess, tuple(shape) not in usual, seconds / useful, shape))
+                options.append((excess, shape not in usual, seconds / useful, shape))
             excess, _, _, shape = min(options)
             budget.require(budget.nbytes + excess)
             yield shape, order[first : first + shape.lanes]
@@ -232,7 +249,7 @@ class Packer:
         counts = _strip_counts(queries.lengths, rows)
         if self.pairs.crossed:
             used = int(counts.sum())
-            room = bucket(used, _STRIPS_PER_PIECE)
+            room = self._room(shape, used)
             owners = np.repeat(np.arange(len(queries)), counts)
             first_rows = (np.arange(used) - (np.cumsum(counts) - counts)[owners]) * rows
             parts = queries[owners]
@@ -242,7 +259,7 @@ class Packer:
             strips, query_lengths = strips[..., None], _filled(parts.lengths, room)[:, None]
         else:
             used = int(counts.max())
-            room = bucket(used, 4)
+            room = self._room(shape, used)
             first_rows = np.arange(used) * rows
             strips = queries.padded(room * rows, lanes).T.reshape(room, rows, lanes)
             query_lengths = np.tile(_filled(queries.lengths, lanes), (room, 1))
@@ -266,6 +283,13 @@ class Packer:
 
 def _strip_counts(lengths: np.ndarray, rows: int) -> np.ndarray:
     return np.maximum(-(-lengths // rows), 1)
+
+
+def _coarse_bucket(size: int, minimum: int) -> int:
+    """`minimum` times a power of four."""
+    while minimum < size:
+        minimum *= 4
+    return minimum
 
 
 def _filled(values: np.ndarray, size: int) -> np.ndarray:

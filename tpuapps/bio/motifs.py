@@ -90,7 +90,8 @@ class Convolution(Strategy[Scan, Hits]):
     def kernel(bases: Array, operands: tuple[Array, Array], trips: Array) -> Array:
         losses, limits = operands
         is_hit = slide(bases, core.astype(losses, np.float32)) < core.astype(limits, np.float32)
-        return core.sum(core.astype(is_hit, np.int32) << core.iota(len(limits)), axis=1, dtype=np.int32)
+        words = core.sum(core.astype(is_hit, np.int32) << core.iota(len(limits)), axis=2, dtype=np.int32)
+        return core.reshape(words, -1)[: len(bases) - len(losses) + 1]
 
     def combine(self, scan: Scan, outputs: Outputs) -> Hits:
         keys = [np.zeros(0, np.int64)]
@@ -116,7 +117,9 @@ class Shift(Convolution):
         return target.seconds(elementwise=len(scan.codes) * taps * (2 if target.kind == "cpu" else 40))
 
     def loop_steps(self, scan: Scan) -> float:
-        return len(scan.filters) * (1 + len(scan.codes) / _CACHED_POSITIONS)
+        return sum(len(weights.losses) for weights in scan.filters) * (
+            1 + len(scan.codes) / _CACHED_POSITIONS
+        )
 
     @staticmethod
     def kernel(bases: Array, operands: tuple[Array, Array], trips: Array) -> Array:
@@ -126,24 +129,21 @@ class Shift(Convolution):
         by_filter = core.moveaxis(losses, 2, 0)
 
         def next_stretch(stretch: Array, words: Array) -> Array:
-            text = take_rows(bases, stretch * size, size + len(losses) - 1)
+            text = core.astype(take_rows(bases, stretch * size, size + len(losses) - 1), np.int32)
 
             def next_filter(index: Array, word: Array) -> Array:
                 rows = take_rows(by_filter, index)[0]
 
-                def add_four(group: Array, total: Array) -> Array:
-                    letters, entries = take_rows(text, 4 * group, size + 3), take_rows(rows, 4 * group, 4)
-                    for offset in range(4):
-                        loss = entries[offset, NO_BASE]
-                        for base in range(NO_BASE):
-                            loss = core.where(
-                                letters[offset : offset + size] == base, entries[offset, base], loss
-                            )
-                        total = total + loss
-                    return total
+                def add_position(offset: Array, total: Array) -> Array:
+                    letters, entries = take_rows(text, offset, size), take_rows(rows, offset)[0]
+                    loss = entries[NO_BASE]
+                    for base in range(NO_BASE):
+                        loss = core.where(letters == base, entries[base], loss)
+                    return total + loss
 
-                groups = (take_rows(trips, index + 1)[0] + 3) // 4
-                total = core.fori_loop(0, groups, add_four, core.zeros(size, np.int32))
+                total = core.fori_loop(
+                    0, take_rows(trips, index + 1)[0], add_position, core.zeros(size, np.int32)
+                )
                 return word | core.astype(total < take_rows(limits, index), np.int32) << index
 
             return put_rows(

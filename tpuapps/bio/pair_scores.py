@@ -95,7 +95,7 @@ class Native(Strategy[Pairs, np.ndarray]):
     def cost(self, pairs: Pairs, target: Target) -> float:
         check_native_scoring(pairs)
         partners = len(pairs.targets) if pairs.crossed else len(pairs.queries) / pairs.distinct_queries
-        return native_start_seconds() + pairs.cells / (7e8 * np.clip(partners, 1, 32))
+        return native_start_seconds() + pairs.cells / (1e9 * np.clip(partners, 1, 32))
 
     def split(self, pairs: Pairs, budget: Budget) -> list[Piece]:
         if 0 in pairs.shape:
@@ -127,14 +127,14 @@ class Native(Strategy[Pairs, np.ndarray]):
         queries, targets, scoring = pairs.queries, pairs.targets, pairs.scoring
         scores = np.zeros(len(queries), np.int64)
         left = np.arange(len(queries))
-        for dtype in map(np.dtype, (np.int8, np.int16, np.int32)[0 if bytes_first else 1 :]):
+        for dtype in ("int8", "int16", "int32")[0 if bytes_first else 1 :]:
             scores[left] = _native.local_scores(
                 *_as_arrays(queries[left]),
                 *_as_arrays(targets[left]),
                 pairs.narrow_table.ravel(),
                 scoring.gap_open,
                 scoring.gap_extend,
-                _native.workspace(queries.lengths[left].max(), dtype),
+                _native.workspace(queries.lengths[left].max(), np.dtype(dtype)),
             )
             left = left[scores[left] == np.iinfo(dtype).max]
             if not len(left):

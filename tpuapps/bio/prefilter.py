@@ -196,7 +196,7 @@ class Convolution(WindowStrategy):
         hot = one_hot(core.reshape(core.transpose(windows), (WINDOW, -1)), CODES, exact)
         profiles = core.astype(core.dot(hot, core.astype(table, exact), dtype=np.float32), exact)
         scores = slide(text[:-1], core.swapaxes(profiles, 1, 2))
-        best = core.max(core.reshape(scores, (-1, BLOCK, scores.shape[1])), axis=1, has_nan=False)
+        best = core.max(scores, axis=1, has_nan=False)
         best = core.max(core.reshape(best, (len(best), count, -1)), axis=1, has_nan=False)
         return core.transpose(core.astype(core.clip(best, 0, _HIGHEST), np.int8))
 
@@ -210,7 +210,7 @@ class Gather(WindowStrategy):
     most_blocks = 512
 
     def cost(self, sieve: Sieve, target: Target) -> float:
-        return target.seconds(elementwise=self.cells(sieve) * (0.4 if target.kind == "cpu" else 8))
+        return target.seconds(elementwise=self.cells(sieve) * (0.3 if target.kind == "cpu" else 8))
 
     def loop_steps(self, sieve: Sieve) -> float:
         return float(sieve.queries.lengths.sum()) / STRIDE

@@ -80,7 +80,7 @@ def _read_positions(mappings: pd.DataFrame, reads: Sequences) -> np.ndarray:
         positions = names.get_indexer(mappings["read"])
     else:
         positions = pd.RangeIndex(len(names)).get_indexer(mappings.index)
-    is_wrong = (positions < 0) | (np.append(names, None)[positions] != mappings["read"].to_numpy())
+    is_wrong = (positions < 0) | (np.array([*names, None])[positions] != mappings["read"].to_numpy())
     if is_wrong.any():
         raise ValueError(
             f"bio.write_sam: cannot find the read {mappings['read'][is_wrong].iloc[0]!r}. Pass the reads "

@@ -101,7 +101,7 @@ def search(
     order = order[ranks_in_runs(owners[order]) < max_hits]
     regions = regions.chosen(order)
     paths = SEARCH_ALIGN.run(regions.as_pairs(job.queries, job.targets, scoring), job.aligner)
-    table = _columns(*inputs, regions, paths)
+    table = _columns(inputs[0], inputs[1], regions, paths)
     table |= {"evalue": evalues[order], "bitscore": job.statistics.bit_scores(scores[order])}
     return pd.DataFrame({name: table[name] for name in names})
 

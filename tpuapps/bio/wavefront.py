@@ -5,7 +5,8 @@ anti-diagonals, whose cells do not depend on each other. Only a strip's last row
 next.
 
 Cell (i, j) has three scores: `paired` ends in two aligned letters, `across` in a gap along the target, and
-`down` in a gap along the query. It hands on its best score, and the two gap scores of its next cells.
+`down` in a gap along the query. Usually a gap opens from the best of the three. If extending costs more than
+opening, it must open from the other two, so each cell then works out the gap scores of its next cells itself.
 """
 
 from __future__ import annotations
@@ -46,8 +47,8 @@ class Best(NamedTuple):
 class Sweeper:
     """Sweeps the strips of one batch.
 
-    `reopens` says that extending a gap costs more than opening one, so that a gap must not open from the
-    cell's best score, which may be that same gap. `whole_width` fixes the number of steps in the program.
+    `reopens` says that extending a gap costs more than opening one. `whole_width` fixes the number of steps
+    in the program.
     """
 
     def __init__(self, batch: Batch, *, mode: str, form: str, reopens: bool, whole_width: bool) -> None:
@@ -57,6 +58,7 @@ class Sweeper:
         self.dtype = batch.costs.dtype
         self.gap_open, self.gap_extend, self.lowest = (batch.costs[index] for index in range(3))
         self.steps = self.width - 1 if whole_width else batch.trips[1]
+        self.in_twos = form == "profile"
         self.form = FORMS[form](batch.table, batch.targets, self.rows)
 
     def _row_zero(self, columns: Array) -> Array:
@@ -96,7 +98,7 @@ class Sweeper:
         At each step, `tally = visit(tally, step, cells)` sees the last step's best scores, or this step's
         sources.
         """
-        rows, gap_open, gap_extend = self.rows, self.gap_open, self.gap_extend
+        rows = self.rows
         diagonals = self.form(take_rows(self.batch.strips, strip)[0])
         is_top = core.iota(rows + 1)[:, None] == 0
 
@@ -106,10 +108,15 @@ class Sweeper:
                 is_top, take_rows(top, column + rows), core.pad_constant(cells, [(1, 0), (0, 0)])
             )
 
+        def gap(running: Array, opened_from: Array) -> Array:
+            return core.maximum(running - self.gap_extend, opened_from - self.gap_open)
+
         def advance(step: Array, state: Any) -> Any:
             older, latest, across, downs, (best_edge, down_edge), tally = state
             new_edge = put_rows(best_edge, step, latest[-1:]), put_rows(down_edge, step, downs[-1:])
             down = downs[:-1]
+            if not self.reopens:
+                across, down = gap(across, latest[1:]), gap(down, latest[:-1])
             paired = older[:-1] + core.astype(diagonals(step), self.dtype)
             if self.mode == "local":
                 paired = core.maximum(paired, 0)
@@ -118,9 +125,11 @@ class Sweeper:
                 tally = visit(tally, step, self._sources(paired, across, down))
             else:
                 tally = visit(tally, step - 1, latest[1:])
-            not_across, not_down = (core.maximum(paired, x) if self.reopens else best for x in (down, across))
-            across = core.maximum(across - gap_extend, not_across - gap_open)
-            down = core.maximum(down - gap_extend, not_down - gap_open)
+            if self.reopens:
+                across, down = (
+                    gap(across, core.maximum(paired, down)),
+                    gap(down, core.maximum(paired, across)),
+                )
             return (
                 latest,
                 below(edge[0], step + 1, best),
@@ -135,6 +144,11 @@ class Sweeper:
         outside = core.full((rows, self.lanes), self.lowest, self.dtype)
         left = core.full((rows + 1, self.lanes), 0 if starts_anywhere else self.lowest, self.dtype)
         state = left, below(edge[0], 0, left[1:]), outside, below(edge[1], 0, outside), edge, tally
+        if self.in_twos:  # two steps a trip spare a CPU half of the copies between trips
+            trips = (self.steps + 1) // 2
+            return core.fori_loop(
+                0, trips, lambda trip, old: advance(2 * trip + 1, advance(2 * trip, old)), state
+            )[-2:]
         return core.fori_loop(0, self.steps, advance, state)[-2:]
 
     def _sources(self, paired: Array, across: Array, down: Array) -> Array:

@@ -1,0 +1,18 @@
+import pytest
+
+import tpuapps as ta
+from tpuapps import bio
+from tpuapps.bio.prefilter import PREFILTER
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        (PREFILTER, PREFILTER.example()),
+        (bio.scan_motifs, "TATATAT" * 100, "TRT"),
+        (bio.kmer_distance, ["ACGTACGA", "CGTTT"] * 50, 4),
+    ],
+    ids=["prefilter", "motifs", "k-mers"],
+)
+def test_tpu_plans_use_the_matrix_unit(tpu_compiler_present, call):
+    assert ta.explain(*call, plan_for="tpu-v5e", compile=True).uses_matrix_unit
