@@ -1,0 +1,168 @@
+"""Protein search beside BLAST+ and MMseqs2, and read mapping beside minimap2. All start from files."""
+
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import tpuapps as ta
+from benchmarks._shared import DATA, tpu_estimate
+from tpuapps import bio
+from tpuapps.bench.harness import Case, Figure, Peer
+from tpuapps.bio.alphabets import encode
+from tpuapps.bio.prefilter import PREFILTER
+from tpuapps.bio.regions import Sieve
+from tpuapps.bio.scoring import resolve_scoring
+
+PROTEOME = DATA / "sequences/proteins/938293.PRJEB85.HG003687.faa"
+QUERIES = {"500 queries": DATA / "sequences/proteins/mmseqs2_QUERY.fasta", "proteome": PROTEOME}
+READS, GENOME = DATA / "sequences/dna/lambda_reads_1.fq.gz", DATA / "sequences/dna/lambda_virus.fa"
+THREADS = str(os.cpu_count())
+# The tensor programs search every so-manieth query.
+THINNING = 20
+
+
+def call(*command: Any) -> str:
+    return subprocess.run([str(part) for part in command], check=True, capture_output=True, text=True).stdout
+
+
+def as_hits(text: str) -> pd.DataFrame:
+    rows = [line.split("\t") for line in text.splitlines()]
+    return pd.DataFrame(
+        [(row[0], row[1], float(row[10])) for row in rows], columns=["qseqid", "sseqid", "evalue"]
+    )
+
+
+def blastp(queries: Path) -> pd.DataFrame:
+    """Without composition statistics, its scores are plain Smith-Waterman scores, and it runs faster."""
+    with tempfile.TemporaryDirectory() as folder:
+        call("makeblastdb", "-in", PROTEOME, "-dbtype", "prot", "-out", f"{folder}/db")
+        options = (
+            "-outfmt",
+            6,
+            "-evalue",
+            1e-3,
+            "-comp_based_stats",
+            0,
+            "-num_threads",
+            THREADS,
+            "-mt_mode",
+            1,
+        )
+        return as_hits(call("blastp", "-query", queries, "-db", f"{folder}/db", *options))
+
+
+def mmseqs(queries: Path) -> pd.DataFrame:
+    with tempfile.TemporaryDirectory() as folder:
+        call(
+            "mmseqs",
+            "easy-search",
+            queries,
+            PROTEOME,
+            f"{folder}/hits",
+            f"{folder}/work",
+            "--threads",
+            THREADS,
+        )
+        return as_hits(Path(folder, "hits").read_text())
+
+
+def pairs(hits: pd.DataFrame, evalue: float) -> set[tuple[str, str]]:
+    """Self-hits aside. MMseqs2 shortens UniProt's names to the accession, so all are shortened."""
+    hits = hits[(hits["evalue"] <= evalue) & (hits["qseqid"] != hits["sseqid"])]
+    names = [name.split("|")[1] if "|" in name else name for name in hits["qseqid"]]
+    return set(zip(names, hits["sseqid"], strict=True))
+
+
+def recall(found: pd.DataFrame, wanted: pd.DataFrame) -> float:
+    strong = pairs(wanted, 1e-10)
+    return len(strong & pairs(found, np.inf)) / len(strong)
+
+
+def check_recall(ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
+    assert recall(ours, theirs) >= 0.98, (
+        f"only {recall(ours, theirs):.1%} of the peer's strong hits were found"
+    )
+
+
+def installed(*peers: Peer) -> list[Peer]:
+    """A missing program is listed as a missing package, so that the report says it was skipped."""
+    return [
+        peer if shutil.which(peer.name) else Peer(peer.name, peer.prepare, (peer.name,)) for peer in peers
+    ]
+
+
+def search_cases(name: str, queries: Path) -> Iterator[Case | Figure]:
+    answers: dict[str, pd.DataFrame] = {}
+
+    def kept(contender: str, function: Callable[[Path], pd.DataFrame]) -> Callable[[], pd.DataFrame]:
+        def run() -> pd.DataFrame:
+            answers[contender] = function(queries)
+            return answers[contender]
+
+        return run
+
+    peers = installed(
+        Peer("blastp", lambda: kept("blastp", blastp), goal=1 / 1.5),
+        Peer("mmseqs", lambda: kept("mmseqs", mmseqs)),
+    )
+    ours = kept("tpuapps", lambda path: bio.search(path, PROTEOME))
+    yield Case(f"Search, {name}, auto", ours, peers, check_recall)
+    if answers:  # the case was not left out
+        exhaustive = bio.search(queries, PROTEOME, 1e-10, exhaustive=True)
+        shares = ", ".join(
+            f"{contender} {recall(hits, exhaustive):.1%}" for contender, hits in answers.items()
+        )
+        count = len(pairs(exhaustive, 1e-10))
+        yield Figure(f"Search, {name}, auto: recall", f"of {count:,} exhaustive hits at E <= 1e-10: {shares}")
+
+    run = functools.partial(bio.search, bio.read(queries)[::THINNING], PROTEOME)
+    peer = Peer("exhaustive", lambda: functools.partial(tensor_only, run, exhaustive=True), goal=2)
+    yield Case(
+        f"Search, {name} (1 in {THINNING}), tensor programs", run, [peer], check_recall, {"strict": True}
+    )
+
+
+def tensor_only(run: Callable[..., Any], **options: Any) -> Any:
+    with ta.config(strict=True, progress=False):
+        return run(**options)
+
+
+def minimap2() -> dict[str, tuple[str, int, int]]:
+    lines = (
+        line.split("\t")
+        for line in call("minimap2", "-cx", "sr", "-t", THREADS, GENOME, READS).splitlines()[::-1]
+    )
+    return {fields[0]: (fields[4], int(fields[7]), int(fields[8])) for fields in lines}
+
+
+def check_places(ours: pd.DataFrame, theirs: dict[str, tuple[str, int, int]]) -> None:
+    rows = ours.set_index("read").loc[list(theirs)]
+    strands, starts, ends = map(np.array, zip(*theirs.values(), strict=True))
+    share = ((rows["strand"] == strands) & (rows["start"] < ends) & (rows["end"] > starts)).mean()
+    assert share >= 0.98, f"only {share:.1%} of minimap2's reads land at the same place"
+
+
+def prefilter_estimate() -> Figure:
+    """The first stage alone, on one full piece."""
+    inputs = [encode(["MKVL" * 36] * 256, "queries"), encode("HEAG" * 8184, "targets")]
+    limits = np.full(256, 99)
+    sieve = Sieve(inputs[0].spans, inputs[1].spans, resolve_scoring("benchmark", inputs), limits, limits)
+    return tpu_estimate("Prefilter of 1.2 G cells on a v5e", PREFILTER, sieve)
+
+
+def cases() -> Iterator[Case | Figure]:
+    for name, queries in QUERIES.items():
+        yield from search_cases(name, queries)
+    peers = installed(Peer("minimap2", lambda: minimap2))
+    yield Case(
+        "Mapping, 5,000 lambda reads", functools.partial(bio.map_reads, READS, GENOME), peers, check_places
+    )
+    yield prefilter_estimate()
