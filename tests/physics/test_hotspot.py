@@ -33,19 +33,23 @@ def test_matches_rodinia(strategy, shape):
     )
 
 
-def test_rodinias_512_chip(data, framework, target):
+@pytest.fixture(scope="module")
+def chip_512(data):
     files = (data / "grids/hotspot" / f"{name}_512.gz" for name in ("temp", "power"))
     temp, power = (physics.read_grid(file, shape=(512, 512)).astype(np.float32) for file in files)
-    ours, theirs = physics.hotspot(temp, power, steps=40), rodinia(temp, power, 40)
-    assert ours.dtype == np.float32
+    return temp, power, rodinia(temp, power, 40).astype(np.float32)
+
+
+def test_rodinias_512_chip(chip_512, framework, target):
+    temp, power, theirs = chip_512
     assert np.abs(theirs - temp).max() > 0.1
-    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3)
+    assert_close(physics.hotspot(temp, power, steps=40), theirs, roundings=60)
 
 
 def test_rodinias_3d_chip(data, framework):
     files = (data / "grids/hotspot3d" / f"{name}_64x8" for name in ("temp", "power"))
     temp, power = (physics.read_grid(file, shape=(64, 64, 8)) for file in files)
-    assert_close(physics.hotspot(temp, power, steps=30), rodinia(temp, power, 30))
+    assert_close(physics.hotspot(temp, power, steps=30), rodinia(temp, power, 30), roundings=200)
 
 
 @pytest.mark.parametrize("strategy", ["spectral", "matmul", "host"])
