@@ -95,11 +95,6 @@ def _table(pairs: Pairs, found: Iterable[tuple[np.ndarray, Any]]) -> pd.DataFram
     return pd.DataFrame(columns)
 
 
-def no_paths(pairs: Pairs) -> pd.DataFrame:
-    """A table of the right shape, for planning the steps that follow."""
-    return _table(pairs, [])
-
-
 @ALIGN.register
 @SEARCH_ALIGN.register
 class Wavefront(WavefrontStrategy):
