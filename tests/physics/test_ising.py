@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 from scipy import special
@@ -47,7 +45,8 @@ def test_a_seed_gives_one_run_everywhere(backend, strategy):
     np.testing.assert_array_equal(ours.energy, theirs.energy)
 
 
-@pytest.mark.parametrize(("shape", "strategy"), itertools.product([(2, 6), (4, 6, 4)], ["shift", "matmul"]))
+@pytest.mark.parametrize("strategy", ["shift", "matmul"])
+@pytest.mark.parametrize("shape", [(2, 6), (4, 6, 4)])
 def test_the_series_describe_the_spins(shape, strategy):
     with ta.config(backend="numpy"):
         run = physics.ising(shape, **RUN, snapshot_every=1, strategy=strategy)

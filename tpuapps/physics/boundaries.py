@@ -261,7 +261,7 @@ class _OnFaces:
         block = np.zeros(list(map(len, cells)), self.dtype)
         for axis, end, values in self.faces:
             if (edge := end % self.shape[axis]) in cells[axis]:
-                layer = (*[slice(None)] * axis, cells[axis].index(edge))
+                layer: Any = (*[slice(None)] * axis, cells[axis].index(edge))
                 block[layer] += values[spans[:axis] + spans[axis + 1 :]]
         return block
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.physics import _checks as checks
-from tpuapps.physics._evolution import Evolution, encode
+from tpuapps.physics._evolution import Evolution, Host, encode
 from tpuapps.physics._ghosts import neighbour_offsets
 from tpuapps.physics._marching import NATIVE_START_SECONDS, Bands, Marching, on_host, require_native
 from tpuapps.physics._products import check_precision, refuse_int8
@@ -46,10 +46,11 @@ class Material:
 
 def _example() -> Evolution:
     field = np.random.default_rng(0).random((12, 10), np.float32)
-    return _encode(field, 0.5 + field, 0.5, "neumann", 5, None, None, None, None, "shift")
+    return _encode(field, 0.8, 0.5, "neumann", 5, None, None, None, None, "shift")
 
 
 HEAT = stepping_operation(_NAME, _example)
+HEAT.register(Host)
 
 
 @explainable

@@ -22,9 +22,9 @@ from tpuapps.runtime.sinks import open_sinks
 
 
 def stepping_operation(name: str, example: Callable[[], Evolution]) -> Operation[Evolution, Progress]:
-    """An operation that has every strategy for repeating a rule."""
+    """An operation that has every tensor program for repeating a rule."""
     operation: Operation[Evolution, Progress] = Operation(name, example=example)
-    for strategy in (Shift, Conv, Matmul, Spectral, Host):
+    for strategy in (Shift, Conv, Matmul, Spectral):
         operation.register(strategy)
     return operation
 
@@ -68,6 +68,7 @@ def _example() -> Evolution:
 
 
 EVOLVE = stepping_operation("physics.evolve", _example)
+EVOLVE.register(Host)
 
 
 @explainable
