@@ -51,3 +51,12 @@ def test_a_missing_compiler_says_how_to_get_it(monkeypatch, python):
 def test_compiling_needs_a_tpu_plan():
     with pytest.raises(ValueError, match="tpu-v5e"):
         compiled(lambda a: a + 1, SQUARE, plan_for="gpu")
+
+
+def test_a_crash_of_the_compiler_is_not_blamed_on_its_installation(monkeypatch, tmp_path):
+    crashing = tmp_path / "python"
+    crashing.write_text("#!/bin/sh\necho 'Check failed: no such type' >&2\nkill -KILL $$\n")
+    crashing.chmod(0o755)
+    monkeypatch.setenv("TPUAPPS_TPU_PYTHON", str(crashing))
+    with pytest.raises(ta.UnsupportedError, match=r"crashed.*no such type"):
+        compiled(lambda a: a + 1, SQUARE)

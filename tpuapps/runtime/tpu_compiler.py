@@ -133,9 +133,13 @@ class _Compiler:
             self.close()
             raise
         if not answer:
-            self.close()
+            status = self.process.wait()
             self.log.seek(0)
-            last_line = "".join(self.log.read().strip().splitlines()[-1:])
+            lines = self.log.read().strip().splitlines()
+            if status < 0:  # a signal: the compiler aborts on some programs that it does not support
+                cause = next((line for line in lines if "Check failed" in line), f"signal {-status}")
+                raise UnsupportedError(f"The TPU compiler crashed on this program: {cause[:500]}")
+            last_line = "".join(lines[-1:])
             raise DeviceError(
                 f"The TPU compiler stopped: {last_line} "
                 'Check that TPUAPPS_TPU_PYTHON names a Python with "jax[tpu]" installed.'
