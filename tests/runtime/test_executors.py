@@ -136,3 +136,18 @@ def test_ctrl_c_stops_work_that_would_take_hours(framework):
             assert child.communicate(timeout=60)[0] == "stopped (256, 256)\n"
         finally:
             child.kill()
+
+
+@pytest.mark.parametrize(("error", "tries"), [(MemoryError, 1), (RuntimeError, 4)])
+def test_a_result_that_cannot_be_held_is_not_halved_for_ever(monkeypatch, error, tries):
+    calls = []
+
+    def combine(self, x, outputs):
+        calls.append(next(outputs))
+        raise error("no room for the result")
+
+    monkeypatch.setattr(Elementwise, "combine", combine)
+    monkeypatch.setattr(type(ta.backends.load("numpy")), "is_out_of_memory", lambda *_: True)
+    with ta.config(backend="numpy"), pytest.raises(error, match="no room for the result"):
+        SQUARES(np.arange(1000), strategy="elementwise")
+    assert len(calls) == tries

@@ -21,6 +21,9 @@ from tpuapps.runtime.strategy import Strategy
 
 __all__ = ["Executor", "execute", "executor_for"]
 
+# `combine` holds the whole result, which no halving shrinks, so its failures get only a few tries.
+_HALVINGS_FOR_COMBINE = 3
+
 
 def executor_for(decision: Decision) -> Executor:
     strategy, budget, config = decision.strategy, decision.budget, settings()
@@ -43,6 +46,7 @@ def execute(operation: str, problem: Any, decision: Decision, executor: Executor
     total = 1 if budget.inline else len(pieces) * strategy.rounds(problem, budget)
     with progress(operation, total) as advance:
         while True:
+            executor.failed = False
             try:
                 with contextlib.closing(_counted(executor, pieces, budget, advance)) as outputs:
                     result = strategy.combine(problem, outputs)
@@ -50,6 +54,9 @@ def execute(operation: str, problem: Any, decision: Decision, executor: Executor
                 ran_out = backends.load(budget.device.backend).is_out_of_memory(error)
                 # A refusal that was planned, or pieces that state no size, cannot be mended by halving.
                 if not ran_out or isinstance(error, MemoryLimitError) or not any(p.nbytes for p in pieces):
+                    raise
+                is_hopeless = isinstance(error, MemoryError) or executor.halvings >= _HALVINGS_FOR_COMBINE
+                if is_hopeless and not executor.failed:
                     raise
                 budget, pieces = _halved(operation, strategy, problem, budget, pieces)
                 executor.halvings += 1
@@ -66,10 +73,14 @@ def execute(operation: str, problem: Any, decision: Decision, executor: Executor
 def _counted(
     executor: Executor, pieces: Sequence[Piece], budget: Budget, advance: Callable[[], None]
 ) -> Generator[tuple[Piece, Any], None, None]:
-    for output in executor.run(pieces, budget):
-        executor.batches += 1
-        advance()
-        yield output
+    try:
+        for output in executor.run(pieces, budget):
+            executor.batches += 1
+            advance()
+            yield output
+    except Exception:
+        executor.failed = True
+        raise
 
 
 def _halved(

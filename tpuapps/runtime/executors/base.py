@@ -12,7 +12,8 @@ from tpuapps.runtime.strategy import Outputs, Strategy
 class Executor(ABC):
     """Runs a strategy's kernel on pieces, and keeps what a profile wants to know of the run.
 
-    `device` and `backend` are set only where they are not those of the budget's device.
+    `device` and `backend` are set only where they are not those of the budget's device. `failed` tells
+    an error in running a piece from one in combining the outputs.
     """
 
     def __init__(self, strategy: Strategy) -> None:
@@ -22,6 +23,7 @@ class Executor(ABC):
         self.compiled = False
         self.batches = 0
         self.halvings = 0
+        self.failed = False
 
     @abstractmethod
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
