@@ -1,6 +1,7 @@
 """Finding devices. No accelerator is present, so the frameworks' answers about GPUs and TPUs are mocked."""
 
 import os
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -164,3 +165,29 @@ def test_jax_finds_accelerators_and_asks_no_metadata_service_unless_a_tpu_shows(
     assert devices.memory_limit(best, Settings()) == 2**33
     assert set(skipped_metadata) == {None if announced else "1"}
     assert "TPU_SKIP_MDS_QUERY" not in os.environ
+
+
+def test_tensorflow_leaves_a_tpu_that_the_user_started(mock_tensorflow, monkeypatch):
+    tf, backend = mock_tensorflow
+    registry = SimpleNamespace(get_initialized_tpu_systems=lambda: {"local": "topology"})
+    monkeypatch.setitem(sys.modules, "tensorflow.python.tpu.tpu_strategy_util", registry)
+    backend.devices(want_tpu=True)
+    tf.tpu.experimental.initialize_tpu_system.assert_not_called()
+
+
+@pytest.mark.parametrize(("wanted", "failing"), [("tpu", ["tpu"]), ("auto", ["tpu", "gpu", "cpu"])])
+def test_jax_says_why_a_device_did_not_start(monkeypatch, no_tpu, wanted, failing):
+    jax = pytest.importorskip("jax")
+    from tpuapps.backends import jax as adapter
+
+    def local_devices(backend):
+        if backend in failing:
+            raise RuntimeError("Unable to initialize backend 'tpu': The TPU is already in use by process 7")
+        if backend == "gpu":
+            raise RuntimeError("Unknown backend")
+        return [SimpleNamespace()]
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    monkeypatch.setitem(backends._loaded, "jax", adapter.create())
+    with pytest.raises(ta.DeviceError, match="already in use"):
+        devices._find.__wrapped__("jax", wanted)

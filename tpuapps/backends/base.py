@@ -7,6 +7,7 @@ Primitives get operands of one dtype, non-negative axes and valid shapes: `tpuap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,8 @@ class Backend(ABC):
     missing_primitives: frozenset[str] = frozenset()
     # Whether its CPU programs read an aligned host array in place.
     borrows_host_memory = False
+    # What the framework said of each kind of device that it has but could not start.
+    start_failures: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def devices(self, want_tpu: bool = False) -> list[Device]:

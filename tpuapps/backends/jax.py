@@ -48,7 +48,9 @@ class JaxBackend(Backend):
         for kind in ("tpu", "gpu", "cpu"):
             try:
                 handles = jax.local_devices(backend=kind)
-            except RuntimeError:  # how JAX says that it has no such platform
+            except RuntimeError as error:  # how JAX says that it has no such platform, or cannot start it
+                if "initialize" in str(error):
+                    self.start_failures = {**self.start_failures, kind: str(error)}
                 continue
             for index, handle in enumerate(handles):
                 if kind == "cpu":

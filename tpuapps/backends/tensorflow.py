@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -122,6 +123,10 @@ class TensorFlowBackend(Backend):
 
 def _start_tpu() -> None:
     """Start the TPU system, unless the user's program has done so or TensorFlow cannot see one."""
+    # Starting it again would erase the user's variables. TensorFlow has no public way to ask.
+    registry = sys.modules.get("tensorflow.python.tpu.tpu_strategy_util")
+    if getattr(registry, "get_initialized_tpu_systems", dict)():
+        return
     address = os.environ.get("COLAB_TPU_ADDR")
     if address:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=f"grpc://{address}")

@@ -78,10 +78,12 @@ def _find(backend: str, wanted: str) -> Device:
     for device in found:
         if kind == "auto" or (device.kind, device.index) == (kind, int(index or 0)):
             return device
+    failure = backends.load(backend).start_failures.get(kind if found else "cpu")
     present = ", ".join(f'"{device.label}"' for device in found) or "no device"
     raise DeviceError(
         f'device="{wanted}" was asked for, but the {backend} backend finds only {present}. '
         f'{_ADVICE.get(kind, "Check its installation")}, or use device="auto".'
+        + (f" The backend said: {failure}" if failure else "")
     )
 
 
@@ -104,6 +106,11 @@ def current_device() -> Device:
     config = settings()
     chosen = chosen_devices(config)
     return _joined(tuple(chosen)) if config.device == "all" else chosen[0]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether `error` is the configured backend's way of saying that memory ran out."""
+    return backends.load(backend_name(settings())).is_out_of_memory(error)
 
 
 def devices() -> list[Device]:
