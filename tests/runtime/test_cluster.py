@@ -13,6 +13,7 @@ from tests.runtime import workloads
 from tests.runtime.toy import SQUARES, Elementwise, squares_below
 from tpuapps import storage
 from tpuapps.cli import main
+from tpuapps.runtime import devices
 
 distributed = pytest.importorskip("distributed")
 
@@ -110,3 +111,10 @@ def test_commands_take_a_cluster(client, tmp_path, capsys):
         assert main([*query, "--cluster", client.scheduler.address]) == 0
     assert capsys.readouterr().out.split()[-1].endswith("5")
     assert "cluster" in {step.device for step in profile.steps}
+
+
+def test_the_caller_needs_no_device_of_its_own_for_out(client, monkeypatch):
+    monkeypatch.setattr(devices, "current_device", lambda: pytest.fail("the client looked for a device"))
+    rows, out = np.arange(40.0).reshape(-1, 4), np.zeros((10, 4))
+    on_cluster(client, lambda: ta.map_batches(tnp.negative, rows, out=out))
+    np.testing.assert_array_equal(out, -rows)

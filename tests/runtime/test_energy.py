@@ -77,3 +77,9 @@ def test_a_profile_writes_trace_events(tmp_path):
         "host",
     )
     assert second["ts"] >= first["dur"] > 0
+
+
+def test_a_rated_power_alone_asks_for_energy():
+    with ta.profile(watts=50) as rated:
+        SQUARES(np.arange(3))
+    assert rated.energy.joules == 50 * rated.energy.seconds

@@ -1,10 +1,12 @@
 import collections
+import dataclasses
 import gc
 import os
 import weakref
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -202,3 +204,30 @@ def test_the_disk_cache_drops_its_least_recently_used_files(tmp_path, monkeypatc
         os.utime(tmp_path / name, (moment, moment))
     cache._trim(tmp_path, 1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c", "d"]
+
+
+def test_static_zeros_of_either_sign_get_their_own_programs():
+    divide = ta.jit(lambda x, by: x / by, static_argnames="by")
+    with ta.config(backend="numpy"):
+        assert (divide(1.0, 0.0), divide(1.0, -0.0)) == (np.inf, -np.inf)
+
+
+def test_map_batches_takes_a_callable_that_has_no_hash(backend):
+    @dataclasses.dataclass
+    class Scale:
+        factor: float
+
+        def __call__(self, rows):
+            return rows * self.factor
+
+    scale = Scale(2.0)
+    assert ta.map_batches(scale, np.ones(2)).tolist() == [2, 2]
+    scale.factor = 3.0
+    assert ta.map_batches(scale, np.ones(2)).tolist() == [3, 3]
+
+
+def test_map_batches_names_a_wrong_kind_of_argument():
+    with pytest.raises(TypeError, match="a function and then arrays"):
+        ta.map_batches(np.ones(3), tnp.negative)
+    with pytest.raises(TypeError, match="toarray"):
+        ta.map_batches(tnp.negative, scipy.sparse.csr_array(np.eye(3)))

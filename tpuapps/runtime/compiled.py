@@ -136,6 +136,7 @@ def jit(function: Callable[..., Any] | None = None, *, static_argnames: str | It
 
     NumPy arguments give NumPy results; if any argument is an `Array`, the results stay on its device.
     Arguments named in `static_argnames` are built into the program, so Python may branch on them.
+    So are variables that the function reads from outside itself: pass any that change as arguments.
 
     >>> import numpy as np, tpuapps as ta, tpuapps.numpy as tnp
     >>> @ta.jit

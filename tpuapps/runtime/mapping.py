@@ -1,6 +1,7 @@
 """`map_batches`: a user's function on rows, run in batches that fit the memory limit."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tpuapps import core
 from tpuapps.core import Array, tree
 from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import peak_bytes
+from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.operation import Operation
 from tpuapps.runtime.pieces import Budget, Piece, Tile, as_source, spans
 from tpuapps.runtime.plans import explainable
@@ -142,11 +144,20 @@ def map_batches(
     `function` must treat rows independently, and return one array, or a tuple or dict of them, with a row for
     each row. Batches are padded to a few sizes, so a new number of rows seldom compiles. `arrays` may be
     on disk. `out` is a path, a stored array or a NumPy array to write to, or a tuple or dict of them.
+    Variables that `function` reads from outside itself are built in once, so pass changing ones in `shared`.
 
     >>> import numpy as np, tpuapps as ta
     >>> ta.map_batches(lambda rows, w: rows @ w, np.ones((3, 2)), shared=(np.array([1.0, 2.0]),))
     array([3., 3., 3.])
     """
+    if not callable(function):
+        raise TypeError(
+            f"map_batches needs a function and then arrays, but got {type(function).__name__} first."
+        )
+    try:
+        hash(function)
+    except TypeError:  # programs are kept by their function, so this one is compiled for each call
+        function = functools.partial(function)
     if not isinstance(shared, tuple | list):
         raise TypeError(
             "map_batches: `shared` must be a tuple of arguments. For one array, write shared=(b,)."
@@ -183,5 +194,8 @@ def _result_specs(problem: RowMap) -> tuple[list[tuple[tuple[int, ...], np.dtype
         found.append(([((problem.rows, *x.shape[1:]), x.dtype) for x in arrays], structure))
         return result
 
-    Call(probe, [*problem.blanks(_PROBE_ROWS), *problem.shared], {}).array_sizes(devices.current_device())
+    # A cluster's caller need have neither a framework nor the workers' device.
+    is_remote = settings().cluster is not None and not problem.on_device
+    device = devices.host_device() if is_remote else devices.current_device()
+    Call(probe, [*problem.blanks(_PROBE_ROWS), *problem.shared], {}).array_sizes(device)
     return found[0]

@@ -200,5 +200,7 @@ def like_inputs(result: Any, *inputs: Any) -> Any:
 
 def as_source(value: Any) -> Any:
     """An Array or an array on disk as it is, and anything else as a NumPy array."""
+    if hasattr(value, "nnz") and hasattr(value, "toarray"):
+        raise TypeError(f"This needs a dense array, not {type(value).__name__}. Convert it with toarray().")
     is_lazy = isinstance(value, Source) and isinstance(value.dtype, np.dtype) and not hasattr(value, "iloc")
     return value if is_lazy and not isinstance(value, np.ndarray | np.generic) else core.as_host(value)

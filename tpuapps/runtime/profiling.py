@@ -86,7 +86,7 @@ def profile(*, energy: bool = False, watts: float | None = None) -> Iterator[Pro
     'map_batches'
     """
     result = Profile()
-    meter = Meter(watts) if energy else None
+    meter = Meter(watts) if energy or watts is not None else None
     token = _open.set((*_open.get(), result))
     try:
         yield result

@@ -86,6 +86,8 @@ def as_traced(inputs: Any) -> Any:
 
 
 def _types(value: Any) -> Any:
+    if isinstance(value, float) and value == 0:
+        return repr(value)  # tells -0.0 from 0.0
     return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
 
 
