@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from tpuapps import backends
 from tpuapps.bench import metrics, reproduction
 from tpuapps.bench.suites import PAPERS
 from tpuapps.bench.suites.gptpu import gemm
@@ -31,6 +32,7 @@ def bench(folder, *options, status=0):
 def test_every_suite_is_right_as_compiled_programs(suite, tmp_path):
     results = bench(tmp_path, suite, "--size", "small")
     if skipped := [result["note"] for result in results if result["status"] == "skipped"]:
+        assert all("not installed" in note for note in skipped), skipped
         pytest.skip(skipped[0])
     assert len(results) == ROWS[suite]
     for result in results:
@@ -108,3 +110,22 @@ def test_the_papers_metrics():
     image = np.random.default_rng(0).random((32, 32))
     assert metrics.measure("1 − SSIM", image, image) < 1e-12
     assert metrics.measure("1 − SSIM", image[::-1], image) > 0.8
+
+
+def test_a_device_that_runs_out_of_memory_skips_the_row(tmp_path, monkeypatch):
+    def exhaust(*_):
+        raise RuntimeError("RESOURCE_EXHAUSTED:\nno room")
+
+    monkeypatch.setattr(gemm, "workloads", exhaust)
+    options = "gptpu", "--size", "small", "--only", "gemm", "--backend", "numpy"
+    with pytest.raises(RuntimeError):
+        bench(tmp_path, *options)
+    monkeypatch.setattr(type(backends.load("numpy")), "is_out_of_memory", lambda *_: True)
+    (result,) = bench(tmp_path, *options)
+    assert (result["status"], result["note"]) == ("skipped", "RESOURCE_EXHAUSTED: no room")
+
+
+def test_a_stray_table_of_edges_is_not_taken_for_the_authors(tmp_path):
+    (tmp_path / "edges.tbl").write_text("5000|1|\n")
+    options = "--size", "small", "--only", "pagerank", "--backend", "numpy"
+    assert len(bench(tmp_path, "tcudb", *options, "--data", str(tmp_path))) == 3

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tpuapps as ta
-from tpuapps.bench import demo
+from tpuapps.bench import demo, selfcheck
 from tpuapps.cli import demo as demo_command
 from tpuapps.cli import main
 
@@ -60,3 +60,17 @@ def test_a_wrong_command_line_points_to_the_help(capsys, argv):
     with pytest.raises(SystemExit, match="2"):
         main(argv)
     assert "--help" in capsys.readouterr().err
+
+
+def test_the_device_check_reports_versions_and_failures(monkeypatch, capsys, tmp_path):
+    (tmp_path / "broken-1.dist-info").mkdir()  # as an interrupted pip leaves it
+    monkeypatch.syspath_prepend(tmp_path)
+    operation = selfcheck.library_operations()["map_batches"]
+    monkeypatch.setattr(selfcheck, "library_operations", lambda: {"map_batches": operation})
+    assert main(["devices", "--check", "--backend", "numpy"]) == 0
+    printed = capsys.readouterr().out
+    assert f"numpy {np.__version__}" in printed
+    assert "1 agree, 0 failed" in printed
+    monkeypatch.setattr(selfcheck, "reference", lambda _: np.zeros((20, 3)))
+    assert main(["devices", "--check", "--backend", "numpy"]) == 1
+    assert "0 agree, 1 failed" in capsys.readouterr().out

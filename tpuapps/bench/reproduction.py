@@ -16,6 +16,7 @@ from tpuapps.bench.suites import PAPERS, applications
 from tpuapps.bench.workloads import Inputs, Workload
 from tpuapps.core.optional import is_available
 from tpuapps.runtime import explainable, format_bytes, host_memory
+from tpuapps.runtime.devices import is_out_of_memory
 from tpuapps.runtime.targets import TARGETS
 
 # Four matrix units of 128 × 128 at this clock give the v5e's published 197 TFLOP/s.
@@ -78,8 +79,11 @@ def _run_application(suite: str, application: ModuleType, options: Options) -> I
                 n, Inputs(np.random.default_rng(0), Path(scratch), options.data)
             ):
                 yield _run_workload(suite, workload, options)
-        except (ModuleNotFoundError, MemoryError) as error:
-            yield Result(suite, _name(application), "skipped", str(error) or "ran out of memory")
+        except Exception as error:
+            if not isinstance(error, ModuleNotFoundError) and not is_out_of_memory(error):
+                raise
+            reason = " ".join(str(error).split())[:400] or "ran out of memory"
+            yield Result(suite, _name(application), "skipped", reason)
 
 
 def _run_workload(suite: str, workload: Workload, options: Options) -> Result:

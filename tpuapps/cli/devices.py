@@ -36,11 +36,17 @@ def run(arguments: argparse.Namespace) -> int:
     return _check(chosen) if arguments.check else 0
 
 
+def _name_and_version(package: str) -> str | None:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 def _check(device: ta.Device) -> int:
     from tpuapps.bench import selfcheck
 
-    installed = {dist.name.lower(): dist.version for dist in importlib.metadata.distributions()}
-    versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
+    versions = ", ".join(filter(None, map(_name_and_version, _PACKAGES)))
     print(f"\ntpuapps {ta.__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(f"{versions}\n{settings()}\n")
     counts: Counter[str] = Counter()

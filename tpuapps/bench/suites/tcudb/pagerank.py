@@ -12,7 +12,8 @@ SIZES = Sizes(256, 1 << 20, 4096, lambda n: 1000 * n)
 
 
 def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
-    edges = table(inputs, "edges.tbl", 3 * n, source=n, target=n)
+    # The authors supply no table of edges.
+    edges = pd.DataFrame({end: inputs.random.integers(0, n, 3 * n) for end in ("source", "target")})
     yield query(
         f"PR1, {n:,} nodes", "SELECT source, COUNT(*) AS degree FROM edges GROUP BY source", edges=edges
     )
