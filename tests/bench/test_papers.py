@@ -9,6 +9,8 @@ from tpuapps import backends
 from tpuapps.bench import metrics, reproduction
 from tpuapps.bench.suites import PAPERS
 from tpuapps.bench.suites.gptpu import gemm
+from tpuapps.bench.suites.simd2._graphs import weights
+from tpuapps.bench.workloads import Inputs
 from tpuapps.cli import main
 
 ROWS = {
@@ -129,3 +131,10 @@ def test_a_stray_table_of_edges_is_not_taken_for_the_authors(tmp_path):
     (tmp_path / "edges.tbl").write_text("5000|1|\n")
     options = "--size", "small", "--only", "pagerank", "--backend", "numpy"
     assert len(bench(tmp_path, "tcudb", *options, "--data", str(tmp_path))) == 3
+
+
+@pytest.mark.parametrize(("header", "nodes"), [("8 2", 8), ("WeightedEdgeArray", 3)])
+def test_a_graph_file_keeps_its_nodes_without_edges(tmp_path, header, nodes):
+    (tmp_path / "graph.txt").write_text(f"{header}\n0 1 0.5\n1 2 2\n")
+    matrix = weights(Inputs(np.random.default_rng(0), tmp_path, tmp_path), "graph.txt", 64, 0.1, 0, 1)
+    assert (matrix.shape, np.nansum(matrix)) == ((nodes, nodes), 2.5)

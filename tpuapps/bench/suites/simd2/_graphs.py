@@ -27,7 +27,8 @@ def weights(
         listed = np.loadtxt(path, skiprows=1)
         sources, targets = listed[:, :2].astype(int).T
         values = listed[:, 2] if listed.shape[1] > 2 else np.ones(len(listed))
-        n = max(sources.max(), targets.max()) + 1
+        declared = np.loadtxt(path, str, max_rows=1, ndmin=1)[0]  # the last nodes may have no edge
+        n = int(declared) if declared.isdigit() else max(sources.max(), targets.max()) + 1
     else:
         sources, targets = rmat(inputs, n, share)
         values = inputs.uniform(low, high, len(sources))
