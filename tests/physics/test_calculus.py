@@ -52,3 +52,11 @@ def test_bad_input():
         physics.gradient([1, 2], edge_order=2)
     with pytest.raises(ValueError, match="spacing dx must be positive"):
         physics.divergence(np.ones((2, 3, 3)), dx=0)
+
+
+def test_masked_values_are_refused():
+    field = np.ma.masked_equal(np.eye(3), 1)
+    with pytest.raises(TypeError, match="masked values"):
+        physics.gradient(field)
+    with pytest.raises(TypeError, match="masked values"):
+        physics.curl([field, field])

@@ -282,6 +282,9 @@ print(*{"jax", "tensorflow", "numba", "matplotlib", "pandas"} & set(sys.modules)
     [
         (TypeError, "tnp.where", lambda u: u[0, 0] if u[0, 0] > 0 else 0, {}),
         (TypeError, r"write u\[0, 0\]", lambda u: 2 * u, {}),
+        (TypeError, r"write u\[0, 0\]", lambda u: tnp.where(u == 1, 0, u[0, 0]), {}),
+        (TypeError, r"write u\[0, 0\]", lambda u, wall: u[0, 0] * (wall != 1), {"args": (np.eye(3),)}),
+        (TypeError, r"write u\[0, 0\]", lambda u, wall: 0 if wall else u[0, 0], {"args": (np.eye(3),)}),
         (ValueError, "needs 2 whole-number offsets", lambda u: u[1], {}),
         (TypeError, "not elementwise", lambda u: u[0, 0] - tnp.mean(u[0, 0]), {}),
         (ValueError, "one value for each", lambda u: None, {}),

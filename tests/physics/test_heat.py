@@ -159,6 +159,14 @@ def test_an_insulator_stops_heat_and_windows_change_nothing(strategy):
     assert whole.sum() == pytest.approx(field.sum(), rel=1e-13)
 
 
+def test_a_mask_serves_as_the_diffusivity():
+    field, mask = noise((5, 4)), np.arange(20).reshape(5, 4) % 3 > 0
+    with np.errstate(divide="ignore"):
+        matrix, constant = conduction(field.shape, mask.astype(float), (1, 1), MIXED)
+    ours = physics.heat(field, diffusivity=mask, dx=1, dt=0.1, steps=1, boundary=MIXED, strategy="shift")
+    assert_close(ours, field + 0.1 * (matrix @ field.ravel() + constant).reshape(field.shape))
+
+
 def test_everything_runs_without_numba(monkeypatch):
     monkeypatch.setattr("tpuapps.physics._marching.is_available", lambda package: False)
     field = np.ones((512, 512), np.float32)
@@ -175,6 +183,8 @@ def test_everything_runs_without_numba(monkeypatch):
     [
         (ValueError, "spacing dx must be positive", {"dx": (1, 0)}),
         (ValueError, "spacing dx must be finite", {"dx": np.nan}),
+        (ValueError, "Check its units", {"dx": 1e-200}),
+        (ValueError, "Check its units", {"dx": (1, 1e200)}),
         (ValueError, "3 entries for 2 axes", {"dx": (1, 1, 1)}),
         (ValueError, "not negative", {"diffusivity": -1}),
         (ValueError, "holds nan", {"diffusivity": np.full((3, 3), np.nan)}),

@@ -105,10 +105,18 @@ def test_rodinias_files(data):
         ("flow u.txt", "make no square"),
         ("wave u.txt", "needs --dx"),
         ("hotspot u.txt", "--power"),
+        ("heat number.npy", "1 to 3 dimensions"),
+        ("heat empty.npy", "shape (0, 4)"),
+        ("wave nan.npy --dx 1", "holds nan"),
+        ("wave inf.npy --dx 1", "holds inf"),
+        ("wave --source 100 --traces record.npy", "--source needs one coordinate for each"),
     ],
 )
 def test_bad_input_is_one_line(line, message, capsys):
     np.savetxt("u.txt", [1, 2, 3])
+    grids = {"number": 3.0, "empty": np.ones((0, 4)), "nan": [1, np.nan], "inf": [1, np.inf]}
+    for name, grid in grids.items():
+        np.save(name, grid)
     assert simulate(line) == 2
     (error,) = capsys.readouterr().err.splitlines()
     assert message in error

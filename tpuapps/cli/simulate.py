@@ -15,7 +15,7 @@ from tpuapps.core.optional import require
 from tpuapps.physics import _cases as cases
 from tpuapps.physics._checks import spacing_of, whole_number
 from tpuapps.physics.diffusion import heat_steps
-from tpuapps.physics.waves import wave_steps
+from tpuapps.physics.waves import speed_range, wave_steps
 
 _FORMATS = (".npy", ".png", ".gif", ".txt", ".csv")
 _BOUNDARY_HELP = "periodic, neumann[:FLUX], dirichlet[:VALUE] or robin:H:AMBIENT"
@@ -124,6 +124,11 @@ def _write_text(target: Any, values: np.ndarray, delimiter: str) -> None:
 
 def _read(path: str, arguments: argparse.Namespace, *, is_plane: bool = True) -> np.ndarray:
     grid = physics.read_grid(path, shape=arguments.shape, raw=arguments.raw)
+    if not 1 <= grid.ndim <= 3 or not grid.size or grid.dtype.kind == "c":
+        raise ValueError(
+            f"{path} holds {grid.dtype} values of shape {grid.shape}. "
+            "Give a grid of real numbers in 1 to 3 dimensions."
+        )
     if grid.ndim == 1 and is_plane and arguments.shape is None:
         # Rodinia's files have one value a line, for a square chip.
         side = math.isqrt(grid.size)
@@ -247,6 +252,9 @@ def _wave(arguments: argparse.Namespace, frames: int) -> Outcome:
     depth_axis = int(bool(arguments.transpose and arguments.grid) and velocity.ndim == 2)
     is_depth = np.arange(velocity.ndim) == depth_axis
     source = np.where(is_depth, np.minimum(2 * spacing, extent), extent / 2)
+    for name in ("source", "receiver"):
+        if any(len(position) != velocity.ndim for position in getattr(arguments, name) or ()):
+            raise ValueError(f"--{name} needs one coordinate for each of the grid's {velocity.ndim} axes.")
     receivers = arguments.receiver
     if arguments.traces:
         _check_output(Path(arguments.traces), tuple(kind for kind in _FORMATS if kind != ".gif"), arguments)
@@ -256,9 +264,9 @@ def _wave(arguments: argparse.Namespace, frames: int) -> Outcome:
         receivers = receivers or line
     elif receivers:
         raise ValueError("--receiver needs --traces, to say where the record goes.")
-    slowest = float(velocity.min()) if velocity.min() > 0 else 1.0
+    slowest, fastest = speed_range(velocity)
     duration = _given(arguments, "duration", 0.8 * extent[depth_axis] / slowest)
-    _, dt = wave_steps(duration, arguments.dt, 8, max(float(velocity.max()), slowest), spacing.tolist())
+    _, dt = wave_steps(duration, arguments.dt, 8, fastest, spacing.tolist())
     shot = physics.wave(
         velocity,
         dx=dx,

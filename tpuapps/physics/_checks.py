@@ -87,7 +87,10 @@ def spacing_of(dx: Any, ndim: int, operation: str) -> tuple[float, ...]:
         raise ValueError(
             f"{operation}: dx has {len(lengths)} entries for {ndim} axes. Give one, or one per axis."
         )
-    return tuple(positive_number(length, "the spacing dx", operation) for length in lengths)
+    spacing = tuple(positive_number(length, "the spacing dx", operation) for length in lengths)
+    if not all(1e-100 <= length <= 1e100 for length in spacing):  # a cell's volume must fit float64
+        raise ValueError(f"{operation}: the spacing dx is {dx}, outside 1e-100 to 1e100. Check its units.")
+    return spacing
 
 
 def require_stable(dt: float, limit: float, operation: str) -> None:

@@ -116,6 +116,9 @@ class Shift(Strategy[Derivatives, Any]):
 
 
 def _as_field(values: Any, operation: str) -> Any:
+    parts = values if isinstance(values, (tuple, list)) else [values]
+    if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
+        raise TypeError(f"{operation}: the field has masked values. Replace them first, with `filled`.")
     is_stack = isinstance(values, (tuple, list)) and any(isinstance(part, Array) for part in values)
     field = core.stack(values) if is_stack else values if isinstance(values, Array) else np.asarray(values)
     if field.dtype.kind not in "biufc":

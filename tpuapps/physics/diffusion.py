@@ -143,6 +143,10 @@ def _encode(
     steps, dt = heat_steps(steps, duration, dt, diffusivity, spacing)
 
     varies = not isinstance(diffusivity, float)
+    if varies and diffusivity.dtype.kind == "b":
+        # A rule keeps a mask as booleans, which cannot hold the conductance beyond a Robin edge.
+        mask = diffusivity if isinstance(diffusivity, core.Array) else np.asarray(diffusivity)
+        diffusivity = mask.astype(np.int8)
     in_memory = type(field) is np.ndarray or isinstance(field, core.Array)
     inflow = boundary_source(sides, shape, spacing, diffusivity, dtype, _NAME, in_memory=in_memory)
     sources = [array for array in (source, inflow) if array is not None and not isinstance(array, float)]

@@ -83,6 +83,8 @@ class Neighbours:
 
     __array__ = __iter__ = __neg__ = __pow__ = __lt__ = __gt__ = __le__ = __ge__ = _needs_offset
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _needs_offset
+    # Python's defaults for these would give one answer for the whole grid, and no error.
+    __eq__ = __ne__ = __bool__ = _needs_offset
 
 
 class Instruction(NamedTuple):

@@ -153,10 +153,7 @@ def _encode(
     model = np.asarray(checks.as_grid(velocity, "velocity", _NAME))
     dtype = checks.solver_dtype(model.dtype)
     spacing = checks.spacing_of(dx, model.ndim, _NAME)
-    slowest, fastest = checks.value_range(model)
-    if not 0 < slowest <= fastest < math.inf:
-        found = fastest if slowest > 0 else slowest
-        raise ValueError(f"{_NAME}: velocity must be positive and finite everywhere, but it holds {found}.")
+    _, fastest = speed_range(model)
     if checks.whole_number(order, "order", _NAME) not in SECOND_DERIVATIVES:
         raise ValueError(f"{_NAME}: order must be 2, 4, 6 or 8, not {order}.")
     sides = parse_boundary(boundary, model.ndim, _NAME, ("absorbing",))
@@ -205,6 +202,15 @@ def _encode(
         samples=_samples(wavelet, len(shots.cells), steps, step, dt is not None),
         receivers=Points(listeners.cells + origin, listeners.weights),
     )
+
+
+def speed_range(velocity: np.ndarray) -> tuple[float, float]:
+    """The slowest and the fastest speed of a model, which must be positive and finite."""
+    slowest, fastest = checks.value_range(velocity)
+    if not 0 < slowest <= fastest < math.inf:
+        found = fastest if slowest > 0 else slowest
+        raise ValueError(f"{_NAME}: velocity must be positive and finite everywhere, but it holds {found}.")
+    return slowest, fastest
 
 
 def wave_steps(
