@@ -156,3 +156,13 @@ def test_lambda_reads_land_where_minimap2_puts_them(data, tmp_path):
     )
     assert checked.stderr == b""
     assert checked.stdout.count(b"MD:Z:") == table["mapped"].sum()
+
+
+@pytest.mark.parametrize("strategy", ["gather", "scatter"])
+def test_reads_in_tandem_repeats_have_no_mapping_quality(strategy):
+    unit, single = "GATTACAGGCTTAACCGTAG", "TTGACCATGCGTCAAGTCCT"
+    reference = {"tandem": f"CC{unit}{unit}CC", "satellite": "TT" + "CA" * 14 + "TT", "single": single}
+    with ta.config(backend="numpy"):
+        table = bio.map_reads([unit, "CA" * 10, single], reference, strategy=strategy)
+    assert table["target"].tolist() == list(reference)
+    assert table["mapq"].tolist() == [0, 0, 36]

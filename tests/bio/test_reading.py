@@ -96,8 +96,9 @@ def test_wrapped_fastq(content):
         (b">a\nAC\n>b\nACGT>c\nAC\n", "line 4, record 2.*new line"),
         (gzip.compress(b">a\nACGT\n" * 50)[:-9], "cut off"),
         (b"PK\x03\x04\0\0", "not a text file"),
+        (bz2.compress(b">a\nACGT\n")[:10] + bytes(40), "damaged"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_broken_files(content, message):
     with pytest.raises(ValueError, match=message):

@@ -4,6 +4,7 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
+from Bio.Align import substitution_matrices
 
 import tpuapps as ta
 from tests.bio.helpers import AMINO_ACIDS, BLOSUM62, aligner, mutated, needs, random_sequence, rescored
@@ -228,3 +229,14 @@ def test_recall_on_the_proteome(data):
     )
     assert found <= wanted
     assert len(found) >= 0.98 * len(wanted) > 50
+
+
+@pytest.mark.parametrize("given", [{"gap_open": 16}, {"gap_extend": 2}])
+def test_each_gap_cost_defaults_to_the_matrixs_own(given):
+    options = {"matrix": "BLOSUM45", "exhaustive": True, "strategy": "gather"}
+    with ta.config(backend="numpy"):
+        hits = bio.search("MKWCHAYWCKW", "MKWCHGGAYWCKW", **options, **given, columns="score cigar")
+    scoring = {"matrix": substitution_matrices.load("BLOSUM45"), "gap_open": 16, "gap_extend": 2}
+    assert hits.values.tolist() == [
+        [aligner("local", **scoring).score("MKWCHAYWCKW", "MKWCHGGAYWCKW"), "5=2D6="]
+    ]

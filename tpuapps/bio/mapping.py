@@ -12,7 +12,7 @@ import pandas as pd
 
 from tpuapps import core
 from tpuapps.bio import prefilter
-from tpuapps.bio.alphabets import codes_of, encode
+from tpuapps.bio.alphabets import Spans, codes_of, encode
 from tpuapps.bio.inputs import SequenceInput
 from tpuapps.bio.paths import ALIGN
 from tpuapps.bio.regions import Anchors, Regions, Sieve, ranks_in_runs
@@ -161,7 +161,8 @@ def map_reads(
     plain = resolve_scoring("bio.map_reads", [], alphabet="dna")
     sieve = Sieve(queries, targets, plain, enough, margins, _PLACES_PER_STRAND)
     regions = PLACES.run(sieve, strategy, stand_in=partial(sieve.guess, 0.5 / max(len(targets), 1)))
-    places = ALIGN.run(regions.as_pairs(queries, targets, scoring), _ALIGNERS[strategy])
+    pairs = regions.as_pairs(queries, targets, scoring)
+    places = ALIGN.run(pairs, _ALIGNERS[strategy])
     places["is_reverse"], places["read"] = np.divmod(regions.queries, max(count, 1))
     places["target"], places["margin"] = regions.targets, margins[regions.queries]
     places["start"], places["end"] = (
@@ -169,6 +170,7 @@ def map_reads(
     )
 
     best, runner_up = _best_and_next(places[places["score"] >= lowest])
+    runner_up = np.where(_is_repeated(best, pairs.targets), best["score"].to_numpy(), runner_up)
     # As in BWA, each matching letter of lead makes the best place four times as likely: 6 on the Phred scale.
     lead = (best["score"].to_numpy() - np.maximum(runner_up, lowest - per_match)) / per_match
     clipped = queries.lengths[best["read"]] - best["query_end"]
@@ -203,6 +205,15 @@ def _best_and_next(places: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
     is_elsewhere |= from_leader(places["start"] - places["query_start"]) > places["margin"].to_numpy()
     others = np.where(is_elsewhere, places["score"], 0)
     return places[ranks == 0], np.maximum.reduceat(others, np.flatnonzero(ranks == 0))
+
+
+def _is_repeated(places: pd.DataFrame, regions: Spans) -> np.ndarray:
+    """Whether each place's letters recur in its region, whose one alignment would hide the other copy."""
+    repeated = []
+    for region, start, end in zip(places.index, places["target_start"], places["target_end"], strict=True):
+        letters = regions.letters(region).tobytes()
+        repeated.append(letters.find(letters[start:end]) != letters.rfind(letters[start:end]))
+    return np.array(repeated, bool)
 
 
 def _with_clips(before: int, cigar: str, after: int) -> str:

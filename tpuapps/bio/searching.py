@@ -88,9 +88,12 @@ def search(
         _check_same_kind(inputs)
     costs = {"match": match, "mismatch": mismatch, "gap_open": gap_open, "gap_extend": gap_extend}
     scoring = resolve_scoring("bio.search", inputs, alphabet=alphabet, matrix=matrix, **costs)
-    if gap_open is None and gap_extend is None:
-        gap_open, gap_extend = usual_gaps(scoring)
-        scoring = replace(scoring, gap_open=gap_open, gap_extend=gap_extend)
+    usual_open, usual_extend = usual_gaps(scoring)
+    scoring = replace(
+        scoring,
+        gap_open=usual_open if gap_open is None else scoring.gap_open,
+        gap_extend=usual_extend if gap_extend is None else scoring.gap_extend,
+    )
     stranded = inputs[0].spans.on_both_strands() if scoring.alphabet == "dna" else inputs[0].spans
     job = _Search(stranded, inputs[1].spans, scoring, statistics_for(scoring), evalue, *_STRATEGIES[strategy])
 

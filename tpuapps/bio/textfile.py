@@ -41,7 +41,11 @@ def numbered_lines(source: Source) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(_open_text(source, stack), 1):
                 # Files joined with `cat` carry byte-order marks in the middle, too.
                 yield number, line.strip(" \t\r\n\ufeff\xa0\x1a")
-        except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
+        except (EOFError, zlib.error, OSError, lzma.LZMAError) as error:
+            # bz2 has no exception of its own: it raises a bare OSError, without the system's error number.
+            is_bad_bz2 = type(error) is OSError and error.errno is None
+            if isinstance(error, OSError) and not (is_bad_bz2 or isinstance(error, gzip.BadGzipFile)):
+                raise
             raise ValueError(
                 f"{source_name(source)}: the compressed data is cut off or damaged after line {number} "
                 f"({error}). Copy or download the file again."
