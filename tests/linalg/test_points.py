@@ -67,6 +67,8 @@ def test_knn_of_a_query_far_from_all_points():
     points = random_matrix((300, 2), np.float32)
     queries = np.array([[1e4, 0], [0, -1e30], [0, 0]], np.float32)
     check_knn(points, queries, 2, linalg.knn(points, queries, 2, strategy="matmul"))
+    # Device arrays are not widened to float64.
+    check_knn(points, queries, 2, linalg.knn(points, tnp.asarray(queries), 2, strategy="matmul"))
 
 
 @pytest.mark.usefixtures("eager")
@@ -169,3 +171,19 @@ def test_kmeans_refills_empty_clusters_and_survives_equal_points():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("fill", [1e25, -3e38])
+def test_a_float32_fill_value_hides_no_other_distance(fill):
+    points = random_matrix((300, 2), np.float32)
+    points[150:] += 100
+    points[0] = fill
+    queries = points[1:6] + np.float32(0.25)
+    result = linalg.knn(points, queries, 2, strategy="matmul")
+    assert result.distances.dtype == np.float32
+    check_knn(points, queries, 2, result)
+
+    centers, labels, _, _ = linalg.kmeans(points, 3, init=points[[0, 1, 150]])
+    assert centers.dtype == np.float32
+    np.testing.assert_array_equal(labels, np.repeat([0, 1, 2], [1, 149, 150]))

@@ -13,7 +13,15 @@ from tpuapps import core, ops
 from tpuapps.core import Array
 from tpuapps.core.tiles import Source
 from tpuapps.linalg._distances import nearest_center
-from tpuapps.linalg._inputs import as_count, as_numbers, as_points, real_dtype, require_finite
+from tpuapps.linalg._inputs import (
+    as_count,
+    as_numbers,
+    as_points,
+    cast,
+    distance_dtype,
+    real_dtype,
+    require_finite,
+)
 from tpuapps.linalg.resident import Residents, by_memory_alone
 from tpuapps.numpy.linalg._stacks import balancing_scale
 from tpuapps.runtime import (
@@ -268,7 +276,8 @@ def kmeans(
            [11.]]), array([0, 0, 1, 1], dtype=int32))
     """
     points = as_points("linalg.kmeans", "points", points)
-    dtype = real_dtype("linalg.kmeans", points)
+    result_dtype = real_dtype("linalg.kmeans", points)
+    dtype = distance_dtype(result_dtype, points)
     k = as_count("linalg.kmeans", "k", k, most=points.shape[0], of="the number of points")
     tries, max_iter = (
         as_count("linalg.kmeans", "n_init", n_init),
@@ -294,4 +303,5 @@ def kmeans(
         for start in starts
     )
     centers, labels, spread, iterations = min(runs, key=lambda run: run.inertia)
+    centers = cast(centers, result_dtype)
     return Clusters(like_inputs(centers, points), like_inputs(labels, points), spread * spread, iterations)

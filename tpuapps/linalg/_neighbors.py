@@ -12,7 +12,7 @@ import numpy as np
 from tpuapps.core.tiles import Sink, Source
 from tpuapps.linalg import _distances
 from tpuapps.linalg._distances import GROUP, POINTS_PER_PRODUCT, QUERIES_PER_GATHER, SPARE_GROUPS
-from tpuapps.linalg._inputs import as_count, as_points, is_traced, real_dtype
+from tpuapps.linalg._inputs import as_count, as_points, cast, distance_dtype, is_traced, real_dtype
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -210,6 +210,9 @@ def knn(points: Any, queries: Any, k: int = 1, *, out: Any = None, strategy: str
     with open_sinks(
         "linalg.knn", out, [(shape, dtype), (shape, np.int64)], inputs=(points, queries)
     ) as sinks:
-        problem = Search(points, queries, k, dtype, sinks)
+        problem = Search(points, queries, k, distance_dtype(dtype, points, queries), sinks)
         result = KNN.run(problem, strategy) if queries.shape[0] else problem.destination()
-    return result if sinks else Neighbors(*(like_inputs(part, points, queries) for part in result))
+    if sinks:
+        return result
+    parts = cast(result.distances, dtype), result.indices
+    return Neighbors(*(like_inputs(part, points, queries) for part in parts))
