@@ -146,3 +146,15 @@ def test_no_nodes(empty):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("targets", ["bc", "bcd", "bcde"])
+def test_a_matrix_whose_axes_differ_is_not_taken_for_a_table_of_edges(targets):
+    nodes = ["a", *targets]
+    counts = pd.crosstab(pd.Series(nodes[:-1]), pd.Series(nodes[1:]))
+    with pytest.raises(ValueError, match="reindex"):
+        graph.shortest_path(counts)
+    square = counts.reindex(index=nodes, columns=nodes, fill_value=0)
+    assert graph.shortest_path(square, indices="a").tolist() == list(range(len(nodes)))
+    with pytest.raises(ValueError, match="reindex"):
+        graph.shortest_path(square[nodes[::-1]])

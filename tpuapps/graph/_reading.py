@@ -125,6 +125,12 @@ def _is_labelled_matrix(frame: pd.DataFrame) -> bool:
     return frame.index.equals(frame.columns) and frame.index.is_unique
 
 
+def _shares_names_between_axes(frame: pd.DataFrame) -> bool:
+    """As in a crosstab of edges. Numbers do not count: any table may have them on both axes."""
+    names = [name for name in frame.columns if isinstance(name, str)]
+    return frame.index.inferred_type in ("string", "categorical") and bool(frame.index.isin(names).any())
+
+
 def _choose_columns(
     frame: pd.DataFrame, source: Hashable | None, target: Hashable | None, weight: Hashable | None
 ) -> tuple[Hashable, Hashable, Hashable | None]:
@@ -138,6 +144,12 @@ def _choose_columns(
     for name in (source, target, weight):
         if name is not None and name not in columns:
             raise KeyError(f"the edges have no column {name!r}; their columns are {columns}.")
+    if source is None and target is None and _shares_names_between_axes(frame):
+        raise ValueError(
+            "the frame looks like a matrix, but its index and columns are not the same nodes in the same "
+            "order. Use reindex(index=nodes, columns=nodes, fill_value=0), or for a table of edges name "
+            "its columns with source= and target=."
+        )
     unclaimed = [name for name in columns if name not in (source, target, weight)]
     if source is None and target is None and len(unclaimed) >= 2 and len(columns) <= 3:
         source, target, *unclaimed = unclaimed
