@@ -124,3 +124,13 @@ def test_bad_arguments(arguments, error, message):
 def test_a_minimum_has_no_ordinary_product():
     with pytest.raises(ta.UnsupportedError, match="can only add"):
         ops.semiring_matmul([1], [1], "min-plus", strategy="matmul")
+
+
+def test_a_python_number_as_c_is_treated_as_in_numpy():
+    for dtype, c in [(np.float32, np.inf), (np.float32, 1.5), (np.int8, 1), (np.int8, 1.5)]:
+        ones = np.ones((2, 2), dtype)
+        result = ops.semiring_matmul(ones, ones, "min-plus", c)
+        np.testing.assert_array_equal(result, np.minimum(ones + ones, c), strict=True)
+    for dtype, c in [(np.int8, 1000), (np.uint8, -1)]:
+        with pytest.raises(OverflowError, match="out of bounds"):
+            ops.semiring_matmul(np.ones((2, 2), dtype), np.ones((2, 2), dtype), "max-plus", c)

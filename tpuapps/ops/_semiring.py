@@ -233,8 +233,12 @@ def semiring_matmul(a: Any, b: Any, semiring: str, c: Any = None, *, strategy: s
     given = {"a": a, "b": b} | ({} if c is None else {"c": c})
     operands = [operand(_NAME, name, value, streamed=True) for name, value in given.items()]
     left, right, shape = as_matrices(_NAME, *operands[:2])
-    # A Python number, such as c=0, does not widen the result.
-    dtype = _result_dtype(semiring, operands[: 2 if type(c) is int else 3])
+    # As in NumPy, a Python number, such as c=0 or c=inf, does not widen a result of its own kind.
+    dtype = _result_dtype(semiring, operands[:2])
+    if not (type(c) is int or (type(c) is float and dtype.kind in "fc")):
+        dtype = _result_dtype(semiring, operands)
+    elif dtype.kind in "iu" and not np.iinfo(dtype).min <= c <= np.iinfo(dtype).max:
+        raise OverflowError(f"{_NAME}: c={c} is out of bounds for {dtype}. Widen the operands with astype.")
     matrix_shape = (*left.shape[:-1], right.shape[-1])
     initial = None if c is None else _initial(operands[2], shape, matrix_shape)
 
