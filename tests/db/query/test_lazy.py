@@ -230,6 +230,7 @@ def test_results_share_no_memory_with_inputs_or_between_columns(frames):
         (lambda a, b: a.merge(b, on="k", how="sideways"), ValueError, "sideways"),
         (lambda a, b: a.merge(b, on="k", suffixes=(None, None)), ValueError, "overlap"),
         (lambda a, b: a.groupby("k").agg(x=("v", "average")), ValueError, "'average' is not one of"),
+        (lambda a, b: a.groupby("k").v.agg("cumsum"), ValueError, "'cumsum' does not aggregate"),
         (lambda a, b: a.loc[lambda t: t.k + 1], TypeError, "booleans"),
         (lambda a, b: a.merge([1]), TypeError, "expected a DataFrame"),
     ],
@@ -242,3 +243,10 @@ def test_errors_name_the_cause(frames, chain, error, words):
 def test_unknown_strategy(frames):
     with pytest.raises(ValueError, match="no strategy 'fast'"):
         db.lazy(frames[0]).collect(strategy="fast")
+
+
+def test_a_filter_does_not_meet_text_that_an_earlier_step_dropped():
+    a = pd.DataFrame({"k": [1, 2, 3], "size": pd.Series([1, "unknown", 3], dtype=object)})
+    b = pd.DataFrame({"k": [1, 3, 3], "w": [4, 5, 6]})
+    assert_like_pandas(lambda a: a.loc[lambda t: t["size"] != "unknown"].loc[lambda t: t["size"] > 1], a)
+    assert_like_pandas(lambda a, b: a.merge(b).loc[lambda t: t["size"] > 1].groupby("k").w.sum(), a, b)

@@ -293,6 +293,18 @@ def test_numbers_of_any_dtype(dtype):
     assert result.to_dict("list") == {"x": [3, 100], "n": [9, 40_000]}
 
 
+def test_logarithms_of_powers_are_whole():
+    t = pd.DataFrame({"x": [1, 999, 1000, 10**6, 10**9, 2**29, 10**15]})
+    with ta.config(backend="numpy"):
+        assert_like_duckdb("SELECT x, floor(log10(x)), floor(log(x)), ceil(log2(x)) FROM t", {"t": t})
+
+
+def test_a_long_list_matches_float32_as_a_short_one_does():
+    t = pd.DataFrame({"x": np.array([0.1, 0.3, 3], np.float32)})
+    result = db.sql("SELECT x IN (0.1, 3) AS few, x IN (0.1, 3, 4, 5, 6, 7, 8, 9, 10) AS many FROM t", t=t)
+    assert result.to_dict("list") == {"few": [True, False, True], "many": [True, False, True]}
+
+
 def test_times_with_a_zone_are_read_in_that_zone():
     t = pd.DataFrame({"at": pd.to_datetime(["2024-01-01 03:00"], utc=True).tz_convert("America/New_York")})
     result = db.sql('SELECT year("at") AS y, "at" = \'2024-01-01 03:00:00Z\' AS same FROM t', t=t)
@@ -322,6 +334,8 @@ def test_times_with_a_zone_are_read_in_that_zone():
         ("SELECT ?", ValueError, "parameter 1"),
         ("SELECT id FROM a LIMIT -1", ValueError, "negative"),
         ("SELECT " + "(" * 5000 + "1" + ")" * 5000, ValueError, "nested too deeply"),
+        ("SELECT concat_ws('-', s, g) FROM a", ta.UnsupportedError, "CONCAT_WS"),
+        ("SELECT * REPLACE (g + 1 AS g) FROM a", ta.UnsupportedError, "REPLACE is not"),
         ("DELETE FROM a", ta.UnsupportedError, "DELETE"),
         ("SELECT g FROM a GROUP BY ROLLUP (g)", ta.UnsupportedError, "ROLLUP"),
         ("SELECT string_agg(s, ',') FROM a", ta.UnsupportedError, "function"),

@@ -273,8 +273,10 @@ class SqlRules:
             option.kind not in (value.kind, "null") or not option.is_constant for option in options
         ):
             return _disjunction([self._compare("eq", value, option) for option in options])
-        listed = [option.data for option in options if option.data is not None]
-        return self._among(value, Value(Column.of(unwrapped(pd.Series(listed)))), len(listed) < len(options))
+        listed = pd.Series([option.data for option in options if option.data is not None])
+        if value.kind == "number" and number(value, "").data.dtype == np.float32:
+            listed = listed.astype(np.float32)  # as in a comparison, a constant gives way to the column
+        return self._among(value, Value(Column.of(unwrapped(listed))), len(listed) < len(options))
 
     def _among(self, value: Value, options: Value, has_null: bool) -> Value:
         """A value that is not found is null, not false, if there is a null among the options."""

@@ -25,6 +25,11 @@ _FUNCTIONS = (
 )
 # These read the index, so they get whole frames, as Python functions do.
 _INDEX_FUNCTIONS = ("idxmin", "idxmax")
+# pandas' `agg` takes these too, but they give a row for each row and not for each group.
+_ROW_FUNCTIONS = (
+    *("cumsum", "cumprod", "cummin", "cummax", "cumcount", "ngroup", "rank", "shift", "diff"),
+    *("pct_change", "ffill", "bfill", "fillna", "head", "tail", "nth", "sample"),
+)
 _FIRST_OPTION = {"var": "ddof", "std": "ddof", "quantile": "q"}
 
 
@@ -140,6 +145,10 @@ class LazyGroupBy:
             raise TypeError("db.lazy agg: there is nothing to aggregate. Give name=(column, function).")
         for request in requests:
             self._state.column(request.column, "agg", or_index=True)
+            if request.function in _ROW_FUNCTIONS:
+                raise ValueError(
+                    f"db.lazy agg: {request.function!r} does not aggregate. Call collect() before groupby."
+                )
             if not callable(request.function) and not hasattr(
                 pd.api.typing.SeriesGroupBy, str(request.function)
             ):

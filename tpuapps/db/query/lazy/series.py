@@ -211,6 +211,9 @@ def _operator(name: str, *, reflected: bool) -> Callable[..., LazySeries]:
         risky = name in ("floordiv", "mod", "pow") and not (
             isinstance(operands[1], int | float) and operands[1] > 0
         )
+        # An object column may hold text among its numbers, in rows that an earlier step drops.
+        if name not in ("eq", "ne") and any(isinstance(operand, int | float) for operand in other):
+            risky = risky or self._state.dtype(self._expression) == np.dtype(object)
         return self._call(f"__{name}__", *operands, pinned=risky)
 
     return record

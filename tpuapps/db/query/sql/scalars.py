@@ -187,9 +187,8 @@ class Binder:
                 return call("case", call("eq", value, self.bind(node.expression)), Literal(None), value)
             case exp.Log():
                 base, value = (node.this, node.expression) if node.expression else (None, node.this)
-                divisor = call("ln", self.bind(base) if base else Literal(10))
-                return call("truediv", call("ln", self.bind(value)), divisor)
-            case exp.Concat():
+                return _logarithm(self.bind(value), self.bind(base) if base else Literal(10))
+            case exp.Concat() if not isinstance(node, exp.ConcatWs):
                 texts = (call("cast", self.bind(part), option="text") for part in node.expressions)
                 return call("join_text", *(call("coalesce", text, Literal("")) for text in texts))
             case exp.Trim():
@@ -275,6 +274,14 @@ class Binder:
                 raise unsupported(node, f"an INTERVAL of {number} {unit}")
         microseconds = duration // pd.Timedelta(1, "us")
         return Literal(pd.DateOffset(months=months, microseconds=microseconds) if months else duration)
+
+
+def _logarithm(value: Expression, base: Expression) -> Expression:
+    """Powers of the base give whole numbers, though ln(1000) / ln(10) falls just short of 3."""
+    value, base = (call("cast", operand, option="float64") for operand in (value, base))
+    quotient = call("truediv", call("ln", value), call("ln", base))
+    nearest = call("round", quotient)
+    return call("case", call("eq", call("pow", base, nearest), value), nearest, quotient)
 
 
 def _is_exact(value: Expression) -> bool:

@@ -59,7 +59,8 @@ def check_clauses(node: exp.Expression, *known: str) -> None:
     for key, value in node.args.items():
         if value and key not in known:
             part = value[0] if isinstance(value, list) else value
-            name = part.key if isinstance(part, exp.Expression) and part.key != "identifier" else key
+            is_named = isinstance(part, exp.Expression) and part.key not in ("identifier", "alias")
+            name = part.key if is_named else key
             raise unsupported(node, name.strip("_").replace("_", " ").upper())
 
 
