@@ -173,10 +173,13 @@ def test_flights(framework, data):
         (lambda g: g.v.rank(), "rank has no"),
         (lambda g: g.v.agg(["sem"]), "sem has no"),
         (lambda g: g.s.sum(), "sum of object values"),
+        (lambda g: g.half.sum(), "sum of float16 values"),
+        (lambda g: g.half.mean(), "mean of float16 values"),
     ],
 )
 def test_other_calls_go_to_pandas_with_a_reason(call, reason):
     frame = pd.DataFrame({"k": [0, 0, 1], "v": [1.0, 2, 4], "s": pd.Series(list("abc"), dtype=object)})
+    frame["half"] = np.array([0.1, 0.2, 0.3], np.float16)
     (step,) = check(lambda: call(db.groupby(frame, "k")), lambda: call(frame.groupby("k")), on_tensors=False)
     assert step.strategy == "host"
     assert reason in step.reason

@@ -59,6 +59,9 @@ def why_unsupported(how: str, block: Block) -> str | None:
         supported = how in (_ON_DURATIONS if block.dtype.kind == "m" else _ON_INSTANTS)
     elif kind == "other":
         supported = _is_label_like(block) and (how in _ANY_DTYPE or (how in _ORDERING and _is_ordered(block)))
+    elif block.dtype == np.float16:
+        # pandas' own rounding of these decides their values and dtypes.
+        supported = how not in ("sum", "prod", "mean")
     else:
         supported = not (how == "quantile" and block.dtype.kind == "b")
     if not supported:
