@@ -116,6 +116,7 @@ def test_tidy_values_are_the_ones_shown(read, name):
         "a,b\nx,1,2\ny,3,4\n",
         "a,b\n",
         "#,name\n1,ann\n2,bob\n",
+        "#order,name\n#1,ann\n#2,bob\n",
         "a,a,,b\nw,x,y,z\n1,2,3,4\n",
         'a,b\n"two\nlines",NA\n"1,000",007\n',
     ],
@@ -152,6 +153,16 @@ def test_a_file_without_a_header_loses_no_row(read):
             [8, "y", 1.5],
         ]
     assert list(read("land,2019,2020\nx,1,2\n", tidy=True)) == ["land", "2019", "2020"]
+
+
+@pytest.mark.parametrize("last", ["7,00420\n", '7,"00420"\r\n', "7,00420"])
+def test_a_leading_zero_far_down_makes_its_column_text(read, last):
+    table = read("Shops\n\nn,zip\n" + "100,10001\n" * 500 + last, tidy=True)
+    assert table.tail(2).to_dict("list") == {"n": [100, 7], "zip": ["10001", "00420"]}
+
+
+def test_a_column_of_zeros_does_not_make_a_row_of_totals(read):
+    assert len(read("film,prizes,year\nAlien,0,1979\nUp,0,2009\nTotal Recall,0,1990\n", tidy=True)) == 3
 
 
 def test_tidy_keeps_codes_large_integers_and_odd_cells(read):

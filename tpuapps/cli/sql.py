@@ -1,6 +1,8 @@
 """`tpuapps sql`"""
 
 import argparse
+import json
+import math
 import os
 import re
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pandas.io.common import get_handle
 
 import tpuapps as ta
 from tpuapps.core.optional import require
@@ -16,6 +19,7 @@ from tpuapps.db.query.sql import sql
 from tpuapps.storage.table_files import TableFile
 
 _FORMATS = ("csv", "tsv", "json", "table", "parquet")
+_JSON_ROWS = 10_000
 _READING_OPTIONS = {
     "sep": "the separator; \\t is a tab",
     "encoding": "such as cp1251 or shift_jis",
@@ -99,6 +103,16 @@ def _reading_options(arguments: argparse.Namespace, table: str, tables: dict[str
     options: dict[str, Any] = {}
     for option in _READING_OPTIONS:
         given = [text.partition("=") for text in getattr(arguments, option)]
+        for name, is_named, _ in given:
+            if (
+                is_named
+                and name.isidentifier()
+                and name not in tables
+                and option not in ("names", "na_values")
+            ):
+                raise ValueError(
+                    f"--{option} names the table {name!r}, but the tables are {', '.join(tables)}."
+                )
         for_all = ["".join(parts) for parts in given if not (parts[1] and parts[0] in tables)]
         for value in for_all + [value for name, is_named, value in given if is_named and name == table]:
             options |= _as_pandas_option(option, value)
@@ -174,9 +188,7 @@ def _write_to(result: pd.DataFrame, target: Any, output_format: str) -> None:
         require("pyarrow")
         result.to_parquet(target, index=False)
     elif output_format == "json":
-        result.to_json(
-            target, orient="records", lines=True, date_format="iso", double_precision=15, force_ascii=False
-        )
+        _write_json(result, target)
     elif output_format == "table":
         text = result.to_string(index=False) if len(result) else "  ".join(result.columns)
         write = (
@@ -185,3 +197,17 @@ def _write_to(result: pd.DataFrame, target: Any, output_format: str) -> None:
         write(text + "\n")
     else:
         result.to_csv(target, index=False, sep="\t" if output_format == "tsv" else ",", lineterminator="\n")
+
+
+def _write_json(result: pd.DataFrame, target: Any) -> None:
+    """pandas writes at most 15 decimals, so floats are put back with all their digits."""
+    floats = [name for name, dtype in result.dtypes.items() if dtype == "float64"]
+    with get_handle(target, "w", encoding="utf-8", compression="infer") as output:
+        for start in range(0, len(result), _JSON_ROWS):
+            part = result.iloc[start : start + _JSON_ROWS]
+            records = json.loads(part.to_json(orient="records", date_format="iso", double_precision=15))
+            for name in floats:
+                for record, value in zip(records, part[name].tolist(), strict=True):
+                    record[name] = value if math.isfinite(value) else None
+            for record in records:
+                output.handle.write(json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n")

@@ -12,6 +12,7 @@ from typing import Any
 SAMPLE_BYTES = 1 << 18
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 50
+_MAX_PADDED_ROWS = 2000
 _SEPARATORS = (",", ";", "\t", "|")
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?")
@@ -58,6 +59,7 @@ def find_layout(content: bytes, given: dict[str, Any], *, tidy: bool) -> Layout:
         separator = _strip_wrapping(content, layout) or separator
     if given.keys() & {"dialect", "delim_whitespace", "lineterminator"} or len(separator or "") > 1:
         return layout
+    sample_start = layout.start
     sample = content[: layout.end][layout.start : layout.start + SAMPLE_BYTES]
     quote = given.get("quotechar", '"')
     separator = separator or _find_separator(sample, quote)
@@ -83,6 +85,9 @@ def find_layout(content: bytes, given: dict[str, Any], *, tidy: bool) -> Layout:
         layout.options["decimal"] = ","
     if tidy:
         _add_tidy_options(layout, header, body, given, placed=bool(placed))
+        if body and not given.keys() & {"dtype", "usecols", "skiprows"}:
+            later = _later_rows_with_zeros(content, sample_start + body[-1].offset, separator, quote)
+            _keep_leading_zeros(layout, body + [row for row in later if len(row.cells) == width])
     return layout
 
 
@@ -173,8 +178,11 @@ def _header_position(rows: list[_Row]) -> int:
 def _is_title(row: _Row, below: list[_Row], width: int) -> bool:
     if not below:
         return False
-    if row.cells[0].startswith("#") and (len(row.cells) != width or below[0].cells[0].startswith("#")):
-        return True
+    if row.cells[0].startswith("#"):
+        # Where every row starts with #, as order numbers may, they are the table.
+        is_marked = [later.cells[0].startswith("#") for later in below]
+        if len(row.cells) != width or (is_marked[0] and not all(is_marked)):
+            return True
     if len(row.filled) >= width:
         return False
     for position, later in enumerate(below[:_MAX_TITLE_ROWS]):
@@ -223,12 +231,31 @@ def _add_tidy_options(
             f"line {header.line} holds values, not names, so the columns are called column0, column1, ...; "
             "give their names, or the header's line, if that is wrong."
         )
-    # Codes such as 00420 are text: as numbers they would lose their zeros.
+
+
+def _keep_leading_zeros(layout: Layout, rows: list[_Row]) -> None:
+    """Codes such as 00420 are text: as numbers they would lose their zeros."""
     padded = {
-        position for row in body for position, cell in enumerate(row.cells) if _LEADING_ZERO.fullmatch(cell)
+        position for row in rows for position, cell in enumerate(row.cells) if _LEADING_ZERO.fullmatch(cell)
     }
-    if padded and not given.keys() & {"dtype", "usecols", "skiprows"}:
+    if padded:
         layout.options["dtype"] = dict.fromkeys(padded, "string")
+
+
+def _later_rows_with_zeros(content: bytes, start: int, separator: str, quote: str) -> list[_Row]:
+    """The first rows from `start` on in which a field seems to have a leading zero."""
+    edge = b"[\r\n" + re.escape((separator + quote).encode()) + b"]"
+    # Starting with the literal 0 lets the search skip ahead quickly.
+    fields = re.compile(b"0(?<=" + edge + rb"0)\d+(?=" + edge + rb"|\Z)")
+    rows: list[_Row] = []
+    for _ in range(_MAX_PADDED_ROWS):
+        field_with_zero = fields.search(content, start)
+        if field_with_zero is None:
+            break
+        line_start = content.rfind(b"\n", 0, field_with_zero.start()) + 1
+        start = content.find(b"\n", field_with_zero.end()) + 1 or len(content)
+        rows += _rows(content[line_start:start], separator, quote)
+    return rows
 
 
 def _is_data(first: _Row, body: list[_Row]) -> bool:

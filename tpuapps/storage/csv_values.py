@@ -131,7 +131,8 @@ def _ends_with_totals(table: pd.DataFrame, decimal: str | None) -> bool:
     if not _has_total_label(last):
         return False
     for position, total in enumerate(_numbers_in(last, decimal)):
-        if isinstance(total, (int, float, np.number)):
+        # A column of zeros adds up to its last row whatever that row is.
+        if isinstance(total, (int, float, np.number)) and total != 0:
             above = _numbers_in(table.iloc[:-1, position].dropna(), decimal)
             if np.isclose(sum(float(value) for value in above if value is not None), total, rtol=1e-4):
                 return True

@@ -1,5 +1,6 @@
 """Queries on files, read whole or in parts, and the `tpuapps sql` command."""
 
+import gzip
 import tracemalloc
 
 import numpy as np
@@ -149,6 +150,16 @@ def test_the_command_prints_csv(command):
     assert "db.join_aggregate" in command(QUERY, *TABLES, "--explain", "--strategy", "matmul")[1]
 
 
+def test_json_keeps_every_digit(command, tmp_path):
+    query = (
+        "SELECT * FROM (VALUES (1.2345678e-12::double, 'é'), (0.30000000000000004, NULL), (NULL, '')) t(x, s)"
+    )
+    expected = '{"x":1.2345678e-12,"s":"é"}\n{"x":0.30000000000000004,"s":null}\n{"x":null,"s":""}\n'
+    assert command(query, "--format", "json") == (0, expected, "")
+    assert command(query, "-o", "out.json.gz") == (0, "", "")
+    assert gzip.decompress((tmp_path / "out.json.gz").read_bytes()).decode() == expected
+
+
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv.gz"])
 def test_the_command_writes_files(command, tmp_path, output):
     (tmp_path / "query.sql").write_text(QUERY)
@@ -162,6 +173,7 @@ def test_the_command_writes_files(command, tmp_path, output):
         ((QUERY, *TABLES[2:]), "01/02/2024 in column 'day' is ambiguous"),
         (("SELECT * FROM t", "t=absent.csv"), "absent.csv: there is no such file"),
         (("SELECT cost FROM items", "items.parquet"), "no column 'cost'"),
+        (("SELECT 1", "sales.csv", "--sep", "sale=;"), "names the table 'sale'"),
         (("SELECT 1", "sales.csv", "-o", "sales.csv"), "one of the query's tables"),
         (("SELECT 1", "sales.csv", "sales=items.parquet"), "two tables"),
     ],
