@@ -21,7 +21,8 @@ def _lu(stack: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     order = np.tile(np.arange(stack.shape[1], dtype=np.int32), (len(stack), 1))
     for row, pivot in enumerate(pivots.T):
         order[batch, row], order[batch, pivot] = order[batch, pivot], order[batch, row]
-    return packed, order, np.sum(pivots != np.arange(pivots.shape[1]), axis=1, dtype=np.int32)
+    swaps = np.sum(pivots != np.arange(pivots.shape[1]), axis=1)
+    return packed, order, np.asarray(swaps, np.int32)
 
 
 def _cholesky(stack: np.ndarray) -> np.ndarray:

@@ -90,7 +90,7 @@ def _run_workload(suite: str, workload: Workload, options: Options) -> Result:
     baseline = workload.baseline
     if missing := [package for package in baseline.needs if not is_available(package)]:
         return Result(suite, workload.name, "skipped", f"{' and '.join(missing)} is not installed")
-    answers = []
+    answers: list[Any] = []
 
     def check(ours: Any, theirs: Any) -> None:
         answers.extend(map(workload.answer, (ours, theirs)))

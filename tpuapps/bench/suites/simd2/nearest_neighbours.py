@@ -19,5 +19,5 @@ def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
     arguments = tuple(inputs.uniform(0, 10, 2, n, n))
     baseline = Baseline("SciPy", by_all_distances)
     yield Workload(
-        f"kNN, {n} points", arguments, lambda *pair: linalg.knn(*pair, k=10)[0], baseline, products=n**3
+        f"kNN, {n} points", arguments, lambda a, b: linalg.knn(a, b, k=10)[0], baseline, products=n**3
     )

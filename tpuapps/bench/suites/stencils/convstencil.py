@@ -44,6 +44,6 @@ def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
             ours,
             Baseline("SciPy", step_by_step),
             quantised(ours),
-            STEPS * grid.size * np.count_nonzero(weights),
+            STEPS * grid.size * int(np.count_nonzero(weights)),
             tolerance=1e-11,
         )
