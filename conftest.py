@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # A CPU does not round like a TPU, so the suite runs with default-precision products rounded to bf16.
 os.environ.setdefault("TPUAPPS_EMULATE_BF16", "1")
@@ -19,6 +20,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws literals from whichever modules are loaded, so examples would depend on test order.
+providers._get_local_constants = providers.Constants
 
 # These import a framework, which need not be installed, and hold no examples.
 collect_ignore_glob = ["tpuapps/backends/*", "tpuapps/*/_native.py", "tpuapps/__main__.py"]

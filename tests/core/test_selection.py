@@ -1,5 +1,7 @@
 """Indexing, functional updates and assignment, against NumPy."""
 
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -52,8 +54,10 @@ def test_any_key_reads_and_writes_as_in_numpy(key, how):
     with ta.config(backend="numpy"):
         x = tnp.asarray(X)
         try:
-            expected = X[key]
-        except IndexError:
+            # Older NumPy only warns of an index out of range when the result is empty.
+            with warnings.catch_warnings(action="error", category=DeprecationWarning):
+                expected = X[key]
+        except (IndexError, DeprecationWarning):
             with pytest.raises(IndexError):
                 x[key]
             return

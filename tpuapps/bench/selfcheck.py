@@ -1,5 +1,6 @@
 """Every strategy of every operation, on its example, against a reference computed on the host."""
 
+import contextlib
 import dataclasses
 import importlib
 import time
@@ -51,13 +52,14 @@ def _arrays(result: Any) -> Iterator[np.ndarray]:
 
 
 def assert_same(actual: Any, expected: Any) -> None:
-    """Compare two results of an operation: integers exactly, and floats to their dtype's accuracy."""
+    """Compare two results of an operation: integers exactly, floats as its narrowest ones allow."""
     actual_parts, expected_parts = list(_arrays(actual)), list(_arrays(expected))
     assert len(actual_parts) == len(expected_parts) > 0, "the results have different parts"
+    widths = [part.real.dtype.itemsize for part in actual_parts + expected_parts if part.dtype.kind in "fc"]
+    tolerance = _TOLERANCES[min(widths, default=8)]
     for ours, theirs in zip(actual_parts, expected_parts, strict=True):
         assert ours.shape == theirs.shape, f"shape {ours.shape} is not {theirs.shape}"
         if theirs.dtype.kind in "fc":
-            tolerance = _TOLERANCES[min(ours.real.dtype.itemsize, theirs.real.dtype.itemsize)]
             scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
         else:
@@ -70,7 +72,10 @@ def reference(operation: ta.Operation) -> Any:
     with ta.config(
         backend="numpy", device="cpu", strict=False, plan_for=None, cluster=None, precision="highest"
     ):
-        return operation.run(operation.example(), HOST if HOST in operation.strategies else "auto")
+        if HOST in operation.strategies:
+            with contextlib.suppress(ta.UnsupportedError):  # the host has no form of this example
+                return operation.run(operation.example(), HOST)
+        return operation.run(operation.example())
 
 
 def check(operation: ta.Operation) -> Iterator[Outcome]:
