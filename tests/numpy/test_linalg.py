@@ -276,3 +276,8 @@ def test_has_every_name_of_the_standard():
 
     for name in {*array_api_strict.linalg.__all__, "eig", "eigvals"}:
         assert callable(getattr(tnp.linalg, name))
+
+
+def test_a_square_svd_compiles_for_a_tpu(tpu_compiler_present):
+    plan = ta.explain(ta.jit(tnp.linalg.svd), np.eye(4, dtype=np.float32), plan_for="tpu-v5e", compile=True)
+    assert plan.estimated_cycles > 0

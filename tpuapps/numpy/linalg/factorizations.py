@@ -179,7 +179,8 @@ def _svd_by_rotations(stack: Array, vectors: bool, complete: bool) -> tuple[Arra
 
 
 def _svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
-    if _is_native("svd", stack):
+    # JAX's own SVD crashes the TPU compiler at some shapes, 4 × 4 among them.
+    if _is_native("svd", stack) and current_target().kind != "tpu":
         return core.bind("svd", stack, vectors=vectors, complete=complete)
     return _svd_by_rotations(stack, vectors, complete)
 
