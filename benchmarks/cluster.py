@@ -49,7 +49,12 @@ def search() -> pd.DataFrame:
 
 def cases() -> Iterator[Case]:
     with one_core_workers(2) as two, one_core_workers(1) as one:
-        peer = Peer("one worker", lambda: on(one, search), goal=1.6)
+
+        def on_one_warm_worker() -> Callable[[], Any]:
+            on(one, search)()  # the harness times a slow peer only once, and this one starts cold
+            return on(one, search)
+
+        peer = Peer("one worker", on_one_warm_worker, goal=1.6)
         yield Case("search on two workers", on(two, search), [peer], pd.testing.assert_frame_equal)
 
         # With almost nothing to compute, these show what a task and a byte cost.
