@@ -23,7 +23,7 @@ PAPERS = {
         "2.46× one CPU core, with 40% less energy",
         "an 8-bit Edge TPU",
         ("RMSE %", "error rate %"),
-        "The paper's own sizes are not confirmed. Baselines here use every core.",
+        "The paper's own sizes are not confirmed. Baselines here are not held to one core.",
     ),
     "tcudb": Paper(
         "TCUDB (SIGMOD'22) and the Star Schema Benchmark",
