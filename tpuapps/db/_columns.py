@@ -66,9 +66,16 @@ def why_unsupported(how: str, block: Block) -> str | None:
         supported = not (how == "quantile" and block.dtype.kind == "b")
     if not supported:
         return f"{how} of {block.dtype} values has no tensor program"
+    if kind == "time" and how in _TOTALS and _may_overflow(block.asi8):
+        return f"{how} of these {block.dtype} values may overflow, which pandas checks for"
     if kind == "nullable" and block.dtype.kind == "f" and (np.isnan(block._data) & ~block._mask).any():
         return f"a {block.dtype} column holds NaN as a value, apart from its missing values"
     return None
+
+
+def _may_overflow(ticks: np.ndarray) -> bool:
+    magnitudes = np.abs(ticks).sum(axis=-1, dtype=np.float64, where=ticks != _NOT_A_TIME)
+    return bool(np.any(magnitudes > 0.999 * 2.0**63))
 
 
 def _is_label_like(block: Block) -> bool:

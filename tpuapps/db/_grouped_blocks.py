@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,9 @@ from tpuapps.db._grouped_rows import GroupedRows
 from tpuapps.db.reductions import cumulative, reduce, sum_alone
 
 _NEVER_MISSING = frozenset({"count", "nunique", "any", "all"})
+# On a longer column, looking for cancellation would cost as much as the sum.
+_LONGEST_COMPENSATED = 1 << 16
+_WIDE_RANGE = 2.0**26
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ def reduce_block(block: Block, reduction: Reduction, rows: GroupedRows) -> Block
         return _columns.to_arrow(reduce_block(_columns.from_arrow(block), reduction, rows))
     if block.dtype == object and how in ("min", "max"):
         reduction = replace(reduction, min_count=-1)  # pandas compares objects in Python, and ignores it
-    results = [_reduce_column(column, reduction, rows) for column in _columns.columns_of(block)]
+    results = [_reduce_by_parts(column, reduction, rows) for column in _columns.columns_of(block)]
     values, missing = (
         np.stack([array[rows.order].ravel() for array in arrays]) for arrays in zip(*results, strict=True)
     )
@@ -53,6 +57,30 @@ def reduce_block(block: Block, reduction: Reduction, rows: GroupedRows) -> Block
     if how == "quantile":
         values = _columns.quantile_values(block, values, missing, reduction.interpolation)
     return _columns.restore(how, block, values, missing)
+
+
+def _summands(column: Block) -> list[Block]:
+    """The column, or two that add up to it if large values of both signs could cancel and swamp small ones.
+
+    Rounding to the grid of a large power of two gives a part whose sums are exact in any order, and the rest
+    is tiny (Rump's extraction). That keeps the digits that pandas' compensated sums keep.
+    """
+    is_float64 = isinstance(column, np.ndarray) and column.dtype == np.float64
+    if not is_float64 or len(column) > _LONGEST_COMPENSATED:
+        return [column]
+    sizes = np.abs(column[(column != 0) & ~np.isnan(column)])
+    has_both_signs = (column < 0).any() and (column > 0).any()
+    if not has_both_signs or not 1e-280 < sizes.max() < 1e280 or sizes.max() < _WIDE_RANGE * sizes.min():
+        return [column]
+    grid = 2.0 ** np.ceil(np.log2(2 * sizes.sum()))
+    leading = (column + grid) - grid
+    return [leading, column - leading]
+
+
+def _reduce_by_parts(column: Block, reduction: Reduction, rows: GroupedRows) -> tuple[np.ndarray, np.ndarray]:
+    parts = _summands(column) if reduction.how in ("sum", "mean") else [column]
+    values, missing = zip(*(_reduce_column(part, reduction, rows) for part in parts), strict=True)
+    return functools.reduce(np.add, values), missing[0]
 
 
 def _reduce_column(column: Block, reduction: Reduction, rows: GroupedRows) -> tuple[np.ndarray, np.ndarray]:
@@ -106,9 +134,11 @@ def accumulate_block(block: Block, rows: GroupedRows) -> Block:
             values = values.astype(np.float64)
         missing = rows.codes < 0 if valid is None else (rows.codes < 0) | ~valid
         gaps.append(missing | np.isnan(values) if values.dtype.kind == "f" else missing)
-        totals.append(
-            cumulative("cumsum", values, rows.codes, rows.count, valid=valid, strategy=rows.strategy)
-        )
+        running = [
+            cumulative("cumsum", part, rows.codes, rows.count, valid=valid, strategy=rows.strategy)
+            for part in _summands(values)
+        ]
+        totals.append(functools.reduce(np.add, running))
     return _columns.restore(
         "cumsum", block, *(np.stack(part).reshape(block.shape) for part in (totals, gaps))
     )
