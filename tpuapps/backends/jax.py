@@ -10,19 +10,11 @@ import jax
 import numpy as np
 
 from tpuapps.backends import environment_default, hardware, jax_disk_cache, jax_sharding
-from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
+from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec, writable
 from tpuapps.backends.jax_primitives import PRIMITIVES
 
 # The 64-bit scope does not follow threads, so every call enters it afresh.
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
-
-
-class _Writable:
-    """Lends a host buffer to NumPy as writable, and keeps its owner alive."""
-
-    def __init__(self, view: np.ndarray) -> None:
-        self._view = view
-        self.__array_interface__ = {**view.__array_interface__, "data": (view.ctypes.data, False)}
 
 
 class JaxBackend(Backend):
@@ -89,7 +81,7 @@ class JaxBackend(Backend):
         view = np.asarray(raw)
         if view.dtype.kind == "V" or view.size == 0:
             return view.copy()
-        return np.asarray(_Writable(view))
+        return writable(view)
 
     def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
         with _enable_x64(True), jax.default_device(self._handles[device]), jax.numpy_rank_promotion("allow"):

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpuapps.backends import hardware, tensorflow_linalg
-from tpuapps.backends.base import ALIGNMENT, Backend, Device, FlatFunction, Raw, Spec
+from tpuapps.backends.base import ALIGNMENT, Backend, Device, FlatFunction, Raw, Spec, writable
 from tpuapps.backends.tensorflow_primitives import PRIMITIVES, XLA_ONLY
 
 # How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
@@ -158,9 +157,7 @@ def _borrowed(raw: Raw) -> Raw:
     if not raw.flags.c_contiguous or raw.ctypes.data % ALIGNMENT:
         return raw
     # NumPy lends only writable arrays. A compiled program never writes to its inputs.
-    interface = {**raw.__array_interface__, "data": (raw.ctypes.data, False)}
-    lent = np.asarray(types.SimpleNamespace(owner=raw, __array_interface__=interface))
-    return tf.experimental.dlpack.from_dlpack(lent.__dlpack__())
+    return tf.experimental.dlpack.from_dlpack(writable(raw).__dlpack__())
 
 
 def _tensors(raws: Sequence[Raw]) -> list[Raw]:

@@ -21,6 +21,7 @@ from tpuapps.core.errors import TracedValueError
 
 # From this size on, the C library maps fresh pages for every allocation.
 _MAPPED_BYTES = 32 << 20
+_HUGE_PAGE_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 _SHARED_BYTES = 1 << 10
 
 
@@ -158,7 +159,7 @@ def wrap(raw: Any, device: Device, weak: bool = False) -> Array:
 def raw_on(value: Array | np.ndarray, device: Device) -> Any:
     """`value` in a form that the backend of `device` takes: its own array, or a NumPy array."""
     if not isinstance(value, Array):
-        return _staged(value, device)
+        return _staged(value, device, _MAPPED_BYTES)
     if value.traced and _trace.get() is None:
         raise TracedValueError(
             "An array made inside a compiled function was used after that function returned. "
@@ -183,9 +184,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return buffer[start : start + nbytes].view(dtype).reshape(shape)
 
 
-def _staged(host: np.ndarray, device: Device) -> np.ndarray:
-    """Copy a large array that the framework would copy anyway. NumPy's huge pages make that twice as fast."""
-    if host.nbytes < _MAPPED_BYTES or device.kind != "cpu" or _trace.get() is not None:
+def _staged(host: np.ndarray, device: Device, least_bytes: int) -> np.ndarray:
+    """Copy a large array that the framework would copy anyway, but into fresh small pages, which is slower.
+
+    A kernel's smaller arguments reuse the pages of the last call's, so `least_bytes` is higher for them.
+    """
+    if host.nbytes < least_bytes or device.kind != "cpu" or _trace.get() is not None:
         return host
     is_readable = host.flags.c_contiguous and host.ctypes.data % ALIGNMENT == 0
     if is_readable or not backends.load(device.backend).borrows_host_memory:
@@ -203,7 +207,8 @@ def to_device(value: Any, device: Device | None = None) -> Array:
     if _trace.get() is not None:
         return bind("constant", host)
     device = device or default_device()
-    return wrap(backends.load(device.backend).put(_staged(host, device), device), device)
+    staged = _staged(host, device, _HUGE_PAGE_BYTES)
+    return wrap(backends.load(device.backend).put(staged, device), device)
 
 
 def to_host(value: Any) -> np.ndarray:
