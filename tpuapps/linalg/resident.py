@@ -6,26 +6,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tpuapps import core
 from tpuapps.runtime import Budget, Device
-
-_HUGE_PAGES_FROM = 4 << 20
 
 
 def by_memory_alone(budget: Budget) -> Budget:
     """For one round of many: the estimate of the whole work's time says nothing of how to cut it."""
     return replace(budget, seconds=0, workers=1)
-
-
-def _aligned(value: Any) -> Any:
-    """XLA on a CPU would copy a large unaligned array too, but into small pages, which are slower to fill."""
-    if not isinstance(value, np.ndarray) or value.nbytes < _HUGE_PAGES_FROM or value.ctypes.data % 64 == 0:
-        return value
-    copy = core.aligned_empty(value.shape, value.dtype)
-    copy[...] = value
-    return copy
 
 
 class _Kept:
@@ -36,10 +23,7 @@ class _Kept:
 
     def __call__(self) -> Any:
         if self._value is None:
-            value = self._load()
-            self._value = core.to_device(
-                _aligned(value) if self._device.kind == "cpu" else value, self._device
-            )
+            self._value = core.to_device(self._load(), self._device)
         return self._value
 
 
