@@ -144,6 +144,22 @@ def test_kmeans_in_batches_gives_the_same():
 
 
 @pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("cores", [1, 2, 3])
+def test_kmeans_gives_each_core_one_padded_piece(monkeypatch, cores):
+    monkeypatch.setattr("tpuapps.linalg._clustering.cores", lambda: cores)
+    points = random_matrix((6500, 600)) + 1e6
+    with ta.profile() as profile:
+        result = linalg.kmeans(points, 3, init=points[:3], max_iter=1)
+    assert profile.steps[0].batches == 2 * cores
+    first_labels = cdist(points, points[:3]).argmin(axis=1)
+    means = [points[first_labels == label].mean(axis=0) for label in range(3)]
+    np.testing.assert_allclose(result.centers, means, rtol=1e-13)
+    squares = cdist(points, result.centers, "sqeuclidean")
+    np.testing.assert_array_equal(result.labels, squares.argmin(axis=1))
+    assert result.inertia == pytest.approx(squares.min(axis=1).sum())
+
+
+@pytest.mark.usefixtures("eager")
 def test_kmeans_refills_empty_clusters_and_survives_equal_points():
     points, truth = blobs(clusters=3)
     assert_same_partition(linalg.kmeans(points, 3, init=[[0, 0, 0], [1e6, 0, 0], [2e6, 0, 0]]).labels, truth)

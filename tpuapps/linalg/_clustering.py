@@ -88,6 +88,15 @@ class Clustering:
         return self.is_settled or self.iterations >= self.most_iterations
 
 
+class _Layout(NamedTuple):
+    """A piece takes `nbytes` for `share` points, padded to `size`, and labels a `block` at a time."""
+
+    share: int
+    size: int
+    block: int
+    nbytes: int
+
+
 def _example_points() -> np.ndarray:
     return (np.random.default_rng(0).normal(size=(30, 2)) + 10 * (np.arange(30) % 3)[:, None]).astype(
         np.float32
@@ -152,8 +161,7 @@ class Lloyd(Strategy[Clustering, Clusters]):
     def loop_steps(self, problem: Clustering) -> float:
         return 8 * self._rounds_left(problem)
 
-    def _sizes(self, problem: Clustering, budget: Budget) -> tuple[int, int, int]:
-        """The points of a piece and of each of its blocks, and a piece's bytes."""
+    def _layout(self, problem: Clustering, budget: Budget) -> _Layout:
         count, centers = problem.points.shape[0], problem.centers
         clusters, dimensions = centers.shape
         row_bytes = (dimensions + 3) * centers.itemsize
@@ -166,21 +174,28 @@ class Lloyd(Strategy[Clustering, Clusters]):
         )
         fixed_bytes += block * block_row_bytes
         fewest, most = (blocks * block for blocks in _BLOCKS_PER_CPU_PIECE)
-        at_most = min(max(count // (3 * cores()), fewest), most) if budget.target.kind == "cpu" else None
-        size = one_round.batch(count, row_bytes, fixed_bytes=fixed_bytes, at_most=at_most)
-        return size, math.gcd(size, block), size * row_bytes + fixed_bytes
+        is_cpu = budget.target.kind == "cpu"
+        largest = one_round.batch(count, row_bytes, fixed_bytes=fixed_bytes, at_most=most if is_cpu else None)
+        block = math.gcd(largest, block)
+        # Cores wait for each other after every round, so each gets the same few, long pieces.
+        threads = max(min(cores(), count // fewest), 1) if is_cpu else 1
+        pieces = threads * math.ceil(count / (threads * largest))
+        share = block * math.ceil(count / (pieces * block))
+        size = min(budget.bucket(share), largest)
+        return _Layout(share, size, math.gcd(size, block), size * row_bytes + fixed_bytes)
 
     def split(self, problem: Clustering, budget: Budget) -> Sequence[Piece]:
         (count, dimensions), centers = problem.points.shape, problem.centers
-        size, block, nbytes = self._sizes(problem, budget)
-        stored_bytes = count * dimensions * centers.itemsize if size < count else 0
+        share, size, block, nbytes = self._layout(problem, budget)
+        shares = spans(count, share)
+        stored_bytes = (len(shares) - 1) * size * dimensions * centers.itemsize
         keep = problem.residents.keeper(budget, size, nbytes + stored_bytes)
         options = {"scale": problem.scale, "block": block}
         pieces = []
-        for rows in spans(count, size):
-            points = keep(rows.start, Tile(problem.points, (rows,), (size,), "edge", centers.dtype))
+        for rows in shares:
+            points = keep((rows.start, share), Tile(problem.points, (rows,), (size,), 0, centers.dtype))
             inputs = [points, np.int32(rows.stop - rows.start), centers]
-            pieces.append(Piece(inputs, options, nbytes, rows, size // block))
+            pieces.append(Piece(inputs, options, nbytes, rows, share // block))
         return pieces
 
     def combine(self, problem: Clustering, outputs: Outputs) -> Clusters:

@@ -117,8 +117,9 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
             return exact, lengths(offsets), *summed(exact, offsets)
 
         labels, rivals = _labels_by_products(frame.place(rows()), placed_centers)
+        rivals = core.where(is_real, rivals, np.inf)
         offsets = rows() - core.gather(centers, labels)
-        squares = squared_lengths(offsets)
+        squares = core.where(is_real, squared_lengths(offsets), 0)
         usual = labels, core.sqrt(squares), *summed(labels, offsets)
         # A square that may have underflowed counts as the largest that could have.
         is_sound = are_proven(core.sqrt(core.maximum(squares, least)), rivals)
