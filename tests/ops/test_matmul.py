@@ -10,6 +10,7 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.ops.helpers import INTEGERS, assert_matches, batched, quick, random_array, widened
 from tpuapps import ops
+from tpuapps.ops import _blocks
 
 DTYPES = [*INTEGERS, "bool", "float16", "float32", "float64", "complex64", "complex128"]
 PLANS = st.sampled_from(["cpu", "gpu", "tpu-v5e"])
@@ -113,6 +114,19 @@ def test_blocks_of_all_three_axes(backend, target, dtype):
     a, b = random_array((40, 70), dtype), random_array((70, 50), dtype, 1)
     limit = 20_000 if dtype == "float64" and target == "cpu" else 50_000
     assert_product(batched(ops.matmul, a, b, strategy="matmul", memory_limit=limit), a, b)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns", "blocks"), [(70, 60, 100, 12), (70, 9, 50, 2), (5, 900, 3, 1)]
+)
+def test_a_cpu_cuts_a_large_right_operand_into_bands(framework, monkeypatch, rows, inner, columns, blocks):
+    monkeypatch.setattr(_blocks, "_CPU_BLOCK_BYTES", 2048)
+    monkeypatch.setattr(_blocks, "_FEWEST_CPU_ROWS", 48)
+    monkeypatch.setattr(_blocks, "_FEWEST_CPU_COLUMNS", 20)
+    a, b = random_array((rows, inner), "float32"), random_array((inner, columns), "float32", 1)
+    with ta.profile() as profile:
+        assert_product(ops.matmul(a, b, strategy="matmul"), a, b)
+    assert profile.steps[0].batches == blocks
 
 
 class Stored:

@@ -15,8 +15,8 @@ from tpuapps.ops._products import Arithmetic, without_quantisation
 from tpuapps.ops._tiling import Operand, Shape, elements_on_tpu, pads, regions, tile_shape
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
 
-_CPU_RESULT_BYTES = 8 << 20
-_FEWEST_CPU_ROWS = 1024
+_CPU_BLOCK_BYTES = 8 << 20
+_FEWEST_CPU_ROWS, _FEWEST_CPU_COLUMNS = 1024, 512
 # A stack that padding makes larger than this is cut into pieces that, padded, are the size of the whole.
 _MOST_PADDING = 2
 _FEWEST_MATRICES = 1024
@@ -104,13 +104,22 @@ class BlockStrategy(Strategy[Product, Any]):
     def merge(self, problem: Product, first: Any, second: Any) -> Any:
         return first + second
 
-    def _cached_rows(self, problem: Product) -> Shape | None:
-        """A CPU is faster on bands of rows whose result stays in its cache and reuses freed memory."""
-        *stack, _, columns, _ = problem.sizes
-        row_bytes = max(columns, 1) * problem.arithmetic.dtype.itemsize
-        # Streamed, taller blocks leave the allocator holding more than twice the memory limit.
-        fewest = _FEWEST_CPU_ROWS // (2 if is_on_disk(problem.a) or is_on_disk(problem.b) else 1)
-        return None if stack else (max(_CPU_RESULT_BYTES // row_bytes, fewest),)
+    def _cached_block(self, problem: Product) -> Shape | None:
+        """A CPU is faster on blocks whose result stays in its cache and reuses freed memory.
+
+        XLA packs the whole of `b` for every block, so a large `b` is cut into bands of columns first.
+        """
+        *stack, _, columns, inner = problem.sizes
+        if stack:
+            return None
+        block_elements = _CPU_BLOCK_BYTES // problem.arithmetic.dtype.itemsize
+        if is_on_disk(problem.a) or is_on_disk(problem.b):
+            # Taller blocks leave the allocator holding more than twice the memory limit.
+            return (max(block_elements // max(columns, 1), _FEWEST_CPU_ROWS // 2),)
+        if inner * columns <= 2 * block_elements:
+            return (max(block_elements // max(columns, 1), _FEWEST_CPU_ROWS),)
+        band = max(block_elements // inner, _FEWEST_CPU_COLUMNS)
+        return max(block_elements // min(band, columns), _FEWEST_CPU_ROWS), band
 
     def _tile_padding(self, problem: Product, target: Target) -> float:
         """How many times its size a stack of matrices takes in a TPU's tiles."""
@@ -127,7 +136,7 @@ class BlockStrategy(Strategy[Product, Any]):
             return self.footprint(problem, sizes, budget) * (5 / 3 if is_streamed else 1)
 
         padded = pads(budget, stays_on_device(problem.a, problem.b, problem.c))
-        at_most = self._cached_rows(problem) if padded and budget.target.kind == "cpu" else None
+        at_most = self._cached_block(problem) if padded and budget.target.kind == "cpu" else None
         if (padding := self._tile_padding(problem, budget.target)) > _MOST_PADDING:
             at_most = (max(int(problem.sizes[0] / padding), _FEWEST_MATRICES),)
         tile = tile_shape(problem.sizes, footprint, budget, padded=padded, at_most=at_most)

@@ -25,6 +25,7 @@ from tpuapps.ops._products import Arithmetic, arithmetic_for
 from tpuapps.ops._tiling import Shape
 from tpuapps.runtime import Budget, HostStrategy, Operation, Target, UnsupportedError, explainable
 from tpuapps.runtime.sinks import open_sink
+from tpuapps.runtime.strategy import Staggered
 
 _NAME = "ops.matmul"
 
@@ -38,7 +39,9 @@ MATMUL: Operation[Product, Any] = Operation(_NAME, example=_example)
 
 
 @MATMUL.register
-class Blocks(BlockStrategy):
+class Blocks(BlockStrategy, Staggered):
+    """On a CPU, cores idle while XLA packs an operand and while the host copies a block."""
+
     name = "matmul"
 
     @staticmethod

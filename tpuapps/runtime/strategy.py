@@ -60,6 +60,13 @@ class Strategy(ABC, Generic[Problem, Result]):
         return self.name not in (HOST, NATIVE)
 
 
+class Staggered:
+    """Marks a strategy whose kernel uses all of a CPU's cores, but for only part of its time.
+
+    Two pieces run at once, and fill each other's gaps. Unlike a serial kernel, it can still be sharded.
+    """
+
+
 class HostStrategy(Strategy[Problem, Result]):
     """Hands the whole problem to pandas, SciPy or NumPy. Subclasses give `cost` and `run`."""
 

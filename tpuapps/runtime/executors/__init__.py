@@ -17,7 +17,7 @@ from tpuapps.runtime.executors.queue import QueueExecutor
 from tpuapps.runtime.pieces import Budget, Piece, format_bytes
 from tpuapps.runtime.planner import Decision, running_time
 from tpuapps.runtime.progress import progress
-from tpuapps.runtime.strategy import Strategy
+from tpuapps.runtime.strategy import Staggered, Strategy
 
 __all__ = ["Executor", "execute", "executor_for"]
 
@@ -35,9 +35,19 @@ def executor_for(decision: Decision) -> Executor:
         workers = devices.chosen_devices(config)
         cpus = [device for device in workers if device.kind == "cpu" and config.device != "all"]
         return QueueExecutor(strategy, workers, exact=cpus[-1] if cpus else None)
-    if strategy.uses_one_core and budget.device.kind == "cpu" and min(len(decision.pieces), cores()) > 1:
-        return QueueExecutor(strategy, [budget.device] * cores())
+    if budget.device.kind == "cpu" and min(len(decision.pieces), cores()) > 1:
+        if strategy.uses_one_core:
+            return QueueExecutor(strategy, [budget.device] * cores())
+        if isinstance(strategy, Staggered) and _has_room_for_two(decision):
+            return QueueExecutor(strategy, [budget.device] * 2)
     return BatchExecutor(strategy) if strategy.is_tensor_program else DirectExecutor(strategy)
+
+
+def _has_room_for_two(decision: Decision) -> bool:
+    """Sharded programs that overlap could wait on each other for ever, and NumPy's BLAS leaves no gaps."""
+    device = decision.budget.device
+    fits = 2 * decision.pieces[0].nbytes <= decision.budget.nbytes
+    return fits and device.count == 1 and device.backend != "numpy"
 
 
 def execute(operation: str, problem: Any, decision: Decision, executor: Executor) -> Any:
