@@ -207,6 +207,29 @@ def test_a_second_process_compiles_nothing_and_a_damaged_file_is_replaced(tmp_pa
     assert run() == "72 18 1\n"
 
 
+def test_single_calls_and_loops_are_not_compiled_again_for_other_values(tmp_path):
+    pytest.importorskip("jax")
+    script = """
+        import os, jax, numpy as np, tpuapps as ta, tpuapps.numpy as tnp
+        events = []
+        jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+        row = int(os.environ["ROW"])
+        host = np.arange(12.0).reshape(4, 3) + row
+        x = tnp.asarray(host)
+        weights = tnp.sort(-x[row])
+        total, _ = ta.scan(lambda carry, line: (carry + line * weights, 0), tnp.zeros(3), x)
+        chosen = ta.cond(total[0] < 0, lambda: total * weights, lambda: total)
+        assert np.asarray(chosen).tolist() == (host.sum(0) * host[row, ::-1] ** 2).tolist()
+        print(sum(name.endswith("backend_compile_duration") for name in events))
+    """
+    first, second = (
+        int(run_python(script, TPUAPPS_BACKEND="jax", TPUAPPS_CACHE_DIR=str(tmp_path), ROW=row).stdout)
+        for row in "12"
+    )
+    assert first > 0
+    assert second == 0
+
+
 def test_the_disk_cache_drops_its_least_recently_used_files(tmp_path, monkeypatch):
     cache = pytest.importorskip("tpuapps.backends.jax_disk_cache")
     for name, value in (("_MAX_BYTES", 35), ("_SLACK_BYTES", 10), ("_bytes_until_trim", 0)):

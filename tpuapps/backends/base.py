@@ -106,6 +106,16 @@ class Backend(ABC):
     def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
         """Run or trace a primitive. Gives one array or a tuple of them."""
 
+    def apply_now(
+        self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device
+    ) -> Any:
+        """`apply`, when no program is being traced."""
+        return self.apply(name, operands, parameters, device)
+
+    def run_now(self, staged: Callable[[], Sequence[Raw]], device: Device) -> Sequence[Raw]:
+        """Call `staged`, which makes a loop or a branch, when no program is being traced."""
+        return staged()
+
     @abstractmethod
     def while_loop(
         self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from tpuapps.backends.jax_primitives import PRIMITIVES
 
 # The 64-bit scope does not follow threads, so every call enters it afresh.
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+_PRIMITIVE_PROGRAMS = 1024
 
 
 class JaxBackend(Backend):
@@ -24,6 +26,7 @@ class JaxBackend(Backend):
     def __init__(self) -> None:
         self._handles: dict[Device, Any] = {}
         self._meshes: dict[Device, Any] = {}
+        self._primitive_program = functools.lru_cache(_PRIMITIVE_PROGRAMS)(self._compile_primitive)
 
     def devices(self, want_tpu: bool = False) -> list[Device]:
         if not self._handles:
@@ -87,6 +90,35 @@ class JaxBackend(Backend):
         with _enable_x64(True), jax.default_device(self._handles[device]), jax.numpy_rank_promotion("allow"):
             return PRIMITIVES[name](*operands, **parameters)
 
+    def apply_now(
+        self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device
+    ) -> Any:
+        """Left to JAX, each primitive would be compiled anew in every process."""
+        if name == "slice" and max(parameters["steps"]) == 1:  # or a loop over x[i] compiles for each i
+            starts = np.array(parameters["starts"], np.int64)
+            name, operands = "dynamic_slice", [*operands, *starts]
+            parameters = {"sizes": tuple((parameters["stops"] - starts).tolist())}
+        if name == "constant" or not _can_run_alone(operands, device):
+            return self.apply(name, operands, parameters, device)
+        return self._primitive_program(name, _specs(operands), tuple(parameters.items()), device)(*operands)
+
+    def _compile_primitive(
+        self, name: str, specs: Sequence[Spec], parameters: tuple[tuple[str, Any], ...], device: Device
+    ) -> FlatFunction:
+        return self.compile(lambda *raws: self.apply(name, raws, dict(parameters), device), specs, device)[0]
+
+    def run_now(self, staged: Callable[[], Sequence[Raw]], device: Device) -> Sequence[Raw]:
+        """The arrays that `staged` reads become arguments, so that the stored program serves other values."""
+        with _enable_x64(True), jax.default_device(self._handles[device]):
+            traced = jax.make_jaxpr(staged)()
+
+            def evaluate(*arrays: Raw) -> Sequence[Raw]:
+                return jax.core.eval_jaxpr(traced.jaxpr, arrays)
+
+            if not _can_run_alone(traced.consts, device):
+                return evaluate(*traced.consts)
+        return self.compile(evaluate, _specs(traced.consts), device)[0](*traced.consts)
+
     def while_loop(
         self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
     ) -> Sequence[Raw]:
@@ -147,6 +179,15 @@ class JaxBackend(Backend):
         reported = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
         from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
         return (from_jax and reported) or super().is_out_of_memory(error)
+
+
+def _can_run_alone(operands: Sequence[Raw], device: Device) -> bool:
+    """Not inside the user's own JAX transformation, nor on shards, whose layout JAX carries along."""
+    return device.count == 1 and not any(isinstance(raw, jax.core.Tracer) for raw in operands)
+
+
+def _specs(operands: Sequence[Raw]) -> tuple[Spec, ...]:
+    return tuple(Spec(raw.shape, raw.dtype) for raw in operands)
 
 
 def _placeholders(specs: Sequence[Spec], shardings: Sequence[Any] | None = None) -> list[Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -26,14 +25,6 @@ _ACCUMULATIONS = {"add": lax.cumsum, "mul": lax.cumprod, "min": lax.cummin, "max
 
 def _precision(highest: bool) -> Any:
     return lax.Precision.HIGHEST if highest else lax.Precision.DEFAULT
-
-
-def _slice(x: Raw, starts: Axes, stops: Axes, steps: Axes) -> Raw:
-    if isinstance(x, jax.core.Tracer) or max(steps) > 1:
-        return lax.slice(x, starts, stops, steps)
-    # Outside a program, a loop over x[i] would otherwise compile once for each i.
-    sizes = [stop - start for start, stop in zip(starts, stops, strict=True)]
-    return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
 
 def _scatter(x: Raw, indices: Raw, updates: Raw, how: str) -> Raw:
@@ -79,7 +70,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "reshape": lambda x, shape: lax.reshape(jnp.asarray(x), shape),
     "transpose": lambda x, axes: lax.transpose(jnp.asarray(x), axes),
     "broadcast_to": lambda x, shape: jnp.broadcast_to(x, shape),
-    "slice": _slice,
+    "slice": lambda x, starts, stops, steps: lax.slice(x, starts, stops, steps),
     "flip": lambda x, axes: lax.rev(x, axes),
     "concat": lambda *operands, axis: lax.concatenate([*map(jnp.asarray, operands)], axis),
     "pad": lambda x, value, widths: lax.pad(x, value, [(low, high, 0) for low, high in widths]),

@@ -1,6 +1,5 @@
 """Loops and branches that compile. Arguments are in jax.lax's order."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import backends
-from tpuapps.backends import Device
+from tpuapps.backends import Backend, Device
 from tpuapps.core import tree
 from tpuapps.core.array import Array
 from tpuapps.core.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
@@ -29,9 +28,11 @@ def _placed(value: Any, device: Device) -> Array:
     return with_weakness(to_device(value, device), is_weak(value))
 
 
-def _inside(device: Device) -> contextlib.AbstractContextManager[None]:
-    """A scope of its own, so that a body cannot assign to the arrays around it."""
-    return tracing(dataclasses.replace(current_trace() or Trace(device)))
+def _run(device: Device, staged: Callable[[Backend], Sequence[Any]]) -> Sequence[Any]:
+    """Run a loop or a branch in a scope of its own, so that a body cannot assign to the arrays around it."""
+    backend, outer = backends.load(device.backend), current_trace()
+    with tracing(dataclasses.replace(outer or Trace(device))):
+        return staged(backend) if outer else backend.run_now(lambda: staged(backend), device)
 
 
 def _as_predicate(value: Any, caller: str) -> Array:
@@ -95,8 +96,9 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
 
     while True:
         try:
-            with _inside(device):
-                raws = backends.load(device.backend).while_loop(test, body, [x.raw for x in state], device)
+            raws = _run(
+                device, lambda backend: backend.while_loop(test, body, [x.raw for x in state], device)
+            )
             # A Python number that has met an array must not lose precision to the next one.
             finals = zip(raws, state, stays_weak, strict=True)
             return tree.unflatten(
@@ -146,8 +148,8 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
 
         return run
 
-    with _inside(device):
-        raws = backends.load(device.backend).cond(predicate.raw, branch(true_fun), branch(false_fun), device)
+    branches = branch(true_fun), branch(false_fun)
+    raws = _run(device, lambda backend: backend.cond(predicate.raw, *branches, device))
     return tree.unflatten(seen[0][0], (wrap(raw, device) for raw in raws))
 
 

@@ -139,7 +139,8 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
     if trace is not None and (name == "constant" or device.backend != "numpy"):
         operands = tuple(_snapshot(x) if isinstance(x, np.ndarray) else x for x in operands)
     raws = [raw_on(operand, device) for operand in operands]
-    result = backends.load(device.backend).apply(name, raws, parameters, device)
+    backend = backends.load(device.backend)
+    result = (backend.apply_now if trace is None else backend.apply)(name, raws, parameters, device)
     if trace is not None and trace.steps is not None:
         trace.steps.append((name, raws, parameters, result))
     if isinstance(result, tuple | list):

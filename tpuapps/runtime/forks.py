@@ -7,7 +7,7 @@ from typing import Any
 from tpuapps import backends
 from tpuapps.core.errors import DeviceError
 
-_RUNS_WORK = ("apply", "compile", "cond", "put", "while_loop")
+_RUNS_WORK = ("apply", "apply_now", "compile", "cond", "put", "run_now", "while_loop")
 _inherited: list[str] = []
 
 
