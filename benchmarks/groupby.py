@@ -103,7 +103,7 @@ def closest_to_the_limit(rows: int, kind: str) -> str:
         same(ours(), plain())
         turns = [
             [timeit.timeit(side, number=1) for side in (ours, plain)]
-            for _ in range(3 + 200_000 // (rows + 20_000))
+            for _ in range(7 + 200_000 // (rows + 20_000))
         ]
         mine, theirs = np.min(turns, axis=0)
         results.append((mine / (1.2 * theirs + 1e-3), name, mine, theirs))

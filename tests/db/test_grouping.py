@@ -214,6 +214,16 @@ def test_small_input_loads_no_framework():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_a_long_column_that_only_pandas_can_sum_loads_no_framework():
+    program = (
+        "import sys, numpy as np, pandas as pd; from tpuapps import db\n"
+        "t = pd.DataFrame({'k': np.arange(10**7).astype('uint8'), 'v': np.float16(0)})\n"
+        "assert len(db.groupby(t, 'k').v.sum()) == 256\n"
+        "assert not {'jax', 'tensorflow'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_bad_input_is_named():
     frame = one_group([1])
     with pytest.raises(KeyError, match=r"db.groupby: no column 'x' \(table has 'k', 'v'\)"):

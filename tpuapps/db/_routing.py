@@ -34,6 +34,8 @@ from tpuapps.runtime import (
     profiling,
     settings,
 )
+from tpuapps.runtime.devices import expected_kind
+from tpuapps.runtime.targets import CPU
 
 PANDAS_VERSION = tuple(int(part) for part in pd.__version__.split(".")[:2])
 
@@ -57,7 +59,7 @@ class Route:
 class Request:
     """A step that can run as tensor programs: `run(strategy)` gives what pandas' function would.
 
-    `obstacle()` may scan the values for a reason why it cannot after all, so it is asked last.
+    `obstacle()` may scan the values for a reason why it cannot after all, so it is asked only if needed.
     """
 
     operation: str
@@ -195,8 +197,6 @@ def _wrapper(original: Callable[..., Any], describe: Callable[..., Description])
             return original(*args, **kwargs)
         if isinstance(step, Request):
             reason = _reason_for_host(step, route)
-            if reason is None or _is_watched():
-                reason = step.obstacle() or reason
             step = Refusal(step.operation, reason) if reason else step
         for observe in _observers:
             observe(step)
@@ -233,7 +233,12 @@ def _is_watched() -> bool:
 
 def _needs_no_plan(route: Route, host_seconds: float) -> bool:
     """Whether the planner is sure to choose pandas. Asking it would then take as long as the step."""
-    if host_seconds >= CALL_SECONDS or route != _PLANNED or _is_watched() or current_trace() is not None:
+    return host_seconds < CALL_SECONDS and route == _PLANNED and _only_cost_matters()
+
+
+def _only_cost_matters() -> bool:
+    """Whether nothing insists on a device, and nobody will read the reason for a choice."""
+    if _is_watched() or current_trace() is not None:
         return False
     config = settings()
     insists = config.strict or config.cluster is not None or config.plan_for not in (None, "cpu")
@@ -241,10 +246,21 @@ def _needs_no_plan(route: Route, host_seconds: float) -> bool:
 
 
 def _reason_for_host(request: Request, route: Route) -> str | None:
-    if route.strategy != "auto":
-        return "requested" if route.strategy == "host" else None
-    if route.min_rows is not None:
-        return None if request.rows >= route.min_rows else f"fewer rows than min_rows={route.min_rows:,}"
+    if route == _PLANNED:
+        return _planned_reason_for_host(request)
+    reason = "requested" if route.strategy == "host" else None
+    if route.min_rows is not None and request.rows < route.min_rows:
+        reason = f"fewer rows than min_rows={route.min_rows:,}"
+    return reason if reason and not _is_watched() else request.obstacle() or reason
+
+
+def _planned_reason_for_host(request: Request) -> str | None:
+    """The planner may load a framework, so obstacles come first, unless pandas is sure to win."""
+    is_on_cpu = _only_cost_matters() and expected_kind(settings()) == "cpu"
+    if is_on_cpu and request.host_seconds <= request.tensor_seconds(CPU):
+        return "pandas is faster"
+    if obstacle := request.obstacle():
+        return obstacle
     decision = planner.decide(request.operation, _SIDES, request, "auto")
     return None if decision.strategy.is_tensor_program else decision.reason
 
