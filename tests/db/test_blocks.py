@@ -94,8 +94,11 @@ def test_sorting_is_stable_and_exact(backend, batched):
     random = np.random.default_rng(2)
     floats = random.choice([-np.inf, -1e300, -0.0, 0.0, 5e-324, 1 + 2**-52, 1, np.inf, np.nan, -np.nan], ROWS)
     unsigned = random.choice(np.array([0, 2**63, 2**64 - 1], np.uint64), ROWS)
-    for keys in ([unsigned, floats], [random.integers(-128, 128, ROWS).astype(np.int8)]):
-        ordering = order_rows(keys, strategy="sort")
+    narrow = [random.integers(-128, 128, ROWS).astype(np.int8)]
+    halves = [unsigned.astype(np.uint32)], [floats.clip(-1e30, 1e30).astype(np.float32)]
+    cases = [([unsigned, floats], "sort"), (narrow, "sort"), *((one, "host") for one in (narrow, *halves))]
+    for keys, strategy in [*cases, ([unsigned, floats], "host")]:
+        ordering = order_rows(keys, strategy=strategy)
         np.testing.assert_array_equal(ordering.rows, np.lexsort(keys[::-1]))
         np.testing.assert_array_equal(
             ordering.is_new, ~pd.DataFrame(dict(enumerate(keys))).iloc[ordering.rows].duplicated()

@@ -31,6 +31,11 @@ class SortKeys:
     def __len__(self) -> int:
         return len(self.bits[0])
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether a row's key and its number fit in one integer of 64 bits, which sorts much faster."""
+        return len(self.bits) == 1 and self.bits[0].itemsize <= 4 and len(self) <= 2**31
+
     def at(self, rows: np.ndarray | slice) -> list[np.ndarray]:
         return [order_key(bits[rows], kind) for bits, kind in zip(self.bits, self.kinds, strict=True)]
 
@@ -76,8 +81,7 @@ class Sort(Strategy[SortKeys, Ordering]):
     uses_one_core = True
 
     def cost(self, problem: SortKeys, target: Target) -> float:
-        is_narrow = len(problem.bits) == 1 and problem.bits[0].itemsize <= 4
-        return sort_seconds(target, len(problem), len(problem.bits) + (not is_narrow))
+        return sort_seconds(target, len(problem), len(problem.bits) + (not problem.is_narrow))
 
     def split(self, problem: SortKeys, budget: Budget) -> Sequence[Piece]:
         row_bytes = 3 * (sum(bits.itemsize for bits in problem.bits) + 8)
@@ -136,11 +140,16 @@ def _divide(problem: SortKeys, rows: np.ndarray, size: int) -> list[np.ndarray]:
 @SORT.register
 class Host(HostStrategy[SortKeys, Ordering]):
     def cost(self, problem: SortKeys, target: Target) -> float:
-        return host_cost(1.2e-7 * len(problem) * len(problem.bits))
+        return host_cost((2e-8 if problem.is_narrow else 1.2e-7) * len(problem) * len(problem.bits))
 
     def run(self, problem: SortKeys) -> Ordering:
         keys = problem.at(slice(None))
-        rows = np.lexsort(keys[::-1])
+        if problem.is_narrow:
+            packed = np.sort((keys[0].astype(np.int64) << 32) | np.arange(len(problem)))
+            rows, ordered = packed & 0x7FFFFFFF, [packed >> 32]
+        else:
+            rows = np.lexsort(keys[::-1])
+            ordered = [key[rows] for key in keys]
         is_new = np.ones(len(rows), bool)
-        is_new[1:] = np.logical_or.reduce([np.diff(key[rows]) != 0 for key in keys])
+        is_new[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in ordered])
         return Ordering(rows, is_new)
