@@ -14,6 +14,7 @@ import numpy as np
 
 MAX_COLUMNS = 100_000
 SAMPLE_BYTES = 1 << 18
+FENCE = b"```"
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 50
 _BLOCK_BYTES = 1 << 20
@@ -41,11 +42,13 @@ class Layout:
     """The table is `content[start:end]`, to be read by pandas with `options`.
 
     Its header and first row take `opening_bytes`; that is 0 where later lines cannot be read after just
-    these. `fields` is given where columns with leading zeros are to be text.
+    these. `fields` is given where columns with leading zeros are to be text. A table that `is_fenced` ends at
+    the file's last Markdown fence.
     """
 
     start: int = 0
     end: int | None = None
+    is_fenced: bool = False
     opening_bytes: int = 0
     fields: Fields | None = None
     options: dict[str, Any] = field(default_factory=dict)
@@ -136,8 +139,8 @@ def _strip_wrapping(content: bytes, layout: Layout) -> str | None:
     """Step over a Markdown code fence and Excel's `sep=;` line; give the separator that it names."""
     fence = re.match(rb"\s*```[^\n]*\n", content)
     if fence:
-        layout.start = fence.end()
-        closing = content.rfind(b"```")
+        layout.start, layout.is_fenced = fence.end(), True
+        closing = content.rfind(FENCE)
         layout.end = closing if closing >= fence.end() else None
     hint = re.compile(rb'"?sep=([\x09\x20-\x7e])"?\r?\n').match(content, layout.start)
     if hint is None:

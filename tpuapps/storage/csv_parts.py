@@ -20,7 +20,7 @@ from typing import Any
 import pandas as pd
 
 from tpuapps.storage import csv_values
-from tpuapps.storage.csv_layout import SAMPLE_BYTES, Layout, padded_columns
+from tpuapps.storage.csv_layout import FENCE, SAMPLE_BYTES, Layout, padded_columns
 from tpuapps.storage.tables import examine_csv, parsing, reading
 from tpuapps.storage.text_files import MAX_LINE_BYTES, BlockReader, decompressed, line_blocks
 
@@ -109,7 +109,7 @@ class CsvParts:
             lines_before=content.count(b"\n", 0, layout.start),
             line_bytes=len(content) / (content.count(b"\n") + 1),
             is_compressed=is_compressed,
-            is_cuttable=is_plain and opening.endswith(b"\n") and not is_compressed,
+            is_cuttable=is_plain and opening.endswith(b"\n") and not (is_compressed or layout.is_fenced),
         )
 
     @cached_property
@@ -157,9 +157,8 @@ class CsvParts:
                 first = _next_line(stream, start)
                 nbytes = None if last is None else last - first
             skipped = 0 if start else self.layout.start + len(self.opening)
-            for block in line_blocks(stream, self.encoding, self.errors, nbytes):
-                yield block[skipped:]
-                skipped = max(skipped - len(block), 0)
+            lines = _after(skipped, line_blocks(stream, self.encoding, self.errors, nbytes))
+            yield from _before_last_fence(lines) if self.layout.is_fenced else lines
 
     @contextmanager
     def chunks(self, blocks: Blocks, rows: int, options: dict[str, Any]) -> Iterator[Any]:
@@ -169,6 +168,26 @@ class CsvParts:
             pd.read_csv(text, **{**self.layout.options, **options}, chunksize=rows) as chunks,
         ):
             yield chunks
+
+
+def _after(skipped: int, blocks: Iterator[bytes]) -> Iterator[bytes]:
+    for block in blocks:
+        yield block[skipped:]
+        skipped = max(skipped - len(block), 0)
+
+
+def _before_last_fence(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """The text from a fence on is held back, until another fence shows that it belongs to the table."""
+    held: list[bytes] = []
+    for block in blocks:
+        before, fence, after = block.rpartition(FENCE)
+        if fence:
+            yield b"".join([*held, before])
+            held = [fence + after]
+        elif held:
+            held.append(block)
+        else:
+            yield block
 
 
 def _next_line(stream: Any, place: int) -> int:
