@@ -6,6 +6,7 @@ follows. Some codes may therefore belong to no row. The code -1 marks a row that
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ Column = Any  # a Series, an Index, a NumPy array or an ExtensionArray
 
 _ALWAYS_DENSE = 65_536
 _SAMPLE_ROWS = 1024
+_RANDOM_ROWS = 2048
+# A plain float64 sum of more terms than this can drift by more than 3e-13.
+_LONGEST_PLAIN_SUM = 16384
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,21 @@ def seems_sorted(column: Column) -> bool:
     """Whether a sample of an integer column ascends."""
     sample = _sample(_array(column))
     return bool((sample[:-1] <= sample[1:]).all())
+
+
+@functools.cache
+def _random_places() -> np.ndarray:
+    return np.sort(np.random.default_rng(0).random(_RANDOM_ROWS))
+
+
+def random_rows(size: int) -> np.ndarray:
+    """A fixed sample of the numbers below `size`, which no period in the data falls into step with."""
+    return (_random_places() * size).astype(np.intp)
+
+
+def seems_crowded(sampled_codes: np.ndarray, size: int) -> bool:
+    """Whether a code has so many of `size` rows that a plain float64 sum over them would drift."""
+    return bool(np.bincount(sampled_codes).max() / len(sampled_codes) * size > _LONGEST_PLAIN_SUM)
 
 
 def dense_limit(rows: int) -> int:

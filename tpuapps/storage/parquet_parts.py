@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -62,12 +62,29 @@ class _Run:
 
 
 @dataclass(frozen=True, eq=False)
+class PlainFrame:
+    """Columns of numbers. Putting them into a DataFrame and taking them out would cost as much as a sum."""
+
+    arrays: Mapping[Hashable, np.ndarray]
+    index: pd.Index
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, label: Hashable) -> np.ndarray:
+        return self.arrays[label]
+
+
+Frame = pd.DataFrame | PlainFrame
+
+
+@dataclass(frozen=True, eq=False)
 class ParquetPartition:
     """Some `columns` of some row groups, in frames of at most `rows` rows.
 
     With `tidy`, integers stay exact beside nulls and a named index is a column. Otherwise the columns
     `with_nulls` anywhere in the table are widened in every frame, as pandas widens them in the whole.
-    `numbering` describes the index of a table that stores none.
+    `numbering` describes the index of a table that stores none. With `plain_labels`, frames may be plain.
     """
 
     schema: Any
@@ -77,48 +94,47 @@ class ParquetPartition:
     numbering: dict[str, Any] | None = None
     rows: int = _FEWEST_ROWS
     runs: Sequence[_Run] = ()
+    plain_labels: Sequence[Hashable] | None = None
 
-    def frames(self, findings: object = None) -> Iterator[pd.DataFrame]:
+    def no_rows(self) -> pd.DataFrame:
+        return self._data_frame(self.schema.empty_table().select(self.columns), self._index(0, 0))
+
+    def frames(self, findings: object = None) -> Iterator[Frame]:
         if not self.runs:
-            yield self._frame(self.schema.empty_table().select(self.columns), 0)
+            yield self.no_rows()
         for path, runs in itertools.groupby(self.runs, lambda run: run.path):
             with reading(path), _open(path) as file:
                 for run in runs:
                     yield from self._run_frames(file, run)
-        # Arrow keeps freed memory for each thread, and the next query's threads are other ones.
-        require("pyarrow").default_memory_pool().release_unused()
 
-    def _run_frames(self, file: Any, run: _Run) -> Iterator[pd.DataFrame]:
+    def _run_frames(self, file: Any, run: _Run) -> Iterator[Frame]:
         start = run.start
         # Partitions already keep the cores busy, and Arrow's threads each hold on to memory.
         for batch in file.iter_batches(
             self.rows, row_groups=run.groups, columns=self.columns, use_threads=False
         ):
-            yield self._frame(batch.replace_schema_metadata(self.schema.metadata), start)
+            yield self._frame(batch, start)
             start += batch.num_rows
 
-    @cached_property
-    def _plain_labels(self) -> pd.Index | None:
-        """The columns' labels, if they are all numbers that pandas takes as they are."""
-        frame = self._converted(self.schema.empty_table().select(self.columns))
-        is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in frame.dtypes)
-        return frame.columns if is_plain and frame.shape[1] == len(self.columns) else None
+    def _index(self, start: int, rows: int) -> pd.Index | None:
+        if self.numbering is None:
+            return None
+        step, name = self.numbering.get("step", 1), self.numbering.get("name")
+        first = self.numbering.get("start", 0) + start * step
+        return pd.RangeIndex(first, first + rows * step, step, name=name)
 
-    def _frame(self, batch: Any, start: int) -> pd.DataFrame:
-        index = None
-        if self.numbering is not None:
-            step, name = self.numbering.get("step", 1), self.numbering.get("name")
-            first = self.numbering.get("start", 0) + start * step
-            index = pd.RangeIndex(first, first + batch.num_rows * step, step, name=name)
-        has_nulls = self.with_nulls or any(column.null_count for column in batch.columns)
-        if self.runs and index is not None and not has_nulls and self._plain_labels is not None:
-            arrays = (column.to_numpy() for column in batch.columns)
-            frame = pd.DataFrame(dict(zip(self._plain_labels, arrays, strict=True)), index, copy=False)
-        else:
-            frame = self._converted(batch)
-            if index is not None:
-                frame = frame if self.columns else pd.DataFrame(index=index)
-                frame.index = index
+    def _frame(self, batch: Any, start: int) -> Frame:
+        index, columns = self._index(start, batch.num_rows), batch.columns
+        if self.plain_labels is None or any(column.null_count for column in columns):
+            return self._data_frame(batch.replace_schema_metadata(self.schema.metadata), index)
+        arrays = (column.to_numpy() for column in columns)
+        return PlainFrame(dict(zip(self.plain_labels, arrays, strict=True)), index)
+
+    def _data_frame(self, batch: Any, index: pd.Index | None) -> pd.DataFrame:
+        frame = self._converted(batch)
+        if index is not None:
+            frame = frame if self.columns else pd.DataFrame(index=index)
+            frame.index = index
         return with_index_as_columns(frame) if self.tidy else frame
 
     def _converted(self, batch: Any) -> pd.DataFrame:
@@ -203,7 +219,7 @@ class ParquetParts:
 
     def no_rows(self) -> pd.DataFrame:
         whole = replace(self._without_rows([], with_index=True), columns=self.schema.names)
-        return next(whole.frames())
+        return whole.no_rows()
 
     def partitions(
         self, names: Sequence[Hashable], bounds: Sequence[Bound], nbytes: int, count: int, *, with_index: bool
@@ -231,7 +247,8 @@ class ParquetParts:
             else:
                 shares[-1].append(run)
             filled += size
-        return [replace(empty, rows=rows, runs=runs) for runs in shares]
+        labels = _plain_labels(empty)
+        return [replace(empty, rows=rows, runs=runs, plain_labels=labels) for runs in shares]
 
     def _wanted(self, bounds: Sequence[Bound]) -> Iterator[tuple[_Run, int]]:
         """Each row group that may have rows within the bounds, with its size."""
@@ -246,6 +263,20 @@ class ParquetParts:
                 ):
                     yield _Run(path.absolute(), start, [number]), group.num_rows
                 start += group.num_rows
+
+
+def _plain_labels(partition: ParquetPartition) -> list[Hashable] | None:
+    """The columns' labels, if they are all numbers that pandas takes as they are."""
+    if partition.numbering is None or partition.with_nulls:
+        return None
+    frame = partition.no_rows()
+    is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in frame.dtypes)
+    return list(frame.columns) if is_plain and frame.shape[1] == len(partition.columns) else None
+
+
+def release_memory() -> None:
+    """Arrow keeps freed memory for each thread, and the next query's threads are other ones."""
+    require("pyarrow").default_memory_pool().release_unused()
 
 
 _MASKED_DTYPES = [

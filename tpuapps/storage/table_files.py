@@ -12,7 +12,7 @@ import pandas as pd
 
 from tpuapps.storage import csv_values
 from tpuapps.storage.csv_parts import CsvParts, Findings
-from tpuapps.storage.parquet_parts import Bound, ParquetParts
+from tpuapps.storage.parquet_parts import Bound, Frame, ParquetParts, release_memory
 from tpuapps.storage.tables import is_parquet, read_table, reading, warn
 
 SMALL_FILE_BYTES = 1 << 21
@@ -24,7 +24,7 @@ _WHOLE_FILE_OPTIONS = {"skipfooter", "engine", "converters", "parse_dates", "nro
 class Partition(Protocol):
     """Some columns of a stretch of a file. It pickles as a reference, so another process can read it."""
 
-    def frames(self, findings: Findings) -> Iterator[pd.DataFrame]:
+    def frames(self, findings: Findings) -> Iterator[Frame]:
         """At least one frame. Pass the `findings` to the file's `learn` afterwards."""
 
 
@@ -118,6 +118,11 @@ class TableFile:
             return [_Whole(self)]
         # The number of a line is not known to a reader that starts after it.
         return self._csv.partitions(names, nbytes, 1 if with_index else count, self._findings)
+
+    def release_memory(self) -> None:
+        """Give back what the readers of the partitions kept for each other."""
+        if is_parquet(self.path):
+            release_memory()
 
     def learn(self, findings: Findings) -> bool:
         """Take in what a partition's reader found. Gives whether the frames so far were right."""

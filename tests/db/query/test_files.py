@@ -12,7 +12,7 @@ from tests.db.query.helpers import assert_same_rows, in_duckdb
 from tpuapps import db
 from tpuapps.cli import main
 from tpuapps.runtime import cores
-from tpuapps.storage import csv_parts, table_files
+from tpuapps.storage import csv_parts, table_files, text_files
 
 parquet = pytest.importorskip("pyarrow.parquet")
 ROWS = 3000
@@ -232,6 +232,43 @@ def test_large_parts_are_summed_in_one_call(tmp_path, backend):
         result = db.lazy(tmp_path / "t.parquet").groupby("k").v.mean().collect()
     pd.testing.assert_series_equal(result, frame.groupby("k").v.mean())
     assert ("db.part_sums" in {step.operation for step in profile.steps}) == (cores() > 1)
+
+
+def test_long_parts_find_rare_nulls_and_groups_that_sum_to_zero(tmp_path, backend):
+    rows = np.arange(2 << 18)
+    frame = pd.DataFrame({"k": rows % 97, "v": rows / 8, "n": rows % 5})
+    frame.loc[12_345, "v"] = np.nan
+    frame.loc[[7, 300_001], ["k", "v", "n"]] = [[100, 0.0, 0], [101, np.nan, 0]]
+    # Arrow would store NaN as null, and such columns are not read in place.
+    table = pytest.importorskip("pyarrow").table({name: frame[name].to_numpy() for name in frame})
+    parquet.write_table(table, tmp_path / "t.parquet", row_group_size=1 << 18)
+    result = db.lazy(tmp_path / "t.parquet").groupby("k")[["v", "n"]].sum().collect()
+    pd.testing.assert_frame_equal(result, frame.groupby("k").sum(), check_exact=True)
+    query = "SELECT k, SUM(v), SUM(n) FROM t GROUP BY k"
+    assert_same_rows(
+        db.sql(query, t=tmp_path / "t.parquet"), in_duckdb(query, {"t": frame})[1], ordered=False
+    )
+
+
+def test_a_long_group_of_a_part_does_not_drift(tmp_path, backend):
+    frame = pd.DataFrame({"k": 0, "v": np.full(2 << 18, 0.1)})
+    frame.to_parquet(tmp_path / "t.parquet", row_group_size=1 << 18)
+    with ta.config(memory_limit="64MB"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(table_files, "SMALL_FILE_BYTES", 0)
+        result = db.lazy(tmp_path / "t.parquet").groupby("k").v.sum().collect()
+    assert result[0] == pytest.approx(0.1 * len(frame), rel=3e-13)
+
+
+@pytest.mark.parametrize("ending", [".csv", ".csv.gz"])
+@pytest.mark.parametrize("closing", ["```", "```\n", "```\nSome words, 1\n" + "more, 2\n" * 900, ""], ids=len)
+def test_parts_end_at_a_closing_fence(tmp_path, in_parts, monkeypatch, ending, closing):
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 1000)
+    frame = pd.DataFrame({"n": np.arange(ROWS), "note": "a"})
+    frame.loc[[1000, 2000] if closing else [], "note"] = "b ``` c"
+    content = f"```csv\n{frame.to_csv(index=False)}{closing}".encode()
+    (path := tmp_path / f"t{ending}").write_bytes(content if ending == ".csv" else gzip.compress(content))
+    for result in (db.lazy(path).collect(), db.sql("SELECT * FROM t", t=path), table_files.read_table(path)):
+        pd.testing.assert_frame_equal(result, frame)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from tpuapps.db.query.values import INT64_MAX, Value, all_of, for_sql, number, p
 Channel = dict[int, np.ndarray]
 
 _MOST_PRODUCTS = 16
+_SAMPLE_ROWS = 512
 _LARGEST_FLOAT_SUM = 1e300
 
 
@@ -85,11 +86,15 @@ class _Polynomial:
 
 @dataclass
 class Factoring:
-    """Prepares measures over some tables. `no_rows` has the columns of them all."""
+    """Prepares measures over some tables. `no_rows` has the columns of them all.
+
+    With `samples_nan`, a lone table's floats count as free of NaN if a sample is. A sum of NaN disproves it.
+    """
 
     tables: Sequence[Table]
     no_rows: Table
     context: Context
+    samples_nan: bool = False
     _valid: dict[int, list[Term]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -221,7 +226,7 @@ class Factoring:
         if len(values) == 0:
             return 0, 0
         if values.dtype.kind == "f":
-            high = float(values.max())
+            high = float((values[:: len(values) // _SAMPLE_ROWS or 1] if self.samples_nan else values).max())
             # The floats of a lone table are not multiplied out, so all that matters is whether there is NaN.
             return -math.inf if len(self.tables) == 1 else float(values.min()), high
         if values.dtype.kind == "i" and values[0] >= 0:

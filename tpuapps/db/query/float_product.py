@@ -16,15 +16,14 @@ import numpy as np
 
 import tpuapps.numpy as tnp
 from tpuapps import core, ops
+from tpuapps.db import keys
 from tpuapps.db.query.cells import Cells, distinct
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, bucket, spans
+from tpuapps.db.query.threads import share_rows
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, bucket
 
 _FINE_BUCKETS = 4096
-_SAMPLE_ROWS = 2048
 _CACHE_LINE_ROWS = 16
-_PACKED_ROWS = 1 << 16  # so many stay in a core's cache between two passes
-# A plain float64 sum of more terms than this can drift by more than 3e-13.
-_LONGEST_PLAIN_SUM = 16384
+_ROWS_PER_THREAD = 1 << 18
 _FLOAT32_FROM_PRODUCTS = 1 << 22
 _FLOAT32_MARGIN = 1.5
 _MOST_BANDS = 8
@@ -91,40 +90,26 @@ def float_products(sides: Sides) -> Products:
     return run(replace(fitted, bands=0)) if guessed_wrong else products
 
 
-@functools.cache
-def _sample_places() -> np.ndarray:
-    return np.sort(np.random.default_rng(0).random(_SAMPLE_ROWS))
-
-
 def _fitted(sides: Sides) -> Sides:
     """Choose the cheapest arithmetic that a sample of the entries allows."""
     sizes = len(sides.left), len(sides.right)
     if min(sizes) == 0:
         return sides
-    left, right = (
-        side.take((_sample_places() * len(side)).astype(np.intp)) for side in (sides.left, sides.right)
-    )
+    left, right = (side.take(keys.random_rows(len(side))) for side in (sides.left, sides.right))
     if "float64" in sides.dtypes:
         # A place has no more entries than its row or its column has.
-        shares = (
-            min(np.bincount(one.rows).max(), np.bincount(one.columns).max()) / _SAMPLE_ROWS
-            for one in (left, right)
+        is_crowded = any(
+            keys.seems_crowded(one.rows, size) and keys.seems_crowded(one.columns, size)
+            for one, size in zip((left, right), sizes, strict=True)
         )
-        sides = replace(
-            sides,
-            is_crowded=any(
-                share * size > _LONGEST_PLAIN_SUM for share, size in zip(shares, sizes, strict=True)
-            ),
-        )
+        sides = replace(sides, is_crowded=is_crowded)
     if "int64" not in sides.dtypes or math.prod(sides.shape) < _FLOAT32_FROM_PRODUCTS:
         return sides
     bands = 1
-    scale = math.prod(sizes) / _SAMPLE_ROWS**2 * _top_share(left.rows) * _top_share(right.columns)
+    scale = math.prod(sizes) / len(left) ** 2 * _top_share(left.rows) * _top_share(right.columns)
     for *pair, dtype in zip(left.channels, right.channels, sides.dtypes, strict=True):
         if dtype == "int64":
-            one, other = (
-                np.ones(_SAMPLE_ROWS) if values is None else values.astype(float) for values in pair
-            )
+            one, other = (np.ones(len(left)) if values is None else values.astype(float) for values in pair)
             if min(one.min(), other.min()) < 0 or one.max() * other.max() > 2**22:
                 return sides
             depth = left.shape[1]
@@ -250,16 +235,21 @@ def _packed(problem: Sides) -> list[tuple[np.ndarray, list[np.ndarray]]]:
     for (side, rows, arrays, sizes), width in zip(layouts, problem.shape[1:], strict=True):
         *blocks, free = np.split(free, np.cumsum([4, *sizes]) * rows)
         places = blocks[0].view(np.int32)
-        for span in spans(len(side), _PACKED_ROWS):
-            places[span] = side.rows[span].astype(np.int32) * np.int32(width) + side.columns[span].astype(
-                np.int32
-            )
-        places[len(side) :] = -1
         floats = [block.view(f"f{size}") for block, size in zip(blocks[1:], sizes, strict=True)]
-        for padded, values in zip(floats, arrays, strict=True):
-            padded[: len(side)], padded[len(side) :] = values, 0
+        fill = functools.partial(_fill, replace(side, channels=arrays), width, places, floats)
+        share_rows(fill, len(side), _ROWS_PER_THREAD)
+        places[len(side) :] = -1
+        for padded in floats:
+            padded[len(side) :] = 0
         packed.append((places, floats))
     return packed
+
+
+def _fill(side: Cells, width: int, places: np.ndarray, floats: list[np.ndarray], rows: slice) -> None:
+    part = side.take(rows)
+    part.write_places(width, places[rows])
+    for padded, values in zip(floats, part.channels, strict=True):
+        padded[rows] = values
 
 
 def _largest(values: Any) -> Any:

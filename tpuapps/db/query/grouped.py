@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,9 @@ from tpuapps.db.query.totals import EXTREMES, SUMS, Partial, Sums, stacked_sums,
 from tpuapps.db.query.values import number
 from tpuapps.db.reductions import reduce
 
+# From here on, a pass over the rows costs more than planning one.
+_LONG_TABLE_ROWS = 1 << 18
+
 
 @dataclass(frozen=True)
 class _Groups:
@@ -43,7 +47,16 @@ class _Groups:
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The codes in use, and each channel's sum for them."""
         count = max(self.combined.count, 1)
-        sizes, *totals = cells.sums([None, *channels], self.combined.codes, count, strategy, is_part=is_part)
+        sums = functools.partial(
+            cells.sums, codes=self.combined.codes, count=count, strategy=strategy, is_part=is_part
+        )
+        if self.table.size < _LONG_TABLE_ROWS or not channels or any(one is None for one in channels):
+            sizes, *totals = sums([None, *channels])
+        else:
+            # A sum that is not zero proves that its group exists, which often spares the pass that counts.
+            totals = sums(channels)
+            sizes = next((total for total in totals if total.all()), None) if self.by_key else totals[0]
+            sizes = sums([None])[0] if sizes is None else sizes
         used = np.flatnonzero(sizes) if self.by_key else np.zeros(1, np.intp)
         return used, [total[used] for total in totals]
 
@@ -66,25 +79,34 @@ def summarise(table: Table, node: Aggregate, context: Context) -> Partial:
     measures = {}
     for ref, measure in node.measures.items():
         table, measures[ref] = _without_repeats(table, measure, groups.combined, context)
-    factoring = Factoring([table], table, context)
-    summands = {ref: factoring.summand(one) for ref, one in measures.items() if one.function in SUMS}
-    channels = [
-        channel.get(0)
-        for one in summands.values()
-        for channel in (one.counted, *one.products, *one.estimates)
-    ]
-    used, totals = groups.add_up(channels, context.sums, is_part=context.is_part)
-    remaining = iter(totals)
-    sums = {
-        ref: Sums(*(next(remaining) for _ in (one.counted, *one.products, *one.estimates)))
-        for ref, one in summands.items()
-    }
+    node, is_long = replace(node, measures=measures), table.size >= _LONG_TABLE_ROWS
+    used, sums = _sums(groups, node, Factoring([table], table, context, samples_nan=is_long))
+    if is_long and any(one.total is not None and np.isnan(one.total).any() for one in sums.values()):
+        used, sums = _sums(groups, node, Factoring([table], table, context))
     others = {
         ref: _other_measure(table, one, groups.combined, used, node.pandas is not None, context)
         for ref, one in measures.items()
         if ref not in sums
     }
     return Partial(groups.key_table(used).beside(others), sums)
+
+
+def _sums(groups: _Groups, node: Aggregate, factoring: Factoring) -> tuple[np.ndarray, dict[Ref, Sums]]:
+    """The codes in use, and for them the measures that are sums."""
+    summands = {ref: factoring.summand(one) for ref, one in node.measures.items() if one.function in SUMS}
+    counted = {
+        ref: one.counted for ref, one in summands.items() if needs_count(node.measures[ref], one, node)
+    }
+    channels = [*counted.values()]
+    channels += [channel for one in summands.values() for channel in (*one.products, *one.estimates)]
+    context = factoring.context
+    used, totals = groups.add_up([one.get(0) for one in channels], context.sums, is_part=context.is_part)
+    remaining = iter(totals)
+    counts = {ref: next(remaining) for ref in counted}
+    return used, {
+        ref: Sums(counts.get(ref), *(next(remaining) for _ in (*one.products, *one.estimates)))
+        for ref, one in summands.items()
+    }
 
 
 def _only_where(expression: Expression, measure: Measure) -> Expression:

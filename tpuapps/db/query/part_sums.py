@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core, ops
+from tpuapps.db import keys
 from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, Tile, bucket
 
 
@@ -37,6 +38,15 @@ def _example() -> Part:
 PART_SUMS: Operation[Part, list[np.ndarray]] = Operation("db.part_sums", example=_example)
 
 
+def _plain_dtypes(part: Part, target: Target) -> tuple[type, ...]:
+    """The dtypes of the channels that one scatter over all the rows sums accurately."""
+    if not target.has_native_64_bit:
+        return ()
+    rows = len(part.codes)
+    is_crowded = keys.seems_crowded(part.codes.take(keys.random_rows(rows)), rows)
+    return (np.int64,) if is_crowded else (np.int64, np.float64)
+
+
 @PART_SUMS.register
 class Scatter(Strategy[Part, list[np.ndarray]]):
     name = "scatter"
@@ -51,11 +61,18 @@ class Scatter(Strategy[Part, list[np.ndarray]]):
         shape, rows = (bucket(len(problem.codes)),), (slice(None),)
         channels = [None if values is None else Tile(values, rows, shape) for values in problem.channels]
         inputs = [Tile(problem.codes, rows, shape, fill=-1), *channels]
-        return [Piece(inputs, {"count": bucket(problem.count)}, problem.nbytes)]
+        options = {"count": bucket(problem.count), "plain": _plain_dtypes(problem, budget.target)}
+        return [Piece(inputs, options, problem.nbytes)]
 
     @staticmethod
-    def kernel(codes: Any, *channels: Any, count: int) -> Any:
-        return ops.segment_sum(channels, codes, count, strategy="scatter")
+    def kernel(codes: Any, *channels: Any, count: int, plain: tuple[type, ...]) -> list[Any]:
+        """`segment_sum` copies its rows a block at a time, which takes as long as adding them up."""
+        return [
+            core.scatter(core.zeros(count, values.dtype), codes, values, "add")
+            if values is not None and values.dtype in plain
+            else ops.segment_sum((values,), codes, count, strategy="scatter")[0]
+            for values in channels
+        ]
 
     def loop_steps(self, problem: Part) -> float:
         return len(problem.channels) * len(problem.codes) / 8192

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ def pandas_frame(relation: Relation, columns: Sequence[Column]) -> pd.DataFrame:
     width = len(relation.columns)
     names = [name for name, _ in relation.index]
     index = _index(columns[width:], names)
-    frame = _frame(list(map(as_series, _separate(columns[:width]))), len(index))
+    frame = _frame(_separate(columns[:width]), as_series, len(index))
     frame.index = index
     frame.columns = pd.Index([name for name, _ in relation.columns]) if width else pd.Index([], dtype=str)
     if frame.columns.nlevels == 1:
@@ -27,7 +27,7 @@ def pandas_frame(relation: Relation, columns: Sequence[Column]) -> pd.DataFrame:
 
 
 def sql_frame(names: Sequence[str], columns: Sequence[Column]) -> pd.DataFrame:
-    frame = _frame(list(map(_sql_series, _separate(columns))), columns[0].size)
+    frame = _frame(_separate(columns), _sql_series, columns[0].size)
     frame.columns = pd.Index(names)
     return frame
 
@@ -47,8 +47,12 @@ def _separate(columns: Sequence[Column]) -> list[Values]:
     return arrays
 
 
-def _frame(columns: Sequence[pd.Series], size: int) -> pd.DataFrame:
-    return pd.DataFrame(dict(enumerate(columns)), index=None if columns else pd.RangeIndex(size), copy=False)
+def _frame(arrays: Sequence[Values], to_series: Callable[[Values], pd.Series], size: int) -> pd.DataFrame:
+    """Plain numbers need no Series, as pandas infers nothing from them."""
+    columns = (
+        one if isinstance(one, np.ndarray) and one.dtype.kind in "biuf" else to_series(one) for one in arrays
+    )
+    return pd.DataFrame(dict(enumerate(columns)), index=pd.RangeIndex(size), copy=False)
 
 
 def _sql_series(values: Values) -> pd.Series:

@@ -17,8 +17,6 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
-import pandas as pd
-
 from tpuapps.db.query import plan
 from tpuapps.db.query.context import Context
 from tpuapps.db.query.expressions import Call, Expression, Literal, Ref, conjuncts, rewrite
@@ -28,7 +26,7 @@ from tpuapps.db.query.values import for_sql
 from tpuapps.runtime.partitions import are_workers_remote, combine_partitions, partition_workers, prefetched
 from tpuapps.runtime.plans import current_explanation
 from tpuapps.storage.csv_parts import Findings, ReadAgain
-from tpuapps.storage.parquet_parts import Bound
+from tpuapps.storage.parquet_parts import Bound, Frame
 from tpuapps.storage.table_files import Partition, TableFile
 
 Result = TypeVar("Result")
@@ -36,8 +34,9 @@ Result = TypeVar("Result")
 Work = Callable[[Iterator[plan.Node], Context], Result]
 
 _TURNED = {"eq": "eq", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-# Enough that no worker waits long for the last one.
+# Enough that no worker waits long for the last one. Threads are alike, and need fewer.
 _PARTITIONS_PER_WORKER = 4
+_PARTITIONS_PER_THREAD = 2
 
 
 def is_streamed(node: plan.Node, *, ordered: bool) -> bool:
@@ -70,7 +69,7 @@ class _Slot:
     index: Mapping[Ref, int]
     tidy: bool
 
-    def scan(self, frame: pd.DataFrame) -> plan.Scan:
+    def scan(self, frame: Frame) -> plan.Scan:
         def load(name: Hashable) -> Values:
             return for_sql(unwrapped(frame[name])) if self.tidy else unwrapped(frame[name])
 
@@ -84,7 +83,7 @@ class _Slot:
         return plan.Scan(self.name, len(frame), loaders)
 
 
-def _filled(node: Any, frame: pd.DataFrame) -> plan.Node:
+def _filled(node: Any, frame: Frame) -> plan.Node:
     return plan.transformed(
         node,
         lambda part: (
@@ -118,7 +117,7 @@ class _Job(Generic[Result]):
                 return findings, error
         return findings, None
 
-    def _plans(self, frames: Iterator[pd.DataFrame]) -> Iterator[plan.Node]:
+    def _plans(self, frames: Iterator[Frame]) -> Iterator[plan.Node]:
         for frame in frames:
             yield _filled(self.node, frame)
             # JAX lets go of the host arrays that it has read only when Python collects garbage.
@@ -165,12 +164,13 @@ class Stream:
         is_remote = are_workers_remote()
         in_one = in_one or current_explanation() is not None
         workers = 1 if in_one else partition_workers()
+        count = workers * (_PARTITIONS_PER_WORKER if is_remote else _PARTITIONS_PER_THREAD)
         partitions = self.file.partitions(
             list(self.slot.columns.values()),
             self.bounds,
             # The memory holds a part for each thread, or one that is worked on and one that is being read.
             working_bytes() // (2 if is_remote else max(workers, 2)),
-            count=1 if workers == 1 and not is_remote else _PARTITIONS_PER_WORKER * workers,
+            count=1 if workers == 1 and not is_remote else count,
             with_index=bool(self.slot.index),
             is_remote=is_remote,
         )
@@ -181,9 +181,11 @@ class Stream:
             replace(context, subqueries={}, is_part=len(partitions) > 1),
             reads_ahead=len(partitions) == 1 and not in_one,
         )
-        return combine_partitions(
+        table = combine_partitions(
             "db.read", job, partitions, lambda outcomes: combine(self._checked(outcomes))
         )
+        self.file.release_memory()
+        return table
 
     def _checked(self, outcomes: Iterator[tuple[Findings, Result | Exception | None]]) -> Iterator[Result]:
         failure = None

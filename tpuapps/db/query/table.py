@@ -7,7 +7,6 @@ is copied once, and one that is never read is never copied.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ import pandas as pd
 
 from tpuapps.db import keys
 from tpuapps.db.query.expressions import Ref
-from tpuapps.runtime import cores, spans
+from tpuapps.db.query.threads import share_rows
 
 Values = Any  # a NumPy array, an ExtensionArray or an Index
 MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
@@ -33,7 +32,8 @@ def unwrapped(values: pd.Series | Values) -> Values:
 
 
 def column_values(frame: pd.DataFrame, position: int) -> Values:
-    return unwrapped(frame.iloc[:, position])
+    """As `unwrapped` gives them. Going through a Series would take a hundred times as long."""
+    return frame._get_column_array(position)
 
 
 def as_series(values: Values) -> pd.Series:
@@ -54,20 +54,13 @@ def with_nulls(values: np.ndarray, nulls: np.ndarray) -> Values:
 def _gathered(values: Values, rows: np.ndarray) -> Values:
     """Scattered reads from a long array wait for memory, so several cores do them faster."""
     is_long = isinstance(values, np.ndarray) and values.nbytes >= _UNCACHED_BYTES and values.dtype != object
-    if not is_long or (threads := min(cores(), len(rows) // _ROWS_PER_THREAD)) < 2:
+    if not is_long or len(rows) < 2 * _ROWS_PER_THREAD:
         return values.take(rows)
     taken = np.empty(len(rows), values.dtype)
-
-    def gather(part: slice) -> None:
-        values.take(
-            rows[part], out=taken[part], mode="wrap"
-        )  # only this mode and "clip" write straight to out
-
-    first, *others = spans(len(rows), -(-len(rows) // threads))
-    with ThreadPoolExecutor(len(others), thread_name_prefix="tpuapps") as pool:
-        started = pool.map(gather, others)
-        gather(first)
-        list(started)
+    # Only this mode and "clip" write straight to `out`.
+    share_rows(
+        lambda part: values.take(rows[part], out=taken[part], mode="wrap"), len(rows), _ROWS_PER_THREAD
+    )
     return taken
 
 
