@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -97,8 +98,6 @@ class _ProteinStatistics(Statistics):
         letters: int,
         count: int,
     ) -> np.ndarray:
-        from scipy.special import ndtr
-
         variance, covariance = (
             np.maximum(2 * slope / self.decay, slope * scores + intercept)
             for slope, intercept in (self.variance, self.covariance)
@@ -107,11 +106,17 @@ class _ProteinStatistics(Statistics):
         area, overlap = np.ones(np.shape(scores)), covariance
         for lengths in (query_lengths, target_lengths):
             room = (lengths - self.length[0] * scores - self.length[1]) / deviation
-            area = area * deviation * (room * ndtr(room) + np.exp(-(room**2) / 2) / np.sqrt(2 * np.pi))
-            overlap = overlap * ndtr(room)
+            fits = _normal_distribution(room)
+            area = area * deviation * (room * fits + np.exp(-(room**2) / 2) / np.sqrt(2 * np.pi))
+            overlap = overlap * fits
         return (
             (area + overlap) * self.k * np.exp(-self.decay * scores) * letters / np.maximum(target_lengths, 1)
         )
+
+
+def _normal_distribution(values: np.ndarray) -> np.ndarray:
+    """SciPy's `ndtr`, whose import would take longer than a small search."""
+    return np.fromiter(map(math.erfc, (values / -math.sqrt(2)).tolist()), float, len(values)) / 2
 
 
 @dataclass(frozen=True)
