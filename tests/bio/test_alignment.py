@@ -52,7 +52,7 @@ def problems(draw, *, reopens=True):
 @pytest.fixture
 def short_strips(monkeypatch):
     """Short sequences then span several strips, in few steps."""
-    monkeypatch.setattr(lanes, "_CPU_SHAPES", ((3, 5),))
+    monkeypatch.setattr(lanes, "_NUMPY_SHAPES", ((3, 5),))
 
 
 @pytest.fixture
@@ -118,10 +118,10 @@ def test_pairs_over_several_strips(backend, mode, strategy, plan, scoring):
         check_alignment(alignment, query, target, mode, **scoring)
 
 
-@pytest.mark.parametrize("strategy", TENSOR)
-def test_batches_under_a_small_limit_give_the_same_answers(eager, strategy):
+@pytest.mark.parametrize(("strategy", "limit"), [("wavefront", "60kB"), ("gather", "10kB")])
+def test_batches_under_a_small_limit_give_the_same_answers(eager, strategy, limit):
     sequences = [sequence[:30] for sequence in relatives(AMINO_ACIDS, 3)]
-    with ta.config(memory_limit="60kB"), ta.profile() as profile:
+    with ta.config(memory_limit=limit), ta.profile() as profile:
         found = bio.scores(sequences[:1], sequences, "global", strategy=strategy)
         alignments = bio.align(sequences[0], sequences, strategy=strategy)
     assert profile.steps[0].batches > 1
@@ -327,7 +327,8 @@ sys.modules.update(numba=None, scoring_matrices=None)
 from tpuapps import bio
 assert bio.scores("MKVLAW" * 30, "MKVLAW" * 30).item() == 33 * 30
 assert bio.align("MKVLAW" * 30, "MKVLAW" * 30).cigar == "180="
-assert not {"jax", "tensorflow"} & set(sys.modules)
+assert len(bio.search("MKVLAW" * 30, "MKVLAW" * 30)) == 1
+assert not {"jax", "tensorflow", "scipy.special"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

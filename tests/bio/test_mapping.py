@@ -9,6 +9,7 @@ import pytest
 import tpuapps as ta
 from tests.bio.helpers import aligner, mutated, needs, random_sequence, rescored
 from tpuapps import bio
+from tpuapps.bio import mapping
 
 DNA = {"match": 2, "mismatch": -3, "gap_open": 7, "gap_extend": 2}
 
@@ -66,6 +67,29 @@ def check_sample(table, reads, reference):
 def test_reads_land_where_they_came_from(backend, sample, strategy, plan):
     with ta.config(plan_for=plan):
         check_sample(bio.map_reads(*sample, strategy=strategy), *sample)
+
+
+@pytest.mark.parametrize("costs", [{}, {"gap_open": 1, "gap_extend": 3}, {"match": 1.5, "mismatch": 0}])
+def test_sparing_gapless_reads_the_traceback_changes_nothing(monkeypatch, costs):
+    rng = np.random.default_rng(4)
+    genome = random_sequence(rng, 300) + "CA" * 15 + random_sequence(rng, 200, "AAAC")
+    reads = [genome[start : start + rng.integers(20, 70)] for start in range(0, 500, 8)]
+    reads = [mutated(rng, read, 0.04, "ACGTN") for read in reads]
+    tables = []
+    for longest in (0, 45, 500):
+        monkeypatch.setattr(mapping, "_LONGEST_SHORT_READ", longest)
+        with ta.config(backend="numpy"):
+            tables.append(bio.map_reads(reads, genome, strategy="scatter", **costs))
+    assert 5 < tables[0]["cigar"].str.contains("I|D").sum() < tables[0]["mapped"].sum() - 5
+    pd.testing.assert_frame_equal(tables[1], tables[0])
+    pd.testing.assert_frame_equal(tables[2], tables[0])
+
+
+def test_gapless_reads_take_one_pass(sample):
+    with ta.profile() as profile:
+        table = bio.map_reads([sample[0]["exact"], sample[0]["overhang"]], sample[1])
+    assert table["cigar"].tolist() == ["50=", "40=10S"]
+    assert [step.operation for step in profile.steps] == ["bio.map_reads.places", "bio.align"]
 
 
 def test_seeds_in_batches(sample):

@@ -1,7 +1,10 @@
+import dataclasses
+
 import pytest
 
 import tpuapps as ta
 from tpuapps import bio
+from tpuapps.bio.paths import ALIGN
 from tpuapps.bio.prefilter import PREFILTER
 
 
@@ -16,3 +19,8 @@ from tpuapps.bio.prefilter import PREFILTER
 )
 def test_tpu_plans_use_the_matrix_unit(tpu_compiler_present, call):
     assert ta.explain(*call, plan_for="tpu-v5e", compile=True).uses_matrix_unit
+
+
+def test_the_pass_for_gapless_reads_compiles_for_a_tpu(tpu_compiler_present):
+    pairs = dataclasses.replace(ALIGN.example(), traces_gaps=False)
+    assert ta.explain(ALIGN, pairs, plan_for="tpu-v5e", compile=True).uses_matrix_unit

@@ -9,8 +9,9 @@ from Bio.Align import substitution_matrices
 import tpuapps as ta
 from tests.bio.helpers import AMINO_ACIDS, BLOSUM62, aligner, mutated, needs, random_sequence, rescored
 from tpuapps import bio
-from tpuapps.bio import prefilter
+from tpuapps.bio import paths, prefilter
 from tpuapps.bio.database import encode
+from tpuapps.bio.lanes import Pairs
 from tpuapps.bio.regions import Sieve
 from tpuapps.bio.scoring import resolve_scoring
 
@@ -108,6 +109,44 @@ def test_prefilter_keeps_the_pairs_that_a_plain_loop_keeps(backend, strategy, li
     )
     assert 8 < len(expected) < 32
     np.testing.assert_array_equal(np.c_[regions.queries, regions.targets], expected)
+
+
+@pytest.mark.parametrize(
+    ("letters", "costs"),
+    [
+        ("AC", {"match": 2, "mismatch": -3, "gap_open": 2, "gap_extend": 1}),
+        ("ACGTN", {"match": 1, "mismatch": -1, "gap_open": 1, "gap_extend": 0}),
+        (AMINO_ACIDS, {}),
+    ],
+)
+def test_native_paths_break_ties_as_the_wavefront_does(letters, costs):
+    pytest.importorskip("numba")
+    rng = np.random.default_rng(0)
+    queries = [random_sequence(rng, length, letters) for length in range(70)]
+    # Long gaps cross from one lane's columns into those of the next.
+    targets = [
+        query[:20] + letters[0] * rng.integers(25) + query[rng.integers(20, 30) :] for query in queries
+    ]
+    targets = [mutated(rng, target, 0.2, letters) for target in targets]
+    inputs = [encode(queries + targets, "queries"), encode(targets + queries, "targets")]
+    pairs = Pairs(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs, **costs))
+    with ta.config(backend="numpy"):
+        expected = paths.SEARCH_ALIGN.run(pairs, "gather")
+    assert (expected["gaps"] > 0).sum() > 20
+    pd.testing.assert_frame_equal(paths.SEARCH_ALIGN.run(pairs, "native"), expected)
+
+
+def test_native_paths_past_16_bits():
+    pytest.importorskip("numba")
+    hits = bio.search("W" * 3100, "W" * 1500 + "PPP" + "W" * 1600, columns="score cigar", strategy="native")
+    assert hits.values.tolist() == [[3100 * 11 - 14, "1500=3D1600="]]
+
+
+def test_large_pairs_are_traced_apart(family, monkeypatch):
+    monkeypatch.setattr(paths, "_MOST_NATIVE_CELLS", 3000)
+    with ta.profile() as profile:
+        check_family(bio.search(*family, columns="std score cigar slen"), *family)
+    assert [step.operation for step in profile.steps].count("bio.search.align") == 2
 
 
 def test_dna_is_searched_on_both_strands_of_a_long_target():

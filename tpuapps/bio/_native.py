@@ -26,7 +26,7 @@ from tpuapps.bio._vectors import (
 )
 from tpuapps.bio._vectors import subtract_down_to_zero as reduced
 from tpuapps.bio.alphabets import CODES, LETTERS
-from tpuapps.bio.constants import BLOCK, DELETE, INSERT, LOWEST_WINDOW_ENTRY, PAIR, STOP, STRIDE
+from tpuapps.bio.constants import BLOCK, DELETE, INSERT, LOWEST_WINDOW_ENTRY, PAIR, STRIDE
 
 _LETTER_COUNT = len(LETTERS)
 _COLUMNS = 4  # computed in one pass down the query, so that the row state is read a quarter as often
@@ -123,66 +123,124 @@ def workspace(longest_query: int, dtype: np.dtype) -> np.ndarray:
 
 
 @njit(inline="always")
-def _finish_row(
-    paireds: Any, acrosses: Any, downs: Any, cells: Any, flags: Any, gap_open: Any, gap_extend: Any
-) -> Any:
-    """Make the same three choices, with the same ties, as `wavefront.sources`. Gives the row's best score."""
-    row_best = np.int32(0)
-    for column in range(len(flags)):
-        paired, across, down = paireds[column], acrosses[column], downs[column]
-        cell = max(paired, down, across)
-        extended, opened = np.int32(down - gap_extend), np.int32(max(paired, across) - gap_open)
-        extends_across = np.int32(across - gap_extend) > np.int32(max(paired, down) - gap_open)
-        cell_from = PAIR if paired == cell else (DELETE if across == cell else INSERT)
-        across_from = DELETE if extends_across else (PAIR if paired >= down else INSERT)
-        down_from = INSERT if extended > opened else (PAIR if paired >= across else DELETE)
-        flags[column] = (cell_from if cell > 0 else STOP) | across_from << 2 | down_from << 4
-        downs[column] = max(extended, opened)
-        cells[column] = cell
-        row_best = max(row_best, cell)
-    return row_best
+def _striped(column: int, lanes: int, run: int) -> int:
+    """Where a column lies in a row, when each lane takes a run of columns (Farrar 2007)."""
+    return column % run * lanes + column // run
 
 
 @njit(nogil=True, cache=True)
-def local_path(query: Any, target: Any, table: Any, gap_open: int, gap_extend: int) -> Any:
-    """The best local alignment's score, its end in the query and the target, and its moves."""
-    width = len(target)
-    profile = np.ascontiguousarray(table[:, target])
-    sources = np.empty((len(query), width), np.uint8)
-    above, paireds, acrosses = (
-        np.zeros(width + 1, np.int32),
-        np.zeros(width, np.int32),
-        np.zeros(width, np.int32),
-    )
-    downs = np.full(width, -gap_open, np.int32)
-    best, query_end, target_end = 0, 0, 0
-    for row in range(len(query)):
-        # Only gaps along the row form a chain. The loops before and after it run on whole vectors.
-        scores = profile[query[row]]
-        for column in range(width):
-            paireds[column] = max(np.int32(above[column] + scores[column]), np.int32(0))
-            acrosses[column] = max(paireds[column], downs[column])
-        across = -gap_open
-        for column in range(width):
-            opened = acrosses[column] - gap_open
-            acrosses[column] = across
-            across = max(across - gap_extend, opened)
-        row_best = _finish_row(paireds, acrosses, downs, above[1:], sources[row], gap_open, gap_extend)
-        if row_best > best:
-            best, query_end, target_end = row_best, row + 1, 1
-            while above[target_end] != best:
-                target_end += 1
+def _score_at(cells: Any, row: int, column: int) -> int:
+    lanes = REGISTER_BYTES // cells.itemsize
+    return cells[row, _striped(column - 1, lanes, cells.shape[1] // lanes)] if column else 0
 
-    moves = np.zeros(query_end + target_end, np.uint8)
-    row, column, move = query_end, target_end, PAIR
-    while row > 0 and column > 0:
-        move = sources[row - 1, column - 1] >> 2 * (move - PAIR) & 3
-        if move == STOP:
-            break
-        moves[row + column - 1] = move
-        row -= move != DELETE
-        column -= move != INSERT
-    return best, query_end, target_end, moves
+
+@njit(nogil=True, cache=True)
+def _fill(query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, cells: Any) -> Any:
+    """Put every cell's score in the striped rows of `cells`, after a row of zeros.
+
+    Gives the best score and its first row. A gap along a row is found within each lane's run first, and then
+    carried into the later runs (Daily 2016).
+    """
+    lanes, width = REGISTER_BYTES // cells.itemsize, cells.shape[1]
+    run = width // lanes
+    letters = np.zeros(width + CODES, np.uint8)
+    for column in range(len(target)):
+        letters[_striped(column, lanes, run)] = target[column]
+    profile = np.empty((_LETTER_COUNT, width + CODES), cells.dtype)
+    for code in range(_LETTER_COUNT):
+        for at in range(0, width, CODES):
+            store(profile[code], at, lookup(load(table, code * CODES), load(letters, at)))
+    downs, shifted = np.zeros(width, cells.dtype), np.zeros(lanes + 1, cells.dtype)
+    zero = load(shifted, 0)
+    opening, extending = filled(zero, gap_open), filled(zero, gap_extend)
+    cells[0] = 0
+    best, best_row = 0, 0
+    for row in range(len(query)):
+        above, here, scores = row * width, (row + 1) * width, query[row] * (width + CODES)
+        store(shifted, 1, load(cells, here - lanes))
+        diagonal, across, highest = load(shifted, 0), zero, zero
+        for at in range(0, width, lanes):
+            cell = maximum(add(diagonal, load(profile, scores + at)), load(downs, at))
+            store(cells, here + at, maximum(cell, across))
+            across = maximum(reduced(across, extending), reduced(cell, opening))
+            diagonal, highest = load(cells, above + at), maximum(highest, cell)
+        store(shifted, 1, across)
+        carried = 0
+        for lane in range(1, lanes):
+            carried = max(carried - run * gap_extend, shifted[lane])
+            shifted[lane] = carried
+        across = load(shifted, 0)
+        for at in range(0, width, lanes):
+            cell = maximum(load(cells, here + at), across)
+            store(cells, here + at, cell)
+            store(downs, at, maximum(reduced(load(downs, at), extending), reduced(cell, opening)))
+            across = reduced(across, extending)
+        if largest(highest) > best:
+            best, best_row = largest(highest), row + 1
+    return best, best_row
+
+
+@njit(nogil=True, cache=True)
+def _trace(
+    query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, cells: Any, moves: Any
+) -> Any:
+    """A best local alignment's score, its two ends, and its number of moves, which go in `moves`, last first.
+
+    Where extending a gap is cheaper than opening one, the cells' scores alone settle each move, with the
+    wavefront's ties: a pair, else the shortest deletion, else the shortest insertion.
+    """
+    score, row = _fill(query, target, table, gap_open, gap_extend, cells)
+    column = np.int64(0)  # a literal would have Numba compile `_score_at` twice
+    while _score_at(cells, row, column) != score:
+        column += 1
+    query_end, target_end, count = row, column, 0
+    while _score_at(cells, row, column) > 0:
+        here, move, size = _score_at(cells, row, column), PAIR, 1
+        if _score_at(cells, row - 1, column - 1) + table[query[row - 1] * CODES + target[column - 1]] != here:
+            opened = here + gap_open - gap_extend
+            while size < column and _score_at(cells, row, column - size) != opened + size * gap_extend:
+                size += 1
+            move, size = (DELETE, size) if size < column else (INSERT, 1)
+            while move == INSERT and _score_at(cells, row - size, column) != opened + size * gap_extend:
+                size += 1
+        for _ in range(size):
+            moves[count] = move
+            count += 1
+        row -= size * (move != DELETE)
+        column -= size * (move != INSERT)
+    return score, query_end, target_end, count
+
+
+@njit(nogil=True, cache=True)
+def local_paths(
+    query_codes: Any,
+    query_spans: Any,
+    target_codes: Any,
+    target_spans: Any,
+    table: Any,
+    gap_open: int,
+    gap_extend: int,
+    room: Any,
+    moves: Any,
+) -> Any:
+    """For pairs given as in `local_scores`: four rows of what `_trace` gives, and all moves, last first.
+
+    `room` holds the cells of the largest pair, in their type, and `moves` has a byte for every letter.
+    """
+    lanes = REGISTER_BYTES // room.itemsize
+    found = np.empty((4, len(query_spans)), np.int64)
+    used = 0
+    for index in range(len(query_spans) - 1, -1, -1):
+        query = query_codes[query_spans[index, 0] :][: query_spans[index, 1]]
+        target = target_codes[target_spans[index, 0] :][: target_spans[index, 1]]
+        height, width = len(query) + 1, (len(target) // lanes + 1) * lanes
+        cells = room[: height * width].reshape(height, width)
+        for field, value in enumerate(
+            _trace(query, target, table, gap_open, gap_extend, cells, moves[used:])
+        ):
+            found[field, index] = value
+        used += found[3, index]
+    return found, moves[:used]
 
 
 @njit(nogil=True, cache=True)

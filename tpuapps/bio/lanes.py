@@ -17,6 +17,14 @@ from tpuapps.runtime.pieces import SECONDS_PER_PIECE
 
 # (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its second-level cache.
 _CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (32, 64), (128, 32))
+_SHORT_PAIRS_SHAPE = (512, 32)  # for reads, whose edges are short
+# NumPy compiles nothing and pays for each step, so it gets many shapes, up to a size whose loops it records.
+_NUMPY_SHAPES = tuple(
+    (lanes, rows)
+    for lanes in (1, 4, 16, 32, 64, 128, 256)
+    for rows in (16, 48, 96, 160, 256, 400, 1024, 4096)
+    if lanes * rows <= 12288
+)
 _ACCELERATOR_SHAPES = ((1, 128), (1, 4096), (128, 32), (128, 256), (1024, 64), (1024, 256), (8192, 64))
 _SMALL_MEMORY_SHAPES = ((8, 8), (1, 8))
 _STRIPS_PER_PIECE = 512
@@ -26,17 +34,22 @@ _MOST_COARSE_WIDTH = 8192
 # are fitted to the v5e compiler's estimates.
 _CPU_CELL = {"profile": 6e-10, "comparison": 6e-10, "lookup": 1.2e-9, "product": 2e-9}
 _CPU_STEP, _ACCELERATOR_STEP = 6e-7, 1e-5
+_NUMPY_STEP, _NUMPY_CELL = 1.4e-4, 9e-9
 
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """Every query against every target if `crossed`, else query i against target i."""
+    """Every query against every target if `crossed`, else query i against target i.
+
+    Without `traces_gaps`, a local alignment that has a gap gets only its score and its ends.
+    """
 
     queries: Spans
     targets: Spans
     scoring: Scoring
     mode: str = "local"
     crossed: bool = False
+    traces_gaps: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,11 +66,11 @@ class Pairs:
 
     @property
     def loop_steps(self) -> float:
-        """A tenth of the steps, since compiling takes ten times what the planner allows small work."""
+        """A share of the steps, since compiling takes many times what the planner allows small work."""
         if 0 in self.shape:
             return 0
         sweeps = -(-len(self.targets) // 128) * (len(self.queries) if self.crossed else 1)
-        return sweeps * (self.queries.lengths.mean() + self.targets.lengths.max() + 32) / 10
+        return sweeps * (self.queries.lengths.mean() + self.targets.lengths.max() + 32) / 30
 
     def chosen(self, rows: np.ndarray, columns: np.ndarray | None = None) -> Pairs:
         """These queries and targets, in step."""
@@ -115,6 +128,23 @@ class Packer:
     target: Target
     by_product: bool
     with_paths: bool = False
+    on_numpy: bool = False
+
+    @property
+    def passes(self) -> int:
+        return 3 if self._keeps_sources else 1
+
+    @property
+    def _keeps_sources(self) -> bool:
+        return self.with_paths and self.pairs.traces_gaps
+
+    @property
+    def _usual_shapes(self) -> tuple[tuple[int, int], ...]:
+        if self.target.kind != "cpu":
+            return _ACCELERATOR_SHAPES
+        if self.on_numpy:
+            return _NUMPY_SHAPES
+        return _CPU_SHAPES if self.pairs.traces_gaps else (*_CPU_SHAPES, _SHORT_PAIRS_SHAPE)
 
     def form(self, lanes: int) -> str:
         if self.by_product:
@@ -131,36 +161,33 @@ class Packer:
         return self.target.seconds(elementwise=250, gathered=gathered)
 
     def _strip_seconds(self, shape: Shape, columns: int) -> float:
-        step = _CPU_STEP if self.target.kind == "cpu" else _ACCELERATOR_STEP
-        passes = 3 if self.with_paths else 1
-        return (
-            passes
-            * (columns + shape.rows)
-            * (step + shape.lanes * shape.rows * self._cell_seconds(shape.lanes))
-        )
+        cells = shape.lanes * shape.rows
+        if self.target.kind == "cpu" and self.on_numpy:
+            step = _NUMPY_STEP + cells * _NUMPY_CELL
+        else:
+            step = _CPU_STEP if self.target.kind == "cpu" else _ACCELERATOR_STEP
+            step += cells * self._cell_seconds(shape.lanes)
+        return self.passes * (columns + shape.rows) * step
 
     def seconds(self) -> float:
-        return (
-            1.5
-            * (3 if self.with_paths else 1)
-            * self.pairs.cells
-            * self._cell_seconds(len(self.pairs.targets))
-        )
+        return 1.5 * self.passes * self.pairs.cells * self._cell_seconds(len(self.pairs.targets))
 
     def _width(self, shape: Shape, columns: int) -> int:
         needed = columns + shape.rows + 2
         if self.target.kind != "cpu":  # every step runs, so pad little
             step = max(bucket(needed) // 8, 64)
             return -(-needed // step) * step
+        if self.on_numpy:
+            return needed + 1
         if shape in _SMALL_MEMORY_SHAPES or needed > _MOST_COARSE_WIDTH:
             return bucket(needed, 64)
-        if self.form(shape.lanes) in ("lookup", "comparison") and not self.with_paths:
+        if self.form(shape.lanes) in ("lookup", "comparison") and not self._keeps_sources:
             return _coarse_bucket(needed, 512)  # unused columns cost next to nothing
         return bucket(needed, 256 if self.with_paths else 128) + 2  # rows 2**n apart would share cache sets
 
     def _room(self, shape: Shape, strips: int) -> int:
         """The padded number of strips. For paths each one keeps an edge, and otherwise only its letters."""
-        if shape in _SMALL_MEMORY_SHAPES:
+        if shape in _SMALL_MEMORY_SHAPES or (self.on_numpy and self.target.kind == "cpu"):
             return bucket(strips, 4)
         if self.with_paths:
             return _coarse_bucket(strips, 16) if strips <= 256 else bucket(strips)
@@ -172,7 +199,7 @@ class Packer:
         per_column = 32 + {"product": 128 + 10 * shape.rows, "profile": 64 + 2 * shape.rows}.get(
             self.form(shape.lanes), 0
         )
-        if self.with_paths:
+        if self._keeps_sources:
             per_column += 2 * shape.rows + 8 * room
         letters = room * (12 + (0 if self.pairs.crossed else shape.rows))
         return shape.lanes * (
@@ -186,7 +213,7 @@ class Packer:
         order = np.lexsort(
             (-targets, np.zeros(len(targets)) if crossed else -np.ceil(1.5 * np.log2(queries + 32)))
         )
-        usual = _CPU_SHAPES if self.target.kind == "cpu" else _ACCELERATOR_SHAPES
+        usual = self._usual_shapes
         shapes = [Shape(*shape) for shape in usual + _SMALL_MEMORY_SHAPES]
         shared_strips = {shape: int(_strip_counts(queries, shape.rows).sum()) for shape in shapes}
         first = 0
@@ -240,6 +267,8 @@ class Packer:
             "reopens": pairs.scoring.gap_extend > pairs.scoring.gap_open,
             "whole_width": not on_cpu,
         }
+        if self.with_paths:
+            options["traces_gaps"] = pairs.traces_gaps
         load = partial(self._pack, shape, queries, targets, width, dtype)
         where = Placement(query_rows, target_rows, last_strips)
         return Piece([load], options, self._nbytes(shape, columns, strips), where, strips)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -15,6 +16,7 @@ from tpuapps.bio import prefilter
 from tpuapps.bio.alphabets import Spans, codes_of
 from tpuapps.bio.database import encode
 from tpuapps.bio.inputs import SequenceInput
+from tpuapps.bio.lanes import Pairs
 from tpuapps.bio.paths import ALIGN
 from tpuapps.bio.regions import Anchors, Regions, Sieve, ranks_in_runs
 from tpuapps.bio.scoring import resolve_scoring
@@ -25,6 +27,7 @@ from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target,
 _PLACES_PER_STRAND = 4
 _SEED_STRIDE = 3
 _HIGHEST_QUALITY = 60
+_LONGEST_SHORT_READ = 500
 _ALIGNERS = {"auto": "auto", "conv": "wavefront", "gather": "gather", "scatter": "gather"}
 
 
@@ -163,7 +166,7 @@ def map_reads(
     sieve = Sieve(queries, targets, plain, enough, margins, _PLACES_PER_STRAND)
     regions = PLACES.run(sieve, strategy, stand_in=partial(sieve.guess, 0.5 / max(len(targets), 1)))
     pairs = regions.as_pairs(queries, targets, scoring)
-    places = ALIGN.run(pairs, _ALIGNERS[strategy])
+    places = _aligned(pairs, _ALIGNERS[strategy], lowest)
     places["is_reverse"], places["read"] = np.divmod(regions.queries, max(count, 1))
     places["target"], places["margin"] = regions.targets, margins[regions.queries]
     places["start"], places["end"] = (
@@ -174,7 +177,7 @@ def map_reads(
     runner_up = np.where(_is_repeated(best, pairs.targets), best["score"].to_numpy(), runner_up)
     # As in BWA, each matching letter of lead makes the best place four times as likely: 6 on the Phred scale.
     lead = (best["score"].to_numpy() - np.maximum(runner_up, lowest - per_match)) / per_match
-    clipped = queries.lengths[best["read"]] - best["query_end"]
+    cigars = best["query_start"], best["cigar"], queries.lengths[best["read"]] - best["query_end"]
     found = {
         "mapped": (True, False),
         "target": (inputs[1].ids[best["target"]], None),
@@ -183,13 +186,32 @@ def map_reads(
         "strand": (np.array(["+", "-"], object)[best["is_reverse"]], None),
         "score": (scoring.unscaled(best["score"].to_numpy()), 0 if scoring.scale == 1 else 0.0),
         "mapq": (np.minimum(np.rint(6.02 * lead), _HIGHEST_QUALITY), 0),
-        "cigar": (list(map(_with_clips, best["query_start"], best["cigar"], clipped)), None),
+        "cigar": (list(map(_with_clips, *(part.tolist() for part in cigars))), None),
     }
     table: dict[str, Any] = {"read": inputs[0].ids}
     for name, (values, unmapped) in found.items():
         table[name] = np.full(count, unmapped)
         table[name][best["read"]] = values
     return pd.DataFrame(table)
+
+
+def _aligned(pairs: Pairs, strategy: str, lowest: float) -> pd.DataFrame:
+    """Each pair's alignment. One that scores under `lowest` may lack all but its score and its ends.
+
+    Most short reads have no gap. One pass settles those, and only the others pay for a traceback.
+    """
+    short = np.flatnonzero(pairs.queries.lengths <= _LONGEST_SHORT_READ)
+    if not len(short):
+        return ALIGN.run(pairs, strategy)
+    found = ALIGN.run(replace(pairs.chosen(short), traces_gaps=False), strategy).set_axis(short)
+    settled = found[(found["length"] > 0) | (found["score"] < lowest)]
+    if len(settled) == len(pairs.queries):
+        return settled
+    ends = np.stack([pairs.queries.lengths, pairs.targets.lengths])
+    ends[:, short] = found[["query_end", "target_end"]].to_numpy().T
+    rest = np.setdiff1d(np.arange(len(pairs.queries)), settled.index)
+    cut = Pairs(pairs.queries.narrowed(0, ends[0]), pairs.targets.narrowed(0, ends[1]), pairs.scoring)
+    return pd.concat([settled, ALIGN.run(cut.chosen(rest), strategy).set_axis(rest)]).sort_index()
 
 
 def _best_and_next(places: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
@@ -210,10 +232,13 @@ def _best_and_next(places: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
 
 def _is_repeated(places: pd.DataFrame, regions: Spans) -> np.ndarray:
     """Whether each place's letters recur in its region, whose one alignment would hide the other copy."""
-    repeated = []
-    for region, start, end in zip(places.index, places["target_start"], places["target_end"], strict=True):
-        letters = regions.letters(region).tobytes()
-        repeated.append(letters.find(letters[start:end]) != letters.rfind(letters[start:end]))
+    text, chosen = regions.codes.tobytes(), regions[places.index.to_numpy()]
+    starts, ends = (chosen.starts + places[name].to_numpy() for name in ("target_start", "target_end"))
+    bounds = np.c_[chosen.starts, starts, ends, chosen.starts + chosen.lengths].tolist()
+    repeated = [
+        text.find(text[start:end], first, last) != text.rfind(text[start:end], first, last)
+        for first, start, end, last in bounds
+    ]
     return np.array(repeated, bool)
 
 

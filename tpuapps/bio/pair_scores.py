@@ -14,7 +14,18 @@ from tpuapps.bio.lanes import Packer, Pairs
 from tpuapps.bio.scoring import resolve_scoring
 from tpuapps.bio.wavefront import score_kernel
 from tpuapps.core.optional import is_available
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, UnsupportedError, spans
+from tpuapps.runtime import (
+    Budget,
+    Operation,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    UnsupportedError,
+    settings,
+    spans,
+)
+from tpuapps.runtime.targets import CPU
 
 _NATIVE_CELLS_PER_PIECE = 1e9
 _NATIVE_PAIRS_PER_PIECE = 1 << 16
@@ -36,17 +47,19 @@ class WavefrontStrategy(Strategy[Pairs, Any]):
     uses_one_core = True
     with_paths = False
 
-    def _packer(self, pairs: Pairs, target: Target) -> Packer:
-        return Packer(pairs, target, self.name == "wavefront", self.with_paths)
+    def _packer(self, pairs: Pairs, target: Target, on_numpy: bool = False) -> Packer:
+        return Packer(pairs, target, self.name == "wavefront", self.with_paths, on_numpy)
 
     def cost(self, pairs: Pairs, target: Target) -> float:
         return self._packer(pairs, target).seconds()
 
     def loop_steps(self, pairs: Pairs) -> float:
-        return pairs.loop_steps * (3 if self.with_paths else 1)
+        return pairs.loop_steps * self._packer(pairs, CPU).passes
 
     def split(self, pairs: Pairs, budget: Budget) -> list[Piece]:
-        return self._packer(pairs, budget.target).pieces(budget)
+        # A cluster's device is described as NumPy's, whatever its workers use.
+        on_numpy = budget.device.backend == "numpy" and settings().cluster is None
+        return self._packer(pairs, budget.target, on_numpy).pieces(budget)
 
 
 @SCORES.register
@@ -73,7 +86,7 @@ def native_start_seconds() -> float:
     """Raise unless Numba is there. Loading it is counted, so that the smallest inputs do without."""
     if not is_available("numba"):
         raise UnsupportedError("it needs Numba, which is not installed")
-    return 0.0 if "tpuapps.bio._native" in sys.modules else 0.05
+    return 0.0 if "tpuapps.bio._native" in sys.modules else 0.025
 
 
 def check_native_scoring(pairs: Pairs) -> None:
@@ -130,8 +143,8 @@ class Native(Strategy[Pairs, np.ndarray]):
         left = np.arange(len(queries))
         for dtype in ("int8", "int16", "int32")[0 if bytes_first else 1 :]:
             scores[left] = _native.local_scores(
-                *_as_arrays(queries[left]),
-                *_as_arrays(targets[left]),
+                *as_arrays(queries[left]),
+                *as_arrays(targets[left]),
                 pairs.narrow_table.ravel(),
                 scoring.gap_open,
                 scoring.gap_extend,
@@ -162,12 +175,8 @@ def _chosen(pairs: Pairs, rows: np.ndarray, columns: np.ndarray) -> Pairs:
     return pairs.chosen(*(index.ravel() for index in np.broadcast_arrays(rows, columns)))
 
 
-def _as_arrays(chosen: Spans) -> tuple[np.ndarray, np.ndarray]:
-    return read_only(chosen.codes), np.stack([chosen.starts, chosen.lengths], axis=1)
-
-
-def read_only(codes: np.ndarray) -> np.ndarray:
+def as_arrays(chosen: Spans) -> tuple[np.ndarray, np.ndarray]:
     """Numba compiles once for writable arrays and again for the others, so it is given only one kind."""
-    view = codes.view()
-    view.flags.writeable = False
-    return view
+    codes = chosen.codes.view()
+    codes.flags.writeable = False
+    return codes, np.stack([chosen.starts, chosen.lengths], axis=1)

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tpuapps.bio.alphabets import CODES
 from tpuapps.bio.constants import DELETE, INSERT, PAIR, STOP
 from tpuapps.bio.lanes import Pairs
 from tpuapps.bio.pair_scores import (
     WavefrontStrategy,
+    as_arrays,
     check_native_scoring,
     example_pairs,
     native_start_seconds,
-    read_only,
     runs,
 )
 from tpuapps.bio.scoring import identity_table
 from tpuapps.bio.wavefront import path_kernel
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, UnsupportedError
 
 COUNTS = (
     "score",
@@ -36,8 +37,8 @@ COUNTS = (
     "gaps",
 )
 _MATCH = STOP  # once moves are compacted, this number is free to mean a pair of equal letters
-_SYMBOLS = "=XDI"
-_MOST_NATIVE_BYTES = 1 << 28
+_SYMBOLS = np.frombuffer(b"=XDI", np.uint8)
+_MOST_NATIVE_CELLS = 1 << 27
 _BYTES_PER_LETTER = 512  # describing a move takes 64 bytes, and several pieces are at work at once
 
 _example = partial(example_pairs, crossed=False)
@@ -81,13 +82,25 @@ def describe(
 
     breaks = np.flatnonzero(np.diff(owners * 4 + steps, prepend=-1))
     sizes, steps, owners = np.diff(breaks, append=len(steps)), steps[breaks], owners[breaks]
-    tokens = [f"{size}{_SYMBOLS[step]}" for size, step in zip(sizes.tolist(), steps.tolist(), strict=True)]
-    bounds = np.searchsorted(owners, np.arange(count + 1)).tolist()
-    cigars = ["".join(tokens[first:last]) for first, last in itertools.pairwise(bounds)]
+    cigars = _cigars(sizes, steps, np.searchsorted(owners, np.arange(count + 1)))
     pairings = (np.bincount(owners, sizes * (steps == kind), count) for kind in (_MATCH, PAIR))
     gaps = tally(steps >= DELETE)
     values = scores, query_starts, query_ends, target_starts, target_ends, lengths, *pairings, gaps
     return dict(zip(COUNTS, values, strict=True)) | {"cigar": cigars}
+
+
+def _cigars(sizes: np.ndarray, steps: np.ndarray, bounds: np.ndarray) -> list[str]:
+    """Runs of equal steps as text, cut at `bounds`."""
+    powers = 10 ** np.arange(len(str(sizes.max(initial=0))))
+    offsets = np.r_[0, np.cumsum(np.searchsorted(powers, sizes, "right") + 1)]
+    letters, places = np.empty(offsets[-1], np.uint8), offsets[1:] - 1
+    letters[places] = _SYMBOLS[steps]
+    for _ in powers:
+        sizes, digits = np.divmod(sizes, 10)
+        letters[places - 1] = digits + ord("0")
+        sizes, places = sizes[sizes > 0], places[sizes > 0] - 1
+    text = letters.tobytes().decode()
+    return [text[first:last] for first, last in itertools.pairwise(offsets[bounds].tolist())]
 
 
 def _table(pairs: Pairs, found: Iterable[tuple[np.ndarray, Any]]) -> pd.DataFrame:
@@ -122,28 +135,51 @@ class Gather(Wavefront):
     name = "gather"
 
 
+def _is_large(pairs: Pairs) -> np.ndarray:
+    """For these pairs the wavefront's far smaller memory is worth more than the native kernel's speed."""
+    return pairs.queries.lengths * pairs.targets.lengths > _MOST_NATIVE_CELLS
+
+
+def align_hits(pairs: Pairs, strategy: str) -> pd.DataFrame:
+    """Large pairs are planned apart, so that one of them does not slow all the others."""
+    is_large = _is_large(pairs)
+    if is_large.all() or not is_large.any():
+        return SEARCH_ALIGN.run(pairs, strategy)
+    groups = np.flatnonzero(~is_large), np.flatnonzero(is_large)
+    tables = [SEARCH_ALIGN.run(pairs.chosen(rows), strategy).set_axis(rows) for rows in groups]
+    return pd.concat(tables).sort_index()
+
+
+def _native_room(pairs: Pairs) -> tuple[int, np.dtype]:
+    """The most cells of any pair, with a row of zeros and up to a register of padding, and their type."""
+    cells = (pairs.queries.lengths + 1) * (pairs.targets.lengths + 16)
+    return int(cells.max()), pairs.dtype_for(pairs.queries, pairs.targets)
+
+
 @SEARCH_ALIGN.register
 class Native(Strategy[Pairs, pd.DataFrame]):
-    """One pair at a time, with a byte for every cell."""
+    """One pair at a time, with the score of every cell."""
 
     name = "native"
     uses_one_core = True
 
     def cost(self, pairs: Pairs, target: Target) -> float:
         check_native_scoring(pairs)
-        # The wavefront's checkpoints need far less memory, which is worth more than speed for the largest
-        # pairs.
-        is_large = self._nbytes(pairs) > _MOST_NATIVE_BYTES
-        return native_start_seconds() + pairs.cells / (2e7 if is_large else 5e8)
+        if pairs.scoring.gap_extend == pairs.scoring.gap_open:
+            raise UnsupportedError("it needs gap_extend below gap_open")
+        return native_start_seconds() + pairs.cells / (2e7 if _is_large(pairs).any() else 2e9)
 
     def _nbytes(self, pairs: Pairs) -> int:
-        return int(((pairs.queries.lengths + 160) * pairs.targets.lengths).max(initial=0))
+        if not len(pairs.queries):
+            return 0
+        cells, dtype = _native_room(pairs)
+        return (cells + (CODES + 2) * int(pairs.targets.lengths.max())) * dtype.itemsize
 
     def split(self, pairs: Pairs, budget: Budget) -> list[Piece]:
         budget.require(nbytes := self._nbytes(pairs))
         queries, targets = pairs.queries.lengths, pairs.targets.lengths
         fitting = budget.nbytes // (_BYTES_PER_LETTER * int(queries.max(initial=1)))
-        blocks = runs(np.arange(len(queries)), queries * targets * 40, min(max(fitting, 1), 256))
+        blocks = runs(np.arange(len(queries)), queries * targets * 10, min(max(fitting, 1), 256))
         return [Piece([partial(pairs.chosen, rows)], {}, nbytes, rows) for rows in blocks if len(rows)]
 
     @staticmethod
@@ -151,15 +187,10 @@ class Native(Strategy[Pairs, pd.DataFrame]):
         from tpuapps.bio import _native
 
         queries, targets, scoring = pairs.queries, pairs.targets, pairs.scoring
-        costs = scoring.table, scoring.gap_open, scoring.gap_extend
-        found = [
-            _native.local_path(read_only(queries.letters(index)), read_only(targets.letters(index)), *costs)
-            for index in range(len(queries))
-        ]
-        *ends, moves = zip(*found, strict=True)
-        steps = [path[path != STOP] for path in moves]
-        owners = np.repeat(np.arange(len(steps)), list(map(len, steps)))
-        return describe(pairs, map(np.array, ends), np.concatenate(steps), owners)
+        costs = pairs.narrow_table.ravel(), scoring.gap_open, scoring.gap_extend
+        work = np.empty(*_native_room(pairs)), np.empty(queries.total + targets.total, np.uint8)
+        (*ends, lengths), moves = _native.local_paths(*as_arrays(queries), *as_arrays(targets), *costs, *work)
+        return describe(pairs, ends, moves[::-1].copy(), np.repeat(np.arange(len(lengths)), lengths))
 
     def combine(self, pairs: Pairs, outputs: Outputs) -> pd.DataFrame:
         return _table(pairs, ((piece.where, output) for piece, output in outputs))

@@ -15,7 +15,7 @@ from tpuapps.bio.database import encode, encode_targets
 from tpuapps.bio.hits import Hits, Search
 from tpuapps.bio.inputs import SequenceInput
 from tpuapps.bio.lanes import Pairs
-from tpuapps.bio.paths import SEARCH_ALIGN
+from tpuapps.bio.paths import align_hits
 from tpuapps.bio.scoring import resolve_scoring
 from tpuapps.bio.statistics import statistics_for, usual_gaps
 from tpuapps.runtime import explainable
@@ -102,7 +102,7 @@ def search(
         aligner=aligner,
     )
     hits = job.run(stranded, inputs[1])
-    paths = SEARCH_ALIGN.run(Pairs(stranded[hits.queries], hits.regions, scoring), aligner)
+    paths = align_hits(Pairs(stranded[hits.queries], hits.regions, scoring), aligner)
     table = _columns(inputs[0], forward, hits, paths)
     table |= {"evalue": hits.evalues, "bitscore": job.statistics.bit_scores(hits.scores)}
     return pd.DataFrame({name: table[name] for name in names})

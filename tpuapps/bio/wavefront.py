@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpuapps import core
+from tpuapps.bio.alphabets import CODES
 from tpuapps.bio.constants import DELETE, INSERT, PAIR, STOP
 from tpuapps.bio.substitution import FORMS, put_rows, take_rows
 from tpuapps.core import Array
@@ -168,22 +169,23 @@ class Sweeper:
 
     def improve(self, strip: Array, edge: Edge, best: Best, *, locate: bool) -> tuple[Edge, Best]:
         """Sweep a strip, and take its best cell if that is better. Ties go to the first row, then column."""
+        counter = self.dtype if self.width <= np.iinfo(self.dtype).max else np.dtype(np.int32)
 
         def visit(tally: tuple[Array, ...], step: Array, cells: Array) -> tuple[Array, ...]:
             if self.mode != "local":
                 cells = core.where(self._may_end(strip, step), cells, self.lowest)
-            steps = [core.where(cells > tally[0], step, tally[1])] if locate else []
+            steps = [core.where(cells > tally[0], core.astype(step, counter), tally[1])] if locate else []
             return core.maximum(tally[0], cells), *steps
 
         shape = self.rows, self.lanes
-        start = core.full(shape, self.lowest, self.dtype), *([core.zeros(shape, np.int32)] if locate else [])
+        start = core.full(shape, self.lowest, self.dtype), *([core.zeros(shape, counter)] if locate else [])
         edge, tally = self.sweep(strip, edge, visit, start)
         score = core.max(tally[0], axis=0)
         if not locate:
             return edge, best._replace(score=core.maximum(best.score, score))
         offset = core.argmax(tally[0], axis=0)
         row = take_rows(self.batch.first_rows, strip) + offset + 1
-        found = score, row, _at_rows(tally[1], offset) - offset
+        found = score, row, core.astype(_at_rows(tally[1], offset), np.int32) - offset
         return edge, Best(
             *(core.where(score > best.score, new, old) for new, old in zip(found, best, strict=True))
         )
@@ -214,14 +216,53 @@ def score_kernel(batch: Batch, **options: Any) -> Array:
     return core.fori_loop(0, batch.trips[0], next_strip, (top, scores))[1]
 
 
-def path_kernel(batch: Batch, **options: Any) -> tuple[Best, Array]:
-    """Each lane's best cell, and the moves that lead there. The move into cell (i, j) is at index i + j.
+def path_kernel(batch: Batch, *, traces_gaps: bool = True, **options: Any) -> tuple[Best, Array]:
+    """Each lane's best cell, and the moves that lead there: in order, with `STOP` wherever there is none."""
+    sweeper = Sweeper(batch, **options)
+    return _traced_paths(sweeper) if traces_gaps else _diagonal_paths(sweeper)
+
+
+def _diagonal_paths(sweeper: Sweeper) -> tuple[Best, Array]:
+    """The local alignments that have no gap, in one pass. The other lanes get no moves.
+
+    If the letters on the diagonal that leads to the best cell add up to its score, every cell among them has
+    its best score from that diagonal too. A traceback would take the shortest such run.
+    """
+    batch = sweeper.batch
+    _, best = core.fori_loop(
+        0,
+        batch.trips[0],
+        lambda strip, state: sweeper.improve(strip, *state, locate=True),
+        (sweeper.first_edge(), sweeper.first_best(batch.query_lengths[0])),
+    )
+    queries = core.reshape(batch.strips, (-1, sweeper.lanes))
+    targets, entries = core.reshape(batch.targets, -1), core.reshape(batch.table, -1)
+    lanes = core.iota(sweeper.lanes)
+
+    def step_back(taken: Array, walk: tuple[Array, Array]) -> tuple[Array, Array]:
+        missing, first = walk
+        row = last_row - 1 - taken
+        facing = core.gather(targets, core.maximum(best.column - best.row + row + 1, 0) * len(lanes) + lanes)
+        score = core.gather(entries, core.astype(take_rows(queries, row)[0], np.int32) * CODES + facing)
+        is_walking = (row < best.row) & (missing != 0)
+        return missing - core.where(is_walking, score, 0), core.where(is_walking, row, first)
+
+    last_row = core.max(best.row)
+    owed = core.astype(best.score, np.promote_types(sweeper.dtype, np.int32))
+    missing, first = core.fori_loop(0, last_row, step_back, (owed, best.row))
+    rows = core.iota(len(queries))[:, None]
+    is_paired = (missing == 0) & (rows >= first) & (rows < best.row)
+    return best, core.where(is_paired, np.uint8(PAIR), np.uint8(STOP))
+
+
+def _traced_paths(sweeper: Sweeper) -> tuple[Best, Array]:
+    """The move into cell (i, j) is at index i + j.
 
     The first pass keeps only the strips' edges. The second goes from the last strip to the first, computes
     one strip's sources again and walks back through them, so memory grows far slower than the number of
     cells.
     """
-    sweeper = Sweeper(batch, **options)
+    batch = sweeper.batch
     strips, rows, lanes = len(batch.strips), sweeper.rows, sweeper.lanes
     top = sweeper.first_edge()
 
