@@ -193,6 +193,14 @@ def test_letters_and_case():
     assert bio.scores("MKL", "MKV", "global", match=1, mismatch=-1, alphabet="protein").item() == 1
 
 
+@pytest.mark.parametrize(
+    ("queries", "hint"), [(["data/a.fa"], "not paths"), (">a\nACGT", "StringIO"), ("ACGT\n", "line breaks")]
+)
+def test_text_that_is_no_sequence_gets_a_hint(queries, hint):
+    with pytest.raises(ValueError, match=hint):
+        bio.scores(queries, "ACGT")
+
+
 def test_semi_global_meanings():
     assert [
         bio.scores("GGACGT", "ACGTCC", mode, **DNA).item() for mode in ("overlap", "infix", "global")

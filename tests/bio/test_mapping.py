@@ -85,6 +85,16 @@ def test_sparing_gapless_reads_the_traceback_changes_nothing(monkeypatch, costs)
     pd.testing.assert_frame_equal(tables[2], tables[0])
 
 
+@pytest.mark.parametrize("strategy", ["scatter", "gather"])
+def test_a_deletion_longer_than_the_margin_is_not_cut_short(strategy):
+    genome = random_sequence(np.random.default_rng(6), 600)
+    read = genome[100:160] + genome[200:260]
+    with ta.config(backend="numpy"):
+        table = bio.map_reads([read, bio.reverse_complement(read)], genome, strategy=strategy)
+    best = aligner("local", **DNA).score(read, genome)
+    assert table[["start", "end", "score", "mapq"]].values.tolist() == [[100, 260, best, 60]] * 2
+
+
 def test_gapless_reads_take_one_pass(sample):
     with ta.profile() as profile:
         table = bio.map_reads([sample[0]["exact"], sample[0]["overhang"]], sample[1])

@@ -23,6 +23,12 @@ NUCLEOTIDES = "ACGTURYSWKMBDHVN"
 _COMPLEMENTS = "TGCAAYRSWMKVHDBN"
 _CHUNK = 1 << 15
 _WIDEST_WINDOW = 1024
+_HINTS = {
+    "-.": "Remove the gaps from aligned sequences first.",
+    "/\\": "A list holds sequences, not paths: pass one file.",
+    ">@": "To read the text of a FASTA or FASTQ file, wrap it in io.StringIO.",
+    " \t\r\n": "Remove spaces and line breaks first.",
+}
 
 _CODE_OF_BYTE = np.full(256, INVALID, np.uint8)
 for _code, _letter in enumerate(LETTERS[1:], 1):
@@ -200,7 +206,7 @@ class Encoded(Counted):
         offset = int(np.argmax(translate(self.spans.codes, refused)))
         index = int(np.searchsorted(self.spans.starts, offset, "right")) - 1
         letter = chr(self.sequences._letters[offset])
-        hint = " Remove the gaps from aligned sequences first." if letter in "-." else ""
+        hint = next((f" {hint}" for letters, hint in _HINTS.items() if letter in letters), "")
         raise ValueError(
             f"{self.where}: record {self.sequences.ids[index]!r} has {letter!r} at position "
             f"{offset - self.spans.starts[index]}, which is not {outside}.{hint}"

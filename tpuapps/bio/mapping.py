@@ -19,7 +19,7 @@ from tpuapps.bio.inputs import SequenceInput
 from tpuapps.bio.lanes import Pairs
 from tpuapps.bio.paths import ALIGN
 from tpuapps.bio.regions import Anchors, Regions, Sieve, ranks_in_runs
-from tpuapps.bio.scoring import resolve_scoring
+from tpuapps.bio.scoring import Scoring, resolve_scoring
 from tpuapps.bio.words import Spelling
 from tpuapps.core import Array
 from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, explainable, spans
@@ -165,8 +165,8 @@ def map_reads(
     plain = resolve_scoring("bio.map_reads", [], alphabet="dna")
     sieve = Sieve(queries, targets, plain, enough, margins, _PLACES_PER_STRAND)
     regions = PLACES.run(sieve, strategy, stand_in=partial(sieve.guess, 0.5 / max(len(targets), 1)))
-    pairs = regions.as_pairs(queries, targets, scoring)
-    places = _aligned(pairs, _ALIGNERS[strategy], lowest)
+    regions, places = _aligned_whole(sieve, regions, scoring, _ALIGNERS[strategy], lowest)
+    stretches = regions.as_pairs(queries, targets, scoring).targets
     places["is_reverse"], places["read"] = np.divmod(regions.queries, max(count, 1))
     places["target"], places["margin"] = regions.targets, margins[regions.queries]
     places["start"], places["end"] = (
@@ -174,7 +174,7 @@ def map_reads(
     )
 
     best, runner_up = _best_and_next(places[places["score"] >= lowest])
-    runner_up = np.where(_is_repeated(best, pairs.targets), best["score"].to_numpy(), runner_up)
+    runner_up = np.where(_is_repeated(best, stretches), best["score"].to_numpy(), runner_up)
     # As in BWA, each matching letter of lead makes the best place four times as likely: 6 on the Phred scale.
     lead = (best["score"].to_numpy() - np.maximum(runner_up, lowest - per_match)) / per_match
     cigars = best["query_start"], best["cigar"], queries.lengths[best["read"]] - best["query_end"]
@@ -193,6 +193,29 @@ def map_reads(
         table[name] = np.full(count, unmapped)
         table[name][best["read"]] = values
     return pd.DataFrame(table)
+
+
+def _aligned_whole(
+    sieve: Sieve, regions: Regions, scoring: Scoring, strategy: str, lowest: float
+) -> tuple[Regions, pd.DataFrame]:
+    """Align each region. Where a long deletion takes the read past a region's end, widen it and repeat."""
+    places = _aligned(regions.as_pairs(sieve.queries, sieve.targets, scoring), strategy, lowest)
+    first = regions.starts + (places["target_start"] - places["query_start"]).to_numpy()
+    last = regions.starts + (places["target_end"] - places["query_end"]).to_numpy()
+    first = np.maximum(first, 0)
+    last = np.minimum(last + sieve.queries.lengths[regions.queries], sieve.targets.lengths[regions.targets])
+    is_cut = ((first < regions.starts) | (last > regions.ends)) & (places["score"].to_numpy() >= lowest)
+    if is_cut.any():
+        margins = sieve.margins[regions.queries]
+        starts = np.clip(first - margins, 0, regions.starts)
+        ends = np.clip(last + margins, regions.ends, sieve.targets.lengths[regions.targets])
+        regions = regions._replace(
+            starts=np.where(is_cut, starts, regions.starts), ends=np.where(is_cut, ends, regions.ends)
+        )
+        cut = np.flatnonzero(is_cut)
+        again = ALIGN.run(regions.chosen(cut).as_pairs(sieve.queries, sieve.targets, scoring), strategy)
+        places = pd.concat([places[~is_cut], again.set_axis(cut)]).sort_index()
+    return regions, places
 
 
 def _aligned(pairs: Pairs, strategy: str, lowest: float) -> pd.DataFrame:
