@@ -132,6 +132,22 @@ def test_a_long_loop_tells_apart_states_that_began_as_one_array(backend):
     assert ta.jit(series)(np.int64(1)) == (20, 10946, 17711, 1, 12)
 
 
+def test_a_long_loop_that_fills_an_array_changes_no_other(backend):
+    def fill(blank):
+        def step(state):
+            count, filled, current, _ = state
+            put = core.dynamic_update_slice
+            return count + 1, put(filled, count[None], (count,)), put(current, count[None], (count,)), current
+
+        return ta.while_loop(lambda state: state[0] < 9, step, (np.int64(1), blank, blank, blank))[1:]
+
+    blank = np.zeros(9, np.int64)
+    filled, current, before = ta.jit(fill)(blank)
+    assert filled.tolist() == current.tolist() == [*range(9)]
+    assert before.tolist() == [*range(8), 0]
+    assert not blank.any()
+
+
 def test_float32_products_round_only_when_asked_to(backend):
     def total():
         return ta.jit(lambda a, b: a @ b)(np.array([257, 2049], np.float32), np.ones(2, np.float32))

@@ -83,10 +83,6 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def owns(self, value: object) -> bool:
-        """Whether `value` is one of this framework's arrays."""
-
-    @abstractmethod
     def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
         """Shape and dtype."""
 

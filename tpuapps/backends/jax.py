@@ -67,9 +67,6 @@ class JaxBackend(Backend):
             return jax_sharding.sharding_for(shape, self._meshes[device])
         return jax.sharding.SingleDeviceSharding(self._handles[device])
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, jax.Array)
-
     def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
         return raw.shape, raw.dtype
 

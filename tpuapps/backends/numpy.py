@@ -50,8 +50,11 @@ def _window(shape: Axes, starts: Sequence[np.ndarray], sizes: Axes) -> tuple[sli
     return tuple(slice(low, low + size) for low, size in zip(lows, sizes, strict=True))
 
 
-def _dynamic_update_slice(x: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> np.ndarray:
-    result = x.copy()
+@numpy_loops.can_overwrite
+def _dynamic_update_slice(
+    x: np.ndarray, update: np.ndarray, *starts: np.ndarray, overwrite: bool = False
+) -> np.ndarray:
+    result = x if overwrite else x.copy()
     result[_window(x.shape, starts, update.shape)] = update
     return result
 
@@ -166,9 +169,6 @@ class NumpyBackend(Backend):
 
     def devices(self, want_tpu: bool = False) -> list[Device]:
         return [hardware.cpu_device(self.name)]
-
-    def owns(self, value: object) -> bool:
-        return isinstance(value, np.ndarray)
 
     def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
         return raw.shape, raw.dtype

@@ -2,6 +2,7 @@
 trip through a loop's body is recorded, and the later ones repeat only its NumPy calls.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,6 +14,14 @@ from tpuapps.backends.base import FlatFunction, Raw
 _PLAIN_TRIPS = 3
 # A tape keeps every array of its trip alive. With more than this, NumPy's own work counts most anyway.
 _MOST_BYTES = 1 << 21
+
+_OVERWRITERS: set[Callable[..., Any]] = set()
+
+
+def can_overwrite(primitive: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a primitive that changes a copy of its first operand, or with `overwrite=True` the operand."""
+    _OVERWRITERS.add(primitive)
+    return primitive
 
 
 class _Tape:
@@ -40,12 +49,19 @@ class _Tape:
     ) -> Any:
         made = [raw.view() for raw in (result if isinstance(result, tuple) else (result,))]
         self._calls.append((primitive, self._number(operands), options, self._number(made)))
-        self._nbytes += sum(raw.nbytes for raw in made if raw.flags.c_contiguous)
+        if primitive not in _OVERWRITERS or self._numbers[id(operands[0])] >= len(self.state):
+            self._nbytes += sum(raw.nbytes for raw in made if raw.flags.c_contiguous)
         self.is_whole = self._nbytes <= _MOST_BYTES
         return tuple(made) if isinstance(result, tuple) else made[0]
 
     def player(self, results: Sequence[Raw]) -> FlatFunction:
         outputs, arrays, calls = self._number(results), self._arrays, self._calls
+        uses = Counter([*outputs, *(number for call in calls for number in call[1])])
+        for index, (primitive, operands, options, made) in enumerate(calls):
+            # An array that only passes through one update is the copy that the recorded trip made.
+            is_carried = primitive in _OVERWRITERS and outputs[operands[0] :][:1] == made
+            if is_carried and uses[operands[0]] == uses[made[0]] == 1:
+                calls[index] = primitive, operands, {**options, "overwrite": True}, made
 
         def play(*state: Raw) -> list[Raw]:
             arrays[: len(state)] = state

@@ -45,9 +45,6 @@ class TensorFlowBackend(Backend):
                     found[Device(kind, index, _model(kind, index), self.name, None)] = logical.name
         return found
 
-    def owns(self, value: object) -> bool:
-        return isinstance(value, tf.Tensor | tf.Variable)
-
     def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
         return tuple(raw.shape), np.dtype(raw.dtype.as_numpy_dtype)
 

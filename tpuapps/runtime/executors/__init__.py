@@ -35,7 +35,9 @@ def executor_for(decision: Decision) -> Executor:
         workers = devices.chosen_devices(config)
         cpus = [device for device in workers if device.kind == "cpu" and config.device != "all"]
         return QueueExecutor(strategy, workers, exact=cpus[-1] if cpus else None)
-    if budget.device.kind == "cpu" and min(len(decision.pieces), cores()) > 1:
+    # Kernels on the NumPy backend hold the interpreter's lock, and threads that fight for it lose to one.
+    holds_lock = strategy.is_tensor_program and budget.device.backend == "numpy"
+    if budget.device.kind == "cpu" and not holds_lock and min(len(decision.pieces), cores()) > 1:
         if strategy.uses_one_core:
             return QueueExecutor(strategy, [budget.device] * cores())
         if isinstance(strategy, Staggered) and _has_room_for_two(decision):
@@ -44,10 +46,8 @@ def executor_for(decision: Decision) -> Executor:
 
 
 def _has_room_for_two(decision: Decision) -> bool:
-    """Sharded programs that overlap could wait on each other for ever, and NumPy's BLAS leaves no gaps."""
-    device = decision.budget.device
-    fits = 2 * decision.pieces[0].nbytes <= decision.budget.nbytes
-    return fits and device.count == 1 and device.backend != "numpy"
+    """Sharded programs that overlap could wait on each other for ever."""
+    return decision.budget.device.count == 1 and 2 * decision.pieces[0].nbytes <= decision.budget.nbytes
 
 
 def execute(operation: str, problem: Any, decision: Decision, executor: Executor) -> Any:
