@@ -8,7 +8,9 @@ from typing import Any
 from tpuapps.backends import hardware
 from tpuapps.core.errors import DeviceError
 from tpuapps.core.optional import require
+from tpuapps.runtime.configuration import settings
 
+_FORWARDED = ("backend", "device", "precision", "plan_for")
 _WAIT_SECONDS = 60
 _MOST_REPEATED_BYTES = 1 << 20
 
@@ -59,11 +61,29 @@ def submit(client: Any, task: Callable[..., Any], *arguments: Any) -> Any:
         return client.submit(task, *arguments, pure=False)
 
 
-def is_worth_repeating(value: Any) -> bool:
-    """Whether a shared input should travel with every task, and not as a task of its own.
+def forwarded_settings(*more: str) -> dict[str, Any]:
+    """What a worker takes from the caller. Where a setting is "auto" or None, it chooses for itself."""
+    chosen = {name: getattr(settings(), name) for name in (*_FORWARDED, *more)}
+    return {name: value for name, value in chosen.items() if value not in ("auto", None)}
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """Keeps Dask from reading a value's tuples and lists as tasks."""
+
+    value: Any
+
+
+def _hold(sealed: Sealed) -> Sealed:
+    return sealed
+
+
+def shared(client: Any, sealed: Sealed) -> Any:
+    """An argument for many tasks. A large one becomes a task of its own, and a small one travels with each.
 
     Dask puts a task on the worker that holds its input, and rebalances only slowly.
     """
     arrays: list[Any] = []  # these are measured, not copied
-    rest = require("cloudpickle").dumps(value, protocol=5, buffer_callback=arrays.append)
-    return len(rest) + sum(memoryview(array).nbytes for array in arrays) < _MOST_REPEATED_BYTES
+    rest = require("cloudpickle").dumps(sealed, protocol=5, buffer_callback=arrays.append)
+    is_small = len(rest) + sum(memoryview(array).nbytes for array in arrays) < _MOST_REPEATED_BYTES
+    return sealed if is_small else submit(client, _hold, sealed)

@@ -26,8 +26,6 @@ Partition = TypeVar("Partition")
 Result = TypeVar("Result")
 Total = TypeVar("Total")
 
-# What a worker takes from the caller. Where these are "auto" or None, it chooses for itself.
-_FORWARDED = ("backend", "device", "precision", "plan_for", "strict", "memory_limit")
 # More threads would spend their time waiting for Python's lock.
 _MOST_THREADS = 8
 
@@ -100,30 +98,23 @@ def _on_threads(job: Callable[[Any], Any], partitions: Sequence[Any]) -> Iterato
         )
 
 
-def _given(value: Any) -> Any:
-    return value
-
-
-def _run_on_worker(partition: Any, forwarded: dict[str, Any], job: Any) -> tuple[Any, list[ProfileStep]]:
-    with config(**forwarded, cluster=None, progress=False), profiling.profile() as profile:
-        return job(partition), profile.steps
+def _run_on_worker(
+    partition: cluster.Sealed, forwarded: cluster.Sealed, job: cluster.Sealed
+) -> tuple[Any, list[ProfileStep]]:
+    with config(**forwarded.value, cluster=None, progress=False), profiling.profile() as profile:
+        return job.value(partition.value), profile.steps
 
 
 def _on_cluster(
     client: Any, operation: str, job: Callable[[Any], Any], partitions: Sequence[Any]
 ) -> Iterator[Any]:
     started = time.perf_counter()
-    chosen = {name: getattr(settings(), name) for name in _FORWARDED}
-    forwarded = {name: value for name, value in chosen.items() if value not in ("auto", None)}
-
-    submit = functools.partial(cluster.submit, client)
-    # Inside a partial, no tuple or list is read as a task.
-    is_small = cluster.is_worth_repeating(job)
-    held = functools.partial(job) if is_small else submit(functools.partial(_given, job))
+    forwarded = cluster.Sealed(cluster.forwarded_settings("strict", "memory_limit"))
+    held = cluster.shared(client, cluster.Sealed(job))
     steps: dict[tuple[str, str], ProfileStep] = {}
     for result, new_steps in _results(
         partitions,
-        lambda one: submit(functools.partial(_run_on_worker, one, forwarded), held),
+        lambda one: cluster.submit(client, _run_on_worker, cluster.Sealed(one), forwarded, held),
         cluster.threads(client),
     ):
         for step in new_steps:

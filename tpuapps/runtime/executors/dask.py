@@ -4,32 +4,17 @@ import functools
 import pickle
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tpuapps import backends, core
 from tpuapps.core import tree
 from tpuapps.core.optional import require
 from tpuapps.runtime import cluster, devices
-from tpuapps.runtime.configuration import config, settings
+from tpuapps.runtime.configuration import config
 from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.strategy import Outputs, Strategy
-
-# What a worker takes from the caller. Where these are "auto", it chooses for itself.
-_FORWARDED = ("backend", "device", "precision", "plan_for")
-
-
-@dataclass(frozen=True)
-class _Sealed:
-    """Keeps Dask from reading a value's tuples and lists as tasks."""
-
-    value: Any
-
-
-def _hold(sealed: _Sealed) -> _Sealed:
-    return sealed
 
 
 @functools.lru_cache(maxsize=32)
@@ -38,7 +23,7 @@ def _unpickled(job: bytes) -> Any:
     return pickle.loads(job)
 
 
-def _run_on_worker(job: bytes, *items: _Sealed) -> tuple[Any, bool, str]:
+def _run_on_worker(job: bytes, *items: cluster.Sealed) -> tuple[Any, bool, str]:
     """Give the kernel's output as host arrays, whether it was compiled, and the backend that ran it."""
     strategy, options, forwarded = _unpickled(job)
     inputs = Piece([item.value for item in items]).load()
@@ -65,8 +50,7 @@ class DaskExecutor(Executor):
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         cloudpickle = require("cloudpickle")
-        chosen = {name: getattr(settings(), name) for name in _FORWARDED}
-        forwarded = {name: value for name, value in chosen.items() if value != "auto"}
+        forwarded = cluster.forwarded_settings()
         uses_left = Counter(id(item) for piece in pieces for item in piece.inputs)
         shared: dict[int, Any] = {}
 
@@ -74,11 +58,10 @@ class DaskExecutor(Executor):
             uses_left[id(item)] -= 1
             if id(item) not in shared:
                 is_local = callable(item) and not getattr(item, "is_stored", False)
-                sealed = _Sealed(tree.map_leaves(_portable, item() if is_local else item))
+                sealed = cluster.Sealed(tree.map_leaves(_portable, item() if is_local else item))
                 if not uses_left[id(item)] or callable(sealed.value):
                     return sealed
-                is_small = cluster.is_worth_repeating(sealed)
-                shared[id(item)] = sealed if is_small else cluster.submit(self.client, _hold, sealed)
+                shared[id(item)] = cluster.shared(self.client, sealed)
             return shared[id(item)] if uses_left[id(item)] else shared.pop(id(item))
 
         def submit(index: int) -> Any:
