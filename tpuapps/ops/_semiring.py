@@ -101,20 +101,31 @@ def _sweep(a: Array, b: Array, semiring: Semiring) -> Array:
     return core.fori_loop(0, ceil_divide(left.shape[-2], depth), step, start)
 
 
-def _has_nan_term(a: Array, b: Array, multiplication: str) -> Array:
-    """Where a term is NaN: from NaN itself, from inf − inf, or from inf · 0."""
-    given = core.any(core.isnan(a), -1, keepdims=True) | core.any(core.isnan(b), -2, keepdims=True)
-    if multiplication == "plus":
-        left, right = (a == np.inf, a == -np.inf), (b == -np.inf, b == np.inf)
-    elif multiplication == "mul":
-        left, right = (core.isinf(a), a == 0), (b == 0, core.isinf(b))
-    else:
-        return given
-    may_meet = (core.any(left[0]) & core.any(right[0])) | (core.any(left[1]) & core.any(right[1]))
-    meets = Arithmetic(np.dtype(bool)).product
-    return core.cond(
-        may_meet, lambda: given | meets(core.concat(left, -1), core.concat(right, -2)), lambda: given
-    )
+def _with_nan(product: Array, a: Array, b: Array, multiplication: str) -> Array:
+    """Put NaN where a term is NaN: from NaN itself, from inf − inf, or from inf · 0."""
+
+    def given() -> Array:
+        return core.any(core.isnan(a), -1, keepdims=True) | core.any(core.isnan(b), -2, keepdims=True)
+
+    if multiplication in _SELECTIONS:
+        return core.where(given(), np.nan, product)
+
+    def searched() -> Array:
+        if multiplication == "plus":
+            left, right = (a == np.inf, a == -np.inf), (b == -np.inf, b == np.inf)
+        else:
+            left, right = (core.isinf(a), a == 0), (b == 0, core.isinf(b))
+        may_meet = (core.any(left[0]) & core.any(right[0])) | (core.any(left[1]) & core.any(right[1]))
+        meets, found = Arithmetic(np.dtype(bool)).product, given()
+        is_nan = core.cond(
+            may_meet, lambda: found | meets(core.concat(left, -1), core.concat(right, -2)), lambda: found
+        )
+        return core.where(is_nan, np.nan, product)
+
+    # One sum, far cheaper than the search, shows whether the operands hold such values at all.
+    total = core.sum(a) + core.sum(b)
+    is_possible = core.isnan(total) if multiplication == "plus" else ~core.isfinite(total)
+    return core.cond(is_possible, searched, lambda: product)
 
 
 class _SemiringBlocks(BlockStrategy):
@@ -148,7 +159,7 @@ class Sweep(_SemiringBlocks):
         a, b = (x.astype(working_dtype(arithmetic.dtype)) for x in (a, b))
         product = _sweep(a, b, semiring)
         if product.dtype.kind == "f" and semiring.addition in _SELECTIONS:
-            product = core.where(_has_nan_term(a, b, semiring.multiplication), np.nan, product)
+            product = _with_nan(product, a, b, semiring.multiplication)
         return _with_initial(product, c, semiring)
 
     def footprint(self, problem: Product, sizes: Shape, budget: Budget) -> float:
