@@ -56,11 +56,12 @@ def _taken_bytes(nbytes: int) -> int:
 
 
 class TileBuffer:
-    """Memory for one tile, used again for each."""
+    """Memory for one tile, used again for each: its own, or the start of some `memory`."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, memory: np.ndarray | None = None) -> None:
         self._crc32c = require("google_crc32c", "Storage").value
-        self._bytes = empty((tile_bytes(layout) + _CHECKSUM_BYTES,), np.dtype(np.uint8))
+        nbytes = tile_bytes(layout) + _CHECKSUM_BYTES
+        self._bytes = empty((nbytes,), np.dtype(np.uint8)) if memory is None else memory[:nbytes]
         self._payload = self._bytes[:-_CHECKSUM_BYTES]
         self._checksum = self._bytes[-_CHECKSUM_BYTES:].view("<u4")
         self.values = self._payload.view(layout.dtype.newbyteorder("<")).reshape(layout.tile_shape)
@@ -155,11 +156,14 @@ def spread(items: Sequence[Item]) -> list[Item]:
 
 def for_each_tile(work: Callable[[Item, TileBuffer], None], items: Sequence[Item], layout: Layout) -> None:
     """Call `work` on each item, on a few threads if there is enough to do. Each thread has one buffer."""
-    threads = min(_THREADS, len(items), len(items) * tile_bytes(layout) // _BYTES_PER_THREAD)
+    threads = max(min(_THREADS, len(items), len(items) * tile_bytes(layout) // _BYTES_PER_THREAD), 1)
     pending = list(reversed(items))
+    # Together the buffers are worth a huge page, which a disk fills faster than scattered small ones.
+    blocks = -(-(tile_bytes(layout) + _CHECKSUM_BYTES) // _BLOCK_BYTES)
+    own, *others = empty((threads, blocks * _BLOCK_BYTES), np.dtype(np.uint8))
 
-    def drain() -> None:
-        buffer = TileBuffer(layout)
+    def drain(memory: np.ndarray) -> None:
+        buffer = TileBuffer(layout, memory)
         try:
             while True:
                 try:
@@ -171,8 +175,8 @@ def for_each_tile(work: Callable[[Item, TileBuffer], None], items: Sequence[Item
             pending.clear()  # an error or Ctrl-C stops the other threads too
 
     with ThreadPoolExecutor(_THREADS, thread_name_prefix="tpuapps-tiles") as pool:
-        helpers = [pool.submit(drain) for _ in range(threads - 1)]
-        drain()
+        helpers = [pool.submit(drain, memory) for memory in others]
+        drain(own)
     for helper in helpers:
         helper.result()
 
