@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -75,7 +75,7 @@ class PlainFrame:
         return self.arrays[label]
 
 
-Frame = pd.DataFrame | PlainFrame
+Frame: TypeAlias = pd.DataFrame | PlainFrame
 
 
 @dataclass(frozen=True, eq=False)

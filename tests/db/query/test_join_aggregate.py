@@ -297,3 +297,13 @@ def test_counts_past_64_bits_are_exact():
     query = """SELECT COUNT(*), AVG(a.v), SUM(a.v), COUNT(*) FILTER (a.v > 0)
                FROM t a JOIN t b USING (k) JOIN t c USING (k) JOIN t d USING (k)"""
     assert db.sql(query, t=t).iloc[0].tolist() == [2**64, 1.5, 3 * 2**63, 3 * 2**62]
+
+
+def test_sides_that_are_packed_by_several_threads(backend, monkeypatch):
+    monkeypatch.setattr(float_product, "_ROWS_PER_THREAD", 100)
+    tables = sides(1001, 16, 8)
+    pairs = tables["a"].merge(tables["b"], on="k")
+    expected = (pairs.v * pairs.w).groupby([pairs.g, pairs.h]).sum()
+    assert (
+        db.sql(PRODUCT, tables, strategy="matmul").set_index(["g", "h"]).total.to_dict() == expected.to_dict()
+    )

@@ -55,8 +55,8 @@ class _Groups:
         else:
             # A sum that is not zero proves that its group exists, which often spares the pass that counts.
             totals = sums(channels)
-            sizes = next((total for total in totals if total.all()), None) if self.by_key else totals[0]
-            sizes = sums([None])[0] if sizes is None else sizes
+            proofs = [total for total in totals if total.all() or not self.by_key]
+            sizes = (proofs or sums([None]))[0]
         used = np.flatnonzero(sizes) if self.by_key else np.zeros(1, np.intp)
         return used, [total[used] for total in totals]
 
