@@ -18,7 +18,7 @@ from tests.linalg.matrices import (
     positive_definite,
     random_matrix,
 )
-from tpuapps import backends
+from tpuapps import backends, core
 from tpuapps.numpy import linalg
 from tpuapps.numpy.linalg import stacks
 
@@ -281,3 +281,22 @@ def test_has_every_name_of_the_standard():
 def test_a_square_svd_compiles_for_a_tpu(tpu_compiler_present):
     plan = ta.explain(ta.jit(tnp.linalg.svd), np.eye(4, dtype=np.float32), plan_for="tpu-v5e", compile=True)
     assert plan.estimated_cycles > 0
+
+
+def test_jax_never_gets_a_batch_that_it_would_share_among_threads(monkeypatch, framework):
+    """Two such calls at once, from one program or from two threads, would hang on two cores."""
+    if framework != "jax":
+        pytest.skip("only JAX calls LAPACK from a thread pool")
+    batches, bind = {}, core.bind
+
+    def recording(name, *operands, **options):
+        batches[name] = max(batches.get(name, 0), len(operands[0]))
+        return bind(name, *operands, **options)
+
+    monkeypatch.setattr(core, "bind", recording)
+    a = random_matrix((53, 20, 20))
+    inverse, singular_values = ta.jit(lambda x: (linalg.inv(x), linalg.svdvals(x)))(a)
+    assert batches["lu"] == batches["solve_triangular"] == 18
+    assert batches["svd"] == 2
+    np.testing.assert_allclose(inverse, np.linalg.inv(a), atol=1e-9)
+    np.testing.assert_allclose(singular_values, np.linalg.svd(a, compute_uv=False), atol=1e-12)

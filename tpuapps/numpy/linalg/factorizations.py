@@ -7,11 +7,14 @@ multiply 64-bit types by slow emulation, so there too it uses these, whose produ
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
-from tpuapps.core.dispatch import has_primitive
+from tpuapps.core import Array, tree
+from tpuapps.core.dispatch import device_for, has_primitive
 from tpuapps.numpy.linalg import _elimination, _householder, _jacobi, _schur
 from tpuapps.numpy.linalg.stacks import (
     adjoint,
@@ -35,6 +38,11 @@ from tpuapps.runtime import Target, current_target
 
 # The spacing of numbers near one in a TPU's float64, which is a pair of float32.
 _EMULATED_EPSILON = 2.0**-48
+# Eliminating in so many such matrices at once is faster than a call of LAPACK for each.
+_MANY, _TINY_SIDE = 1024, 4
+# jaxlib shares a batch among threads from this many operations on. It counts up to these multiples of n³.
+_LEAST_SHARED_WORK = 200_000
+_WORK = {"lu": 1, "cholesky": 1, "solve_triangular": 1, "qr": 4, "eigh": 10, "svd": 10, "eig": 30}
 
 
 def epsilon(dtype: np.dtype, target: Target) -> float:
@@ -45,18 +53,42 @@ def narrowed(stack: Array) -> Array:
     return core.astype(stack, np.complex64 if is_complex(stack) else np.float32)
 
 
+def _calls_lapack_from_jax(stack: Array) -> bool:
+    device = device_for(stack)
+    return device.backend == "jax" and device.kind == "cpu"
+
+
 def _is_native(name: str, stack: Array) -> bool:
+    are_many_and_tiny = len(stack) >= _MANY and max(stack.shape[1:]) <= _TINY_SIDE
+    if name in ("lu", "solve_triangular") and are_many_and_tiny and _calls_lapack_from_jax(stack):
+        return False
     return has_primitive(name, stack) and not is_emulated(stack.dtype, current_target())
+
+
+def _native(name: str, *stacks: Array, **options: bool) -> Any:
+    """The backend's own decomposition, given so few matrices at a time that JAX on a CPU does not share them.
+
+    To share them it blocks one of XLA's threads, so as many such calls at once as there are cores never end.
+    """
+    batch, rows, columns = stacks[-1].shape
+    work = _WORK[name] * (3 if is_complex(stacks[0]) else 1) * rows * columns * max(rows, columns)
+    trips = math.ceil(batch / max(_LEAST_SHARED_WORK // max(work, 1), 1))
+    if trips <= 1 or not _calls_lapack_from_jax(stacks[0]):
+        return core.bind(name, *stacks, **options)
+    size = math.ceil(batch / trips)
+    parts = [core.concat([x, x[: trips * size - batch]]).reshape(trips, size, *x.shape[1:]) for x in stacks]
+    _, results = core.scan(lambda _, part: (None, core.bind(name, *part, **options)), None, parts)
+    return tree.map_leaves(lambda x: x.reshape(trips * size, *x.shape[2:])[:batch], results)
 
 
 def lu(stack: Array) -> tuple[Array, Array, Array]:
     """L and U packed in one matrix, the order of the rows in `L @ U`, and the number of swaps."""
-    return core.bind("lu", stack) if _is_native("lu", stack) else _elimination.lu(stack)
+    return _native("lu", stack) if _is_native("lu", stack) else _elimination.lu(stack)
 
 
 def cholesky(stack: Array) -> tuple[Array, Array]:
     """The lower factor of Hermitian matrices, NaN unless positive definite, and which ones are."""
-    factor = core.bind("cholesky", stack) if _is_native("cholesky", stack) else _elimination.cholesky(stack)
+    factor = _native("cholesky", stack) if _is_native("cholesky", stack) else _elimination.cholesky(stack)
     is_definite = core.all(core.real(main_diagonal(factor)) > 0, axis=1)
     return core.where(
         is_definite[:, None, None], transposed(upper_triangle(transposed(factor))), np.nan
@@ -66,7 +98,7 @@ def cholesky(stack: Array) -> tuple[Array, Array]:
 def solve_triangular(stack: Array, right: Array, *, lower: bool) -> Array:
     """Solve `stack @ x = right`, reading only one triangle."""
     if _is_native("solve_triangular", stack):
-        return core.bind("solve_triangular", stack, right, lower=lower)
+        return _native("solve_triangular", stack, right, lower=lower)
     if lower:
         return _elimination.solve_lower(stack, right)
     return core.flip(_elimination.solve_lower(core.flip(stack, (1, 2)), core.flip(right, 1)), 1)
@@ -86,7 +118,7 @@ def qr(stack: Array, *, complete: bool) -> tuple[Array, Array]:
         return _householder.qr(stack, complete)
     # A TPU's QR squares the columns as they are. Scaling a column scales that of R, and leaves Q alone.
     scales = balancing_scale(largest_magnitude(stack, 1))
-    basis, triangle = core.bind("qr", stack * scales, complete=complete)
+    basis, triangle = _native("qr", stack * scales, complete=complete)
     return basis, divide_by_real(triangle, scales)
 
 
@@ -131,7 +163,7 @@ def _eigh_by_rotations(stack: Array) -> tuple[Array, Array]:
 def eigh(stack: Array) -> tuple[Array, Array]:
     """The ascending eigenvalues of Hermitian matrices, and their eigenvectors as columns."""
     stack, scales = _normalized(stack)
-    values, vectors = core.bind("eigh", stack) if _is_native("eigh", stack) else _eigh_by_rotations(stack)
+    values, vectors = _native("eigh", stack) if _is_native("eigh", stack) else _eigh_by_rotations(stack)
     return values / scales[:, 0], _nan_where_unscaled(vectors, scales)
 
 
@@ -140,7 +172,7 @@ def eig(stack: Array) -> tuple[Array, Array]:
     stack, scales = _normalized(stack)
     target = current_target()
     if _is_native("eig", stack) and target.kind == "cpu":
-        values, vectors = core.bind("eig", stack)
+        values, vectors = _native("eig", stack)
     else:
         stack = core.astype(stack, np.result_type(stack.dtype, np.complex64))
         values, vectors = _schur.eig(stack, epsilon(stack.dtype, target))
@@ -181,7 +213,7 @@ def _svd_by_rotations(stack: Array, vectors: bool, complete: bool) -> tuple[Arra
 def _svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
     # JAX's own SVD crashes the TPU compiler at some shapes, 4 × 4 among them.
     if _is_native("svd", stack) and current_target().kind != "tpu":
-        return core.bind("svd", stack, vectors=vectors, complete=complete)
+        return _native("svd", stack, vectors=vectors, complete=complete)
     return _svd_by_rotations(stack, vectors, complete)
 
 
