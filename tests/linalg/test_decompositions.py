@@ -271,3 +271,20 @@ def test_empty(shape):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_long_batch_of_tiny_matrices(backend):
+    a = random_matrix((1500, 3, 3))
+    np.testing.assert_allclose(linalg.inv(a, strategy="matmul"), np.linalg.inv(a), rtol=1e-7, atol=1e-10)
+    a[1200, :, 1] = 0
+    with pytest.raises(np.linalg.LinAlgError, match=r"index \[1200\]"):
+        linalg.inv(a, strategy="matmul")
+
+
+def test_cores_share_a_batch_of_small_decompositions(monkeypatch, backend):
+    monkeypatch.setattr("tpuapps.linalg._stackwise.cores", lambda: 2)
+    a = random_matrix((900, 4, 4))
+    with ta.profile() as profile:
+        values = linalg.svd(a, compute_uv=False, strategy="matmul")
+    assert profile.steps[0].batches == 2
+    np.testing.assert_allclose(values, np.linalg.svd(a, compute_uv=False), atol=1e-13)

@@ -16,7 +16,7 @@ from tpuapps.linalg import _field_kernels
 from tpuapps.linalg._field_kernels import Tensor
 from tpuapps.linalg._stackwise import Degrees, OverStacks, Parts, Stacks, example_stack, run_on_matrices
 from tpuapps.linalg.inputs import as_numbers, cast, real_dtype
-from tpuapps.runtime import Budget, Operation, Target, current_target, explainable
+from tpuapps.runtime import Budget, Operation, Target, aligned_spans, current_target, explainable
 
 # A CPU keeps a piece in its outer cache, and a block's intermediate values in an inner one.
 # The TPU compiler's time grows with the block.
@@ -102,8 +102,11 @@ class _Elementwise(OverStacks):
     def loop_steps(self, problem: Stacks) -> float:
         return 5 * math.ceil(problem.batch / _TENSORS_PER_BLOCK["cpu"])  # a block takes many small steps
 
-    def largest_batch(self, budget: Budget) -> int | None:
+    def largest_batch(self, problem: Stacks, budget: Budget) -> int | None:
         return _TENSORS_IN_CACHE if budget.target.kind == "cpu" else None
+
+    def cuts(self, problem: Stacks, size: int) -> list[slice]:
+        return aligned_spans(problem.batch, size, problem.arrays)
 
 
 INVARIANTS: Operation[Stacks, Parts] = Operation(

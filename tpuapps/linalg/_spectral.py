@@ -40,6 +40,7 @@ EIGH: Operation[Stacks, Parts] = Operation(
 
 @EIGH.register
 class Eigh(OverStacks):
+    uses_one_core = True
     work = 10
     copies = 10
 
@@ -202,6 +203,7 @@ SVD: Operation[Stacks, Parts] = Operation(
 
 @SVD.register
 class Svd(OverStacks):
+    uses_one_core = True
     work = 20
     copies = 12
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -24,8 +25,10 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     Tile,
-    aligned_spans,
+    bucket,
+    cores,
     like_inputs,
+    spans,
 )
 
 # Results by name, each with one entry for each matrix.
@@ -35,10 +38,14 @@ Degrees = Mapping[str, tuple[Any, ...]]
 
 # Up to this size, padding a batch to a shared length costs less than compiling for its own.
 _SMALL_MATRIX_BYTES = 4096
+# LAPACK uses one core for a matrix up to this side.
+_SERIAL_SIDE = 32
+_WORTH_SHARING_SECONDS = 2e-3
 _SCIPY_SECONDS_PER_CALL = 3e-5
 # On a CPU, the part of a factorisation that is no matrix product dominates up to a side of some hundreds.
-_SCIPY_SECONDS_PER_ENTRY = 2e-8
-_BATCHED_SECONDS_PER_ENTRY = 1.5e-8
+_LAPACK_SECONDS_PER_ENTRY = 2e-8
+# A program spares SciPy's cost per call, but pays for masking, scaling and transposing.
+_REARRANGING_SECONDS_PER_ENTRY = 1.2e-8
 _ACCELERATOR_SECONDS_PER_COLUMN = 1e-5
 
 
@@ -111,6 +118,10 @@ class OverStacks(Strategy[Stacks, Parts]):
     @abstractmethod
     def degrees(self, problem: Stacks) -> Degrees: ...
 
+    def _shares_cores(self, problem: Stacks) -> bool:
+        """Whether a CPU's cores each take a part of the batch. Light work gains nothing from that."""
+        return self.uses_one_core and min(problem.arrays[0].shape[1:]) <= _SERIAL_SIDE
+
     def cost(self, problem: Stacks, target: Target) -> float:
         # Three times LAPACK's work: the factorisations built here multiply masked matrices of full size.
         seconds = target.seconds(
@@ -119,7 +130,8 @@ class OverStacks(Strategy[Stacks, Parts]):
             transferred=2 * problem.batch * problem.bytes_per_item,
         )
         if target.kind == "cpu":
-            return seconds + _BATCHED_SECONDS_PER_ENTRY * self.work * problem.entries
+            factoring = _LAPACK_SECONDS_PER_ENTRY * self.work / (2 if self._shares_cores(problem) else 1)
+            return seconds + (factoring + _REARRANGING_SECONDS_PER_ENTRY) * problem.entries
         return seconds + _ACCELERATOR_SECONDS_PER_COLUMN * self.work * min(problem.arrays[0].shape[1:])
 
     def loop_steps(self, problem: Stacks) -> float:
@@ -133,19 +145,24 @@ class OverStacks(Strategy[Stacks, Parts]):
         square = max(problem.arrays[0].shape[1:]) ** 2 * problem.dtype.itemsize if is_complete else 0
         return self.copies * max(problem.bytes_per_item, square // 2)
 
-    def largest_batch(self, budget: Budget) -> int | None:
-        return None
+    def largest_batch(self, problem: Stacks, budget: Budget) -> int | None:
+        is_worthwhile = budget.target.kind == "cpu" and budget.seconds > _WORTH_SHARING_SECONDS
+        is_shared = is_worthwhile and self._shares_cores(problem)
+        return max(bucket(problem.batch, 1) // cores(), 1) if is_shared else None
+
+    def cuts(self, problem: Stacks, size: int) -> list[slice]:
+        return spans(problem.batch, size)
 
     def split(self, problem: Stacks, budget: Budget) -> Sequence[Piece]:
         item_bytes = self.bytes_per_item(problem)
-        size = budget.batch(problem.batch, item_bytes, at_most=self.largest_batch(budget))
+        size = budget.batch(problem.batch, item_bytes, at_most=self.largest_batch(problem, budget))
         if problem.bytes_per_item > _SMALL_MATRIX_BYTES:
             size = min(size, problem.batch)
         on_host = not budget.inline and all(isinstance(array, np.ndarray) for array in problem.arrays)
         is_scaled = on_host and is_emulated(problem.dtype, budget.target)
         exponents = [_exponents(array) for array in problem.arrays] if is_scaled else []
         pieces = []
-        for rows in aligned_spans(problem.batch, size, problem.arrays):
+        for rows in self.cuts(problem, size):
             inputs: list[Any] = [Tile(array, (rows,), (size,), "edge") for array in problem.arrays]
             for position, exponent in enumerate(exponents):
                 exponent_tile = Tile(exponent, (rows,), (size,), "edge")
@@ -184,7 +201,7 @@ class BySciPy(HostStrategy[Stacks, Parts]):
     def cost(self, problem: Stacks, target: Target) -> float:
         arithmetic = target.seconds(products=self.work * problem.multiply_adds, dtype=problem.dtype)
         overheads = (
-            _SCIPY_SECONDS_PER_CALL * problem.batch + _SCIPY_SECONDS_PER_ENTRY * self.work * problem.entries
+            _SCIPY_SECONDS_PER_CALL * problem.batch + _LAPACK_SECONDS_PER_ENTRY * self.work * problem.entries
         )
         return arithmetic + overheads
 
@@ -192,10 +209,16 @@ class BySciPy(HostStrategy[Stacks, Parts]):
         stacks = [np.asarray(array) for array in problem.arrays]
         if problem.batch == 0:  # one made-up item tells the shapes of the results
             stacks = [np.eye(*stack.shape[1:], dtype=stack.dtype)[None] for stack in stacks]
-        items = [self.for_one(*matrices, **problem.options) for matrices in zip(*stacks, strict=True)]
-        if len(items) == 1:
-            return {name: np.asarray(part)[None][: problem.batch] for name, part in items[0].items()}
-        return {name: np.stack([item[name] for item in items]) for name in items[0]}
+        items = (self.for_one(*matrices, **problem.options) for matrices in zip(*stacks, strict=True))
+        first = {name: np.asarray(part) for name, part in next(items).items()}
+        if problem.batch <= 1:
+            return {name: part[None][: problem.batch] for name, part in first.items()}
+        # Each item is copied while it is in the cache, and its memory then serves the next.
+        results = {name: np.empty((problem.batch, *part.shape), part.dtype) for name, part in first.items()}
+        for index, item in enumerate(itertools.chain([first], items)):
+            for name, part in item.items():
+                results[name][index] = part
+        return results
 
 
 def run_on_matrices(

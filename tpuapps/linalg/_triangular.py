@@ -62,7 +62,7 @@ class Lu(OverStacks):
 
 @LU.register
 class LuOnHost(BySciPy):
-    work = Lu.work
+    work = 2 * Lu.work  # writing three dense factors takes as long again
 
     @staticmethod
     def for_one(matrix: np.ndarray, *, permute_l: bool, p_indices: bool) -> Parts:
@@ -162,6 +162,7 @@ QR: Operation[Stacks, Parts] = Operation(
 
 @QR.register
 class Qr(OverStacks):
+    uses_one_core = True
     work = 3
 
     def degrees(self, problem: Stacks) -> Degrees:
