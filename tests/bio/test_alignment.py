@@ -118,7 +118,7 @@ def test_pairs_over_several_strips(backend, mode, strategy, plan, scoring):
         check_alignment(alignment, query, target, mode, **scoring)
 
 
-@pytest.mark.parametrize(("strategy", "limit"), [("wavefront", "60kB"), ("gather", "10kB")])
+@pytest.mark.parametrize(("strategy", "limit"), [("wavefront", "25kB"), ("gather", "10kB")])
 def test_batches_under_a_small_limit_give_the_same_answers(eager, strategy, limit):
     sequences = [sequence[:30] for sequence in relatives(AMINO_ACIDS, 3)]
     with ta.config(memory_limit=limit), ta.profile() as profile:
