@@ -31,6 +31,14 @@ def grid(side: int) -> scipy.sparse.csr_array:
     return streets
 
 
+def mesh(side: int) -> scipy.sparse.csr_array:
+    """A grid with diagonals: as many edges as a random graph, but long paths."""
+    band = scipy.sparse.diags_array([1.0, 1.0, 1.0], offsets=[-1, 0, 1], shape=(side, side))
+    cells = scipy.sparse.csr_array(scipy.sparse.kron(band, band, format="csr"))
+    cells.data = np.random.default_rng(0).uniform(1, 100, cells.nnz)
+    return cells
+
+
 WORK: dict[str, Callable[..., Any]] = {
     "all paths": graph.shortest_path,
     "all paths with predecessors": lambda g, **how: graph.shortest_path(g, return_predecessors=True, **how)[
@@ -52,9 +60,13 @@ CASES: list[tuple[str, Callable[..., Any], tuple[int, ...], tuple[str, ...]]] = 
     ("all paths", sparse, (2048, 1), EVERY),
     ("all paths with predecessors", sparse, (512, 8), EVERY),
     ("paths from 16 nodes", sparse, (20_000, 8), SPARSE),
+    ("paths from 16 nodes", sparse, (8000, 16), SPARSE),
+    ("paths from 16 nodes", mesh, (70,), SPARSE),
     ("paths from one node", dense, (1024,), EVERY),
     ("paths from one node", grid, (200,), SPARSE),
     ("bfs", sparse, (100_000, 8), SPARSE),
+    ("bfs", sparse, (200_000, 5), SPARSE),
+    ("bfs", mesh, (200,), SPARSE),
     ("reachability", sparse, (1024, 2), EVERY),
     ("widest paths", sparse, (1024, 2), EVERY),
     ("weak components", sparse, (200_000, 4), SPARSE),

@@ -12,6 +12,11 @@ from scipy.sparse import csgraph
 import tpuapps as ta
 from tests.graph.graphs import as_dense, assert_shortest_path_trees, graphs, random_graph
 from tpuapps import graph
+from tpuapps.graph._path_problem import PathSearch
+from tpuapps.graph._paths import BFS
+from tpuapps.graph._reading import read_graph
+from tpuapps.graph._semirings import RULES
+from tpuapps.runtime.targets import CPU
 
 TENSOR_STRATEGIES = ["matmul", "scatter"]
 STRATEGIES = [*TENSOR_STRATEGIES, "host"]
@@ -189,3 +194,19 @@ def test_a_large_sparse_graph_is_never_made_dense(plan_for):
 def test_all_pairs_of_a_huge_graph_are_refused_at_once():
     with pytest.raises(MemoryError, match="indices="):
         graph.shortest_path(scipy.sparse.eye_array(3_000_000, k=1))
+
+
+@pytest.mark.parametrize("shape", ["mesh", "shuffled mesh", "random"])
+def test_the_planner_tells_a_mesh_from_a_random_graph(shape):
+    """Both have nine edges to a node, but relaxation needs 300 passes in one and 10 in the other."""
+    rng, nodes = np.random.default_rng(0), 300 * 300
+    band = scipy.sparse.diags_array([1.0, 1.0, 1.0], offsets=[-1, 0, 1], shape=(300, 300))
+    ends = np.array(scipy.sparse.kron(band, band).nonzero())
+    if shape != "mesh":
+        ends = rng.integers(0, nodes, ends.shape) if shape == "random" else rng.permutation(nodes)[ends]
+    matrix = scipy.sparse.csr_array((np.ones(ends.shape[1]), tuple(ends)), shape=(nodes, nodes))
+    problem = PathSearch(
+        read_graph("bfs", matrix, None, None, unweighted=True), RULES["min-plus"], np.array([0])
+    )
+    relaxing, on_host = (BFS.strategies[name].cost(problem, CPU) for name in ("scatter", "host"))
+    assert relaxing < 2 * on_host if shape == "random" else relaxing > 10 * on_host

@@ -12,6 +12,8 @@ import scipy.sparse
 
 from tpuapps.core import aligned_empty
 
+_PROBE_LEVELS, _PROBE_EDGES = 12, 8192
+
 
 @dataclass(frozen=True)
 class EdgeList:
@@ -74,6 +76,36 @@ class Graph:
     def has_whole_weights(self) -> bool:
         # A look at the first few usually settles it.
         return all(np.array_equal(part, np.rint(part)) for part in (self._weights[:100], self._weights))
+
+    @property
+    def has_equal_weights(self) -> bool:
+        return self.weight_range is None or self.weight_range[0] == self.weight_range[1]
+
+    @cached_property
+    def growth(self) -> float | None:
+        """How many times a search's frontier grows in a step: about one in a mesh, the degree at random.
+
+        It comes from the first few steps from one node, so it is known only if the edges are sorted.
+        """
+        edges = self.edges
+        if not isinstance(edges, EdgeList) or edges.row_starts is None or not len(edges.sources):
+            return None
+        frontier, is_seen = edges.sources[[len(edges.sources) // 2]], np.zeros(self.node_count, bool)
+        growth = None
+        for _ in range(_PROBE_LEVELS):
+            is_seen[frontier] = True
+            firsts = edges.row_starts[frontier]
+            degrees = edges.row_starts[frontier + 1] - firsts
+            ends = np.cumsum(degrees)
+            # In a small graph, a longer search would slow down for lack of new nodes.
+            if ends[-1] > min(_PROBE_EDGES, self.node_count // 2):
+                return growth
+            reached = edges.targets[np.repeat(firsts + degrees - ends, degrees) + np.arange(ends[-1])]
+            frontier = np.unique(reached[~is_seen[reached]])
+            growth = len(frontier) / len(degrees)
+            if not growth:
+                break
+        return 1.0  # the ratio of frontiers that stayed so small is mere chance
 
     def unweighted(self) -> Graph:
         return replace(

@@ -60,6 +60,7 @@ class BySciPy(HostStrategy[PathSearch, Paths]):
         nodes, edges = problem.graph.node_count, problem.graph.edge_count
         # With few edges to a node, a search reaches few nodes, or at least keeps few of them waiting.
         busy = min(max((edges / nodes - 1) / 2, 0.05), 1)
+        busy *= 0.5 if problem.graph.has_equal_weights else 1  # no waiting node then moves up the heap
         each = 2e-9 * edges + 2e-8 * busy * nodes * math.log2(nodes + 1)
         reweighting = 2e-9 * nodes * edges if problem.can_diverge else 0
         return (

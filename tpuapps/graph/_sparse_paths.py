@@ -13,14 +13,18 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.graph._edge_chunks import EdgeChunks, pass_seconds, usual_hops
+from tpuapps.graph._graph import Graph
 from tpuapps.graph._path_problem import NO_PREDECESSOR, Paths, PathSearch
 from tpuapps.graph._semirings import PathRule
-from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, spans
+from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, cores, spans
 from tpuapps.runtime.pieces import SECONDS_PER_PIECE
 from tpuapps.runtime.targets import CPU
 
 _MOST_LANES = {"cpu": 16, "gpu": 128, "tpu": 128}
 _MOST_PASSES_PER_ROUND = 1024
+# A CPU's scatter takes lanes one by one, so that each costs about as much as the first.
+_CPU_SECONDS_PER_EDGE, _CPU_SECONDS_PER_LANE, _CPU_SECONDS_PER_CALL = 0.7e-9, 1.45e-9, 2.5e-3
+_MESH_GROWTH = 2
 # This start stands for all nodes at once. It finds the cycles that the caller's starts do not reach.
 _EVERYWHERE = -1
 
@@ -40,6 +44,17 @@ def _starts(problem: PathSearch) -> np.ndarray:
     if problem.starts is None:
         return np.arange(problem.graph.node_count)
     return np.append(problem.starts, _EVERYWHERE) if problem.can_diverge else problem.starts
+
+
+def _passes(graph: Graph) -> float:
+    """A guess at the passes of one search. Too low a guess costs far more than too high a one."""
+    nodes = graph.node_count
+    if graph.growth is None:
+        return min(2 * usual_hops(graph), nodes)
+    if graph.growth <= _MESH_GROWTH:
+        return min(1.5 * math.log2(nodes) + 2 * math.sqrt(nodes), nodes)
+    levels = 4 + math.log(nodes, graph.growth)
+    return levels if graph.has_equal_weights else max(2 * levels, 1.5 * math.log2(nodes))
 
 
 def _load_lanes(
@@ -95,23 +110,31 @@ class Relaxation(Strategy[PathSearch, Paths]):
         return values.T, None if predecessors is None else predecessors.T, changed, improving
 
     def _pass_seconds(self, problem: PathSearch, target: Target, lanes: int) -> float:
-        return pass_seconds(problem.graph, target, lanes) * (3 if problem.wants_predecessors else 1)
+        edges, nodes = problem.graph.edge_count, problem.graph.node_count
+        if target.kind == "cpu":
+            seconds = _CPU_SECONDS_PER_EDGE * edges + _CPU_SECONDS_PER_LANE * lanes * (edges + nodes)
+        else:
+            seconds = pass_seconds(problem.graph, target, lanes)
+        return seconds * (3 if problem.wants_predecessors else 1)
 
     def cost(self, problem: PathSearch, target: Target) -> float:
         lanes = min(problem.start_count, _MOST_LANES[target.kind])
-        passes = math.ceil(problem.start_count / lanes) * usual_hops(problem.graph)
+        passes = math.ceil(problem.start_count / lanes) * _passes(problem.graph)
         results = 8 * problem.start_count * problem.graph.node_count
         moving = problem.graph.listing_seconds() + target.seconds(transferred=2 * results)
-        return moving + passes * self._pass_seconds(problem, target, lanes)
+        starting = _CPU_SECONDS_PER_CALL if target.kind == "cpu" else 0
+        return starting + moving + passes * self._pass_seconds(problem, target, lanes)
 
     def loop_steps(self, problem: PathSearch) -> float:
-        return math.ceil(problem.start_count / _MOST_LANES["cpu"]) * usual_hops(problem.graph)
+        return math.ceil(problem.start_count / _MOST_LANES["cpu"]) * _passes(problem.graph)
 
     def split(self, problem: PathSearch, budget: Budget) -> Sequence[Piece]:
         graph, progress = problem.graph, problem.progress
         nodes, edges = budget.bucket(graph.node_count), budget.bucket(graph.edge_count)
         value_bytes = problem.dtype.itemsize * (3 if problem.wants_predecessors else 1)
-        lanes = min(budget.bucket(len(_starts(problem)), 1), _MOST_LANES[budget.target.kind])
+        threads = cores() if budget.target.kind == "cpu" and budget.device.backend != "numpy" else 1
+        share = math.ceil(len(_starts(problem)) / threads)
+        lanes = min(budget.bucket(share, 1), _MOST_LANES[budget.target.kind])
         while lanes > 1 and 16 * edges + lanes * value_bytes * (edges + 4 * nodes) > budget.nbytes:
             lanes //= 2
         chunks = EdgeChunks.fitting(
@@ -141,7 +164,7 @@ class Relaxation(Strategy[PathSearch, Paths]):
                 {"rule": problem.rule},
                 chunks.nbytes,
                 (active[batch], chunks.span(position), most),
-                min(most, math.ceil(usual_hops(graph))),
+                min(most, math.ceil(_passes(graph))),
             )
             for batch in spans(len(active), lanes)
         ]
