@@ -19,7 +19,9 @@ _NAME = "physics.flow"
 # Runge-Kutta of order 4 is stable while the fastest wave turns by less than 2√2 radians a step.
 _STABLE_TURN = 2.8
 USUAL_TURN = 1.4
-_STAGES = 4
+# For each stage, as shares of a step: how long viscosity acts, the weight of the stage's change in the
+# result, and how far that change is followed to find the next.
+_STAGES = np.array([[1 / 2, 1 / 6, 1 / 2], [0, 1 / 3, 1 / 2], [1 / 2, 1 / 3, 1], [0, 1 / 6, 0]])
 
 
 class Waves(NamedTuple):
@@ -65,20 +67,14 @@ def _advection(shear: Array, stretch: Array, x: Waves, y: Waves) -> Array:
     return x.kept * y.kept * ((x.number**2 - y.number**2) * shear + x.number * y.number * stretch)
 
 
-def _next_stage(
-    modes: Array, changes: Sequence[Array], dt: Array, viscosity: Array, x: Waves, y: Waves
-) -> Array:
-    """Where to find the next of a step's four changes or, given all of them, the modes after the step."""
-    # Viscosity acts exactly, through this factor for half a step, so it sets no limit on the step.
-    decay = core.exp(-0.5 * dt * viscosity * (x.number**2 + y.number**2))
-    if len(changes) == 1:
-        return decay * (modes + dt / 2 * changes[0])
-    if len(changes) == 2:
-        return decay * modes + dt / 2 * changes[1]
-    if len(changes) == 3:
-        return decay * (decay * modes + dt * changes[2])
-    first, second, third, fourth = changes
-    return decay * (decay * (modes + dt / 6 * first) + dt / 3 * (second + third)) + dt / 6 * fourth
+def _after_stage(
+    start: Array, total: Array, change: Array, shares: Array, dt: Array, viscosity: Array, x: Waves, y: Waves
+) -> tuple[Array, Array, Array]:
+    """The step's ``start`` and its ``total`` so far, both decayed, and where to find the next change."""
+    acting, weight, ahead = (shares[index] * dt for index in range(3))
+    # Viscosity acts exactly, through this factor, so it sets no limit on the step.
+    decay = core.exp(-acting * viscosity * x.number**2) * core.exp(-acting * viscosity * y.number**2)
+    return decay * start, decay * (total + weight * change), decay * (start + ahead * change)
 
 
 def _step_length(left: Any, fixed_dt: Any, rate: Any, where: Callable[..., Any]) -> Any:
@@ -91,25 +87,28 @@ def whole_steps(
 ) -> Any:
     """The vorticity, the velocity, the time left, the steps taken, and the last rate of turning."""
     x, y = waves
+    shape, dtype = vorticity.shape, vorticity.dtype
 
-    def velocity(modes: Array) -> list[Array]:
-        return [tnp.fft.irfft2(part, vorticity.shape) for part in _velocity_modes(modes, x, y)]
-
+    # A TPU's compiler takes seconds over each transform, so the stages are a loop and share theirs.
     def advection(modes: Array) -> tuple[Array, Array]:
-        u, v = velocity(modes * (x.kept * y.kept))
-        shear, stretch, rates = _products(u, v, waves)
-        return _advection(tnp.fft.rfft2(shear), tnp.fft.rfft2(stretch), x, y), core.max(rates).astype(
-            np.float64
-        )
+        u, v = tnp.fft.irfft2(core.stack(_velocity_modes(modes * (x.kept * y.kept), x, y)), shape)
+        *products, rates = _products(u, v, waves)
+        shear, stretch = tnp.fft.rfft2(core.stack(products))
+        return _advection(shear, stretch, x, y), core.max(rates).astype(np.float64)
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        modes, left, steps, _ = state
-        first, rate = advection(modes)
-        length = _step_length(left, fixed_dt, rate, core.where)
-        dt, changes = length.astype(vorticity.dtype), [first]
-        while len(changes) < _STAGES:
-            changes.append(advection(_next_stage(modes, changes, dt, viscosity, x, y))[0])
-        return _next_stage(modes, changes, dt, viscosity, x, y), left - length, steps + 1, rate
+        modes, left, steps, rate = state
+
+        def stage(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            start, total, trial, rate = state
+            change, trial_rate = advection(trial)
+            rate = core.where(index == 0, trial_rate, rate)
+            dt = _step_length(left, fixed_dt, rate, core.where).astype(dtype)
+            shares = core.asarray(_STAGES.astype(dtype))[index]
+            return *_after_stage(start, total, change, shares, dt, viscosity, x, y), rate
+
+        _, modes, _, rate = core.fori_loop(0, len(_STAGES), stage, (modes, modes, modes, rate))
+        return modes, left - _step_length(left, fixed_dt, rate, core.where), steps + 1, rate
 
     def goes_on(state: tuple[Array, ...]) -> Array:
         _, left, steps, rate = state
@@ -117,7 +116,8 @@ def whole_steps(
 
     start = tnp.fft.rfft2(vorticity), duration, np.int32(0), np.float64(0)
     modes, left, steps, rate = core.while_loop(goes_on, step, start)
-    return tnp.fft.irfft2(modes, vorticity.shape), core.stack(velocity(modes)), left, steps, rate
+    fields = tnp.fft.irfft2(core.stack([modes, *_velocity_modes(modes, x, y)]), shape)
+    return fields[0], fields[1:], left, steps, rate
 
 
 def steps_by_lines(
@@ -140,13 +140,14 @@ def steps_by_lines(
     modes = map_batches(tnp.fft.fft, map_batches(tnp.fft.rfft, vorticity).T)
     left, steps = duration, 0
     while left > 0:
-        first, rate = advection(modes)
-        require_steady(rate, fixed_dt, vorticity.dtype)
-        length = float(_step_length(left, fixed_dt, max(rate, 1e-300), np.where))
-        shared, changes = (real(length), real(viscosity), x), [first]
-        while len(changes) < _STAGES:
-            changes.append(advection(map_batches(_stage_lines, modes, *y, *changes, shared=shared))[0])
-        modes = map_batches(_stage_lines, modes, *y, *changes, shared=shared)
+        start = trial = modes
+        for index, shares in enumerate(_STAGES.astype(real)):
+            change, rate = advection(trial)
+            if index == 0:
+                require_steady(rate, fixed_dt, vorticity.dtype)
+                length = float(_step_length(left, fixed_dt, max(rate, 1e-300), np.where))
+            shared = shares, real(length), real(viscosity), x
+            start, modes, trial = map_batches(_stage_lines, *y, start, modes, change, shared=shared)
         left, steps = left - length, steps + 1
     lines = map_batches(tnp.fft.ifft, modes), *map_batches(_velocity_lines, modes, *y, shared=(x,))
     final, *velocity = (map_batches(to_cells, part.T) for part in lines)
@@ -181,6 +182,6 @@ def _advection_lines(
     return _advection(tnp.fft.fft(shear), tnp.fft.fft(stretch), x, Waves(number, slope, kept))
 
 
-def _stage_lines(modes: Array, number: Array, slope: Array, kept: Array, *others: Any) -> Array:
-    *changes, dt, viscosity, x = others
-    return _next_stage(modes, changes, dt, viscosity, x, Waves(number, slope, kept))
+def _stage_lines(number: Array, slope: Array, kept: Array, *others: Any) -> tuple[Array, Array, Array]:
+    start, total, change, shares, dt, viscosity, x = others
+    return _after_stage(start, total, change, shares, dt, viscosity, x, Waves(number, slope, kept))

@@ -88,6 +88,7 @@ def _read_bytes(path: Path, unzip: bool) -> bytes:
         stream = gzip.GzipFile(fileobj=file) if zipped else file
         size = os.fstat(file.fileno()).st_size
         if zipped and file.seekable():
+            # A few megabytes can unzip to gigabytes, and gzip's own note of the size cannot be trusted.
             size = _count_bytes(stream)
             stream.seek(0)
         content = io.BytesIO()
