@@ -196,14 +196,13 @@ class Packer:
     def _nbytes(self, shape: Shape, columns: int, strips: int) -> int:
         """Six edges and the letters, the strip's scores, and for paths its sources and all edges."""
         room = self._room(shape, min(strips, _STRIPS_PER_PIECE // 2) if self.pairs.crossed else strips)
-        per_column = 32 + {"product": 128 + 10 * shape.rows, "profile": 64 + 2 * shape.rows}.get(
-            self.form(shape.lanes), 0
-        )
+        per_column = 32 + (64 + 2 * shape.rows if self.form(shape.lanes) == "profile" else 0)
+        per_row = 48 + (320 if self.by_product else 0)
         if self._keeps_sources:
             per_column += 2 * shape.rows + 8 * room
         letters = room * (12 + (0 if self.pairs.crossed else shape.rows))
         return shape.lanes * (
-            (self._width(shape, columns) + shape.rows) * per_column + 48 * shape.rows + letters
+            (self._width(shape, columns) + shape.rows) * per_column + per_row * shape.rows + letters
         )
 
     def _groups(self, budget: Budget) -> Iterator[tuple[Shape, np.ndarray]]:

@@ -16,6 +16,7 @@ from tpuapps import core
 from tpuapps.bio.alphabets import BASE_OF_CODE, CODES, NO_BASE, PAD, codes_of
 from tpuapps.bio.convolution import one_hot
 from tpuapps.core import Array
+from tpuapps.core.dispatch import builds_xla_program
 
 Diagonals = Callable[[Array], Array]
 Form = Callable[[Array], Diagonals]
@@ -31,22 +32,30 @@ def put_rows(x: Array, start: Any, rows: Array) -> Array:
 
 
 def by_product(table: Array, targets: Array, rows: int) -> Form:
-    """one_hot(query) @ table @ one_hot(targets), on the matrix unit."""
+    """one_hot(query) @ table on the matrix unit. Each bit of a target letter then halves a row's choices.
+
+    A second product, with the targets, would have to store a score for every cell of the strip.
+    """
     exact = core.bfloat16 if table.dtype == np.int8 else np.float32
-    hot_targets = one_hot(targets, CODES, exact)
-    width, lanes = targets.shape
+    facing = _facing(targets, rows)
 
     def strip(letters: Array) -> Diagonals:
-        profile = core.dot(one_hot(letters, CODES, exact), core.astype(table, exact), dtype=np.float32)
-        profile = core.astype(profile, exact)
-        if letters.shape[1] == 1:
-            scores = core.dot(profile[:, 0], hot_targets, (1, 2), dtype=np.float32)
-        else:
-            scores = core.moveaxis(core.dot(profile, hot_targets, (2, 2), (1, 1), dtype=np.float32), 0, 2)
-        # Reading rows one element short shifts row r right by r. What wraps around is padding.
-        flat = core.reshape(core.astype(scores, table.dtype), (rows * width, lanes))
-        skewed = core.swapaxes(core.reshape(flat[: rows * (width - 1)], (rows, width - 1, lanes)), 0, 1)
-        return lambda step: take_rows(skewed, step)[0]
+        profile = core.dot(
+            core.astype(table, exact), one_hot(letters, CODES, exact), (0, 2), dtype=np.float32
+        )
+        profile = core.astype(profile, np.int32)
+        if not builds_xla_program():  # NumPy would make a pass for each choice
+            return lambda step: core.gather_along_axis(profile, facing(step)[None], 0)[0]
+        by_letter = list(profile)
+
+        def diagonal(step: Array) -> Array:
+            others, choices = core.astype(facing(step), np.int32), by_letter
+            while half := len(choices) // 2:
+                is_upper = (others & half) != 0
+                choices = [core.where(is_upper, choices[half + low], choices[low]) for low in range(half)]
+            return choices[0]
+
+        return diagonal
 
     return strip
 
