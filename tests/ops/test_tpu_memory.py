@@ -1,6 +1,7 @@
 """A TPU may pad a short last axis to 128, which would make an int32 [2²⁵, 4] array 32 times its size."""
 
 import numpy as np
+import pytest
 
 import tpuapps as ta
 from tpuapps import ops
@@ -12,3 +13,32 @@ def test_a_short_last_axis_keeps_memory_near_the_data(tpu_compiler_present):
     assert plan.uses_matrix_unit
     assert plan.temp_bytes <= 2 * values.nbytes
     assert plan.steps[0].peak_bytes <= 4 * values.nbytes
+
+
+def test_wide_tables_are_summed_a_chunk_at_a_time(tpu_compiler_present):
+    ids = np.zeros(2**23, np.int32)
+    plan = ta.explain(ops.segment_count, ids, 2**18, strategy="matmul", plan_for="tpu-v5e", compile=True)
+    assert plan.temp_bytes <= ids.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_a_chunk_at_a_time_gives_the_same_sums(backend, monkeypatch, dtype):
+    monkeypatch.setattr("tpuapps.ops._adders._MOST_SUMS_SIDE_BY_SIDE", 0)
+    random, rows = np.random.default_rng(0), 2**16 + 999
+    values, ids = random.integers(-(2**40), 2**40, rows).astype(dtype), random.integers(3, size=rows)
+    with ta.config(plan_for="tpu-v5e"):
+        sums = ta.jit(lambda *arrays: ops.segment_sum(*arrays, 3, strategy="matmul"))(values, ids)
+    exact = [values[ids == segment].astype(np.int64).sum() for segment in range(3)]
+    np.testing.assert_array_equal(sums, np.array(exact).astype(dtype))
+
+
+def test_a_table_as_long_as_the_rows_is_filled_by_a_scatter():
+    ids = np.zeros(2**20, np.int32)
+    plan = ta.explain(ops.segment_sum, ids, ids, 2**18, plan_for="tpu-v5e")
+    assert plan.steps[0].strategy == "scatter"
+
+
+def test_long_running_totals_of_64_bits(backend):
+    values = np.random.default_rng(0).integers(-(2**40), 2**40, (2**16 + 1, 2))
+    with ta.config(plan_for="tpu-v5e"):
+        np.testing.assert_array_equal(ops.cumsum(values, 0, strategy="scan"), values.cumsum(0))

@@ -11,10 +11,13 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.ops._tiling import ceil_divide, split_axis
+from tpuapps.ops._operands import sum_dtype
+from tpuapps.ops._tiling import block_at, ceil_divide, pad_to_multiple, split_axis
 
 # So many bytes sum to less than 2²⁴, below which a float32 accumulator counts exactly.
 _CHUNK_ROWS = 1 << 16
+# With more sums than this to a chunk, those of all chunks together would outweigh the rows.
+_MOST_SUMS_SIDE_BY_SIDE = _CHUNK_ROWS // 2
 
 
 class Adder(Protocol):
@@ -69,6 +72,25 @@ class OneHotAdder:
         sums = core.swapaxes(sums.reshape(columns, -1, high, limbs, low), 2, 3)
         return sums.reshape(columns, -1, limbs, high * low)[..., :segments]
 
+    def _limb_sums(
+        self, values: Array, ids: Array, segments: int, limbs: int, signed: bool, dtype: type
+    ) -> Array:
+        """(columns, limbs, segments). Each chunk's sums are converted to `dtype` before they are added."""
+
+        def total(values: Array, ids: Array) -> Array:
+            return core.sum(self._partial_sums(values, ids, segments, limbs, signed).astype(dtype), axis=1)
+
+        chunks = ceil_divide(ids.shape[1], _CHUNK_ROWS)
+        if chunks == 1 or segments * limbs <= _MOST_SUMS_SIDE_BY_SIDE:
+            return total(values, ids)
+        rows = pad_to_multiple(values, _CHUNK_ROWS), pad_to_multiple(ids, _CHUNK_ROWS, value=-1)
+
+        def add_chunk(index: Array, sums: Array) -> Array:
+            return sums + total(*(block_at(x, index * _CHUNK_ROWS, _CHUNK_ROWS, -1) for x in rows))
+
+        zeros = core.zeros((len(values), limbs, segments), sum_dtype(np.dtype(dtype)))
+        return core.fori_loop(0, chunks, add_chunk, zeros)
+
     def add_integers(self, values: Array, ids: Array, segments: int) -> Array:
         width = values.dtype.itemsize
         if width == 8:
@@ -77,12 +99,11 @@ class OneHotAdder:
             lower = self.add_integers(core.bitcast(values.astype(np.int32), np.uint32), ids, segments)
             return (upper << 32) + lower
         words = core.bitcast(values, np.int32) if width == 4 else values.astype(np.int32)
-        partial = self._partial_sums(words, ids, segments, width, values.dtype.kind == "i")
-        by_limb = core.sum(partial.astype(np.int32), axis=1)
+        by_limb = self._limb_sums(words, ids, segments, width, values.dtype.kind == "i", np.int32)
         return core.sum(by_limb << (core.iota(width) * 8)[:, None], axis=1)
 
     def add_powers_of_two(self, values: Array, ids: Array, segments: int) -> Array:
-        return core.sum(self._partial_sums(values, ids, segments, 1, False), axis=(1, 2))
+        return self._limb_sums(values, ids, segments, 1, False, np.float32)[:, 0]
 
     def look_up(self, table: Array, ids: Array) -> Array:
         columns, rows = ids.shape

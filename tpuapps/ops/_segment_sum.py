@@ -145,11 +145,11 @@ class OneHotProduct(_Sums):
         )
 
     def _per_row(self, problem: Segments, segments: int) -> tuple[int, int]:
-        """The multiply-adds and the one-hot entries of one row."""
+        """The multiply-adds and the one-hot entries of one row. Padding to a whole unit costs a quarter."""
         products = entries = 0
         for width, dtype in zip(problem.widths, problem.dtypes, strict=True):
             for shape in _one_hot_products(dtype, segments):
-                products += width * math.prod(max(side, 128) for side in shape)
+                products += width * max(math.prod(shape), math.prod(max(side, 128) for side in shape) // 4)
                 entries += width * sum(shape)
         return products, entries
 
@@ -159,7 +159,7 @@ class OneHotProduct(_Sums):
     def cost(self, problem: Segments, target: Target) -> float:
         products, entries = self._per_row(problem, problem.count)
         return target.seconds(
-            products=problem.rows * products / 4,
+            products=problem.rows * products,
             dtype="bfloat16",
             elementwise=problem.rows * entries,
             bytes_moved=0 if target.kind == "tpu" else problem.rows * entries * 4,
