@@ -38,6 +38,8 @@ from tpuapps.runtime import Target, current_target
 
 # The spacing of numbers near one in a TPU's float64, which is a pair of float32.
 _EMULATED_EPSILON = 2.0**-48
+# A TPU's own LU is compiled panel by panel, at nearly two seconds each. Ours is one loop.
+_LONGEST_UNROLLED_SIDE = 1024
 # Eliminating in so many such matrices at once is faster than a call of LAPACK for each.
 _MANY, _TINY_SIDE = 1024, 4
 # jaxlib shares a batch among threads from this many operations on. It counts up to these multiples of n³.
@@ -61,6 +63,8 @@ def _calls_lapack_from_jax(stack: Array) -> bool:
 def _is_native(name: str, stack: Array) -> bool:
     are_many_and_tiny = len(stack) >= _MANY and max(stack.shape[1:]) <= _TINY_SIDE
     if name in ("lu", "solve_triangular") and are_many_and_tiny and _calls_lapack_from_jax(stack):
+        return False
+    if name == "lu" and current_target().kind == "tpu" and min(stack.shape[1:]) > _LONGEST_UNROLLED_SIDE:
         return False
     return has_primitive(name, stack) and not is_emulated(stack.dtype, current_target())
 
