@@ -35,10 +35,19 @@ def _input_and_output_bytes(stablehlo: str) -> int:
 
 @dataclasses.dataclass
 class Findings:
-    """`temporaries` is the most that a program needs, as a multiple of its input plus its output."""
+    """The byte counts are the largest among a call's programs, which run one after another.
+
+    Temporaries are those in the chip's main memory. What the compiler keeps in vector memory is not counted.
+    """
 
     traps: list[str] = dataclasses.field(default_factory=list)
-    temporaries: float = 0.0
+    temp_bytes: int = 0
+    input_and_output_bytes: int = 0
+
+    @property
+    def temporaries(self) -> float:
+        """As a multiple of input plus output."""
+        return self.temp_bytes / max(self.input_and_output_bytes, 1)
 
 
 @contextlib.contextmanager
@@ -50,8 +59,9 @@ def watching() -> Iterator[Findings]:
     def watched(stablehlo: str, target: str, shards: int = 1) -> tpu_compiler.Report:
         report = analyse(stablehlo, target, shards)
         findings.traps += traps(stablehlo)
-        findings.temporaries = max(
-            findings.temporaries, report.temp_bytes / _input_and_output_bytes(stablehlo)
+        findings.temp_bytes = max(findings.temp_bytes, report.temp_bytes)
+        findings.input_and_output_bytes = max(
+            findings.input_and_output_bytes, _input_and_output_bytes(stablehlo)
         )
         return report
 
