@@ -8,12 +8,17 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tpuapps.core import dtypes
 from tpuapps.core.array import Array
+from tpuapps.core.control import fori_loop
 from tpuapps.core.conversion import asarray, astype, full, iota
-from tpuapps.core.dispatch import bind
-from tpuapps.core.elementwise import isnan, require_order, where
-from tpuapps.core.shapes import Axes, broadcast_to, moveaxis, reshape
+from tpuapps.core.dispatch import ambient, bind
+from tpuapps.core.elementwise import add, isnan, maximum, minimum, multiply, require_order, where
+from tpuapps.core.indexing import dynamic_slice
+from tpuapps.core.shapes import Axes, broadcast_to, concat, moveaxis, reshape
 
 _IDENTITIES = {"add": 0, "mul": 1}
+_MERGES = {"add": add, "mul": multiply, "min": minimum, "max": maximum}
+# A TPU's compiler takes tens of seconds over its own running total of so many 64-bit values.
+_LONG_ON_A_TPU = 1 << 16
 
 
 def _reduce(x: Array, how: str, axis: Axes | None, keepdims: bool) -> Array:
@@ -91,12 +96,26 @@ def argmin(x: Any, axis: int = -1, dtype: Any = np.int32) -> Array:
     return _position(x, "argmin", axis, dtype)
 
 
+def _by_doubling(x: Array, how: str) -> Array:
+    """The running totals along the last axis. Each trip of the loop doubles how far back they reach."""
+    length = x.shape[-1]
+
+    def widen(trip: Array, totals: Array) -> Array:
+        reach = 1 << trip
+        earlier = dynamic_slice(concat([totals, totals], -1), [*[0] * (x.ndim - 1), length - reach], x.shape)
+        return where(iota(length) >= reach, _MERGES[how](earlier, totals), totals)
+
+    return fori_loop(0, (length - 1).bit_length(), widen, x)
+
+
 def accumulate(x: Any, how: str, axis: int = -1) -> Array:
     """The running "add", "mul", "min" or "max" along `axis`, in the dtype of `x`."""
     x = asarray(x)
     axis = normalize_axis_index(axis, x.ndim)
     if x.dtype == bool:
         return astype(accumulate(astype(x, np.int8), "max" if how in ("add", "max") else "min", axis), bool)
+    if x.dtype.itemsize > 4 and x.shape[axis] >= _LONG_ON_A_TPU and x.size and ambient.emulates_64_bit():
+        return moveaxis(_by_doubling(moveaxis(x, axis, -1), how), -1, axis)
     return bind("accumulate", x, how=how, axis=axis) if x.size else x
 
 
