@@ -21,7 +21,7 @@ from tests.linalg.matrices import (
     random_matrix,
     with_condition,
 )
-from tpuapps import linalg
+from tpuapps import core, linalg
 
 DTYPES = st.sampled_from([np.float32, np.float64, np.complex64, np.complex128])
 STRATEGIES = ["matmul", "host"]
@@ -288,3 +288,18 @@ def test_cores_share_a_batch_of_small_decompositions(monkeypatch, backend):
         values = linalg.svd(a, compute_uv=False, strategy="matmul")
     assert profile.steps[0].batches == 2
     np.testing.assert_allclose(values, np.linalg.svd(a, compute_uv=False), atol=1e-13)
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("lower", [False, True])
+def test_cholesky_never_chooses_between_two_matrices(monkeypatch, lower):
+    """XLA on a CPU takes minutes to compile a choice between a large matrix and its transpose."""
+    matrices_offered, where = [], core.where
+
+    def recording(condition, *branches):
+        matrices_offered.append(sum(np.shape(branch)[-2:] == (7, 7) for branch in branches))
+        return where(condition, *branches)
+
+    monkeypatch.setattr(core, "where", recording)
+    linalg.cholesky(np.eye(7), lower, strategy="matmul")
+    assert max(matrices_offered) == 1
