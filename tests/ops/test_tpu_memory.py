@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tpuapps as ta
+import tpuapps.numpy as tnp
 from tpuapps import ops
 
 
@@ -42,3 +43,23 @@ def test_long_running_totals_of_64_bits(backend):
     values = np.random.default_rng(0).integers(-(2**40), 2**40, (2**16 + 1, 2))
     with ta.config(plan_for="tpu-v5e"):
         np.testing.assert_array_equal(ops.cumsum(values, 0, strategy="scan"), values.cumsum(0))
+
+
+@pytest.mark.parametrize("strategy", ["matmul", "spectral"])
+def test_transforms_in_blocks_of_lines(backend, monkeypatch, strategy):
+    monkeypatch.setattr("tpuapps.ops._dft._POINTS_PER_BLOCK", 100)
+    x = np.random.default_rng(0).random((7, 11, 5), np.float32)
+    with ta.config(plan_for="tpu-v5e"):
+        ours = ops.dft(x, (1, 2), inverse=True, strategy=strategy)
+    np.testing.assert_allclose(ours, np.fft.ifft2(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [512, 513])
+def test_large_real_transforms(backend, columns):
+    x = np.random.default_rng(0).standard_normal((515, columns), np.float32)
+    with ta.config(plan_for="tpu-v5e"):
+        modes = tnp.fft.rfft(x, norm="ortho")
+        back = tnp.fft.irfft(modes, columns, norm="ortho")
+    assert (modes.dtype, back.dtype) == (np.complex64, np.float32)
+    np.testing.assert_allclose(modes, np.fft.rfft(x, norm="ortho"), atol=1e-5)
+    np.testing.assert_allclose(back, x, atol=1e-5)

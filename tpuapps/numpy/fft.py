@@ -23,15 +23,16 @@ Sizes = Sequence[int] | None
 # The power of the length by which each norm divides the forward transform.
 _FORWARD_POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 _OPPOSITE_NORMS = {None: "forward", "backward": "forward", "forward": "backward"}
+_MOST_POINTS_AT_ONCE = 1 << 17  # in a TPU's own FFT
 
 
-def _by_products(x: Array, kind: str, length: int) -> Array:
-    """A TPU has no FFT in double precision, so there the transform is a matrix product."""
+def _on_a_tpu(x: Array, kind: str, length: int, strategy: str) -> Array:
+    """A TPU has no FFT in double precision, and is slow to compile a large one in single precision."""
     from tpuapps import ops
 
     if kind == "irfft":
         x = core.concat([x, core.conj(core.flip(x[..., 1 : (length + 1) // 2], -1))], -1)
-    result = ops.dft(x, -1, inverse=kind.startswith("i"))
+    result = ops.dft(x, -1, inverse=kind.startswith("i"), strategy=strategy)
     if kind == "rfft":
         return result[..., : length // 2 + 1]
     return core.real(result) if kind == "irfft" else result
@@ -56,10 +57,10 @@ def _transform(x: Any, kind: str, n: int | None, axis: int, norm: str | None) ->
     if x.size == 0:
         produced = length // 2 + 1 if kind == "rfft" else length
         result = core.zeros((*x.shape[:-1], produced), real if kind == "irfft" else complex)
-    elif is_single or current_target().has_native_64_bit:
+    elif current_target().kind != "tpu" or (is_single and x.size <= _MOST_POINTS_AT_ONCE):
         result = core.bind(kind, x, length=length) if kind.endswith("rfft") else core.bind(kind, x)
     else:
-        result = _by_products(x, kind, length)
+        result = _on_a_tpu(x, kind, length, "spectral" if is_single else "auto")
 
     power = _FORWARD_POWERS[norm]
     if power:

@@ -13,7 +13,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.ops._operands import deliver, namespace, operand, stays_on_device, transferred
 from tpuapps.ops._products import Arithmetic
-from tpuapps.ops._tiling import Operand, Shape, ceil_divide, pads, regions, tile_shape
+from tpuapps.ops._tiling import Operand, Shape, ceil_divide, pads, regions, split_axis, tile_shape
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -25,12 +25,14 @@ from tpuapps.runtime import (
     Target,
     UnsupportedError,
     assemble,
+    current_target,
     explainable,
     settings,
 )
 
 _NAME = "ops.dft"
 _LARGEST_RADIX = 256
+_POINTS_PER_BLOCK = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,23 @@ def _by_products(x: Array, inverse: bool, arithmetic: Arithmetic) -> Array:
     return core.swapaxes(result.reshape(rows, radix, rest), 1, 2).reshape(rows, n)
 
 
+def _along_axis(transform: Callable[[Array], Array], x: Array, axis: int) -> Array:
+    """Apply a `transform` of rows to every line along `axis`.
+
+    A TPU gets a loop over blocks of lines, which compiles ten times as fast as one transform of them all.
+    """
+    moved = core.moveaxis(x, axis, -1)
+    lines = moved.reshape(-1, x.shape[axis])
+    blocks = min(ceil_divide(x.size, _POINTS_PER_BLOCK), len(lines))
+    if blocks > 1 and current_target().kind == "tpu":
+        parts = split_axis(lines, ceil_divide(len(lines), blocks), 0)
+        _, results = core.scan(lambda _, part: (None, transform(part)), None, parts)
+        result = results.reshape(-1, x.shape[axis])[: len(lines)]
+    else:
+        result = transform(lines)
+    return core.moveaxis(result.reshape(moved.shape), -1, axis)
+
+
 class _Tiled(Strategy[Transform, Any]):
     """Cuts the axes that are not transformed."""
 
@@ -152,9 +171,8 @@ class Products(_Tiled):
     def kernel(x: Array, *, axes: Shape, inverse: bool, arithmetic: Arithmetic) -> Array:
         x = x.astype(arithmetic.dtype)
         for axis in axes:
-            lines = core.moveaxis(x, axis, -1)
-            result = _by_products(lines.reshape(-1, x.shape[axis]), inverse, arithmetic).reshape(lines.shape)
-            x = core.moveaxis(result * (1 / x.shape[axis]) if inverse else result, -1, axis)
+            x = _along_axis(lambda rows: _by_products(rows, inverse, arithmetic), x, axis)
+            x = x * (1 / x.shape[axis]) if inverse else x
         return x
 
     def cost(self, problem: Transform, target: Target) -> float:
@@ -181,7 +199,7 @@ class Spectral(_Tiled):
     def kernel(x: Array, *, axes: Shape, inverse: bool, arithmetic: Arithmetic) -> Array:
         x = x.astype(arithmetic.dtype)
         for axis in axes:
-            x = core.moveaxis(core.bind("ifft" if inverse else "fft", core.moveaxis(x, axis, -1)), -1, axis)
+            x = _along_axis(functools.partial(core.bind, "ifft" if inverse else "fft"), x, axis)
         return x
 
     def cost(self, problem: Transform, target: Target) -> float:
