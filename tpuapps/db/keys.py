@@ -28,12 +28,14 @@ _LONGEST_PLAIN_SUM = 16384
 class Groups:
     """One code below `count` for each row. `codes` may share memory with the key: never write to it.
 
-    `labels(codes)` gives the keys behind some codes, as one Index per key column.
+    `labels(codes)` gives the keys behind some codes, as one Index per key column. If integers are their own
+    codes, `ranges` has the bounds of each column. Two sets of rows with equal ranges have the same codes.
     """
 
     codes: np.ndarray
     count: int
     labels: Callable[[np.ndarray], list[pd.Index]]
+    ranges: tuple[tuple[int, int], ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -90,8 +92,8 @@ def own_pair_codes(left: Column, right: Column) -> PairCodes | None:
     if not (is_integer_array(left) and is_integer_array(right)):
         return None
     limit = dense_limit(len(left) + len(right))
-    left_range = _small_range(left, limit)
-    right_range = left_range and _small_range(right, limit)
+    left_range = small_range(left, limit)
+    right_range = left_range and small_range(right, limit)
     if left_range is None or right_range is None:
         return None
     low = min(left_range[0], right_range[0])
@@ -169,7 +171,7 @@ def _sample(values: np.ndarray) -> np.ndarray:
     return values[:: max(1, len(values) // _SAMPLE_ROWS)]
 
 
-def _small_range(values: np.ndarray, limit: int) -> tuple[int, int] | None:
+def small_range(values: np.ndarray, limit: int) -> tuple[int, int] | None:
     """Bounds of an integer array, if less than `limit` apart. The lower one may be a loose 0."""
     if len(values) == 0:
         return None
@@ -202,15 +204,15 @@ def _shifted(values: np.ndarray, low: int, count: int) -> np.ndarray:
 
 def _encode_column(column: Column, sort: bool, dropna: bool) -> Groups:
     values = _array(column)
-    bounds = _small_range(values, dense_limit(len(values))) if is_integer_array(values) else None
+    bounds = small_range(values, dense_limit(len(values))) if is_integer_array(values) else None
     if bounds is not None:
         low, high = bounds
-        wide = np.uint64 if values.dtype.kind == "u" else np.int64
+        dtype, wide = values.dtype, np.uint64 if values.dtype.kind == "u" else np.int64
 
         def integer_labels(codes: np.ndarray) -> list[pd.Index]:
-            return [pd.Index((codes.astype(wide) + wide(low)).astype(values.dtype))]
+            return [pd.Index((codes.astype(wide) + wide(low)).astype(dtype))]
 
-        return Groups(_shifted(values, low, high - low + 1), high - low + 1, integer_labels)
+        return Groups(_shifted(values, low, high - low + 1), high - low + 1, integer_labels, (bounds,))
 
     if isinstance(values, pd.Categorical):
         row_codes = values.codes
@@ -257,6 +259,8 @@ def _refine(major: Groups, minor: Groups, sort: bool) -> Groups:
         high, low = np.divmod(codes.astype(np.int64) if numbers is None else numbers[codes], radix)
         return major_labels(high) + minor_labels(low)
 
+    if numbers is None and major.ranges and minor.ranges:
+        return Groups(row_codes, count, labels, major.ranges + minor.ranges)
     return Groups(row_codes, count, labels)
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import datetime
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -66,10 +66,15 @@ class PlainFrame:
     """Columns of numbers. Putting them into a DataFrame and taking them out would cost as much as a sum."""
 
     arrays: Mapping[Hashable, np.ndarray]
-    index: pd.Index
+    rows: int
+    make_index: Callable[[], pd.Index]
 
     def __len__(self) -> int:
-        return len(self.index)
+        return self.rows
+
+    @property
+    def index(self) -> pd.Index:
+        return self.make_index()
 
     def __getitem__(self, label: Hashable) -> np.ndarray:
         return self.arrays[label]
@@ -124,11 +129,11 @@ class ParquetPartition:
         return pd.RangeIndex(first, first + rows * step, step, name=name)
 
     def _frame(self, batch: Any, start: int) -> Frame:
-        index, columns = self._index(start, batch.num_rows), batch.columns
+        index, columns = partial(self._index, start, batch.num_rows), batch.columns
         if self.plain_labels is None or any(column.null_count for column in columns):
-            return self._data_frame(batch.replace_schema_metadata(self.schema.metadata), index)
+            return self._data_frame(batch.replace_schema_metadata(self.schema.metadata), index())
         arrays = (column.to_numpy() for column in columns)
-        return PlainFrame(dict(zip(self.plain_labels, arrays, strict=True)), index)
+        return PlainFrame(dict(zip(self.plain_labels, arrays, strict=True)), batch.num_rows, index)
 
     def _data_frame(self, batch: Any, index: pd.Index | None) -> pd.DataFrame:
         frame = self._converted(batch)

@@ -11,6 +11,7 @@ import tpuapps as ta
 from tests.db.query.helpers import assert_same_rows, in_duckdb
 from tpuapps import db
 from tpuapps.cli import main
+from tpuapps.db.query.dense_totals import DenseTotals
 from tpuapps.runtime import cores
 from tpuapps.storage import csv_parts, table_files, text_files
 
@@ -248,6 +249,38 @@ def test_long_parts_find_rare_nulls_and_groups_that_sum_to_zero(tmp_path, backen
     assert_same_rows(
         db.sql(query, t=tmp_path / "t.parquet"), in_duckdb(query, {"t": frame})[1], ordered=False
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "is_dense"),
+    [
+        (lambda t: t, True),
+        (lambda t: t.assign(k=t.index // 700 - 3, j=t.j > 0), True),
+        (lambda t: t.assign(k=t.k * 2, v=t.v.astype("float32"), n=t.n.astype("int8")), True),
+        (lambda t: t.assign(n=t.n + 2**53), True),
+        (lambda t: t.assign(v=t.v.mask(t.index == 2000), k=t.k.mask(t.index == 900, 10**12)), True),
+        (lambda t: t.assign(n=t.n + 2**61), False),
+        (lambda t: t.assign(n=t.n.astype("Int64").mask(t.n == 1)), False),
+    ],
+    ids=["plain", "moving keys", "gaps", "large sums", "late obstacles", "sums past 64 bits", "nulls"],
+)
+def test_running_totals_of_parts(tmp_path, in_parts, monkeypatch, change, is_dense):
+    row = np.arange(ROWS)
+    frame = change(pd.DataFrame({"k": row % 7, "j": row % 3 - 1, "v": row % 5 / 4 - 0.5, "n": row % 2}))
+    frame.to_parquet(path := tmp_path / "t.parquet", row_group_size=256)
+    absorbed, absorb = [], DenseTotals.absorb
+    monkeypatch.setattr(DenseTotals, "absorb", lambda *pair: absorbed.append(absorb(*pair)) or absorbed[-1])
+    with ta.config(memory_limit="20kB"):
+        for chain in (
+            lambda t: t.groupby("k")[["n", "v"]].sum(),
+            lambda t: (
+                t.query("v != 0").groupby(["k", "j"]).agg(a=("v", "mean"), b=("n", "count"), c=("n", "sum"))
+            ),
+        ):
+            pd.testing.assert_frame_equal(chain(db.lazy(path)).collect(), chain(frame))
+        query = "SELECT k, j, COUNT(*), AVG(v * 2), SUM(n)::TEXT FROM t GROUP BY ALL"
+        assert_same_rows(db.sql(query, t=path), in_duckdb(query, {"t": frame})[1], ordered=False)
+    assert any(absorbed) == is_dense
 
 
 def test_a_long_group_of_a_part_does_not_drift(tmp_path, backend):

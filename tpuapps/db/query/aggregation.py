@@ -22,6 +22,7 @@ from tpuapps.db.grouping import groupby
 from tpuapps.db.keys import PairCodes
 from tpuapps.db.query import plan, streaming
 from tpuapps.db.query.context import Context
+from tpuapps.db.query.dense_totals import DenseTotals, has_plain_sums
 from tpuapps.db.query.evaluation import evaluate
 from tpuapps.db.query.expressions import Expression, Ref, call
 from tpuapps.db.query.factoring import NotFactorable
@@ -109,13 +110,34 @@ def _summarise_partition(node: plan.Aggregate, sources: Iterator[plan.Node], con
     merging = _with_first_place(node, _FIRST_PLACE)
     likes: dict[Ref, Values] = {}
     places = 0
+    running: DenseTotals | None = None
+    is_plain = has_plain_sums(node) and not _keeps_order(node)
 
-    def summarise_part(source: plan.Node) -> Partial:
-        nonlocal places
+    def summarise_part(source: plan.Node) -> Partial | None:
+        """What is finished once this part has been taken in."""
+        nonlocal places, running, is_plain
+        if is_plain and not is_flattened(source, outer=True):
+            table = context.execute(source)
+            has_gaps = running is not None and not running.sizes.all()
+            part = DenseTotals.of(table, node, context, counts=has_gaps)
+            if part is not None and running is not None and running.absorb(part):
+                return None
+            _widen(likes, _argument_types(table.take(np.empty(0, np.intp)), node, context))
+            if part is None:
+                # Later parts would most likely fail too, unless this one merely has no rows.
+                is_plain = table.size == 0
+                return summarise(table, node, context).detached()
+            finished, running = running, part
+            return None if finished is None else finished.partial(node)
         partial, places = _aggregate_plan(source, node, likes, places, context)
         return partial.detached()
 
-    total = merged(map(summarise_part, sources), merging, context)
+    def partials() -> Iterator[Partial]:
+        yield from filter(None, map(summarise_part, sources))
+        if running is not None:
+            yield running.partial(node)
+
+    total = merged(partials(), merging, context)
     positions = {ref: position for position, ref in enumerate([*merging.keys, *merging.measures])}
     return _Summary(
         total.table.size,
