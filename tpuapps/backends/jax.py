@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpuapps.backends import environment_default, hardware, jax_disk_cache, jax_sharding
+from tpuapps.backends import environment_default, hardware, jax_cpu_faults, jax_disk_cache, jax_sharding
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec, writable
 from tpuapps.backends.jax_primitives import PRIMITIVES
 
@@ -143,11 +143,13 @@ class JaxBackend(Backend):
         with _enable_x64(True), jax.default_device(handle):
             lowered = jax.jit(function, keep_unused=True).lower(*_placeholders(specs, shardings))
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
-            path = jax_disk_cache.path_for(lowered, handles)
+            text = lowered.as_text()
+            options = jax_cpu_faults.options_for(text) if device.kind == "cpu" else {}
+            path = jax_disk_cache.path_for(text, options, handles)
             executable = jax_disk_cache.read(path, lowered, handles)
             compiled = executable is None
             if executable is None:
-                executable = lowered.compile()
+                executable = jax_cpu_faults.compile_with(lowered, options)
                 jax_disk_cache.write(path, executable)
 
         def program(*raws: Raw) -> Sequence[Raw]:

@@ -9,7 +9,7 @@ import hashlib
 import os
 import platform
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ _DIGEST_BYTES = 32
 _bytes_until_trim = 0
 
 
-def path_for(lowered: Any, handles: Sequence[Any]) -> Path | None:
+def path_for(text: str, options: Mapping[str, Any], handles: Sequence[Any]) -> Path | None:
     """Where this program belongs, or None if the cache is switched off.
 
     It must have been lowered with `keep_unused`, or its text would not tell which arguments it reads.
@@ -39,7 +39,8 @@ def path_for(lowered: Any, handles: Sequence[Any]) -> Path | None:
         *((handle.device_kind, handle.id) for handle in handles),
         *(platform.machine(), hardware.cpu_field("flags"), hardware.cpu_field("Features"), os.cpu_count()),
         *(os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")),
-        lowered.as_text(),
+        *options.items(),
+        text,
     )
     return Path(root, _FORMAT, hashlib.sha256(repr(identity).encode()).hexdigest())
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tpuapps.backends import hardware, tensorflow_linalg
 from tpuapps.backends.base import ALIGNMENT, Backend, Device, FlatFunction, Raw, Spec, writable
-from tpuapps.backends.tensorflow_primitives import PRIMITIVES, XLA_ONLY
+from tpuapps.backends.tensorflow_primitives import PRIMITIVES, XLA_ONLY, reduce_on_cpu
 
 # How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
 _NO_EAGER_KERNEL = (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
@@ -60,7 +60,8 @@ class TensorFlowBackend(Backend):
 
     def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
         if not tf.executing_eagerly():
-            return PRIMITIVES[name](*_tensors(operands), **parameters)
+            primitive = reduce_on_cpu if name == "reduce" and device.kind == "cpu" else PRIMITIVES[name]
+            return primitive(*_tensors(operands), **parameters)
         with tf.device(self._names[device]):
             tensors = _tensors(operands)
             if name not in XLA_ONLY:

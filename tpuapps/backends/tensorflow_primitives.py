@@ -25,6 +25,7 @@ XLA_ONLY = {
     "dot",
     "conv",
 }
+_LEAST_FOR_YNNPACK = 4096
 
 
 def _by_kind(for_bool: Callable[..., Raw], otherwise: Callable[..., Raw]) -> Callable[..., Raw]:
@@ -122,6 +123,24 @@ def _reduce(x: Raw, how: str, axes: Axes) -> Raw:
     if x.dtype == tf.bool:
         return (tf.reduce_any if how == "max" else tf.reduce_all)(x, axes)
     return _REDUCTIONS[how](x, axes)
+
+
+@functools.cache
+def _nan_keeping_sum(dtype: Any) -> Any:
+    scalar = tf.TensorSpec((), dtype)
+    add = tf.function(lambda a, b: tf.where(tf.equal(a, a), a + b, a), autograph=False)
+    return add.get_concrete_function(scalar, scalar)
+
+
+def reduce_on_cpu(x: Raw, how: str, axes: Axes) -> Raw:
+    """From TensorFlow 2.22, XLA gives large float sums to YNNPACK, whose threads race on a broadcast.
+
+    TensorFlow takes no options for one program, so the sum is written in a form that YNNPACK does not know.
+    """
+    if how != "add" or not x.dtype.is_floating or x.shape.num_elements() < _LEAST_FOR_YNNPACK:
+        return _reduce(x, how, axes)
+    (total,) = xla.variadic_reduce([x], [tf.zeros((), x.dtype)], axes, _nan_keeping_sum(x.dtype))
+    return _shaped(total, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
 def _accumulate(x: Raw, how: str, axis: int) -> Raw:

@@ -1,0 +1,48 @@
+"""Programs that some version of XLA for CPUs gets wrong, crashes on, or never ends."""
+
+import numpy as np
+import pytest
+
+import tpuapps as ta
+import tpuapps.numpy as tnp
+from tests.processes import run_python
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_sum_of_a_broadcast_is_the_same_every_time(framework, dtype):
+    column = (np.arange(1024) % 3).astype(dtype)[:, None]
+    shape = (2, 1024, 1024)
+    sums = ta.jit(lambda x: (tnp.sum(tnp.broadcast_to(x, shape)), tnp.sum((x + 1) * tnp.ones(shape, dtype))))
+    assert {tuple(map(float, sums(column))) for _ in range(100)} == {(2048 * 1023, 2048 * 2047)}
+
+
+def test_a_long_sum_keeps_its_digits_and_special_values(framework):
+    rows = np.full((4, 1 << 20), 0.1, np.float32)
+    rows[1, 7], rows[2, -1], rows[3, [5, 9000]] = np.nan, np.inf, (np.inf, -np.inf)
+    sums = ta.jit(lambda x: tnp.sum(x, axis=1))(rows)
+    np.testing.assert_allclose(sums, [0.1 * 2**20, np.nan, np.inf, np.nan], rtol=2e-6)
+
+
+def test_the_last_column_of_a_summed_product(framework):
+    generator = np.random.default_rng(0)
+    matrix, points = generator.random((3, 3)), generator.random((16385, 3))
+    lengths = ta.jit(lambda m, x: tnp.sum((m @ x.T) ** 2, axis=0))(matrix, points)
+    np.testing.assert_allclose(lengths, np.sum((matrix @ points.T) ** 2, axis=0), rtol=1e-12)
+
+
+def test_a_sum_of_products_with_seven_axes(framework):
+    x = np.random.default_rng(0).random((3, 1, 2, 2, 8, 8, 8), np.float32)
+    total = ta.jit(lambda a, b: tnp.sum(a * b, axis=3))(x, x + 1)
+    np.testing.assert_allclose(total, np.sum(x * (x + 1), axis=3), rtol=1e-6)
+
+
+def test_several_transforms_at_once_end():
+    pytest.importorskip("jax")
+    script = """
+        import faulthandler, numpy as np, tpuapps as ta, tpuapps.numpy as tnp
+        faulthandler.dump_traceback_later(120, exit=True)
+        x = np.random.default_rng(0).random((8, 512, 512))
+        trips = ta.jit(lambda x: [tnp.fft.irfft2(tnp.fft.rfft2(tnp.sin(x + i)) * i) for i in range(1, 5)])
+        print(all(np.allclose(trips(x)[2], 3 * np.sin(x + 3)) for _ in range(5)))
+    """
+    assert run_python(script, TPUAPPS_BACKEND="jax").stdout == "True\n"
