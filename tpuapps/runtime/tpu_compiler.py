@@ -73,7 +73,7 @@ class Report:
 
         def of_line(line: str) -> int:
             if own := _CYCLES.search(line):
-                return int(own[1]) if int(own[1]) < 2**63 else 0  # a negative number, printed unsigned
+                return int(own[1]) if int(own[1]) < 2**62 else 0  # negative, or a mark for "unknown"
             branches = _BRANCHES.search(line)
             called = re.findall(r"[\w.\-]+", branches[1]) if branches else _CALLED.findall(line)
             return max(map(of_computation, called), default=0) * (trips(line) if " while(" in line else 1)
