@@ -117,6 +117,15 @@ def test_kmeans_follows_scikit_learn(backend, target):
     assert result.inertia == pytest.approx(expected.inertia_)
 
 
+def test_long_rows_with_a_remainder(backend):
+    points = random_matrix((500, 37))
+    check_knn(points, points[:9] + 0.1, 4, linalg.knn(points, points[:9] + 0.1, 4, strategy="matmul"))
+    clusters = linalg.kmeans(points, 21, init=points[:21], max_iter=2, strategy="matmul")
+    squares = cdist(points, clusters.centers, "sqeuclidean")
+    np.testing.assert_array_equal(clusters.labels, squares.argmin(axis=1))
+    np.testing.assert_allclose(clusters.inertia, squares.min(axis=1).sum(), rtol=1e-12)
+
+
 def test_kmeans_finds_separate_blobs(backend):
     points, truth = blobs()
     with ta.config(strict=backend != "numpy"):

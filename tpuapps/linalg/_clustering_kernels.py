@@ -14,6 +14,7 @@ from tpuapps.linalg._distances import (
     least_square,
     lengths,
     rounding,
+    row_minima,
     squared_lengths,
     window,
 )
@@ -44,12 +45,12 @@ def _first_least(scores: Array) -> Array:
     """`argmin` of each row. On a CPU, two plain minima of floats are faster: they are vector instructions."""
     if current_target().kind != "cpu":
         return core.argmin(scores, axis=1)
-    least = core.min(scores, axis=1, keepdims=True, has_nan=False)
+    least = row_minima(scores)[:, None]
     # The test for NaN also keeps XLA from writing the minima out at the size of the scores.
     is_worse = scores > core.where(core.isnan(least), np.inf, least)
     # A compiler may round the scores anew for that, so that none is least. The last then stands in.
     columns = core.where(is_worse, scores.shape[1] - 1, core.iota(scores.shape[1], np.float32))
-    return core.astype(core.min(columns, axis=1, has_nan=False), np.int32)
+    return core.astype(row_minima(columns), np.int32)
 
 
 def _labels_by_products(points: Array, centers: Array) -> tuple[Array, Array]:
@@ -58,7 +59,7 @@ def _labels_by_products(points: Array, centers: Array) -> tuple[Array, Array]:
     scores = kept * squared_lengths(centers) - matmul(points, 2 * centers.T)
     labels = _first_least(scores)
     others = core.where(core.iota(len(centers)) == labels[:, None], np.inf, scores)
-    return labels, core.min(others, axis=1, has_nan=False) + kept * squared_lengths(points)
+    return labels, row_minima(others) + kept * squared_lengths(points)
 
 
 def _labels_by_differences(points: Array, centers: Array) -> Array:

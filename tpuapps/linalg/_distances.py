@@ -8,6 +8,8 @@ fails, all the distances are measured.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +21,27 @@ from tpuapps.numpy.linalg.stacks import balancing_scale
 from tpuapps.runtime import current_target
 
 _FRAME_SAMPLE = 15
+_MOST_FOLDS = 32
 # Sums of squares of such coordinates stay in the range of float32.
 _FARTHEST = 2.0**40
 
 
+def _folded(rows: Array, merge: Callable[[Array, Array], Array], width: int) -> Array:
+    """Shorter rows with the same sum or minimum. A CPU reduces one value at a time, but merges vectors."""
+    whole = rows.shape[-1] // width
+    if current_target().kind != "cpu" or not 2 <= whole <= _MOST_FOLDS:
+        return rows
+    merged = functools.reduce(merge, [rows[..., n * width : (n + 1) * width] for n in range(whole)])
+    return core.concat([merged, rows[..., whole * width :]], -1) if rows.shape[-1] % width else merged
+
+
 def squared_lengths(vectors: Array) -> Array:
-    return core.sum(vectors * vectors, axis=-1)
+    return core.sum(_folded(vectors * vectors, core.add, 16), axis=-1)
+
+
+def row_minima(rows: Array) -> Array:
+    """NaN may be passed over."""
+    return core.min(_folded(rows, lambda a, b: core.where(b < a, b, a), 8), axis=-1, has_nan=False)
 
 
 def lengths(vectors: Array) -> Array:
