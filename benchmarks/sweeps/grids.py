@@ -67,7 +67,15 @@ def points() -> Iterator[Point]:
         yield _point(
             f"{steps} heat steps", _heat, shape, steps, False, among=(*STEPPED, "matmul", "spectral")
         )
-    for shape, steps in [((256, 256), 100), ((1536, 1536), 6), ((1536, 1536), 60), ((96,) * 3, 20)]:
+    for shape, steps in [((100,) * 3, 10), ((200_000,), 200)]:
+        yield _point(f"{steps} heat steps", _heat, shape, steps, False, among=(*STEPPED, "spectral"))
+    for shape, steps in [
+        ((256, 256), 100),
+        ((600, 600), 30),
+        ((1536, 1536), 6),
+        ((1536, 1536), 60),
+        ((96,) * 3, 20),
+    ]:
         yield _point(f"{steps} heat steps, varying", _heat, shape, steps, True, among=(*STEPPED, "native"))
     for shape, boundary in [
         ((256, 256), "dirichlet"),

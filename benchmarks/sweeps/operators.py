@@ -74,6 +74,9 @@ def points() -> Iterator[Point]:
         ((1000, 1000), (9, 9), "float64", "shift conv matmul"),
         ((500, 500), (21, 21), "float32", "shift conv matmul"),
         ((1_000_000,), (101,), "float32", "shift conv matmul"),
+        ((400, 400), (41, 41), "float32", "shift conv matmul"),
+        ((300_000,), (501,), "float64", "shift conv matmul"),
+        ((64, 64, 64), (7, 7, 7), "float32", "shift conv matmul"),
         ((100, 100, 100), (3, 3, 3), "int32", "shift matmul"),
     ]:
         yield _point(ops.conv, [grid, window], dtype, strategies)
@@ -104,5 +107,7 @@ def points() -> Iterator[Point]:
         ((100_003,), "float64", -1),
         ((30_000, 32), "complex64", -1),
         ((1000, 1000), "float64", None),
+        ((2000, 1000), "float32", -1),
+        ((200_000, 8), "float64", -1),
     ]:
         yield _point(ops.dft, [shape], dtype, "host spectral matmul", axes=axes)

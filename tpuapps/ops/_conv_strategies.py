@@ -197,6 +197,8 @@ class Shift(_Tiled):
         # A TPU pays for moving data across its lanes, and for emulating 64 bits.
         dearness = itemsize / 4 if target.has_native_64_bit else 40 * (2 if itemsize >= 8 else 1)
         passes = 1 if taps <= _MOST_UNROLLED_TAPS else problem.weights.size
+        if passes > 1 and target.kind == "cpu":  # the loop's tile stays in the cache
+            taps, passes = 3 * passes // 2, 1
         return target.seconds(
             elementwise=points * taps * dearness,
             bytes_moved=2 * points * itemsize * passes,
@@ -261,6 +263,13 @@ class Convolution(_Tiled):
         point_bytes = rows / fold * problem.arithmetic.bytes_per_element(target)
         return max(_CPU_PATCH_BYTES / max(point_bytes, 1), _FEWEST_CPU_POINTS)
 
+    def _cpu_slowdown(self, problem: Correlation, target: Target) -> float:
+        """How far a CPU stays below its peak on a folded grid, as measured."""
+        if self.name == "matmul" or not problem.arithmetic.is_plain(target):
+            return 4.3
+        is_single = working_dtype(problem.arithmetic.dtype) == np.float32
+        return {1: 1.6, 2: 4.4}.get(len(problem.window), 10) if is_single else 10
+
     def cost(self, problem: Correlation, target: Target) -> float:
         fold, rows, columns = self._band(problem, target)
         length = problem.points[_last_axis(problem.window) + 1]
@@ -269,6 +278,8 @@ class Convolution(_Tiled):
         if self.name == "matmul" or not problem.arithmetic.is_plain(target):
             elements += blocks * rows
         seconds = problem.arithmetic.seconds(target, blocks * rows * columns, rows, elements)
+        if target.kind == "cpu" and not problem.channels:
+            seconds *= self._cpu_slowdown(problem, target)
         return seconds + target.seconds(transferred=problem.transferred)
 
     def loop_steps(self, problem: Correlation) -> float:

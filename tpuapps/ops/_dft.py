@@ -33,6 +33,8 @@ from tpuapps.runtime import (
 _NAME = "ops.dft"
 _LARGEST_RADIX = 256
 _POINTS_PER_BLOCK = 1 << 17
+# As measured. Most of a dense stage's time goes on transposing, and each line of an FFT has a fixed cost.
+_CPU_STAGE_SLOWDOWN, _CPU_OPERATIONS_PER_LINE = 3.5, 500
 
 
 @dataclass(frozen=True)
@@ -181,6 +183,7 @@ class Products(_Tiled):
         seconds = Arithmetic(problem.dtype).seconds(
             target, products, _LARGEST_RADIX, 6 * size * len(problem.axes)
         )
+        seconds *= _CPU_STAGE_SLOWDOWN if target.kind == "cpu" else 1
         return seconds + target.seconds(transferred=3 * transferred(problem.x))
 
 
@@ -206,6 +209,8 @@ class Spectral(_Tiled):
         if problem.dtype == np.complex128 and not target.has_native_64_bit:
             raise UnsupportedError("a TPU has no FFT in double precision")
         operations = _butterflies(problem) * (100 if target.kind == "tpu" else 4)
+        if target.kind == "cpu":
+            operations += _CPU_OPERATIONS_PER_LINE * sum(problem.x.size / max(n, 1) for n in problem.lengths)
         return target.seconds(elementwise=operations, transferred=3 * transferred(problem.x))
 
 
