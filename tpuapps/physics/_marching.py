@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,8 +19,6 @@ from tpuapps.core.optional import is_available
 from tpuapps.physics._windows import Window, cut, held_bytes
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, UnsupportedError, cores, spans
 
-# Importing Numba and loading a kernel take longer than this, but only once. It keeps small work off Numba.
-NATIVE_START_SECONDS = 0.02
 _POINTS_PER_THREAD = 1 << 17
 
 
@@ -173,6 +172,11 @@ def _scratch(problem: March) -> Any:
             return sink.scratch(problem.shape, problem.dtype)
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, problem.dtype, "w+", shape=problem.shape)
+
+
+def native_start_seconds() -> float:
+    """Importing Numba and loading a kernel take longer than this, but only once. It keeps small work off."""
+    return 0.003 if "tpuapps.physics._native" in sys.modules else 0.02
 
 
 def require_native(problem: March) -> None:

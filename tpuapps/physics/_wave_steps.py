@@ -22,7 +22,7 @@ from tpuapps.core import Array
 from tpuapps.physics._blocking import in_pairs
 from tpuapps.physics._eigenbasis import along
 from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics._marching import NATIVE_START_SECONDS, Bands, March, Marching, on_host, require_native
+from tpuapps.physics._marching import Bands, March, Marching, native_start_seconds, on_host, require_native
 from tpuapps.physics._products import shift_seconds
 from tpuapps.physics._windows import Window
 from tpuapps.physics.boundaries import Edges
@@ -206,6 +206,6 @@ class Native(WaveSteps):
 
     def cost(self, problem: Shot, target: Target) -> float:
         require_native(problem)
-        return NATIVE_START_SECONDS + problem.steps * (
+        return native_start_seconds() + problem.steps * (
             1e-5 + problem.points * problem.dtype.itemsize * 1.7e-10
         )

@@ -13,7 +13,7 @@ from tpuapps import core
 from tpuapps.physics import checks
 from tpuapps.physics._evolution import Evolution, Host, encode
 from tpuapps.physics._ghosts import neighbour_offsets
-from tpuapps.physics._marching import NATIVE_START_SECONDS, Bands, Marching, on_host, require_native
+from tpuapps.physics._marching import Bands, Marching, native_start_seconds, on_host, require_native
 from tpuapps.physics._products import check_precision, refuse_int8
 from tpuapps.physics._windows import Window
 from tpuapps.physics.boundaries import (
@@ -247,7 +247,7 @@ class Native(Marching[Evolution]):
         if problem.details is None:
             raise UnsupportedError("the Numba kernel is for a diffusivity that varies")
         require_native(problem)
-        return NATIVE_START_SECONDS + problem.points * (problem.steps + 12) * problem.dtype.itemsize * 9e-11
+        return native_start_seconds() + problem.points * (problem.steps + 12) * problem.dtype.itemsize * 9e-11
 
     def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         readers = [window.reader(array, problem.dtype) for array in (*problem.fields, *problem.coefficients)]
