@@ -51,15 +51,18 @@ CHANGING_SHAPES = """
     import gc, numpy as np, pandas as pd, psutil, tpuapps as ta
     from tpuapps import bio, db, ops, physics
     ta.configure(strict=True)
-    grid, double = np.random.default_rng(0).random((3000, 64)), ta.jit(lambda x: x * 2)
-    frame = pd.DataFrame({"k": np.arange(3000) % 7, "v": 1})
-    for call, n in enumerate(np.random.default_rng(0).permutation(np.arange(1000, 2500)), 1):
-        db.groupby(frame[:n], "k")["v"].sum(), ops.matmul(grid[:n], grid[:64]), physics.laplace(grid[:n])
-        bio.scores("MKV" * 9, "W" * (n // 10)), double(grid[:n])
-        if call in (500, 1500):
+    grid, double = np.random.default_rng(0).random((8000, 64)), ta.jit(lambda x: x * 2)
+    frame = pd.DataFrame({{"k": np.arange(8000) % 7, "v": 1}})
+    for call, n in enumerate(1000 + np.random.default_rng(0).permutation({settling} + 1000), 1):
+        {calls}
+        if call in ({settling}, {settling} + 1000):
             gc.collect()
             print(psutil.Process().memory_info().rss >> 20)
 """
+LIBRARY_CALLS = (
+    'db.groupby(frame[:n], "k")["v"].sum(), ops.matmul(grid[:n], grid[:64]), physics.laplace(grid[:n]), '
+    'bio.scores("MKV" * 9, "W" * (n // 10))'
+)
 
 
 @functools.cache
@@ -107,10 +110,11 @@ def _second_process() -> str:
     return f"the first compiles {first} programs and the second {second}: {'MISSED' if second else 'met'}"
 
 
-def _changing_shapes() -> str:
+def _changing_shapes(calls: str, settling: int) -> str:
     variables = {"TPUAPPS_BACKEND": settings().backend, "TPUAPPS_CACHE_DIR": ""}
-    before, after = _python(["-c", textwrap.dedent(CHANGING_SHAPES)], **variables).stdout.split()
-    return f"{before} MiB after 500 rounds of five calls, each with new shapes; {after} MiB after 1,000 more"
+    script = textwrap.dedent(CHANGING_SHAPES).format(calls=calls, settling=settling)
+    before, after = _python(["-c", script], **variables).stdout.split()
+    return f"{before} MiB after {settling:,} rounds, each with new shapes; {after} MiB after 1,000 more"
 
 
 def cases() -> Iterator[Figure]:
@@ -121,4 +125,6 @@ def cases() -> Iterator[Figure]:
             f"small command: {command[0]}", functools.partial(_short_process, "-m", "tpuapps", *command)
         )
     yield Figure("two processes that each run every strategy on JAX", _second_process)
-    yield Figure("memory with changing shapes", _changing_shapes)
+    yield Figure("memory of four library calls", functools.partial(_changing_shapes, LIBRARY_CALLS, 500))
+    # Each shape is a new program, and JAX's own caches take some thousands of those to fill.
+    yield Figure("memory of a ta.jit function", functools.partial(_changing_shapes, "double(grid[:n])", 5000))
