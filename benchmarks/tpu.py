@@ -17,7 +17,6 @@ from benchmarks._grids import random_grid
 from benchmarks._shared import tpu_estimate
 from tpuapps import bio, db, graph, linalg, ops, physics
 from tpuapps.bench.harness import Figure
-from tpuapps.core import complex_parts
 from tpuapps.runtime import explainable
 
 ROWS = 4 << 20
@@ -43,11 +42,6 @@ def _varying_heat() -> np.ndarray:
     return physics.heat(random_grid(4096), diffusivity=random_grid(4096), dx=1, steps=100, boundary="neumann")
 
 
-@ta.jit
-def _complex_functions(z: Any) -> list[Any]:
-    return [*(getattr(tnp, name)(z) for name in complex_parts.FUNCTIONS), tnp.exp(z), abs(z), 1 / z, z**z]
-
-
 CALLS: dict[str, Callable[[], Any]] = {
     "join + sum, 1M rows, 1,024² groups": lambda: db.sql(join.QUERY, join.tables(1_000_000, 1024)),
     "merge, 4M rows with 1M": lambda: db.merge(_table(ROWS), _table(1 << 20), on="k"),
@@ -69,7 +63,7 @@ CALLS: dict[str, Callable[[], Any]] = {
     "6-mer counts, 10 Mb": lambda: bio.kmer_counts(motifs.genome(), 6),
     "21-mer counts, 10 Mb": lambda: bio.kmer_counts(motifs.genome(), 21),
     "Smith-Waterman, 20 G cells": lambda: bio.scores(["MKVL" * 256] * 4, ["HEAG" * 150] * 8192),
-    "21 functions of 1M complex128": lambda: _complex_functions(_ones(1 << 20, "complex128")),
+    "logarithm, 1M complex128": lambda: ta.jit(tnp.log)(_ones(1 << 20, "complex128")),
 }
 
 

@@ -272,3 +272,11 @@ def test_poisson_in_batches():
     with ta.config(backend="numpy"):
         whole = physics.poisson(field, dx=1, boundary=MIXED)
         assert_close(in_batches(12_000, physics.poisson, field, dx=1, boundary=MIXED), whole)
+
+
+def test_a_tpu_multiplies_a_long_axis_in_blocks(backend):
+    f = noise((530, 6)).astype(np.float32)
+    exact = physics.poisson(f.astype(np.float64), dx=1, boundary="dirichlet", strategy="spectral")
+    with ta.config(plan_for="tpu-v5e"):
+        ours = physics.poisson(f, dx=1, boundary="dirichlet", strategy="matmul")
+    assert_close(ours, exact.astype(np.float32))

@@ -16,13 +16,14 @@ import numpy as np
 
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.physics._products import fft_seconds
+from tpuapps.physics._products import LANES, fft_seconds
 from tpuapps.physics.boundaries import Edge
-from tpuapps.runtime import Target, spans
+from tpuapps.runtime import Target, current_target, spans
 
 # A longer axis would make a basis matrix of gigabytes.
 LONGEST_BASIS = 1 << 14
 _LARGEST_KEPT_BYTES = 1 << 26
+_LEAST_LOOPED_ROWS = 4 * LANES
 _WALL_DISTANCE = {"mirror": 0.0, "reflect": 0.5, "odd": 1.0}
 
 
@@ -131,13 +132,25 @@ def along(vector: Any, axis: int, ndim: int) -> Any:
     return vector.reshape([-1 if other == axis else 1 for other in range(ndim)])
 
 
+def _product(left: Array, right: Array, precision: str | None) -> Array:
+    """A TPU's compiler takes a quarter of the time over a loop of float32 products with few rows."""
+    rows = len(left)
+    if current_target().kind != "tpu" or left.dtype != np.float32 or rows < _LEAST_LOOPED_ROWS:
+        return ops.matmul(left, right, precision=precision)
+    blocks = core.pad_constant(left, [(0, -rows % LANES), (0, 0)]).reshape(-1, LANES, left.shape[1])
+    _, products = core.scan(
+        lambda _, block: (None, ops.matmul(block, right, precision=precision)), None, blocks
+    )
+    return products.reshape(-1, right.shape[1])[:rows]
+
+
 def multiply_axis(field: Array, matrix: Array, axis: int, precision: str | None = None) -> Array:
     """Apply ``matrix`` to every line of ``field`` along ``axis``."""
     before, size, after = field.shape[:axis], field.shape[axis], field.shape[axis + 1 :]
     if not after:
-        product = ops.matmul(field.reshape(-1, size), matrix.T, precision=precision)
+        product = _product(field.reshape(-1, size), matrix.T, precision)
     elif not before:
-        product = ops.matmul(matrix, field.reshape(size, -1), precision=precision)
+        product = _product(matrix, field.reshape(size, -1), precision)
     else:
         return core.moveaxis(multiply_axis(core.moveaxis(field, axis, 0), matrix, 0, precision), 0, axis)
     return product.reshape(*before, len(matrix), *after)
