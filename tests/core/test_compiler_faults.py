@@ -6,6 +6,7 @@ import pytest
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.processes import run_python
+from tpuapps import core
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -14,6 +15,28 @@ def test_a_sum_of_a_broadcast_is_the_same_every_time(framework, dtype):
     shape = (2, 1024, 1024)
     sums = ta.jit(lambda x: (tnp.sum(tnp.broadcast_to(x, shape)), tnp.sum((x + 1) * tnp.ones(shape, dtype))))
     assert {tuple(map(float, sums(column))) for _ in range(100)} == {(2048 * 1023, 2048 * 2047)}
+
+
+def test_an_inner_product_of_broadcasts_is_the_same_every_time(framework):
+    column = (np.arange(1024.0) % 3)[:, None]
+
+    @ta.jit
+    def products(x):
+        wide = tnp.broadcast_to(x, (2, 1024, 1024))
+        return tnp.einsum("abc,abc->", wide, wide), wide.reshape(-1) @ (wide + 1).reshape(-1)
+
+    assert {tuple(map(float, products(column))) for _ in range(100)} == {(2048 * 1705, 2048 * 2728)}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "total"), [("float64", "float64"), ("bfloat16", "float32"), ("int8", "float32")]
+)
+def test_long_inner_products_pair_their_axes(framework, dtype, total):
+    a, b = np.random.default_rng(0).integers(-9, 10, (2, 3, 40, 41, 2))
+    left, right = core.astype(a[:, None], dtype), core.astype(b.T[..., None], dtype)
+    products = ta.jit(lambda x, y: core.dot(x, y, ((3, 2), (1, 2)), ((4, 0), (0, 3)), dtype=total))
+    expected = np.einsum("abcd,abcd->da", a, b).astype(total)[..., None, None]
+    np.testing.assert_array_equal(np.asarray(products(left, right)), expected, strict=True)
 
 
 def test_a_long_sum_keeps_its_digits_and_special_values(framework):

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tpuapps.backends import hardware, tensorflow_linalg
 from tpuapps.backends.base import ALIGNMENT, Backend, Device, FlatFunction, Raw, Spec, writable
-from tpuapps.backends.tensorflow_primitives import PRIMITIVES, XLA_ONLY, reduce_on_cpu
+from tpuapps.backends.tensorflow_primitives import CPU_PRIMITIVES, PRIMITIVES, XLA_ONLY
 
 # How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
 _NO_EAGER_KERNEL = (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
@@ -59,8 +59,8 @@ class TensorFlowBackend(Backend):
     release = get  # `numpy()` already copies
 
     def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
+        primitive = (CPU_PRIMITIVES if device.kind == "cpu" else PRIMITIVES)[name]
         if not tf.executing_eagerly():
-            primitive = reduce_on_cpu if name == "reduce" and device.kind == "cpu" else PRIMITIVES[name]
             return primitive(*_tensors(operands), **parameters)
         with tf.device(self._names[device]):
             tensors = _tensors(operands)
@@ -70,7 +70,7 @@ class TensorFlowBackend(Backend):
                 except _NO_EAGER_KERNEL:
                     pass
             specs = tuple(Spec(*self.describe(tensor)) for tensor in tensors)
-            return _compiled_primitive(name, specs, tuple(parameters.items()))(*tensors)
+            return _compiled_primitive(primitive, specs, tuple(parameters.items()))(*tensors)
 
     def while_loop(
         self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
@@ -167,9 +167,11 @@ def _placeholders(specs: Sequence[Spec]) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=512)
-def _compiled_primitive(name: str, specs: tuple[Spec, ...], parameters: tuple[tuple[str, Any], ...]) -> Any:
+def _compiled_primitive(
+    function: Callable[..., Any], specs: tuple[Spec, ...], parameters: tuple[tuple[str, Any], ...]
+) -> Any:
     def primitive(*operands: Raw) -> Any:
-        return PRIMITIVES[name](*operands, **dict(parameters))
+        return function(*operands, **dict(parameters))
 
     return _jit(primitive).get_concrete_function(*_placeholders(specs))
 

@@ -1,6 +1,7 @@
 """The primitives in TensorFlow's terms. Where its own operations lack dtypes or a precision, XLA's serve."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -132,7 +133,7 @@ def _nan_keeping_sum(dtype: Any) -> Any:
     return add.get_concrete_function(scalar, scalar)
 
 
-def reduce_on_cpu(x: Raw, how: str, axes: Axes) -> Raw:
+def _reduce_on_cpu(x: Raw, how: str, axes: Axes) -> Raw:
     """From TensorFlow 2.22, XLA gives large float sums to YNNPACK, whose threads race on a broadcast.
 
     TensorFlow takes no options for one program, so the sum is written in a form that YNNPACK does not know.
@@ -174,6 +175,26 @@ def _dot(
         rhs_batch_dimensions=batch[1],
     )
     return xla.dot_general(a, b, numbers, _precision(highest), tf.as_dtype(dtype), use_v2=True)
+
+
+def _dot_on_cpu(
+    a: Raw, b: Raw, contract: tuple[Axes, Axes], batch: tuple[Axes, Axes], dtype: np.dtype, highest: bool
+) -> Raw:
+    """XLA turns a product of vectors into a plain sum, which `_reduce_on_cpu` must keep from YNNPACK too."""
+    stack, summed = ([a.shape[axis] for axis in axes[0]] for axes in (batch, contract))
+    terms = math.prod(stack + summed)
+    are_vectors = a.shape.num_elements() == b.shape.num_elements() == terms
+    if not are_vectors or terms < _LEAST_FOR_YNNPACK or not tf.as_dtype(dtype).is_floating:
+        return _dot(a, b, contract, batch, dtype, highest)
+
+    def as_rows(x: Raw, axes: Axes) -> Raw:
+        ordered = tf.transpose(x, [*axes, *(axis for axis in range(x.shape.rank) if axis not in axes)])
+        wide = tf.float64 if dtype == np.float64 else tf.float32
+        return tf.cast(tf.reshape(ordered, (math.prod(stack), -1)), wide)
+
+    left, right = as_rows(a, batch[0] + contract[0]), as_rows(b, batch[1] + contract[1])
+    free_axes = a.shape.rank + b.shape.rank - 2 * len(stack + summed)
+    return tf.reshape(tf.cast(_reduce_on_cpu(left * right, "add", (1,)), dtype), stack + [1] * free_axes)
 
 
 def _conv(
@@ -282,3 +303,4 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "rfft": lambda x, length: tf.signal.rfft(x, [length]),
     "irfft": lambda x, length: tf.signal.irfft(x, [length]),
 }
+CPU_PRIMITIVES = {**PRIMITIVES, "reduce": _reduce_on_cpu, "dot": _dot_on_cpu}
