@@ -246,6 +246,14 @@ def test_single_calls_and_loops_are_not_compiled_again_for_other_values(tmp_path
     assert second == 0
 
 
+def test_single_calls_and_loops_run_while_jax_jit_is_disabled():
+    jax = pytest.importorskip("jax")
+    with ta.config(backend="jax"), jax.disable_jit():
+        x = core.to_device(np.arange(4.0)) * 2
+        total = core.fori_loop(0, 3, lambda i, total: total + x, x)
+        assert np.asarray(total[1:3]).tolist() == [8, 16]
+
+
 def test_the_disk_cache_drops_its_least_recently_used_files(tmp_path, monkeypatch):
     cache = pytest.importorskip("tpuapps.backends.jax_disk_cache")
     for name, value in (("_MAX_BYTES", 35), ("_SLACK_BYTES", 10), ("_bytes_until_trim", 0)):

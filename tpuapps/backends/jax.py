@@ -181,8 +181,9 @@ class JaxBackend(Backend):
 
 
 def _can_run_alone(operands: Sequence[Raw], device: Device) -> bool:
-    """Not inside the user's own JAX transformation, nor on shards, whose layout JAX carries along."""
-    return device.count == 1 and not any(isinstance(raw, jax.core.Tracer) for raw in operands)
+    """Not in the user's own transformation or `disable_jit`, nor on shards, whose layout JAX carries."""
+    is_traced = any(isinstance(raw, jax.core.Tracer) for raw in operands)
+    return device.count == 1 and not is_traced and not jax.config.jax_disable_jit
 
 
 def _specs(operands: Sequence[Raw]) -> tuple[Spec, ...]:
