@@ -40,10 +40,8 @@ def by_product(table: Array, targets: Array, rows: int) -> Form:
     facing = _facing(targets, rows)
 
     def strip(letters: Array) -> Diagonals:
-        profile = core.dot(
-            core.astype(table, exact), one_hot(letters, CODES, exact), (0, 2), dtype=np.float32
-        )
-        profile = core.astype(profile, np.int32)
+        profile = core.dot(one_hot(letters, CODES, exact), core.astype(table, exact), dtype=np.float32)
+        profile = core.moveaxis(core.astype(profile, np.int32), 2, 0)
         if not builds_xla_program():  # NumPy would make a pass for each choice
             return lambda step: core.gather_along_axis(profile, facing(step)[None], 0)[0]
         by_letter = list(profile)
