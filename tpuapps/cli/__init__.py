@@ -87,7 +87,9 @@ def _one_line(error: Exception) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status: 2 for bad input, 130 after Ctrl-C."""
     argv = sys.argv[1:] if argv is None else list(argv)
-    arguments = _parser(argv).parse_args(argv)
+    arguments, unknown = _parser(argv).parse_known_args(argv)
+    if unknown:  # argparse would point to the list of commands, and not to this command's options
+        _Parser(prog=f"tpuapps {arguments.command}").error(f"unrecognized arguments: {' '.join(unknown)}")
     options = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     try:
         with _connect(arguments.cluster) as client, config(**options, cluster=client):

@@ -17,6 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _sequences.check_output(arguments.output, arguments.reads, arguments.reference)
+    if arguments.output and arguments.output.suffix.lower() in (".bam", ".cram", ".paf"):
+        print(
+            f"tpuapps map: {arguments.output} will hold SAM text, despite its name. "
+            "For BAM, leave out -o and pipe to `samtools sort -o FILE`.",
+            file=sys.stderr,
+        )
     reads, reference = _sequences.read(arguments.reads), _sequences.read(arguments.reference)
     # minimap2 and BWA take their files in the other order, and aligning a genome to reads takes hours.
     if reads.lengths.max() > 20 * reference.lengths.max() and len(reads) < len(reference):

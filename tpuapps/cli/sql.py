@@ -19,6 +19,7 @@ from tpuapps.db.query.sql import sql
 from tpuapps.storage.table_files import TableFile
 
 _FORMATS = ("csv", "tsv", "json", "table", "parquet")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".feather", ".arrow", ".pq", ".jsonl", ".ndjson", ".html")
 _JSON_ROWS = 10_000
 _READING_OPTIONS = {
     "sep": "the separator; \\t is a tab",
@@ -65,9 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    query = arguments.query
-    if query.startswith("@"):
-        query = Path(query[1:]).read_text(encoding="utf-8-sig")
+    query = _query_text(arguments.query)
     paths = _table_paths(arguments.tables)
     output_format = _output_format(arguments, paths)
     tables = {
@@ -83,6 +82,17 @@ def run(arguments: argparse.Namespace) -> int:
         result = sql(query, tables, **options)
     _write(result, arguments.output, output_format)
     return 0
+
+
+def _query_text(argument: str) -> str:
+    if argument.startswith("@"):
+        return Path(argument[1:]).read_text(encoding="utf-8-sig")
+    if any(map(os.path.exists, (argument, argument.partition("=")[2]))) and len(argument.split()) == 1:
+        raise ValueError(
+            f"{argument} names a file, where the query should be. Give the query first and then the tables, "
+            "or write @FILE to read the query from a file."
+        )
+    return argument
 
 
 def _table_paths(arguments: list[str]) -> dict[str, Path]:
@@ -162,7 +172,13 @@ def _output_format(arguments: argparse.Namespace, tables: dict[str, Path]) -> st
     if output.exists() and any(path.exists() and output.samefile(path) for path in tables.values()):
         raise ValueError(f"{output} is one of the query's tables. Write the result to another file.")
     extensions = [suffix[1:].lower() for suffix in reversed(output.suffixes)]
-    return arguments.format or next((name for name in extensions if name in _FORMATS), "csv")
+    chosen = arguments.format or next((name for name in extensions if name in _FORMATS), None)
+    if chosen is None and output.suffix.lower() in _OTHER_FORMATS:
+        print(
+            f"tpuapps sql: {output} will hold CSV, despite its name. The formats are {', '.join(_FORMATS)}.",
+            file=sys.stderr,
+        )
+    return chosen or "csv"
 
 
 def _write(result: pd.DataFrame, output: Path | None, output_format: str) -> None:
