@@ -20,7 +20,7 @@ from tests.linalg.matrices import (
 )
 from tpuapps import backends, core
 from tpuapps.numpy import linalg
-from tpuapps.numpy.linalg import stacks
+from tpuapps.numpy.linalg import factorizations, stacks
 
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 # One narrow and one wide dtype, one real and one complex, keep the number of compilations down.
@@ -300,3 +300,14 @@ def test_jax_never_gets_a_batch_that_it_would_share_among_threads(monkeypatch, f
     assert batches["svd"] == 2
     np.testing.assert_allclose(inverse, np.linalg.inv(a), atol=1e-9)
     np.testing.assert_allclose(singular_values, np.linalg.svd(a, compute_uv=False), atol=1e-12)
+
+
+def test_a_tpu_plan_eliminates_in_a_large_matrix_itself(monkeypatch, backend):
+    monkeypatch.setattr(factorizations, "_LONGEST_UNROLLED_SIDE", 16)
+    names, bind = set(), core.bind
+    monkeypatch.setattr(core, "bind", lambda name, *a, **k: names.add(name) or bind(name, *a, **k))
+    a = (random_matrix((20, 20)) + 9 * np.eye(20)).astype(np.float32)
+    with ta.config(plan_for="tpu-v5e"):
+        determinant = ta.jit(linalg.det)(a)
+    assert "lu" not in names
+    np.testing.assert_allclose(determinant, np.linalg.det(a.astype(float)), rtol=1e-5)
