@@ -185,6 +185,8 @@ def concatenated(parts: Sequence[Values]) -> Values:
         return parts[0]
     if all(isinstance(part, np.ndarray) and part.dtype == parts[0].dtype for part in parts):
         return np.concatenate(parts)
+    if all(isinstance(part, np.ndarray) and part.dtype.kind in "iuf" for part in parts):
+        return np.concatenate(parts)  # pandas 2 would ignore the dtypes of empty parts
     if all(isinstance(part, pd.Index) for part in parts):
         return parts[0].append(list(parts[1:]))
     if all(isinstance(part, pd.Categorical) and not part.ordered for part in parts):
