@@ -303,4 +303,4 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "rfft": lambda x, length: tf.signal.rfft(x, [length]),
     "irfft": lambda x, length: tf.signal.irfft(x, [length]),
 }
-CPU_PRIMITIVES = {**PRIMITIVES, "reduce": _reduce_on_cpu, "dot": _dot_on_cpu}
+CPU_PRIMITIVES: dict[str, Callable[..., Any]] = {**PRIMITIVES, "reduce": _reduce_on_cpu, "dot": _dot_on_cpu}
