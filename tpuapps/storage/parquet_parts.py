@@ -52,6 +52,18 @@ def _open(file: Path) -> Any:
     return require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
 
 
+def _untyped(schema: Any) -> set[str]:
+    """The columns that were saved with nothing but None. As in pandas, they take the first file's type."""
+    return {field.name for field in schema if str(field.type) == "null"}
+
+
+def _fits(schema: Any, first: Any) -> bool:
+    untyped = _untyped(schema)
+    return schema.names == first.names and all(
+        field.name in untyped or field.equals(other) for field, other in zip(schema, first, strict=True)
+    )
+
+
 @dataclass(frozen=True)
 class _Run:
     """Neighbouring row groups of one file, the first of which begins at row `start` of the table."""
@@ -129,6 +141,8 @@ class ParquetPartition:
         return pd.RangeIndex(first, first + rows * step, step, name=name)
 
     def _frame(self, batch: Any, start: int) -> Frame:
+        if _untyped(batch.schema):
+            batch = batch.cast(require("pyarrow").schema(map(self.schema.field, batch.schema.names)))
         index, columns = partial(self._index, start, batch.num_rows), batch.columns
         if self.plain_labels is None or any(column.null_count for column in columns):
             return self._data_frame(batch.replace_schema_metadata(self.schema.metadata), index())
@@ -177,7 +191,7 @@ class ParquetParts:
         groups = []
         for path in self.files:
             with _open(path) as file:
-                if not file.schema_arrow.equals(self.schema):
+                if not _fits(file.schema_arrow, self.schema):
                     raise ValueError(f"{path.name} has other columns or types than {self.files[0].name}.")
                 groups.append([file.metadata.row_group(number) for number in range(file.num_row_groups)])
         return groups
@@ -212,11 +226,7 @@ class ParquetParts:
         is_numbered = not stored or not (with_index or self.tidy)
         columns = list(dict.fromkeys(columns + ([] if is_numbered else stored)))
         with_nulls = frozenset(
-            name
-            for name in ([] if self.tidy else columns)
-            if any(
-                chunk.statistics is not None and chunk.statistics.null_count for chunk in self._chunks(name)
-            )
+            name for name in ([] if self.tidy else columns) if any(map(_has_nulls, self._chunks(name)))
         )
         return ParquetPartition(
             self.schema, self.tidy, columns, with_nulls, numbering if is_numbered else None
@@ -288,6 +298,10 @@ _MASKED_DTYPES = [
     pd.api.types.pandas_dtype(name)
     for name in ("boolean", *(f"{u}Int{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
 ]
+
+
+def _has_nulls(chunk: Any) -> bool:
+    return chunk.statistics is not None and chunk.statistics.null_count > 0
 
 
 def _excludes(bound: Bound, chunk: Any) -> bool:

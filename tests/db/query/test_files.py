@@ -59,6 +59,18 @@ def read(path):
     return pd.read_csv(path) if ".csv" in path.name else pd.read_parquet(path)
 
 
+def test_a_later_file_may_hold_a_column_of_nothing_but_none(tmp_path, in_parts):
+    full = pd.DataFrame({"k": np.arange(900) % 3, "n": 1, "x": 0.5, "flag": True, "text": "a"})
+    full.to_parquet(tmp_path / "0.parquet")
+    full.assign(n=None, x=None, flag=None, text=None).to_parquet(tmp_path / "1.parquet")
+    expected = pd.read_parquet(tmp_path)
+    pd.testing.assert_frame_equal(db.lazy(tmp_path).collect(), expected)
+    for chain in (lambda t: t.groupby("k")[["n", "x"]].sum(), lambda t: t.query("n > 0")[["n"]]):
+        pd.testing.assert_frame_equal(chain(db.lazy(tmp_path)).collect(), chain(expected))
+    counts = db.sql("SELECT COUNT(*), COUNT(text), SUM(n) FROM t", t=tmp_path)
+    assert counts.to_numpy().tolist() == [[1800, 900, 900]]
+
+
 CHAINS = {
     "all": lambda t: t,
     "filter": lambda t: t.query("id >= 700 and id < 1300 and v > 20")[["late_null", "v"]],
