@@ -1,5 +1,6 @@
 """What this machine shows of its hardware, read from files and variables: no framework, no network."""
 
+import ctypes
 import functools
 import glob
 import os
@@ -64,6 +65,12 @@ def cpu_field(name: str) -> str:
         if key.strip() == name:
             return value.strip()
     return ""
+
+
+def return_freed_memory() -> None:
+    """Ask glibc to give back the freed pages that lie between live ones. Other C libraries are not asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cores() -> int:

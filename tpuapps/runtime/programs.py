@@ -1,5 +1,6 @@
 """Turning a Python function of arrays into a compiled program, and the bounded cache of those programs."""
 
+import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpuapps import backends
-from tpuapps.backends import Device, Spec
+from tpuapps.backends import Device, Spec, hardware
 from tpuapps.core import Array, tree
 from tpuapps.core.conversion import asarray, is_weak, with_weakness
 from tpuapps.core.dispatch import Trace, as_host, emulates_bf16, raw_on, to_device, tracing, wrap
@@ -15,6 +16,9 @@ from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.forks import in_forked_child
 
 CACHE_SIZE = 256
+# A program's many small allocations pin the heap between freed arrays, so new shapes would grow it.
+_PROGRAMS_PER_TRIM = 64
+_programs_made = itertools.count(1)
 
 
 class Call:
@@ -76,6 +80,8 @@ class Call:
                     executable, compiled = backend.compile(flat, self.specs, device)
                     program = Program(executable, structures)
                     cache.add(key, program)
+                    if next(_programs_made) % _PROGRAMS_PER_TRIM == 0:
+                        hardware.return_freed_memory()
         raws = program.executable(*[raw_on(leaf, device) for leaf in self.leaves])
         return tree.unflatten(program.structures[0], [wrap(raw, device) for raw in raws]), compiled
 
