@@ -129,3 +129,24 @@ def test_debug_levels_print_to_standard_error(monkeypatch, capsys, level, words)
     monkeypatch.setenv("TPUAPPS_DEBUG", level)
     SQUARES(np.arange(3))
     assert words in capsys.readouterr().err
+
+
+def test_mistakes_in_a_new_operation_are_named():
+    draft = ta.Operation("test.draft", encode=np.asarray)
+    with pytest.raises(ta.UnsupportedError, match="no strategy yet"):
+        draft([1])
+    with pytest.raises(TypeError, match="Nameless needs a name"):
+        draft.register(type("Nameless", (ta.Strategy,), {}))
+    draft.register(type("Costless", (Elementwise,), {"cost": lambda *_: None}))
+    with ta.config(backend="numpy"), pytest.raises(ta.UnsupportedError, match="`cost` returned None"):
+        draft([1])
+    draft.register(type("Unwrapped", (Elementwise,), {"split": lambda _, x, budget: [x]}))
+    with ta.config(backend="numpy"), pytest.raises(TypeError, match=r"gave ndarray.*ta\.Piece"):
+        draft([1])
+
+
+def test_a_result_or_a_path_in_the_wrong_place_gets_a_short_remedy():
+    with pytest.raises(TypeError, match="got a list\\. Pass the function"):
+        ta.explain([*range(1000)])
+    with pytest.raises(TypeError, match=r"path 'u\.zarr'\. Open it with storage\.open"):
+        ta.map_batches(abs, "u.zarr")

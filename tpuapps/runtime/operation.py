@@ -70,6 +70,10 @@ class Operation(Generic[Problem, Result]):
 
     def register(self, strategy: StrategyClass) -> StrategyClass:
         """Add a strategy, as a class decorator. It replaces one of the same name."""
+        if not isinstance(getattr(strategy, "name", None), str):
+            raise TypeError(
+                f'{self.name}: {strategy.__name__} needs a name. Add a line such as name = "sum".'
+            )
         self._strategies[strategy.name] = strategy()
         return strategy
 

@@ -1,6 +1,7 @@
 """How strategies cut work up: pieces, their sizes, the tiles that feed them, and their reassembly."""
 
 import math
+import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -230,5 +231,7 @@ def as_source(value: Any) -> Any:
     """An Array or an array on disk as it is, and anything else as a NumPy array."""
     if hasattr(value, "nnz") and hasattr(value, "toarray"):
         raise TypeError(f"This needs a dense array, not {type(value).__name__}. Convert it with toarray().")
+    if isinstance(value, str | os.PathLike):
+        raise TypeError(f"This needs an array, not the path {str(value)!r}. Open it with storage.open.")
     is_lazy = isinstance(value, Source) and isinstance(value.dtype, np.dtype) and not hasattr(value, "iloc")
     return value if is_lazy and not isinstance(value, np.ndarray | np.generic) else core.as_host(value)

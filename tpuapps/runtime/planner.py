@@ -116,6 +116,8 @@ class _Search:
     def permitted(
         self, strategies: Mapping[str, Strategy], requested: str, tensor_only: bool
     ) -> list[Strategy]:
+        if not strategies:
+            raise UnsupportedError(f"{self.operation} has no strategy yet. Add one with its `register`.")
         if requested != "auto" and requested not in strategies:
             known = ", ".join(f'"{name}"' for name in ("auto", *strategies))
             raise ValueError(f"{self.operation} has no strategy {requested!r}. Choose one of {known}.")
@@ -131,7 +133,9 @@ class _Search:
         key = strategy.name, target.name
         if key not in self._costs:
             try:
-                self._costs[key] = strategy.cost(self.problem, target)
+                if (seconds := strategy.cost(self.problem, target)) is None:
+                    raise UnsupportedError("its `cost` returned None, and not seconds")
+                self._costs[key] = seconds
             except UnsupportedError as refusal:
                 self._costs[key] = None
                 self.refusals.setdefault(strategy.name, str(refusal))
@@ -202,6 +206,11 @@ class _Search:
                 self.refusals[strategy.name] = str(error)
                 self._over_limit = True
                 continue
+            if len(pieces) and not isinstance(pieces[0], Piece):
+                raise TypeError(
+                    f'{self.operation}: `split` of "{strategy.name}" gave {type(pieces[0]).__name__}. '
+                    "Wrap each piece's inputs in ta.Piece([...])."
+                )
             refused = [
                 f"not {name}: {reason}" for name, reason in self.refusals.items() if name != strategy.name
             ]

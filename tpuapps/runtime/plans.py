@@ -124,8 +124,9 @@ def explain(
     'tpu-v5e'
     """
     if getattr(function, "is_explainable", None) is not True:
+        given = repr(function) if callable(function) else f"a {type(function).__name__}"
         raise TypeError(
-            f"explain needs a tpuapps operation or a ta.jit function, but got {function!r}. "
+            f"explain needs a tpuapps operation or a ta.jit function, but got {given}. "
             "Pass the function and its arguments, as in ta.explain(db.merge, left, right, on='k')."
         )
     explanation = Explanation(compile)

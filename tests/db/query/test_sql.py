@@ -315,6 +315,7 @@ def test_times_with_a_zone_are_read_in_that_zone():
     ("query", "error", "words"),
     [
         ("SELECT vv FROM a", KeyError, "no column 'vv'. Did you mean 'v'"),
+        ('SELECT k FROM a WHERE s = "JFK"', KeyError, "no column 'JFK'.* Text goes in single quotes"),
         ("SELECT 1 FROM missing", KeyError, "no table 'missing'"),
         ("SELECT k FROM a, b", ValueError, "ambiguous. Write a.k or b.k"),
         ("SELECT s, SUM(v) FROM a", ValueError, "'s' must appear in GROUP BY"),

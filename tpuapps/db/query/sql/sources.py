@@ -48,7 +48,9 @@ class Context:
                 )
             if node.table and not visible(scope, node.table):
                 raise unknown("table", node.table, (entry.table for entry in scope if entry.table))
-            raise unknown("column", node.name, (entry.name for entry in visible(scope, node.table)))
+            error = unknown("column", node.name, (entry.name for entry in visible(scope, node.table)))
+            is_quoted = node.this.args.get("quoted") and not node.table
+            raise KeyError(f"{error.args[0]} Text goes in single quotes.") if is_quoted else error
 
         def subquery(node: exp.Expression) -> Relation:
             return self.bind_query(node, replace(self, outer=tuple(scope) or self.outer))
