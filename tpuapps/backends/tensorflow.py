@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from tpuapps.backends.tensorflow_primitives import CPU_PRIMITIVES, PRIMITIVES, X
 # How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
 _NO_EAGER_KERNEL = (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
 _WORTH_BORROWING = 1 << 18
+# A program that is exported or lowered may go to a TPU, whose compiler refuses the CPU's form of a sum.
+_runs_here: ContextVar[bool] = ContextVar("tpuapps.runs_here", default=False)
 
 
 class TensorFlowBackend(Backend):
@@ -59,7 +62,8 @@ class TensorFlowBackend(Backend):
     release = get  # `numpy()` already copies
 
     def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
-        primitive = (CPU_PRIMITIVES if device.kind == "cpu" else PRIMITIVES)[name]
+        is_for_cpu = device.kind == "cpu" and (_runs_here.get() or tf.executing_eagerly())
+        primitive = (CPU_PRIMITIVES if is_for_cpu else PRIMITIVES)[name]
         if not tf.executing_eagerly():
             return primitive(*_tensors(operands), **parameters)
         with tf.device(self._names[device]):
@@ -98,7 +102,11 @@ class TensorFlowBackend(Backend):
     def compile(
         self, function: FlatFunction, specs: Sequence[Spec], device: Device
     ) -> tuple[FlatFunction, bool]:
-        concrete = _jit(function).get_concrete_function(*_placeholders(specs))
+        token = _runs_here.set(True)
+        try:
+            concrete = _jit(function).get_concrete_function(*_placeholders(specs))
+        finally:
+            _runs_here.reset(token)
         name = self._names[device]
 
         def program(*raws: Raw) -> Sequence[Raw]:
