@@ -129,6 +129,16 @@ def test_a_cpu_cuts_a_large_right_operand_into_bands(framework, monkeypatch, row
     assert profile.steps[0].batches == blocks
 
 
+def test_rows_that_would_collide_in_a_cache_are_padded(framework, monkeypatch):
+    monkeypatch.setattr(_blocks, "_COLLIDING_BYTES", 256)
+    monkeypatch.setattr(_blocks, "_FEWEST_CPU_COLUMNS", 16)
+    a, b = random_array((32, 64), "float32"), random_array((64, 16), "float32", 1)
+    assert_product(ops.matmul(a, b, strategy="matmul"), a, b)
+    assert ta.explain(ops.matmul, a, b, strategy="matmul").steps[0].peak_bytes == 4 * (48 * 80 + 32 * 16)
+    smallest = np.min(a[:, :, None] + b, axis=1)
+    np.testing.assert_array_equal(ops.semiring_matmul(a, b, "min-plus", strategy="sweep"), smallest)
+
+
 class Stored:
     """An array that can only be read in blocks."""
 

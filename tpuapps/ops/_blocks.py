@@ -14,9 +14,11 @@ from tpuapps.ops._operands import is_on_disk, loaded, namespace, stays_on_device
 from tpuapps.ops._products import Arithmetic, without_quantisation
 from tpuapps.ops._tiling import Operand, Shape, elements_on_tpu, pads, regions, tile_shape
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
+from tpuapps.runtime.targets import CPU
 
 _CPU_BLOCK_BYTES = 8 << 20
 _FEWEST_CPU_ROWS, _FEWEST_CPU_COLUMNS = 1024, 512
+_COLLIDING_BYTES, _CACHE_LINE = 8192, 64
 # A stack that padding makes larger than this is cut into pieces that, padded, are the size of the whole.
 _MOST_PADDING = 2
 _FEWEST_MATRICES = 1024
@@ -84,6 +86,14 @@ def as_matrices(operation: str, a: Any, b: Any) -> tuple[Any, Any, Shape]:
     return stacked(reshaped(a, (1, inner)) if len(a.shape) == 1 else a), stacked(b), shape
 
 
+def _skewed(problem: Product, tile: Shape) -> Shape:
+    """Rows a whole number of pages apart evict each other from a CPU's cache, so they get one more line."""
+    itemsize, inner = problem.arithmetic.dtype.itemsize, tile[-1]
+    repays_copy = min(tile[:-1]) >= _FEWEST_CPU_COLUMNS and problem.arithmetic.is_plain(CPU)
+    collides = inner >= problem.sizes[-1] and inner * itemsize % _COLLIDING_BYTES == 0
+    return (*tile[:-1], inner + _CACHE_LINE // itemsize) if repays_copy and collides else tile
+
+
 class BlockStrategy(Strategy[Product, Any]):
     """Cuts every axis, the summed one too, and merges the blocks' products."""
 
@@ -140,6 +150,8 @@ class BlockStrategy(Strategy[Product, Any]):
         if (padding := self._tile_padding(problem, budget.target)) > _MOST_PADDING:
             at_most = (max(int(problem.sizes[0] / padding), _FEWEST_MATRICES),)
         tile = tile_shape(problem.sizes, footprint, budget, padded=padded, at_most=at_most)
+        if at_most and footprint(skewed := _skewed(problem, tile)) <= budget.nbytes:
+            tile = skewed
         as_bits, dtype = self.takes_bits(problem, budget.target), problem.arithmetic.dtype
         known: dict[Hashable, Operand] = {}
 
