@@ -17,7 +17,7 @@ GOAL = 1.25
 _NEGLIGIBLE_SECONDS = 0.003
 _SECONDS_PER_CONTENDER = 0.4
 _ROUNDS = 7
-_HOPELESS = 2.5
+_HOPELESS, _LEAST_TRIES = 2.5, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,9 @@ def _best_times(point: Point) -> tuple[dict[str, float], str]:
         # One contender can leave the caches and the allocator in a worse state for the next.
         for strategy, seconds in random.Random(turn).sample(list(times.items()), len(times)):
             is_known = turn >= 2 and sum(seconds) > _SECONDS_PER_CONTENDER
-            if is_known or (seconds and min(seconds) > _HOPELESS * best + _NEGLIGIBLE_SECONDS):
+            # One short timing can be spoilt by page faults or by another contender's spinning threads.
+            is_tried = len(seconds) >= _LEAST_TRIES or sum(seconds) > _SECONDS_PER_CONTENDER
+            if is_known or (is_tried and min(seconds) > _HOPELESS * best + _NEGLIGIBLE_SECONDS):
                 continue
             started = time.perf_counter()
             call(strategy=strategy)

@@ -176,7 +176,8 @@ def product_seconds(shape: Sequence[int], kept: Sequence[int], dtype: np.dtype, 
     products = sum(math.prod([*kept[: axis + 1], *shape[axis:]]) for axis in range(len(shape)))
     # Reading a basis is what a long thin grid pays for, and so is a share of making it.
     entries = sum(size * count for size, count in zip(shape, kept, strict=True))
-    moved = (2 * math.prod(shape) + entries) * dtype.itemsize
+    passes = sum(math.prod([*kept[:axis], *shape[axis:]]) for axis in range(len(shape)))
+    moved = (2 * passes + entries) * dtype.itemsize
     return (
         target.seconds(products=products, dtype=dtype) + target.seconds(bytes_moved=moved) + entries * 5e-10
     )

@@ -88,7 +88,8 @@ def fft_seconds(shape: Sequence[int], dtype: np.dtype, target: Target) -> float:
         return target.seconds(products=4 * math.prod(shape) * sum(shape), dtype=dtype)
     points = math.prod(shape)
     awkwardness = 1 if all(30**20 % size == 0 for size in shape) else 2.5
-    slowdown = 30 if target.kind == "tpu" else 1
+    # A CPU fills its vectors with several lines at once, which one long line does not have.
+    slowdown = 30 if target.kind == "tpu" else 2.5 if target.kind == "cpu" and len(shape) == 1 else 1
     return target.seconds(
         elementwise=dtype.itemsize * points * math.log2(points + 1) * awkwardness * slowdown
     )
