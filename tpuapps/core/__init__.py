@@ -1,8 +1,9 @@
 """`Array`, the primitives with NumPy's meaning, and control flow. Internal: users call `tpuapps.numpy`."""
 
+from tpuapps.backends.base import ALIGNMENT
 from tpuapps.core import dtypes, exchange
 from tpuapps.core.array import Array
-from tpuapps.core.control import block_until_ready, cond, fori_loop, scan, while_loop
+from tpuapps.core.control import block_until_ready, cond, fori_loop, map_row_blocks, scan, while_loop
 from tpuapps.core.conversion import (
     asarray,
     astype,
@@ -124,6 +125,7 @@ from tpuapps.core.shapes import (
 __getattr__ = dtypes.lazy_attributes(__name__)
 
 __all__ = [
+    "ALIGNMENT",
     "Array",
     "abs",
     "accumulate",
@@ -199,6 +201,7 @@ __all__ = [
     "logical_and",
     "logical_not",
     "logical_or",
+    "map_row_blocks",
     "matmul",
     "max",
     "maximum",

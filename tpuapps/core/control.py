@@ -13,7 +13,7 @@ from tpuapps.core.array import Array
 from tpuapps.core.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
 from tpuapps.core.dispatch import Trace, current_trace, device_for, raw_on, to_device, tracing, wrap
 from tpuapps.core.indexing import dynamic_slice, dynamic_update_slice
-from tpuapps.core.shapes import reshape
+from tpuapps.core.shapes import pad_constant, reshape
 
 
 class _Retype(BaseException):
@@ -210,6 +210,22 @@ def scan(
 
     carry, stacks = fori_loop(0, count, step, (init, stacks)) if count else (init, stacks)
     return carry, tree.unflatten(structure, stacks)
+
+
+def map_row_blocks(function: Callable[..., Any], size: int, *arrays: Array) -> Any:
+    """`function(*arrays)`, which must treat rows independently, as a loop over blocks of `size` rows.
+
+    The last block is filled up with zeros, whose results are dropped.
+    """
+    rows = len(arrays[0])
+    filled = rows + -rows % size
+
+    def in_blocks(x: Array) -> Array:
+        padded = pad_constant(x, [(0, filled - rows), *[(0, 0)] * (x.ndim - 1)])
+        return reshape(padded, (filled // size, size, *x.shape[1:]))
+
+    _, results = scan(lambda _, blocks: (None, function(*blocks)), None, list(map(in_blocks, arrays)))
+    return tree.map_leaves(lambda x: reshape(x, (filled, *x.shape[2:]))[:rows], results)
 
 
 def block_until_ready(x: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps.core import ALIGNMENT
 from tpuapps.core.tiles import Region, Sink
 from tpuapps.ops._float_bits import received
 from tpuapps.ops._operands import is_on_disk, loaded, namespace, stays_on_device, transferred, working_dtype
@@ -18,7 +19,7 @@ from tpuapps.runtime.targets import CPU
 
 _CPU_BLOCK_BYTES = 8 << 20
 _FEWEST_CPU_ROWS, _FEWEST_CPU_COLUMNS = 1024, 512
-_COLLIDING_BYTES, _CACHE_LINE = 8192, 64
+_COLLIDING_BYTES = 8192
 # A stack that padding makes larger than this is cut into pieces that, padded, are the size of the whole.
 _MOST_PADDING = 2
 _FEWEST_MATRICES = 1024
@@ -91,7 +92,7 @@ def _skewed(problem: Product, tile: Shape) -> Shape:
     itemsize, inner = problem.arithmetic.dtype.itemsize, tile[-1]
     repays_copy = min(tile[:-1]) >= _FEWEST_CPU_COLUMNS and problem.arithmetic.is_plain(CPU)
     collides = inner >= problem.sizes[-1] and inner * itemsize % _COLLIDING_BYTES == 0
-    return (*tile[:-1], inner + _CACHE_LINE // itemsize) if repays_copy and collides else tile
+    return (*tile[:-1], inner + ALIGNMENT // itemsize) if repays_copy and collides else tile
 
 
 class BlockStrategy(Strategy[Product, Any]):

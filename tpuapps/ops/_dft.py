@@ -13,7 +13,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.ops._operands import deliver, namespace, operand, stays_on_device, transferred
 from tpuapps.ops._products import Arithmetic
-from tpuapps.ops._tiling import Operand, Shape, ceil_divide, pads, regions, split_axis, tile_shape
+from tpuapps.ops._tiling import Operand, Shape, ceil_divide, pads, regions, tile_shape
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -133,9 +133,7 @@ def _along_axis(transform: Callable[[Array], Array], x: Array, axis: int) -> Arr
     lines = moved.reshape(-1, x.shape[axis])
     blocks = min(ceil_divide(x.size, _POINTS_PER_BLOCK), len(lines))
     if blocks > 1 and current_target().kind == "tpu":
-        parts = split_axis(lines, ceil_divide(len(lines), blocks), 0)
-        _, results = core.scan(lambda _, part: (None, transform(part)), None, parts)
-        result = results.reshape(-1, x.shape[axis])[: len(lines)]
+        result = core.map_row_blocks(transform, ceil_divide(len(lines), blocks), lines)
     else:
         result = transform(lines)
     return core.moveaxis(result.reshape(moved.shape), -1, axis)

@@ -134,14 +134,12 @@ def along(vector: Any, axis: int, ndim: int) -> Any:
 
 def _product(left: Array, right: Array, precision: str | None) -> Array:
     """A TPU's compiler takes a quarter of the time over a loop of float32 products with few rows."""
-    rows = len(left)
-    if current_target().kind != "tpu" or left.dtype != np.float32 or rows < _LEAST_LOOPED_ROWS:
-        return ops.matmul(left, right, precision=precision)
-    blocks = core.pad_constant(left, [(0, -rows % LANES), (0, 0)]).reshape(-1, LANES, left.shape[1])
-    _, products = core.scan(
-        lambda _, block: (None, ops.matmul(block, right, precision=precision)), None, blocks
-    )
-    return products.reshape(-1, right.shape[1])[:rows]
+
+    def multiply(rows: Array) -> Array:
+        return ops.matmul(rows, right, precision=precision)
+
+    loops = current_target().kind == "tpu" and left.dtype == np.float32 and len(left) >= _LEAST_LOOPED_ROWS
+    return core.map_row_blocks(multiply, LANES, left) if loops else multiply(left)
 
 
 def multiply_axis(field: Array, matrix: Array, axis: int, precision: str | None = None) -> Array:

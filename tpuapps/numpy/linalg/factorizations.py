@@ -7,13 +7,14 @@ multiply 64-bit types by slow emulation, so there too it uses these, whose produ
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array, tree
+from tpuapps.core import Array
 from tpuapps.core.dispatch import device_for, has_primitive
 from tpuapps.numpy.linalg import _elimination, _householder, _jacobi, _schur
 from tpuapps.numpy.linalg.stacks import (
@@ -77,12 +78,10 @@ def _native(name: str, *stacks: Array, **options: bool) -> Any:
     batch, rows, columns = stacks[-1].shape
     work = _WORK[name] * (3 if is_complex(stacks[0]) else 1) * rows * columns * max(rows, columns)
     trips = math.ceil(batch / max(_LEAST_SHARED_WORK // max(work, 1), 1))
+    decompose = functools.partial(core.bind, name, **options)
     if trips <= 1 or not _calls_lapack_from_jax(stacks[0]):
-        return core.bind(name, *stacks, **options)
-    size = math.ceil(batch / trips)
-    parts = [core.concat([x, x[: trips * size - batch]]).reshape(trips, size, *x.shape[1:]) for x in stacks]
-    _, results = core.scan(lambda _, part: (None, core.bind(name, *part, **options)), None, parts)
-    return tree.map_leaves(lambda x: x.reshape(trips * size, *x.shape[2:])[:batch], results)
+        return decompose(*stacks)
+    return core.map_row_blocks(decompose, math.ceil(batch / trips), *stacks)
 
 
 def lu(stack: Array) -> tuple[Array, Array, Array]:
