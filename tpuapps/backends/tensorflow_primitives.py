@@ -75,7 +75,14 @@ _maximum = _by_kind(tf.logical_or, _extreme(tf.greater, tf.maximum))
 _minimum = _by_kind(tf.logical_and, _extreme(tf.less, tf.minimum))
 _add = _by_kind(tf.logical_or, lambda a, b: tf.raw_ops.AddV2(x=a, y=b))
 _multiply = _by_kind(tf.logical_and, tf.multiply)
-_COMBINERS = {"set": lambda old, new: new, "add": _add, "mul": _multiply, "min": _minimum, "max": _maximum}
+_COMBINERS = {
+    "set": lambda old, new: new,
+    "add": _add,
+    "guarded add": lambda a, b: tf.where(tf.equal(a, a), a + b, a),  # the same sum, for `_reduce_on_cpu`
+    "mul": _multiply,
+    "min": _minimum,
+    "max": _maximum,
+}
 _REDUCTIONS = {"add": tf.reduce_sum, "mul": tf.reduce_prod, "min": tf.reduce_min, "max": tf.reduce_max}
 
 
@@ -126,13 +133,6 @@ def _reduce(x: Raw, how: str, axes: Axes) -> Raw:
     return _REDUCTIONS[how](x, axes)
 
 
-@functools.cache
-def _nan_keeping_sum(dtype: Any) -> Any:
-    scalar = tf.TensorSpec((), dtype)
-    add = tf.function(lambda a, b: tf.where(tf.equal(a, a), a + b, a), autograph=False)
-    return add.get_concrete_function(scalar, scalar)
-
-
 def _reduce_on_cpu(x: Raw, how: str, axes: Axes) -> Raw:
     """From TensorFlow 2.22, XLA gives large float sums to YNNPACK, whose threads race on a broadcast.
 
@@ -140,7 +140,7 @@ def _reduce_on_cpu(x: Raw, how: str, axes: Axes) -> Raw:
     """
     if how != "add" or not x.dtype.is_floating or x.shape.num_elements() < _LEAST_FOR_YNNPACK:
         return _reduce(x, how, axes)
-    (total,) = xla.variadic_reduce([x], [tf.zeros((), x.dtype)], axes, _nan_keeping_sum(x.dtype))
+    (total,) = xla.variadic_reduce([x], [tf.zeros((), x.dtype)], axes, _combiner("guarded add", x.dtype))
     return _shaped(total, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
