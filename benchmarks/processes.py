@@ -126,5 +126,5 @@ def cases() -> Iterator[Figure]:
         )
     yield Figure("two processes that each run every strategy on JAX", _second_process)
     yield Figure("memory of four library calls", functools.partial(_changing_shapes, LIBRARY_CALLS, 500))
-    # Each shape is a new program, and JAX's own caches take some thousands of those to fill.
+    # Each shape is a new program. The first thousands also go into JAX's own caches.
     yield Figure("memory of a ta.jit function", functools.partial(_changing_shapes, "double(grid[:n])", 5000))
