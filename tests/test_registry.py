@@ -7,7 +7,8 @@ import tpuapps as ta
 from benchmarks import _tpu_traps
 from tpuapps import core
 from tpuapps.bench import selfcheck
-from tpuapps.runtime import explainable, operations
+from tpuapps.runtime import explainable, operations, tpu_compiler
+from tpuapps.runtime.plans import Explanation
 from tpuapps.runtime.programs import Call
 
 OPERATIONS = selfcheck.library_operations()
@@ -41,17 +42,36 @@ def test_other_accelerators_plans_give_the_same_answer(name, plan_for):
     selfcheck.assert_same(result, selfcheck.reference(operation))
 
 
+def compiled_plan(operation, plan_for):
+    with ta.config(strict=True):
+        return ta.explain(
+            explainable(lambda: operation.run(operation.example())), plan_for=plan_for, compile=True
+        )
+
+
 @pytest.mark.parametrize("plan_for", ["tpu-v5e", "tpu-v6e"])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_compiles_for_a_tpu(tpu_compiler_present, name, plan_for):
-    operation = OPERATIONS[name]
-    with ta.config(strict=True), _tpu_traps.watching() as findings:
-        plan = ta.explain(
-            explainable(lambda: operation.run(operation.example())), plan_for=plan_for, compile=True
-        )
+    plan = compiled_plan(OPERATIONS[name], plan_for)
     assert [step.device for step in plan.steps] == [plan_for]
     assert plan.estimated_cycles > 0
-    assert findings.traps == []
+
+
+@pytest.mark.parametrize("plan_for", ["tpu-v5e", "tpu-v6e"])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_tpu_is_sent_no_slow_product(name, plan_for, monkeypatch):
+    """This reads what the compiler would be sent, so it runs where the compiler is absent too."""
+    sent = []
+    monkeypatch.setattr(
+        Explanation,
+        "add_programs",
+        lambda self, calls, repeats: sent.extend({call.signature: call for call, _ in calls}.values()),
+    )
+    compiled_plan(OPERATIONS[name], plan_for)
+    assert sent
+    with ta.config(strict=True, plan_for=plan_for):
+        programs = [call.stablehlo(tpu_compiler.tracing_device(), "tpu") for call in sent]
+    assert [trap for program in programs for trap in _tpu_traps.traps(program)] == []
 
 
 def test_slow_products_are_found(framework):
