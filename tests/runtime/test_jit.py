@@ -102,6 +102,22 @@ def test_the_cache_is_bounded_and_holds_no_arguments(backend, monkeypatch):
     assert (len(programs.cache), reference()) == (2, None)
 
 
+def test_jax_keeps_no_trace_of_a_dropped_program(monkeypatch):
+    jaxpr = pytest.importorskip("jax.extend.core").Jaxpr
+    monkeypatch.setattr(programs, "cache", programs.BoundedCache(1))
+    function = ta.jit(lambda x: tnp.where(x > 0, x * 2, tnp.max(x)))
+
+    def traces_after(sizes):
+        with ta.config(backend="jax"):
+            for size in sizes:
+                function(np.ones(size))
+        gc.collect()
+        return sum(type(value) is jaxpr for value in gc.get_objects())
+
+    before = traces_after(range(7001, 7003))
+    assert traces_after(range(7003, 7009)) <= before
+
+
 def test_control_flow(backend):
     def collatz_steps(n):
         def step(state):

@@ -84,6 +84,11 @@ class JaxBackend(Backend):
         return writable(view)
 
     def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
+        # A jitted jnp function would keep its trace for every shape that it ever saw.
+        with jax.disable_jit():
+            return self._bind(name, operands, parameters, device)
+
+    def _bind(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
         with _enable_x64(True), jax.default_device(self._handles[device]), jax.numpy_rank_promotion("allow"):
             return PRIMITIVES[name](*operands, **parameters)
 
@@ -96,7 +101,7 @@ class JaxBackend(Backend):
             name, operands = "dynamic_slice", [*operands, *starts]
             parameters = {"sizes": tuple((parameters["stops"] - starts).tolist())}
         if name == "constant" or not _can_run_alone(operands, device):
-            return self.apply(name, operands, parameters, device)
+            return self._bind(name, operands, parameters, device)
         return self._primitive_program(name, _specs(operands), tuple(parameters.items()), device)(*operands)
 
     def _compile_primitive(

@@ -17,7 +17,7 @@ from tpuapps.runtime.forks import in_forked_child
 
 CACHE_SIZE = 256
 # A program's many small allocations pin the heap between freed arrays, so new shapes would grow it.
-_PROGRAMS_PER_TRIM = 64
+_PROGRAMS_PER_TRIM = 4
 _programs_made = itertools.count(1)
 
 
