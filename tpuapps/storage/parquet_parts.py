@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from tpuapps.core.optional import require
-from tpuapps.storage.tables import reading, with_index_as_columns
+from tpuapps.storage.tables import reading, shared_schema, untyped_columns, with_index_as_columns
 
 _FEWEST_ROWS = 256
 _LARGEST_PARTITION_BYTES = 1 << 28
@@ -52,16 +52,33 @@ def _open(file: Path) -> Any:
     return require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
 
 
-def _untyped(schema: Any) -> set[str]:
-    """The columns that were saved with nothing but None. As in pandas, they take the first file's type."""
-    return {field.name for field in schema if str(field.type) == "null"}
-
-
-def _fits(schema: Any, first: Any) -> bool:
-    untyped = _untyped(schema)
-    return schema.names == first.names and all(
-        field.name in untyped or field.equals(other) for field, other in zip(schema, first, strict=True)
+def _fits(schema: Any, shared: Any) -> bool:
+    untyped = untyped_columns(schema)
+    return schema.names == shared.names and all(
+        field.name in untyped or field.type == other.type for field, other in zip(schema, shared, strict=True)
     )
+
+
+@dataclass(frozen=True)
+class _RowGroup:
+    """`leaves` tell where the columns that are not nested stand. An untyped column shifts those after it."""
+
+    path: Path
+    number: int
+    metadata: Any
+    leaves: Mapping[str, int]
+
+    def chunk(self, name: str) -> Any:
+        return self.metadata.column(self.leaves[name])
+
+    def is_outside(self, bound: Bound) -> bool:
+        if str(bound.column) not in self.leaves:
+            return False
+        chunk = self.chunk(str(bound.column))
+        # A constant is rounded to float32 before it is compared with such a column.
+        if chunk.physical_type == "FLOAT" or chunk.statistics is None:
+            return False
+        return chunk.statistics.has_min_max and bound.rules_out(chunk.statistics.min, chunk.statistics.max)
 
 
 @dataclass(frozen=True)
@@ -141,7 +158,7 @@ class ParquetPartition:
         return pd.RangeIndex(first, first + rows * step, step, name=name)
 
     def _frame(self, batch: Any, start: int) -> Frame:
-        if _untyped(batch.schema):
+        if untyped_columns(batch.schema):
             batch = batch.cast(require("pyarrow").schema(map(self.schema.field, batch.schema.names)))
         index, columns = partial(self._index, start, batch.num_rows), batch.columns
         if self.plain_labels is None or any(column.null_count for column in columns):
@@ -182,33 +199,28 @@ class ParquetParts:
 
     @cached_property
     def schema(self) -> Any:
-        with _open(self.files[0]) as file:
-            return file.schema_arrow
+        return shared_schema(self.files)
 
     @cached_property
-    def _row_groups(self) -> list[list[Any]]:
-        """For each file, the metadata of its row groups."""
+    def _row_groups(self) -> list[_RowGroup]:
         groups = []
         for path in self.files:
             with _open(path) as file:
                 if not _fits(file.schema_arrow, self.schema):
                     raise ValueError(f"{path.name} has other columns or types than {self.files[0].name}.")
-                groups.append([file.metadata.row_group(number) for number in range(file.num_row_groups)])
+                leaves = {file.schema.column(number).path: number for number in range(len(file.schema))}
+                groups += [
+                    _RowGroup(path.absolute(), number, file.metadata.row_group(number), leaves)
+                    for number in range(file.num_row_groups)
+                ]
         return groups
-
-    @cached_property
-    def _leaves(self) -> dict[str, int]:
-        """Where each column that is not nested stands in a row group."""
-        with _open(self.files[0]) as file:
-            return {file.schema.column(number).path: number for number in range(len(file.schema))}
 
     @property
     def rows(self) -> int:
-        return sum(group.num_rows for groups in self._row_groups for group in groups)
+        return sum(group.metadata.num_rows for group in self._row_groups)
 
     def _chunks(self, name: str) -> Iterator[Any]:
-        if name in self._leaves:
-            yield from (group.column(self._leaves[name]) for groups in self._row_groups for group in groups)
+        return (group.chunk(name) for group in self._row_groups if name in group.leaves)
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         """About how much memory a row of these columns takes, with its number."""
@@ -267,17 +279,12 @@ class ParquetParts:
 
     def _wanted(self, bounds: Sequence[Bound]) -> Iterator[tuple[_Run, int]]:
         """Each row group that may have rows within the bounds, with its size."""
-        checked = [
-            (bound, self._leaves[str(bound.column)]) for bound in bounds if str(bound.column) in self._leaves
-        ]
         start = 0
-        for path, groups in zip(self.files, self._row_groups, strict=True):
-            for number, group in enumerate(groups):
-                if group.num_rows and not any(
-                    _excludes(bound, group.column(leaf)) for bound, leaf in checked
-                ):
-                    yield _Run(path.absolute(), start, [number]), group.num_rows
-                start += group.num_rows
+        for group in self._row_groups:
+            rows = group.metadata.num_rows
+            if rows and not any(map(group.is_outside, bounds)):
+                yield _Run(group.path, start, [group.number]), rows
+            start += rows
 
 
 def _plain_labels(partition: ParquetPartition) -> list[Hashable] | None:
@@ -302,10 +309,3 @@ _MASKED_DTYPES = [
 
 def _has_nulls(chunk: Any) -> bool:
     return chunk.statistics is not None and chunk.statistics.null_count > 0
-
-
-def _excludes(bound: Bound, chunk: Any) -> bool:
-    # A constant is rounded to float32 before it is compared with such a column.
-    if chunk.physical_type == "FLOAT" or chunk.statistics is None:
-        return False
-    return chunk.statistics.has_min_max and bound.rules_out(chunk.statistics.min, chunk.statistics.max)

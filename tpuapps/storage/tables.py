@@ -6,7 +6,7 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -79,14 +79,52 @@ def is_parquet(file: Path) -> bool:
         return stream.read(4) == b"PAR1"
 
 
-def _read_parquet(file: Path, tidy: bool, options: dict[str, Any]) -> pd.DataFrame:
+def table_files(path: Path) -> list[Path]:
+    """Nothing for a pipe, or for a folder whose subfolders hold columns in their names."""
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if not file.name.startswith(("_", ".")))
+    return files if all(file.is_file() for file in files) else []
+
+
+def _schema_of(file: Path) -> Any:
     require("pyarrow")
+    with require("pyarrow.parquet").ParquetFile(file) as opened:
+        return opened.schema_arrow
+
+
+def untyped_columns(schema: Any) -> set[str]:
+    """The columns that were saved with nothing but None."""
+    return {field.name for field in schema if str(field.type) == "null"}
+
+
+def shared_schema(files: Sequence[Path]) -> Any:
+    """The first file's. A column that is untyped there has the type of the first file that gives it one."""
+    schema = _schema_of(files[0])
+    for file in files[1:]:
+        if not (untyped := untyped_columns(schema)):
+            break
+        for field in _schema_of(file):
+            if field.name in untyped:
+                schema = schema.set(schema.names.index(field.name), field.with_nullable(True))
+    return schema
+
+
+def _read_parquet(file: Path, tidy: bool, options: dict[str, Any]) -> pd.DataFrame:
+    arrow = require("pyarrow")
     if file.is_file() and "filters" not in options:
         _refuse_oversized(require("pyarrow.parquet").read_metadata(file), options.get("columns"))
     if tidy:
         # Integers beside nulls would otherwise pass through float64 and lose their last digits.
         options = {"dtype_backend": "numpy_nullable"}
-    table = pd.read_parquet(file.resolve(), **options)
+    if file.is_dir() and (files := table_files(file)) and untyped_columns(_schema_of(files[0])):
+        options = {"schema": shared_schema(files), **options}
+    try:
+        table = pd.read_parquet(file.resolve(), **options)
+    except arrow.ArrowNotImplementedError as error:
+        raise ValueError(
+            f"{error}. Save all its parts with one schema, of types that Arrow reads."
+        ) from error
     if table.columns.empty and file.is_dir():
         raise ValueError("the folder holds no Parquet files.")
     return with_index_as_columns(table) if tidy else table

@@ -79,16 +79,21 @@ def assert_like_duckdb(query, tables, strategies=("auto",), params=None, ordered
     return result
 
 
+def assert_same_frame(result, expected, **tolerances):
+    # pandas 2 keeps null and unused group keys among a MultiIndex's levels; pandas 3 and tpuapps do not.
+    if not IS_PANDAS_3 and expected.index.nlevels > 1:
+        levels = [expected.index.get_level_values(level) for level in range(expected.index.nlevels)]
+        if any(level.hasnans or level.empty for level in levels):
+            expected = expected.set_axis(pd.MultiIndex.from_arrays(levels))
+    check = pd.testing.assert_frame_equal if expected.ndim == 2 else pd.testing.assert_series_equal
+    check(result, expected, **tolerances)
+
+
 def assert_like_pandas(chain, *frames, strategies=("auto",)):
     """`chain` is written once, and run on DataFrames and on lazy frames."""
     expected = chain(*frames)
-    check = pd.testing.assert_frame_equal if expected.ndim == 2 else pd.testing.assert_series_equal
-    # pandas 2 keeps a null group key among a MultiIndex's levels; pandas 3 and tpuapps give it the code -1.
-    if not IS_PANDAS_3 and expected.index.nlevels > 1:
-        levels = [expected.index.get_level_values(level) for level in range(expected.index.nlevels)]
-        if any(level.hasnans for level in levels):
-            expected.index = pd.MultiIndex.from_arrays(levels)
+    rtol = 1e-6 if "float32" in str(expected.dtypes) else 1e-11
     for strategy in strategies:
         result = chain(*map(db.lazy, frames)).collect(strategy=strategy)
-        check(result, expected, rtol=1e-6 if "float32" in str(expected.dtypes) else 1e-11, atol=1e-11)
+        assert_same_frame(result, expected, rtol=rtol, atol=1e-11)
     return result

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import tpuapps as ta
-from tests.db.query.helpers import assert_same_rows, in_duckdb
+from tests.db.query.helpers import assert_same_frame, assert_same_rows, in_duckdb
 from tpuapps import db
 from tpuapps.cli import main
 from tpuapps.db.query.dense_totals import DenseTotals
@@ -56,19 +56,42 @@ def in_parts(monkeypatch):
 
 
 def read(path):
+    if path.is_dir():  # pandas cannot read a folder whose first file has a column of None
+        return pd.read_parquet(path, schema=parquet.read_schema(max(path.iterdir())))
     return pd.read_csv(path) if ".csv" in path.name else pd.read_parquet(path)
 
 
-def test_a_later_file_may_hold_a_column_of_nothing_but_none(tmp_path, in_parts):
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("typed", [0, 1, 2])
+def test_any_file_may_hold_a_column_of_nothing_but_none(tmp_path, request, is_streamed, typed):
+    if is_streamed:
+        request.getfixturevalue("in_parts")
     full = pd.DataFrame({"k": np.arange(900) % 3, "n": 1, "x": 0.5, "flag": True, "text": "a"})
-    full.to_parquet(tmp_path / "0.parquet")
-    full.assign(n=None, x=None, flag=None, text=None).to_parquet(tmp_path / "1.parquet")
-    expected = pd.read_parquet(tmp_path)
+    full = full.assign(day=pd.Timestamp("2020-01-01"), items=[[1, 2]] * 900, pair=[{"a": 1, "b": 2}] * 900)
+    for number in range(3):
+        frame = full if number == typed else full.assign(**dict.fromkeys(full.columns[1:]))
+        frame.assign(last=number).to_parquet(tmp_path / f"{number}.parquet")
+    expected = pd.read_parquet(tmp_path, schema=parquet.read_schema(tmp_path / f"{typed}.parquet"))
     pd.testing.assert_frame_equal(db.lazy(tmp_path).collect(), expected)
-    for chain in (lambda t: t.groupby("k")[["n", "x"]].sum(), lambda t: t.query("n > 0")[["n"]]):
+    for chain in (lambda t: t.groupby("k")[["n", "x"]].sum(), lambda t: t.query("n > 0 and last < 3")[["n"]]):
         pd.testing.assert_frame_equal(chain(db.lazy(tmp_path)).collect(), chain(expected))
     counts = db.sql("SELECT COUNT(*), COUNT(text), SUM(n) FROM t", t=tmp_path)
-    assert counts.to_numpy().tolist() == [[1800, 900, 900]]
+    assert counts.to_numpy().tolist() == [[2700, 900, 900]]
+
+
+def test_row_groups_are_skipped_by_their_own_columns_statistics(tmp_path, in_parts):
+    frame = pd.DataFrame({"pair": [{"a": 1, "b": 2}] * 9, "high": 100, "low": 0})
+    frame.to_parquet(tmp_path / "0.parquet")
+    frame.assign(pair=None).to_parquet(tmp_path / "1.parquet")
+    assert db.sql("SELECT COUNT(*) FROM t WHERE high > 50", t=tmp_path).iloc[0, 0] == 18
+
+
+def test_subfolders_that_disagree_on_a_type_are_named(tmp_path):
+    for day, value in enumerate([None, 1]):
+        (tmp_path / f"day={day}").mkdir()
+        pd.DataFrame({"v": [value]}).to_parquet(tmp_path / f"day={day}" / "0.parquet")
+    with pytest.raises(ValueError, match=r"cannot read .* with one schema"):
+        db.lazy(tmp_path).collect()
 
 
 CHAINS = {
@@ -91,9 +114,7 @@ CHAINS = {
 @pytest.mark.parametrize("file", ["t.csv", "t.parquet", "parts"])
 def test_parts_give_what_pandas_gives_for_the_whole_file(files, in_parts, file, name):
     result, expected = CHAINS[name](db.lazy(files / file)).collect(), CHAINS[name](read(files / file))
-    (pd.testing.assert_frame_equal if expected.ndim == 2 else pd.testing.assert_series_equal)(
-        result, expected
-    )
+    assert_same_frame(result, expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*is read as text")
