@@ -143,7 +143,7 @@ class TestOptions:
             linalg.solve([[1.0, 2.0], [2.0, 1.0]], [1, 1], assume_a="pos", strategy=strategy)
 
     def test_an_ill_conditioned_system_warns(self, strategy, target):
-        with pytest.warns(linalg.LinAlgWarning, match="ill-conditioned"):
+        with pytest.warns(linalg.LinAlgWarning, match="(?i)ill-conditioned"):
             linalg.solve(scipy.linalg.hilbert(14), np.ones(14), strategy=strategy)
 
 

@@ -23,7 +23,7 @@ MAX_LINE_BYTES = 1 << 24
 # A file that is read whole may unpack to this much, or to this many times its size.
 MAX_UNPACKED_BYTES = 1 << 28
 MAX_EXPANSION = 100
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 16  # each reading thread holds about five copies of one
 _OPENERS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY": bz2.open,
