@@ -42,7 +42,7 @@ def _blocked_min_plus(a: np.ndarray, b: np.ndarray, block: int = 64) -> np.ndarr
 
 
 def _product_case(
-    name: str, ours: Callable[..., Any], theirs: Callable[..., Any], size: int, dtype: str, goal: float
+    name: str, ours: Callable[..., Any], theirs: Callable[..., Any], size: int, dtype: str, goal: float | None
 ) -> Case:
     def check(mine: np.ndarray, other: np.ndarray) -> None:
         assert mine.dtype == other.dtype
@@ -94,7 +94,10 @@ def _estimates() -> Iterator[Figure]:
 
 def cases() -> Iterator[Case | Figure]:
     min_plus = functools.partial(ops.semiring_matmul, semiring="min-plus")
-    yield _product_case("float32 product, 4096²", ops.matmul, np.matmul, 4096, "float32", 0.8)
+    # The goal is for the tensor program. On a CPU, "auto" hands this product to NumPy, which is faster.
+    as_program = functools.partial(ops.matmul, strategy="matmul")
+    yield _product_case("float32 product, 4096², tensor program", as_program, np.matmul, 4096, "float32", 0.8)
+    yield _product_case("float32 product, 4096², auto", ops.matmul, np.matmul, 4096, "float32", None)
     yield _product_case(
         "exact int64 product, 1024², values below 2²⁰", ops.matmul, np.matmul, 1024, "int64", 20
     )

@@ -52,7 +52,9 @@ def points() -> Iterator[Point]:
     for rows, inner, columns, dtype in [
         (256, 256, 256, "float32"),
         (1500, 1500, 1500, "float32"),
+        (3000, 3000, 3000, "float32"),
         (1000, 1000, 1000, "float64"),
+        (2048, 2048, 2048, "complex64"),
         (100_000, 64, 16, "float32"),
         (4000, 4000, 1, "float32"),
         (100, 100, 100, "int64"),

@@ -10,7 +10,7 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.ops.helpers import INTEGERS, assert_matches, batched, quick, random_array, widened
 from tpuapps import ops
-from tpuapps.ops import _blocks
+from tpuapps.ops import _blocks, _matmul
 
 DTYPES = [*INTEGERS, "bool", "float16", "float32", "float64", "complex64", "complex128"]
 PLANS = st.sampled_from(["cpu", "gpu", "tpu-v5e"])
@@ -231,3 +231,18 @@ def test_a_stack_that_a_tpu_would_pad_is_cut_up():
     with ta.config(backend="numpy", plan_for="tpu-v5e"), ta.profile() as profile:
         assert_matches(ops.matmul(a, a), a @ a)
     assert profile.steps[0].batches == 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_a_cpu_leaves_plain_products_of_any_size_to_blas(dtype):
+    large = np.broadcast_to(np.ones((), dtype), (8192, 8192))
+    with ta.config(device="cpu"):
+        assert [step.strategy for step in ta.explain(ops.matmul, large, large).steps] == ["host"]
+
+
+@pytest.mark.parametrize("shapes", [[(11, 5), (5, 7)], [(9, 3, 5), (9, 5, 2)], [(0, 5), (5, 7)]])
+def test_a_long_product_on_the_host_is_taken_in_parts(monkeypatch, shapes):
+    monkeypatch.setattr(_matmul, "_PRODUCTS_PER_CALL", 70)
+    monkeypatch.setattr(_matmul, "_FEWEST_ROWS", 3)
+    a, b = (np.random.default_rng(0).integers(-9, 9, shape).astype(np.float16) for shape in shapes)
+    np.testing.assert_array_equal(ops.matmul(a, b, strategy="host"), a @ b, strict=True)

@@ -23,11 +23,13 @@ from tpuapps.ops._operands import (
 )
 from tpuapps.ops._products import Arithmetic, arithmetic_for
 from tpuapps.ops._tiling import Shape
-from tpuapps.runtime import Budget, HostStrategy, Operation, Target, UnsupportedError, explainable
+from tpuapps.runtime import Budget, HostStrategy, Operation, Target, UnsupportedError, explainable, spans
 from tpuapps.runtime.sinks import open_sink
 from tpuapps.runtime.strategy import Staggered
 
 _NAME = "ops.matmul"
+# Ctrl-C is noticed only between calls of BLAS, and each call packs the whole of `b`.
+_PRODUCTS_PER_CALL, _FEWEST_ROWS = 1 << 36, 512
 
 
 def _example() -> Product:
@@ -78,12 +80,17 @@ class Host(HostStrategy[Product, Any]):
         if dtype.kind in "biu":
             return 1.5e-9 * math.prod(sizes)
         moved = elements(sizes) * dtype.itemsize
-        return 1.1 * target.seconds(products=math.prod(sizes), dtype=dtype, bytes_moved=moved)
+        return target.seconds(products=math.prod(sizes), dtype=dtype, bytes_moved=moved)
 
     def run(self, problem: Product) -> np.ndarray:
         dtype = working_dtype(problem.arithmetic.dtype)
+        a, b = np.asarray(problem.a), np.asarray(problem.b, dtype)
+        result = np.empty(problem.sizes[:-1], dtype)
+        step = len(a) * _PRODUCTS_PER_CALL // max(math.prod(problem.sizes), 1)
         with np.errstate(all="ignore"):
-            return np.matmul(np.asarray(problem.a, dtype), np.asarray(problem.b, dtype))
+            for part in spans(len(a), max(step, _FEWEST_ROWS if a.ndim == 2 else 1)):
+                np.matmul(np.asarray(a[part], dtype), b if b.ndim == 2 else b[part], out=result[part])
+        return result
 
 
 @dataclass(frozen=True)
