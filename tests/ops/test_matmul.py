@@ -246,3 +246,14 @@ def test_a_long_product_on_the_host_is_taken_in_parts(monkeypatch, shapes):
     monkeypatch.setattr(_matmul, "_FEWEST_ROWS", 3)
     a, b = (np.random.default_rng(0).integers(-9, 9, shape).astype(np.float16) for shape in shapes)
     np.testing.assert_array_equal(ops.matmul(a, b, strategy="host"), a @ b, strict=True)
+
+
+def test_operands_whose_copies_would_pass_the_limit_are_multiplied_in_batches():
+    a, b = np.ones((64, 512), np.float16), np.ones((512, 64), np.float16)
+    with ta.config(backend="numpy", memory_limit="100kB"), ta.profile() as profile:
+        for strategy in ("auto", "host"):
+            np.testing.assert_array_equal(ops.matmul(a, b, strategy=strategy), a @ b)
+    assert [(step.strategy, step.batches > 1) for step in profile.steps] == [
+        ("matmul", True),
+        ("host", False),
+    ]

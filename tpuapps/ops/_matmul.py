@@ -23,7 +23,17 @@ from tpuapps.ops._operands import (
 )
 from tpuapps.ops._products import Arithmetic, arithmetic_for
 from tpuapps.ops._tiling import Shape
-from tpuapps.runtime import Budget, HostStrategy, Operation, Target, UnsupportedError, explainable, spans
+from tpuapps.runtime import (
+    Budget,
+    HostStrategy,
+    Operation,
+    Target,
+    UnsupportedError,
+    explainable,
+    host_memory,
+    settings,
+    spans,
+)
 from tpuapps.runtime.sinks import open_sink
 from tpuapps.runtime.strategy import Staggered
 
@@ -80,6 +90,9 @@ class Host(HostStrategy[Product, Any]):
         if dtype.kind in "biu":
             return 1.5e-9 * math.prod(sizes)
         moved = elements(sizes) * dtype.itemsize
+        converts = problem.a.dtype != dtype or problem.b.dtype != dtype
+        if converts and moved > (settings().memory_limit or host_memory() // 2):
+            return math.inf  # its copies would pass the limit, so it runs only if it is named
         return target.seconds(products=math.prod(sizes), dtype=dtype, bytes_moved=moved)
 
     def run(self, problem: Product) -> np.ndarray:
