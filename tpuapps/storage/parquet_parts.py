@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from tpuapps.core.optional import require
-from tpuapps.storage.tables import reading, shared_schema, untyped_columns, with_index_as_columns
+from tpuapps.storage.parquet_schemas import completed, fits, open_parquet, schema_of, untyped_columns
+from tpuapps.storage.tables import reading, with_index_as_columns
 
 _FEWEST_ROWS = 256
 _LARGEST_PARTITION_BYTES = 1 << 28
@@ -47,18 +48,6 @@ def _is_comparable(value: Any, statistic: Any) -> bool:
     return type(value) is type(statistic) and isinstance(value, int | float | str)
 
 
-def _open(file: Path) -> Any:
-    require("pyarrow")
-    return require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-
-
-def _fits(schema: Any, shared: Any) -> bool:
-    untyped = untyped_columns(schema)
-    return schema.names == shared.names and all(
-        field.name in untyped or field.type == other.type for field, other in zip(schema, shared, strict=True)
-    )
-
-
 @dataclass(frozen=True)
 class _RowGroup:
     """`leaves` tell where the columns that are not nested stand. An untyped column shifts those after it."""
@@ -67,6 +56,7 @@ class _RowGroup:
     number: int
     metadata: Any
     leaves: Mapping[str, int]
+    untyped: set[str]
 
     def chunk(self, name: str) -> Any:
         return self.metadata.column(self.leaves[name])
@@ -119,6 +109,7 @@ class ParquetPartition:
     With `tidy`, integers stay exact beside nulls and a named index is a column. Otherwise the columns
     `with_nulls` anywhere in the table are widened in every frame, as pandas widens them in the whole.
     `numbering` describes the index of a table that stores none. With `plain_labels`, frames may be plain.
+    `categories` are for the files in which a categorical column is untyped.
     """
 
     schema: Any
@@ -129,6 +120,7 @@ class ParquetPartition:
     rows: int = _FEWEST_ROWS
     runs: Sequence[_Run] = ()
     plain_labels: Sequence[Hashable] | None = None
+    categories: Mapping[str, Any] = field(default_factory=dict)
 
     def no_rows(self) -> pd.DataFrame:
         return self._data_frame(self.schema.empty_table().select(self.columns), self._index(0, 0))
@@ -137,7 +129,7 @@ class ParquetPartition:
         if not self.runs:
             yield self.no_rows()
         for path, runs in itertools.groupby(self.runs, lambda run: run.path):
-            with reading(path), _open(path) as file:
+            with reading(path), open_parquet(path) as file:
                 for run in runs:
                     yield from self._run_frames(file, run)
 
@@ -158,13 +150,20 @@ class ParquetPartition:
         return pd.RangeIndex(first, first + rows * step, step, name=name)
 
     def _frame(self, batch: Any, start: int) -> Frame:
-        if untyped_columns(batch.schema):
-            batch = batch.cast(require("pyarrow").schema(map(self.schema.field, batch.schema.names)))
+        for name in untyped_columns(batch.schema):
+            batch = batch.set_column(batch.schema.names.index(name), name, self._nulls(name, batch.num_rows))
         index, columns = partial(self._index, start, batch.num_rows), batch.columns
         if self.plain_labels is None or any(column.null_count for column in columns):
             return self._data_frame(batch.replace_schema_metadata(self.schema.metadata), index())
         arrays = (column.to_numpy() for column in columns)
         return PlainFrame(dict(zip(self.plain_labels, arrays, strict=True)), batch.num_rows, index)
+
+    def _nulls(self, name: str, rows: int) -> Any:
+        arrow = require("pyarrow")
+        nulls = arrow.nulls(rows, self.schema.field(name).type)
+        if name not in self.categories:
+            return nulls
+        return type(nulls).from_arrays(nulls.indices, self.categories[name], ordered=nulls.type.ordered)
 
     def _data_frame(self, batch: Any, index: pd.Index | None) -> pd.DataFrame:
         frame = self._converted(batch)
@@ -199,18 +198,19 @@ class ParquetParts:
 
     @cached_property
     def schema(self) -> Any:
-        return shared_schema(self.files)
+        return completed(schema_of(self.files[0]), self.files[1:])
 
     @cached_property
     def _row_groups(self) -> list[_RowGroup]:
         groups = []
         for path in self.files:
-            with _open(path) as file:
-                if not _fits(file.schema_arrow, self.schema):
+            with open_parquet(path) as file:
+                if not fits(file.schema_arrow, self.schema):
                     raise ValueError(f"{path.name} has other columns or types than {self.files[0].name}.")
                 leaves = {file.schema.column(number).path: number for number in range(len(file.schema))}
+                untyped = untyped_columns(file.schema_arrow)
                 groups += [
-                    _RowGroup(path.absolute(), number, file.metadata.row_group(number), leaves)
+                    _RowGroup(path.absolute(), number, file.metadata.row_group(number), leaves, untyped)
                     for number in range(file.num_row_groups)
                 ]
         return groups
@@ -222,10 +222,20 @@ class ParquetParts:
     def _chunks(self, name: str) -> Iterator[Any]:
         return (group.chunk(name) for group in self._row_groups if name in group.leaves)
 
+    def _categories(self, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        """Those of each categorical column that some file holds untyped, from the first rows with a type."""
+        is_categorical = require("pyarrow").types.is_dictionary
+        for name in set().union(*(group.untyped for group in self._row_groups)).intersection(columns):
+            typed = [one for one in self._row_groups if one.metadata.num_rows and name not in one.untyped]
+            if typed and is_categorical(self.schema.field(name).type):
+                with open_parquet(typed[0].path) as file:
+                    first = next(file.iter_batches(1, row_groups=[typed[0].number], columns=[name]))
+                yield name, first.column(0).dictionary
+
     def row_bytes(self, columns: Sequence[str]) -> float:
         """About how much memory a row of these columns takes, with its number."""
         is_number = require("pyarrow").types.is_primitive
-        others = {field.name for field in self.schema if not is_number(field.type)}.intersection(columns)
+        others = {one.name for one in self.schema if not is_number(one.type)}.intersection(columns)
         stored = sum(chunk.total_uncompressed_size for name in others for chunk in self._chunks(name))
         return 8 * (len(columns) + 1) + 32 * len(others) + stored / max(self.rows, 1)
 
@@ -274,11 +284,15 @@ class ParquetParts:
             else:
                 shares[-1].append(run)
             filled += size
-        labels = _plain_labels(empty)
-        return [replace(empty, rows=rows, runs=runs, plain_labels=labels) for runs in shares]
+        labels, categories = _plain_labels(empty), dict(self._categories(empty.columns))
+        common = replace(empty, rows=rows, plain_labels=labels, categories=categories)
+        return [replace(common, runs=runs) for runs in shares]
 
     def _wanted(self, bounds: Sequence[Bound]) -> Iterator[tuple[_Run, int]]:
         """Each row group that may have rows within the bounds, with its size."""
+        # Statistics follow the order of the text, and an ordered categorical has its own.
+        ordered = {one.name for one in self.schema if getattr(one.type, "ordered", False)}
+        bounds = [bound for bound in bounds if bound.comparison == "eq" or str(bound.column) not in ordered]
         start = 0
         for group in self._row_groups:
             rows = group.metadata.num_rows

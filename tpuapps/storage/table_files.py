@@ -13,7 +13,7 @@ import pandas as pd
 from tpuapps.storage import csv_values
 from tpuapps.storage.csv_parts import CsvParts, Findings
 from tpuapps.storage.parquet_parts import Bound, Frame, ParquetParts, release_memory
-from tpuapps.storage.tables import is_parquet, read_table, reading, table_files, warn
+from tpuapps.storage.tables import is_parquet, read_table, reading, warn
 
 SMALL_FILE_BYTES = 1 << 21
 # Parquet can hold a billion equal values in a small file.
@@ -73,7 +73,11 @@ class TableFile:
 
     @cached_property
     def _files(self) -> list[Path]:
-        return table_files(self.path)
+        """Nothing for a pipe, or for a folder whose subfolders hold columns in their names."""
+        files = [self.path]
+        if self.path.is_dir():
+            files = sorted(file for file in self.path.iterdir() if not file.name.startswith(("_", ".")))
+        return files if all(file.is_file() for file in files) else []
 
     @cached_property
     def _parquet(self) -> ParquetParts:

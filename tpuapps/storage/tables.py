@@ -6,7 +6,7 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tpuapps.core.optional import require
 from tpuapps.runtime import host_memory
 from tpuapps.storage.csv_layout import SAMPLE_BYTES, Layout, find_layout
 from tpuapps.storage.csv_values import tidy_table
+from tpuapps.storage.parquet_schemas import schema_options
 from tpuapps.storage.text_files import read_whole, to_utf8
 
 _DECODING_OPTIONS = ("compression", "encoding", "encoding_errors")
@@ -79,37 +80,6 @@ def is_parquet(file: Path) -> bool:
         return stream.read(4) == b"PAR1"
 
 
-def table_files(path: Path) -> list[Path]:
-    """Nothing for a pipe, or for a folder whose subfolders hold columns in their names."""
-    files = [path]
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if not file.name.startswith(("_", ".")))
-    return files if all(file.is_file() for file in files) else []
-
-
-def _schema_of(file: Path) -> Any:
-    require("pyarrow")
-    with require("pyarrow.parquet").ParquetFile(file) as opened:
-        return opened.schema_arrow
-
-
-def untyped_columns(schema: Any) -> set[str]:
-    """The columns that were saved with nothing but None."""
-    return {field.name for field in schema if str(field.type) == "null"}
-
-
-def shared_schema(files: Sequence[Path]) -> Any:
-    """The first file's. A column that is untyped there has the type of the first file that gives it one."""
-    schema = _schema_of(files[0])
-    for file in files[1:]:
-        if not (untyped := untyped_columns(schema)):
-            break
-        for field in _schema_of(file):
-            if field.name in untyped:
-                schema = schema.set(schema.names.index(field.name), field.with_nullable(True))
-    return schema
-
-
 def _read_parquet(file: Path, tidy: bool, options: dict[str, Any]) -> pd.DataFrame:
     arrow = require("pyarrow")
     if file.is_file() and "filters" not in options:
@@ -117,14 +87,12 @@ def _read_parquet(file: Path, tidy: bool, options: dict[str, Any]) -> pd.DataFra
     if tidy:
         # Integers beside nulls would otherwise pass through float64 and lose their last digits.
         options = {"dtype_backend": "numpy_nullable"}
-    if file.is_dir() and (files := table_files(file)) and untyped_columns(_schema_of(files[0])):
-        options = {"schema": shared_schema(files), **options}
+    if file.is_dir() and "schema" not in options:
+        options = {**options, **schema_options(file.resolve(), options)}
     try:
         table = pd.read_parquet(file.resolve(), **options)
     except arrow.ArrowNotImplementedError as error:
-        raise ValueError(
-            f"{error}. Save all its parts with one schema, of types that Arrow reads."
-        ) from error
+        raise ValueError(f"{error}. Save all its parts with one schema.") from error
     if table.columns.empty and file.is_dir():
         raise ValueError("the folder holds no Parquet files.")
     return with_index_as_columns(table) if tidy else table

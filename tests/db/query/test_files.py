@@ -86,12 +86,64 @@ def test_row_groups_are_skipped_by_their_own_columns_statistics(tmp_path, in_par
     assert db.sql("SELECT COUNT(*) FROM t WHERE high > 50", t=tmp_path).iloc[0, 0] == 18
 
 
-def test_subfolders_that_disagree_on_a_type_are_named(tmp_path):
-    for day, value in enumerate([None, 1]):
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("untyped", [0, 1])
+@pytest.mark.parametrize("columns", [["level"], ["level", "n"]])
+def test_an_untyped_column_takes_pandas_dtype_too(tmp_path, request, is_streamed, untyped, columns):
+    if is_streamed:
+        request.getfixturevalue("in_parts")
+    levels = pd.Categorical(["hi", "lo"], ["lo", "hi"], ordered=True)
+    typed = pd.DataFrame({"level": levels, "n": pd.array([2**60 + 1, 2**60 + 3], "Int64")})
+    typed = typed[columns]
+    typed.to_parquet(tmp_path / f"{1 - untyped}.parquet")
+    typed.assign(**dict.fromkeys(columns)).to_parquet(tmp_path / f"{untyped}.parquet")
+    expected = typed.reindex([0, 1, 2, 3] if untyped else [2, 3, 0, 1]).reset_index(drop=True)
+    for chain in (lambda t: t.sort_values("level", kind="stable"), lambda t: t[t["level"] > "lo"]):
+        assert_same_frame(chain(db.lazy(tmp_path)).collect(), chain(expected), check_exact=True)
+
+
+def test_an_ordered_categorical_is_filtered_and_sorted_in_its_own_order(tmp_path, in_parts):
+    levels = ["low", "medium", "high"]
+    frame = pd.DataFrame({"level": pd.Categorical(np.repeat([None, *levels], 2048), levels, ordered=True)})
+    frame.to_parquet(path := tmp_path / "t.parquet", row_group_size=2048)
+    for chain in (
+        lambda t: t[t["level"] > "low"],
+        lambda t: t[t["level"] <= "high"],
+        lambda t: t[t["level"] == "high"],
+        lambda t: t.sort_values("level", kind="stable"),
+    ):
+        assert_same_frame(chain(db.lazy(path)).collect(), chain(frame))
+
+
+def test_a_damaged_file_of_a_streamed_folder_is_named(tmp_path, in_parts):
+    NAMES.to_parquet(tmp_path / "0.parquet")
+    (tmp_path / "1.parquet").touch()
+    with pytest.raises(ValueError, match=r"1\.parquet is damaged"):
+        db.lazy(tmp_path).collect()
+
+
+def test_a_required_column_may_be_untyped_in_a_later_file(tmp_path, in_parts):
+    arrow = pytest.importorskip("pyarrow")
+    required = arrow.schema([arrow.field("v", "int64", nullable=False)])
+    parquet.write_table(arrow.table({"v": [1, 2]}, required), tmp_path / "0.parquet")
+    parquet.write_table(arrow.table({"v": [None]}), tmp_path / "1.parquet")
+    assert db.sql("SELECT COUNT(*), SUM(v) FROM t", t=tmp_path).to_numpy().tolist() == [[3, 3]]
+
+
+def test_subfolders_may_hold_untyped_columns_but_not_other_types(tmp_path):
+    (tmp_path / "README.txt").write_text("One folder for each day.")
+
+    def save(day, value):
         (tmp_path / f"day={day}").mkdir()
         pd.DataFrame({"v": [value]}).to_parquet(tmp_path / f"day={day}" / "0.parquet")
+
+    save(0, None)
+    save(1, "a")
+    rows = db.lazy(tmp_path, ignore_prefixes=["README"]).collect()
+    assert rows.dropna().to_dict("list") == {"v": ["a"], "day": [1]} and len(rows) == 2
+    save(2, [1, 2])
     with pytest.raises(ValueError, match=r"cannot read .* with one schema"):
-        db.lazy(tmp_path).collect()
+        db.lazy(tmp_path, ignore_prefixes=["README"])
 
 
 CHAINS = {
