@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -146,7 +147,7 @@ class JaxBackend(Backend):
         if is_sharded:
             function = jax_sharding.sharded(function, self._meshes[device])
         with _enable_x64(True), jax.default_device(handle):
-            lowered = jax.jit(function, keep_unused=True).lower(*_placeholders(specs, shardings))
+            lowered = _lowered(function, _placeholders(specs, shardings))
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
             text = lowered.as_text()
             options = jax_cpu_faults.options_for(text) if device.kind == "cpu" else {}
@@ -171,8 +172,7 @@ class JaxBackend(Backend):
             function = jax_sharding.sharded(function, mesh)
             shardings = [jax_sharding.sharding_for(spec.shape, mesh) for spec in specs]
         with _enable_x64(True):
-            traced = jax.jit(function, keep_unused=True).trace(*_placeholders(specs, shardings))
-            return traced.lower(lowering_platforms=(platform,)).as_text()
+            return _lowered(function, _placeholders(specs, shardings), (platform,)).as_text()
 
     def wait(self, raws: Sequence[Raw]) -> None:
         for raw in raws:
@@ -183,6 +183,17 @@ class JaxBackend(Backend):
         reported = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
         from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
         return (from_jax and reported) or super().is_out_of_memory(error)
+
+
+def _lowered(function: FlatFunction, arguments: Sequence[Any], platforms: tuple[str] | None = None) -> Any:
+    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+    lowered = traced.lower(lowering_platforms=platforms)
+    # From JAX 0.11, this private cache holds such a trace under itself as a weak key, so that the last
+    # 2,048 programs would outlive their use. A version without it has nothing to release.
+    cache = getattr(sys.modules.get("jax._src.interpreters.pxla"), "_dce_jaxpr", None)
+    if evict := getattr(cache, "evict_weakref", None):
+        evict(traced.jaxpr)
+    return lowered
 
 
 def _can_run_alone(operands: Sequence[Raw], device: Device) -> bool:
