@@ -205,10 +205,11 @@ class ParquetParts:
         groups = []
         for path in self.files:
             with open_parquet(path) as file:
-                if not fits(file.schema_arrow, self.schema):
+                schema = file.schema_arrow  # converted anew at each use
+                if not fits(schema, self.schema):
                     raise ValueError(f"{path.name} has other columns or types than {self.files[0].name}.")
                 leaves = {file.schema.column(number).path: number for number in range(len(file.schema))}
-                untyped = untyped_columns(file.schema_arrow)
+                untyped = untyped_columns(schema)
                 groups += [
                     _RowGroup(path.absolute(), number, file.metadata.row_group(number), leaves, untyped)
                     for number in range(file.num_row_groups)

@@ -40,8 +40,9 @@ def completed(schema: Any, files: Iterable[str | os.PathLike[str]]) -> Any:
         if not (untyped := untyped_columns(schema)):
             break
         other = schema_of(file)
+        supplied = untyped - untyped_columns(other)
         for field in other:
-            if field.name in untyped - untyped_columns(other):
+            if field.name in supplied:
                 schema = schema.set(schema.names.index(field.name), field.with_nullable(True))
                 schema = _with_pandas_dtype(schema, field.name, other)
     return schema
