@@ -30,10 +30,10 @@ from tpuapps.runtime import (
     Target,
     UnsupportedError,
     explainable,
-    host_memory,
     settings,
     spans,
 )
+from tpuapps.runtime.devices import host_device, memory_limit
 from tpuapps.runtime.sinks import open_sink
 from tpuapps.runtime.strategy import Staggered
 
@@ -91,7 +91,7 @@ class Host(HostStrategy[Product, Any]):
             return 1.5e-9 * math.prod(sizes)
         moved = elements(sizes) * dtype.itemsize
         converts = problem.a.dtype != dtype or problem.b.dtype != dtype
-        if converts and moved > (settings().memory_limit or host_memory() // 2):
+        if converts and moved > memory_limit(host_device(), settings()):
             return math.inf  # its copies would pass the limit, so it runs only if it is named
         return target.seconds(products=math.prod(sizes), dtype=dtype, bytes_moved=moved)
 
