@@ -8,7 +8,6 @@ from benchmarks import _tpu_traps
 from tpuapps import core
 from tpuapps.bench import selfcheck
 from tpuapps.runtime import explainable, operations, tpu_compiler
-from tpuapps.runtime.plans import Explanation
 from tpuapps.runtime.programs import Call
 
 OPERATIONS = selfcheck.library_operations()
@@ -61,17 +60,11 @@ def test_compiles_for_a_tpu(tpu_compiler_present, name, plan_for):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_tpu_is_sent_no_slow_product(name, plan_for, monkeypatch):
     """This reads what the compiler would be sent, so it runs where the compiler is absent too."""
-    sent = []
-    monkeypatch.setattr(
-        Explanation,
-        "add_programs",
-        lambda self, calls, repeats: sent.extend({call.signature: call for call, _ in calls}.values()),
-    )
+    sent, empty = [], tpu_compiler.Report("ENTRY %main () -> f32[] {\n}", 0)
+    monkeypatch.setattr(tpu_compiler, "analyse", lambda program, *_: sent.append(program) or empty)
     compiled_plan(OPERATIONS[name], plan_for)
     assert sent
-    with ta.config(strict=True, plan_for=plan_for):
-        programs = [call.stablehlo(tpu_compiler.tracing_device(), "tpu") for call in sent]
-    assert [trap for program in programs for trap in _tpu_traps.traps(program)] == []
+    assert [trap for program in sent for trap in _tpu_traps.traps(program)] == []
 
 
 def test_slow_products_are_found(framework):
