@@ -1,13 +1,14 @@
 """Paths, closures, components, spanning trees and PageRank, on dense, sparse and grid-like graphs."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from benchmarks.sweeps import Point
+from benchmarks.sweeps import Draw, Point
 from tpuapps import graph
 
 EVERY = ("matmul", "scatter", "host")
@@ -54,38 +55,22 @@ WORK: dict[str, Callable[..., Any]] = {
     "spanning tree": lambda g, **how: graph.minimum_spanning_tree(g, **how).data,
     "PageRank": graph.pagerank,
 }
-CASES: list[tuple[str, Callable[..., Any], tuple[int, ...], tuple[str, ...]]] = [
-    ("all paths", dense, (256,), EVERY),
-    ("all paths", sparse, (1024, 4), EVERY),
-    ("all paths", sparse, (2048, 1), EVERY),
-    ("all paths with predecessors", sparse, (512, 8), EVERY),
-    ("paths from 16 nodes", sparse, (20_000, 8), SPARSE),
-    ("paths from 16 nodes", sparse, (8000, 16), SPARSE),
-    ("paths from 16 nodes", mesh, (70,), SPARSE),
-    ("paths from one node", dense, (1024,), EVERY),
-    ("paths from one node", grid, (200,), SPARSE),
-    ("bfs", sparse, (100_000, 8), SPARSE),
-    ("bfs", sparse, (200_000, 5), SPARSE),
-    ("bfs", mesh, (200,), SPARSE),
-    ("reachability", sparse, (1024, 2), EVERY),
-    ("widest paths", sparse, (1024, 2), EVERY),
-    ("weak components", sparse, (200_000, 4), SPARSE),
-    ("weak components", dense, (1024,), SPARSE),
-    ("strong components", sparse, (50_000, 4), SPARSE),
-    ("spanning tree", sparse, (100_000, 4), SPARSE),
-    ("spanning tree", dense, (512,), SPARSE),
-    ("PageRank", sparse, (5000, 8), SPARSE),
-    ("PageRank", sparse, (200_000, 10), SPARSE),
-    ("PageRank", dense, (2048,), EVERY),
-]
+ALL_PAIRS = ("all paths", "all paths with predecessors", "reachability", "widest paths")
 
 
 def prepare(work: str, make: Callable[..., Any], sizes: tuple[int, ...]) -> Callable[..., Any]:
     return functools.partial(WORK[work], make(*sizes))
 
 
-def points() -> Iterator[Point]:
+def points(draw: Draw) -> Iterator[Point]:
     check = functools.partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-12)
-    for work, make, sizes, strategies in CASES:
+    for work in [*WORK] * 3:
+        make = draw.choice([sparse, sparse, sparse, dense, grid, mesh])
+        most = 800 if work in ALL_PAIRS else 1e4 if "16" in work else 4e4 if make in (grid, mesh) else 2e5
+        nodes = draw.size(64, min(most / 3, 1500)) if make is dense else draw.size(min(most / 8, 2000), most)
+        sizes = {dense: (nodes,), sparse: (nodes, draw.size(1, 12))}.get(make, (math.isqrt(nodes),))
+        has_matrix = nodes <= 1500 and not work.endswith(("components", "tree"))
         name = f"{work}, {make.__name__} {' × '.join(f'{size:,}' for size in sizes)}"
-        yield Point(name, functools.partial(prepare, work, make, sizes), strategies, check)
+        yield Point(
+            name, functools.partial(prepare, work, make, sizes), EVERY if has_matrix else SPARSE, check
+        )

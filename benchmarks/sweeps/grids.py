@@ -1,12 +1,13 @@
 """Filters, time stepping and direct solves, in float32."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks._files import uniform
 from benchmarks._grids import agree
-from benchmarks.sweeps import Point
+from benchmarks.sweeps import Draw, Point
 from tpuapps import physics
 
 Call = Callable[..., Any]
@@ -52,37 +53,28 @@ def _point(
     return Point(f"{name}, {size}", functools.partial(make, shape, *details), among, agree(1e-4))
 
 
-def points() -> Iterator[Point]:
+def points(draw: Draw) -> Iterator[Point]:
     filters = ("shift", "conv", "matmul", "spectral", "host")
-    for shape, taps in [
-        ((128, 128), 3),
-        ((2048, 2048), 3),
-        ((512, 512), 21),
-        ((1 << 20,), 129),
-        ((64,) * 3, 5),
-    ]:
+    for _ in range(10):
+        axes = draw.choice([1, 2, 2, 3])
+        taps = draw.size(3, {1: 200, 2: 25, 3: 7}[axes])
+        shape = draw.shape(axes, 1e4, min(2e6, 2e8 / taps**axes))
         yield _point(f"correlation of {taps} taps a side", _filter, shape, taps, among=filters)
-    yield _point("Gaussian filter of σ = 12", _blur, (1024, 1024), 12, among=filters)
-    for shape, steps in [((1024, 1024), 4), ((1024, 1024), 40), ((256, 256), 400)]:
-        yield _point(
-            f"{steps} heat steps", _heat, shape, steps, False, among=(*STEPPED, "matmul", "spectral")
-        )
-    for shape, steps in [((100,) * 3, 10), ((200_000,), 200)]:
-        yield _point(f"{steps} heat steps", _heat, shape, steps, False, among=(*STEPPED, "spectral"))
-    for shape, steps in [
-        ((256, 256), 100),
-        ((600, 600), 30),
-        ((1536, 1536), 6),
-        ((1536, 1536), 60),
-        ((96,) * 3, 20),
-    ]:
-        yield _point(f"{steps} heat steps, varying", _heat, shape, steps, True, among=(*STEPPED, "native"))
-    for shape, boundary in [
-        ((256, 256), "dirichlet"),
-        ((1024, 1024), "dirichlet"),
-        ((1024, 1024), "periodic"),
-    ]:
+    for _ in range(3):
+        sigma, shape = draw.size(1, 16), draw.shape(2, 3e4, 2e6)
+        yield _point(f"Gaussian filter of σ = {sigma}", _blur, shape, sigma, among=filters)
+    for varies in (False, True) * 9:
+        shape = draw.shape(draw.choice([1, 2, 2, 3]), 1e4, 2e6)
+        steps = draw.size(4, min(1000, 1e8 / math.prod(shape)))
+        others = ("native",) if varies else ("spectral", *["matmul"] * (len(shape) < 3 and steps < 100))
+        name = f"{steps} heat steps{', varying' * varies}"
+        yield _point(name, _heat, shape, steps, varies, among=(*STEPPED, *others))
+    for _ in range(6):
+        shape, boundary = draw.shape(2, 1e4, 1e6), draw.choice(["dirichlet", "neumann", "periodic"])
         yield _point(f"Poisson, {boundary}", _poisson, shape, boundary, among=("spectral", "matmul", "host"))
-    for shape, steps in [((64, 64), 100), ((700, 700), 150)]:
+    for _ in range(4):
+        shape, steps = draw.shape(2, 4e3, 5e5), draw.size(20, 300)
         yield _point(f"{steps} wave steps", _wave, shape, steps, among=("shift", "native"))
-    yield _point("20 Ising sweeps", _ising, (256, 256), 20, among=("shift", "matmul"))
+    for _ in range(2):
+        side, sweeps = 2 * draw.size(32, 256), draw.size(5, 50)
+        yield _point(f"{sweeps} Ising sweeps", _ising, (side, side), sweeps, among=("shift", "matmul"))

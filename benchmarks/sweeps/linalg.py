@@ -6,36 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.sweeps import Point
+from benchmarks.sweeps import Draw, Point
 from tpuapps import linalg
 
 STRATEGIES = ("matmul", "host")
-# The function, how many matrices, and their side.
-STACKS = [
-    ("solve", 1, 1024),
-    ("solve", 40, 128),
-    ("solve", 5000, 4),
-    ("inv", 500, 32),
-    ("cholesky", 1, 1024),
-    ("cholesky", 2000, 16),
-    ("lu", 20, 256),
-    ("lu", 200, 56),
-    ("cholesky", 200, 56),
-    ("qr", 1, 512),
-    ("qr", 1000, 16),
-    ("eigh", 1, 512),
-    ("eigh", 200, 32),
-    ("svd", 1, 384),
-    ("svd", 2000, 6),
-]
-# Points, dimensions, queries and neighbours.
-SEARCHES = [
-    (100_000, 3, 4096, 5),
-    (100_000, 3, 16, 5),
-    (20_000, 8, 2048, 10),
-    (20_000, 16, 512, 1),
-    (4096, 64, 512, 50),
-]
 
 
 def decompose(name: str, batch: int, side: int) -> Callable[..., Any]:
@@ -60,10 +34,13 @@ def check_distances(ours: linalg.Neighbors, theirs: linalg.Neighbors) -> None:
     np.testing.assert_allclose(ours.distances, theirs.distances, rtol=1e-5)
 
 
-def points() -> Iterator[Point]:
-    for stack in STACKS:
-        name = "{}, {:,} of side {:,}".format(*stack)
-        yield Point(name, functools.partial(decompose, *stack), STRATEGIES, check_factors)
-    for sizes in SEARCHES:
+def points(draw: Draw) -> Iterator[Point]:
+    for function in ["solve", "inv", "cholesky", "lu", "qr", "eigh", "svd"] * 2:
+        side = draw.size(3, 400 if function in ("eigh", "svd") else 1000)
+        batch = draw.size(max(2000 / side**2, 1), max(min(3e5 / side**2, 5000), 1))
+        name = f"{function}, {batch:,} of side {side:,}"
+        yield Point(name, functools.partial(decompose, function, batch, side), STRATEGIES, check_factors)
+    for _ in range(8):
+        sizes = draw.size(2000, 5e4), draw.size(2, 64), draw.size(16, 2000), draw.size(1, 30)
         name = "knn, {:,} points of {} dimensions, {:,} queries, k = {}".format(*sizes)
         yield Point(name, functools.partial(search, *sizes), STRATEGIES, check_distances)

@@ -1,12 +1,14 @@
 """Every operator, by shape and dtype. One-hot products and comparisons, which are for a TPU, get few rows."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy.fft import next_fast_len
 
-from benchmarks.sweeps import Point
+from benchmarks.sweeps import Draw, Point
 from tpuapps import ops
 
 Shape = tuple[int, ...]
@@ -48,68 +50,39 @@ def _segment_point(
     return Point(name, prepare, strategies.split(), _close)
 
 
-def points() -> Iterator[Point]:
-    for rows, inner, columns, dtype in [
-        (256, 256, 256, "float32"),
-        (1500, 1500, 1500, "float32"),
-        (3000, 3000, 3000, "float32"),
-        (1000, 1000, 1000, "float64"),
-        (2048, 2048, 2048, "complex64"),
-        (100_000, 64, 16, "float32"),
-        (4000, 4000, 1, "float32"),
-        (100, 100, 100, "int64"),
-        (400, 400, 400, "int32"),
-        (3000, 3000, 1, "int64"),
-    ]:
+def points(draw: Draw) -> Iterator[Point]:
+    for _ in range(10):
+        dtype = draw.choice(["float32", "float64", "complex64", "int32", "int64"])
+        rows, inner, columns = draw.shape(3, 1e5, 2e8 if dtype[0] == "i" else 4e9, longest=4000)
         yield _point(ops.matmul, [(rows, inner), (inner, columns)], dtype, "host matmul")
-    for semiring, side, inner, dtype in [
-        ("plus-mul", 500, 500, "float32"),
-        ("or-and", 500, 500, "bool"),
-        ("plus-norm", 2000, 3, "int32"),
-        ("plus-norm", 500, 128, "int32"),
-    ]:
+    for _ in range(6):
+        semiring, dtype = draw.choice([("plus-mul", "float32"), ("or-and", "bool"), ("plus-norm", "int32")])
+        side, inner = draw.size(100, 1500), draw.size(2, 400)
         shapes = [(side, inner), (inner, side)]
         yield _point(ops.semiring_matmul, shapes, dtype, "sweep matmul", semiring=semiring)
-    for grid, window, dtype, strategies in [
-        ((64, 64), (3, 3), "float32", "host shift"),
-        ((1500, 1500), (3, 3), "float32", "shift conv matmul"),
-        ((1000, 1000), (9, 9), "float64", "shift conv matmul"),
-        ((500, 500), (21, 21), "float32", "shift conv matmul"),
-        ((1_000_000,), (101,), "float32", "shift conv matmul"),
-        ((400, 400), (41, 41), "float32", "shift conv matmul"),
-        ((300_000,), (501,), "float64", "shift conv matmul"),
-        ((64, 64, 64), (7, 7, 7), "float32", "shift conv matmul"),
-        ((100, 100, 100), (3, 3, 3), "int32", "shift matmul"),
-    ]:
-        yield _point(ops.conv, [grid, window], dtype, strategies)
-    yield _point(ops.conv, [(8, 64, 64, 32), (3, 3, 32, 32)], "float32", "conv matmul", channels=True)
-    for function, shape, count, dtype, strategies in [
-        (ops.segment_sum, (20_000,), 16, "int32", "host scatter matmul"),
-        (ops.segment_sum, (500_000,), 1000, "float64", "host scatter"),
-        (ops.segment_sum, (2_000_000,), 1_000_000, "int64", "host scatter"),
-        (ops.segment_sum, (100_000, 16), 1000, "float32", "host scatter"),
-        (ops.segment_count, (3_000_000,), 1000, "int64", "host scatter"),
-        (ops.segment_min, (200_000,), 4, "int32", "host scatter compare"),
-        (ops.segment_max, (2_000_000,), 10_000, "float64", "host scatter"),
-    ]:
-        yield _segment_point(function, shape, count, dtype, strategies)
-    yield _point(ops.histogram, [(50_000,)], "float32", "host scatter matmul")
-    yield _point(ops.histogram, [(2_000_000,)], "float64", "host scatter", bins=1000)
-    for shape, dtype, axis in [
-        ((100_000,), "float32", 0),
-        ((3_000_000,), "float32", 0),
-        ((2_000_000,), "int64", 0),
-        ((1500, 1500), "float64", 0),
-        ((1500, 1500), "float32", 1),
-    ]:
-        yield _point(ops.cumsum, [shape], dtype, "host scan matmul", axis=axis)
-    for shape, dtype, axes in [
-        ((4096,), "float32", -1),
-        ((1 << 20,), "complex64", -1),
-        ((100_003,), "float64", -1),
-        ((30_000, 32), "complex64", -1),
-        ((1000, 1000), "float64", None),
-        ((2000, 1000), "float32", -1),
-        ((200_000, 8), "float64", -1),
-    ]:
-        yield _point(ops.dft, [shape], dtype, "host spectral matmul", axes=axes)
+    for _ in range(14):
+        axes, dtype = draw.choice([1, 2, 2, 3]), draw.choice(["float32", "float32", "float64"])
+        taps = draw.size(3, {1: 500, 2: 31, 3: 7}[axes])
+        grid = tuple(side + taps for side in draw.shape(axes, 5e3, min(2e6, 3e8 / taps**axes)))
+        strategies = "shift conv matmul" + " host" * (math.prod(grid) * taps**axes < 2e7)
+        yield _point(ops.conv, [grid, (taps,) * axes], dtype, strategies)
+    for _ in range(12):
+        function = draw.choice([ops.segment_sum, ops.segment_sum, ops.segment_count, ops.segment_max])
+        width = () if function is ops.segment_count else draw.choice([(), (), (8,)])
+        rows = draw.size(1e4, 4e6 / math.prod(width))
+        count, dtype = draw.size(4, rows), draw.choice(["int32", "int64", "float32", "float64"])
+        dense = " compare" if function is ops.segment_max else " matmul"
+        strategies = "host scatter" + dense * (rows * count * math.prod(width) < 2e6)
+        yield _segment_point(function, (rows, *width), count, dtype, strategies)
+    for _ in range(4):
+        size, dtype = draw.size(1e4, 4e6), draw.choice(["float32", "float64"])
+        strategies = "host scatter" + " matmul" * (size < 1e5)
+        yield _point(ops.histogram, [(size,)], dtype, strategies, bins=draw.size(10, 1000))
+    for _ in range(6):
+        shape, dtype = draw.shape(draw.choice([1, 2]), 2e4, 4e6), draw.choice(["float32", "float64", "int64"])
+        yield _point(ops.cumsum, [shape], dtype, "host scan matmul", axis=draw.randrange(len(shape)))
+    for _ in range(10):
+        shape = draw.shape(draw.choice([1, 2, 2]), 4e3, 1e6)
+        shape = tuple(map(next_fast_len, shape)) if draw.random() < 0.7 else shape
+        dtype = draw.choice(["float32", "float64", "complex64"])
+        yield _point(ops.dft, [shape], dtype, "host spectral matmul", axes=draw.choice([-1, None]))

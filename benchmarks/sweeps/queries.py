@@ -8,21 +8,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.join import QUERY, check
-from benchmarks.sweeps import Point
+from benchmarks.sweeps import Draw, Point
 from tpuapps import db
-
-ALL = ("matmul", "blocked", "gather", "sort", "host")
-# Rows of each table, keys, groups of each table, clusters, and the strategies that take seconds at most.
-SHAPES = [
-    (1_000, 100, 10, 1, ALL),
-    (20_000, 1_024, 64, 1, ALL),
-    (200_000, 1_024, 256, 1, ("matmul", "blocked", "host")),
-    (100_000, 100_000, 4, 1, ("matmul", "gather", "sort", "host")),
-    (100_000, 100_000, 32, 1, ("matmul", "gather", "sort", "host")),
-    (100_000, 30_000, 256, 1, ("matmul", "gather", "sort", "host")),
-    (20_000, 4_096, 1_024, 1, ALL),
-    (200_000, 4_096, 4_096, 64, ("blocked", "host")),
-]
 
 
 def join_and_sum(rows: int, keys: int, groups: int, clusters: int) -> Callable[..., Any]:
@@ -37,9 +24,11 @@ def join_and_sum(rows: int, keys: int, groups: int, clusters: int) -> Callable[.
     return functools.partial(db.sql, QUERY, a=table("g", "v"), b=table("h", "w"))
 
 
-def points() -> Iterator[Point]:
-    for *shape, strategies in SHAPES:
-        rows, keys, groups, clusters = shape
+def points(draw: Draw) -> Iterator[Point]:
+    for _ in range(6):
+        rows, groups, clusters = draw.size(2e3, 1e5), 8 * draw.size(1, 64), draw.choice([1, 1, 8])
+        keys = draw.size(max(rows**2 / 1e6, 100), max(rows, 1e4))
         name = f"join + sum, {rows:,} rows, {keys:,} keys, {groups:,}² groups"
         name += f" in {clusters} clusters" if clusters > 1 else ""
-        yield Point(name, functools.partial(join_and_sum, *shape), strategies, check)
+        prepare = functools.partial(join_and_sum, rows, keys, groups, clusters)
+        yield Point(name, prepare, ("matmul", "blocked", "gather", "sort", "host"), check)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchmarks.sweeps import Point
+from benchmarks.sweeps import Draw, Point
 from tpuapps import bio
 
 DNA, PROTEIN = "ACGT", "ARNDCQEGHILKMFPSTWYV"
@@ -45,34 +45,36 @@ def same(ours: Any, theirs: Any) -> None:
         np.testing.assert_array_equal(ours, theirs)
 
 
-def points() -> Iterator[Point]:
+def points(draw: Draw) -> Iterator[Point]:
     def point(
         name: str, strategies: str, prepare: Callable[..., Any], *arguments: Any, **options: Any
     ) -> Point:
         return Point(name, functools.partial(prepare, *arguments, **options), strategies.split(), same)
 
-    for shape in ((1, 1, 2000), (4, 128, 100), (200, 2, 300)):
-        name = "local scores, {} × {} proteins of {}".format(*shape)
-        yield point(name, "native gather wavefront", pairs, bio.scores, PROTEIN, *shape)
-    yield point(
-        "global scores, 8 × 256 reads", "gather wavefront", pairs, bio.scores, DNA, 8, 256, 100, mode="global"
-    )
-    yield point("alignments, 1 × 1 of 1 kb", "gather wavefront", pairs, bio.align, DNA, 1, 1, 1000)
-    for queries, targets in ((1, 20), (16, 500)):
+    for _ in range(6):
+        letters, mode = draw.choice([(PROTEIN, "local"), (PROTEIN, "local"), (DNA, "global")])
+        length = draw.size(50, 1000)
+        shape = (*draw.shape(2, 1, 3e7 / length**2), length)
+        name = "{} scores, {} × {} of {}".format(mode, *shape)
+        yield point(name, "native gather wavefront", pairs, bio.scores, letters, *shape, mode=mode)
+    length = draw.size(200, 2000)
+    yield point(f"alignment of {length}", "native gather wavefront", pairs, bio.align, DNA, 1, 1, length)
+    for _ in range(2):
+        queries, targets = draw.size(1, 16), draw.size(20, 500)
         yield point(f"search, {queries} in {targets}", "native gather conv", search, queries, targets)
-    for reads, length in ((4, 2000), (128, 50_000), (2, 1_000_000)):
+    for _ in range(3):
+        length = draw.size(2000, 1e6)
+        reads = draw.size(2, min(5e6 / length, 200))
         yield point(f"mapping, {reads} reads to {length:,}", "scatter gather conv", mapping, reads, length)
-    for length, k, strategies in (
-        (10_000, 4, "host scatter matmul sort"),
-        (1_000_000, 4, "host scatter matmul"),
-        (1_000_000, 8, "host scatter sort"),
-        (100_000, 11, "host scatter sort"),
-        (100_000, 40, "host sort"),
-    ):
+    for _ in range(6):
+        length, k = draw.size(1e4, 1e6), draw.size(3, 40)
+        strategies = "host scatter" + " sort" * (length < 3e5) + " matmul" * (k <= 5)
         yield point(f"{k}-mers of {length:,}", strategies, on_dna, bio.kmer_counts, 1, length, k)
-    for count, k in ((20, 4), (500, 4), (500, 7), (500, 10)):
+    for _ in range(4):
+        count, k = draw.size(20, 800), draw.size(3, 11)
         yield point(f"distances of {count}, k={k}", "host matmul", on_dna, bio.kmer_distance, count, 500, k)
-    for length, motifs in ((10_000, 1), (1_000_000, 1), (300_000, 16)):
+    for _ in range(3):
+        length, motifs = draw.size(1e4, 1e6), draw.size(1, 16)
         patterns = sequences("ACGTRY", motifs, 12)
         yield point(
             f"{motifs} motifs in {length:,}", "conv shift", on_dna, bio.scan_motifs, 1, length, patterns

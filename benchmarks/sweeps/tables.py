@@ -11,49 +11,12 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.groupby import same
-from benchmarks.sweeps import Point
+from benchmarks.sweeps import Draw, Point
 from tpuapps import db
 from tpuapps.db.sorting import argsort
 
 _SHORT = 20_000
 _NEED_ORDER = ("median", "nunique", "cumsum")
-
-# (method, rows, groups, kind of key, dtype of the values)
-_GROUP_BYS = [
-    ("sum", 10_000, 16, "int", "float64"),
-    ("sum", 200_000, 1000, "int", "float64"),
-    ("sum", 1_000_000, 1000, "int", "float64"),
-    ("sum", 4_000_000, 16, "int", "int32"),
-    ("sum", 2_000_000, 100_000, "int", "float64"),
-    ("sum", 1_000_000, 900_000, "int", "int64"),
-    ("sum", 1_000_000, 1000, "string", "float64"),
-    ("sum", 2_000_000, 1000, "category", "float32"),
-    ("mean", 1_000_000, 1000, "pair", "float64"),
-    ("mean", 2_000_000, 1000, "int", "int64"),
-    ("max", 2_000_000, 1000, "int", "float64"),
-    ("std", 1_000_000, 1000, "int", "float64"),
-    ("size", 2_000_000, 1000, "int", "float64"),
-    ("median", 300_000, 1000, "int", "float64"),
-    ("nunique", 300_000, 1000, "int", "int64"),
-    ("cumsum", 500_000, 1000, "int", "int64"),
-]
-# (how, left rows, right rows, distinct keys, kind of key)
-_MERGES = [
-    ("inner", 5000, 500, 500, "int"),
-    ("inner", 200_000, 1000, 1000, "int"),
-    ("left", 2_000_000, 1000, 1000, "int"),
-    ("inner", 1_000_000, 200_000, 200_000, "int"),
-    ("inner", 500_000, 500_000, 500_000, "int"),
-    ("inner", 500_000, 1000, 1000, "string"),
-    ("inner", 100_000, 10_000, 1000, "int"),
-    ("outer", 300_000, 1000, 1000, "int"),
-]
-_SORTS = [
-    (10_000, ("int32",)),
-    (500_000, ("int32",)),
-    (300_000, ("float64",)),
-    (200_000, ("int32", "float64")),
-]
 
 
 def _keys(codes: np.ndarray, kind: str) -> dict[str, Any]:
@@ -86,8 +49,11 @@ def _sort(rows: int, dtypes: tuple[str, ...]) -> Callable[..., Any]:
     return functools.partial(argsort, [(random.random(rows) * rows / 4).astype(dtype) for dtype in dtypes])
 
 
-def points() -> Iterator[Point]:
-    for method, rows, groups, kind, dtype in _GROUP_BYS:
+def points(draw: Draw) -> Iterator[Point]:
+    for method in ["sum", "sum", "sum", "sum", "mean", "mean", "max", "std", "size", *_NEED_ORDER]:
+        rows = draw.size(1e4, 5e5 if method in _NEED_ORDER else 4e6)
+        kind = draw.choice(["int", "int", "string", "category", "pair"])
+        groups, dtype = draw.size(4, min(rows, 2e5)), draw.choice(["int32", "int64", "float64"])
         strategies = ["sort"] if method in _NEED_ORDER else ["scatter"] + ["matmul", "sort"] * (rows < _SHORT)
         yield Point(
             f"{method} of {dtype}, {rows:,} rows, {groups:,} {kind} keys",
@@ -95,14 +61,19 @@ def points() -> Iterator[Point]:
             ["host", *strategies],
             same,
         )
-    for how, left, right, distinct, kind in _MERGES:
+    for _ in range(7):
+        how, kind = draw.choice(["inner", "inner", "left", "outer"]), draw.choice(["int", "int", "string"])
+        left = draw.size(5e3, 1e6)
+        distinct = draw.size(100, min(left, 2e5))
+        right = distinct * draw.choice([1, 1, 3])
         yield Point(
             f"{how} merge, {left:,} × {right:,} rows, {distinct:,} {kind} keys",
             functools.partial(_merge, how, left, right, distinct, kind),
             ["host", "gather"] + ["matmul", "sort"] * (left < _SHORT),
             same,
         )
-    for rows, dtypes in _SORTS:
+    for _ in range(3):
+        rows, dtypes = draw.size(1e4, 5e5), draw.choice([("int32",), ("float64",), ("int32", "float64")])
         name = f"sort by {' and '.join(dtypes)}, {rows:,} rows"
         yield Point(
             name, functools.partial(_sort, rows, dtypes), ["host", "sort"], np.testing.assert_array_equal
