@@ -95,7 +95,8 @@ def cases() -> Iterator[Figure]:
         auto = forced.pop("auto")
         ratios.append(ratio := auto / min(forced.values()))
         others = ", ".join(f"{strategy} {format_seconds(seconds)}" for strategy, seconds in forced.items())
-        return f"{ratio:.2f}× {'met' if ratio <= GOAL else 'MISSED'}: auto ({chosen}) {format_seconds(auto)}; {others}"
+        outcome = "met" if ratio <= GOAL else "MISSED"
+        return f"{ratio:.2f}× {outcome}: auto ({chosen}) {format_seconds(auto)}; {others}"
 
     def share() -> str:
         met = sum(ratio <= GOAL for ratio in ratios)

@@ -24,6 +24,7 @@ from tpuapps.runtime.plans import Plan, explain, explainable
 from tpuapps.runtime.profiling import Profile, profile
 from tpuapps.runtime.strategy import HostStrategy, Outputs, Strategy
 from tpuapps.runtime.targets import Target
+from tpuapps.runtime.work import Work
 
 __all__ = [
     "Budget",
@@ -40,6 +41,7 @@ __all__ = [
     "Target",
     "Tile",
     "UnsupportedError",
+    "Work",
     "aligned_spans",
     "as_source",
     "assemble",

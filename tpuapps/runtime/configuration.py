@@ -179,7 +179,8 @@ def config(**options: Any) -> Iterator[None]:
     - `memory_limit`: bytes, or a size such as "2GB". Larger work runs in batches.
     - `precision`: "highest", or "fast" to let float products round their operands to bf16 or tf32.
     - `strict`: allow only compiled tensor programs; raise `UnsupportedError` where there is none.
-    - `plan_for`: run the plan that "cpu", "gpu", "tpu-v5e" or "tpu-v6e" would get.
+    - `plan_for`: run the plan that "cpu", "gpu", "gpu-t4", "gpu-a100", "gpu-h100", "tpu-v5e" or
+      "tpu-v6e" would get.
     - `progress`: "auto" (in a terminal or notebook), True or False.
     - `cluster`: a `dask.distributed.Client` whose workers run the pieces.
 

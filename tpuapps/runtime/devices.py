@@ -10,7 +10,7 @@ from tpuapps.core import dispatch
 from tpuapps.core.errors import DeviceError, MissingBackendError
 from tpuapps.runtime import forks
 from tpuapps.runtime.configuration import Settings, settings
-from tpuapps.runtime.targets import TARGETS, Target
+from tpuapps.runtime.targets import TARGETS, Target, host_target, target_of
 
 # Distributions whose presence shows, without an import, that JAX can drive a kind of device.
 _JAX_PLUGINS = {
@@ -131,11 +131,15 @@ def devices() -> list[Device]:
 
 def target_for(device: Device, config: Settings) -> Target:
     """What to plan for: the target that `plan_for` names, or the nearest to the device itself."""
-    if config.plan_for is not None:
-        return TARGETS[config.plan_for]
-    if device.kind == "tpu":
-        return TARGETS["tpu-v6e" if any(model in device.name for model in ("v6", "7")) else "tpu-v5e"]
-    return TARGETS[device.kind]
+    if config.plan_for is None:
+        return target_of(device)
+    return host_target() if config.plan_for == "cpu" else TARGETS[config.plan_for]
+
+
+def planned_target() -> Target:
+    """What plans are made for, as far as one can tell without loading a framework."""
+    config = settings()
+    return target_for(Device(expected_kind(config), 0, "", config.backend, None), config)
 
 
 def current_target() -> Target:

@@ -16,12 +16,11 @@ from tpuapps.runtime import cluster, devices, forks
 from tpuapps.runtime.configuration import Settings, settings
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.strategy import HOST, NATIVE, Strategy
-from tpuapps.runtime.targets import CPU, Target
+from tpuapps.runtime.targets import Target, host_target
 
 # Work below these times is not worth importing a framework for, or compiling with one that is there.
 SMALL_BEFORE_IMPORT = 0.1
 SMALL_AFTER_IMPORT = 0.003
-_DISPATCH_SECONDS = 3e-4
 _NUMPY_SLOWDOWN = 4
 _NUMPY_SECONDS_PER_STEP = 3e-4
 
@@ -79,7 +78,7 @@ def running_time(strategy: Strategy, problem: Any, target: Target, device: Devic
     seconds = 0.0
     if device.kind == "cpu":
         with contextlib.suppress(UnsupportedError):  # a strategy for accelerators only
-            seconds = strategy.cost(problem, CPU)
+            seconds = strategy.cost(problem, host_target())
     seconds = seconds or strategy.cost(problem, target)
     return seconds * (_NUMPY_SLOWDOWN if device.backend == "numpy" and strategy.is_tensor_program else 1)
 
@@ -150,11 +149,13 @@ class _Search:
         for strategy in candidates:
             if strategy.name == NATIVE and self.config.plan_for not in (None, "cpu") and not self.forced:
                 continue
-            seconds = self.cost(strategy, target if strategy.is_tensor_program else CPU)
+            seconds = self.cost(strategy, target if strategy.is_tensor_program else host_target())
             if seconds is None:
                 continue
             if strategy.is_tensor_program and current_trace() is None:
-                seconds = seconds + _DISPATCH_SECONDS if compiled else self._on_numpy(strategy, seconds)
+                seconds = (
+                    seconds + target.seconds(launches=1) if compiled else self._on_numpy(strategy, seconds)
+                )
             ranking.append((seconds, strategy))
         return sorted(ranking, key=lambda pair: (prefers_tensor and not pair[1].is_tensor_program, pair[0]))
 
@@ -226,7 +227,7 @@ class _Search:
         return self._cluster_device is not None and strategy.name != HOST
 
     def _budget(self, strategy: Strategy, device: Device) -> Budget:
-        target = devices.target_for(device, self.config) if strategy.is_tensor_program else CPU
+        target = devices.target_for(device, self.config) if strategy.is_tensor_program else host_target()
         if current_trace() is not None:
             return Budget(sys.maxsize, target, device, inline=True)
         workers, limit, on_cluster = 1, None, self._goes_to_cluster(strategy)

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.targets import Target
+from tpuapps.runtime.work import Work
 
 Problem = TypeVar("Problem")
 Result = TypeVar("Result")
@@ -28,9 +29,13 @@ class Strategy(ABC, Generic[Problem, Result]):
     kernel: Callable[..., Any]
     """`kernel(*piece.inputs, **piece.options)`: a pure function of arrays. Define it as a static method."""
 
-    @abstractmethod
+    def work(self, problem: Problem, target: Target) -> Work:
+        """Count the work on `target`, or step aside by raising `UnsupportedError` with the reason."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method `work`, or `cost`.")
+
     def cost(self, problem: Problem, target: Target) -> float:
-        """Estimate the seconds on `target`, or step aside by raising `UnsupportedError` with the reason."""
+        """Estimate the seconds on `target`. A strategy may define this in place of `work`."""
+        return target.seconds(self.work(problem, target))
 
     @abstractmethod
     def split(self, problem: Problem, budget: Budget) -> Sequence[Piece]:
@@ -68,7 +73,7 @@ class Staggered:
 
 
 class HostStrategy(Strategy[Problem, Result]):
-    """Hands the whole problem to pandas, SciPy or NumPy. Subclasses give `cost` and `run`."""
+    """Hands the whole problem to pandas, SciPy or NumPy. Subclasses give `run`, and `work` or `cost`."""
 
     name = HOST
 

@@ -1,85 +1,136 @@
-"""The kinds of device that the planner knows, as rates from which strategies estimate their time.
+"""The devices that the planner knows. Their capabilities and rates are in `targets.toml`."""
 
-CPU rates are those of two x86 cores. TPU rates come from published peaks and the compiler's estimates, and
-GPU rates from published peaks; neither has been fitted to a measurement.
-"""
-
+import dataclasses
+import functools
+import math
+import os
+import re
+import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+from tpuapps.backends import Device, hardware
+from tpuapps.runtime import measured_rates
+from tpuapps.runtime.work import RATE_OF, Work
+
+_ARITHMETIC = ("elementwise", "elementwise64", "shifted")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Target:
-    """A kind of device. Every rate is per second."""
+    """What a device can do, and how fast. Every rate is per second; see `docs/planner.md`."""
 
     name: str
     kind: str
     memory: int | None
-    product_rates: Mapping[str, float] = field(compare=False, repr=False)  # multiply-adds, by dtype
-    elementwise_rate: float = field(repr=False)
-    bandwidth: float = field(repr=False)
-    gather_rate: float = field(repr=False)
-    scatter_rate: float = field(repr=False)
-    sort_rate: float = field(repr=False)
-    transfer_rate: float = field(repr=False)
+    product_rates: Mapping[str, float] = field(compare=False)  # multiply-adds, by dtype
+    elementwise_rate: float
+    bandwidth: float
+    gather_rate: float
+    scatter_rate: float
+    sort_rate: float
+    transfer_rate: float
+    _: KW_ONLY
+    elementwise64_rate: float = math.inf
+    shift_rate: float = math.inf
+    convolution_rate: float = math.inf
+    rearrangement_rate: float = math.inf
+    butterfly_rate: float = math.inf
+    factoring_rate: float = math.inf
+    scan_rate: float = math.inf
+    loop_rate: float = math.inf
+    launch_rate: float = math.inf
+    host_call_rate: float = math.inf
+    host_step_rate: float = math.inf
+    host_copy_rate: float = math.inf
+    host_sort_rate: float = math.inf
+    host_import_rate: float = math.inf
 
-    @property
-    def has_matrix_unit(self) -> bool:
-        return self.kind != "cpu"
+    has_matrix_unit: bool = True
+    narrow_float: str = "bfloat16"  # the fastest type for products of whole numbers up to 256
+    lanes: int = 128  # the width that fills the unit that multiplies
+    has_native_64_bit: bool = True  # else float64 has 49 bits and the range of float32
+    shares_host_memory: bool = False
+    has_serial_kernels: bool = False  # a loop or a scatter uses one core, so pieces should run side by side
+    prefers_cached_blocks: bool = False
+    reduces_rows_slowly: bool = False  # one value at a time, where elementwise work takes whole vectors
+    has_tiled_layout: bool = False  # the last two axes are padded to 8 × 128
+    has_fast_gather: bool = True
+    fuses_product_operands: bool = False  # a one-hot operand is never stored
+    compiles_slowly: bool = False  # on a large FFT, product or factorisation, unless it is a loop over blocks
 
-    @property
-    def has_native_64_bit(self) -> bool:
-        """A TPU emulates 64-bit types; its float64 has 49 bits and the range of float32."""
-        return self.kind != "tpu"
+    def __repr__(self) -> str:
+        return f"Target(name={self.name!r}, kind={self.kind!r}, memory={self.memory})"
 
-    def seconds(
-        self,
-        *,
-        products: float = 0,
-        dtype: Any = "float32",
-        elementwise: float = 0,
-        bytes_moved: float = 0,
-        gathered: float = 0,
-        scattered: float = 0,
-        sorted: float = 0,
-        transferred: float = 0,
-    ) -> float:
-        """Estimate the time of a kernel.
+    def seconds(self, work: Work | None = None, /, **counts: Any) -> float:
+        """Estimate the time of some `Work`, or of the counts that would make one.
 
-        It makes `products` multiply-adds of `dtype` on the matrix unit and `elementwise` other operations,
-        moves bytes to and from the device's memory, gathers, scatters and sorts so many elements, and needs
-        so many bytes `transferred` between host and device.
+        Arithmetic overlaps with the traffic to the device's memory. Everything else adds to the longer.
         """
-        name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
-        arithmetic = products / self.product_rates.get(name, self.product_rates["other"])
-        arithmetic += elementwise / self.elementwise_rate
-        irregular = gathered / self.gather_rate + scattered / self.scatter_rate + sorted / self.sort_rate
-        return max(arithmetic, bytes_moved / self.bandwidth) + irregular + transferred / self.transfer_rate
+        times = {unit: count / self.rate(unit) for unit, count in (work or Work(**counts)).counts.items()}
+        arithmetic = sum(time for unit, time in times.items() if unit in _ARITHMETIC or unit not in RATE_OF)
+        return sum(times.values()) - min(arithmetic, times.get("bytes_moved", 0))
+
+    def rate(self, unit: str) -> float:
+        """How many of a unit of `Work` take a second. For products, the unit is their dtype's name."""
+        return getattr(self, RATE_OF[unit]) if unit in RATE_OF else self.product_rates[unit]
 
 
-def _rates(int8: float, bfloat16: float, float32: float, float64: float, other: float) -> dict[str, float]:
-    return {
-        **{"int8": int8, "bfloat16": bfloat16, "float16": float32, "float32": float32, "float64": float64},
-        **{"complex64": float32 / 4, "complex128": float64 / 4, "other": other},
-    }
+def _host_rates(values: Mapping[str, Any]) -> dict[str, float]:
+    return {key: rate for key, rate in values.items() if key.startswith("host_")}
 
 
-_TARGETS = (
-    Target("cpu", "cpu", None, _rates(6e10, 5e10, 7e10, 3.5e10, 2e9),
-           elementwise_rate=1e10, bandwidth=1.5e10, transfer_rate=4e9,
-           gather_rate=5e8, scatter_rate=5e8, sort_rate=8e6),
-    Target("gpu", "gpu", 16 << 30, _rates(2e14, 1e14, 8e12, 3e12, 1e12),
-           elementwise_rate=5e12, bandwidth=1e12, transfer_rate=1.2e10,
-           gather_rate=2e10, scatter_rate=5e9, sort_rate=1e9),
-    Target("tpu-v5e", "tpu", 16 << 30, _rates(1.9e14, 9.5e13, 1.6e13, 2.9e12, 1e12),
-           elementwise_rate=3e12, bandwidth=8e11, transfer_rate=1.2e10,
-           gather_rate=2e8, scatter_rate=1e8, sort_rate=2e8),
-    Target("tpu-v6e", "tpu", 32 << 30, _rates(9e14, 4.5e14, 7.5e13, 1e13, 2e12),
-           elementwise_rate=6e12, bandwidth=1.6e12, transfer_rate=2.4e10,
-           gather_rate=3e8, scatter_rate=1.5e8, sort_rate=4e8),
-)  # fmt: skip
-TARGETS = {target.name: target for target in _TARGETS}
+_ENTRIES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+
+
+def _from_entry(name: str) -> Target:
+    own = {key: value for key, value in _ENTRIES[name].items() if key not in ("like", "models")}
+    if like := _ENTRIES[name].get("like"):
+        return dataclasses.replace(_from_entry(like), name=name, **own)
+    return Target(name, **{"memory": None, **_host_rates(_ENTRIES["cpu"]), **own})
+
+
+TARGETS = {name: _from_entry(name) for name in _ENTRIES}
 CPU = TARGETS["cpu"]
+
+
+def nearest(kind: str, model: str = "") -> Target:
+    """The entry for a real device, by its name: "Tesla T4", "NVIDIA A100-SXM4-40GB", "TPU v6 lite"."""
+    words = set(re.findall(r"\w+", model))
+    of_kind = [name for name, target in TARGETS.items() if target.kind == kind]
+    return TARGETS[
+        next((name for name in of_kind if words & {*_ENTRIES[name].get("models", ())}), of_kind[0])
+    ]
+
+
+def target_of(device: Device) -> Target:
+    """What a real device can do, at the rates that were measured here if it has been calibrated."""
+    return host_target() if device.kind == "cpu" else _calibrated(device.kind, device.name)
+
+
+def host_target() -> Target:
+    """The target of this machine's CPU."""
+    return _calibrated("cpu", "")
+
+
+@functools.cache
+def _calibrated(kind: str, model: str) -> Target:
+    shipped = nearest(kind, model)
+    host: dict[str, Any] = {} if kind == "cpu" else _host_rates(vars(host_target()))
+    measured = measured_rates.read(_identity(kind, model))
+    products = {dtype: measured.get(dtype, rate) for dtype, rate in shipped.product_rates.items()}
+    others = {name: measured[unit] for unit, name in RATE_OF.items() if unit in measured}
+    return dataclasses.replace(shipped, product_rates=products, **host | others)
+
+
+def keep_rates(device: Device, rates: Mapping[str, float]) -> Path | None:
+    """Use these rates, by unit of work, for `device` from now on. Gives the file that keeps them."""
+    path = measured_rates.write(_identity(device.kind, device.name), rates)
+    _calibrated.cache_clear()
+    return path
+
+
+def _identity(kind: str, model: str) -> str:
+    return f"{hardware.cpu_device('numpy').name}, {os.cpu_count()} cores" if kind == "cpu" else model
