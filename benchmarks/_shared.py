@@ -12,7 +12,7 @@ import tpuapps as ta
 from benchmarks import _tpu_traps
 from tpuapps.bench.harness import Figure
 from tpuapps.linalg import resident
-from tpuapps.runtime import Strategy, Target, format_bytes, planner, tpu_compiler
+from tpuapps.runtime import Strategy, Target, compilers, format_bytes, planner
 
 DATA = Path(os.environ.get("TPUAPPS_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
@@ -52,7 +52,7 @@ def tpu_estimate(name: str, function: Callable[..., Any], *args: Any, **kwargs: 
         return f"{target} {plan.estimated_cycles:,} cycles ({'; '.join(remarks)})"
 
     def describe() -> str:
-        if tpu_compiler.interpreter() is None:
+        if compilers.interpreter("tpu") is None:
             return "skipped: TPUAPPS_TPU_PYTHON is not set"
         return f"estimated, not measured: {for_target('tpu-v5e')}; {for_target('tpu-v6e')}"
 

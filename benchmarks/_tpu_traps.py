@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from unittest import mock
 
-from tpuapps.runtime import tpu_compiler
+from tpuapps.runtime import compilers
 
 _PRODUCT = re.compile(r"stablehlo\.(dot_general|dot|convolution)\b(.*): \(tensor<(\S+)>, tensor<(\S+)>\)")
 _KERNEL_AXES = re.compile(r"\]x\[(.*?)\]")
@@ -54,9 +54,9 @@ class Findings:
 def watching() -> Iterator[Findings]:
     """Examine every program that is sent to the TPU compiler inside the block."""
     findings = Findings()
-    analyse = tpu_compiler.analyse
+    analyse = compilers.analyse
 
-    def watched(stablehlo: str, target: str, shards: int = 1) -> tpu_compiler.Report:
+    def watched(stablehlo: str, target: str, shards: int = 1) -> compilers.Report:
         report = analyse(stablehlo, target, shards)
         findings.traps += traps(stablehlo)
         findings.temp_bytes = max(findings.temp_bytes, report.temp_bytes)
@@ -65,5 +65,5 @@ def watching() -> Iterator[Findings]:
         )
         return report
 
-    with mock.patch.object(tpu_compiler, "analyse", watched):
+    with mock.patch.object(compilers, "analyse", watched):
         yield findings

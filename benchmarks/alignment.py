@@ -12,7 +12,7 @@ from benchmarks._shared import DATA
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.limits import Work
-from tpuapps.runtime import tpu_compiler
+from tpuapps.runtime import compilers
 
 # Biopython scores every query against this many targets, drawn with a fixed seed.
 SAMPLE = 20
@@ -91,7 +91,7 @@ def long_pair() -> Case:
 
 
 def cycles_per_cell() -> str:
-    if tpu_compiler.interpreter() is None:
+    if compilers.interpreter("tpu") is None:
         return "skipped: TPUAPPS_TPU_PYTHON is not set"
     queries, targets = ["MKVL" * 256] * 4, ["HEAG" * 150] * 8192
     plan = ta.explain(bio.scores, queries, targets, plan_for="tpu-v5e", compile=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tpuapps as ta
-from tpuapps.runtime import tpu_compiler
+from tpuapps.runtime import compilers
 
 BACKENDS = os.environ.get("TPUAPPS_TEST_BACKENDS", "numpy,jax,tensorflow").split(",")
 DATA = Path(os.environ.get("TPUAPPS_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -41,7 +41,7 @@ def target(request):
 
 @pytest.fixture
 def tpu_compiler_present():
-    if tpu_compiler.interpreter() is None:
+    if compilers.interpreter("tpu") is None:
         pytest.skip("the TPU compiler is absent: set TPUAPPS_TPU_PYTHON to a Python that has jax[tpu]")
 
 

@@ -7,7 +7,8 @@ import tpuapps as ta
 from benchmarks import _tpu_traps
 from tpuapps import core
 from tpuapps.bench import selfcheck
-from tpuapps.runtime import explainable, operations, tpu_compiler
+from tpuapps.runtime import compilers, explainable, operations
+from tpuapps.runtime.compiler_reports import TpuReport
 from tpuapps.runtime.programs import Call
 
 OPERATIONS = selfcheck.library_operations()
@@ -60,8 +61,8 @@ def test_compiles_for_a_tpu(tpu_compiler_present, name, plan_for):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_tpu_is_sent_no_slow_product(name, plan_for, monkeypatch):
     """This reads what the compiler would be sent, so it runs where the compiler is absent too."""
-    sent, empty = [], tpu_compiler.Report("ENTRY %main () -> f32[] {\n}", 0)
-    monkeypatch.setattr(tpu_compiler, "analyse", lambda program, *_: sent.append(program) or empty)
+    sent, empty = [], TpuReport("ENTRY %main () -> f32[] {\n}", 0)
+    monkeypatch.setattr(compilers, "analyse", lambda program, *_: sent.append(program) or empty)
     compiled_plan(OPERATIONS[name], plan_for)
     assert sent
     assert [trap for program in sent for trap in _tpu_traps.traps(program)] == []

@@ -4,7 +4,7 @@ import pytest
 import tpuapps as ta
 from tests.processes import run_python
 from tpuapps import core
-from tpuapps.runtime import tpu_compiler
+from tpuapps.runtime import compilers
 from tpuapps.runtime.executors.queue import has_wide_range
 
 
@@ -22,8 +22,8 @@ def test_eight_virtual_devices(framework):
 def test_a_grid_compiles_for_four_chips_with_halo_exchange(tpu_compiler_present, monkeypatch):
     pytest.importorskip("jax")
     reports = []
-    analyse = tpu_compiler.analyse
-    monkeypatch.setattr(tpu_compiler, "analyse", lambda *args: reports.append(analyse(*args)) or reports[-1])
+    analyse = compilers.analyse
+    monkeypatch.setattr(compilers, "analyse", lambda *args: reports.append(analyse(*args)) or reports[-1])
     step = ta.jit(lambda u: core.roll(u, 1, 0) + core.roll(u, -1, 0))
     grid = np.ones((1024, 1024), np.float32)
     for device in ("auto", "all"):

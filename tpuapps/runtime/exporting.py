@@ -14,14 +14,13 @@ from tpuapps import backends
 from tpuapps.core import dtypes, tree
 from tpuapps.core.dispatch import Trace
 from tpuapps.core.errors import MissingBackendError, UnsupportedError
-from tpuapps.runtime import devices, tpu_compiler
+from tpuapps.runtime import compilers, devices
 from tpuapps.runtime.compiled import Compiled, jit
 from tpuapps.runtime.configuration import config, settings
 from tpuapps.runtime.programs import Call
 
 _FORMATS = ("savedmodel", "litert", "stablehlo")
 _FORMAT_OF_SUFFIX = {".tflite": "litert", ".mlir": "stablehlo"}
-_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
 _NOTABLE_ERROR = 0.1
 _SAVEDMODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
@@ -79,8 +78,8 @@ def _sample(compiled: Compiled, args: Any) -> Call:
 
 
 def _stablehlo(call: Call) -> str:
-    device = tpu_compiler.tracing_device()
-    return call.stablehlo(device, _PLATFORMS[devices.target_for(device, settings()).kind])
+    device = compilers.tracing_device()
+    return call.stablehlo(device, compilers.PLATFORMS[devices.target_for(device, settings()).kind])
 
 
 def _load_tensorflow(format: str) -> None:

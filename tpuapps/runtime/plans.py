@@ -7,11 +7,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tpuapps.runtime import devices, tpu_compiler
+from tpuapps.runtime import compilers, devices
 from tpuapps.runtime.configuration import config, settings
 from tpuapps.runtime.pieces import format_bytes
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.tables import format_table
+from tpuapps.runtime.targets import TARGETS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,12 +32,16 @@ class PlanStep:
 
 @dataclass
 class Plan:
-    """The steps of a call. The other fields are the TPU compiler's estimates, given `compile=True`."""
+    """The steps of a call. The other fields come from the device's compiler, given `compile=True`.
+
+    Only a TPU's compiler estimates cycles, and only a GPU has `launches`.
+    """
 
     steps: list[PlanStep] = field(default_factory=list)
     estimated_cycles: int | None = None
     temp_bytes: int | None = None
     uses_matrix_unit: bool | None = None
+    launches: int | None = None
 
     def __str__(self) -> str:
         text = format_table(
@@ -45,12 +50,15 @@ class Plan:
         if any(step.is_estimate for step in self.steps):
             text += "\n~ marks an estimate: the size depends on an earlier result."
         if self.estimated_cycles is not None:
-            text += (
-                f"\nThe TPU compiler estimates {self.estimated_cycles:,} cycles and "
-                f"{format_bytes(self.temp_bytes or 0)} of temporaries, "
-                f"{'on' if self.uses_matrix_unit else 'without'} the matrix unit."
-            )
-        return text
+            text += f"\nThe TPU compiler estimates {self.estimated_cycles:,} cycles"
+        elif self.launches is not None:
+            text += f"\nThe GPU compiler makes {self.launches:,} kernel launch{'es' * (self.launches != 1)}"
+        else:
+            return text
+        return (
+            f"{text} and {format_bytes(self.temp_bytes or 0)} of temporaries, "
+            f"{'on' if self.uses_matrix_unit else 'without'} the matrix unit."
+        )
 
 
 def _row(step: PlanStep) -> tuple[str, ...]:
@@ -78,15 +86,19 @@ class Explanation:
         for call, iterations in calls:
             distinct.setdefault(call.signature, call)
             counts[call.signature, iterations] += repeats
-        device, target = tpu_compiler.tracing_device(), devices.current_target().name
-        shards = tpu_compiler.CHIPS if settings().device == "all" else 1
+        device, target = compilers.tracing_device(), devices.current_target()
+        shards = compilers.CHIPS if settings().device == "all" else 1
+        platform = compilers.PLATFORMS[target.kind]
         reports = {
-            key: tpu_compiler.analyse(call.stablehlo(device, "tpu", shards), target, shards)
+            key: compilers.analyse(call.stablehlo(device, platform, shards), target.name, shards)
             for key, call in distinct.items()
         }
         plan = self.plan
         for (key, iterations), count in counts.items():
-            plan.estimated_cycles = (plan.estimated_cycles or 0) + count * reports[key].cycles(iterations)
+            if (cycles := reports[key].cycles(iterations)) is not None:
+                plan.estimated_cycles = (plan.estimated_cycles or 0) + count * cycles
+            if (launches := reports[key].launches(iterations)) is not None:
+                plan.launches = (plan.launches or 0) + count * launches
             plan.temp_bytes = max(plan.temp_bytes or 0, reports[key].temp_bytes)
             plan.uses_matrix_unit = plan.uses_matrix_unit or reports[key].uses_matrix_unit
 
@@ -104,6 +116,15 @@ def explainable(function: Function) -> Function:
     return function
 
 
+def _empty_compiled_plan() -> Plan:
+    planned = settings().plan_for
+    kind = TARGETS[planned].kind if planned else devices.expected_kind(settings())
+    if kind == "cpu":
+        names = ", ".join(f'"{name}"' for name, target in TARGETS.items() if target.kind != "cpu")
+        raise ValueError(f"compile=True asks the compiler of a TPU or GPU: give plan_for as one of {names}.")
+    return Plan([], 0, 0, False) if kind == "tpu" else Plan([], None, 0, False, 0)
+
+
 def explain(
     function: Callable[..., Any],
     /,
@@ -115,8 +136,8 @@ def explain(
     """Give the plan that `function(*args, **kwargs)` would follow, without running a kernel.
 
     `function` is one of the library's operations, a method such as `query.collect`, a `ta.Operation` or a
-    `ta.jit` function. `plan_for` names another kind of device to plan for. With `compile=True` the TPU
-    compiler estimates cycles and temporary memory; no TPU is needed for that.
+    `ta.jit` function. `plan_for` names another kind of device to plan for. With `compile=True` that
+    device's own compiler builds the programs and reports on them; no TPU or GPU is needed for that.
 
     >>> import numpy as np, tpuapps as ta
     >>> plan = ta.explain(ta.map_batches, lambda rows: rows + 1, np.ones((100, 4)), plan_for="tpu-v5e")
@@ -132,9 +153,7 @@ def explain(
     explanation = Explanation(compile)
     with config(**({"plan_for": plan_for} if plan_for is not None else {})):
         if compile:
-            if not (settings().plan_for or devices.expected_kind(settings())).startswith("tpu"):
-                raise ValueError('compile=True asks the TPU compiler: give plan_for="tpu-v5e" or "tpu-v6e".')
-            explanation.plan = Plan([], 0, 0, False)
+            explanation.plan = _empty_compiled_plan()
         token = _explanation.set(explanation)
         try:
             with contextlib.suppress(PlanEnds):

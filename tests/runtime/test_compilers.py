@@ -4,7 +4,7 @@ import pytest
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tpuapps import core
-from tpuapps.runtime import tpu_compiler
+from tpuapps.runtime.compiler_reports import TpuReport
 
 SQUARE = np.ones((512, 512), core.bfloat16)
 
@@ -49,9 +49,9 @@ def test_a_missing_compiler_says_how_to_get_it(monkeypatch, python):
         compiled(lambda a: a + 1, SQUARE)
 
 
-def test_compiling_needs_a_tpu_plan():
+def test_compiling_needs_an_accelerators_plan():
     with pytest.raises(ValueError, match="tpu-v5e"):
-        compiled(lambda a: a + 1, SQUARE, plan_for="gpu")
+        compiled(lambda a: a + 1, SQUARE, plan_for="cpu")
 
 
 def test_a_crash_of_the_compiler_is_not_blamed_on_its_installation(monkeypatch, tmp_path):
@@ -65,4 +65,4 @@ def test_a_crash_of_the_compiler_is_not_blamed_on_its_installation(monkeypatch, 
 
 def test_a_fusion_without_a_usable_estimate_counts_nothing():
     fusions = [f'  %f = fusion(), {{"estimated_cycles":"{cycles}"}}' for cycles in (7, 2**64 - 5, 4)]
-    assert tpu_compiler.Report("\n".join(["ENTRY %main () -> f32[] {", *fusions, "}"]), 0).cycles() == 11
+    assert TpuReport("\n".join(["ENTRY %main () -> f32[] {", *fusions, "}"]), 0).cycles() == 11

@@ -1,6 +1,6 @@
-"""A script that compiles StableHLO for a TPU that is not there: one JSON request and one answer a line.
+"""A script that compiles StableHLO for a device that is not there: one JSON request and one answer a line.
 
-It runs in an environment that has `jax[tpu]` and need not have tpuapps.
+It runs in an environment that has `jax[tpu]` or JAX's CUDA plugin, and need not have tpuapps.
 """
 
 import functools
@@ -11,13 +11,17 @@ from typing import Any
 
 
 @functools.cache
-def _devices(topology: str) -> Any:
+def _devices(platform: str, topology: str, card: str | None) -> Any:
     from jax.experimental import topologies
 
-    return topologies.get_topology_desc(topology, "tpu").devices
+    if card is None:
+        return topologies.get_topology_desc(topology, platform).devices
+    return topologies.get_topology_desc(platform=platform, topology=topology, target_config=card).devices
 
 
-def _compile(program: str, topology: str, shards: int) -> dict[str, Any]:
+def _compile(
+    program: str, platform: str, topology: str, shards: int, card: str | None = None
+) -> dict[str, Any]:
     import jax
     import numpy as np
     from jax.extend import backend
@@ -25,10 +29,12 @@ def _compile(program: str, topology: str, shards: int) -> dict[str, Any]:
     from jax.interpreters import mlir
     from jaxlib import xla_client
 
-    devices = tuple(_devices(topology)[:shards])
+    devices = tuple(_devices(platform, topology, card)[:shards])
     options = backend.get_compile_options(1, shards, device_assignment=np.array([[d.id for d in devices]]))
     options.executable_build_options.use_spmd_partitioning = shards > 1
     options.executable_build_options.use_shardy_partitioner = "sdy." in program
+    if card is not None:  # the compiler would otherwise time candidate kernels on the card
+        options.env_option_overrides = [("xla_gpu_autotune_level", 0)]
     with mlir.make_ir_context():
         try:
             executable = devices[0].client.compile(
