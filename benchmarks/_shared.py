@@ -11,7 +11,6 @@ from unittest import mock
 import tpuapps as ta
 from benchmarks import _tpu_traps
 from tpuapps.bench.harness import Figure
-from tpuapps.linalg import resident
 from tpuapps.runtime import Strategy, Target, compilers, format_bytes, planner
 
 DATA = Path(os.environ.get("TPUAPPS_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -30,7 +29,6 @@ def as_on_a_tpu() -> Iterator[_tpu_traps.Findings]:
     """Watch the compiler, with pieces as large as a TPU gets. `plan_for` alone cuts them to suit this CPU."""
     with (
         mock.patch.multiple(planner, running_time=_seconds_on_target, Budget=_budget_on_target),
-        mock.patch.object(resident, "_Kept", lambda tile, _: tile),  # there is no TPU to keep them on
         _tpu_traps.watching() as findings,
     ):
         yield findings

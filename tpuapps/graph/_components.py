@@ -16,8 +16,17 @@ from tpuapps.core import Array
 from tpuapps.graph._edge_chunks import EdgeChunks, find_roots, pass_seconds, usual_hops
 from tpuapps.graph._graph import Graph
 from tpuapps.graph._reading import example_graph, read_graph
-from tpuapps.linalg.resident import Residents
-from tpuapps.runtime import Budget, HostStrategy, Operation, Outputs, Piece, Strategy, Target, explainable
+from tpuapps.runtime import (
+    Budget,
+    HostStrategy,
+    Operation,
+    Outputs,
+    Piece,
+    Residents,
+    Strategy,
+    Target,
+    explainable,
+)
 
 _PASSES_PER_ROUND = 16
 _USUAL_WEAK_PASSES = 7

@@ -19,7 +19,6 @@ from tpuapps.core import Array
 from tpuapps.graph._graph import DenseMatrix
 from tpuapps.graph._path_problem import NO_PREDECESSOR, Paths, PathSearch
 from tpuapps.graph._semirings import PathRule
-from tpuapps.linalg.resident import by_memory_alone
 from tpuapps.numpy.linalg.factorizations import epsilon
 from tpuapps.runtime import (
     Budget,
@@ -226,7 +225,7 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
             return [
                 Piece(inputs, {**options, "step": "whole"}, 3 * size * row_bytes, stop * block, stop - first)
             ]
-        height = by_memory_alone(budget).batch(size, 3 * row_bytes, fixed_bytes=3 * block * row_bytes)
+        height = budget.by_memory_alone().batch(size, 3 * row_bytes, fixed_bytes=3 * block * row_bytes)
         block_rows = Tile(matrix, (slice(admitted, admitted + block),))
         return [
             Piece(

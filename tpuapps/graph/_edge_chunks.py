@@ -11,8 +11,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.graph._graph import Graph
-from tpuapps.linalg.resident import Residents, by_memory_alone
-from tpuapps.runtime import Budget, Target, Tile
+from tpuapps.runtime import Budget, Residents, Target, Tile
 
 # A CPU's gathers and scatters slow down once the vector that they index leaves its cache.
 _NODES_IN_CACHE = 1 << 17
@@ -25,7 +24,7 @@ class EdgeChunks:
     graph: Graph
     size: int
     nbytes: int
-    keep: Any
+    residents: Residents
 
     @classmethod
     def fitting(
@@ -39,11 +38,10 @@ class EdgeChunks:
         at_most: int | None = None,
     ) -> EdgeChunks:
         fixed_bytes = budget.bucket(graph.node_count) * node_bytes
-        size = by_memory_alone(budget).batch(graph.edge_count, edge_bytes, fixed_bytes=fixed_bytes)
+        size = budget.by_memory_alone().batch(graph.edge_count, edge_bytes, fixed_bytes=fixed_bytes)
         size = min(size, at_most or size)
         nbytes = int(fixed_bytes + size * edge_bytes)
-        stored = 20 * graph.edge_count if size < graph.edge_count else 0
-        return cls(graph, size, nbytes, residents.keeper(budget, size, nbytes + stored))
+        return cls(graph, size, nbytes, residents)
 
     @property
     def count(self) -> int:
@@ -56,13 +54,13 @@ class EdgeChunks:
         edges = self.graph.edge_list
         columns = {"sources": edges.sources, "targets": edges.targets}
         return [
-            self.keep((name, first), Tile(x, (self.span(first),), (self.size,), -1))
+            self.residents.keep(name, Tile(x, (self.span(first),), (self.size,), -1))
             for name, x in columns.items()
         ]
 
     def weights(self, first: int, dtype: Any) -> Any:
-        return self.keep(
-            ("weights", first, np.dtype(dtype)),
+        return self.residents.keep(
+            "weights",
             Tile(self.graph.edge_list.weights, (self.span(first),), (self.size,), 0, dtype),
         )
 

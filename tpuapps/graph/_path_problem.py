@@ -11,8 +11,7 @@ import scipy.sparse.csgraph
 
 from tpuapps.graph._graph import Graph
 from tpuapps.graph._semirings import PathRule
-from tpuapps.linalg.resident import Residents
-from tpuapps.runtime import HostStrategy, Target, UnsupportedError
+from tpuapps.runtime import HostStrategy, Residents, Target, UnsupportedError
 
 NO_PREDECESSOR = -9999
 

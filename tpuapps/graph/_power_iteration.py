@@ -14,12 +14,12 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.graph._edge_chunks import EdgeChunks, pass_seconds
 from tpuapps.graph._graph import DenseMatrix, Graph
-from tpuapps.linalg.resident import Residents, by_memory_alone
 from tpuapps.numpy.linalg.stacks import matmul
 from tpuapps.runtime import (
     Budget,
     Outputs,
     Piece,
+    Residents,
     Strategy,
     Target,
     Tile,
@@ -109,8 +109,8 @@ class PowerIteration(Strategy[Walk, Ranks]):
         """
 
     @abstractmethod
-    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int, Any]:
-        """Each piece's edges, a piece's bytes, and the keeper of resident inputs."""
+    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
+        """Each piece's edges, and a piece's bytes."""
 
     @classmethod
     def kernel(cls, *inputs: Any, nodes: int, is_first: bool) -> Array:
@@ -132,7 +132,7 @@ class PowerIteration(Strategy[Walk, Ranks]):
 
     def split(self, problem: Walk, budget: Budget) -> Sequence[Piece]:
         nodes, progress, alpha = budget.bucket(problem.graph.node_count), problem.progress, problem.alpha
-        chunks, nbytes, keep = self.chunks(problem, budget, nodes)
+        chunks, nbytes = self.chunks(problem, budget, nodes)
         options = {"nodes": nodes, "is_first": progress is None}
         if progress is None:
             return [Piece(edges, options, nbytes) for edges in chunks]
@@ -140,7 +140,7 @@ class PowerIteration(Strategy[Walk, Ranks]):
         fixed = {"out": progress.out_weights, "teleport": problem.teleport, "dangling": problem.dangling}
         vectors: list[Any] = [progress.ranks if progress.step is None else progress.step]
         vectors += [
-            x if x is None else keep((name, dtype), Tile(x, (slice(nodes),), (nodes,), 0, dtype))
+            x if x is None else problem.residents.keep(name, Tile(x, (slice(nodes),), (nodes,), 0, dtype))
             for name, x in fixed.items()
         ]
         # The pieces' outputs are added, so only the first holds the jumps.
@@ -225,7 +225,7 @@ class OverEdges(PowerIteration):
             3e-3 + one_pass + target.seconds(transferred=16 * problem.graph.node_count)
         )
 
-    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int, Any]:
+    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
         graph = problem.graph
         # Each piece passes over all the nodes too, so a core's share has at least as many edges.
         is_shared = budget.target.kind == "cpu" and graph.edge_count > 1 << 16
@@ -236,9 +236,9 @@ class OverEdges(PowerIteration):
         firsts = range(0, chunks.count * chunks.size, chunks.size)
         least, greatest = graph.weight_range or (1, 1)
         if least == greatest > 0:  # equal weights cancel, so they need not be read
-            return [chunks.ends(first) for first in firsts], chunks.nbytes, chunks.keep
+            return [chunks.ends(first) for first in firsts], chunks.nbytes
         edges = [[*chunks.ends(first), chunks.weights(first, problem.dtype)] for first in firsts]
-        return edges, chunks.nbytes, chunks.keep
+        return edges, chunks.nbytes
 
 
 class OverMatrix(PowerIteration):
@@ -261,13 +261,13 @@ class OverMatrix(PowerIteration):
             + problem.usual_iterations * (1e-3 + one_pass)
         )
 
-    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int, Any]:
-        height = by_memory_alone(budget).batch(nodes, 32 * nodes, fixed_bytes=_NODE_BYTES * nodes)
+    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
+        height = budget.by_memory_alone().batch(nodes, 32 * nodes, fixed_bytes=_NODE_BYTES * nodes)
         height = nodes if height >= nodes else math.gcd(height, nodes)  # the last slab must not stick out
         nbytes = (32 * height + _NODE_BYTES) * nodes
-        keep = problem.residents.keeper(budget, height, nbytes + (8 * nodes**2 if height < nodes else 0))
         matrix = DenseMatrix(problem.graph, 0.0, np.add, 0.0, nodes, np.dtype(float))
         slabs = [
-            [keep(rows.start, Tile(matrix, (rows,))), np.int32(rows.start)] for rows in spans(nodes, height)
+            [problem.residents.keep("slab", Tile(matrix, (rows,))), np.int32(rows.start)]
+            for rows in spans(nodes, height)
         ]
-        return slabs, nbytes, keep
+        return slabs, nbytes

@@ -16,7 +16,6 @@ from tpuapps.core import Array
 from tpuapps.graph._edge_chunks import find_roots, pass_seconds
 from tpuapps.graph._graph import EdgeList, Graph
 from tpuapps.graph._reading import example_graph, read_graph
-from tpuapps.linalg.resident import by_memory_alone
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -96,7 +95,7 @@ class Boruvka(Strategy[Forest, tuple[np.ndarray, int]]):
     def split(self, problem: Forest, budget: Budget) -> Sequence[Piece]:
         graph, edges = problem.graph, problem.graph.edge_list
         nodes = budget.bucket(graph.node_count)
-        size = by_memory_alone(budget).batch(graph.edge_count, _EDGE_BYTES, fixed_bytes=40 * nodes)
+        size = budget.by_memory_alone().batch(graph.edge_count, _EDGE_BYTES, fixed_bytes=40 * nodes)
         if size < min(
             graph.edge_count, 2 * graph.node_count
         ):  # there must be room for new edges beside the forest

@@ -16,10 +16,9 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg.resident import Residents, by_memory_alone
 from tpuapps.numpy.linalg import factorizations
 from tpuapps.numpy.linalg.stacks import length, matmul, nonzero_or_one
-from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Tile, current_target, spans
+from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, Target, Tile, current_target, spans
 
 Factors = Sequence[Array]
 _USUAL_SWEEPS = 20
@@ -143,14 +142,12 @@ class Alternating(Strategy[Fit, Model]):
         model_bytes = 4 * (problem.middle.nbytes + sum(factor.nbytes for factor in problem.factors))
         # Contracting with the largest mode first leaves the least behind.
         row_bytes = math.prod(others) * dtype.itemsize * (4 + self._widest(problem) / max(others))
-        size = min(by_memory_alone(budget).batch(rows, row_bytes, fixed_bytes=model_bytes), rows)
+        size = min(budget.by_memory_alone().batch(rows, row_bytes, fixed_bytes=model_bytes), rows)
         size = rows if rows * row_bytes + model_bytes <= budget.nbytes else size
         nbytes = int(size * row_bytes + model_bytes)
 
         if size == rows and problem.stage == 0:
-            tensor = problem.residents.keeper(budget, size, nbytes)(
-                0, Tile(problem.tensor, (slice(rows),), dtype=dtype)
-            )
+            tensor = problem.residents.keep("tensor", Tile(problem.tensor, (slice(rows),), dtype=dtype))
             sweeps = min(
                 problem.sweeps_left,
                 budget.timely(min(problem.sweeps_left, _USUAL_SWEEPS)) if budget.is_long else 200,

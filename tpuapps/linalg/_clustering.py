@@ -20,12 +20,12 @@ from tpuapps.linalg.inputs import (
     real_dtype,
     require_finite,
 )
-from tpuapps.linalg.resident import Residents, by_memory_alone
 from tpuapps.runtime import (
     Budget,
     Operation,
     Outputs,
     Piece,
+    Residents,
     Strategy,
     Target,
     Tile,
@@ -167,7 +167,7 @@ class Lloyd(Strategy[Clustering, Clusters]):
         row_bytes = (dimensions + 3) * centers.itemsize
         block_row_bytes = (3 * dimensions + 2 * clusters + 4) * centers.itemsize
         fixed_bytes = 4 * centers.nbytes
-        one_round = by_memory_alone(budget)
+        one_round = budget.by_memory_alone()
         cached = max(_VALUES_PER_BLOCK[budget.target.kind] // (dimensions + clusters), 128)
         block = one_round.batch(
             count, 2 * (row_bytes + block_row_bytes), fixed_bytes=fixed_bytes, at_most=cached
@@ -185,15 +185,14 @@ class Lloyd(Strategy[Clustering, Clusters]):
         return _Layout(share, size, math.gcd(size, block), size * row_bytes + fixed_bytes)
 
     def split(self, problem: Clustering, budget: Budget) -> Sequence[Piece]:
-        (count, dimensions), centers = problem.points.shape, problem.centers
+        count, centers = problem.points.shape[0], problem.centers
         share, size, block, nbytes = self._layout(problem, budget)
-        shares = spans(count, share)
-        stored_bytes = (len(shares) - 1) * size * dimensions * centers.itemsize
-        keep = problem.residents.keeper(budget, size, nbytes + stored_bytes)
         options = {"scale": problem.scale, "block": block}
         pieces = []
-        for rows in shares:
-            points = keep((rows.start, share), Tile(problem.points, (rows,), (size,), 0, centers.dtype))
+        for rows in spans(count, share):
+            points = problem.residents.keep(
+                "points", Tile(problem.points, (rows,), (size,), 0, centers.dtype)
+            )
             inputs = [points, np.int32(rows.stop - rows.start), centers]
             pieces.append(Piece(inputs, options, nbytes, rows, share // block))
         return pieces

@@ -22,6 +22,7 @@ from tpuapps.runtime.pieces import (
 )
 from tpuapps.runtime.plans import Plan, explain, explainable
 from tpuapps.runtime.profiling import Profile, profile
+from tpuapps.runtime.resident import Residents
 from tpuapps.runtime.strategy import HostStrategy, Outputs, Strategy
 from tpuapps.runtime.targets import Target
 from tpuapps.runtime.work import Work
@@ -37,6 +38,7 @@ __all__ = [
     "Piece",
     "Plan",
     "Profile",
+    "Residents",
     "Strategy",
     "Target",
     "Tile",

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class Piece:
 
     - `inputs`: arrays, numbers, or nested tuples of them. A callable, such as a `Tile`, is called when the
       piece's turn comes, so that only the running pieces take memory. An object that the previous piece
-      also had stays on the device.
+      also had stays on the device. One from `Residents.keep` stays for later rounds and calls too.
     - `options`: hashable values that are built into the program.
     - `nbytes`: an estimate of the most device memory that the kernel holds.
     - `where`: anything that `combine` needs to place the output.
@@ -92,6 +92,10 @@ class Budget:
         cap = int(min(fitting, at_most or math.inf, self.timely(items) if self.is_long else math.inf))
         whole = bucket(items)
         return whole if whole <= cap else 1 << (cap.bit_length() - 1)
+
+    def by_memory_alone(self) -> "Budget":
+        """For one round of many: the estimate of the whole work's time says nothing of how to cut it."""
+        return replace(self, seconds=0, workers=1)
 
     @property
     def is_long(self) -> bool:

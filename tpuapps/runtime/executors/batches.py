@@ -1,18 +1,18 @@
 """Running pieces one after another on one device."""
 
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from tpuapps import core
 from tpuapps.backends import Device
-from tpuapps.core import tree
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.programs import Call, as_traced
 from tpuapps.runtime.read_ahead import read_ahead
+from tpuapps.runtime.resident import Resident, Residents, make_room
 from tpuapps.runtime.strategy import Outputs
 
 
@@ -31,7 +31,7 @@ class BatchExecutor(Executor):
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         with read_ahead(pieces) as prefetching:
-            yield from self._overlapped(pieces, Feeder(prefetching, budget.device), budget)
+            yield from self._overlapped(pieces, Feeder(prefetching, budget, at_once=2), budget)
 
     def _overlapped(self, pieces: Sequence[Piece], feeder: "Feeder", budget: Budget) -> Outputs:
         running: tuple[Piece, Any] | None = None
@@ -39,9 +39,9 @@ class BatchExecutor(Executor):
             if running is not None and running[0].nbytes + piece.nbytes > budget.nbytes:
                 yield running[0], core.block_until_ready(running[1])
                 running = None
-            output, compiled = Call(self.strategy.kernel, feeder.inputs(index), piece.options).run(
-                budget.device
-            )
+            output, compiled = Call(
+                self.strategy.kernel, feeder.inputs(index, budget.device), piece.options
+            ).run(budget.device)
             self.compiled |= compiled
             if running is not None:
                 yield running[0], core.block_until_ready(running[1])
@@ -51,25 +51,44 @@ class BatchExecutor(Executor):
 
 
 class Feeder:
-    """Loads pieces' inputs for a device. One that neighbouring pieces share is loaded and moved only once."""
+    """Loads pieces' inputs for devices, on each of which up to `at_once` pieces run at a time.
 
-    def __init__(self, pieces: Sequence[Piece], device: Device) -> None:
-        self._pieces = pieces
-        self._device = device
-        self._resident: dict[int, Any] = {}
+    An input that neighbouring pieces share is resident until the last of them has it. Other resident values
+    may take the memory that the running pieces leave.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], budget: Budget, at_once: int) -> None:
+        largest = max((piece.nbytes for piece in pieces), default=0)
+        running = min(at_once, len(pieces), max(budget.nbytes // max(largest, 1), 1))
+        self._spare_bytes = max(budget.nbytes - running * largest, 0)
+        self._shared = Residents()
+        self._inputs = list(self._with_sharing(pieces))
+        self._uses_left = Counter(x for items in self._inputs for x in items if isinstance(x, Resident))
         self._lock = threading.Lock()
 
-    def inputs(self, index: int) -> list[Any]:
-        items = self._pieces[index].inputs
-        upcoming = {id(item) for piece in self._pieces[index + 1 : index + 2] for item in piece.inputs}
-        with self._lock:
-            resident = self._resident = {
-                id(x): self._resident[id(x)] for x in items if id(x) in self._resident
+    def _with_sharing(self, pieces: Sequence[Piece]) -> Iterator[list[Any]]:
+        shared: dict[int, Resident] = {}
+        for index, piece in enumerate(pieces):
+            upcoming = {id(item) for later in pieces[index + 1 : index + 2] for item in later.inputs}
+            shared = {
+                id(x): shared.get(id(x)) or self._shared.keep((index, id(x)), partial(_loaded, x))
+                for x in piece.inputs
+                if (id(x) in shared or id(x) in upcoming) and not isinstance(x, Resident)
             }
-            for item in items:
-                if id(item) in upcoming and id(item) not in resident:
-                    resident[id(item)] = tree.map_leaves(self._place, item() if callable(item) else item)
-        return [resident[id(x)] if id(x) in resident else x() if callable(x) else x for x in items]
+            yield [shared.get(id(x), x) for x in piece.inputs]
 
-    def _place(self, value: Any) -> Any:
-        return core.to_device(value, self._device) if isinstance(value, np.ndarray) else value
+    def inputs(self, index: int, device: Device) -> list[Any]:
+        items = self._inputs[index]
+        kept = [x for x in items if isinstance(x, Resident)]
+        make_room(device, self._spare_bytes, in_use=kept, wanted=self._uses_left)
+        loaded = [x.on(device) if isinstance(x, Resident) else _loaded(x) for x in items]
+        with self._lock:
+            self._uses_left.subtract(kept)
+            for value in kept:
+                if value.owner is self._shared and not self._uses_left[value]:
+                    value.release()
+        return loaded
+
+
+def _loaded(item: Any) -> Any:
+    return item() if callable(item) else item

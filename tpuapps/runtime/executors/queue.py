@@ -62,27 +62,28 @@ class QueueExecutor(Executor):
                 self._idle.append(device)
                 self._changed.notify_all()
 
-    def _work(self, piece: Piece, index: int, feeders: dict[Device, Feeder]) -> Any:
+    def _work(self, piece: Piece, index: int, feeder: Feeder) -> Any:
         if not self.strategy.is_tensor_program:
             return self.strategy.kernel(*piece.load(), **piece.options)
         may_suffer = self._exact is not None and piece.exact_options is not None
         is_critical = may_suffer and has_wide_range(Piece(piece.inputs[:1]).load()[0])
         with self._idle_device(self._exact if is_critical else None) as device:
             options = piece.exact_options if may_suffer and device == self._exact else piece.options
-            output, compiled = Call(self.strategy.kernel, feeders[device].inputs(index), options or {}).run(
+            output, compiled = Call(self.strategy.kernel, feeder.inputs(index, device), options or {}).run(
                 device
             )
             self.compiled = self.compiled or compiled
             return core.block_until_ready(output)
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
-        feeders = {device: Feeder(pieces, device) for device in self._workers}
+        threads = Counter(self._workers)
+        feeder = Feeder(pieces, budget, at_once=max(threads.values()))
         with ThreadPoolExecutor(len(self._workers), thread_name_prefix="tpuapps") as pool:
 
             def submit(index: int) -> Any:
-                return pool.submit(contextvars.copy_context().run, self._work, pieces[index], index, feeders)
+                return pool.submit(contextvars.copy_context().run, self._work, pieces[index], index, feeder)
 
-            yield from in_order(pieces, submit, 2 * len(self._workers), budget.nbytes * len(feeders))
+            yield from in_order(pieces, submit, 2 * len(self._workers), budget.nbytes * len(threads))
 
     def notes(self) -> list[str]:
         shares = ", ".join(f"{label} took {count}" for label, count in sorted(self._taken.items()))
