@@ -35,6 +35,14 @@ def check_serial_kernels_are_dealt_out():
     assert step.reason.count("took") == 8, step
 
 
+def check_profiles_count_every_device():
+    Elementwise.uses_one_core = True
+    _, step = where(lambda: SQUARES(np.arange(4096), strategy="elementwise"))
+    assert (step.launches, step.fetches, step.bytes_to_device, step.bytes_to_host) == (8, 8, 4096 * 8, 64), (
+        step
+    )
+
+
 def check_arrays_are_sharded():
     def smooth(u):
         return core.fori_loop(0, 5, lambda _, u: (core.roll(u, 1, 0) + core.roll(u, -1, 0)) / 2, u)

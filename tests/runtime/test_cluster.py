@@ -1,7 +1,9 @@
 """A Dask cluster of two worker processes on the loopback address."""
 
+import functools
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from tests.runtime.toy import SQUARES, Elementwise, squares_below
 from tpuapps import storage
 from tpuapps.cli import main
 from tpuapps.runtime import devices
+from tpuapps.runtime.partitions import map_partitions
 
 distributed = pytest.importorskip("distributed")
 
@@ -132,3 +135,22 @@ def test_the_caller_needs_no_device_of_its_own_for_out(client, monkeypatch):
     rows, out = np.arange(40.0).reshape(-1, 4), np.zeros((10, 4))
     on_cluster(client, lambda: ta.map_batches(tnp.negative, rows, out=out))
     np.testing.assert_array_equal(out, -rows)
+
+
+@pytest.mark.parametrize("by_partition", [False, True])
+def test_a_profile_holds_the_workers_figures(client, by_partition):
+    squares = functools.partial(sum_of_squares, memory_limit=4096)
+    with ta.config(cluster=client, backend="numpy"), ta.profile() as profile:
+        started = time.perf_counter()
+        list(map_partitions("test", squares, [512, 512])) if by_partition else squares(1024)
+        wall = time.perf_counter() - started
+    step = profile.steps[0]
+    assert (step.launches, step.fetches, step.bytes_to_device, step.bytes_to_host) == (4, 4, 1024 * 8, 32)
+    assert (profile.launches, profile.device_seconds) == (4, pytest.approx(step.device_seconds))
+    assert step.device_seconds > 0
+    assert sum(step.host_seconds + step.device_seconds for step in profile.steps) <= wall
+
+
+def sum_of_squares(count, **options):
+    with ta.config(**options):
+        return SQUARES(np.arange(count), strategy="elementwise")

@@ -11,7 +11,7 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests import processes
 from tests.runtime.toy import SQUARES, Elementwise, squares_below
-from tpuapps.runtime import programs, progress
+from tpuapps.runtime import programs, progress, resident
 
 
 def out_of_memory(backend):
@@ -146,6 +146,7 @@ def test_a_result_that_cannot_be_held_is_not_halved_for_ever(monkeypatch, error,
         calls.append(next(outputs))
         raise error("no room for the result")
 
+    resident.release_all()  # another test's would earn one more try
     monkeypatch.setattr(Elementwise, "combine", combine)
     monkeypatch.setattr(type(ta.backends.load("numpy")), "is_out_of_memory", lambda *_: True)
     with ta.config(backend="numpy"), pytest.raises(error, match="no room for the result"):

@@ -12,6 +12,7 @@ import numpy as np
 
 from tpuapps import backends, core
 from tpuapps.backends import Device
+from tpuapps.core import activity
 from tpuapps.core.errors import TracedValueError
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -60,7 +61,18 @@ class Array:
     [0 1 9 9] 19
     """
 
-    __slots__ = ("__weakref__", "_scope", "_whole", "device", "dtype", "raw", "shape", "traced", "weak")
+    __slots__ = (
+        "__weakref__",
+        "_scope",
+        "_whole",
+        "arrival",
+        "device",
+        "dtype",
+        "raw",
+        "shape",
+        "traced",
+        "weak",
+    )
     __array_priority__ = 100
 
     def __init__(
@@ -72,6 +84,7 @@ class Array:
         self.dtype = dtype
         self.traced = traced
         self.weak = weak
+        self.arrival: activity.Arrival | None = None
         self._scope = core.dispatch.current_trace()
         self._whole: weakref.ref[Array] | None = None
 
@@ -130,7 +143,7 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.require_concrete("a NumPy array")
-        return np.array(backends.load(self.device.backend).get(self.raw), dtype=dtype, copy=copy)
+        return np.array(activity.fetch(backends.load(self.device.backend).get, self), dtype=dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in _API_VERSIONS:
@@ -194,7 +207,7 @@ class Array:
                 "Write x[i, j] = value in place of x[i][j] = value, or assign to a .copy()."
             )
         changed = self.at[key].set(values)
-        self.raw, self.traced, self.weak = changed.raw, changed.traced, False
+        self.raw, self.traced, self.weak, self.arrival = changed.raw, changed.traced, False, None
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""

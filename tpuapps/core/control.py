@@ -1,6 +1,7 @@
 """Loops and branches that compile. Arguments are in jax.lax's order."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tpuapps import backends
 from tpuapps.backends import Backend, Device
-from tpuapps.core import tree
+from tpuapps.core import activity, tree
 from tpuapps.core.array import Array
 from tpuapps.core.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
 from tpuapps.core.dispatch import Trace, current_trace, device_for, raw_on, to_device, tracing, wrap
@@ -32,7 +33,10 @@ def _run(device: Device, staged: Callable[[Backend], Sequence[Any]]) -> Sequence
     """Run a loop or a branch in a scope of its own, so that a body cannot assign to the arrays around it."""
     backend, outer = backends.load(device.backend), current_trace()
     with tracing(dataclasses.replace(outer or Trace(device))):
-        return staged(backend) if outer else backend.run_now(lambda: staged(backend), device)
+        if outer:
+            return staged(backend)
+        start = functools.partial(backend.run_now, lambda: staged(backend), device)
+        return activity.launch(start, device, compiles=device.backend != "numpy")
 
 
 def _as_predicate(value: Any, caller: str) -> Array:
@@ -235,7 +239,5 @@ def block_until_ready(x: Any) -> Any:
     >>> ta.block_until_ready(tnp.ones(3) * 2).shape
     (3,)
     """
-    for leaf in tree.flatten(x)[0]:
-        if isinstance(leaf, Array) and not leaf.traced:
-            backends.load(leaf.device.backend).wait([leaf.raw])
+    activity.wait_for([leaf for leaf in tree.flatten(x)[0] if isinstance(leaf, Array) and not leaf.traced])
     return x

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tpuapps import backends
 from tpuapps.backends import Device
 from tpuapps.backends.base import ALIGNMENT
-from tpuapps.core import dtypes
+from tpuapps.core import activity, dtypes, tree
 from tpuapps.core.array import Array
 from tpuapps.core.errors import TracedValueError
 
@@ -23,6 +25,8 @@ from tpuapps.core.errors import TracedValueError
 _MAPPED_BYTES = 32 << 20
 _HUGE_PAGE_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 _SHARED_BYTES = 1 << 10
+
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -41,6 +45,9 @@ class Ambient:
 
     device: Callable[[], Device] = field(default=lambda: backends.load("numpy").devices()[0])
     fast_products: Callable[[], bool] = field(default=lambda: False)
+    # Whether profiles count the NumPy backend as a device, and not as the host's way to do small work.
+    numpy_is_device: Callable[[], bool] = field(default=lambda: False)
+    release_residents: Callable[[], bool] = field(default=lambda: False)  # tells whether there were any
     # These come from `tpuapps.numpy`: the module itself, a way to find a device by its name, the runtime's
     # `fall_back`, and whether the device that is planned for only emulates 64-bit types.
     namespace: Any = None
@@ -130,6 +137,22 @@ def _snapshot(host: np.ndarray) -> np.ndarray:
     return copy
 
 
+@functools.lru_cache(maxsize=1024)
+def _earlier_runs(*signature: Hashable) -> Iterator[int]:
+    """A backend compiles a single primitive in the call that first runs it."""
+    return itertools.count()
+
+
+def with_room(work: Callable[[], Value], device: Device) -> Value:
+    """`work()`, tried again without the resident values if the device runs out of memory."""
+    try:
+        return work()
+    except Exception as error:
+        if not (backends.load(device.backend).is_out_of_memory(error) and ambient.release_residents()):
+            raise
+    return work()
+
+
 def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
     """Apply a backend's primitive. NumPy operands are constants; parameters must be hashable."""
     trace = _trace.get()
@@ -140,9 +163,16 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
         operands = tuple(_snapshot(x) if isinstance(x, np.ndarray) else x for x in operands)
     raws = [raw_on(operand, device) for operand in operands]
     backend = backends.load(device.backend)
-    result = (backend.apply_now if trace is None else backend.apply)(name, raws, parameters, device)
-    if trace is not None and trace.steps is not None:
-        trace.steps.append((name, raws, parameters, result))
+    if trace is None:
+        start = functools.partial(backend.apply_now, name, raws, parameters, device)
+        compiles = device.backend != "numpy" and not next(
+            _earlier_runs(name, device.backend, *parameters.values(), *[(x.shape, x.dtype) for x in operands])
+        )
+        result = with_room(lambda: activity.launch(start, device, operands, compiles=compiles), device)
+    else:
+        result = backend.apply(name, raws, parameters, device)
+        if trace.steps is not None:
+            trace.steps.append((name, raws, parameters, result))
     if isinstance(result, tuple | list):
         return tuple(wrap(raw, device) for raw in result)
     return wrap(result, device)
@@ -209,7 +239,15 @@ def to_device(value: Any, device: Device | None = None) -> Array:
         return bind("constant", host)
     device = device or default_device()
     staged = _staged(host, device, _HUGE_PAGE_BYTES)
-    return wrap(backends.load(device.backend).put(staged, device), device)
+    put = functools.partial(backends.load(device.backend).put, staged, device)
+    return wrap(with_room(lambda: activity.upload(put, device, host.nbytes), device), device)
+
+
+def start_fetching(results: Any) -> None:
+    """Have these arrays copied to the host as soon as they are computed, if their framework can."""
+    for leaf in tree.flatten(results)[0]:
+        if start := getattr(leaf.raw, "copy_to_host_async", None):
+            start()
 
 
 def to_host(value: Any) -> np.ndarray:
@@ -217,4 +255,4 @@ def to_host(value: Any) -> np.ndarray:
     if not isinstance(value, Array):
         return np.asarray(value)
     value.require_concrete("a NumPy array")
-    return backends.load(value.device.backend).release(value.raw)
+    return activity.fetch(backends.load(value.device.backend).release, value)

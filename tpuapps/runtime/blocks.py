@@ -4,7 +4,6 @@ As one program, such a function spends half of its time on memory: XLA copies ea
 intermediate arrays, and takes fresh small pages for every one of them.
 """
 
-import contextvars
 import math
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ import numpy as np
 
 from tpuapps import backends
 from tpuapps.backends import Device, hardware
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, activity, tree
 from tpuapps.core.dispatch import Trace
 from tpuapps.core.formula import Formula
 from tpuapps.runtime.configuration import settings
@@ -64,8 +63,8 @@ class Blocks:
         pool = ThreadPoolExecutor(hardware.cores())
         try:
             spans = aligned_spans(total, self.size, [x for x in inputs if x.ndim])
-            tasks = [pool.submit(contextvars.copy_context().run, run_block, span) for span in spans]
-            compilations = sum(task.result() for task in tasks)
+            tasks = [activity.submit(pool, run_block, span) for span in spans]
+            compilations = sum(map(activity.result_of, tasks))
         finally:
             pool.shutdown(cancel_futures=True)
         return tree.unflatten(self.structure, (x.reshape(self.shape) for x in outputs)), compilations > 0

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, overload
 
@@ -12,7 +11,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.backends import Device
 from tpuapps.core import Array, tree
-from tpuapps.core.dispatch import current_trace
+from tpuapps.core.dispatch import current_trace, with_room
 from tpuapps.core.errors import UnsupportedError
 from tpuapps.runtime import blocks, devices, profiling
 from tpuapps.runtime.configuration import settings
@@ -30,6 +29,14 @@ def peak_bytes(sizes: list[int], inputs: int) -> int:
 def _how(in_blocks: blocks.Blocks | None) -> tuple[str, int]:
     """The reason and the number of batches, for plans and profiles."""
     return (blocks.REASON, in_blocks.count) if in_blocks else (_REASON, 1)
+
+
+def _run(call: Call, in_blocks: blocks.Blocks | None, device: Device) -> tuple[Any, bool]:
+    result, compiled = in_blocks.run(call.leaves, device) if in_blocks else call.run(device)
+    # A device may read a host argument in place, so the caller must wait before it can write to one.
+    if any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in call.leaves):
+        core.block_until_ready(result)
+    return result, compiled
 
 
 class Compiled:
@@ -122,23 +129,14 @@ class Compiled:
         if (explanation := current_explanation()) is not None:
             self._describe(call, device, explanation)
             raise PlanEnds
-        started = time.perf_counter()
-        in_blocks = blocks.blocks_for(call, device)
-        result, compiled = in_blocks.run(call.leaves, device) if in_blocks else call.run(device)
-        # A device may read a host argument in place, so the caller must wait before it can write to one.
-        lends_memory = any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in call.leaves)
-        is_recording = profiling.is_recording()
-        if lends_memory or is_recording:
-            core.block_until_ready(result)
-        if not resident:
-            result = tree.map_leaves(core.to_host, result)
-        if is_recording:
-            seconds = time.perf_counter() - started
-            profiling.record(
-                profiling.ProfileStep(
-                    self.__name__, "jit", device.label, device.backend, seconds, compiled, *_how(in_blocks)
-                )
-            )
+        with profiling.step() as step:
+            in_blocks = blocks.blocks_for(call, device)
+            result, compiled = with_room(lambda: _run(call, in_blocks, device), device)
+            if not resident:
+                result = tree.map_leaves(core.to_host, result)
+            if step:
+                reason, batches = _how(in_blocks)
+                step.describe(self.__name__, "jit", reason, device.label, device.backend, compiled, batches)
         return result
 
     def _describe(self, call: Call, device: Device, explanation: Explanation) -> None:

@@ -1,6 +1,5 @@
 """`Operation`: a named piece of work with the strategies that can do it."""
 
-import time
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
@@ -10,6 +9,7 @@ from tpuapps.core.errors import UnsupportedError
 from tpuapps.runtime import executors, planner, profiling
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.plans import Explanation, PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime.profiling import OpenStep
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.strategy import HOST, Problem, Result, Strategy
 
@@ -78,9 +78,10 @@ class Operation(Generic[Problem, Result]):
         return strategy
 
     def __call__(self, *args: Any, strategy: str = "auto", **kwargs: Any) -> Any:
-        problem = self._encode(*args, **kwargs) if self._encode else _only(*args, **kwargs)
-        result = self.run(problem, strategy)
-        return self._decode(problem, result) if self._decode else result
+        with profiling.step() as step:
+            problem = self._encode(*args, **kwargs) if self._encode else _only(*args, **kwargs)
+            result = self._solve(problem, strategy, None, step)
+            return self._decode(problem, result) if self._decode else result
 
     def run(
         self, problem: Problem, strategy: str = "auto", *, stand_in: Callable[[], Result] | None = None
@@ -90,7 +91,12 @@ class Operation(Generic[Problem, Result]):
         Under `explain` nothing is solved, so the plan ends here, unless `stand_in` makes up a result of a
         likely size for the caller to plan its later steps with.
         """
-        started = time.perf_counter()
+        with profiling.step() as step:
+            return self._solve(problem, strategy, stand_in, step)
+
+    def _solve(
+        self, problem: Problem, strategy: str, stand_in: Callable[[], Result] | None, step: OpenStep | None
+    ) -> Result:
         decision = planner.decide(self.name, self._strategies, problem, strategy)
         explanation = current_explanation()
         if explanation is not None and not decision.budget.inline:
@@ -98,18 +104,18 @@ class Operation(Generic[Problem, Result]):
             return _continue_plan(explanation, stand_in)
         executor = executors.executor_for(decision)
         result = executors.execute(self.name, problem, decision, executor)
-        if not decision.budget.inline and profiling.is_recording():
-            self._record(decision, executor, time.perf_counter() - started)
+        if step and not decision.budget.inline:
+            self._record(decision, executor, step)
         return result
 
-    def _record(self, decision: planner.Decision, executor: executors.Executor, seconds: float) -> None:
+    def _record(self, decision: planner.Decision, executor: executors.Executor, step: OpenStep) -> None:
         device = decision.budget.device
         notes = [decision.reason, *executor.notes()]
         if executor.halvings:
             notes.append(f"out of memory, so pieces were cut {2**executor.halvings} times smaller")
-        where = decision.strategy.name, executor.device or device.label, executor.backend or device.backend
-        how = executor.compiled, "; ".join(notes), executor.batches
-        profiling.record(profiling.ProfileStep(self.name, *where, seconds, *how))
+        where = executor.device or device.label, executor.backend or device.backend
+        how = executor.compiled, executor.batches
+        step.describe(self.name, decision.strategy.name, "; ".join(notes), *where, *how)
 
     def _describe(self, problem: Problem, decision: planner.Decision, explanation: Explanation) -> None:
         strategy, budget, pieces = decision.strategy, decision.budget, decision.pieces
@@ -152,9 +158,8 @@ def fall_back(operation: str, reason: str, call: Callable[[], Value]) -> Value:
     if (explanation := current_explanation()) is not None:
         explanation.plan.steps.append(PlanStep(operation, HOST, "cpu", reason))
         raise PlanEnds
-    started = time.perf_counter()
-    result = call()
-    if profiling.is_recording():
-        seconds = time.perf_counter() - started
-        profiling.record(profiling.ProfileStep(operation, HOST, "cpu", "numpy", seconds, False, reason))
+    with profiling.step() as step:
+        result = call()
+        if step:
+            step.describe(operation, HOST, reason)
     return result

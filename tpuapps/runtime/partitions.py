@@ -14,12 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tpuapps.backends.hardware import core_sharers, cores
+from tpuapps.core import activity
 from tpuapps.runtime import cluster, profiling
 from tpuapps.runtime.configuration import config, settings
 from tpuapps.runtime.executors.base import in_order
 from tpuapps.runtime.pieces import Piece
 from tpuapps.runtime.plans import current_explanation
-from tpuapps.runtime.profiling import ProfileStep
+from tpuapps.runtime.profiling import Profile, ProfileStep
 from tpuapps.runtime.progress import progress
 
 Partition = TypeVar("Partition")
@@ -93,59 +94,65 @@ def _on_threads(job: Callable[[Any], Any], partitions: Sequence[Any]) -> Iterato
             return job(partition)
 
     with ThreadPoolExecutor(threads, thread_name_prefix="tpuapps") as pool:
-        yield from _results(
-            partitions, lambda one: pool.submit(contextvars.copy_context().run, work, one), threads
-        )
+        yield from _results(partitions, lambda one: activity.submit(pool, work, one), threads)
 
 
 def _run_on_worker(
-    partition: cluster.Sealed, forwarded: cluster.Sealed, job: cluster.Sealed
-) -> tuple[Any, list[ProfileStep]]:
-    with config(**forwarded.value, cluster=None, progress=False), profiling.profile() as profile:
-        return job.value(partition.value), profile.steps
+    partition: cluster.Sealed, forwarded: cluster.Sealed, job: cluster.Sealed, is_recording: bool
+) -> tuple[Any, Profile]:
+    recording = profiling.profile() if is_recording else contextlib.nullcontext(Profile())
+    with config(**forwarded.value, cluster=None, progress=False), recording as profile:
+        return job.value(partition.value), profile
 
 
 def _on_cluster(
     client: Any, operation: str, job: Callable[[Any], Any], partitions: Sequence[Any]
 ) -> Iterator[Any]:
-    started = time.perf_counter()
+    started, is_recording = time.perf_counter(), profiling.is_recording()
     forwarded = cluster.Sealed(cluster.forwarded_settings("strict", "memory_limit"))
     held = cluster.shared(client, cluster.Sealed(job))
     steps: dict[tuple[str, str], ProfileStep] = {}
-    for result, new_steps in _results(
-        partitions,
-        lambda one: cluster.submit(client, _run_on_worker, cluster.Sealed(one), forwarded, held),
-        cluster.threads(client),
-    ):
-        for step in new_steps:
-            _add_step(steps, step)
-        yield result
-    reason, seconds = "the workers read their own partitions", time.perf_counter() - started
-    summary = ProfileStep(
-        operation, "partitions", "cluster", "numpy", seconds, False, reason, len(partitions)
-    )
-    for step in (*steps.values(), summary):
-        profiling.record(dataclasses.replace(step, device="cluster", finished=summary.finished))
+    outside = activity.Usage()
+    try:
+        for result, profile in _results(
+            partitions,
+            lambda one: cluster.submit(
+                client, _run_on_worker, cluster.Sealed(one), forwarded, held, is_recording
+            ),
+            cluster.threads(client),
+        ):
+            for step in profile.steps:
+                _add_step(steps, step)
+            activity.add_figures(outside, activity.figures_of(profile.outside_steps))
+            yield result
+    finally:
+        reason, seconds = "the workers read their own partitions", time.perf_counter() - started
+        how = seconds, False, reason, len(partitions)
+        summary = ProfileStep(
+            operation, "partitions", "cluster", "numpy", *how, **activity.figures_of(outside)
+        )
+        listed = [
+            dataclasses.replace(step, device="cluster", finished=summary.finished) for step in steps.values()
+        ]
+        profiling.record_remote(*listed, summary)
 
 
 def _add_step(steps: dict[tuple[str, str], ProfileStep], step: ProfileStep) -> None:
-    """A profile lists each operation and strategy once, with the time of all the workers together."""
+    """A profile lists each operation and strategy once, with the figures of all the workers together."""
     if earlier := steps.get((step.operation, step.strategy)):
-        step = dataclasses.replace(
-            earlier,
-            seconds=earlier.seconds + step.seconds,
-            batches=earlier.batches + step.batches,
-            compiled=earlier.compiled or step.compiled,
-        )
+        added = ("seconds", "batches", *activity.FIGURES)
+        sums = {name: getattr(earlier, name) + getattr(step, name) for name in added}
+        step = dataclasses.replace(earlier, compiled=earlier.compiled or step.compiled, **sums)
     steps[step.operation, step.strategy] = step
 
 
 def prefetched(items: Iterator[Result]) -> Generator[Result, None, None]:
     """The same items. A thread makes each while the caller works on the one before."""
     end: Any = object()
-    read = functools.partial(contextvars.copy_context().run, lambda: next(items, end))
+    # One context serves all the reads, since a generator may hold a setting from one to the next.
+    read = functools.partial(contextvars.copy_context().run, activity.as_task, next, items, end)
     with ThreadPoolExecutor(1, thread_name_prefix="tpuapps-read") as pool:
         upcoming = pool.submit(read)
-        while (item := upcoming.result()) is not end:
+        while (item := activity.result_of(upcoming)) is not end:
             upcoming = pool.submit(read)
             yield item

@@ -1,5 +1,6 @@
 """Turning a Python function of arrays into a compiled program, and the bounded cache of those programs."""
 
+import functools
 import itertools
 import threading
 from collections import OrderedDict
@@ -9,7 +10,7 @@ from typing import Any
 
 from tpuapps import backends
 from tpuapps.backends import Device, Spec, hardware
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, activity, tree
 from tpuapps.core.conversion import asarray, is_weak, with_weakness
 from tpuapps.core.dispatch import Trace, as_host, emulates_bf16, raw_on, to_device, tracing, wrap
 from tpuapps.runtime.configuration import settings
@@ -82,8 +83,15 @@ class Call:
                     cache.add(key, program)
                     if next(_programs_made) % _PROGRAMS_PER_TRIM == 0:
                         hardware.return_freed_memory()
-        raws = program.executable(*[raw_on(leaf, device) for leaf in self.leaves])
-        return tree.unflatten(program.structures[0], [wrap(raw, device) for raw in raws]), compiled
+        start = functools.partial(program.executable, *[raw_on(leaf, device) for leaf in self.leaves])
+        # TensorFlow compiles during a program's first run, and during any that starts before that has ended.
+        compiles = device.backend == "tensorflow" and not program.has_run
+        results = [
+            wrap(raw, device) for raw in activity.launch(start, device, self.leaves, compiles=compiles)
+        ]
+        program.has_run = True
+        activity.arrive_together(results)
+        return tree.unflatten(program.structures[0], results), compiled
 
 
 def as_traced(inputs: Any) -> Any:
@@ -97,10 +105,11 @@ def _types(value: Any) -> Any:
     return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Program:
     executable: Callable[..., Sequence[Any]]
     structures: list[Hashable]
+    has_run: bool = False
 
 
 class BoundedCache:

@@ -1,7 +1,6 @@
 """Reading the next piece's input from disk while the device computes this one."""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import Array
+from tpuapps.core import Array, activity
 from tpuapps.runtime.pieces import Piece
 
 
@@ -63,10 +62,10 @@ class _Reader:
     def _load(self, index: int, item: Callable[[], Any]) -> Any:
         for upcoming in range(max(self._next_piece, index), min(index + 2, len(self._pieces))):
             for other in self._fresh[upcoming]:
-                self._started[id(other)] = self._pool.submit(contextvars.copy_context().run, other)
+                self._started[id(other)] = activity.submit(self._pool, other)
             self._next_piece = upcoming + 1
         started = self._started.pop(id(item), None)
-        return item() if started is None else started.result()
+        return item() if started is None else activity.result_of(started)
 
     def close(self) -> None:
         self._started.clear()

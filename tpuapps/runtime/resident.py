@@ -145,6 +145,9 @@ def release_all() -> bool:
     return had_any
 
 
+core.dispatch.ambient.release_residents = release_all
+
+
 @in_forked_child
 def _disown() -> None:
     """The parent's values are out of reach, and freeing them would call a framework that cannot run here."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -34,14 +33,13 @@ def or_stand_in(work: Callable[[], T], stand_in: Callable[[], T]) -> T:
 
 def on_host(reason: str, rows: int, work: Callable[[], T]) -> T:
     """Do `work` on values that no device can hold, also under `strict`, and list it if there are rows."""
-    started = time.perf_counter()
-    result = work()
+    with profiling.step() as measured:
+        result = work()
+        if rows and measured and current_explanation() is None:
+            measured.describe("db.evaluate", "host", reason)
     if rows and (explanation := current_explanation()) is not None:
         step = PlanStep("db.evaluate", "host", "cpu", reason, 1, 0, explanation.after_stand_in)
         explanation.plan.steps.append(step)
-    elif rows and profiling.is_recording():
-        seconds = time.perf_counter() - started
-        profiling.record(profiling.ProfileStep("db.evaluate", "host", "cpu", "numpy", seconds, False, reason))
     return result
 
 
@@ -56,14 +54,13 @@ def summarised(operation: str, strategy: str, reason: str, work: Callable[[], T]
         device = steps[-1].device if len(steps) > first else "cpu"
         steps.append(PlanStep(operation, strategy, device, reason, 1, peak, is_estimate))
         return result
-    if not profiling.is_recording():
-        return work()
-    started = time.perf_counter()
-    with profile() as inner:
-        result = work()
-    if inner.steps:
-        slowest = max(inner.steps, key=lambda step: (step.backend != "numpy", step.seconds))
-        seconds, compiled = time.perf_counter() - started, any(step.compiled for step in inner.steps)
-        where = slowest.device, slowest.backend
-        profiling.record(profiling.ProfileStep(operation, strategy, *where, seconds, compiled, reason))
+    with profiling.step() as measured:
+        if measured is None:
+            return work()
+        with profile() as inner:
+            result = work()
+        if inner.steps:
+            slowest = max(inner.steps, key=lambda step: (step.backend != "numpy", step.seconds))
+            compiled = any(step.compiled for step in inner.steps)
+            measured.describe(operation, strategy, reason, slowest.device, slowest.backend, compiled)
     return result

@@ -8,7 +8,7 @@ from typing import Any
 from tpuapps import backends
 from tpuapps.backends.hardware import cores
 from tpuapps.core.errors import MemoryLimitError
-from tpuapps.runtime import devices
+from tpuapps.runtime import devices, resident
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.executors.batches import BatchExecutor, DirectExecutor
@@ -51,9 +51,10 @@ def _has_room_for_two(decision: Decision) -> bool:
 
 
 def execute(operation: str, problem: Any, decision: Decision, executor: Executor) -> Any:
-    """Run every round. If the device runs out of memory, halve the pieces and repeat the round."""
+    """Run every round. One that runs out of memory is repeated without resident values, then in halves."""
     strategy, budget, pieces = decision.strategy, decision.budget, decision.pieces
     total = 1 if budget.inline else len(pieces) * strategy.rounds(problem, budget)
+    has_released = False
     with progress(operation, total) as advance:
         while True:
             executor.failed = False
@@ -62,8 +63,12 @@ def execute(operation: str, problem: Any, decision: Decision, executor: Executor
                     result = strategy.combine(problem, outputs)
             except Exception as error:
                 ran_out = backends.load(budget.device.backend).is_out_of_memory(error)
-                # A refusal that was planned, or pieces that state no size, cannot be mended by halving.
-                if not ran_out or isinstance(error, MemoryLimitError) or not any(p.nbytes for p in pieces):
+                if not ran_out or isinstance(error, MemoryLimitError):  # that refusal was planned
+                    raise
+                if resident.release_all() and not has_released:
+                    has_released = True
+                    continue
+                if not any(piece.nbytes for piece in pieces):  # pieces that state no size cannot be halved
                     raise
                 is_hopeless = isinstance(error, MemoryError) or executor.halvings >= _HALVINGS_FOR_COMBINE
                 if is_hopeless and not executor.failed:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tpuapps.core import activity
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.strategy import Outputs, Strategy
 
@@ -41,10 +42,10 @@ def in_order(pieces: Sequence[Piece], submit: Callable[[int], Any], depth: int, 
             while len(pending) >= depth or (
                 pending and piece.nbytes + sum(earlier.nbytes for earlier, _ in pending) > memory
             ):
-                yield pending[0][0], pending.popleft()[1].result()
+                yield pending[0][0], activity.result_of(pending.popleft()[1])
             pending.append((piece, submit(index)))
         while pending:
-            yield pending[0][0], pending.popleft()[1].result()
+            yield pending[0][0], activity.result_of(pending.popleft()[1])
     finally:
         for _, future in pending:
             future.cancel()

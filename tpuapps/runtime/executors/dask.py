@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tpuapps import backends, core
-from tpuapps.core import tree
+from tpuapps.core import activity, tree
 from tpuapps.core.optional import require
-from tpuapps.runtime import cluster, devices
+from tpuapps.runtime import cluster, devices, profiling
 from tpuapps.runtime.configuration import config
 from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.pieces import Budget, Piece
@@ -23,7 +23,12 @@ def _unpickled(job: bytes) -> Any:
     return pickle.loads(job)
 
 
-def _run_on_worker(job: bytes, *items: cluster.Sealed) -> tuple[Any, bool, str]:
+def _run_on_worker(job: bytes, *items: cluster.Sealed) -> tuple[tuple[Any, bool, str], profiling.Profile]:
+    with profiling.profile() as profile:
+        return _run_piece(job, items), profile
+
+
+def _run_piece(job: bytes, items: Sequence[cluster.Sealed]) -> tuple[Any, bool, str]:
     """Give the kernel's output as host arrays, whether it was compiled, and the backend that ran it."""
     strategy, options, forwarded = _unpickled(job)
     inputs = Piece([item.value for item in items]).load()
@@ -70,11 +75,18 @@ class DaskExecutor(Executor):
 
         host = devices.host_device()
         depth = 2 * budget.workers
-        for piece, (output, compiled, backend) in in_order(pieces, submit, depth, depth * budget.nbytes):
-            self.compiled |= compiled
-            self.backend = backend
-            is_tensor = self.strategy.is_tensor_program
-            yield piece, tree.map_leaves(lambda x: core.to_device(x, host), output) if is_tensor else output
+        is_tensor, usage = self.strategy.is_tensor_program, activity.Usage()
+        try:
+            for piece, (outcome, profile) in in_order(pieces, submit, depth, depth * budget.nbytes):
+                output, compiled, self.backend = outcome
+                self.compiled |= compiled
+                activity.add_figures(usage, activity.figures_of(profile))
+                yield (
+                    piece,
+                    tree.map_leaves(lambda x: core.to_device(x, host), output) if is_tensor else output,
+                )
+        finally:
+            profiling.record_remote(usage)
 
 
 def _portable(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Running pieces side by side: threads, each with a device, take them from one queue."""
 
 import contextlib
-import contextvars
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.backends import Device
+from tpuapps.core import activity
 from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.executors.batches import Feeder
 from tpuapps.runtime.pieces import Budget, Piece
@@ -50,7 +50,7 @@ class QueueExecutor(Executor):
 
     @contextlib.contextmanager
     def _idle_device(self, required: Device | None) -> Iterator[Device]:
-        with self._changed:
+        with activity.waiting(), self._changed:
             self._changed.wait_for(lambda: required in self._idle if required else self._idle)
             device = required or self._idle[0]
             self._idle.remove(device)
@@ -81,7 +81,7 @@ class QueueExecutor(Executor):
         with ThreadPoolExecutor(len(self._workers), thread_name_prefix="tpuapps") as pool:
 
             def submit(index: int) -> Any:
-                return pool.submit(contextvars.copy_context().run, self._work, pieces[index], index, feeder)
+                return activity.submit(pool, self._work, pieces[index], index, feeder)
 
             yield from in_order(pieces, submit, 2 * len(self._workers), budget.nbytes * len(threads))
 
