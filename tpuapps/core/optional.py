@@ -5,6 +5,8 @@ import importlib
 import importlib.util
 from typing import Any
 
+from tpuapps import _versions
+
 _DISTRIBUTIONS = {
     "google_crc32c": "google-crc32c",
     "pynvml": "nvidia-ml-py",
@@ -15,8 +17,9 @@ _DISTRIBUTIONS = {
 
 
 def require(module: str, purpose: str = "This feature") -> Any:
-    """Import `module`, or raise an ImportError that says what to install."""
+    """Import `module`, or raise an ImportError that says what to install or upgrade."""
     package = module.partition(".")[0]
+    _versions.check(package)
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
