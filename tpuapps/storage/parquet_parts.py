@@ -68,7 +68,21 @@ class _RowGroup:
         # A constant is rounded to float32 before it is compared with such a column.
         if chunk.physical_type == "FLOAT" or chunk.statistics is None:
             return False
-        return chunk.statistics.has_min_max and bound.rules_out(chunk.statistics.min, chunk.statistics.max)
+        try:
+            low, high = chunk.statistics.min, chunk.statistics.max
+        except (NotImplementedError, OverflowError, UnicodeDecodeError):
+            return (
+                False  # a decimal in an older pyarrow, a time past the year 9999, or text cut inside a letter
+            )
+        return chunk.statistics.has_min_max and bound.rules_out(low, high)
+
+    def has_nulls(self, name: str) -> bool:
+        statistics = self.chunk(name).statistics
+        if statistics is not None and statistics.has_null_count:
+            return statistics.null_count > 0
+        with reading(self.path), open_parquet(self.path) as file:  # a writer need not count them
+            batches = file.iter_batches(row_groups=[self.number], columns=[name], use_threads=False)
+            return any(batch.column(0).null_count for batch in batches)
 
 
 @dataclass(frozen=True)
@@ -223,6 +237,12 @@ class ParquetParts:
     def _chunks(self, name: str) -> Iterator[Any]:
         return (group.chunk(name) for group in self._row_groups if name in group.leaves)
 
+    def _is_widened(self, name: str) -> bool:
+        """Whether this is a column of integers or booleans with a null somewhere."""
+        types, stored = require("pyarrow").types, self.schema.field(name)
+        is_narrow = stored.nullable and (types.is_integer(stored.type) or types.is_boolean(stored.type))
+        return is_narrow and any(group.has_nulls(name) for group in self._row_groups if name in group.leaves)
+
     def _categories(self, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
         """Those of each categorical column that some file holds untyped, from the first rows with a type."""
         is_categorical = require("pyarrow").types.is_dictionary
@@ -248,9 +268,7 @@ class ParquetParts:
         columns = [str(name) for name in names if str(name) in known]
         is_numbered = not stored or not (with_index or self.tidy)
         columns = list(dict.fromkeys(columns + ([] if is_numbered else stored)))
-        with_nulls = frozenset(
-            name for name in ([] if self.tidy else columns) if any(map(_has_nulls, self._chunks(name)))
-        )
+        with_nulls = frozenset(filter(self._is_widened, [] if self.tidy else columns))
         return ParquetPartition(
             self.schema, self.tidy, columns, with_nulls, numbering if is_numbered else None
         )
@@ -320,7 +338,3 @@ _MASKED_DTYPES = [
     pd.api.types.pandas_dtype(name)
     for name in ("boolean", *(f"{u}Int{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
 ]
-
-
-def _has_nulls(chunk: Any) -> bool:
-    return chunk.statistics is not None and chunk.statistics.null_count > 0
