@@ -17,6 +17,7 @@ import jax
 from jax.experimental import serialize_executable
 
 from tpuapps.backends import hardware
+from tpuapps.backends.caches import cache_folder
 
 _FORMAT = "programs-v1"
 _MAX_BYTES = 512 << 20
@@ -30,9 +31,7 @@ def path_for(text: str, options: Mapping[str, Any], handles: Sequence[Any]) -> P
 
     It must have been lowered with `keep_unused`, or its text would not tell which arguments it reads.
     """
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tpuapps")
-    root = os.environ.get("TPUAPPS_CACHE_DIR", default)
-    if not root:
+    if (root := cache_folder()) is None:
         return None
     identity = (
         *(jax.__version__, jax.lib.__version__, handles[0].client.platform_version),
@@ -51,9 +50,10 @@ def read(path: Path | None, lowered: Any, handles: Sequence[Any]) -> Any | None:
         return None
     try:
         content = path.read_bytes()
-        path.touch()
     except OSError:
         return None
+    with contextlib.suppress(OSError):  # a read-only folder still serves
+        path.touch()
     digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
     if hashlib.sha256(payload).digest() != digest:
         return None

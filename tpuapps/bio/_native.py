@@ -8,7 +8,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from tpuapps.bio._vectors import (
     REGISTER_BYTES,
@@ -27,6 +26,7 @@ from tpuapps.bio._vectors import (
 from tpuapps.bio._vectors import subtract_down_to_zero as reduced
 from tpuapps.bio.alphabets import CODES, LETTERS
 from tpuapps.bio.constants import BLOCK, DELETE, INSERT, LOWEST_WINDOW_ENTRY, PAIR, STRIDE
+from tpuapps.runtime.native import kernel, numba
 
 _LETTER_COUNT = len(LETTERS)
 _COLUMNS = 4  # computed in one pass down the query, so that the row state is read a quarter as often
@@ -34,7 +34,7 @@ _TILE = 1024  # target positions whose profile stays in the first-level cache
 _TILE_ROW = _TILE + 64
 
 
-@njit(inline="always")
+@numba.njit(inline="always")
 def _cell(diagonal: Any, score: Any, across: Any, down: Any, gap_open: Any, gap_extend: Any) -> Any:
     # Gap states stop at zero, which gives local alignment its floor without another instruction.
     best = maximum(maximum(add_up_to_limit(diagonal, score), down), across)
@@ -42,7 +42,7 @@ def _cell(diagonal: Any, score: Any, across: Any, down: Any, gap_open: Any, gap_
     return best, maximum(reduced(across, gap_extend), opened), maximum(reduced(down, gap_extend), opened)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _score_lanes(
     query: Any, columns: Any, table: Any, gap_open: int, gap_extend: int, work: Any, out: Any
 ) -> None:
@@ -77,7 +77,7 @@ def _score_lanes(
     store(out, 0, best)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def local_scores(
     query_codes: Any,
     query_spans: Any,
@@ -122,19 +122,19 @@ def workspace(longest_query: int, dtype: np.dtype) -> np.ndarray:
     return room[-room.ctypes.data % 64 // room.itemsize :]
 
 
-@njit(inline="always")
+@numba.njit(inline="always")
 def _striped(column: int, lanes: int, run: int) -> int:
     """Where a column lies in a row, when each lane takes a run of columns (Farrar 2007)."""
     return column % run * lanes + column // run
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _score_at(cells: Any, row: int, column: int) -> int:
     lanes = REGISTER_BYTES // cells.itemsize
     return cells[row, _striped(column - 1, lanes, cells.shape[1] // lanes)] if column else 0
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _fill(query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, cells: Any) -> Any:
     """Put every cell's score in the striped rows of `cells`, after a row of zeros.
 
@@ -180,7 +180,7 @@ def _fill(query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, c
     return best, best_row
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _trace(
     query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, cells: Any, moves: Any
 ) -> Any:
@@ -211,7 +211,7 @@ def _trace(
     return score, query_end, target_end, count
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def local_paths(
     query_codes: Any,
     query_spans: Any,
@@ -243,7 +243,7 @@ def local_paths(
     return found, moves[:used]
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def window_scores(queries: Any, lengths: Any, text: Any, table: Any, blocks: int) -> Any:
     """Per query and block of the text, the best score of an ungapped window, clipped to 0..127.
 

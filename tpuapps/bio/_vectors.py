@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import tpuapps.runtime.native  # noqa: F401 (says what to install if Numba is absent or too old)
+
+# isort: split
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils

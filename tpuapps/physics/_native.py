@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from tpuapps.core.optional import require
+from tpuapps.runtime import native
+from tpuapps.runtime.native import numba
 
-numba = require("numba")
 ir = require("llvmlite.ir")
 
 # Fused multiply-adds only: reordering sums would change how NaN and infinity spread.
-kernel = numba.njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+kernel = native.kernel(fastmath={"contract"}, error_model="numpy")
 inlined = numba.njit(inline="always", fastmath={"contract"}, error_model="numpy")
 
 FLUSH_SUBNORMALS = 0x8040  # the flush-to-zero and denormals-are-zero bits of x86's MXCSR register
