@@ -1,5 +1,6 @@
 """Finding devices. No accelerator is present, so the frameworks' answers about GPUs and TPUs are mocked."""
 
+import importlib.util
 import os
 import sys
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ from tpuapps import backends
 from tpuapps.backends import hardware
 from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import Settings
+
+BOTH = ["jax", "tensorflow"]
 
 
 @pytest.fixture
@@ -39,37 +42,64 @@ def test_an_absent_device_is_an_error_even_for_small_input(backend, device):
 
 
 @pytest.mark.parametrize(
-    ("installed", "imported", "reaching", "chosen"),
+    ("installed", "imported", "started", "reaching", "chosen"),
     [
-        (["jax", "tensorflow"], [], [], "jax"),
-        (["tensorflow"], [], [], "tensorflow"),
-        (["jax", "tensorflow"], ["tensorflow"], [], "tensorflow"),
-        (["jax", "tensorflow"], ["jax"], ["tensorflow"], "tensorflow"),
-        (["jax", "tensorflow"], ["tensorflow"], ["jax"], "jax"),
+        (BOTH, [], [], [], "jax"),
+        (["tensorflow"], [], [], [], "tensorflow"),
+        (BOTH, ["tensorflow"], [], [], "tensorflow"),
+        (BOTH, BOTH, ["tensorflow"], [], "tensorflow"),
+        (BOTH, BOTH, ["tensorflow", "jax"], BOTH, "tensorflow"),
+        (BOTH, ["jax"], [], ["tensorflow"], "tensorflow"),
+        (BOTH, ["tensorflow"], ["tensorflow"], ["jax"], "jax"),
     ],
 )
-def test_the_automatic_backend(monkeypatch, no_tpu, installed, imported, reaching, chosen):
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_the_automatic_backend(monkeypatch, no_tpu, installed, imported, started, reaching, chosen, device):
     monkeypatch.setattr(backends, "is_installed", installed.__contains__)
     monkeypatch.setattr(backends, "is_imported", imported.__contains__)
+    monkeypatch.setattr(backends, "started", lambda: started)
     monkeypatch.setattr(hardware, "shows_gpu", lambda: bool(reaching))
     monkeypatch.setattr(devices, "_reaches", lambda name, kind: name in reaching)
-    assert devices.backend_name(Settings()) == chosen
+    assert devices.backend_name(Settings(device=device)) == chosen
+
+
+def test_a_later_import_does_not_change_the_framework():
+    if not all(map(backends.is_installed, BOTH)):
+        pytest.skip("needs both frameworks")
+    script = """
+        import sys, tpuapps as ta, tpuapps.numpy as tnp
+        sys.modules["jax"] = None  # some releases of TensorFlow import it
+        import tensorflow
+        del sys.modules["jax"]
+        before = tnp.ones(2)
+        import jax
+        print(before.device.backend, tnp.ones(2).device.backend, ta.backends.started())
+    """
+    done = run_python(script, TPUAPPS_BACKEND="auto", CUDA_VISIBLE_DEVICES="")
+    assert done.stdout == "tensorflow tensorflow ['tensorflow']\n"
 
 
 @pytest.mark.parametrize(
-    ("files", "chosen"),
+    ("files", "libraries", "chosen"),
     [
-        (["/dev/dxg"], "jax"),
-        (["/dev/kfd"], "jax"),
-        (["/dev/dxg", "/usr/lib/wsl/lib/libcuda.so.1"], "tensorflow"),
-        (["/dev/nvidiactl"], "tensorflow"),
+        (["/dev/dxg"], "pip", "jax"),
+        (["/dev/kfd"], "pip", "jax"),
+        (["/dev/dxg", "/usr/lib/wsl/lib/libcuda.so.1"], "pip", "tensorflow"),
+        (["/dev/nvidiactl"], "pip", "tensorflow"),
+        (["/dev/nvidiactl"], "system", "tensorflow"),
+        (["/dev/nvidiactl"], None, "jax"),
     ],
 )
-def test_tensorflow_is_preferred_only_for_a_gpu_that_it_can_drive(monkeypatch, no_tpu, files, chosen):
+def test_tensorflow_is_preferred_only_for_a_gpu_that_it_can_drive(
+    monkeypatch, no_tpu, files, libraries, chosen
+):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(backends, "is_installed", lambda name: True)
     monkeypatch.setattr(backends, "is_imported", lambda name: False)
-    monkeypatch.setattr(devices, "_has_distribution", {"tensorflow"}.__contains__)
+    monkeypatch.setattr(backends, "started", list)
+    present = {"tensorflow", "nvidia-cudnn-cu12"} if libraries == "pip" else {"tensorflow"}
+    monkeypatch.setattr(devices, "_has_distribution", present.__contains__)
+    monkeypatch.setattr(hardware, "has_system_cudnn", lambda: libraries == "system")
     monkeypatch.setattr(hardware, "shows_gpu", hardware.shows_gpu.__wrapped__)
     with mock.patch("os.path.exists", files.__contains__):
         assert devices.backend_name(Settings()) == chosen
@@ -114,7 +144,8 @@ def test_a_framework_is_loaded_alone_quietly_and_with_its_settings_unchanged(fra
             assert jax.numpy.ones(1).dtype == np.float32
         assert os.environ.get("TF_CPP_MIN_LOG_LEVEL") in (before.get("TF_CPP_MIN_LOG_LEVEL"), "1")
     """
-    assert run_python(script, TPUAPPS_BACKEND=framework).stderr == ""
+    # On some processors TensorFlow announces oneDNN at any log level, and only turning it off stops that.
+    assert run_python(script, TPUAPPS_BACKEND=framework, TF_ENABLE_ONEDNN_OPTS="0").stderr == ""
 
 
 @pytest.fixture
@@ -176,11 +207,14 @@ def test_jax_finds_accelerators_and_asks_no_metadata_service_unless_a_tpu_shows(
         return [SimpleNamespace(device_kind=model, memory_stats=lambda: {"bytes_limit": 2**34})]
 
     monkeypatch.setattr(jax, "local_devices", local_devices)
-    monkeypatch.setattr(adapter.importlib.util, "find_spec", lambda name: name == "libtpu")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "libtpu")
     if announced:
         monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v6e-1")
     best, cpu = adapter.create().devices()
-    assert (devices.target_for(best, Settings()).name, cpu.kind) == ("tpu-v6e" if announced else "gpu", "cpu")
+    assert (devices.target_for(best, Settings()).name, cpu.kind) == (
+        "tpu-v6e" if announced else "gpu-h100",
+        "cpu",
+    )
     assert devices.memory_limit(best, Settings()) == 2**33
     assert set(skipped_metadata) == {None if announced else "1"}
     assert "TPU_SKIP_MDS_QUERY" not in os.environ

@@ -9,10 +9,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tpuapps import _versions
 from tpuapps.backends import hardware
 from tpuapps.backends.base import Backend, Device, Spec
 
-__all__ = ["FRAMEWORKS", "Backend", "Device", "Spec", "is_imported", "is_installed", "load"]
+__all__ = ["FRAMEWORKS", "Backend", "Device", "Spec", "is_imported", "is_installed", "load", "started"]
 
 FRAMEWORKS = ("jax", "tensorflow")
 
@@ -31,6 +32,7 @@ def is_installed(name: str) -> bool:
 def load(name: str) -> Backend:
     """Return the named backend, importing its framework on first use."""
     if name not in _loaded:
+        _versions.check(name)
         # Without a GPU, TensorFlow would log its failure to start one as an error.
         log_level = "2" if hardware.shows_gpu() else "3"
         with _loading, environment_default("TF_CPP_MIN_LOG_LEVEL", log_level):
@@ -39,13 +41,17 @@ def load(name: str) -> Backend:
     return _loaded[name]
 
 
+def started() -> list[str]:
+    """The frameworks that have been loaded here, earliest first."""
+    return [name for name in list(_loaded) if name in FRAMEWORKS]
+
+
 def replace_frameworks(stand_in: Callable[[Backend], Any]) -> list[str]:
     """In a forked child: put a stand-in in the place of each framework that was loaded, and name those."""
     global _loading
     _loading = threading.RLock()
-    started = [name for name in FRAMEWORKS if name in _loaded]
-    _loaded.update({name: stand_in(_loaded[name]) for name in started})
-    return started
+    _loaded.update({name: stand_in(_loaded[name]) for name in started()})
+    return started()
 
 
 @contextlib.contextmanager

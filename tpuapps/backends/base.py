@@ -78,6 +78,10 @@ class Backend(ABC):
     def devices(self, want_tpu: bool = False) -> list[Device]:
         """List devices, best first. A TPU is started only if `want_tpu` or the machine shows one."""
 
+    def is_switched_off(self, kind: str) -> bool:
+        """Whether the user has told the framework itself to leave this kind of device alone."""
+        return False
+
     def join(self, devices: Sequence[Device]) -> Device | None:
         """One device whose arrays and programs are sharded over these, if the framework can do that."""
         return None

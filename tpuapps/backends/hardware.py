@@ -1,6 +1,7 @@
 """What this machine shows of its hardware, read from files and variables: no framework, no network."""
 
 import ctypes
+import ctypes.util
 import functools
 import glob
 import os
@@ -34,6 +35,12 @@ def _has_tpu_files() -> bool:
 def shows_cuda() -> bool:
     # Every WSL has /dev/dxg, whatever its graphics card, so there only NVIDIA's library tells.
     return any(map(os.path.exists, ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")))
+
+
+@functools.cache
+def has_system_cudnn() -> bool:
+    """Whether CUDA's libraries are installed outside Python, as in NVIDIA's and TensorFlow's images."""
+    return ctypes.util.find_library("cudnn") is not None
 
 
 @functools.cache

@@ -1,9 +1,7 @@
 """The JAX backend: devices, transfers and compilation."""
 
-import contextlib
 import dataclasses
 import functools
-import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpuapps.backends import environment_default, hardware, jax_cpu_faults, jax_disk_cache, jax_sharding
+from tpuapps.backends import hardware, jax_cpu_faults, jax_disk_cache, jax_platforms, jax_sharding
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec, writable
 from tpuapps.backends.jax_primitives import PRIMITIVES
 
@@ -31,29 +29,22 @@ class JaxBackend(Backend):
 
     def devices(self, want_tpu: bool = False) -> list[Device]:
         if not self._handles:
-            with contextlib.ExitStack() as stack:
-                if importlib.util.find_spec("libtpu") and not (want_tpu or hardware.shows_tpu()):
-                    # JAX starts every installed platform, and libtpu would ask a cloud metadata service.
-                    stack.enter_context(environment_default("TPU_SKIP_MDS_QUERY", "1"))
-                self._handles = self._find_devices()
+            handles, self.start_failures = jax_platforms.start(want_tpu)
+            self._handles = {
+                self._device(kind, index, handle): handle
+                for kind, of_kind in handles.items()
+                for index, handle in enumerate(of_kind)
+            }
         return [device for device in list(self._handles) if device.count == 1]
 
-    def _find_devices(self) -> dict[Device, Any]:
-        found = {}
-        for kind in ("tpu", "gpu", "cpu"):
-            try:
-                handles = jax.local_devices(backend=kind)
-            except RuntimeError as error:  # how JAX says that it has no such platform, or cannot start it
-                if "initialize" in str(error):
-                    self.start_failures = {**self.start_failures, kind: str(error)}
-                continue
-            for index, handle in enumerate(handles):
-                if kind == "cpu":
-                    found[hardware.cpu_device(self.name, index)] = handle
-                else:
-                    memory = (handle.memory_stats() or {}).get("bytes_limit")
-                    found[Device(kind, index, handle.device_kind, self.name, memory)] = handle
-        return found
+    def _device(self, kind: str, index: int, handle: Any) -> Device:
+        if kind == "cpu":
+            return hardware.cpu_device(self.name, index)
+        memory = (handle.memory_stats() or {}).get("bytes_limit")
+        return Device(kind, index, handle.device_kind, self.name, memory)
+
+    def is_switched_off(self, kind: str) -> bool:
+        return jax_platforms.is_switched_off(kind)
 
     def join(self, devices: Sequence[Device]) -> Device | None:
         first = devices[0]

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuapps.backends import hardware, tensorflow_linalg
-from tpuapps.backends.base import ALIGNMENT, Backend, Device, FlatFunction, Raw, Spec, writable
+from tpuapps.backends import environment_default, hardware, tensorflow_linalg, tensorflow_sessions
+from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
 from tpuapps.backends.tensorflow_primitives import CPU_PRIMITIVES, PRIMITIVES, XLA_ONLY
 
 # How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
 _NO_EAGER_KERNEL = (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
-_WORTH_BORROWING = 1 << 18
 # A program that is exported or lowered may go to a TPU, whose compiler refuses the CPU's form of a sum.
 _runs_here: ContextVar[bool] = ContextVar("tpuapps.runs_here", default=False)
 
@@ -30,13 +29,19 @@ class TensorFlowBackend(Backend):
         self._tried_tpu = False
 
     def devices(self, want_tpu: bool = False) -> list[Device]:
-        if not self._tried_tpu and (want_tpu or hardware.shows_tpu()):
-            self._tried_tpu = True
-            _start_tpu()
-            self._names = self._find_devices()
-        elif not self._names:
-            self._names = self._find_devices()
+        starts_tpu = not self._tried_tpu and (want_tpu or hardware.shows_tpu())
+        if starts_tpu or not self._names:
+            # TensorFlow reads this as it starts a GPU, and would otherwise take nearly all of its memory.
+            with environment_default("TF_FORCE_GPU_ALLOW_GROWTH", "true"):
+                if starts_tpu:
+                    self._tried_tpu = True
+                    _start_tpu()
+                self._names = self._find_devices()
         return list(self._names)
+
+    def is_switched_off(self, kind: str) -> bool:
+        present = tf.config.list_physical_devices(kind.upper())
+        return bool(present) and not tf.config.get_visible_devices(kind.upper())
 
     def _find_devices(self) -> dict[Device, str]:
         found = {}
@@ -74,7 +79,7 @@ class TensorFlowBackend(Backend):
                 except _NO_EAGER_KERNEL:
                     pass
             specs = tuple(Spec(*self.describe(tensor)) for tensor in tensors)
-            return _compiled_primitive(primitive, specs, tuple(parameters.items()))(*tensors)
+            return _compiled_primitive(primitive, specs, tuple(parameters.items()), device.kind)(*tensors)
 
     def while_loop(
         self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
@@ -104,14 +109,14 @@ class TensorFlowBackend(Backend):
     ) -> tuple[FlatFunction, bool]:
         token = _runs_here.set(True)
         try:
-            concrete = _jit(function).get_concrete_function(*_placeholders(specs))
+            compiled = _compiled(function, specs, device.kind)
         finally:
             _runs_here.reset(token)
         name = self._names[device]
 
         def program(*raws: Raw) -> Sequence[Raw]:
             with tf.device(name):
-                return concrete(*_tensors(list(map(_borrowed, raws)) if device.kind == "cpu" else raws))
+                return compiled(*raws)
 
         return program, True
 
@@ -156,14 +161,12 @@ def _jit(function: Callable[..., Any]) -> Any:
     return tf.function(function, jit_compile=True, autograph=False)
 
 
-def _borrowed(raw: Raw) -> Raw:
-    """A large host array as a tensor in the same memory, if TensorFlow can read it there. Else `raw`."""
-    if not isinstance(raw, np.ndarray) or raw.nbytes < _WORTH_BORROWING or raw.dtype.kind not in "iuf":
-        return raw
-    if not raw.flags.c_contiguous or raw.ctypes.data % ALIGNMENT:
-        return raw
-    # NumPy lends only writable arrays. A compiled program never writes to its inputs.
-    return tf.experimental.dlpack.from_dlpack(writable(raw).__dlpack__())
+def _compiled(function: Callable[..., Any], specs: Sequence[Spec], kind: str) -> Callable[..., Any]:
+    if kind == "cpu":
+        return tensorflow_sessions.in_own_session(_jit(function), _placeholders(specs))
+    # A session would pass every argument and result through the host.
+    concrete = _jit(function).get_concrete_function(*_placeholders(specs))
+    return lambda *raws: concrete(*_tensors(raws))
 
 
 def _tensors(raws: Sequence[Raw]) -> list[Raw]:
@@ -176,12 +179,12 @@ def _placeholders(specs: Sequence[Spec]) -> list[Any]:
 
 @functools.lru_cache(maxsize=512)
 def _compiled_primitive(
-    function: Callable[..., Any], specs: tuple[Spec, ...], parameters: tuple[tuple[str, Any], ...]
+    function: Callable[..., Any], specs: tuple[Spec, ...], parameters: tuple[tuple[str, Any], ...], kind: str
 ) -> Any:
     def primitive(*operands: Raw) -> Any:
         return function(*operands, **dict(parameters))
 
-    return _jit(primitive).get_concrete_function(*_placeholders(specs))
+    return _compiled(primitive, specs, kind)
 
 
 create = TensorFlowBackend

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import warnings
 
 from tpuapps import backends
 from tpuapps.backends import Device, hardware
@@ -17,12 +18,17 @@ _JAX_PLUGINS = {
     "tpu": ("libtpu", "libtpu-nightly"),
     "gpu": ("jax-cuda12-plugin", "jax-cuda13-plugin", "jax-rocm7-plugin"),
 }
-_ADVICE = {
-    "tpu": 'On a TPU host, run `pip install "jax[tpu]"`; in Colab, choose a TPU runtime',
-    "gpu": 'Check the driver, and install a framework with GPU support (`pip install "jax[cuda12]"`)',
-    "cpu": "Choose one of those",
+_INSTALL = {
+    "tpu": 'Install the extra "tpu": `pip install ".[tpu]"` in a clone, or `pip install "jax[tpu]"`',
+    "gpu": 'Install the extra "cuda": `pip install ".[cuda]"` in a clone, or `pip install "jax[cuda13]"`',
+}
+_CHECK = {
+    "tpu": "Check that this is a TPU host (in Colab, a TPU runtime) and that no other process holds the TPU",
+    "gpu": "Check the card and its driver with `nvidia-smi` (CUDA 13 needs driver 580 or newer)",
 }
 _DEFAULT_SHARE_OF_MEMORY = 0.5
+# The frameworks that started with only a CPU, although the machine shows an accelerator.
+_left_on_cpu: set[str] = set()
 
 
 def host_device() -> Device:
@@ -32,13 +38,19 @@ def host_device() -> Device:
 
 def expected_kind(config: Settings) -> str:
     """The kind of device that work would go to, as far as one can tell without a framework."""
-    if (first := _labels(config)[0]) != "auto":
-        return first.partition(":")[0]
-    return "cpu" if config.backend == "numpy" else hardware.best_kind()
+    if (wanted := _wanted_kind(config)) != "auto":
+        return wanted
+    if config.backend == "numpy" or (_left_on_cpu and backend_name(config) in _left_on_cpu):
+        return "cpu"
+    return hardware.best_kind()
 
 
 def _labels(config: Settings) -> tuple[str, ...]:
     return config.device if isinstance(config.device, tuple) else (config.device.replace("all", "auto"),)
+
+
+def _wanted_kind(config: Settings) -> str:
+    return _labels(config)[0].partition(":")[0]
 
 
 @functools.cache
@@ -55,11 +67,18 @@ def _reaches(framework: str, kind: str) -> bool:
         return any(map(_has_distribution, _JAX_PLUGINS[kind]))
     if kind == "tpu":
         return _has_distribution("tensorflow-tpu")
-    return _has_distribution("tensorflow" if hardware.shows_cuda() else "tensorflow-rocm")
+    if not hardware.shows_cuda():
+        return _has_distribution("tensorflow-rocm")
+    # TensorFlow is built for CUDA, but comes without its libraries.
+    has_libraries = _has_distribution("nvidia-cudnn-cu12") or hardware.has_system_cudnn()
+    return has_libraries and _has_distribution("tensorflow")
 
 
 def backend_name(config: Settings) -> str:
-    """For "auto": one that reaches an accelerator, else one already imported, else JAX, else TensorFlow."""
+    """For "auto": one that reaches the accelerator, else the first started, else one imported, else JAX.
+
+    Once that one has started, neither a later import nor `device="cpu"` changes the choice.
+    """
     if config.backend != "auto":
         return config.backend
     if inherited := forks.inherited_framework():
@@ -70,25 +89,66 @@ def backend_name(config: Settings) -> str:
             "This work needs JAX or TensorFlow, and neither is installed. "
             'Run `pip install jax`, or use backend="numpy", which is slower.'
         )
-    kind = expected_kind(config)
+    wanted, first = _wanted_kind(config), backends.started()[:1]
+    kind = hardware.best_kind() if wanted in ("auto", "cpu") else wanted
     return max(
-        installed, key=lambda name: (kind != "cpu" and _reaches(name, kind), backends.is_imported(name))
+        installed,
+        key=lambda name: (kind != "cpu" and _reaches(name, kind), name in first, backends.is_imported(name)),
     )
+
+
+def _remedy(backend: str, kind: str) -> str:
+    """What to do about a kind of device that the backend does not find."""
+    if kind == "cpu":
+        return "Choose one of those"
+    if backends.load(backend).is_switched_off(kind):
+        return f"Undo the setting that hides it from {backend}, such as JAX_PLATFORMS"
+    if kind == "gpu" and hardware.shows_gpu() and not hardware.shows_cuda():
+        return "For an AMD card, install ROCm and its build of JAX"
+    if backend != "numpy" and _reaches(backend, kind):
+        return _CHECK[kind]
+    if backend == "jax":
+        return _INSTALL[kind]
+    return 'Use backend="jax"' if _reaches("jax", kind) else f'{_INSTALL[kind]}. Then use backend="jax"'
+
+
+def _cause(backend: str, kind: str | None = None) -> str:
+    """What the backend said when this kind of device, or any, did not start."""
+    failures = backends.load(backend).start_failures
+    said = [text for failed, text in failures.items() if kind in (failed, None)]
+    return f" The backend said: {' '.join(said)}" if said else ""
+
+
+def _listed(backend: str, wanted: str) -> list[Device]:
+    """The backend's devices. Warns, once, if "auto" must leave an accelerator idle."""
+    found = backends.load(backend).devices(want_tpu=wanted == "tpu")
+    shown = hardware.best_kind()
+    is_idle = shown != "cpu" and backend != "numpy" and {device.kind for device in found} == {"cpu"}
+    if is_idle and wanted == "auto" and backend not in _left_on_cpu:
+        _left_on_cpu.add(backend)
+        if not backends.load(backend).is_switched_off(shown):
+            warnings.warn(
+                f"This machine has a {shown.upper()}, but {backend} cannot use it, so work runs on the CPU. "
+                f'{_remedy(backend, shown)}, or choose device="cpu".{_cause(backend, shown)}',
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return found
 
 
 @functools.cache
 def _find(backend: str, wanted: str) -> Device:
     kind, _, index = wanted.partition(":")
-    found = backends.load(backend).devices(want_tpu=kind == "tpu")
+    found = _listed(backend, kind)
     for device in found:
         if kind == "auto" or (device.kind, device.index) == (kind, int(index or 0)):
             return device
-    failure = backends.load(backend).start_failures.get(kind if found else "cpu")
-    present = ", ".join(f'"{device.label}"' for device in found) or "no device"
+    if not found:
+        raise DeviceError(f"The {backend} backend finds no device at all.{_cause(backend)}")
+    present = ", ".join(f'"{device.label}"' for device in found)
     raise DeviceError(
         f'device="{wanted}" was asked for, but the {backend} backend finds only {present}. '
-        f'{_ADVICE.get(kind, "Check its installation")}, or use device="auto".'
-        + (f" The backend said: {failure}" if failure else "")
+        f'{_remedy(backend, kind)}, or use device="auto".{_cause(backend, kind)}'
     )
 
 
@@ -126,7 +186,7 @@ def devices() -> list[Device]:
     'cpu'
     """
     config = settings()
-    return backends.load(backend_name(config)).devices(want_tpu=expected_kind(config) == "tpu")
+    return _listed(backend_name(config), _wanted_kind(config))
 
 
 def target_for(device: Device, config: Settings) -> Target:
