@@ -35,7 +35,7 @@ def test_native_strategies_compile_with_nowhere_to_cache(tmp_path):
         np.testing.assert_allclose(native, plain, atol=1e-6)
     """
     done = run_python(script, HOME=os.devnull, XDG_CACHE_HOME=os.devnull, NUMBA_CACHE_DIR="")
-    assert done.stdout == "33\n"  # BLOSUM62 gives 11 for W
+    assert done.stdout == "[[33]]\n"  # BLOSUM62 gives 11 for W
 
 
 def test_native_code_is_cached_where_it_can_be_and_an_unusable_cache_costs_a_compilation(tmp_path):
