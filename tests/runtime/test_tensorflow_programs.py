@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 from pathlib import Path
 
 import numpy as np
@@ -60,3 +61,15 @@ def test_a_large_result_does_not_share_the_memory_of_an_argument(dtype):
     x[:] = 0
     for result in (same, reverse):
         np.testing.assert_array_equal(result, np.ones_like(x), strict=True)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_drop_its_parents_programs(monkeypatch):
+    monkeypatch.setattr(programs, "cache", programs.BoundedCache(1))
+    assert ta.jit(lambda x: x + 1)(1) == 2
+    if not (child := os.fork()):
+        programs.cache = None
+        gc.collect()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0

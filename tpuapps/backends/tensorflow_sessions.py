@@ -4,6 +4,7 @@ XLA's programs are kept by the device that ran them, in a cache that never evict
 mode last as long as the process. A session has a CPU device of its own, which goes when the session does.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +16,24 @@ from tpuapps.backends.base import ALIGNMENT, Raw
 _WORTH_BORROWING = 1 << 18
 
 
+class _Session(tf.compat.v1.Session):
+    def __init__(self, graph: Any) -> None:
+        self._process = os.getpid()
+        # With -1, a program runs on its caller's thread, as in eager mode.
+        options = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+        options.graph_options.rewrite_options.disable_meta_optimizer = True
+        super().__init__(graph=graph, config=options)
+
+    def __del__(self, process: Callable[[], int] = os.getpid) -> None:
+        if process() == self._process:  # in a forked child, closing would crash on threads that are gone
+            super().__del__()
+
+
 def in_own_session(compiled: Callable[..., Any], placeholders: list[Any]) -> Callable[..., Any]:
     """`compiled`, a `tf.function`, for these arguments. It takes tensors or host arrays and gives tensors."""
     # XLA compiles the calls in a graph, and not the graph that a session is given.
     caller = tf.function(lambda *raws: compiled(*raws), autograph=False).get_concrete_function(*placeholders)
-    # With -1, a program runs on its caller's thread, as in eager mode.
-    options = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
-    options.graph_options.rewrite_options.disable_meta_optimizer = True
-    session = tf.compat.v1.Session(graph=caller.graph, config=options)
+    session = _Session(caller.graph)
     feeds, fetches = ([tensor.name for tensor in tensors] for tensors in (caller.inputs, caller.outputs))
 
     def program(*raws: Raw) -> Any:
