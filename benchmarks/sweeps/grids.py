@@ -66,7 +66,11 @@ def points(draw: Draw) -> Iterator[Point]:
     for varies in (False, True) * 9:
         shape = draw.shape(draw.choice([1, 2, 2, 3]), 1e4, 2e6)
         steps = draw.size(4, min(1000, 1e8 / math.prod(shape)))
-        others = ("native",) if varies else ("spectral", *["matmul"] * (len(shape) < 3 and steps < 100))
+        others = (
+            ("native",)
+            if varies
+            else ("spectral", *["matmul"] * (len(shape) == 1 or (len(shape) == 2 and steps < 100)))
+        )
         name = f"{steps} heat steps{', varying' * varies}"
         yield _point(name, _heat, shape, steps, varies, among=(*STEPPED, *others))
     for _ in range(6):

@@ -58,7 +58,7 @@ def points(draw: Draw) -> Iterator[Point]:
         name = "{} scores, {} × {} of {}".format(mode, *shape)
         yield point(name, "native gather wavefront", pairs, bio.scores, letters, *shape, mode=mode)
     length = draw.size(200, 2000)
-    yield point(f"alignment of {length}", "native gather wavefront", pairs, bio.align, DNA, 1, 1, length)
+    yield point(f"alignment of {length}", "gather wavefront", pairs, bio.align, DNA, 1, 1, length)
     for _ in range(2):
         queries, targets = draw.size(1, 16), draw.size(20, 500)
         yield point(f"search, {queries} in {targets}", "native gather conv", search, queries, targets)

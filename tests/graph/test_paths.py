@@ -16,7 +16,7 @@ from tpuapps.graph._path_problem import PathSearch
 from tpuapps.graph._paths import BFS
 from tpuapps.graph._reading import read_graph
 from tpuapps.graph._semirings import RULES
-from tpuapps.runtime.targets import CPU
+from tpuapps.runtime.targets import TARGETS
 
 TENSOR_STRATEGIES = ["matmul", "scatter"]
 STRATEGIES = [*TENSOR_STRATEGIES, "host"]
@@ -208,5 +208,5 @@ def test_the_planner_tells_a_mesh_from_a_random_graph(shape):
     problem = PathSearch(
         read_graph("bfs", matrix, None, None, unweighted=True), RULES["min-plus"], np.array([0])
     )
-    relaxing, on_host = (BFS.strategies[name].cost(problem, CPU) for name in ("scatter", "host"))
+    relaxing, on_host = (BFS.strategies[name].cost(problem, TARGETS["cpu"]) for name in ("scatter", "host"))
     assert relaxing < 2 * on_host if shape == "random" else relaxing > 10 * on_host

@@ -218,7 +218,7 @@ def test_poisson_at_every_boundary(way, grid):
         theirs[...] = 0
     with pytest.MonkeyPatch.context() as patch, ta.config(backend="numpy"):
         if way == "fft":
-            patch.setattr("tpuapps.physics._eigenbasis.product_seconds", lambda *_: 1.0)
+            patch.setattr("tpuapps.physics._eigenbasis.product_work", lambda *_: ta.Work(products=1e12))
         ours = physics.poisson(field, dx=dx, boundary=boundary, strategy=way.replace("fft", "spectral"))
     np.testing.assert_allclose(ours, theirs, atol=1e-10)
 

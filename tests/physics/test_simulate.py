@@ -88,9 +88,9 @@ def test_a_shot_through_a_raw_model():
 
 def test_rodinias_files(data):
     temp, power = (data / "grids/hotspot" / f"{name}_64" for name in ("temp", "power"))
-    assert simulate(f"hotspot {temp} --power {power} --steps 50 -o out.txt") == 0
+    assert simulate(f"hotspot {temp} --power {power} --steps 50 --strategy shift -o out.txt") == 0
     grids = (np.loadtxt(path).reshape(64, 64) for path in (temp, power))
-    assert_close(np.loadtxt("out.txt"), physics.hotspot(*grids, steps=50))
+    assert_close(np.loadtxt("out.txt"), physics.hotspot(*grids, steps=50, strategy="shift"))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def one_hot(codes: Array, count: int, dtype: Any) -> Array:
 
 
 def slide(text: Array, weights: Array) -> Array:
-    """For each position p and filter f, the sum over k of `weights[k, text[p + k], f]`, in float32.
+    """For each position p and filter f, the sum over k of the whole `weights[k, text[p + k], f]`, in float32.
 
     The result is (blocks, `BLOCK`, filters), and may run past the last whole window. Blocks are the
     convolution's batch. An alphabet alone would fill few of the matrix unit's rows, so letters share each
@@ -46,4 +46,5 @@ def slide(text: Array, weights: Array) -> Array:
         )
     folded = core.swapaxes(core.reshape(weights, (fold, taps, channels, filters)), 0, 1)
     hot = core.astype(letters == symbol, weights.dtype)
-    return core.conv(hot, core.reshape(folded, (taps, fold * channels, filters)), dtype=np.float32)
+    # A device may convolve by FFT or by Winograd's method, which leave whole numbers slightly off.
+    return core.rint(core.conv(hot, core.reshape(folded, (taps, fold * channels, filters)), dtype=np.float32))

@@ -21,6 +21,7 @@ from tpuapps.runtime import (
     Piece,
     Strategy,
     Target,
+    Work,
     bucket,
     current_target,
     explainable,
@@ -89,16 +90,20 @@ class Matmul(Strategy[Occurrences, np.ndarray]):
 
     name = "matmul"
 
-    def cost(self, problem: Occurrences, target: Target) -> float:
+    def work(self, problem: Occurrences, target: Target) -> Work:
         count = len(problem.singles)
         products = count * (count + 512) / 2 * problem.width * (1 if problem.presence_only else 2)
-        return target.seconds(
-            products=products, dtype="bfloat16", scattered=len(problem.rows) * (1 + count / 512)
+        scattered = len(problem.rows) * (1 + count / 512)
+        return Work(
+            products=products,
+            dtype=target.narrow_float,
+            scattered=scattered,
+            host_steps=30 * len(problem.rows),
         )
 
     def split(self, problem: Occurrences, budget: Budget) -> list[Piece]:
         count = len(problem.singles)
-        height = min(budget.bucket(count), 4096 if budget.target.has_matrix_unit else 512)
+        height = min(budget.bucket(count), 512 if budget.target.prefers_cached_blocks else 4096)
         width = min(budget.bucket(problem.width, 64), 4096)
 
         def nbytes() -> int:
@@ -148,7 +153,7 @@ class Matmul(Strategy[Occurrences, np.ndarray]):
         left, right = (core.reshape(core.scatter(empty, cells, 1, "add"), shape) for cells in (upper, lower))
         if not presence_only:
             return ops.matmul(core.astype(left, np.int64), core.astype(right, np.int64).T, bits=(bits, bits))
-        exact = core.bfloat16 if current_target().has_matrix_unit else np.float32
+        exact = current_target().narrow_float
         shared = core.dot(
             core.astype(left > 0, exact), core.astype(right > 0, exact), (1, 1), dtype=np.float32
         )
@@ -170,9 +175,9 @@ class Matmul(Strategy[Occurrences, np.ndarray]):
 class Host(HostStrategy[Occurrences, np.ndarray]):
     """SciPy's sparse product, which wins on a CPU when few sequences share each k-mer."""
 
-    def cost(self, problem: Occurrences, target: Target) -> float:
+    def work(self, problem: Occurrences, target: Target) -> Work:
         sharers = np.minimum(np.bincount(problem.columns), len(problem.singles)).astype(float)
-        return 5e-4 + 5e-8 * len(problem.rows) + 2e-9 * float(sharers @ sharers)
+        return Work(host_calls=25, host_steps=100 * len(problem.rows) + 3 * float(sharers @ sharers))
 
     def run(self, problem: Occurrences) -> np.ndarray:
         from scipy import sparse

@@ -24,6 +24,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     UnsupportedError,
+    Work,
     explainable,
     spans,
 )
@@ -91,10 +92,10 @@ class Scatter(Strategy[Kmers, Counts]):
             raise UnsupportedError(f"k={kmers.spelling.k} would need 2**{bits} bins")
         return 1 << bits
 
-    def cost(self, kmers: Kmers, target: Target) -> float:
-        return target.seconds(
-            elementwise=kmers.size * kmers.spelling.k, scattered=kmers.size + 4 * self.bins(kmers)
-        )
+    def work(self, kmers: Kmers, target: Target) -> Work:
+        counting = Work(elementwise=6 * kmers.size * kmers.spelling.k, scattered=kmers.size)
+        # The whole table comes back, and is searched for the k-mers that occur.
+        return counting + self.bins(kmers) * Work(transferred=8, host_steps=16)
 
     def split(self, kmers: Kmers, budget: Budget) -> list[Piece]:
         fixed = 16 * self.bins(kmers)
@@ -124,11 +125,9 @@ class Matmul(Scatter):
     uses_one_core = False
     most_bits = 20
 
-    def cost(self, kmers: Kmers, target: Target) -> float:
+    def work(self, kmers: Kmers, target: Target) -> Work:
         bins = self.bins(kmers)
-        return target.seconds(
-            products=kmers.size * bins, dtype="bfloat16", elementwise=kmers.size * 8 * bins**0.5
-        )
+        return kmers.size * Work(products=bins, dtype="bfloat16", elementwise=48 * bins**0.5)
 
 
 @COUNT.register
@@ -138,8 +137,8 @@ class Sort(Strategy[Kmers, Counts]):
     name = "sort"
     uses_one_core = True
 
-    def cost(self, kmers: Kmers, target: Target) -> float:
-        return target.seconds(sorted=kmers.size * (1 + len(kmers.spelling.parts)))
+    def work(self, kmers: Kmers, target: Target) -> Work:
+        return Work(sorted=kmers.size * len(kmers.spelling.parts))
 
     def split(self, kmers: Kmers, budget: Budget) -> list[Piece]:
         spelling = (
@@ -175,8 +174,10 @@ class Sort(Strategy[Kmers, Counts]):
 class Host(HostStrategy[Kmers, Counts]):
     """NumPy's sort, which a CPU runs several times faster than a compiled one."""
 
-    def cost(self, kmers: Kmers, target: Target) -> float:
-        return 1e-4 + kmers.size * (6e-8 if len(kmers.spelling.parts) == 1 else 3e-7)
+    def work(self, kmers: Kmers, target: Target) -> Work:
+        # NumPy sorts single words with vector instructions, and several by comparing them.
+        is_single = len(kmers.spelling.parts) == 1
+        return Work(host_calls=5) + kmers.size * (Work(host_steps=48) if is_single else Work(host_sorted=3))
 
     def split(self, kmers: Kmers, budget: Budget) -> list[Piece]:
         budget.require(kmers.size * 64 * len(kmers.spelling.parts))

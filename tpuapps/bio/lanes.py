@@ -12,7 +12,7 @@ import numpy as np
 from tpuapps.bio.alphabets import Spans, codes_of, translate
 from tpuapps.bio.scoring import Scoring, identity_table
 from tpuapps.bio.wavefront import Batch
-from tpuapps.runtime import Budget, Piece, Target, bucket
+from tpuapps.runtime import Budget, Piece, Target, Work, bucket
 from tpuapps.runtime.pieces import SECONDS_PER_PIECE
 
 # (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its second-level cache.
@@ -30,11 +30,15 @@ _SMALL_MEMORY_SHAPES = ((8, 8), (1, 8))
 _STRIPS_PER_PIECE = 512
 _MOST_COARSE_WIDTH = 8192
 
-# Seconds for one cell, by the form of its substitution score, and for one step of the loop. An accelerator's
-# are fitted to the v5e compiler's estimates.
-_CPU_CELL = {"profile": 6e-10, "comparison": 6e-10, "lookup": 1.2e-9, "product": 2e-9}
-_CPU_STEP, _ACCELERATOR_STEP = 6e-7, 1e-5
-_NUMPY_STEP, _NUMPY_CELL = 1.4e-4, 9e-9
+# A cell's recurrence, and what each form of its substitution score adds to that.
+_CELL = Work(shifted=14, elementwise=20)
+_SUBSTITUTION = {
+    "profile": Work(gathered=0.01),
+    "comparison": Work(gathered=0.01),
+    "lookup": Work(gathered=0.5),
+    "product": Work(products=64, dtype="bfloat16", elementwise=32),
+}
+_NUMPY_STEP, _NUMPY_CELL = Work(host_calls=7), Work(host_steps=10)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +144,7 @@ class Packer:
 
     @property
     def _usual_shapes(self) -> tuple[tuple[int, int], ...]:
-        if self.target.kind != "cpu":
+        if not self._in_cache:
             return _ACCELERATOR_SHAPES
         if self.on_numpy:
             return _NUMPY_SHAPES
@@ -153,28 +157,34 @@ class Packer:
             return "comparison"
         return "profile" if self.pairs.crossed and lanes > 1 else "lookup"
 
-    def _cell_seconds(self, lanes: int) -> float:
-        form = self.form(lanes)
-        if self.target.kind == "cpu":
-            return _CPU_CELL[form]
-        gathered = {"lookup": 1, "profile": 0.01, "comparison": 0.01, "product": 0}[form]
-        return self.target.seconds(elementwise=250, gathered=gathered)
+    def _cell(self, lanes: int) -> Work:
+        return _CELL + _SUBSTITUTION[self.form(lanes)]
+
+    @property
+    def _in_cache(self) -> bool:
+        return self.target.prefers_cached_blocks
+
+    @cached_property
+    def _step_seconds(self) -> dict[Shape, float]:
+        """The time of one step of the loop, for each shape."""
+        on_numpy, times = self.on_numpy and self._in_cache, {}
+        for shape in map(Shape._make, self._usual_shapes + _SMALL_MEMORY_SHAPES):
+            step, cell = (
+                (_NUMPY_STEP, _NUMPY_CELL) if on_numpy else (Work(loop_trips=1), self._cell(shape.lanes))
+            )
+            times[shape] = self.target.seconds(step + shape.lanes * shape.rows * cell)
+        return times
 
     def _strip_seconds(self, shape: Shape, columns: int) -> float:
-        cells = shape.lanes * shape.rows
-        if self.target.kind == "cpu" and self.on_numpy:
-            step = _NUMPY_STEP + cells * _NUMPY_CELL
-        else:
-            step = _CPU_STEP if self.target.kind == "cpu" else _ACCELERATOR_STEP
-            step += cells * self._cell_seconds(shape.lanes)
-        return self.passes * (columns + shape.rows) * step
+        return self.passes * (columns + shape.rows) * self._step_seconds[shape]
 
-    def seconds(self) -> float:
-        return 1.5 * self.passes * self.pairs.cells * self._cell_seconds(len(self.pairs.targets))
+    def work(self) -> Work:
+        """Padding and the wavefront's ramps add half as many cells again."""
+        return 1.5 * self.passes * self.pairs.cells * self._cell(len(self.pairs.targets))
 
     def _width(self, shape: Shape, columns: int) -> int:
         needed = columns + shape.rows + 2
-        if self.target.kind != "cpu":  # every step runs, so pad little
+        if not self._in_cache:  # every step runs, so pad little
             step = max(bucket(needed) // 8, 64)
             return -(-needed // step) * step
         if self.on_numpy:
@@ -187,7 +197,7 @@ class Packer:
 
     def _room(self, shape: Shape, strips: int) -> int:
         """The padded number of strips. For paths each one keeps an edge, and otherwise only its letters."""
-        if shape in _SMALL_MEMORY_SHAPES or (self.on_numpy and self.target.kind == "cpu"):
+        if shape in _SMALL_MEMORY_SHAPES or (self.on_numpy and self._in_cache):
             return bucket(strips, 4)
         if self.with_paths:
             return _coarse_bucket(strips, 16) if strips <= 256 else bucket(strips)
@@ -215,7 +225,7 @@ class Packer:
         usual = self._usual_shapes
         shapes = [Shape(*shape) for shape in usual + _SMALL_MEMORY_SHAPES]
         shared_strips = {shape: int(_strip_counts(queries, shape.rows).sum()) for shape in shapes}
-        first = 0
+        first, launch = 0, self.target.seconds(launches=1)
         while first < len(order):
             options = []
             for shape in shapes:
@@ -226,7 +236,7 @@ class Packer:
                 else:
                     strips = int(_strip_counts(queries[members], shape.rows).max())
                     useful = (queries[members] + 1.0) @ (targets[members] + 1.0)
-                seconds = strips * self._strip_seconds(shape, columns) + 3e-4
+                seconds = strips * self._strip_seconds(shape, columns) + launch
                 excess = max(self._nbytes(shape, columns, strips) - budget.nbytes, 0)
                 options.append((excess, shape not in usual, seconds / useful, shape))
             excess, _, _, shape = min(options)
@@ -252,19 +262,19 @@ class Packer:
         return np.split(np.arange(len(strips)), np.flatnonzero(np.diff(blocks)) + 1)
 
     def _piece(self, shape: Shape, query_rows: np.ndarray, target_rows: np.ndarray) -> Piece:
-        pairs, on_cpu = self.pairs, self.target.kind == "cpu"
+        pairs, in_cache = self.pairs, self._in_cache
         queries, targets = pairs.queries[query_rows], pairs.targets[target_rows]
         counts = _strip_counts(queries.lengths, shape.rows)
         last_strips = np.cumsum(counts) - 1 if pairs.crossed else counts.max(keepdims=True) - 1
         strips, columns = int(last_strips[-1]) + 1, int(targets.lengths.max())
         width = self._width(shape, columns)
         dtype = pairs.dtype_for(queries, targets, int(counts.max()) * shape.rows, width + shape.rows)
-        dtype = dtype if on_cpu else np.promote_types(dtype, np.int32)  # accelerators compute in 32 bits
+        dtype = dtype if in_cache else np.promote_types(dtype, np.int32)  # accelerators compute in 32 bits
         options = {
             "mode": pairs.mode,
             "form": self.form(shape.lanes),
             "reopens": pairs.scoring.gap_extend > pairs.scoring.gap_open,
-            "whole_width": not on_cpu,
+            "whole_width": not in_cache,
         }
         if self.with_paths:
             options["traces_gaps"] = pairs.traces_gaps

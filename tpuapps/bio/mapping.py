@@ -22,7 +22,7 @@ from tpuapps.bio.regions import Anchors, Regions, Sieve, ranks_in_runs
 from tpuapps.bio.scoring import Scoring, resolve_scoring
 from tpuapps.bio.words import Spelling
 from tpuapps.core import Array
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, explainable, spans
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, Work, explainable, spans
 
 _PLACES_PER_STRAND = 4
 _SEED_STRIDE = 3
@@ -55,10 +55,10 @@ class Seeds(Strategy[Sieve, Regions]):
     name = "scatter"
     uses_one_core = True
 
-    def cost(self, sieve: Sieve, target: Target) -> float:
+    def work(self, sieve: Sieve, target: Target) -> Work:
         reads, reference = len(sieve.queries.codes), len(sieve.targets.codes)
         entries = _PLACES_PER_STRAND * reference / _SEED_STRIDE * (1 + reads / (1 << 21))
-        return 4 * target.seconds(scattered=entries, gathered=entries + 2 * _PLACES_PER_STRAND * reads)
+        return 4 * Work(scattered=entries, gathered=entries + 2 * _PLACES_PER_STRAND * reads)
 
     def split(self, sieve: Sieve, budget: Budget) -> list[Piece]:
         reads, reference = len(sieve.queries.codes), len(sieve.targets.codes)

@@ -20,9 +20,10 @@ from tpuapps.bio.motif_models import BASES, MAX_COUNT, as_motifs
 from tpuapps.bio.motif_scores import Weights, weigh
 from tpuapps.bio.substitution import put_rows, take_rows
 from tpuapps.core import Array
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, explainable, spans
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, Work, explainable, spans
 
 _FILTERS = 32  # a piece reports a position's hits as the bits of one word
+_DIGIT = 1 << 11
 _CACHED_POSITIONS = 1 << 14
 
 
@@ -61,12 +62,12 @@ SCAN: Operation[Scan, Hits] = Operation("bio.scan_motifs", example=_example)
 @SCAN.register
 class Convolution(Strategy[Scan, Hits]):
     name = "conv"
-    position_bytes = 512 + 8 * _FILTERS
+    position_bytes = 512 + 16 * _FILTERS
 
-    def cost(self, scan: Scan, target: Target) -> float:
+    def work(self, scan: Scan, target: Target) -> Work:
         width = max((len(weights.losses) for weights in scan.filters), default=0)
-        products = len(scan.codes) * width * (NO_BASE + 1) * _FILTERS * -(-len(scan.filters) // _FILTERS)
-        return (10 if target.kind == "cpu" else 2) * target.seconds(products=products)
+        taps = len(scan.codes) * width * (NO_BASE + 1) * -(-len(scan.filters) // _FILTERS)
+        return Work(products=2 * _FILTERS * taps, convolved=2 * _FILTERS * taps, rearranged=taps)
 
     def split(self, scan: Scan, budget: Budget) -> list[Piece]:
         pieces = []
@@ -90,7 +91,11 @@ class Convolution(Strategy[Scan, Hits]):
     @staticmethod
     def kernel(bases: Array, operands: tuple[Array, Array], trips: Array) -> Array:
         losses, limits = operands
-        is_hit = slide(bases, core.astype(losses, np.float32)) < core.astype(limits, np.float32)
+        # Two short digits keep a convolution's error far below the half that rounding removes.
+        wide = core.astype(losses, np.int32)
+        sums = slide(bases, core.astype(core.concat([wide // _DIGIT, wide % _DIGIT], axis=2), np.float32))
+        high, low = (core.astype(x, np.int32) for x in (sums[..., : len(limits)], sums[..., len(limits) :]))
+        is_hit = high * _DIGIT + low < limits
         words = core.sum(core.astype(is_hit, np.int32) << core.iota(len(limits)), axis=2, dtype=np.int32)
         return core.reshape(words, -1)[: len(bases) - len(losses) + 1]
 
@@ -113,9 +118,9 @@ class Shift(Convolution):
     uses_one_core = True
     position_bytes = 16
 
-    def cost(self, scan: Scan, target: Target) -> float:
-        taps = sum(len(weights.losses) for weights in scan.filters)
-        return target.seconds(elementwise=len(scan.codes) * taps * (2 if target.kind == "cpu" else 40))
+    def work(self, scan: Scan, target: Target) -> Work:
+        # Each position of a motif chooses among the bases' losses, and adds.
+        return Work(shifted=8 * len(scan.codes) * sum(len(weights.losses) for weights in scan.filters))
 
     def loop_steps(self, scan: Scan) -> float:
         return sum(len(weights.losses) for weights in scan.filters) * (

@@ -22,10 +22,12 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     UnsupportedError,
+    Work,
     settings,
     spans,
 )
-from tpuapps.runtime.targets import CPU
+from tpuapps.runtime.strategy import native_start
+from tpuapps.runtime.targets import host_target
 
 _NATIVE_CELLS_PER_PIECE = 1e9
 _NATIVE_PAIRS_PER_PIECE = 1 << 16
@@ -50,11 +52,11 @@ class WavefrontStrategy(Strategy[Pairs, Any]):
     def _packer(self, pairs: Pairs, target: Target, on_numpy: bool = False) -> Packer:
         return Packer(pairs, target, self.name == "wavefront", self.with_paths, on_numpy)
 
-    def cost(self, pairs: Pairs, target: Target) -> float:
-        return self._packer(pairs, target).seconds()
+    def work(self, pairs: Pairs, target: Target) -> Work:
+        return self._packer(pairs, target).work()
 
     def loop_steps(self, pairs: Pairs) -> float:
-        return pairs.loop_steps * self._packer(pairs, CPU).passes
+        return pairs.loop_steps * self._packer(pairs, host_target()).passes
 
     def split(self, pairs: Pairs, budget: Budget) -> list[Piece]:
         # A cluster's device is described as NumPy's, whatever its workers use.
@@ -106,10 +108,11 @@ class Native(Strategy[Pairs, np.ndarray]):
     name = "native"
     uses_one_core = True
 
-    def cost(self, pairs: Pairs, target: Target) -> float:
+    def work(self, pairs: Pairs, target: Target) -> Work:
         check_native_scoring(pairs)
         partners = len(pairs.targets) if pairs.crossed else len(pairs.queries) / pairs.distinct_queries
-        return native_start_seconds() + pairs.cells / (1e9 * np.clip(partners, 1, 32))
+        # One step takes a cell of each pair in a register.
+        return native_start() + Work(host_steps=pairs.cells / np.clip(partners, 1, 32))
 
     def split(self, pairs: Pairs, budget: Budget) -> list[Piece]:
         if 0 in pairs.shape:

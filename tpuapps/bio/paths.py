@@ -18,12 +18,12 @@ from tpuapps.bio.pair_scores import (
     as_arrays,
     check_native_scoring,
     example_pairs,
-    native_start_seconds,
     runs,
 )
 from tpuapps.bio.scoring import identity_table
 from tpuapps.bio.wavefront import path_kernel
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, UnsupportedError
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, UnsupportedError, Work
+from tpuapps.runtime.strategy import native_start
 
 COUNTS = (
     "score",
@@ -163,11 +163,11 @@ class Native(Strategy[Pairs, pd.DataFrame]):
     name = "native"
     uses_one_core = True
 
-    def cost(self, pairs: Pairs, target: Target) -> float:
+    def work(self, pairs: Pairs, target: Target) -> Work:
         check_native_scoring(pairs)
         if pairs.scoring.gap_extend == pairs.scoring.gap_open:
             raise UnsupportedError("it needs gap_extend below gap_open")
-        return native_start_seconds() + pairs.cells / (2e7 if _is_large(pairs).any() else 2e9)
+        return native_start() + Work(host_steps=pairs.cells * (50 if _is_large(pairs).any() else 0.5))
 
     def _nbytes(self, pairs: Pairs) -> int:
         if not len(pairs.queries):

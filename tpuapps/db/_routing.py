@@ -35,7 +35,7 @@ from tpuapps.runtime import (
     settings,
 )
 from tpuapps.runtime.devices import expected_kind
-from tpuapps.runtime.targets import CPU
+from tpuapps.runtime.targets import host_target
 
 PANDAS_VERSION = tuple(int(part) for part in pd.__version__.split(".")[:2])
 
@@ -257,7 +257,7 @@ def _reason_for_host(request: Request, route: Route) -> str | None:
 def _planned_reason_for_host(request: Request) -> str | None:
     """The planner may load a framework, so obstacles come first, unless pandas is sure to win."""
     is_on_cpu = _only_cost_matters() and expected_kind(settings()) == "cpu"
-    if is_on_cpu and request.host_seconds <= request.tensor_seconds(CPU):
+    if is_on_cpu and request.host_seconds <= request.tensor_seconds(host_target()):
         return "pandas is faster"
     if obstacle := request.obstacle():
         return obstacle

@@ -13,7 +13,7 @@ import scipy.sparse.csgraph
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph._edge_chunks import EdgeChunks, find_roots, pass_seconds, usual_hops
+from tpuapps.graph._edge_chunks import EdgeChunks, find_roots, pass_work, usual_hops
 from tpuapps.graph._graph import Graph
 from tpuapps.graph._reading import example_graph, read_graph
 from tpuapps.runtime import (
@@ -25,6 +25,7 @@ from tpuapps.runtime import (
     Residents,
     Strategy,
     Target,
+    Work,
     explainable,
 )
 
@@ -120,9 +121,9 @@ class Propagation(Strategy[Labelling, Labels]):
             else 2 * math.log2(problem.graph.node_count + 1)
         )
 
-    def cost(self, problem: Labelling, target: Target) -> float:
+    def work(self, problem: Labelling, target: Target) -> Work:
         passes = self.loop_steps(problem) if problem.is_strong else _USUAL_WEAK_PASSES
-        return problem.graph.listing_seconds() + passes * pass_seconds(problem.graph, target)
+        return problem.graph.listing_work() + passes * pass_work(problem.graph, target)
 
     def split(self, problem: Labelling, budget: Budget) -> Sequence[Piece]:
         chunks = EdgeChunks.fitting(problem.graph, problem.residents, budget, edge_bytes=32, node_bytes=40)
@@ -146,11 +147,11 @@ class Propagation(Strategy[Labelling, Labels]):
 
 @COMPONENTS.register
 class BySciPy(HostStrategy[Labelling, Labels]):
-    def cost(self, problem: Labelling, target: Target) -> float:
+    def work(self, problem: Labelling, target: Target) -> Work:
         graph = problem.graph
         # Each step waits for memory, the longer the more nodes there are.
-        step = 1e-8 + 4e-8 * min(graph.node_count / 200_000, 1)
-        return 2e-4 + graph.listing_seconds(is_sorted=True) + step * (graph.edge_count + graph.node_count)
+        steps = (20 + 80 * min(graph.node_count / 200_000, 1)) * (graph.edge_count + graph.node_count)
+        return graph.listing_work(is_sorted=True) + Work(host_calls=10, host_steps=steps)
 
     def run(self, problem: Labelling) -> Labels:
         matrix = problem.graph.sparse(np.maximum)

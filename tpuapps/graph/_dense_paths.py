@@ -27,6 +27,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     Tile,
+    Work,
     assemble,
     bucket,
     current_target,
@@ -56,7 +57,7 @@ def _keep_better(rule: PathRule, old: Array, new: Array) -> Array:
 
 def _in_strips(rows: Array) -> Array:
     """(rows, columns) as (strips, rows, columns of a strip)."""
-    width = min(_CPU_STRIP, rows.shape[1]) if current_target().kind == "cpu" else rows.shape[1]
+    width = min(_CPU_STRIP, rows.shape[1]) if current_target().prefers_cached_blocks else rows.shape[1]
     return core.swapaxes(core.reshape(rows, (len(rows), -1, width)), 0, 1)
 
 
@@ -184,13 +185,15 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
             else _BLOCK
         )
 
-    def cost(self, problem: PathSearch, target: Target) -> float:
+    def work(self, problem: PathSearch, target: Target) -> Work:
         size, itemsize = self._size(problem), problem.dtype.itemsize
-        steps = size**2 * (problem.graph.node_count + 3 * problem.wants_predecessors * problem.start_count)
-        each = 0.4 if itemsize == 4 else 0.8 if target.has_native_64_bit else 20
-        each *= 0.05 if self._uses_matrix_unit(problem, target) else 1
+        terms = size**2 * (problem.graph.node_count + 3 * problem.wants_predecessors * problem.start_count)
+        by_products = self._uses_matrix_unit(problem, target)
+        work = (
+            Work(products=terms, dtype="int8") if by_products else Work.arithmetic(2 * terms, problem.dtype)
+        )
         # Filling the matrix on the host counts too: it is what rules out large sparse graphs.
-        return target.seconds(elementwise=each * steps, transferred=2 * size**2 * itemsize) + 1e-8 * size**2
+        return work + size**2 * Work(transferred=2 * itemsize, host_steps=10)
 
     def loop_steps(self, problem: PathSearch) -> float:
         return problem.graph.node_count * (1 + problem.wants_predecessors)

@@ -11,7 +11,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.graph._graph import Graph
-from tpuapps.runtime import Budget, Residents, Target, Tile
+from tpuapps.runtime import Budget, Residents, Target, Tile, Work
 
 # A CPU's gathers and scatters slow down once the vector that they index leaves its cache.
 _NODES_IN_CACHE = 1 << 17
@@ -65,13 +65,13 @@ class EdgeChunks:
         )
 
 
-def pass_seconds(graph: Graph, target: Target, lanes: int = 1) -> float:
+def pass_work(graph: Graph, target: Target, lanes: int = 1) -> Work:
     """One gather and one scatter over all edges, of a row of `lanes` values each."""
-    misses = 2 if target.kind == "cpu" and graph.node_count > _NODES_IN_CACHE else 1
-    edges = graph.edge_count
-    return target.seconds(
-        gathered=edges, scattered=misses * edges, elementwise=10 * lanes * (edges + graph.node_count)
-    )
+    edges, values = graph.edge_count, lanes * (graph.edge_count + graph.node_count)
+    misses = 2 if target.prefers_cached_blocks and graph.node_count > _NODES_IN_CACHE else 1
+    # A serial scatter takes a row's values one by one.
+    scattered = values if target.has_serial_kernels else edges
+    return Work(gathered=edges, scattered=misses * scattered, elementwise=10 * values, loop_trips=1)
 
 
 def usual_hops(graph: Graph) -> float:

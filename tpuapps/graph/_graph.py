@@ -11,6 +11,7 @@ import pandas as pd
 import scipy.sparse
 
 from tpuapps.core import aligned_empty
+from tpuapps.runtime import Work
 
 _PROBE_LEVELS, _PROBE_EDGES = 12, 8192
 
@@ -126,12 +127,12 @@ class Graph:
             )
         return edges if self.directed else edges.both_ways()
 
-    def listing_seconds(self, *, is_sorted: bool = False) -> float:
-        """The host's time to make `edge_list`, or `sparse` if it must be sorted."""
+    def listing_work(self, *, is_sorted: bool = False) -> Work:
+        """The host's work to make `edge_list`, or `sparse` if it must be sorted."""
         is_dense = isinstance(self.edges, Adjacency)
         has_order = self.directed and (isinstance(self.edges, Adjacency) or self.edges.row_starts is not None)
-        sorting = 7e-8 * self.edge_count if is_sorted and not has_order else 0
-        return sorting + (4e-9 * self.node_count**2 if is_dense else 0)
+        sorting = self.edge_count if is_sorted and not has_order else 0
+        return Work(host_sorted=sorting, host_steps=5 * self.node_count**2 * is_dense)
 
     def sparse(self, merge: np.ufunc) -> scipy.sparse.csr_array:
         """A CSR matrix with sorted indices, in which a stored zero is an edge. Do not write to it."""

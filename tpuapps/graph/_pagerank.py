@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from tpuapps.graph._edge_chunks import pass_seconds
 from tpuapps.graph._graph import Graph
 from tpuapps.graph._power_iteration import OverEdges, OverMatrix, Ranks, Walk
 from tpuapps.graph._reading import example_graph, named_errors, read_graph
@@ -19,6 +18,7 @@ from tpuapps.runtime import (
     HostStrategy,
     Operation,
     Target,
+    Work,
     explainable,
 )
 
@@ -31,9 +31,10 @@ PAGERANK.register(OverMatrix)
 
 @PAGERANK.register
 class BySciPy(HostStrategy[Walk, Ranks]):
-    def cost(self, problem: Walk, target: Target) -> float:
-        iteration = 2e-5 + 0.7 * pass_seconds(problem.graph, target)
-        return 3e-4 + problem.graph.listing_seconds() + problem.usual_iterations * iteration
+    def work(self, problem: Walk, target: Target) -> Work:
+        graph = problem.graph
+        iteration = Work(host_calls=1, host_steps=2 * graph.edge_count + 10 * graph.node_count)
+        return graph.listing_work() + Work(host_calls=15) + problem.usual_iterations * iteration
 
     def run(self, problem: Walk) -> Ranks:
         edges, nodes, alpha = problem.graph.edge_list, problem.graph.node_count, problem.alpha

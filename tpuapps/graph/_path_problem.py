@@ -11,7 +11,7 @@ import scipy.sparse.csgraph
 
 from tpuapps.graph._graph import Graph
 from tpuapps.graph._semirings import PathRule
-from tpuapps.runtime import HostStrategy, Residents, Target, UnsupportedError
+from tpuapps.runtime import HostStrategy, Residents, Target, UnsupportedError, Work
 
 NO_PREDECESSOR = -9999
 
@@ -53,22 +53,17 @@ class PathSearch:
 
 
 class BySciPy(HostStrategy[PathSearch, Paths]):
-    def cost(self, problem: PathSearch, target: Target) -> float:
+    def work(self, problem: PathSearch, target: Target) -> Work:
         if problem.rule.semiring not in ("min-plus", "max-plus", "or-and"):
             raise UnsupportedError(f'SciPy has no "{problem.rule.semiring}" paths')
         nodes, edges = problem.graph.node_count, problem.graph.edge_count
         # With few edges to a node, a search reaches few nodes, or at least keeps few of them waiting.
         busy = min(max((edges / nodes - 1) / 2, 0.05), 1)
         busy *= 0.5 if problem.graph.has_equal_weights else 1  # no waiting node then moves up the heap
-        each = 2e-9 * edges + 2e-8 * busy * nodes * math.log2(nodes + 1)
-        reweighting = 2e-9 * nodes * edges if problem.can_diverge else 0
-        return (
-            2e-4
-            + problem.graph.listing_seconds(is_sorted=True)
-            + 8e-9 * edges
-            + reweighting
-            + problem.start_count * each
-        )
+        search = 2 * edges + 24 * busy * nodes * math.log2(nodes + 1)
+        reweighting = 2 * nodes * edges if problem.can_diverge else 0
+        steps = 10 * edges + reweighting + problem.start_count * search
+        return problem.graph.listing_work(is_sorted=True) + Work(host_calls=10, host_steps=steps)
 
     def run(self, problem: PathSearch) -> Paths:
         rule = problem.rule

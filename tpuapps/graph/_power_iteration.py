@@ -12,7 +12,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph._edge_chunks import EdgeChunks, pass_seconds
+from tpuapps.graph._edge_chunks import EdgeChunks, pass_work
 from tpuapps.graph._graph import DenseMatrix, Graph
 from tpuapps.numpy.linalg.stacks import matmul
 from tpuapps.runtime import (
@@ -23,6 +23,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     Tile,
+    Work,
     bucket,
     cores,
     current_target,
@@ -209,7 +210,7 @@ class OverEdges(PowerIteration):
     @staticmethod
     def flow(edges: Sequence[Array], shares: Array | None, start: Array) -> Array:
         count = len(edges[0])
-        size = math.gcd(count, _EDGES_IN_CACHE) if current_target().kind == "cpu" else count
+        size = math.gcd(count, _EDGES_IN_CACHE) if current_target().prefers_cached_blocks else count
 
         def add_edges(number: Array, total: Array) -> Array:
             sources, targets, *weights = (core.dynamic_slice(x, (number * size,), (size,)) for x in edges)
@@ -219,16 +220,16 @@ class OverEdges(PowerIteration):
 
         return core.fori_loop(0, count // size, add_edges, start)
 
-    def cost(self, problem: Walk, target: Target) -> float:
-        one_pass = pass_seconds(problem.graph, target) / (min(cores(), 4) if target.kind == "cpu" else 1)
-        return problem.graph.listing_seconds() + problem.usual_iterations * (
-            3e-3 + one_pass + target.seconds(transferred=16 * problem.graph.node_count)
-        )
+    def work(self, problem: Walk, target: Target) -> Work:
+        graph = problem.graph
+        one_pass = pass_work(graph, target) * (1 / min(cores(), 4) if target.has_serial_kernels else 1)
+        iteration = one_pass + Work(launches=3, transferred=16 * graph.node_count)
+        return graph.listing_work() + problem.usual_iterations * iteration
 
     def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
         graph = problem.graph
         # Each piece passes over all the nodes too, so a core's share has at least as many edges.
-        is_shared = budget.target.kind == "cpu" and graph.edge_count > 1 << 16
+        is_shared = budget.target.has_serial_kernels and graph.edge_count > 1 << 16
         share = budget.bucket(max(graph.edge_count // cores() + 1, nodes)) if is_shared else None
         chunks = EdgeChunks.fitting(
             graph, problem.residents, budget, edge_bytes=28, node_bytes=_NODE_BYTES, at_most=share
@@ -252,14 +253,11 @@ class OverMatrix(PowerIteration):
         inflow = matmul(core.dynamic_slice(shares, (first,), (len(rows),))[None], rows)[0]
         return start + core.astype(inflow, start.dtype)
 
-    def cost(self, problem: Walk, target: Target) -> float:
+    def work(self, problem: Walk, target: Target) -> Work:
         cells = bucket(problem.graph.node_count) ** 2
-        one_pass = target.seconds(bytes_moved=8 * cells * (1 if target.has_native_64_bit else 8))
-        return (
-            1e-8 * cells
-            + target.seconds(transferred=8 * cells)
-            + problem.usual_iterations * (1e-3 + one_pass)
-        )
+        # Emulated float64 is multiplied as eight digits.
+        iteration = Work(launches=3, bytes_moved=8 * cells * (1 if target.has_native_64_bit else 8))
+        return cells * Work(host_steps=10, transferred=8) + problem.usual_iterations * iteration
 
     def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
         height = budget.by_memory_alone().batch(nodes, 32 * nodes, fixed_bytes=_NODE_BYTES * nodes)

@@ -13,7 +13,7 @@ import scipy.sparse.csgraph
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph._edge_chunks import find_roots, pass_seconds
+from tpuapps.graph._edge_chunks import find_roots, pass_work
 from tpuapps.graph._graph import EdgeList, Graph
 from tpuapps.graph._reading import example_graph, read_graph
 from tpuapps.runtime import (
@@ -25,6 +25,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     Tile,
+    Work,
     explainable,
 )
 
@@ -88,9 +89,10 @@ class Boruvka(Strategy[Forest, tuple[np.ndarray, int]]):
     def loop_steps(self, problem: Forest) -> float:
         return 4 * math.log2(problem.graph.node_count + 1)
 
-    def cost(self, problem: Forest, target: Target) -> float:
-        passes = 0.5 * self.loop_steps(problem)
-        return problem.graph.listing_seconds() + passes * pass_seconds(problem.graph, target)
+    def work(self, problem: Forest, target: Target) -> Work:
+        return problem.graph.listing_work() + 0.5 * self.loop_steps(problem) * pass_work(
+            problem.graph, target
+        )
 
     def split(self, problem: Forest, budget: Budget) -> Sequence[Piece]:
         graph, edges = problem.graph, problem.graph.edge_list
@@ -120,9 +122,9 @@ class Boruvka(Strategy[Forest, tuple[np.ndarray, int]]):
 
 @SPANNING_TREE.register
 class BySciPy(HostStrategy[Forest, tuple[np.ndarray, int]]):
-    def cost(self, problem: Forest, target: Target) -> float:
+    def work(self, problem: Forest, target: Target) -> Work:
         graph = problem.graph
-        return 3e-4 + graph.listing_seconds(is_sorted=True) + target.seconds(sorted=3 * graph.edge_count)
+        return graph.listing_work(is_sorted=True) + Work(host_calls=15, host_sorted=3 * graph.edge_count)
 
     def run(self, problem: Forest) -> tuple[np.ndarray, int]:
         # With ranks as weights, ties fall as they do on a device, and each weight of the tree names its edge.

@@ -12,18 +12,16 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph._edge_chunks import EdgeChunks, pass_seconds, usual_hops
+from tpuapps.graph._edge_chunks import EdgeChunks, pass_work, usual_hops
 from tpuapps.graph._graph import Graph
 from tpuapps.graph._path_problem import NO_PREDECESSOR, Paths, PathSearch
 from tpuapps.graph._semirings import PathRule
-from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, cores, spans
+from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work, cores, spans
 from tpuapps.runtime.pieces import SECONDS_PER_PIECE
-from tpuapps.runtime.targets import CPU
+from tpuapps.runtime.targets import target_of
 
-_MOST_LANES = {"cpu": 16, "gpu": 128, "tpu": 128}
+_CACHED_LANES = 16
 _MOST_PASSES_PER_ROUND = 1024
-# A CPU's scatter takes lanes one by one, so that each costs about as much as the first.
-_CPU_SECONDS_PER_EDGE, _CPU_SECONDS_PER_LANE, _CPU_SECONDS_PER_CALL = 0.7e-9, 1.45e-9, 2.5e-3
 _MESH_GROWTH = 2
 # This start stands for all nodes at once. It finds the cycles that the caller's starts do not reach.
 _EVERYWHERE = -1
@@ -44,6 +42,10 @@ def _starts(problem: PathSearch) -> np.ndarray:
     if problem.starts is None:
         return np.arange(problem.graph.node_count)
     return np.append(problem.starts, _EVERYWHERE) if problem.can_diverge else problem.starts
+
+
+def _most_lanes(target: Target) -> int:
+    return _CACHED_LANES if target.prefers_cached_blocks else target.lanes
 
 
 def _passes(graph: Graph) -> float:
@@ -109,32 +111,25 @@ class Relaxation(Strategy[PathSearch, Paths]):
         changed = core.any(values != lanes[0], axis=0)
         return values.T, None if predecessors is None else predecessors.T, changed, improving
 
-    def _pass_seconds(self, problem: PathSearch, target: Target, lanes: int) -> float:
-        edges, nodes = problem.graph.edge_count, problem.graph.node_count
-        if target.kind == "cpu":
-            seconds = _CPU_SECONDS_PER_EDGE * edges + _CPU_SECONDS_PER_LANE * lanes * (edges + nodes)
-        else:
-            seconds = pass_seconds(problem.graph, target, lanes)
-        return seconds * (3 if problem.wants_predecessors else 1)
+    def _pass(self, problem: PathSearch, target: Target, lanes: int) -> Work:
+        return pass_work(problem.graph, target, lanes) * (3 if problem.wants_predecessors else 1)
 
-    def cost(self, problem: PathSearch, target: Target) -> float:
-        lanes = min(problem.start_count, _MOST_LANES[target.kind])
+    def work(self, problem: PathSearch, target: Target) -> Work:
+        lanes = min(problem.start_count, _most_lanes(target))
         passes = math.ceil(problem.start_count / lanes) * _passes(problem.graph)
-        results = 8 * problem.start_count * problem.graph.node_count
-        moving = problem.graph.listing_seconds() + target.seconds(transferred=2 * results)
-        starting = _CPU_SECONDS_PER_CALL if target.kind == "cpu" else 0
-        return starting + moving + passes * self._pass_seconds(problem, target, lanes)
+        moving = Work(launches=4, transferred=16 * problem.start_count * problem.graph.node_count)
+        return problem.graph.listing_work() + moving + passes * self._pass(problem, target, lanes)
 
     def loop_steps(self, problem: PathSearch) -> float:
-        return math.ceil(problem.start_count / _MOST_LANES["cpu"]) * _passes(problem.graph)
+        return math.ceil(problem.start_count / _CACHED_LANES) * _passes(problem.graph)
 
     def split(self, problem: PathSearch, budget: Budget) -> Sequence[Piece]:
         graph, progress = problem.graph, problem.progress
         nodes, edges = budget.bucket(graph.node_count), budget.bucket(graph.edge_count)
         value_bytes = problem.dtype.itemsize * (3 if problem.wants_predecessors else 1)
-        threads = cores() if budget.target.kind == "cpu" and budget.device.backend != "numpy" else 1
+        threads = cores() if budget.target.has_serial_kernels and budget.device.backend != "numpy" else 1
         share = math.ceil(len(_starts(problem)) / threads)
-        lanes = min(budget.bucket(share, 1), _MOST_LANES[budget.target.kind])
+        lanes = min(budget.bucket(share, 1), _most_lanes(budget.target))
         while lanes > 1 and 16 * edges + lanes * value_bytes * (edges + 4 * nodes) > budget.nbytes:
             lanes //= 2
         chunks = EdgeChunks.fitting(
@@ -150,8 +145,8 @@ class Relaxation(Strategy[PathSearch, Paths]):
             if progress
             else np.arange(len(_starts(problem)))
         )
-        running_on = CPU if budget.device.kind == "cpu" else budget.target
-        timely = SECONDS_PER_PIECE / self._pass_seconds(problem, running_on, lanes)
+        running_on = target_of(budget.device)
+        timely = SECONDS_PER_PIECE / running_on.seconds(self._pass(problem, running_on, lanes))
         most = max(int(min(timely, _MOST_PASSES_PER_ROUND, graph.node_count)), 2)
         edge_inputs = [*chunks.ends(position), chunks.weights(position, problem.dtype)]
         return [

@@ -43,7 +43,7 @@ def greedy_seeds(sample: Array, count: Array, draws: Array) -> Array:
 
 def _first_least(scores: Array) -> Array:
     """`argmin` of each row. On a CPU, two plain minima of floats are faster: they are vector instructions."""
-    if current_target().kind != "cpu":
+    if not current_target().reduces_rows_slowly:
         return core.argmin(scores, axis=1)
     least = row_minima(scores)[:, None]
     # The test for NaN also keeps XLA from writing the minima out at the size of the scores.

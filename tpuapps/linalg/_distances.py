@@ -29,7 +29,7 @@ _FARTHEST = 2.0**40
 def _folded(rows: Array, merge: Callable[[Array, Array], Array], width: int) -> Array:
     """Shorter rows with the same sum or minimum. A CPU reduces one value at a time, but merges vectors."""
     whole = rows.shape[-1] // width
-    if current_target().kind != "cpu" or not 2 <= whole <= _MOST_FOLDS:
+    if not current_target().reduces_rows_slowly or not 2 <= whole <= _MOST_FOLDS:
         return rows
     merged = functools.reduce(merge, [rows[..., n * width : (n + 1) * width] for n in range(whole)])
     return core.concat([merged, rows[..., whole * width :]], -1) if rows.shape[-1] % width else merged

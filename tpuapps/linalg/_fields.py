@@ -16,12 +16,12 @@ from tpuapps.linalg import _field_kernels
 from tpuapps.linalg._field_kernels import Tensor
 from tpuapps.linalg._stackwise import Degrees, OverStacks, Parts, Stacks, example_stack, run_on_matrices
 from tpuapps.linalg.inputs import as_numbers, cast, real_dtype
-from tpuapps.runtime import Budget, Operation, Target, aligned_spans, current_target, explainable
+from tpuapps.runtime import Budget, Operation, Target, Work, aligned_spans, current_target, explainable
 
 # A CPU keeps a piece in its outer cache, and a block's intermediate values in an inner one.
 # The TPU compiler's time grows with the block.
 _TENSORS_IN_CACHE = 1 << 15
-_TENSORS_PER_BLOCK = {"cpu": 1 << 11, "gpu": 1 << 22, "tpu": 1 << 13}
+_CACHED_BLOCK, _QUICKLY_COMPILED_BLOCK, _LARGEST_BLOCK = 1 << 11, 1 << 13, 1 << 22
 
 
 class Invariants(NamedTuple):
@@ -50,7 +50,7 @@ def _components(stack: Array) -> list[list[Array]]:
     """Each component as a field of its own. A CPU reads them in place; other devices want whole vectors."""
     batch, size, _ = stack.shape
     fields = core.reshape(stack, (batch, size * size)).T
-    if current_target().kind != "cpu":
+    if not current_target().prefers_cached_blocks:
         (fields,) = core.barrier(fields)
     return [[fields[size * i + j] for j in range(size)] for i in range(size)]
 
@@ -61,7 +61,9 @@ def _over_blocks(compute: Callable[[Tensor], list[Array]], stack: Array, count: 
     The loop keeps the arithmetic apart from the interleaving of its results, and so on whole vectors.
     """
     batch, size, _ = stack.shape
-    block = min(batch, _TENSORS_PER_BLOCK[current_target().kind])
+    target = current_target()
+    most = _QUICKLY_COMPILED_BLOCK if target.compiles_slowly else _LARGEST_BLOCK
+    block = min(batch, _CACHED_BLOCK if target.prefers_cached_blocks else most)
 
     def add_block(number: Array, fields: list[Array]) -> list[Array]:
         # The last block is moved back so that it fits, and then repeats some of the work.
@@ -73,7 +75,7 @@ def _over_blocks(compute: Callable[[Tensor], list[Array]], stack: Array, count: 
 
 
 def _interleaved(fields: list[Array]) -> Array:
-    return core.stack(fields, axis=-1) if current_target().kind == "cpu" else core.stack(fields).T
+    return core.stack(fields, axis=-1) if current_target().prefers_cached_blocks else core.stack(fields).T
 
 
 def _invariant_fields(tensor: Tensor) -> list[Array]:
@@ -95,15 +97,15 @@ class _Elementwise(OverStacks):
     operations = 100
     """Arithmetic for each tensor."""
 
-    def cost(self, problem: Stacks, target: Target) -> float:
-        nbytes = problem.batch * problem.bytes_per_item
-        return target.seconds(elementwise=self.operations * problem.batch, transferred=2 * nbytes)
+    def work(self, problem: Stacks, target: Target) -> Work:
+        moving = Work(transferred=2 * problem.batch * problem.bytes_per_item)
+        return moving + Work.arithmetic(self.operations * problem.batch, problem.dtype)
 
     def loop_steps(self, problem: Stacks) -> float:
-        return 5 * math.ceil(problem.batch / _TENSORS_PER_BLOCK["cpu"])  # a block takes many small steps
+        return 5 * math.ceil(problem.batch / _CACHED_BLOCK)  # a block takes many small steps
 
     def largest_batch(self, problem: Stacks, budget: Budget) -> int | None:
-        return _TENSORS_IN_CACHE if budget.target.kind == "cpu" else None
+        return _TENSORS_IN_CACHE if budget.target.prefers_cached_blocks else None
 
     def cuts(self, problem: Stacks, size: int) -> list[slice]:
         return aligned_spans(problem.batch, size, problem.arrays)

@@ -29,6 +29,7 @@ from tpuapps.runtime import (
     Target,
     Tile,
     UnsupportedError,
+    Work,
     cores,
     explainable,
     like_inputs,
@@ -115,12 +116,12 @@ class ByProducts(Strategy[Search, Neighbors]):
     uses_one_core = True
     kernel = staticmethod(nearest)
 
-    def cost(self, problem: Search, target: Target) -> float:
+    def work(self, problem: Search, target: Target) -> Work:
         (points, dimensions), queries = problem.points.shape, problem.queries.shape[0]
         shortlisted = queries * min((problem.k + SPARE_GROUPS) * GROUP, points)
-        return target.seconds(
+        return Work(
             products=points * queries * dimensions,
-            elementwise=8 * points * queries + 8 * shortlisted * (dimensions + problem.k),
+            elementwise=32 * points * queries + 32 * shortlisted * (dimensions + problem.k),
             transferred=(points + queries) * dimensions * problem.dtype.itemsize,
         )
 
@@ -140,12 +141,12 @@ class ByProducts(Strategy[Search, Neighbors]):
         )
 
     def _most_queries(self, problem: Search, budget: Budget, points: int) -> int:
-        if budget.target.kind == "tpu":
+        if budget.target.has_tiled_layout:
             # The groups' scores then take half the points' memory, and selecting from them a few times that.
             row_bytes = problem.points.shape[1] * problem.dtype.itemsize
             return min(max(row_bytes * GROUP // 8, _MATRIX_UNIT_SIDE), _MOST_QUERIES_PER_PIECE)
         fits = self._bytes(problem, points, _MOST_QUERIES_PER_CORE) <= budget.nbytes
-        shares_points = budget.target.kind == "cpu" and points >= problem.points.shape[0] and fits
+        shares_points = budget.target.prefers_cached_blocks and points >= problem.points.shape[0] and fits
         return _MOST_QUERIES_PER_CORE if shares_points else _MOST_QUERIES_PER_PIECE
 
     def _sizes(self, problem: Search, budget: Budget) -> tuple[int, int]:
@@ -219,15 +220,16 @@ def _tree_threads(problem: Search) -> int:
 
 @KNN.register
 class ByTree(HostStrategy[Search, Neighbors]):
-    def cost(self, problem: Search, target: Target) -> float:
+    def work(self, problem: Search, target: Target) -> Work:
         if not all(type(x) is np.ndarray for x in (problem.points, problem.queries)):
             raise UnsupportedError("a k-d tree needs all the points in the host's memory")
         (points, dimensions), queries = problem.points.shape, problem.queries.shape[0]
         visited = min(points, (problem.k + 10) * 2.0 ** min(0.8 * dimensions, 2 * _MOST_TREE_DIMENSIONS))
         if problem.may_underflow:
             visited = points * _COST_OF_MEASURING
-        building = points * math.log2(points + 1) * (2e-8 + 2e-9 * dimensions)
-        return 1e-4 + building + queries * visited * (1e-8 + 1e-9 * dimensions)
+        # Building the tree passes over the points twice at each level.
+        touched = 2 * points * math.log2(points + 1) + queries * visited
+        return Work(host_calls=5, host_steps=touched * (10 + dimensions))
 
     def run(self, problem: Search) -> Neighbors:
         from scipy.spatial import KDTree

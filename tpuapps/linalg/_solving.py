@@ -190,7 +190,7 @@ def _solve_kernel(
 
 
 class Solve(OverStacks):
-    work = 0.7
+    effort = 0.7
     copies = 10
     kernel = staticmethod(_solve_kernel)
 
@@ -204,7 +204,7 @@ class Solve(OverStacks):
 
 
 class SolveOnHost(BySciPy):
-    work = Solve.work
+    effort = Solve.effort
 
     @staticmethod
     def for_one(

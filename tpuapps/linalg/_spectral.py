@@ -23,9 +23,8 @@ from tpuapps.linalg.inputs import as_matrices, as_numbers, cast, float_dtype, na
 from tpuapps.numpy.linalg import factorizations
 from tpuapps.numpy.linalg.arguments import refuse
 from tpuapps.numpy.linalg.stacks import adjoint, matmul, mirrored
-from tpuapps.runtime import Operation, explainable, like_inputs, settings
-from tpuapps.runtime.devices import expected_kind
-from tpuapps.runtime.targets import CPU, TARGETS
+from tpuapps.runtime import Operation, explainable, like_inputs
+from tpuapps.runtime.devices import planned_target
 
 _EIGH_DRIVERS = (None, "ev", "evd", "evr", "evx", "gv", "gvd", "gvx")
 
@@ -41,7 +40,7 @@ EIGH: Operation[Stacks, Parts] = Operation(
 @EIGH.register
 class Eigh(OverStacks):
     uses_one_core = True
-    work = 10
+    effort = 10
     copies = 10
 
     def degrees(self, problem: Stacks) -> Degrees:
@@ -87,7 +86,7 @@ class Eigh(OverStacks):
 
 @EIGH.register
 class EighOnHost(BySciPy):
-    work = Eigh.work
+    effort = Eigh.effort
 
     @staticmethod
     def for_one(
@@ -204,7 +203,7 @@ SVD: Operation[Stacks, Parts] = Operation(
 @SVD.register
 class Svd(OverStacks):
     uses_one_core = True
-    work = 20
+    effort = 20
     copies = 12
 
     def degrees(self, problem: Stacks) -> Degrees:
@@ -221,7 +220,7 @@ class Svd(OverStacks):
 
 @SVD.register
 class SvdOnHost(BySciPy):
-    work = Svd.work
+    effort = Svd.effort
 
     @staticmethod
     def for_one(matrix: np.ndarray, *, vectors: bool, complete: bool, driver: str) -> Parts:
@@ -276,7 +275,6 @@ def matrix_rank(
     values = svd(A, compute_uv=False, check_finite=False, strategy=strategy)
     xp = namespace(values)
     if tol is None and rtol is None:
-        is_tpu = (settings().plan_for or expected_kind(settings())).startswith("tpu")
-        rtol = max(A.shape[-2:]) * factorizations.epsilon(A.dtype, TARGETS["tpu-v5e"] if is_tpu else CPU)
+        rtol = max(A.shape[-2:]) * factorizations.epsilon(A.dtype, planned_target())
     threshold = xp.asarray(rtol)[..., None] * values[..., :1] if tol is None else xp.asarray(tol)[..., None]
     return like_inputs(xp.sum(values > threshold, axis=-1), A)[()]

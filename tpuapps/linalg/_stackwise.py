@@ -25,6 +25,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     Tile,
+    Work,
     bucket,
     cores,
     like_inputs,
@@ -40,13 +41,7 @@ Degrees = Mapping[str, tuple[Any, ...]]
 _SMALL_MATRIX_BYTES = 4096
 # LAPACK uses one core for a matrix up to this side.
 _SERIAL_SIDE = 32
-_WORTH_SHARING_SECONDS = 2e-3
-_SCIPY_SECONDS_PER_CALL = 3e-5
-# On a CPU, the part of a factorisation that is no matrix product dominates up to a side of some hundreds.
-_LAPACK_SECONDS_PER_ENTRY = 2e-8
-# A program spares SciPy's cost per call, but pays for masking, scaling and transposing.
-_REARRANGING_SECONDS_PER_ENTRY = 1.2e-8
-_ACCELERATOR_SECONDS_PER_COLUMN = 1e-5
+_LAUNCHES_WORTH_SHARING = 5
 
 
 @dataclass(frozen=True)
@@ -110,7 +105,7 @@ class OverStacks(Strategy[Stacks, Parts]):
     """
 
     name = "matmul"
-    work = 1.0
+    effort = 1.0
     """The time of one decomposition, in matrix products of its size."""
     copies = 8
     """The kernel's memory, in multiples of its input."""
@@ -122,17 +117,18 @@ class OverStacks(Strategy[Stacks, Parts]):
         """Whether a CPU's cores each take a part of the batch. Light work gains nothing from that."""
         return self.uses_one_core and min(problem.arrays[0].shape[1:]) <= _SERIAL_SIDE
 
-    def cost(self, problem: Stacks, target: Target) -> float:
-        # Three times LAPACK's work: the factorisations built here multiply masked matrices of full size.
-        seconds = target.seconds(
-            products=3 * self.work * problem.multiply_adds,
+    def work(self, problem: Stacks, target: Target) -> Work:
+        # Three times LAPACK's products: the factorisations built here multiply masked matrices of full size.
+        work = Work(
+            products=3 * self.effort * problem.multiply_adds,
             dtype=problem.dtype,
+            rearranged=6 * problem.entries * problem.dtype.itemsize,  # masking, scaling and transposing
             transferred=2 * problem.batch * problem.bytes_per_item,
         )
-        if target.kind == "cpu":
-            factoring = _LAPACK_SECONDS_PER_ENTRY * self.work / (2 if self._shares_cores(problem) else 1)
-            return seconds + (factoring + _REARRANGING_SECONDS_PER_ENTRY) * problem.entries
-        return seconds + _ACCELERATOR_SECONDS_PER_COLUMN * self.work * min(problem.arrays[0].shape[1:])
+        factoring = Work(factored=self.effort * problem.entries)
+        if target.has_serial_kernels:
+            return work + factoring * (1 / cores() if self._shares_cores(problem) else 1)
+        return work + factoring + Work(loop_trips=self.effort * min(problem.arrays[0].shape[1:]))
 
     def loop_steps(self, problem: Stacks) -> float:
         return 5 + problem.batch / 50
@@ -146,8 +142,8 @@ class OverStacks(Strategy[Stacks, Parts]):
         return self.copies * max(problem.bytes_per_item, square // 2)
 
     def largest_batch(self, problem: Stacks, budget: Budget) -> int | None:
-        is_worthwhile = budget.target.kind == "cpu" and budget.seconds > _WORTH_SHARING_SECONDS
-        is_shared = is_worthwhile and self._shares_cores(problem)
+        is_worthwhile = budget.seconds > budget.target.seconds(launches=_LAUNCHES_WORTH_SHARING)
+        is_shared = is_worthwhile and budget.target.has_serial_kernels and self._shares_cores(problem)
         return max(bucket(problem.batch, 1) // cores(), 1) if is_shared else None
 
     def cuts(self, problem: Stacks, size: int) -> list[slice]:
@@ -196,14 +192,11 @@ class BySciPy(HostStrategy[Stacks, Parts]):
     """Calls `for_one(*matrices, **options)`, which gives `Parts`, on each matrix."""
 
     for_one: Callable[..., Parts]
-    work = 1.0
+    effort = 1.0
 
-    def cost(self, problem: Stacks, target: Target) -> float:
-        arithmetic = target.seconds(products=self.work * problem.multiply_adds, dtype=problem.dtype)
-        overheads = (
-            _SCIPY_SECONDS_PER_CALL * problem.batch + _LAPACK_SECONDS_PER_ENTRY * self.work * problem.entries
-        )
-        return arithmetic + overheads
+    def work(self, problem: Stacks, target: Target) -> Work:
+        once = Work(products=problem.multiply_adds, dtype=problem.dtype, factored=problem.entries)
+        return self.effort * once + Work(host_calls=problem.batch)
 
     def run(self, problem: Stacks) -> Parts:
         stacks = [np.asarray(array) for array in problem.arrays]

@@ -41,7 +41,7 @@ LU: Operation[Stacks, Parts] = Operation(
 
 @LU.register
 class Lu(OverStacks):
-    work = 0.6
+    effort = 0.6
 
     def degrees(self, problem: Stacks) -> Degrees:
         return {"u": (1,)}
@@ -62,7 +62,7 @@ class Lu(OverStacks):
 
 @LU.register
 class LuOnHost(BySciPy):
-    work = 2 * Lu.work  # writing three dense factors takes as long again
+    effort = 2 * Lu.effort  # writing three dense factors takes as long again
 
     @staticmethod
     def for_one(matrix: np.ndarray, *, permute_l: bool, p_indices: bool) -> Parts:
@@ -105,7 +105,7 @@ CHOLESKY: Operation[Stacks, Parts] = Operation(
 
 @CHOLESKY.register
 class Cholesky(OverStacks):
-    work = 0.4
+    effort = 0.4
 
     def degrees(self, problem: Stacks) -> Degrees:
         return {"factor": (0.5,)}
@@ -118,7 +118,7 @@ class Cholesky(OverStacks):
 
 @CHOLESKY.register
 class CholeskyOnHost(BySciPy):
-    work = Cholesky.work
+    effort = Cholesky.effort
 
     @staticmethod
     def for_one(matrix: np.ndarray, *, lower: bool) -> Parts:
@@ -163,7 +163,7 @@ QR: Operation[Stacks, Parts] = Operation(
 @QR.register
 class Qr(OverStacks):
     uses_one_core = True
-    work = 3
+    effort = 3
 
     def degrees(self, problem: Stacks) -> Degrees:
         return {"r": (1,)}
@@ -177,7 +177,7 @@ class Qr(OverStacks):
 
 @QR.register
 class QrOnHost(BySciPy):
-    work = Qr.work
+    effort = Qr.effort
 
     @staticmethod
     def for_one(matrix: np.ndarray, *, complete: bool, basis: bool, pivoting: bool) -> Parts:

@@ -11,6 +11,7 @@ from tpuapps.core import Array, dtypes
 from tpuapps.core.conversion import Shape
 from tpuapps.core.dispatch import default_device
 from tpuapps.numpy.support import DeviceLike, placed
+from tpuapps.runtime.targets import target_of
 
 
 @placed
@@ -65,7 +66,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
             raise BufferError("from_dlpack cannot move an array to another device without a copy.")
         return asarray(x, device=device, copy=copy)
     on_host = x.__dlpack_device__()[0] == core.exchange.DLPACK_DEVICES["cpu"]
-    if copy is False and not (on_host and default_device().kind == "cpu"):
+    if copy is False and not (on_host and target_of(default_device()).shares_host_memory):
         raise BufferError("from_dlpack can avoid a copy only from one CPU array to another. Use copy=None.")
     host = np.from_dlpack(x) if on_host else np.from_dlpack(x, device="cpu")
     return core.to_device(host) if copy is False else core.asarray(host)

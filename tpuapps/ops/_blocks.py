@@ -15,7 +15,6 @@ from tpuapps.ops._operands import is_on_disk, loaded, namespace, stays_on_device
 from tpuapps.ops._products import Arithmetic, without_quantisation
 from tpuapps.ops._tiling import Operand, Shape, elements_on_tpu, pads, regions, tile_shape
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
-from tpuapps.runtime.targets import CPU
 
 _CPU_BLOCK_BYTES = 8 << 20
 _FEWEST_CPU_ROWS, _FEWEST_CPU_COLUMNS = 1024, 512
@@ -87,10 +86,10 @@ def as_matrices(operation: str, a: Any, b: Any) -> tuple[Any, Any, Shape]:
     return stacked(reshaped(a, (1, inner)) if len(a.shape) == 1 else a), stacked(b), shape
 
 
-def _skewed(problem: Product, tile: Shape) -> Shape:
+def _skewed(problem: Product, tile: Shape, target: Target) -> Shape:
     """Rows a whole number of pages apart evict each other from a CPU's cache, so they get one more line."""
     itemsize, inner = problem.arithmetic.dtype.itemsize, tile[-1]
-    repays_copy = min(tile[:-1]) >= _FEWEST_CPU_COLUMNS and problem.arithmetic.is_plain(CPU)
+    repays_copy = min(tile[:-1]) >= _FEWEST_CPU_COLUMNS and problem.arithmetic.is_plain(target)
     collides = inner >= problem.sizes[-1] and inner * itemsize % _COLLIDING_BYTES == 0
     return (*tile[:-1], inner + ALIGNMENT // itemsize) if repays_copy and collides else tile
 
@@ -135,7 +134,11 @@ class BlockStrategy(Strategy[Product, Any]):
     def _tile_padding(self, problem: Product, target: Target) -> float:
         """How many times its size a stack of matrices takes in a TPU's tiles."""
         *stack, rows, columns, inner = problem.sizes
-        if not stack or target.kind != "tpu" or problem.arithmetic.runs_along_lanes(problem.sizes, target):
+        if (
+            not stack
+            or not target.has_tiled_layout
+            or problem.arithmetic.runs_along_lanes(problem.sizes, target)
+        ):
             return 1
         stored = sum(elements_on_tpu(*shape) for shape in ((rows, inner), (inner, columns), (rows, columns)))
         return stored / max(elements((rows, columns, inner)), 1)
@@ -147,11 +150,11 @@ class BlockStrategy(Strategy[Product, Any]):
             return self.footprint(problem, sizes, budget) * (5 / 3 if is_streamed else 1)
 
         padded = pads(budget, stays_on_device(problem.a, problem.b, problem.c))
-        at_most = self._cached_block(problem) if padded and budget.target.kind == "cpu" else None
+        at_most = self._cached_block(problem) if padded and budget.target.prefers_cached_blocks else None
         if (padding := self._tile_padding(problem, budget.target)) > _MOST_PADDING:
             at_most = (max(int(problem.sizes[0] / padding), _FEWEST_MATRICES),)
         tile = tile_shape(problem.sizes, footprint, budget, padded=padded, at_most=at_most)
-        if at_most and footprint(skewed := _skewed(problem, tile)) <= budget.nbytes:
+        if at_most and footprint(skewed := _skewed(problem, tile, budget.target)) <= budget.nbytes:
             tile = skewed
         as_bits, dtype = self.takes_bits(problem, budget.target), problem.arithmetic.dtype
         known: dict[Hashable, Operand] = {}

@@ -30,6 +30,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     UnsupportedError,
+    Work,
     assemble,
 )
 
@@ -119,7 +120,7 @@ class _Tiled(Strategy[Correlation, Any]):
         elements = math.prod(inputs) * problem.mixing[0] + math.prod(outputs) * problem.mixing[1]
         return 2 * elements * working_dtype(problem.arithmetic.dtype).itemsize + nbytes(problem.weights)
 
-    def cpu_points(self, problem: Correlation, target: Target) -> float:
+    def cached_points(self, problem: Correlation, target: Target) -> float:
         """The most points worth having in one tile on a CPU."""
         return math.inf
 
@@ -136,7 +137,8 @@ class _Tiled(Strategy[Correlation, Any]):
             return self.footprint(problem, reach(tile), tile, budget.target)
 
         padded = pads(budget, stays_on_device(problem.x, problem.weights))
-        most = self.cpu_points(problem, budget.target) if padded and budget.target.kind == "cpu" else math.inf
+        in_cache = padded and budget.target.prefers_cached_blocks
+        most = self.cached_points(problem, budget.target) if in_cache else math.inf
         tile = tile_shape(problem.points, footprint, budget, padded=padded, most_elements=most)
         options, pieces = self.options(problem), []
         exact = without_quantisation(options)
@@ -187,23 +189,22 @@ class Shift(_Tiled):
         unrolled = tuple(map(tuple, taps.tolist())) if len(taps) <= _MOST_UNROLLED_TAPS else None
         return {**super().options(problem), "taps": unrolled}
 
-    def cost(self, problem: Correlation, target: Target) -> float:
+    def work(self, problem: Correlation, target: Target) -> Work:
         if problem.channels:
             raise UnsupportedError("channels are mixed by products")
         if problem.arithmetic.precision == "int8":
             raise UnsupportedError("only products are quantised")
         taps, points = len(self._taps(problem)), math.prod(problem.points)
-        itemsize = working_dtype(problem.arithmetic.dtype).itemsize
-        # A TPU pays for moving data across its lanes, and for emulating 64 bits.
-        dearness = itemsize / 4 if target.has_native_64_bit else 40 * (2 if itemsize >= 8 else 1)
-        passes = 1 if taps <= _MOST_UNROLLED_TAPS else problem.weights.size
-        if passes > 1 and target.kind == "cpu":  # the loop's tile stays in the cache
-            taps, passes = 3 * passes // 2, 1
-        return target.seconds(
-            elementwise=points * taps * dearness,
-            bytes_moved=2 * points * itemsize * passes,
-            transferred=problem.transferred,
+        dtype = working_dtype(problem.arithmetic.dtype)
+        work = Work(bytes_moved=2 * points * dtype.itemsize, transferred=problem.transferred)
+        if taps <= _MOST_UNROLLED_TAPS:
+            return work + Work.slices(2 * taps * points, dtype)
+        # A loop over the taps also reads and writes the total for each, in a cache if there is one.
+        taps, traffic = (
+            problem.weights.size,
+            0 if target.prefers_cached_blocks else 2 * points * dtype.itemsize,
         )
+        return work + taps * (Work.slices(3 * points, dtype) + Work(bytes_moved=traffic, loop_trips=1))
 
     def loop_steps(self, problem: Correlation) -> float:
         return problem.weights.size / 4
@@ -258,29 +259,24 @@ class Convolution(_Tiled):
         elements = lines * (inputs[axis] + 2 * fold) * sum(problem.mixing) * 3 + rows * columns
         return elements * problem.arithmetic.bytes_per_element(target)
 
-    def cpu_points(self, problem: Correlation, target: Target) -> float:
+    def cached_points(self, problem: Correlation, target: Target) -> float:
         fold, rows, _ = self._band(problem, target)
         point_bytes = rows / fold * problem.arithmetic.bytes_per_element(target)
         return max(_CPU_PATCH_BYTES / max(point_bytes, 1), _FEWEST_CPU_POINTS)
 
-    def _cpu_slowdown(self, problem: Correlation, target: Target) -> float:
-        """How far a CPU stays below its peak on a folded grid, as measured."""
-        if self.name == "matmul" or not problem.arithmetic.is_plain(target):
-            return 4.3
-        is_single = working_dtype(problem.arithmetic.dtype) == np.float32
-        return {1: 1.6, 2: 4.4}.get(len(problem.window), 10) if is_single else 10
-
-    def cost(self, problem: Correlation, target: Target) -> float:
+    def work(self, problem: Correlation, target: Target) -> Work:
         fold, rows, columns = self._band(problem, target)
         length = problem.points[_last_axis(problem.window) + 1]
         blocks = math.prod(problem.points) // length * math.ceil(length / fold)
-        elements = blocks * (fold * problem.mixing[0] + columns) * 2
-        if self.name == "matmul" or not problem.arithmetic.is_plain(target):
-            elements += blocks * rows
-        seconds = problem.arithmetic.seconds(target, blocks * rows * columns, rows, elements)
-        if target.kind == "cpu" and not problem.channels:
-            seconds *= self._cpu_slowdown(problem, target)
-        return seconds + target.seconds(transferred=problem.transferred)
+        products, elements = blocks * rows * columns, 2 * blocks * (fold * problem.mixing[0] + columns)
+        work = problem.arithmetic.work(target, products, rows, elements) + Work(
+            transferred=problem.transferred
+        )
+        dtype = working_dtype(problem.arithmetic.dtype)
+        if self.name == "conv" and problem.arithmetic.is_plain(target):
+            return work + Work.convolution(products, len(problem.window), dtype)
+        # Patches are cut out, laid side by side, and packed for the product.
+        return work + Work(rearranged=3 * blocks * rows * dtype.itemsize)
 
     def loop_steps(self, problem: Correlation) -> float:
         return 3 + math.prod(problem.window) / problem.window[_last_axis(problem.window)]
@@ -295,11 +291,12 @@ class BandedProduct(Convolution):
 
 @CONV.register
 class Host(HostStrategy[Correlation, Any]):
-    def cost(self, problem: Correlation, target: Target) -> float:
+    def work(self, problem: Correlation, target: Target) -> Work:
         if problem.channels or problem.arithmetic.precision == "int8":
             raise UnsupportedError("SciPy has neither channels nor quantisation")
-        importing = 0 if "scipy.signal" in sys.modules else 0.5
-        return importing + 1e-4 + 1e-8 * math.prod(problem.points) * problem.weights.size
+        terms = math.prod(problem.points) * problem.weights.size
+        # SciPy walks a general iterator for each term.
+        return Work(host_imports="scipy.signal" not in sys.modules, host_calls=5, host_steps=24 * terms)
 
     def run(self, problem: Correlation) -> np.ndarray:
         import scipy.signal

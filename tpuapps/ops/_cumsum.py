@@ -23,6 +23,7 @@ from tpuapps.runtime import (
     Piece,
     Strategy,
     Target,
+    Work,
     assemble,
     current_target,
     explainable,
@@ -93,15 +94,12 @@ class Scan(_Tiled):
 
     @staticmethod
     def kernel(x: Array, *, arithmetic: Arithmetic) -> Array:
-        # A CPU may add one value after another, which drifts in float32.
-        dtype = _widest(arithmetic.dtype) if current_target().kind == "cpu" else arithmetic.dtype
+        # A serial kernel may add one value after another, which drifts in float32.
+        dtype = _widest(arithmetic.dtype) if current_target().has_serial_kernels else arithmetic.dtype
         return core.accumulate(x.astype(dtype), "add", 1).astype(arithmetic.dtype)
 
-    def cost(self, problem: Lines, target: Target) -> float:
-        size = problem.x.size
-        return target.seconds(
-            elementwise=size * (40 if target.kind == "cpu" else 400), transferred=2 * transferred(problem.x)
-        )
+    def work(self, problem: Lines, target: Target) -> Work:
+        return Work(scanned=problem.x.size, transferred=2 * transferred(problem.x))
 
 
 def _by_triangles(x: Array, arithmetic: Arithmetic) -> Array:
@@ -151,18 +149,18 @@ class Triangles(_Tiled):
     def arithmetic(self, problem: Lines) -> Arithmetic:
         return Arithmetic(problem.dtype, bits=(bound_bits(problem.x), 1))
 
-    def cost(self, problem: Lines, target: Target) -> float:
+    def work(self, problem: Lines, target: Target) -> Work:
         size, arithmetic = problem.x.size, Arithmetic(problem.dtype, bits=(8 * problem.x.dtype.itemsize, 1))
-        seconds = arithmetic.seconds(target, size * _BLOCK, _BLOCK, 4 * size)
-        seconds += target.seconds(elementwise=30 * size, transferred=2 * transferred(problem.x))
+        work = arithmetic.work(target, size * _BLOCK, _BLOCK, 4 * size)
+        work += Work(elementwise=30 * size, transferred=2 * transferred(problem.x))
         # Split floats share one scale in each block, so small totals before a large value lose accuracy.
-        return seconds * (2 if arithmetic.splits_floats(target) else 1)
+        return work * (2 if arithmetic.splits_floats(target) else 1)
 
 
 @CUMSUM.register
 class Host(HostStrategy[Lines, Any]):
-    def cost(self, problem: Lines, target: Target) -> float:
-        return 4e-9 * problem.x.size
+    def work(self, problem: Lines, target: Target) -> Work:
+        return Work(host_steps=problem.x.size * (5 if problem.dtype.kind in "fc" else 1))
 
     def run(self, problem: Lines) -> np.ndarray:
         with np.errstate(all="ignore"):

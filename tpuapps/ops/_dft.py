@@ -24,6 +24,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     UnsupportedError,
+    Work,
     assemble,
     current_target,
     explainable,
@@ -33,8 +34,6 @@ from tpuapps.runtime import (
 _NAME = "ops.dft"
 _LARGEST_RADIX = 256
 _POINTS_PER_BLOCK = 1 << 17
-# As measured. Most of a dense stage's time goes on transposing, and each line of an FFT has a fixed cost.
-_CPU_STAGE_SLOWDOWN, _CPU_OPERATIONS_PER_LINE = 3.5, 500
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def _along_axis(transform: Callable[[Array], Array], x: Array, axis: int) -> Arr
     moved = core.moveaxis(x, axis, -1)
     lines = moved.reshape(-1, x.shape[axis])
     blocks = min(ceil_divide(x.size, _POINTS_PER_BLOCK), len(lines))
-    if blocks > 1 and current_target().kind == "tpu":
+    if blocks > 1 and current_target().compiles_slowly:
         result = core.map_row_blocks(transform, ceil_divide(len(lines), blocks), lines)
     else:
         result = transform(lines)
@@ -175,14 +174,12 @@ class Products(_Tiled):
             x = x * (1 / x.shape[axis]) if inverse else x
         return x
 
-    def cost(self, problem: Transform, target: Target) -> float:
-        size = problem.x.size
+    def work(self, problem: Transform, target: Target) -> Work:
+        size, stages = problem.x.size, sum(math.ceil(math.log(n, _LARGEST_RADIX)) for n in problem.lengths)
         products = size * sum(map(_products_per_point, problem.lengths))
-        seconds = Arithmetic(problem.dtype).seconds(
-            target, products, _LARGEST_RADIX, 6 * size * len(problem.axes)
-        )
-        seconds *= _CPU_STAGE_SLOWDOWN if target.kind == "cpu" else 1
-        return seconds + target.seconds(transferred=3 * transferred(problem.x))
+        work = Arithmetic(problem.dtype).work(target, products, _LARGEST_RADIX, 6 * size * len(problem.axes))
+        transposed = 6 * stages * size * problem.dtype.itemsize
+        return work + Work(rearranged=transposed, transferred=3 * transferred(problem.x))
 
 
 def _butterflies(problem: Transform) -> float:
@@ -203,19 +200,17 @@ class Spectral(_Tiled):
             x = _along_axis(functools.partial(core.bind, "ifft" if inverse else "fft"), x, axis)
         return x
 
-    def cost(self, problem: Transform, target: Target) -> float:
+    def work(self, problem: Transform, target: Target) -> Work:
         if problem.dtype == np.complex128 and not target.has_native_64_bit:
             raise UnsupportedError("a TPU has no FFT in double precision")
-        operations = _butterflies(problem) * (100 if target.kind == "tpu" else 4)
-        if target.kind == "cpu":
-            operations += _CPU_OPERATIONS_PER_LINE * sum(problem.x.size / max(n, 1) for n in problem.lengths)
-        return target.seconds(elementwise=operations, transferred=3 * transferred(problem.x))
+        butterflies = _butterflies(problem) * problem.dtype.itemsize / 2
+        return Work(butterflies=butterflies, transferred=3 * transferred(problem.x))
 
 
 @DFT.register
 class Host(HostStrategy[Transform, Any]):
-    def cost(self, problem: Transform, target: Target) -> float:
-        return 2e-9 * _butterflies(problem)
+    def work(self, problem: Transform, target: Target) -> Work:
+        return Work(host_calls=len(problem.axes), host_steps=2 * _butterflies(problem))
 
     def run(self, problem: Transform) -> np.ndarray:
         with np.errstate(all="ignore"):

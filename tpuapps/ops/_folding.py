@@ -29,8 +29,7 @@ def output_grid(grid: Shape, window: Shape, strides: Shape) -> Shape:
 
 def fold_factor(channels: int, filters: int, stride: int, target: Target) -> int:
     """How many output points make one block."""
-    width = 128 if target.has_matrix_unit else 32
-    return max(width // max(channels * stride, filters), 1)
+    return max(target.lanes // max(channels * stride, filters), 1)
 
 
 def block_taps(taps: int, fold: int, stride: int) -> int:
@@ -105,11 +104,13 @@ def _folded(x: Array, weights: Array, strides: Shape, arithmetic: Arithmetic, na
 
 def _with_infinities(result: Array, x: Array, weights: Array, strides: Shape, native: bool) -> Array:
     """Add the terms of non-finite points: their sum is infinite only if all are infinities of one sign."""
-    counting = Arithmetic(np.dtype(np.float32), "fast")
+    counting = Arithmetic(np.dtype(np.float32))
     signs = core.where(core.isinf(x), core.sign(x), 0).astype(np.float32)
     balance = _folded(signs, core.sign(weights).astype(np.float32), strides, counting, native)
     marks = (~core.isfinite(x)).astype(np.float32)
     count = _folded(marks, core.ones(weights.shape, np.float32), strides, counting, native)
+    # A device may convolve by FFT or by Winograd's method, which leave whole numbers slightly off.
+    balance, count = core.rint(balance), core.rint(count)
     special = core.where(abs(balance) == count, balance * np.inf, np.nan).astype(result.dtype)
     return core.where(count > 0, special, result)
 

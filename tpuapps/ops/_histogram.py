@@ -29,6 +29,7 @@ from tpuapps.runtime import (
     Piece,
     Strategy,
     Target,
+    Work,
     current_target,
     explainable,
     spans,
@@ -71,7 +72,7 @@ def _ordered(x: Array) -> Array:
 def _search(x: Array, edges: Array, is_uniform: bool) -> Array:
     """The last bin whose lower edge is at most x."""
     bins = len(edges) - 1
-    if current_target().kind == "tpu" and bins <= _MOST_COMPARED_EDGES:
+    if not current_target().has_fast_gather and bins <= _MOST_COMPARED_EDGES:
         return core.sum(x >= edges[1:-1, None], axis=0, dtype=np.int32)
     if is_uniform and x.dtype.kind == "f":
         guess = core.clip(((x - edges[0]) / (edges[-1] - edges[0]) * bins).astype(np.int32), 0, bins - 1)
@@ -112,17 +113,21 @@ class Scatter(Strategy[Binning, Any]):
         ids = np.broadcast_to(np.int32(0), problem.x.shape)
         return SEGMENT_SUM.strategies[self.name], Segments((problem.weights,), ids, len(problem.edges) - 1)
 
-    def cost(self, problem: Binning, target: Target) -> float:
+    def work(self, problem: Binning, target: Target) -> Work:
         adder, sums = self._sums(problem)
-        steps = 1 if problem.is_uniform or target.kind == "tpu" else math.log2(len(problem.edges))
-        search = target.seconds(elementwise=10 * steps * sums.rows, transferred=transferred(problem.x) / 2)
-        return search + adder.cost(sums, target)
+        if not target.has_fast_gather and sums.count <= _MOST_COMPARED_EDGES:
+            search = Work(elementwise=2 * sums.count)
+        else:
+            search = Work(gathered=1, elementwise=5) * (
+                2 if problem.is_uniform else math.log2(len(problem.edges))
+            )
+        return sums.rows * search + adder.work(sums, target) + Work(transferred=transferred(problem.x) / 2)
 
     def split(self, problem: Binning, budget: Budget) -> Sequence[Piece]:
         adder, sums = self._sums(problem)
-        compared = min(sums.count, _MOST_COMPARED_EDGES) if budget.target.kind == "tpu" else 0
+        compared = 0 if budget.target.has_fast_gather else min(sums.count, _MOST_COMPARED_EDGES)
         at_most = unfused_rows(budget, adder.scratch_bytes(sums, sums.count) + 5 * compared)
-        if budget.target.kind == "cpu":
+        if budget.target.prefers_cached_blocks:
             at_most = min(at_most, max(_CPU_PIECE_ROWS, 4 * sums.count))
         row_bytes, fixed_bytes = 64, 32 * sums.count
         size = budget.batch(sums.rows, row_bytes, fixed_bytes=fixed_bytes, at_most=at_most)
@@ -156,8 +161,9 @@ class OneHotProduct(Scatter):
 
 @HISTOGRAM.register
 class Host(HostStrategy[Binning, Any]):
-    def cost(self, problem: Binning, target: Target) -> float:
-        return 1e-8 * problem.x.size * (1 if problem.is_uniform else 2)
+    def work(self, problem: Binning, target: Target) -> Work:
+        # Without weights, NumPy sorts the values a block at a time.
+        return Work(host_calls=5, host_steps=problem.x.size * (6 if problem.weights is None else 30))
 
     def run(self, problem: Binning) -> np.ndarray:
         x, edges = np.asarray(problem.x), np.asarray(problem.edges)

@@ -29,6 +29,7 @@ from tpuapps.runtime import (
     Operation,
     Target,
     UnsupportedError,
+    Work,
     explainable,
     settings,
     spans,
@@ -73,27 +74,27 @@ class Blocks(BlockStrategy, Staggered):
     def takes_bits(self, problem: Product, target: Target) -> bool:
         return problem.arithmetic.splits_floats(target)
 
-    def cost(self, problem: Product, target: Target) -> float:
+    def work(self, problem: Product, target: Target) -> Work:
         sizes = problem.sizes
-        seconds = problem.arithmetic.seconds(target, math.prod(sizes), max(sizes[-1], 1), elements(sizes))
-        return seconds + target.seconds(transferred=problem.transferred)
+        products = problem.arithmetic.work(target, math.prod(sizes), max(sizes[-1], 1), elements(sizes))
+        return products + Work(transferred=problem.transferred)
 
 
 @MATMUL.register
 class Host(HostStrategy[Product, Any]):
-    def cost(self, problem: Product, target: Target) -> float:
+    def work(self, problem: Product, target: Target) -> Work:
         if problem.arithmetic.precision == "int8":
             raise UnsupportedError("NumPy has no quantised product")
         if problem.out is not None or is_on_disk(problem.a) or is_on_disk(problem.b):
             raise UnsupportedError("NumPy cannot work a block at a time")
         dtype, sizes = working_dtype(problem.arithmetic.dtype), problem.sizes
         if dtype.kind in "biu":
-            return 1.5e-9 * math.prod(sizes)
+            return Work(host_steps=math.prod(sizes))
         moved = elements(sizes) * dtype.itemsize
         converts = problem.a.dtype != dtype or problem.b.dtype != dtype
         if converts and moved > memory_limit(host_device(), settings()):
-            return math.inf  # its copies would pass the limit, so it runs only if it is named
-        return target.seconds(products=math.prod(sizes), dtype=dtype, bytes_moved=moved)
+            return Work(host_bytes=math.inf)  # its copies would pass the limit, so it runs only if named
+        return Work(products=math.prod(sizes), dtype=dtype, bytes_moved=moved)
 
     def run(self, problem: Product) -> np.ndarray:
         dtype = working_dtype(problem.arithmetic.dtype)

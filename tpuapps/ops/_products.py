@@ -13,7 +13,7 @@ from tpuapps.ops._float_bits import as_values, to_bits, travels_as_bits
 from tpuapps.ops._limbs import Bits, integer_product, magnitude_bits, product_passes
 from tpuapps.ops._operands import working_dtype
 from tpuapps.ops._tiling import LANES, Shape, block_at, pad_to_multiple
-from tpuapps.runtime import Target, current_target
+from tpuapps.runtime import Target, Work, current_target
 
 # How many values along the summed axis share one int8 scale.
 INT8_TILE = 1024
@@ -66,10 +66,10 @@ class Arithmetic:
     def runs_along_lanes(self, sizes: Shape, target: Target) -> bool:
         """Whether a product of ([stack,] rows, columns, inner) is of matrices too small for a TPU's unit."""
         is_many_tiny = len(sizes) == 4 and sizes[0] >= LANES and max(sizes[1:]) <= _TINY_SIDE
-        return is_many_tiny and target.kind == "tpu" and self.is_plain(target)
+        return is_many_tiny and target.has_tiled_layout and self.is_plain(target)
 
-    def seconds(self, target: Target, products: float, inner: int, elements: float) -> float:
-        """The time of so many multiply-adds, `inner` to a sum, on operands and results of `elements`."""
+    def work(self, target: Target, products: float, inner: int, elements: float) -> Work:
+        """The work of so many multiply-adds, `inner` to a sum, on operands and results of `elements`."""
         passes, unit = 1, working_dtype(self.dtype).name
         if self.dtype.kind in "biu":
             passes, unit = product_passes(self.dtype, self.bits, inner, target)
@@ -80,7 +80,7 @@ class Arithmetic:
         elif self.precision == "fast" and unit == "float32" and target.has_matrix_unit:
             unit = "bfloat16"
         moved = elements * self.bytes_per_element(target)
-        return target.seconds(products=products * passes, dtype=unit, bytes_moved=moved)
+        return Work(products=products * passes, dtype=unit, bytes_moved=moved)
 
     def bytes_per_element(self, target: Target) -> int:
         """The memory that an element of an operand or of the result takes, with its digits."""

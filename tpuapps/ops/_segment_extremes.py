@@ -21,11 +21,12 @@ from tpuapps.ops._segments import (
     encode,
     example,
     host_rows,
+    host_work,
     is_several,
     narrow_ids,
     reduce_in_blocks,
 )
-from tpuapps.runtime import HostStrategy, Operation, Target, bucket, current_target, explainable
+from tpuapps.runtime import HostStrategy, Operation, Target, Work, bucket, current_target, explainable
 
 SEGMENT_EXTREME: Operation[Segments, Columns] = Operation(
     "ops.segment_extreme", example=lambda: example("max")
@@ -79,7 +80,7 @@ def _extremes(
     def reduce(columns: Columns, ids: Array) -> Columns:
         return tuple(reduce_one(x, dtype, ids) for x, dtype in zip(columns, dtypes, strict=True))
 
-    block = bucket(8 * segments, 8192) if current_target().kind == "cpu" else len(ids)
+    block = bucket(8 * segments, 8192) if current_target().prefers_cached_blocks else len(ids)
     keys = reduce_in_blocks(reduce, core.minimum if how == "min" else core.maximum, columns, ids, block)
     return tuple(map(_from_keys, keys, dtypes))
 
@@ -108,9 +109,8 @@ class Scatter(_Extremes):
     def kernel(ids: Array, *columns: Array, **options: Any) -> Columns:
         return _extremes(_by_scatter, ids, columns, **options)
 
-    def cost(self, problem: Segments, target: Target) -> float:
-        scattered = problem.rows * sum(problem.widths) / (2 if target.kind == "cpu" else 1)
-        return target.seconds(scattered=scattered, transferred=problem.transferred)
+    def work(self, problem: Segments, target: Target) -> Work:
+        return Work(scattered=problem.rows * sum(problem.widths), transferred=problem.transferred)
 
 
 @SEGMENT_EXTREME.register
@@ -126,15 +126,18 @@ class Compare(_Extremes):
     def scratch_bytes(self, problem: Segments, segments: int) -> int:
         return 10 * segments * sum(problem.widths)
 
-    def cost(self, problem: Segments, target: Target) -> float:
+    def work(self, problem: Segments, target: Target) -> Work:
         pairs = problem.rows * max(problem.count, 8) * sum(problem.widths)
-        return target.seconds(elementwise=20 * pairs, transferred=problem.transferred)
+        stored = (
+            0 if target.fuses_product_operands else problem.rows * self.scratch_bytes(problem, problem.count)
+        )
+        return Work(elementwise=20 * pairs, bytes_moved=stored, transferred=problem.transferred)
 
 
 @SEGMENT_EXTREME.register
 class Host(HostStrategy[Segments, Columns]):
-    def cost(self, problem: Segments, target: Target) -> float:
-        return problem.rows * (1.5e-9 + 3e-9 * sum(problem.widths)) * (1 if max(problem.widths) == 1 else 3)
+    def work(self, problem: Segments, target: Target) -> Work:
+        return host_work(problem)
 
     def run(self, problem: Segments) -> Columns:
         ids, columns = host_rows(problem)

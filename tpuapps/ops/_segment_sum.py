@@ -19,11 +19,12 @@ from tpuapps.ops._segments import (
     encode,
     example,
     host_rows,
+    host_work,
     is_several,
     narrow_ids,
     reduce_in_blocks,
 )
-from tpuapps.runtime import HostStrategy, Operation, Target, bucket, current_target, explainable
+from tpuapps.runtime import HostStrategy, Operation, Target, Work, bucket, current_target, explainable
 
 SEGMENT_SUM: Operation[Segments, Columns] = Operation("ops.segment_sum", example=lambda: example("add"))
 
@@ -104,16 +105,16 @@ class Scatter(_Sums):
             x if x is None else as_values(x, dtype) for x, dtype in zip(columns, dtypes, strict=True)
         )
         # Short blocks keep a CPU's temporaries in its cache, and float sums short.
-        block = bucket(8 * segments, _SHORTEST_BLOCK) if target.kind == "cpu" else len(ids)
+        block = bucket(8 * segments, _SHORTEST_BLOCK) if target.prefers_cached_blocks else len(ids)
         return reduce_in_blocks(reduce, core.add, columns, ids, block)
 
-    def cost(self, problem: Segments, target: Target) -> float:
+    def work(self, problem: Segments, target: Target) -> Work:
         passes = sum(
             width * (5 if kind(dtype) in "fc" and not target.has_native_64_bit else 1)
             for width, dtype in zip(problem.widths, problem.dtypes, strict=True)
         )
-        return target.seconds(
-            scattered=problem.rows * passes / (2 if target.kind == "cpu" else 1),
+        return Work(
+            scattered=problem.rows * passes,
             bytes_moved=24 * problem.count * passes,
             transferred=problem.transferred,
         )
@@ -156,21 +157,21 @@ class OneHotProduct(_Sums):
     def scratch_bytes(self, problem: Segments, segments: int) -> int:
         return 6 * self._per_row(problem, segments)[1]
 
-    def cost(self, problem: Segments, target: Target) -> float:
+    def work(self, problem: Segments, target: Target) -> Work:
         products, entries = self._per_row(problem, problem.count)
-        return target.seconds(
+        return Work(
             products=problem.rows * products,
             dtype="bfloat16",
             elementwise=problem.rows * entries,
-            bytes_moved=0 if target.kind == "tpu" else problem.rows * entries * 4,
+            bytes_moved=0 if target.fuses_product_operands else problem.rows * entries * 4,
             transferred=problem.transferred,
         )
 
 
 @SEGMENT_SUM.register
 class Host(HostStrategy[Segments, Columns]):
-    def cost(self, problem: Segments, target: Target) -> float:
-        return (problem.rows * (3e-9 + 6e-9 * sum(problem.widths))) + 4e-9 * problem.count
+    def work(self, problem: Segments, target: Target) -> Work:
+        return host_work(problem)
 
     def run(self, problem: Segments) -> Columns:
         ids, columns = host_rows(problem)

@@ -13,7 +13,8 @@ from tpuapps.core import Array, tree
 from tpuapps.ops._float_bits import received, travels_as_bits
 from tpuapps.ops._operands import namespace, operand, stays_on_device, transferred, whole_number
 from tpuapps.ops._tiling import Operand, block_at, ceil_divide, pads, unfused_rows
-from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, aligned_spans, bucket, spans
+from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work, aligned_spans, bucket, spans
+from tpuapps.runtime.targets import target_of
 
 Columns = tuple[Any, ...]
 MAX_SEGMENTS = 2**31 - 1
@@ -110,6 +111,14 @@ def host_rows(problem: Segments) -> tuple[np.ndarray, list[Any]]:
     return ids[inside].astype(np.intp, copy=False), columns
 
 
+def host_work(problem: Segments) -> Work:
+    """`ufunc.at` has a quick loop only for single values of a machine type, and floats add in long double."""
+    steps = 2.0
+    for width, dtype in zip(problem.widths, problem.dtypes, strict=True):
+        steps += width * (28 if width > 1 else 14 if problem.how == "add" and dtype.kind == "f" else 2)
+    return Work(host_steps=problem.rows * steps, host_bytes=8 * problem.count * sum(problem.widths))
+
+
 def narrow_ids(ids: Array, segments: int) -> Array:
     """Ids as int32, with −1 for all that are out of range."""
     ids = ids.astype(np.int32 if np.can_cast(ids.dtype, np.int32) else np.int64)
@@ -188,7 +197,7 @@ class SegmentStrategy(Strategy[Segments, Columns]):
 
         row_bytes = 16 + 24 * width
         at_most = unfused_rows(budget, self.scratch_bytes(problem, segments))
-        if target.kind == "cpu":
+        if target.has_serial_kernels:
             at_most = min(at_most, cpu_piece_rows(segments))
         size = budget.batch(problem.rows, row_bytes, fixed_bytes=segments * segment_bytes, at_most=at_most)
         size = size if padded else min(size, max(problem.rows, 1))
@@ -201,7 +210,8 @@ class SegmentStrategy(Strategy[Segments, Columns]):
         }
         nbytes = segments * segment_bytes + size * row_bytes
         rounds = problem.how == "add" and any(dtype.kind not in "biu" for dtype in problem.dtypes)
-        arrays = (problem.ids, *problem.columns) if padded and budget.device.kind == "cpu" else ()
+        in_place = padded and target_of(budget.device).shares_host_memory
+        arrays = (problem.ids, *problem.columns) if in_place else ()
         batches = row_batches(problem.rows, size, arrays, repeatable=rounds)
         return [
             Piece(self._inputs(problem, rows, length, window.start, target), options, nbytes, window)

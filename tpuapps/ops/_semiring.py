@@ -16,7 +16,7 @@ from tpuapps.ops._operands import deliver, loaded, namespace, operand, resolve_p
 from tpuapps.ops._products import Arithmetic, arithmetic_for
 from tpuapps.ops._segment_extremes import identity
 from tpuapps.ops._tiling import Shape, block_at, ceil_divide, pad_to_multiple
-from tpuapps.runtime import Budget, Operation, Target, UnsupportedError, explainable
+from tpuapps.runtime import Budget, Operation, Target, UnsupportedError, Work, explainable
 
 _NAME = "ops.semiring_matmul"
 # Outer products that one pass over the result takes in. More spill a CPU's registers.
@@ -166,14 +166,9 @@ class Sweep(_SemiringBlocks):
         terms = min(math.prod(sizes), _TERMS_PER_STEP)
         return (3 * elements(sizes) + terms) * working_dtype(problem.arithmetic.dtype).itemsize
 
-    def cost(self, problem: Product, target: Target) -> float:
-        dtype = problem.arithmetic.dtype
-        dearness = max(dtype.itemsize / 4, 1) * (0.7 if target.kind == "cpu" else 2)
-        if dtype.kind == "b" and target.kind == "cpu":  # a vector holds four times as many
-            dearness /= 4
-        return target.seconds(
-            elementwise=dearness * math.prod(problem.sizes), transferred=problem.transferred
-        )
+    def work(self, problem: Product, target: Target) -> Work:
+        operations = math.prod(problem.sizes) * (3 if problem.semiring == "plus-norm" else 2)
+        return Work.arithmetic(operations, problem.arithmetic.dtype) + Work(transferred=problem.transferred)
 
     def loop_steps(self, problem: Product) -> float:
         return min(problem.sizes[-1] / 3, math.prod(problem.sizes) / _TERMS_PER_STEP)
@@ -207,13 +202,12 @@ class OrdinaryProduct(_SemiringBlocks):
     def footprint(self, problem: Product, sizes: Shape, budget: Budget) -> float:
         return 2 * elements(sizes) * problem.arithmetic.bytes_per_element(budget.target)
 
-    def cost(self, problem: Product, target: Target) -> float:
+    def work(self, problem: Product, target: Target) -> Work:
         if SEMIRINGS[problem.semiring].addition in _SELECTIONS:
             raise UnsupportedError("a matrix unit can only add its products")
         sizes = problem.sizes
-        seconds = problem.arithmetic.seconds(target, math.prod(sizes), sizes[-1], elements(sizes))
-        widened = 12 * elements(sizes) if problem.arithmetic.dtype.kind == "b" and target.kind == "cpu" else 0
-        return seconds + target.seconds(transferred=problem.transferred + widened)
+        products = problem.arithmetic.work(target, math.prod(sizes), sizes[-1], elements(sizes))
+        return products + Work(transferred=problem.transferred)
 
 
 def _result_dtype(name: str, operands: list[Any]) -> np.dtype:

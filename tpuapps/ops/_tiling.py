@@ -12,6 +12,7 @@ from tpuapps.core.tiles import Region
 from tpuapps.ops._float_bits import to_bits
 from tpuapps.ops._operands import loaded
 from tpuapps.runtime import Budget, Tile, bucket, spans
+from tpuapps.runtime.targets import target_of
 
 Shape = tuple[int, ...]
 # A TPU stores the last two axes of an array in tiles of this shape.
@@ -56,7 +57,7 @@ def pads(budget: Budget, on_device: bool) -> bool:
 
 def unfused_rows(budget: Budget, scratch_bytes: int) -> int:
     """The most rows for a piece whose scratch, so many bytes a row, only a TPU's compiler fuses away."""
-    if budget.device.kind == "tpu" or not scratch_bytes:
+    if target_of(budget.device).fuses_product_operands or not scratch_bytes:
         return _MOST_ROWS
     return max(min(budget.nbytes // 2, _MOST_SCRATCH_BYTES) // scratch_bytes, 1)
 

@@ -11,7 +11,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics._marching import March, Marching, Problem, window_side
 from tpuapps.physics._windows import Window, even_extent, held_bytes, window_count, window_shape, windows_of
-from tpuapps.runtime import Budget, Target, UnsupportedError, cores, settings
+from tpuapps.runtime import Budget, Target, UnsupportedError, Work, cores, settings
 
 State = TypeVar("State")
 
@@ -19,8 +19,6 @@ State = TypeVar("State")
 _WINDOW_BYTES = 32 << 20
 # Halos of this share of a window's side balance repeated work against copying the windows.
 _SIDE_PER_HALO = 16
-_SECONDS_PER_WINDOW = 5e-4
-_SECONDS_PER_COPIED_BYTE = 7e-10
 _LEAST_POINTS_PER_CORE = 1 << 15
 
 
@@ -40,8 +38,8 @@ class Blocking(Marching[Problem]):
     uses_one_core = True
 
     @abstractmethod
-    def point_seconds(self, problem: Problem) -> float:
-        """The time that one core takes for one step of one point in the cache."""
+    def point_operations(self, problem: Problem) -> float:
+        """The operations, reads and writes of one step of one point."""
 
     def _blocks(self, problem: Problem, nbytes: float) -> Blocks:
         shape, periodic = problem.shape, problem.periodic
@@ -70,18 +68,19 @@ class Blocking(Marching[Problem]):
         windows = windows_of(problem.shape, blocks.shape, blocks.halo, problem.periodic)
         return windows, min(blocks.depth, problem.steps_to_next_stop)
 
-    def cost(self, problem: Problem, target: Target) -> float:
+    def work(self, problem: Problem, target: Target) -> Work:
         _require_host_grid(problem, target)
         blocks = self._blocks(problem, settings().memory_limit or math.inf)
         points = math.prod(blocks.shape)
         passes = 1 if blocks.windows == 1 else -(-problem.steps // blocks.depth)
-        copying = _SECONDS_PER_WINDOW + points * self.point_bytes(problem) * _SECONDS_PER_COPIED_BYTE
-        stepping = problem.steps * (points * self.point_seconds(problem) + 3e-6)
-        return -(-blocks.windows // cores()) * (passes * copying + stepping)
+        copying = Work(launches=1, transferred=points * self.point_bytes(problem))
+        stepping = Work.slices(points * self.point_operations(problem), problem.dtype) + Work(loop_trips=1)
+        # Each core has a window, so a turn takes as long as that work would for all of them.
+        return -(-blocks.windows // cores()) * cores() * (passes * copying + problem.steps * stepping)
 
 
 def _require_host_grid(problem: March, target: Target) -> None:
-    if target.kind != "cpu":
+    if not target.prefers_cached_blocks:
         raise UnsupportedError("it is for a CPU's cache")
     config = settings()
     if config.cluster is not None or config.device == "all" or isinstance(config.device, tuple):

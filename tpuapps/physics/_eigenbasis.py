@@ -16,9 +16,9 @@ import numpy as np
 
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.physics._products import LANES, fft_seconds
+from tpuapps.physics._products import LANES, fft_work
 from tpuapps.physics.boundaries import Edge
-from tpuapps.runtime import Target, current_target, spans
+from tpuapps.runtime import Target, Work, current_target, spans
 
 # A longer axis would make a basis matrix of gigabytes.
 LONGEST_BASIS = 1 << 14
@@ -138,7 +138,7 @@ def _product(left: Array, right: Array, precision: str | None) -> Array:
     def multiply(rows: Array) -> Array:
         return ops.matmul(rows, right, precision=precision)
 
-    loops = current_target().kind == "tpu" and left.dtype == np.float32 and len(left) >= _LEAST_LOOPED_ROWS
+    loops = current_target().compiles_slowly and left.dtype == np.float32 and len(left) >= _LEAST_LOOPED_ROWS
     return core.map_row_blocks(multiply, LANES, left) if loops else multiply(left)
 
 
@@ -169,16 +169,14 @@ def from_modes(amplitudes: Array, bases: Sequence[Array], precision: str | None 
     return amplitudes
 
 
-def product_seconds(shape: Sequence[int], kept: Sequence[int], dtype: np.dtype, target: Target) -> float:
+def product_work(shape: Sequence[int], kept: Sequence[int], dtype: np.dtype) -> Work:
     """One transform by products, when only so many modes of each axis are ``kept``."""
     products = sum(math.prod([*kept[: axis + 1], *shape[axis:]]) for axis in range(len(shape)))
     # Reading a basis is what a long thin grid pays for, and so is a share of making it.
     entries = sum(size * count for size, count in zip(shape, kept, strict=True))
     passes = sum(math.prod([*kept[:axis], *shape[axis:]]) for axis in range(len(shape)))
     moved = (2 * passes + entries) * dtype.itemsize
-    return (
-        target.seconds(products=products, dtype=dtype) + target.seconds(bytes_moved=moved) + entries * 5e-10
-    )
+    return Work(products=products, dtype=dtype, bytes_moved=moved, transferred=entries * dtype.itemsize)
 
 
 def with_images(field: Array, axes: Sequence[Axis]) -> Array:
@@ -205,11 +203,9 @@ def fft_angles(axes: Sequence[Axis]) -> list[np.ndarray]:
     return [2 * np.pi * frequency for frequency in frequencies]
 
 
-def image_seconds(axes: Sequence[Axis], dtype: np.dtype, target: Target) -> float:
-    """One transform by FFT; infinite where there are no images."""
-    if not all(axis.has_images for axis in axes):
-        return math.inf
-    return fft_seconds([axis.period for axis in axes], dtype, target)
+def image_work(axes: Sequence[Axis], dtype: np.dtype, target: Target) -> Work:
+    """One transform by FFT, of axes that have images."""
+    return fft_work([axis.period for axis in axes], dtype, target)
 
 
 def axis_of(size: int, edges: tuple[Edge, Edge], reach: int = 1) -> Axis | None:

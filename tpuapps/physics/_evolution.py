@@ -17,11 +17,11 @@ from tpuapps.physics._blocking import Blocking, in_pairs
 from tpuapps.physics._eigenbasis import Axis, axis_of
 from tpuapps.physics._ghosts import Widths, even_widths, ghost_tables, pad, replace_inside, shifted
 from tpuapps.physics._marching import March, Marching, Progress
-from tpuapps.physics._products import Magnitude, refuse_int8, shift_seconds
+from tpuapps.physics._products import Magnitude, ndimage_work, refuse_int8, shift_work
 from tpuapps.physics._windows import Window, bucket_shape
 from tpuapps.physics.boundaries import Edges
 from tpuapps.physics.rules import Affine, Program, Rule, affine_form, coefficient_dtype, record
-from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedError
+from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedError, Work
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,11 +174,11 @@ def make_step(
     return lambda fields: step([_padded(field, array, ghosts, program) for array, field in enumerate(fields)])
 
 
-def step_seconds(problem: Evolution, target: Target) -> float:
-    """The time of one step by slices."""
+def step_work(problem: Evolution) -> Work:
+    """The work of one step by slices."""
     arrays = 4 * len(problem.fields) + _steady_arrays(problem.rule.program)
     operations = _operations(problem.rule.program) * 2 / 3
-    return shift_seconds(problem.points, operations, arrays, problem.dtype, target)
+    return shift_work(problem.points, operations, arrays, problem.dtype)
 
 
 @functools.lru_cache(8)
@@ -239,12 +239,10 @@ class Shift(Stepping):
         step = make_step(arrays, ghosts, numbers, program)
         return core.fori_loop(0, count, lambda _, fields: step(fields), arrays[: len(program.results)]), None
 
-    def cost(self, problem: Evolution, target: Target) -> float:
+    def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
         steady_bytes = problem.points * _steady_arrays(problem.rule.program) * problem.dtype.itemsize
-        # A CPU pays mostly for the first touch of their memory.
-        preparing = steady_bytes * 1e-9 if target.kind == "cpu" else target.seconds(bytes_moved=steady_bytes)
-        return preparing + problem.steps * step_seconds(problem, target)
+        return Work(transferred=steady_bytes) + problem.steps * step_work(problem)
 
     def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         shape = window.shape
@@ -276,20 +274,19 @@ class Blocked(Blocking[Evolution], Shift):
         padded, _ = in_pairs(count, step, (start, list(map(core.zeros_like, start))))
         return tuple(map(shifted, padded, widths, itertools.repeat((0,) * fields[0].ndim))), None
 
-    def point_seconds(self, problem: Evolution) -> float:
-        program = problem.rule.program
-        return (_operations(program) + 6 * _steady_arrays(program) + 2) * problem.dtype.itemsize * 5e-12
+    def point_operations(self, problem: Evolution) -> float:
+        return _operations(problem.rule.program) / 2 + 3 * _steady_arrays(problem.rule.program) + 1
 
-    def cost(self, problem: Evolution, target: Target) -> float:
+    def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
-        return super().cost(problem, target)
+        return super().work(problem, target)
 
 
 class Host(HostStrategy[Evolution, Progress]):
     """A loop of ``scipy.ndimage.correlate``, for small grids."""
 
     # Ctrl-C is noticed between SciPy's calls, so this needs no rounds.
-    def cost(self, problem: Evolution, target: Target) -> float:
+    def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
         linear = problem.linear
         if linear is None or linear.has_source or not isinstance(problem.fields[0], (np.ndarray, Array)):
@@ -301,7 +298,7 @@ class Host(HostStrategy[Evolution, Progress]):
             raise UnsupportedError("SciPy would skip a weight that is nearly zero")
         if any(reach > size for reach, size in zip(problem.reach, problem.shape, strict=True)):
             raise UnsupportedError("the stencil reaches further than the grid is long")
-        return problem.steps * (2e-5 + problem.points * (4 + 0.8 * len(taps)) * 1e-9)
+        return problem.steps * ndimage_work(problem.points, len(taps))
 
     def run(self, problem: Evolution) -> Progress:
         from scipy import ndimage

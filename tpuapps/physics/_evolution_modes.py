@@ -19,7 +19,7 @@ from tpuapps.physics._evolution_products import LinearStepping, forcing_of, if_f
 from tpuapps.physics._products import refuse_int8
 from tpuapps.physics._windows import Window
 from tpuapps.physics.rules import Program
-from tpuapps.runtime import Budget, Piece, Target, current_target
+from tpuapps.runtime import Budget, Piece, Target, Work, current_target
 
 
 def _gain_terms(linear: Linear, angles: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
@@ -129,8 +129,8 @@ class Spectral(LinearStepping):
 
     def _ways(
         self, problem: Evolution, shape: tuple[int, ...], steps: int, target: Target
-    ) -> dict[str, float]:
-        """The seconds of one transform, by each method that applies."""
+    ) -> dict[str, Work]:
+        """The work of one transform, by each method that applies."""
         linear = linear_of(problem)
         axes = linear.axes(shape)
         if axes is None or linear.amplifies(problem.steps + problem.past.done):
@@ -138,9 +138,9 @@ class Spectral(LinearStepping):
         ways = {}
         if all(linear.symmetric) and max(shape) <= eigenbasis.LONGEST_BASIS:
             kept = list(map(len, _lasting_modes(linear, shape, steps, problem.dtype)))
-            ways["products"] = eigenbasis.product_seconds(shape, kept, problem.dtype, target)
+            ways["products"] = eigenbasis.product_work(shape, kept, problem.dtype)
         if all(axis.has_images for axis in axes) and (all(linear.symmetric) or target.has_native_64_bit):
-            ways["fft"] = eigenbasis.image_seconds(axes, problem.dtype, target)
+            ways["fft"] = eigenbasis.image_work(axes, problem.dtype, target)
         return ways
 
     def steps_in_round(self, problem: Evolution, budget: Budget) -> int:
@@ -152,18 +152,21 @@ class Spectral(LinearStepping):
         linear = linear_of(problem)
         return 8 if linear.axes(problem.shape) and not linear.amplifies(problem.steps) else 5 * problem.steps
 
-    def cost(self, problem: Evolution, target: Target) -> float:
+    def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
         ways = self._ways(problem, problem.shape, problem.steps, target)
         if not ways:
-            return super().cost(problem, target)
-        return if_finite((2 + linear_of(problem).is_forced) * min(ways.values()) + 2e-4, problem, target)
+            return super().work(problem, target)
+        transforms = (2 + linear_of(problem).is_forced) * min(ways.values(), key=target.seconds)
+        return if_finite(
+            transforms + Work(host_calls=40, host_steps=20 * max(problem.shape)), problem, target
+        )
 
     def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         linear = linear_of(problem)
         ways = self._ways(problem, window.shape, count, budget.target)
         axes = linear.axes(window.shape) or []
-        for way in sorted(ways, key=ways.__getitem__):
+        for way in sorted(ways, key=lambda way: budget.target.seconds(ways[way])):
             if way == "fft":
                 bases, angles = [], eigenbasis.fft_angles(axes)
                 nbytes = 6 * math.prod(axis.period for axis in axes) * problem.dtype.itemsize

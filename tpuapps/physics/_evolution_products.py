@@ -15,12 +15,12 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics._evolution import Evolution, Linear, Stepping, make_step, step_seconds
+from tpuapps.physics._evolution import Evolution, Linear, Stepping, make_step, step_work
 from tpuapps.physics._ghosts import even_widths, ghost_tables, pad, without_offsets
-from tpuapps.physics._products import LANES, correlate_valid, correlation_seconds
+from tpuapps.physics._products import LANES, correlate_valid, correlation_work
 from tpuapps.physics._windows import Window
 from tpuapps.physics.rules import Program
-from tpuapps.runtime import Budget, Piece, Target, UnsupportedError
+from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work
 
 # How far fused steps may reach, by the number of axes: half a block, or less where the kernel would be dense.
 _FUSED_REACH = {1: LANES // 2, 2: LANES // 2, 3: 4}
@@ -33,12 +33,12 @@ def linear_of(problem: Evolution) -> Linear:
     return problem.linear
 
 
-def if_finite(seconds: float, problem: Evolution, target: Target) -> float:
-    """``seconds``, once the input is known to be finite. A strategy that cannot win spares the scan."""
+def if_finite(work: Work, problem: Evolution, target: Target) -> Work:
+    """``work``, once the input is known to be finite. A strategy that cannot win spares the scan."""
     may_run = problem.is_forced_strategy or problem.precision == "int8" or problem.past.done
-    if may_run or seconds < 4 * problem.steps * step_seconds(problem, target):
+    if may_run or target.seconds(work) < 4 * problem.steps * target.seconds(step_work(problem)):
         problem.magnitude.require_finite(problem.dtype, target)
-        return seconds
+        return work
     raise UnsupportedError("much slower than shift here")
 
 
@@ -82,16 +82,14 @@ class LinearStepping(Stepping):
     def kernel(*inputs: Any, form: Any, **options: Any) -> Any:
         return (form(*inputs, **options),), None
 
-    def single_seconds(self, problem: Evolution, target: Target) -> float:
-        footprint = linear_of(problem).weights.shape
-        return problem.steps * correlation_seconds(problem.shape, footprint, self.name, problem.dtype, target)
-
     def options(self, problem: Evolution) -> dict[str, Any]:
         is_forced = linear_of(problem).is_forced
         return {"program": problem.rule.program, "is_forced": is_forced, "precision": problem.precision}
 
-    def cost(self, problem: Evolution, target: Target) -> float:
-        return if_finite(self.single_seconds(problem, target), problem, target)
+    def work(self, problem: Evolution, target: Target) -> Work:
+        footprint = linear_of(problem).weights.shape
+        step = correlation_work(problem.shape, footprint, self.name, problem.dtype, target)
+        return if_finite(problem.steps * step, problem, target)
 
     def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         inputs = [
@@ -192,19 +190,19 @@ class Matmul(LinearStepping):
         fused = self._fusion(problem, problem.shape, problem.steps)
         return 5 * (problem.steps // fused * min(fused, _USUAL_RANK) + problem.steps % fused + fused)
 
-    def cost(self, problem: Evolution, target: Target) -> float:
+    def work(self, problem: Evolution, target: Target) -> Work:
         fused = self._fusion(problem, problem.shape, problem.steps)
         if fused == 1:
-            return super().cost(problem, target)
+            return super().work(problem, target)
         first, *others = [2 * fused * width + 1 for width in problem.reach]
-        term = sum(
-            correlation_seconds(problem.shape, footprint, "matmul", problem.dtype, target)
+        down, across = (
+            correlation_work(problem.shape, footprint, "matmul", problem.dtype, target)
             for footprint in ([first], others)
         )
         rank = min(_USUAL_RANK, first, math.prod(others))
         singles = problem.steps % fused + fused * linear_of(problem).is_forced
-        seconds = problem.steps // fused * rank * term + singles * step_seconds(problem, target)
-        return if_finite(seconds + 1e-3, problem, target)
+        work = problem.steps // fused * rank * (down + across) + singles * step_work(problem)
+        return if_finite(work + Work(host_calls=50), problem, target)
 
     def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         linear = linear_of(problem)

@@ -17,9 +17,10 @@ from tpuapps.physics._filter_kernel import GROUP, MOST_UNROLLED, Layout, Term, f
 from tpuapps.physics._ghosts import Widths, ghost_tables
 from tpuapps.physics._products import (
     Magnitude,
-    correlation_seconds,
+    correlation_work,
+    ndimage_work,
     refuse_int8,
-    shift_seconds,
+    shift_work,
 )
 from tpuapps.physics._windows import bucket_shape, cut, held_bytes
 from tpuapps.physics.boundaries import Edges, parse_mode
@@ -33,6 +34,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     UnsupportedError,
+    Work,
     assemble,
 )
 
@@ -150,9 +152,9 @@ class Shift(Strategy[Filter, Any]):
     kernel = staticmethod(filter_window)
     working_arrays = 4
 
-    def cost(self, problem: Filter, target: Target) -> float:
+    def work(self, problem: Filter, target: Target) -> Work:
         refuse_int8(problem.precision)
-        return _shift_seconds(problem, target) + _transfer_seconds(problem, target)
+        return _shift_work(problem) + _feeding(problem)
 
     def split(self, problem: Filter, budget: Budget) -> Sequence[Piece]:
         work = problem.work_dtype(self.name)
@@ -165,7 +167,7 @@ class Shift(Strategy[Filter, Any]):
         periodic = [low.mode == "wrap" for low, _ in edges]
         point_bytes = self.working_arrays * work.itemsize
         is_resident = isinstance(problem.field, Array)
-        in_cache = budget.target.kind == "cpu" and not is_resident
+        in_cache = budget.target.prefers_cached_blocks and not is_resident
         points = min(
             _CPU_WINDOW_BYTES / work.itemsize if in_cache else math.inf,
             2 * budget.timely(math.prod(problem.shape)),
@@ -223,14 +225,16 @@ class Shift(Strategy[Filter, Any]):
         return sum(1 + len(one.terms[0]) / 8 for one in problem.passes)
 
 
-def _shift_seconds(problem: Filter, target: Target) -> float:
-    work = problem.work_dtype("shift")
+def _shift_work(problem: Filter) -> Work:
+    dtype, points = problem.work_dtype("shift"), math.prod(problem.shape)
     taps = [sum(map(len, one.terms[0])) for one in problem.passes]
-    return sum(shift_seconds(math.prod(problem.shape), 2 * count, 4, work, target) for count in taps)
+    return sum((shift_work(points, 2 * count, 4, dtype) for count in taps), Work())
 
 
-def _transfer_seconds(problem: Filter, target: Target) -> float:
-    return target.seconds(transferred=math.prod(problem.shape) * problem.dtype.itemsize)
+def _feeding(problem: Filter) -> Work:
+    """Encoding each pass and its ghost cells, and moving the field."""
+    nbytes = math.prod(problem.shape) * problem.dtype.itemsize
+    return Work(host_calls=20 * len(problem.passes), transferred=2 * nbytes)
 
 
 @FILTER.register
@@ -240,7 +244,7 @@ class Conv(Shift):
     name = "conv"
     working_arrays = 8
 
-    def cost(self, problem: Filter, target: Target) -> float:
+    def work(self, problem: Filter, target: Target) -> Work:
         work = problem.work_dtype(self.name)
         if work.kind == "c" or len(problem.shape) > 3:
             raise UnsupportedError("it takes real grids of up to 3 dimensions")
@@ -249,14 +253,14 @@ class Conv(Shift):
         if self.name == "spectral":
             refuse_int8(problem.precision)
         footprints = [one.weights.shape for one in problem.passes]
-        seconds = sum(
-            correlation_seconds(problem.shape, taps, self.name, work, target) for taps in footprints
+        passes = sum(
+            (correlation_work(problem.shape, taps, self.name, work, target) for taps in footprints), Work()
         )
         must_run = problem.is_forced_strategy or problem.precision == "int8"
-        if not must_run and seconds > _shift_seconds(problem, target):
+        if not must_run and target.seconds(passes) > target.seconds(_shift_work(problem)):
             raise UnsupportedError("slower than shift here")  # which spares the scan below
         problem.magnitude.require_finite(work, target)
-        return seconds + _transfer_seconds(problem, target)
+        return passes + _feeding(problem)
 
     def loop_steps(self, problem: Filter) -> float:
         return 3 * len(problem.passes)
@@ -278,15 +282,13 @@ class Spectral(Conv):
 
 @FILTER.register
 class Host(HostStrategy[Filter, Any]):
-    def cost(self, problem: Filter, target: Target) -> float:
+    def work(self, problem: Filter, target: Target) -> Work:
         refuse_int8(problem.precision)
         if not isinstance(problem.field, (np.ndarray, Array)):
             raise UnsupportedError("SciPy would load the whole stored array")
-        nanoseconds = sum(
-            8 if one.divisor > 1 else 5 + len(one.terms[0]) * (0.6 if one.is_line else 0.8)
-            for one in problem.passes
-        )
-        return math.prod(problem.shape) * nanoseconds * 1e-9
+        # A uniform filter keeps a running sum, whatever its width.
+        taps = (2 if one.divisor > 1 else len(one.terms[0]) for one in problem.passes)
+        return sum((ndimage_work(math.prod(problem.shape), count) for count in taps), Work())
 
     def run(self, problem: Filter) -> Any:
         result = problem.reference(np.asarray(problem.field), output=problem.dtype)

@@ -12,7 +12,7 @@ import tpuapps.numpy as tnp
 from tpuapps import core, ops
 from tpuapps.core import Array
 from tpuapps.physics.checks import is_traced, value_range
-from tpuapps.runtime import Target, UnsupportedError
+from tpuapps.runtime import Target, UnsupportedError, Work
 
 LANES = 128
 PRECISIONS = (None, "highest", "fast", "int8")
@@ -82,47 +82,44 @@ def smooth_length(size: int) -> int:
     return min(odd << max(-(-size // odd) - 1, 0).bit_length() for odd in (1, 3, 5, 9, 15))
 
 
-def fft_seconds(shape: Sequence[int], dtype: np.dtype, target: Target) -> float:
-    """One real transform. A TPU has no unit for it, and no complex128."""
-    if not target.has_native_64_bit and dtype.itemsize > 4:
-        return target.seconds(products=4 * math.prod(shape) * sum(shape), dtype=dtype)
+def fft_work(shape: Sequence[int], dtype: np.dtype, target: Target) -> Work:
+    """One real transform. Without complex128, it is made of products."""
     points = math.prod(shape)
-    awkwardness = 1 if all(30**20 % size == 0 for size in shape) else 2.5
-    # A CPU fills its vectors with several lines at once, which one long line does not have.
-    slowdown = 30 if target.kind == "tpu" else 2.5 if target.kind == "cpu" and len(shape) == 1 else 1
-    return target.seconds(
-        elementwise=dtype.itemsize * points * math.log2(points + 1) * awkwardness * slowdown
-    )
+    if not target.has_native_64_bit and dtype.itemsize > 4:
+        return Work(products=4 * points * sum(shape), dtype=dtype)
+    # A length with a large prime factor takes transforms of a longer one.
+    passes = 1 if all(30**20 % size == 0 for size in shape) else 3
+    # Vectors are filled with several lines at once, which one long line does not have.
+    passes *= 3 if target.has_serial_kernels and len(shape) == 1 else 1
+    butterflies = passes * points * math.log2(points + 1) * dtype.itemsize / 2
+    return Work(butterflies=butterflies, bytes_moved=2 * len(shape) * points * dtype.itemsize)
 
 
-def correlation_seconds(
+def correlation_work(
     shape: Sequence[int], footprint: Sequence[int], method: str, dtype: np.dtype, target: Target
-) -> float:
+) -> Work:
     """Padding a field of ``shape`` and calling :func:`correlate_valid` with this ``footprint``."""
     points = math.prod(shape)
-    padding = target.seconds(bytes_moved=6 * points * dtype.itemsize)
+    padding = Work(bytes_moved=4 * points * dtype.itemsize, loop_trips=1)
     if method == "spectral":
         lengths = [smooth_length(size + taps - 1) for size, taps in zip(shape, footprint, strict=True)]
-        return padding + 3 * fft_seconds(lengths, dtype, target) + 1e-4
+        return padding + 3 * fft_work(lengths, dtype, target)
     # The last axis that has taps meets a banded matrix, once for each tap of the others.
     *others, band = [taps for taps in footprint if taps > 1] or [1]
-    block = LANES if target.has_matrix_unit else LANES // 4
-    products = points * math.prod(others) * block * (1 + -(-(band - 1) // block))
-    passes = math.prod(others) if method == "matmul" else 1
-    slowdown = 5 if method == "conv" and not target.has_matrix_unit else 1
-    arithmetic = target.seconds(products=products * slowdown, dtype=dtype)
-    if method == "matmul" and target.kind == "cpu":  # cutting the field into blocks outweighs the products
-        arithmetic += points * dtype.itemsize * (4 + passes / 2 + band / 16) * 1e-9
-    return padding + arithmetic + target.seconds(bytes_moved=2 * passes * points * dtype.itemsize) + 2e-5
+    patches = points * math.prod(others) * (1 + -(-(band - 1) // target.lanes))
+    work = padding + Work(products=patches * target.lanes, dtype=dtype)
+    if method == "conv":
+        return work + Work.convolution(patches * target.lanes, len(shape), dtype)
+    return work + Work(rearranged=3 * patches * dtype.itemsize)
 
 
-def shift_seconds(points: int, operations: float, arrays: float, dtype: np.dtype, target: Target) -> float:
+def shift_work(points: int, operations: float, arrays: float, dtype: np.dtype) -> Work:
     """One pass of slices that does so many ``operations`` a point, and reads or writes so many ``arrays``."""
-    # Unaligned slices are dear on a TPU; a CPU fuses each product with its sum.
-    weight = {"cpu": 0.1, "gpu": 0.25, "tpu": 5.0}[target.kind] * dtype.itemsize
-    if not target.has_native_64_bit and dtype.itemsize > 4:
-        weight *= 4
-    work = target.seconds(
-        elementwise=points * operations * weight, bytes_moved=points * arrays * dtype.itemsize
+    return Work.slices(points * operations, dtype) + Work(
+        bytes_moved=points * arrays * dtype.itemsize, loop_trips=1
     )
-    return work + 2e-6
+
+
+def ndimage_work(points: int, taps: int) -> Work:
+    """One pass of `scipy.ndimage`, which also copies each value to and from a buffer."""
+    return Work(host_calls=2, host_steps=points * (8 + 1.25 * taps))

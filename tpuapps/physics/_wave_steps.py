@@ -23,7 +23,7 @@ from tpuapps.physics._blocking import in_pairs
 from tpuapps.physics._eigenbasis import along
 from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
 from tpuapps.physics._marching import Bands, March, Marching, native_start_seconds, on_host, require_native
-from tpuapps.physics._products import shift_seconds
+from tpuapps.physics._products import shift_work
 from tpuapps.physics._windows import Window
 from tpuapps.physics.boundaries import Edges
 from tpuapps.runtime import Budget, Piece, Target
@@ -162,8 +162,8 @@ class Shift(WaveSteps):
         return (field, older), listen(field, inputs.count, traces)[1:]
 
     def cost(self, problem: Shot, target: Target) -> float:
-        return problem.steps * shift_seconds(
-            problem.points, 5 * sum(problem.reach) + 10, 7, problem.dtype, target
+        return problem.steps * target.seconds(
+            shift_work(problem.points, 5 * sum(problem.reach) + 10, 7, problem.dtype)
         )
 
     def loop_steps(self, problem: Shot) -> float:

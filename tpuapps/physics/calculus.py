@@ -17,7 +17,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics import checks
 from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics._products import shift_seconds
+from tpuapps.physics._products import shift_work
 from tpuapps.physics._windows import cut, held_bytes
 from tpuapps.physics.boundaries import Edges, edges_of, parse_boundary
 from tpuapps.runtime import (
@@ -27,6 +27,7 @@ from tpuapps.runtime import (
     Piece,
     Strategy,
     Target,
+    Work,
     assemble,
     explainable,
     like_inputs,
@@ -84,10 +85,10 @@ class Shift(Strategy[Derivatives, Any]):
             [sum((term(*other) for other in others), term(*first)) for first, *others in recipe]
         )
 
-    def cost(self, problem: Derivatives, target: Target) -> float:
+    def work(self, problem: Derivatives, target: Target) -> Work:
         terms = sum(map(len, problem.recipe))
         dtype = checks.solver_dtype(problem.field.dtype)
-        return shift_seconds(math.prod(problem.field.shape[1:]), 4 * terms, 4 * terms, dtype, target)
+        return shift_work(math.prod(problem.field.shape[1:]), 4 * terms, 4 * terms, dtype)
 
     def split(self, problem: Derivatives, budget: Budget) -> Sequence[Piece]:
         components, *grid = problem.field.shape

@@ -13,6 +13,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.runtime import as_source, spans
+from tpuapps.runtime.targets import target_of
 
 _SCAN_POINTS = 1 << 18
 # A step at the very limit, typed as a decimal or worked out from float32 data, is still accepted.
@@ -129,7 +130,7 @@ def value_range(array: Any) -> tuple[float, float]:
         return float(array), float(array)
     if 0 in array.shape:
         return 0.0, 0.0
-    if isinstance(array, Array) and array.device.kind != "cpu":
+    if isinstance(array, Array) and not target_of(array.device).shares_host_memory:
         return float(core.min(array)), float(core.max(array))
     blocks = _blocks(np.asarray(array) if isinstance(array, Array) else array)
     extremes = np.array([(block.min(), block.max()) for block in blocks], np.float64)

@@ -13,7 +13,7 @@ from tpuapps import core
 from tpuapps.physics import checks
 from tpuapps.physics._evolution import Evolution, Host, encode
 from tpuapps.physics._ghosts import neighbour_offsets
-from tpuapps.physics._marching import Bands, Marching, native_start_seconds, on_host, require_native
+from tpuapps.physics._marching import Bands, Marching, on_host, require_native
 from tpuapps.physics._products import check_precision, refuse_int8
 from tpuapps.physics._windows import Window
 from tpuapps.physics.boundaries import (
@@ -27,7 +27,8 @@ from tpuapps.physics.boundaries import (
     unforced_edges,
 )
 from tpuapps.physics.stepping import advance, stepping_operation
-from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, explainable
+from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable
+from tpuapps.runtime.strategy import native_start
 
 _NAME = "physics.heat"
 # At the limit itself a checkerboard never decays.
@@ -242,12 +243,15 @@ class Native(Marching[Evolution]):
     def point_bytes(self, problem: Evolution) -> float:
         return (6 + len(problem.coefficients)) * problem.dtype.itemsize
 
-    def cost(self, problem: Evolution, target: Target) -> float:
+    def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
         if problem.details is None:
             raise UnsupportedError("the Numba kernel is for a diffusivity that varies")
         require_native(problem)
-        return native_start_seconds() + problem.points * (problem.steps + 12) * problem.dtype.itemsize * 9e-11
+        # Working out the rates across faces takes as long as a dozen steps.
+        return native_start() + (problem.steps + 12) * (
+            Work.slices(16 * problem.points, problem.dtype) + Work(host_calls=1)
+        )
 
     def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         readers = [window.reader(array, problem.dtype) for array in (*problem.fields, *problem.coefficients)]

@@ -29,6 +29,7 @@ from tpuapps.runtime import (
     Target,
     Tile,
     UnsupportedError,
+    Work,
     assemble,
     cores,
     explainable,
@@ -107,21 +108,22 @@ class Spectral(Strategy[Elliptic, Any]):
         periodic = tnp.fft.irfftn(amplitudes, [axis.period for axis in axes], tuple(range(len(axes))))
         return periodic[tuple(map(slice, field.shape))] + level
 
-    def _seconds(self, problem: Elliptic, target: Target) -> tuple[float, float]:
-        by_fft = eigenbasis.image_seconds(problem.axes, problem.dtype, target)
-        if math.isinf(by_fft):
+    def _cheapest(self, problem: Elliptic, target: Target) -> tuple[str, Work]:
+        """The cheaper way to transform, and the work of one transform."""
+        ways = {}
+        if all(axis.has_images for axis in problem.axes):
+            ways["fft"] = eigenbasis.image_work(problem.axes, problem.dtype, target)
+        if not ways or max(problem.shape) <= eigenbasis.LONGEST_BASIS:
             _require_basis(problem)
-        if max(problem.shape) > eigenbasis.LONGEST_BASIS:
-            return math.inf, by_fft
-        return eigenbasis.product_seconds(problem.shape, problem.shape, problem.dtype, target), by_fft
+            ways["products"] = eigenbasis.product_work(problem.shape, problem.shape, problem.dtype)
+        return min(ways.items(), key=lambda way: target.seconds(way[1]))
 
-    def cost(self, problem: Elliptic, target: Target) -> float:
-        return 2 * min(self._seconds(problem, target))
+    def work(self, problem: Elliptic, target: Target) -> Work:
+        return 2 * self._cheapest(problem, target)[1]
 
     def split(self, problem: Elliptic, budget: Budget) -> Sequence[Piece]:
-        by_products, by_fft = self._seconds(problem, budget.target)
         axes, dtype = problem.axes, problem.dtype
-        if by_fft < by_products:
+        if self._cheapest(problem, budget.target)[0] == "fft":
             bases, angles = [], eigenbasis.fft_angles(axes)
             nbytes = 5 * math.prod(axis.period for axis in axes) * dtype.itemsize
         else:
@@ -150,15 +152,12 @@ class Matmul(Strategy[Elliptic, Any]):
         result = eigenbasis.multiply_axis(lines, basis.T if back else basis, axis)
         return result + level if parts is None else _divided(result, parts)
 
-    def cost(self, problem: Elliptic, target: Target) -> float:
+    def work(self, problem: Elliptic, target: Target) -> Work:
         _require_basis(problem)
-        trips = target.seconds(
-            transferred=2 * len(problem.shape) * math.prod(problem.shape) * problem.dtype.itemsize
+        trips = len(problem.shape) * Work(
+            launches=1, transferred=2 * math.prod(problem.shape) * problem.dtype.itemsize
         )
-        return (
-            2 * (eigenbasis.product_seconds(problem.shape, problem.shape, problem.dtype, target) + trips)
-            + 1e-3
-        )
+        return 2 * (eigenbasis.product_work(problem.shape, problem.shape, problem.dtype) + trips)
 
     def split(self, problem: Elliptic, budget: Budget) -> Sequence[Piece]:
         shape, dtype = problem.shape, problem.dtype
@@ -208,7 +207,7 @@ class Matmul(Strategy[Elliptic, Any]):
         return 2 * len(problem.shape)
 
 
-def _transform_nanoseconds(axis: Axis) -> float:
+def _transform_steps(axis: Axis) -> float:
     """For each byte, there and back. An FFT is slower the larger the prime factors of its length are."""
     return 1 if 30**20 % axis.period == 0 else 4 if math.factorial(64) % axis.period == 0 else 14
 
@@ -232,19 +231,19 @@ def _eliminate(values: np.ndarray, eigenvalues: np.ndarray, coupling: float) -> 
 class Host(HostStrategy[Elliptic, Any]):
     """SciPy's sine, cosine and Fourier transforms."""
 
-    def cost(self, problem: Elliptic, target: Target) -> float:
+    def work(self, problem: Elliptic, target: Target) -> Work:
         if any(axis.low != axis.high or not axis.has_images for axis in problem.axes):
             raise UnsupportedError("SciPy has no transform for Robin edges, or for unlike edges on one axis")
         is_swept = self._sweeps(problem)
-        nanoseconds = sum(map(_transform_nanoseconds, problem.axes[is_swept:])) + 1.5 * is_swept
-        return 1e-4 + math.prod(problem.shape) * problem.dtype.itemsize * nanoseconds * 1e-9
+        steps = sum(map(_transform_steps, problem.axes[is_swept:])) + 1.5 * is_swept
+        return Work(host_calls=30, host_steps=math.prod(problem.shape) * problem.dtype.itemsize * steps / 2)
 
     def _sweeps(self, problem: Elliptic) -> bool:
         """Whether elimination beats a transform along axis 0. Fixed ends keep its pivots away from zero."""
         first = problem.axes[0]
         return (
             first.low.mode == "odd"
-            and _transform_nanoseconds(first) > 1
+            and _transform_steps(first) > 1
             and math.prod(problem.shape[1:]) >= _LEAST_SWEPT
         )
 

@@ -13,7 +13,7 @@ import numpy as np
 from tpuapps.core.errors import MemoryLimitError
 from tpuapps.physics import checks
 from tpuapps.physics._flow_steps import USUAL_TURN, require_steady, steps_by_lines, waves_of, whole_steps
-from tpuapps.physics._products import fft_seconds
+from tpuapps.physics._products import fft_work
 from tpuapps.runtime import (
     Budget,
     Operation,
@@ -22,6 +22,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     Tile,
+    Work,
     explainable,
     like_inputs,
 )
@@ -75,9 +76,11 @@ class Spectral(Strategy[Flow, Flow]):
     name = "spectral"
     kernel = staticmethod(whole_steps)
 
-    def cost(self, problem: Flow, target: Target) -> float:
-        return problem.expected_steps * (
-            20 * fft_seconds(problem.vorticity.shape, problem.dtype, target) + 1e-4
+    def work(self, problem: Flow, target: Target) -> Work:
+        return (
+            problem.expected_steps
+            * 20
+            * (fft_work(problem.vorticity.shape, problem.dtype, target) + Work(loop_trips=1))
         )
 
     def loop_steps(self, problem: Flow) -> float:

@@ -18,7 +18,7 @@ from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets
 from tpuapps.physics._marching import March, Marching, Progress
 from tpuapps.physics._windows import Window
 from tpuapps.physics.boundaries import parse_mode
-from tpuapps.runtime import Budget, Operation, Piece, Target, UnsupportedError, explainable, like_inputs
+from tpuapps.runtime import Budget, Operation, Piece, Target, UnsupportedError, Work, explainable, like_inputs
 
 _NAME = "physics.ising"
 _MOST_SWEEPS_A_ROUND = 1024
@@ -131,8 +131,11 @@ class Shift(Marching[Lattice]):
     def point_bytes(self, problem: Lattice) -> float:
         return 24
 
-    def cost(self, problem: Lattice, target: Target) -> float:
-        return problem.steps * (target.seconds(elementwise=90 * problem.points) + 5e-6)
+    def work(self, problem: Lattice, target: Target) -> Work:
+        # Most of a sweep is drawing random numbers.
+        return problem.steps * (
+            Work(elementwise=200, shifted=4 * len(problem.shape)) * problem.points + Work(loop_trips=4)
+        )
 
     def loop_steps(self, problem: Lattice) -> float:
         return 20 * problem.steps
@@ -167,14 +170,11 @@ class Matmul(Shift):
     def point_bytes(self, problem: Lattice) -> float:
         return 32 + 8 * max(problem.shape) ** 2 / problem.points
 
-    def cost(self, problem: Lattice, target: Target) -> float:
+    def work(self, problem: Lattice, target: Target) -> Work:
         if max(problem.shape) > _LONGEST_BAND:
             raise UnsupportedError(f"the band matrix takes sides of up to {_LONGEST_BAND}")
-        products = target.seconds(products=2 * problem.points * sum(problem.shape), dtype="int8")
-        # On a matrix unit the products replace unaligned slices, which are about a fifth of a sweep.
-        return (
-            super().cost(problem, target) * (0.8 if target.has_matrix_unit else 1) + problem.steps * products
-        )
+        site = Work(elementwise=200, products=2 * sum(problem.shape), dtype="int8")
+        return problem.steps * (site * problem.points + Work(loop_trips=4))
 
 
 @explainable

@@ -22,9 +22,10 @@ from tpuapps.runtime.programs import BoundedCache, Call
 from tpuapps.runtime.sinks import open_sinks
 from tpuapps.runtime.strategy import Outputs, Strategy
 from tpuapps.runtime.targets import Target
+from tpuapps.runtime.work import Work
 
 # Larger batches gain nothing, and leave a CPU's caches.
-_PREFERRED_BYTES = {"cpu": 32 << 20, "gpu": 1 << 30, "tpu": 1 << 30}
+_CACHED_BYTES, _PREFERRED_BYTES = 32 << 20, 1 << 30
 _PROBE_ROWS = 8
 
 
@@ -70,8 +71,8 @@ class Batches(Strategy[RowMap, Any]):
                 )
         return result
 
-    def cost(self, problem: RowMap, target: Target) -> float:
-        return target.seconds(transferred=sum(math.prod(x.shape) * x.dtype.itemsize for x in problem.arrays))
+    def work(self, problem: RowMap, target: Target) -> Work:
+        return Work(transferred=sum(math.prod(x.shape) * x.dtype.itemsize for x in problem.arrays))
 
     def loop_steps(self, problem: RowMap) -> float:
         return math.inf  # nothing is known of the function's time, so it is always compiled
@@ -100,7 +101,8 @@ class Batches(Strategy[RowMap, Any]):
         fixed_bytes = peak_bytes(
             [0 if grows else size for size, grows in zip(few, per_row, strict=False)], inputs
         )
-        preferred = max(int(max(_PREFERRED_BYTES[budget.target.kind], fixed_bytes) / row_bytes), 1)
+        most_bytes = _CACHED_BYTES if budget.target.prefers_cached_blocks else _PREFERRED_BYTES
+        preferred = max(int(max(most_bytes, fixed_bytes) / row_bytes), 1)
         size = budget.batch(problem.rows, row_bytes, fixed_bytes=fixed_bytes, at_most=preferred)
         nbytes = int(fixed_bytes + size * row_bytes)
         # Repeating a real row as padding cannot give the function a value that it does not expect.

@@ -20,7 +20,7 @@ from tpuapps.runtime.targets import Target, host_target
 
 # Work below these times is not worth importing a framework for, or compiling with one that is there.
 SMALL_BEFORE_IMPORT = 0.1
-SMALL_AFTER_IMPORT = 0.003
+SMALL_AFTER_IMPORT = 0.002
 _NUMPY_SLOWDOWN = 4
 _NUMPY_SECONDS_PER_STEP = 3e-4
 
@@ -167,6 +167,8 @@ class _Search:
         config, host = self.config, devices.host_device()
         if config.backend == "numpy":
             return None
+        if not prefers_tensor and (decision := self._quicker_than_a_launch(candidates, host)):
+            return decision
         compiled = self.ranked(candidates, host, prefers_tensor, compiled=True)
         if not any(strategy.is_tensor_program for _, strategy in compiled):
             return self.first_that_fits(compiled, host, "") or self.fail()
@@ -181,6 +183,15 @@ class _Search:
         limit = SMALL_AFTER_IMPORT if is_loaded else SMALL_BEFORE_IMPORT
         small = [pair for pair in self.ranked(eager, host, False, compiled=False) if pair[0] < limit]
         return self.first_that_fits(small, host, "small input: not worth compiling")
+
+    def _quicker_than_a_launch(self, candidates: Sequence[Strategy], host: Device) -> Decision | None:
+        """No tensor program can beat such a strategy, and counting theirs would take as long as the work."""
+        plain = self.ranked([s for s in candidates if not s.is_tensor_program], host, False, compiled=True)
+        if self.forced or not plain or plain[0][0] >= host_target().seconds(launches=1):
+            return None
+        return self.first_that_fits(
+            plain[:1], host, f"estimated {plain[0][0] * 1e3:.2g} ms, less than a launch"
+        )
 
     def on_device(self, candidates: Sequence[Strategy], device: Device, prefers_tensor: bool) -> Decision:
         ranking = self.ranked(candidates, device, prefers_tensor, compiled=device.backend != "numpy")

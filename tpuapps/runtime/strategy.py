@@ -1,9 +1,12 @@
 """A strategy: one way of doing an operation's work."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+from tpuapps.core.errors import UnsupportedError
+from tpuapps.core.optional import is_available
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.targets import Target
 from tpuapps.runtime.work import Work
@@ -90,3 +93,13 @@ class HostStrategy(Strategy[Problem, Result]):
 
     def combine(self, problem: Problem, outputs: Outputs) -> Result:
         return next(outputs)[1]
+
+
+def native_start() -> Work:
+    """What a "native" strategy adds to its work. It steps aside without Numba.
+
+    Numba loads only once, so a small share of that is counted: enough to keep the smallest inputs off it.
+    """
+    if not is_available("numba"):
+        raise UnsupportedError("it needs Numba, which is not installed")
+    return Work(host_imports=0 if "numba" in sys.modules else 1 / 20)

@@ -59,6 +59,8 @@ class Target:
     has_tiled_layout: bool = False  # the last two axes are padded to 8 × 128
     has_fast_gather: bool = True
     fuses_product_operands: bool = False  # a one-hot operand is never stored
+    has_lapack: bool = False  # and so a general eigensolver
+    has_svd: bool = True
     compiles_slowly: bool = False  # on a large FFT, product or factorisation, unless it is a loop over blocks
 
     def __repr__(self) -> str:
@@ -93,7 +95,6 @@ def _from_entry(name: str) -> Target:
 
 
 TARGETS = {name: _from_entry(name) for name in _ENTRIES}
-CPU = TARGETS["cpu"]
 
 
 def nearest(kind: str, model: str = "") -> Target:

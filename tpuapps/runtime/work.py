@@ -68,6 +68,17 @@ class Work:
         return cls(elementwise=operations * (4 if is_complex else itemsize / 4))
 
     @classmethod
+    def slices(cls, operations: float, dtype: Any) -> Work:
+        """Arithmetic on shifted slices of an array. Where float64 is slow, that sets the pace."""
+        is_double = dtype in (np.float64, np.complex128)
+        return cls(shifted=operations * np.dtype(dtype).itemsize / 4, elementwise64=operations * is_double)
+
+    @classmethod
+    def convolution(cls, products: float, axes: int, dtype: Any) -> Work:
+        """What a convolution adds to its products: more for each axis, and for any type but float32."""
+        return cls(convolved=products * 3 ** (axes - 1) * (1 if dtype == np.float32 else 4))
+
+    @classmethod
     def _of(cls, counts: Mapping[str, float]) -> Work:
         work = cls.__new__(cls)
         work.counts = counts

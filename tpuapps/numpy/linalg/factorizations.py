@@ -36,6 +36,7 @@ from tpuapps.numpy.linalg.stacks import (
     upper_triangle,
 )
 from tpuapps.runtime import Target, current_target
+from tpuapps.runtime.targets import target_of
 
 # The spacing of numbers near one in a TPU's float64, which is a pair of float32.
 _EMULATED_EPSILON = 2.0**-48
@@ -58,14 +59,14 @@ def narrowed(stack: Array) -> Array:
 
 def _calls_lapack_from_jax(stack: Array) -> bool:
     device = device_for(stack)
-    return device.backend == "jax" and device.kind == "cpu"
+    return device.backend == "jax" and target_of(device).has_lapack
 
 
 def _is_native(name: str, stack: Array) -> bool:
     are_many_and_tiny = len(stack) >= _MANY and max(stack.shape[1:]) <= _TINY_SIDE
     if name in ("lu", "solve_triangular") and are_many_and_tiny and _calls_lapack_from_jax(stack):
         return False
-    if name == "lu" and current_target().kind == "tpu" and min(stack.shape[1:]) > _LONGEST_UNROLLED_SIDE:
+    if name == "lu" and current_target().compiles_slowly and min(stack.shape[1:]) > _LONGEST_UNROLLED_SIDE:
         return False
     return has_primitive(name, stack) and not is_emulated(stack.dtype, current_target())
 
@@ -174,7 +175,7 @@ def eig(stack: Array) -> tuple[Array, Array]:
     """Eigenvalues in no order and unit eigenvectors, both complex."""
     stack, scales = _normalized(stack)
     target = current_target()
-    if _is_native("eig", stack) and target.kind == "cpu":
+    if _is_native("eig", stack) and target.has_lapack:
         values, vectors = _native("eig", stack)
     else:
         stack = core.astype(stack, np.result_type(stack.dtype, np.complex64))
@@ -215,7 +216,7 @@ def _svd_by_rotations(stack: Array, vectors: bool, complete: bool) -> tuple[Arra
 
 def _svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
     # JAX's own SVD crashes the TPU compiler at some shapes, 4 × 4 among them.
-    if _is_native("svd", stack) and current_target().kind != "tpu":
+    if _is_native("svd", stack) and current_target().has_svd:
         return _native("svd", stack, vectors=vectors, complete=complete)
     return _svd_by_rotations(stack, vectors, complete)
 
