@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +35,8 @@ class Piece:
     - `iterations`: the trips of any loop whose bound is not built in. Used for cycle estimates only.
     - `exact_options`: for a kernel that quantises, the options with which it does not. Among unlike devices
       the CPU uses them, and takes every piece whose first input has a wide range of values.
+    - `fetched`: picks from the kernel's output the arrays that `combine` will bring to the host. They then
+      start on their way as soon as they are computed.
     """
 
     inputs: Sequence[Any]
@@ -43,6 +45,7 @@ class Piece:
     where: Any = None
     iterations: int = 1
     exact_options: Mapping[str, Hashable] | None = None
+    fetched: Callable[[Any], Any] | None = None
 
     def load(self) -> list[Any]:
         """The inputs, with each callable replaced by what it gives."""

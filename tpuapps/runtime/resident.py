@@ -122,7 +122,7 @@ def make_room(
     work that passes over more values than fit then finds the first ones again in each pass.
     """
     with _lock:
-        if resident_bytes(device) <= allowed:
+        if not _shelves or resident_bytes(device) <= allowed:
             return
         idle = [
             (-entry.used if value in wanted else entry.used, value, entry.nbytes)

@@ -39,15 +39,22 @@ class BatchExecutor(Executor):
             if running is not None and running[0].nbytes + piece.nbytes > budget.nbytes:
                 yield running[0], core.block_until_ready(running[1])
                 running = None
-            output, compiled = Call(
-                self.strategy.kernel, feeder.inputs(index, budget.device), piece.options
-            ).run(budget.device)
+            call = Call(self.strategy.kernel, feeder.inputs(index, budget.device), piece.options)
+            output, compiled = start(piece, call, budget.device)
             self.compiled |= compiled
             if running is not None:
                 yield running[0], core.block_until_ready(running[1])
             running = piece, output
         if running is not None:
             yield running[0], core.block_until_ready(running[1])
+
+
+def start(piece: Piece, call: Call, device: Device) -> tuple[Any, bool]:
+    """`call.run(device)`, with the way back to the host queued behind it."""
+    output, compiled = call.run(device)
+    if piece.fetched is not None:
+        core.dispatch.start_fetching(piece.fetched(output))
+    return output, compiled
 
 
 class Feeder:

@@ -13,7 +13,7 @@ from tpuapps import core
 from tpuapps.backends import Device
 from tpuapps.core import activity
 from tpuapps.runtime.executors.base import Executor, in_order
-from tpuapps.runtime.executors.batches import Feeder
+from tpuapps.runtime.executors.batches import Feeder, start
 from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.strategy import Outputs, Strategy
@@ -69,9 +69,8 @@ class QueueExecutor(Executor):
         is_critical = may_suffer and has_wide_range(Piece(piece.inputs[:1]).load()[0])
         with self._idle_device(self._exact if is_critical else None) as device:
             options = piece.exact_options if may_suffer and device == self._exact else piece.options
-            output, compiled = Call(self.strategy.kernel, feeder.inputs(index, device), options or {}).run(
-                device
-            )
+            call = Call(self.strategy.kernel, feeder.inputs(index, device), options or {})
+            output, compiled = start(piece, call, device)
             self.compiled = self.compiled or compiled
             return core.block_until_ready(output)
 
