@@ -10,14 +10,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tpuapps.core import Array
 from tpuapps.core.optional import is_available
-from tpuapps.physics._windows import Window, cut, held_bytes
-from tpuapps.runtime import Budget, Outputs, Piece, Strategy, UnsupportedError, cores, spans
+from tpuapps.physics._windows import Reader, Window, cut, held_bytes
+from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, UnsupportedError, cores, spans
 
 _POINTS_PER_THREAD = 1 << 17
 
@@ -45,7 +46,9 @@ class March:
     out: tuple[Any, ...] | None = None
     snapshot_every: int | None = None
     snapshot_region: tuple[slice, ...] = ()
+    final_fields: int | None = None  # how many of the fields are wanted at the end, if not all
     past: Progress = Progress(())
+    residents: Residents = dataclasses.field(default_factory=Residents)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,8 +114,16 @@ class Marching(Strategy[Problem, Progress]):
         pieces = [self.call(problem, window, count, budget) for window in windows]
         ghosts = tuple(map(min, self.ghost_widths(problem), (count * width for width in problem.reach)))
         nbytes = held_bytes(windows[0].shape, ghosts, self.point_bytes(problem))
+        is_only_round = count == problem.steps + problem.past.done
         return [
-            dataclasses.replace(piece, nbytes=max(nbytes, piece.nbytes), where=(window, count))
+            dataclasses.replace(
+                piece,
+                inputs=piece.inputs if is_only_round else _with_residents(piece.inputs, problem),
+                nbytes=max(nbytes, piece.nbytes),
+                where=(window, count),
+                # A whole grid stays on the device, and only its series comes back.
+                fetched=itemgetter(1 if window.shape == problem.shape else slice(None)),
+            )
             for piece, window in zip(pieces, windows, strict=True)
         ]
 
@@ -128,6 +139,7 @@ class Marching(Strategy[Problem, Progress]):
         for piece, (advanced, rows) in outputs:
             window, count = piece.where
             is_last = count == problem.steps
+            advanced = advanced[: problem.final_fields if is_last else None]
             if rows is not None:
                 series = np.asarray(rows)[:count] + (0 if series is None else series)
             if window.shape == problem.shape and not (is_last and problem.out):
@@ -153,6 +165,17 @@ class Marching(Strategy[Problem, Progress]):
             return None
         past = dataclasses.replace(result, fields=())
         return dataclasses.replace(problem, fields=result.fields, steps=steps, past=past)
+
+
+def _with_residents(inputs: Sequence[Any], problem: March) -> list[Any]:
+    """The same inputs. Windows of host arrays other than the fields stay on the device between rounds."""
+    kept = list(inputs)
+    readers = [(index, item) for index, item in enumerate(inputs) if isinstance(item, Reader)]
+    for number, (index, reader) in enumerate(readers):
+        if type(reader.source) is np.ndarray and not any(reader.source is field for field in problem.fields):
+            name = number, reader.window.starts, reader.window.shape, reader.padded_shape
+            kept[index] = problem.residents.keep(name, reader)
+    return kept
 
 
 def window_side(shape: tuple[int, ...], points: float) -> float:
