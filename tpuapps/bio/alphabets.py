@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tpuapps.bio.inputs import SequenceInput, as_sequences, is_single
 from tpuapps.bio.records import Sequences, Spool, collect
+from tpuapps.runtime import Residents
 
 LETTERS = " " + string.ascii_uppercase + "*"
 PAD = 0  # fills lanes beyond a sequence's end, and scores zero against everything
@@ -182,6 +183,7 @@ class Encoded(Counted):
     spans: Spans
     counts: np.ndarray
     where: str
+    residents: Residents = field(default_factory=Residents, compare=False)
 
     def __len__(self) -> int:
         return len(self.spans)

@@ -17,7 +17,7 @@ from tpuapps.bio.inputs import SequenceInput, as_sequences, is_file, is_path
 from tpuapps.bio.partitions import Part
 from tpuapps.bio.reading import read_chunks
 from tpuapps.bio.records import Chunk, Sequences, join_chunks
-from tpuapps.runtime import settings, spans
+from tpuapps.runtime import Residents, settings, spans
 from tpuapps.runtime.partitions import map_partitions, partition_workers
 
 # Enough that the last task leaves the other workers idle only briefly.
@@ -50,15 +50,20 @@ class Share(NamedTuple):
     rows: slice
     columns: slice
     part: Part
+    residents: Residents | None
 
 
 @dataclass(frozen=True, eq=False)
 class Partitioned(Counted):
-    """Sequences that stay on disk, with what a first reading found in each part."""
+    """Sequences that stay on disk, with what a first reading found in each part.
+
+    Only a `Database` has `residents`, one for each part. A file that is searched once leaves nothing behind.
+    """
 
     parts: Sequence[Part]
     surveys: Sequence[Survey]
     where: str
+    residents: Sequence[Residents] = ()
 
     def __len__(self) -> int:
         return sum(survey.records for survey in self.surveys)
@@ -84,10 +89,10 @@ class Partitioned(Counted):
         """
         blocks = [] if queries is None else self._query_blocks(queries)
         ends = itertools.accumulate(survey.records for survey in self.surveys)
-        for part, survey, end in zip(self.parts, self.surveys, ends, strict=True):
+        for part, survey, end, kept in itertools.zip_longest(self.parts, self.surveys, ends, self.residents):
             columns = slice(end - survey.records, end)
             if survey.records:
-                yield from (Share(rows, columns, part) for rows in blocks or [columns])
+                yield from (Share(rows, columns, part, kept) for rows in blocks or [columns])
 
     def _query_blocks(self, queries: Spans) -> list[slice]:
         cells = queries.total * float(self.counts.sum())
@@ -104,6 +109,7 @@ class Database:
 
     It is accepted wherever sequences are, and suits any scoring. A file of more than 64 MiB, or one that
     is large for `memory_limit`, goes to a temporary file. `search`, `scores` and `edit_distance` stream that.
+    What `search` sends of it to a device stays there for the next search, within `memory_limit`.
 
     >>> Database(["MKVLA", "MKILA"])
     <Database: 2 sequences, 10 letters>
@@ -111,6 +117,8 @@ class Database:
 
     def __init__(self, sequences: SequenceInput) -> None:
         self._content: Encoded | Partitioned = _load(sequences, "bio.Database")
+        if isinstance(self._content, Partitioned):
+            self._content = replace(self._content, residents=[Residents() for _ in self._content.parts])
 
     @cached_property
     def _whole(self) -> Encoded:

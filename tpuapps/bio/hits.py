@@ -18,7 +18,7 @@ from tpuapps.bio.records import Sequences, join_chunks
 from tpuapps.bio.regions import Regions, Sieve, ranks_in_runs
 from tpuapps.bio.scoring import Scoring
 from tpuapps.bio.statistics import Statistics
-from tpuapps.runtime import settings, spans
+from tpuapps.runtime import Residents, settings, spans
 from tpuapps.runtime.partitions import map_partitions
 
 # One window with this share of the score that the E-value asks for is always followed up.
@@ -65,14 +65,17 @@ class Search:
     def run(self, queries: Spans, database: Encoded | Partitioned) -> Hits:
         """In the order of the queries, best hit first."""
         if isinstance(database, Encoded):
-            return self._best(self._hits(queries, 0, database.sequences, database.spans, 0))
+            return self._best(
+                self._hits(queries, 0, database.sequences, database.spans, 0, database.residents)
+            )
         tasks = [(queries[share.rows], share) for share in database.shares(queries)]
         return self._best(map_partitions("bio.search", self._search_share, tasks))
 
     def _search_share(self, task: tuple[Spans, Share]) -> Hits:
-        queries, (rows, columns, part) = task
+        queries, (rows, columns, part, residents) = task
         sequences = join_chunks(part())
-        return self._best(self._hits(queries, rows.start, sequences, spans_of(sequences), columns.start))
+        targets, residents = spans_of(sequences), residents or Residents()
+        return self._best(self._hits(queries, rows.start, sequences, targets, columns.start, residents))
 
     def _best(self, parts: Iterable[Hits]) -> Hits:
         """Thin the hits out whenever they have doubled, so that they stay near the result's size."""
@@ -95,13 +98,19 @@ class Search:
         return Hits._make([*(column[order] for column in hits[:-1]), hits.regions[order].compacted()])
 
     def _hits(
-        self, queries: Spans, first_query: int, names: Sequences, targets: Spans, first_target: int
+        self,
+        queries: Spans,
+        first_query: int,
+        names: Sequences,
+        targets: Spans,
+        first_target: int,
+        residents: Residents,
     ) -> Iterator[Hits]:
         targets, limit = targets.without_stops(), settings().memory_limit
         pairs = _MOST_PAIRS if limit is None else min(max(limit // _PAIR_BYTES, _LEAST_PAIRS), _MOST_PAIRS)
         ids, titles = np.array(names.ids, object), np.array(names.descriptions, object)
         for block in spans(len(queries), max(pairs // max(len(targets), 1), 1)):
-            for regions, scores in self._scored(queries[block], targets):
+            for regions, scores in self._scored(queries[block], targets, residents):
                 lengths = queries.lengths[block][regions.queries], targets.lengths[regions.targets]
                 evalues = self.statistics.evalues(scores, *lengths, self.letters, self.target_count)
                 rows = np.flatnonzero((scores > 0) & (evalues <= self.evalue))
@@ -118,9 +127,11 @@ class Search:
                     targets[found.targets].narrowed(found.starts, found.ends).compacted(),
                 )
 
-    def _scored(self, queries: Spans, targets: Spans) -> Iterator[tuple[Regions, np.ndarray]]:
+    def _scored(
+        self, queries: Spans, targets: Spans, residents: Residents
+    ) -> Iterator[tuple[Regions, np.ndarray]]:
         if self.prefilter is not None:
-            yield self._survivors(queries, targets, self.prefilter)
+            yield self._survivors(queries, targets, residents, self.prefilter)
             return
         scores = self._scores(Pairs(queries, targets, self.scoring, crossed=True))
         for part in spans(len(scores), max(len(scores) // 16, 1)):  # E-values take many temporaries
@@ -128,11 +139,15 @@ class Search:
             rows += part.start
             yield Regions(rows, columns, np.zeros_like(rows), targets.lengths[columns]), scores[rows, columns]
 
-    def _survivors(self, queries: Spans, targets: Spans, strategy: str) -> tuple[Regions, np.ndarray]:
+    def _survivors(
+        self, queries: Spans, targets: Spans, residents: Residents, strategy: str
+    ) -> tuple[Regions, np.ndarray]:
         """The best region of each pair that passes the prefilter, and its score."""
         space = self.statistics.k * np.maximum(queries.lengths, 1) * self.letters
         needed = (np.log(space) - np.log(max(self.evalue, 1e-300))) / self.statistics.decay
-        sieve = Sieve(queries, targets, self.scoring, _ENOUGH * needed, queries.lengths + 64)
+        sieve = Sieve(
+            queries, targets, self.scoring, _ENOUGH * needed, queries.lengths + 64, residents=residents
+        )
         regions = PREFILTER.run(sieve, strategy, stand_in=partial(sieve.guess, _SURVIVING_SHARE))
         scores = self._scores(regions.as_pairs(queries, targets, self.scoring))
         pairs = regions.queries * len(targets) + regions.targets

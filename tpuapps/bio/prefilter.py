@@ -7,14 +7,16 @@ chance.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpuapps import core
 from tpuapps.bio.alphabets import CODES, LETTERS, Spans, codes_of, translate
+from tpuapps.bio.compaction import first_true
 from tpuapps.bio.constants import BLOCK, HIGHEST_WINDOW_ENTRY, LOWEST_WINDOW_ENTRY, STRIDE, WINDOW
 from tpuapps.bio.convolution import one_hot, slide
 from tpuapps.bio.pair_scores import example_pairs, native_start_seconds
@@ -22,7 +24,17 @@ from tpuapps.bio.regions import Anchors, Regions, Sieve
 from tpuapps.bio.statistics import AMINO_ACIDS
 from tpuapps.bio.substitution import put_rows, take_rows
 from tpuapps.core import Array
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, current_target, spans
+from tpuapps.runtime import (
+    Budget,
+    Operation,
+    Outputs,
+    Piece,
+    Residents,
+    Strategy,
+    Target,
+    current_target,
+    spans,
+)
 
 # Per thousand residues, in the order of `AMINO_ACIDS` (after Robinson and Robinson 1991).
 _BACKGROUND = (78, 51, 45, 54, 19, 43, 63, 74, 22, 51, 90, 57, 22, 39, 52, 71, 58, 13, 32, 64)
@@ -30,6 +42,35 @@ _BACKGROUND = (78, 51, 45, 54, 19, 43, 63, 74, 22, 51, 90, 57, 22, 39, 52, 71, 5
 # windows, so they are held to more. Chosen on protein searches, to keep 99% of the hits at E <= 1e-10.
 _CHANCE, _CELLS, _STRICTNESS = 4e-6, 1e5, 0.63
 _HIGHEST = 127
+_CLASSES = 64  # of the targets' sizes, up to 3 billion letters
+# Between proteins, one cell in 100 to 300 passes.
+_CELLS_PER_SURVIVOR, _LEAST_ROOM = 64, 64
+
+
+class Rows(NamedTuple):
+    """Parts of queries. `passing[c, r]` is the score that row `r` needs against targets of size class `c`."""
+
+    letters: Any
+    lengths: Any
+    passing: Any
+
+
+class Stretch(NamedTuple):
+    """Blocks of the targets, and the size class of each block's target."""
+
+    letters: Any
+    classes: Any
+
+
+class Survivors(NamedTuple):
+    """How many cells of a piece passed, and each one's flat position × 128 + score, as far as there is room.
+
+    `grid` has the passing scores in their places. It leaves the device only if the room was too small.
+    """
+
+    total: Any
+    cells: Any
+    grid: Any
 
 
 def _example() -> Sieve:
@@ -64,6 +105,12 @@ def _thresholds(sieve: Sieve) -> np.ndarray:
     )
 
 
+def _passing(sieve: Sieve, thresholds: np.ndarray, queries: np.ndarray) -> np.ndarray:
+    """The passing score of each of these queries, against each size class of target."""
+    classes = np.arange(_CLASSES)[:, None] + _size_class(sieve.queries.lengths[queries])
+    return np.minimum(thresholds[classes], np.clip(sieve.enough[queries], 1, _HIGHEST).astype(np.int8))
+
+
 class _Text:
     """The targets end to end, in whole blocks. Each starts with an empty one, so no window meets two."""
 
@@ -83,13 +130,19 @@ class _Text:
         parts = targets.narrowed(np.maximum(offsets, 0), np.minimum(offsets + BLOCK, targets.lengths))
         return parts.padded(BLOCK, size + 1).ravel()
 
+    def classes(self, blocks: slice, size: int) -> np.ndarray:
+        lengths = self.targets.lengths[self.owners(np.arange(blocks.start, blocks.stop))]
+        return np.pad(np.minimum(_size_class(lengths), _CLASSES - 1), (0, size - len(lengths)))
+
 
 class WindowStrategy(Strategy[Sieve, Regions]):
-    """Queries are cut into rows of `windows` windows. A kernel gives the best score per row and block."""
+    """Queries are cut into rows of `windows` windows. A kernel lists the pairs of row and block that pass."""
 
     windows = 32
     most_blocks: int
     most_rows = 256
+    scores: Callable[[Array, Array, Array, Array], Array]
+    """`scores(letters, lengths, text, table)`: the best score for each row and block, or 0 for padding."""
 
     @abstractmethod
     def nbytes(self, rows: int, blocks: int) -> int: ...
@@ -110,49 +163,80 @@ class WindowStrategy(Strategy[Sieve, Regions]):
         ends = np.minimum(offsets + step + STRIDE, queries.lengths[owners])
         return queries[owners].narrowed(offsets, ends), owners, offsets
 
+    def _piece_bytes(self, rows: int, blocks: int) -> int:
+        """The scores' needs, and those of picking the survivors."""
+        return self.nbytes(rows, blocks) + rows * (_CLASSES + 8 * blocks)
+
     def split(self, sieve: Sieve, budget: Budget) -> list[Piece]:
-        text, (rows, _, _) = _Text(sieve.targets), self._rows(sieve.queries)
+        text, (rows, owners, _) = _Text(sieve.targets), self._rows(sieve.queries)
         if not len(rows) or not text.blocks:
             return []
         height = min(budget.bucket(len(rows)), self.most_rows)
         width = min(budget.bucket(text.blocks, 64), self.most_blocks)
-        while self.nbytes(height, width) > budget.nbytes and max(height, width) > 1:
+        while self._piece_bytes(height, width) > budget.nbytes and max(height, width) > 1:
             height, width = (height, width // 2) if width > height else (height // 2, width)
-        budget.require(nbytes := self.nbytes(height, width))
-        table, symbols = self.operands(sieve)
+        budget.require(nbytes := self._piece_bytes(height, width))
+        (table, symbols), thresholds = self.operands(sieve), _thresholds(sieve)
 
-        def pack(chosen: slice) -> tuple[np.ndarray, np.ndarray]:
-            lengths = np.pad(rows.lengths[chosen], (0, height - (chosen.stop - chosen.start)))
-            return rows[chosen].padded((self.windows + 1) * STRIDE, height), lengths.astype(np.int32)
+        def pack(chosen: slice) -> Rows:
+            padding = 0, height - (chosen.stop - chosen.start)
+            return Rows(
+                rows[chosen].padded((self.windows + 1) * STRIDE, height),
+                np.pad(rows.lengths[chosen], padding).astype(np.int32),
+                np.pad(_passing(sieve, thresholds, owners[chosen]), [(0, 0), padding], constant_values=1),
+            )
 
-        def letters(blocks: slice) -> np.ndarray:
-            return translate(text.letters(blocks, width), symbols)
+        def stretch(blocks: slice) -> Stretch:
+            return Stretch(translate(text.letters(blocks, width), symbols), text.classes(blocks, width))
 
-        texts = [(blocks, partial(letters, blocks)) for blocks in spans(text.blocks, width)]
-        return [
-            Piece([partial(pack, chosen), load, table], {}, nbytes, (chosen, blocks), self.windows)
-            for blocks, load in texts
-            for chosen in spans(len(rows), height)
+        texts = [
+            (blocks, sieve.residents.keep((blocks.start, width, symbols.tobytes()), partial(stretch, blocks)))
+            for blocks in spans(text.blocks, width)
         ]
+        queries: list[tuple[slice, Any]] = [(some, partial(pack, some)) for some in spans(len(rows), height)]
+        if len(texts) > 1:
+            kept = Residents()
+            queries = [(chosen, kept.keep(chosen.start, load)) for chosen, load in queries]
+        listed = attrgetter("total", "cells")
+        return [
+            Piece([some, part, table], {}, nbytes, (chosen, blocks, width), self.windows, fetched=listed)
+            for blocks, part in texts
+            for chosen, some in queries
+        ]
+
+    @classmethod
+    def kernel(cls, rows: Rows, text: Stretch, table: Array) -> Survivors:  # type: ignore[override]
+        scores = cls.scores(rows.letters, rows.lengths, text.letters, table)
+        passes = scores >= core.transpose(core.gather(rows.passing, text.classes))
+        grid = core.where(passes, scores, 0)
+        places = first_true(passes, max(grid.size // _CELLS_PER_SURVIVOR, _LEAST_ROOM))
+        cells = places * (_HIGHEST + 1) + core.gather(core.reshape(grid, -1), places)
+        return Survivors(core.sum(passes, dtype=np.int32), cells, grid)
 
     def combine(self, sieve: Sieve, outputs: Outputs) -> Regions:
         return sieve.merge(self._anchors(sieve, outputs))
 
     def _anchors(self, sieve: Sieve, outputs: Outputs) -> Iterator[Anchors]:
         text, (rows, owners, offsets) = _Text(sieve.targets), self._rows(sieve.queries)
-        thresholds, enough = _thresholds(sieve), np.clip(sieve.enough, 1, _HIGHEST).astype(np.int8)
-        query_classes, target_classes = _size_class(sieve.queries.lengths), _size_class(sieve.targets.lengths)
-        for piece, output in outputs:
-            chosen, blocks = piece.where
-            queries, targets = owners[chosen], text.owners(np.arange(blocks.start, blocks.stop))
-            scores = np.asarray(output)[: len(queries), : len(targets)]
-            passing = translate(query_classes[queries, None] + target_classes[targets], thresholds)
-            passed = np.flatnonzero(scores >= np.minimum(passing, enough[queries, None]))
-            row, block = np.divmod(passed, len(targets))
-            position = (blocks.start + block - text.first_blocks[targets[block]] - 1) * BLOCK
-            highest = position + BLOCK - offsets[chosen][row]
-            lowest = highest - np.maximum(rows.lengths[chosen][row], WINDOW) - STRIDE
-            yield Anchors(queries[row], targets[block], lowest, highest, scores[row, block].astype(np.int64))
+        for piece, (count, cells, grid) in outputs:
+            chosen, blocks, width = piece.where
+            cells = (
+                np.asarray(cells)[:count]
+                if (count := int(count)) <= len(cells)
+                else _listed(np.asarray(grid))
+            )
+            places, scores = np.divmod(cells.astype(np.int64), _HIGHEST + 1)
+            row, block = chosen.start + places // width, blocks.start + places % width
+            targets = text.owners(block)
+            highest = (block - text.first_blocks[targets]) * BLOCK - offsets[row]
+            lowest = highest - np.maximum(rows.lengths[row], WINDOW) - STRIDE
+            yield Anchors(owners[row], targets, lowest, highest, scores)
+
+
+def _listed(grid: np.ndarray) -> np.ndarray:
+    """`Survivors.cells` for all the scores of a grid that are not zero."""
+    places = np.flatnonzero(grid != 0)
+    return places * (_HIGHEST + 1) + grid.ravel()[places]
 
 
 def _window_counts(lengths: Array) -> Array:
@@ -184,8 +268,7 @@ class Convolution(WindowStrategy):
         return np.ascontiguousarray(columns[:, is_used]), channels[symbols.ravel()]
 
     @staticmethod
-    def kernel(rows: tuple[Array, Array], text: Array, table: Array) -> Array:
-        letters, lengths = rows
+    def scores(letters: Array, lengths: Array, text: Array, table: Array) -> Array:
         exact = core.bfloat16 if current_target().has_matrix_unit else np.float32
         halves = core.reshape(letters, (len(letters), -1, STRIDE))
         windows = core.concat([halves[:, :-1], halves[:, 1:]], axis=2)
@@ -196,7 +279,8 @@ class Convolution(WindowStrategy):
         scores = slide(text[:-1], core.swapaxes(profiles, 1, 2))
         best = core.max(scores, axis=1, has_nan=False)
         best = core.max(core.reshape(best, (len(best), count, -1)), axis=1, has_nan=False)
-        return core.transpose(core.astype(core.clip(best, 0, _HIGHEST), np.int8))
+        # A convolution by FFT or Winograd's method leaves whole numbers slightly off.
+        return core.transpose(core.astype(core.clip(core.rint(best), 0, _HIGHEST), np.int8))
 
 
 @PREFILTER.register
@@ -218,8 +302,7 @@ class Gather(WindowStrategy):
         return (blocks + 1) * (BLOCK * (2 * CODES + 16) + rows) + rows * (self.windows + 1) * STRIDE * 5
 
     @staticmethod
-    def kernel(rows: tuple[Array, Array], text: Array, table: Array) -> Array:
-        letters, lengths = rows
+    def scores(letters: Array, lengths: Array, text: Array, table: Array) -> Array:
         size = len(text) - BLOCK
         profile = core.reshape(core.gather(table - LOWEST_WINDOW_ENTRY, text, axis=1), -1)
         profile = core.astype(profile, np.uint8)
@@ -261,9 +344,11 @@ class Native(WindowStrategy):
         return (blocks + 1) * (BLOCK + rows) + rows * (self.windows + 1) * STRIDE
 
     @staticmethod
-    def kernel(rows: tuple[np.ndarray, np.ndarray], text: np.ndarray, table: np.ndarray) -> np.ndarray:
+    def kernel(rows: Rows, text: Stretch, table: np.ndarray) -> Survivors:  # type: ignore[override]
         from tpuapps.bio import _native
 
-        used = np.flatnonzero(rows[1]).max(initial=0) + 1
-        scores = _native.window_scores(rows[0][:used], rows[1][:used], text, table, len(text) // BLOCK - 1)
-        return np.pad(scores, [(0, len(rows[1]) - used), (0, 0)])
+        used = np.flatnonzero(rows.lengths).max(initial=0) + 1
+        chosen = rows.letters[:used], rows.lengths[:used]
+        scores = _native.window_scores(*chosen, text.letters, table, len(text.classes))
+        cells = _listed(scores * (scores >= np.take(rows.passing.T[:used], text.classes, axis=1)))
+        return Survivors(len(cells), cells, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from tpuapps.bio.alphabets import Spans
 from tpuapps.bio.lanes import Pairs
 from tpuapps.bio.scoring import Scoring
+from tpuapps.runtime import Residents
 
 _WEAKEST_SHARE = 0.2
 
@@ -45,6 +46,7 @@ class Sieve:
     - `enough`: for each query, a window score that always passes.
     - `margins`: for each query, how far gaps may take its alignment from an anchor.
     - `most`: if not 0, keep only so many of the strongest regions of each query.
+    - `residents`: what devices hold of these targets, perhaps from an earlier search.
     """
 
     queries: Spans
@@ -53,6 +55,7 @@ class Sieve:
     enough: np.ndarray
     margins: np.ndarray
     most: int = 0
+    residents: Residents = field(default_factory=Residents)
 
     def merge(self, parts: Iterable[Anchors]) -> Regions:
         """Join anchors that lie within a margin of each other, and widen them to hold the whole query."""
