@@ -1,7 +1,7 @@
 """Smith-Waterman scores of the CUDASW++ queries against a proteome, and one long alignment."""
 
+import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +11,7 @@ import tpuapps as ta
 from benchmarks._shared import DATA
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
-from tpuapps.bench.limits import Work
+from tpuapps.bench.jobs.sequences import smith_waterman
 from tpuapps.runtime import compilers
 
 # Biopython scores every query against this many targets, drawn with a fixed seed.
@@ -24,63 +24,33 @@ def letters(name: str) -> list[str]:
     return [record.sequence.rstrip("*").upper() for record in bio.read(DATA / "sequences" / name)]
 
 
-def aligner(mode: str, gap_open: int, gap_extend: int, **scoring: Any) -> Any:
-    from Bio.Align import PairwiseAligner
-
-    return PairwiseAligner(mode=mode, open_gap_score=-gap_open, extend_gap_score=-gap_extend, **scoring)
-
-
 def protein_cases() -> Iterator[Case]:
-    queries, targets = (
-        letters("proteins/cudasw_allqueries.fasta"),
-        letters("proteins/938293.PRJEB85.HG003687.faa"),
-    )
-    sample = np.random.default_rng(0).choice(len(targets), SAMPLE, replace=False)
-    share = sum(len(targets[index]) for index in sample) / sum(map(len, targets))
-
-    def biopython() -> Callable[[], Any]:
-        from Bio.Align import substitution_matrices
-
-        local = aligner("local", 12, 1, substitution_matrix=substitution_matrices.load("BLOSUM62"))
-        return lambda: [[local.score(query, targets[index]) for index in sample] for query in queries]
-
-    def opal() -> Callable[[], Any]:
-        import pyopal
-
-        def run() -> Any:
-            database = pyopal.Database(targets)
-            options = {
-                "gap_open": 12,
-                "gap_extend": 1,
-                "algorithm": "sw",
-                "threads": os.cpu_count(),
-                "ordered": True,
-            }
-            return [
-                [hit.score for hit in pyopal.align(query, database, "BLOSUM62", **options)]
-                for query in queries
-            ]
-
-        return run
+    queries = letters("proteins/cudasw_allqueries.fasta")
+    targets = np.random.default_rng(0).permutation(letters("proteins/938293.PRJEB85.HG003687.faa")).tolist()
+    case, sample = smith_waterman(queries, targets), smith_waterman(queries, targets, SAMPLE / len(targets))
+    yield case.against({"pyopal": 1.2}, name=f"{case.name}, auto")
 
     def on_sample(ours: np.ndarray, theirs: Any) -> None:
-        np.testing.assert_array_equal(ours[:, sample], theirs)
+        np.testing.assert_array_equal(ours[:, :SAMPLE], theirs)
 
-    cells = sum(map(len, queries)) * sum(map(len, targets))
-    work = f"Smith-Waterman, {cells / 1e9:.1f} G cells"
-    # A cell takes an addition, three subtractions and five maxima, in 8 bits natively and 16 as tensors.
-    in_bytes, in_words = (Work(products=cells * 9 / 2, itemsize=size) for size in (1, 2))
-    run, check = functools.partial(bio.scores, queries, targets), np.testing.assert_array_equal
-    yield Case(f"{work}, auto", run, [Peer("pyopal", opal, ("pyopal",), goal=1.2)], check, work=in_bytes)
-    slow = Peer("Biopython", biopython, ("Bio",), goal=12, share=share, check=on_sample)
-    yield Case(f"{work}, tensor program", run, [slow], check, {"strict": True}, in_words)
+    (biopython,) = sample.against({"Biopython": 12}).peers
+    yield dataclasses.replace(
+        case,
+        name=f"{case.name}, tensor program",
+        peers=[dataclasses.replace(biopython, share=sample.share, check=on_sample)],
+        config={"strict": True},
+        work=dataclasses.replace(case.work, itemsize=2),  # its lanes have 16 bits
+    )
 
 
 def long_pair() -> Case:
     (human,), (orang,) = letters("dna/MT-human.fa"), letters("dna/MT-orang.fa")
 
     def biopython() -> Callable[[], Any]:
-        return lambda: aligner("global", 7, 2, match_score=2, mismatch_score=-3).align(human, orang)[0]
+        from Bio.Align import PairwiseAligner
+
+        scores = {"match_score": 2, "mismatch_score": -3, "open_gap_score": -7, "extend_gap_score": -2}
+        return lambda: PairwiseAligner(mode="global", **scores).align(human, orang)[0]
 
     return Case(
         "Two mitochondrial genomes, with traceback",

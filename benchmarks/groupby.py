@@ -11,17 +11,12 @@ import pandas as pd
 from benchmarks._shared import tpu_estimate
 from tpuapps import db
 from tpuapps.bench.harness import Case, Figure, Peer, format_seconds
-from tpuapps.bench.limits import Work
+from tpuapps.bench.jobs.tables import KEYS, group_sum, keyed_values
 
-GROUPS = 1024
 KINDS = ("small", "string", "unique", "sorted", "sparse")
 
 
-@functools.lru_cache(maxsize=1)
-def table(rows: int) -> pd.DataFrame:
-    random = np.random.default_rng(0)
-    keys, integers = random.integers(GROUPS, size=rows), random.integers(1000, size=rows)
-    return pd.DataFrame({"key": keys, "float64": random.random(rows), "int64": integers})
+table = functools.lru_cache(maxsize=1)(keyed_values)
 
 
 @functools.lru_cache(maxsize=1)
@@ -29,13 +24,13 @@ def keyed_table(rows: int, kind: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A table whose keys are of one of `KINDS`, and one with a row for each key."""
     keys = table(rows)["key"]
     if kind == "string":
-        keys = pd.Series([f"name {number}" for number in range(GROUPS)]).take(keys).reset_index(drop=True)
+        keys = pd.Series([f"name {number}" for number in range(KEYS)]).take(keys).reset_index(drop=True)
     if kind == "unique":
         keys = pd.Series(np.random.default_rng(1).permutation(rows))
     if kind == "sorted":
         keys = pd.Series(np.arange(rows))
     if kind == "sparse":
-        keys = keys * max(rows // GROUPS, 1)
+        keys = keys * max(rows // KEYS, 1)
     distinct = keys.drop_duplicates()
     distinct = distinct if kind == "sorted" else distinct.sample(frac=1, random_state=2, ignore_index=True)
     return table(rows).assign(key=keys), pd.DataFrame({"key": distinct, "weight": np.arange(len(distinct))})
@@ -44,28 +39,6 @@ def keyed_table(rows: int, kind: str) -> tuple[pd.DataFrame, pd.DataFrame]:
 def same(ours: Any, theirs: Any) -> None:
     compare = pd.testing.assert_frame_equal if ours.ndim == 2 else pd.testing.assert_series_equal
     compare(ours, theirs, rtol=1e-11, atol=0)
-
-
-def duckdb_sum(rows: int, column: str) -> Callable[[], Any]:
-    import duckdb
-
-    connection = duckdb.connect()
-    connection.register("t", table(rows))
-    return lambda: connection.sql(f"SELECT key, SUM({column}) AS total FROM t GROUP BY key ORDER BY key").df()
-
-
-def group_sum(rows: int, column: str, pandas_goal: float | None, duckdb_goal: float | None) -> Case:
-    def same_as_duckdb(ours: pd.Series, theirs: pd.DataFrame) -> None:
-        np.testing.assert_array_equal(ours.index, theirs["key"])
-        np.testing.assert_allclose(ours, theirs["total"], rtol=1e-11)
-
-    peers = [
-        Peer("pandas", lambda: lambda: table(rows).groupby("key")[column].sum(), goal=pandas_goal),
-        Peer("duckdb", lambda: duckdb_sum(rows, column), ("duckdb",), duckdb_goal, check=same_as_duckdb),
-    ]
-    name = f"group-by sum of {column}, {rows:,} rows, {GROUPS:,} groups"
-    work = Work(nbytes=16 * rows)  # each key and each value is read once
-    return Case(name, lambda: db.groupby(table(rows), "key")[column].sum(), peers, same, work=work)
 
 
 CALLS: dict[str, Callable[[pd.DataFrame, pd.DataFrame], Any]] = {
@@ -123,9 +96,9 @@ def accelerated(name: str, rows: int, kind: str) -> Case:
 
 
 def cases() -> Iterator[Case | Figure]:
-    yield group_sum(1000, "float64", None, None)
+    yield group_sum(table(1000), "float64").against({"pandas": None, "DuckDB": None})
     for column in ("float64", "int64"):
-        yield group_sum(1 << 24, column, 2, 1)
+        yield group_sum(table(1 << 24), column).against({"pandas": 2, "DuckDB": 1})
     for rows in (1000, 50_000, 400_000):
         for kind in KINDS:
             name = f"accelerate, closest to its limit: {rows:,} rows, {kind} keys"
@@ -137,5 +110,5 @@ def cases() -> Iterator[Case | Figure]:
                     yield accelerated(name, rows, kind)
     narrow = table(1 << 22).astype({"key": "int32", "int64": "int32"}).rename(columns={"int64": "int32"})
     for column in ("int32", "float64"):
-        name = f"group-by sum of {column}, {len(narrow):,} rows, {GROUPS:,} groups"
+        name = f"group-by sum of {column}, {len(narrow):,} rows, {KEYS:,} groups"
         yield tpu_estimate(name, db.groupby(narrow, "key")[column].sum)

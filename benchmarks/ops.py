@@ -10,6 +10,7 @@ import pandas as pd
 from benchmarks._shared import tpu_estimate
 from tpuapps import ops
 from tpuapps.bench.harness import Case, Figure, Peer
+from tpuapps.bench.jobs.products import exact_product, integer_matrices
 from tpuapps.bench.limits import Work
 
 GROUPS = 1024
@@ -18,8 +19,6 @@ GROUPS = 1024
 @functools.cache
 def _matrices(size: int, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     generator = np.random.default_rng(0)
-    if dtype == "int64":
-        return generator.integers(2**20, size=(size, size)), generator.integers(2**20, size=(size, size))
     return generator.random((size, size)).astype(dtype), generator.random((size, size)).astype(dtype)
 
 
@@ -52,7 +51,7 @@ def _product_case(
             np.testing.assert_array_equal(mine, other)
 
     peer = Peer("NumPy", lambda: functools.partial(theirs, *_matrices(size, dtype)), goal=goal)
-    work = Work(products=size**3, itemsize=np.dtype(dtype).itemsize)  # two operations for each term
+    work = Work(products=size**3, itemsize=np.dtype(dtype).itemsize, is_matrix_product=theirs is np.matmul)
     return Case(name, lambda: ours(*_matrices(size, dtype)), [peer], check, work=work)
 
 
@@ -98,9 +97,7 @@ def cases() -> Iterator[Case | Figure]:
     as_program = functools.partial(ops.matmul, strategy="matmul")
     yield _product_case("float32 product, 4096², tensor program", as_program, np.matmul, 4096, "float32", 0.8)
     yield _product_case("float32 product, 4096², auto", ops.matmul, np.matmul, 4096, "float32", None)
-    yield _product_case(
-        "exact int64 product, 1024², values below 2²⁰", ops.matmul, np.matmul, 1024, "int64", 20
-    )
+    yield exact_product(*integer_matrices(1024)).against({"NumPy": 20})
     yield _product_case("min-plus product, 1024² float32", min_plus, _blocked_min_plus, 1024, "float32", 5)
     yield _sum_case(16 << 20, "float64")
     yield _sum_case(16 << 20, "int64")

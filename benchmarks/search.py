@@ -1,9 +1,8 @@
 """Protein search beside BLAST+ and MMseqs2, and read mapping beside minimap2. All start from files."""
 
+import dataclasses
 import functools
 import os
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ import tpuapps as ta
 from benchmarks._shared import DATA, tpu_estimate
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
-from tpuapps.bench.limits import Work
+from tpuapps.bench.jobs.sequences import as_hits, call, check_recall, pairs, program, recall, search_files
 from tpuapps.bio.database import encode
 from tpuapps.bio.prefilter import PREFILTER
 from tpuapps.bio.regions import Sieve
@@ -28,36 +27,6 @@ READS, GENOME = DATA / "sequences/dna/lambda_reads_1.fq.gz", DATA / "sequences/d
 THREADS = str(os.cpu_count())
 # The tensor programs search every so-manieth query.
 THINNING = 20
-
-
-def call(*command: Any) -> str:
-    return subprocess.run([str(part) for part in command], check=True, capture_output=True, text=True).stdout
-
-
-def as_hits(text: str) -> pd.DataFrame:
-    rows = [line.split("\t") for line in text.splitlines()]
-    return pd.DataFrame(
-        [(row[0], row[1], float(row[10])) for row in rows], columns=["qseqid", "sseqid", "evalue"]
-    )
-
-
-def blastp(queries: Path) -> pd.DataFrame:
-    """Without composition statistics, its scores are plain Smith-Waterman scores, and it runs faster."""
-    with tempfile.TemporaryDirectory() as folder:
-        call("makeblastdb", "-in", PROTEOME, "-dbtype", "prot", "-out", f"{folder}/db")
-        options = (
-            "-outfmt",
-            6,
-            "-evalue",
-            1e-3,
-            "-comp_based_stats",
-            0,
-            "-num_threads",
-            THREADS,
-            "-mt_mode",
-            1,
-        )
-        return as_hits(call("blastp", "-query", queries, "-db", f"{folder}/db", *options))
 
 
 def mmseqs(queries: Path) -> pd.DataFrame:
@@ -75,49 +44,22 @@ def mmseqs(queries: Path) -> pd.DataFrame:
         return as_hits(Path(folder, "hits").read_text())
 
 
-def pairs(hits: pd.DataFrame, evalue: float) -> set[tuple[str, str]]:
-    """Self-hits aside. MMseqs2 shortens UniProt's names to the accession, so all are shortened."""
-    hits = hits[(hits["evalue"] <= evalue) & (hits["qseqid"] != hits["sseqid"])]
-    names = [name.split("|")[1] if "|" in name else name for name in hits["qseqid"]]
-    return set(zip(names, hits["sseqid"], strict=True))
-
-
-def recall(found: pd.DataFrame, wanted: pd.DataFrame) -> float:
-    strong = pairs(wanted, 1e-10)
-    return len(strong & pairs(found, np.inf)) / len(strong)
-
-
-def check_recall(ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
-    assert recall(ours, theirs) >= 0.98, (
-        f"only {recall(ours, theirs):.1%} of the peer's strong hits were found"
-    )
-
-
-def installed(*peers: Peer) -> list[Peer]:
-    """A missing program is listed as a missing package, so that the report says it was skipped."""
-    return [
-        peer if shutil.which(peer.name) else Peer(peer.name, peer.prepare, (peer.name,)) for peer in peers
-    ]
-
-
 def search_cases(name: str, queries: Path) -> Iterator[Case | Figure]:
     answers: dict[str, pd.DataFrame] = {}
 
-    def kept(contender: str, function: Callable[[Path], pd.DataFrame]) -> Callable[[], pd.DataFrame]:
+    def kept(contender: str, function: Callable[[], pd.DataFrame]) -> Callable[[], pd.DataFrame]:
         def run() -> pd.DataFrame:
-            answers[contender] = function(queries)
+            answers[contender] = function()
             return answers[contender]
 
         return run
 
-    peers = installed(
-        Peer("blastp", lambda: kept("blastp", blastp), goal=1),
-        Peer("mmseqs", lambda: kept("mmseqs", mmseqs)),
-    )
-    ours = kept("tpuapps", lambda path: bio.search(path, PROTEOME))
-    # The prefilter alone: one addition of bytes for every cell.
-    cells = int(bio.read(queries).lengths.sum()) * int(bio.read(PROTEOME).lengths.sum())
-    yield Case(f"Search, {name}, auto", ours, peers, check_recall, work=Work(products=cells / 2, itemsize=1))
+    case = search_files(queries, PROTEOME).against({"blastp": 1}, name=f"Search, {name}, auto")
+    peers = [
+        dataclasses.replace(peer, prepare=functools.partial(kept, peer.name, peer.prepare()))
+        for peer in (*case.peers, program("mmseqs", functools.partial(mmseqs, queries)))
+    ]
+    yield dataclasses.replace(case, run=kept("tpuapps", case.run), peers=peers)
 
     def recalls() -> str:
         exhaustive = bio.search(queries, PROTEOME, 1e-10, exhaustive=True)
@@ -181,7 +123,7 @@ def prefilter_estimate() -> Figure:
 def cases() -> Iterator[Case | Figure]:
     for name, queries in QUERIES.items():
         yield from search_cases(name, queries)
-    peers = installed(Peer("minimap2", lambda: minimap2))
+    peers = [program("minimap2", minimap2)]
     yield Case(
         "Mapping, 5,000 lambda reads", functools.partial(bio.map_reads, READS, GENOME), peers, check_places
     )

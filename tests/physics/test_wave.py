@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import tpuapps as ta
-from benchmarks import _devito
 from tests.physics.helpers import assert_close, in_batches, noise
 from tpuapps import physics
+from tpuapps.bench.jobs import devito_peer
 from tpuapps.physics import Dirichlet, Neumann, Robin
 
 SHOT = {
@@ -148,7 +148,7 @@ def test_sampled_wavelets_add_up():
     assert_close(both.u, each[0].u + each[1].u)
 
 
-@pytest.mark.skipif(_devito.interpreter() is None, reason=_devito.MISSING)
+@pytest.mark.skipif(devito_peer.interpreter() is None, reason=devito_peer.MISSING)
 def test_a_marmousi_shot_agrees_with_devito(data):
     velocity = 1000 * physics.read_grid(data / "grids/marmousi/vp_marmousi_bi", shape=(1601, 401), raw="<f4")
     velocity = velocity[600:1000, :200]
@@ -162,7 +162,7 @@ def test_a_marmousi_shot_agrees_with_devito(data):
         "samples": physics.ricker(12)(ours.times),
         "width": 40,
     }
-    with _devito.peer("shot", ours.traces.shape, source=source, receivers=receivers, **inputs) as solve:
+    with devito_peer.peer("shot", ours.traces.shape, source=source, receivers=receivers, **inputs) as solve:
         theirs = solve()
     # Trace by trace, so that the loud ones by the source do not hide the others.
     assert (np.linalg.norm(ours.traces - theirs, axis=0) < 5e-3 * np.linalg.norm(theirs, axis=0)).all()

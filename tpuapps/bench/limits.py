@@ -1,4 +1,4 @@
-"""This machine's limits, and how near to them a piece of work comes."""
+"""A device's limits, and how near to them a piece of work comes."""
 
 import dataclasses
 import functools
@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tpuapps.runtime import cores
+from tpuapps.runtime import Target, cores
 
-_SIDE = 2048
+_SIDE = 1024  # many short trials find an idle moment on a shared machine
 _BYTES = 1 << 29  # far more than a cache holds
 
 
@@ -17,19 +17,21 @@ _BYTES = 1 << 29  # far more than a cache holds
 class Work:
     """What an algorithm cannot avoid: `nbytes` read or written, and `products` on values of `itemsize` bytes.
 
-    A product is a multiply-add, or any other two arithmetic operations.
+    A product is a multiply-add, or any other two arithmetic operations. Only those of a matrix product can
+    use a matrix unit.
     """
 
     nbytes: float = 0
     products: float = 0
     itemsize: int = 4
+    is_matrix_product: bool = False
 
 
 @functools.cache
 def product_rate() -> float:
     """float32 multiply-adds a second, as BLAS reaches them on all cores."""
     square = np.ones((_SIDE, _SIDE), np.float32)
-    return _SIDE**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=5))
+    return _SIDE**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=40))
 
 
 @functools.cache
@@ -40,13 +42,14 @@ def bandwidth() -> float:
         return _BYTES / min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=5))
 
 
-def describe_share(work: Work, seconds: float) -> str:
-    """The least time that the tighter limit allows, as a share of `seconds`.
-
-    A vector register holds more of a narrower type, so the rate of products scales with the item size.
-    """
-    rate = product_rate() * 4 / work.itemsize
-    computing, moving = work.products / rate, work.nbytes / bandwidth()
-    if computing > moving:
-        return f"{computing / seconds:.0%} of {rate / 1e9:.0f} G products/s"
-    return f"{moving / seconds:.0%} of {bandwidth() / 1e9:.0f} GB/s"
+def roofline(work: Work, accelerator: Target | None = None) -> tuple[float, str]:
+    """The least time that the tighter limit allows, and that limit: an accelerator's peaks, or this CPU's."""
+    if accelerator is None:
+        # A vector register holds more of a narrower type.
+        rate, speed = product_rate() * 4 / work.itemsize, bandwidth()
+    elif work.is_matrix_product:
+        rate, speed = max(accelerator.product_rates.values()), accelerator.bandwidth
+    else:
+        rate, speed = accelerator.elementwise_rate / 2, accelerator.bandwidth
+    computing = work.products / rate, f"{rate / 1e9:,.0f} G products/s"
+    return max(computing, (work.nbytes / speed, f"{speed / 1e9:,.0f} GB/s"))

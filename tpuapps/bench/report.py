@@ -1,5 +1,7 @@
 """One report in three forms: Markdown, JSON, and an HTML page that needs no other file."""
 
+import abc
+import collections
 import dataclasses
 import html
 import io
@@ -10,12 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import tpuapps as ta
-from tpuapps.bench.harness import Row, format_seconds
+from tpuapps.bench.harness import Row, format_roofline, format_seconds, format_share
 from tpuapps.bench.reproduction import Estimate, Options, Result
 from tpuapps.bench.suites import PAPERS
 from tpuapps.core.optional import require
 
 FORMAT_VERSION = 1
+_METHOD = (
+    "Times run from host data to host result. Cold is the first call in this process, which compiles "
+    "whatever is not cached on disk, and warm is the median of later calls. Where a row did only a share of "
+    "the work, its warm time is scaled up and its cold time is not. The ratio is a row's warm time over that "
+    "of tpuapps. The host's share is the time outside compiled tensor programs. The roofline is the least "
+    "time that the device's arithmetic or memory allows, over the warm time."
+)
+_ONLY_A_CHECK = "At this size the run checks answers; its times are mostly overhead."
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 80rem; padding: 0 1rem }
 h2 { margin-top: 2.5rem; border-top: 1px solid #ccd; padding-top: 1rem } p { margin: .3rem 0 }
@@ -28,30 +38,41 @@ div { overflow-x: auto } svg { max-width: 100%; height: auto; margin: 1rem 0 }
 
 @dataclasses.dataclass(frozen=True)
 class Section:
+    """`table` starts with its header. `ratios` are drawn as a chart."""
+
     title: str
     paragraphs: Sequence[str]
-    results: Sequence[Result]
+    table: Sequence[Sequence[str]]
+    ratios: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
-    hardware: Mapping[str, Any]
-    options: Options
-    results: Sequence[Result]
+class Report(abc.ABC):
+    """Paragraphs and then sections, with the records that they were made from."""
+
+    @abc.abstractmethod
+    def _preamble(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def _sections(self) -> list[Section]: ...
+
+    @abc.abstractmethod
+    def _records(self) -> dict[str, Any]: ...
 
     def write(self, folder: Path) -> None:
+        """Each file is replaced whole, so a run that is killed leaves none half written."""
         for suffix, text in (("md", self.markdown), ("json", self.json), ("html", self.html)):
-            (folder / f"report.{suffix}").write_text(text(), encoding="utf-8")
+            draft = folder / f".report.{suffix}.partial"
+            draft.write_text(text(), encoding="utf-8")
+            draft.replace(folder / f"report.{suffix}")
 
     def json(self) -> str:
-        papers = {result.suite: dataclasses.asdict(PAPERS[result.suite]) for result in self.results}
-        header = {"version": FORMAT_VERSION, "tpuapps": ta.__version__, "papers": papers}
-        return json.dumps({**header, **dataclasses.asdict(self)}, indent=2, default=str)
+        header = {"version": FORMAT_VERSION, "tpuapps": ta.__version__}
+        return json.dumps(header | self._records(), indent=2, default=str)
 
     def markdown(self) -> str:
         blocks = ["# tpuapps benchmarks", *self._preamble()]
         for section in self._sections():
-            header, *rows = self._table(section)
+            header, *rows = section.table
             lines = [header, ["---"] * len(header), *rows]
             table = "\n".join(f"| {' | '.join(cell.replace('|', '/') for cell in line)} |" for line in lines)
             blocks += [f"## {section.title}", *section.paragraphs, table]
@@ -60,24 +81,81 @@ class Report:
     def html(self) -> str:
         parts = ["<h1>tpuapps benchmarks</h1>", _tags("p", self._preamble())]
         for section in self._sections():
-            header, *rows = self._table(section)
+            header, *rows = section.table
             body = "".join(f"<tr>{_tags('td', row)}</tr>" for row in rows)
-            parts += [_tags("h2", [section.title]), _tags("p", section.paragraphs), _chart(section.results)]
+            parts += [_tags("h2", [section.title]), _tags("p", section.paragraphs), _chart(section.ratios)]
             parts.append(f"<div><table><tr>{_tags('th', header)}</tr>{body}</table></div>")
         head = f'<meta charset="utf-8"><title>tpuapps benchmarks</title><style>{_STYLE}</style>'
         return (
             f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{"".join(parts)}\n</body></html>\n'
         )
 
+
+@dataclasses.dataclass
+class HeadlineReport(Report):
+    """`running` names what was started last, and is empty once the run has ended."""
+
+    hardware: Mapping[str, Any]
+    versions: Mapping[str, str]
+    size: str
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    running: str = "nothing yet"
+    seconds: float = 0.0
+
+    def failures(self) -> list[Row]:
+        """A peer that is absent or too slow is no failure, but a job of ours without an answer is."""
+        return [
+            row
+            for row in self.rows
+            if row.status in ("wrong", "failed") or (row.status, row.contender) == ("timed out", "tpuapps")
+        ]
+
+    def _records(self) -> dict[str, Any]:
+        return {"suite": "headline", **dataclasses.asdict(self)}
+
     def _preamble(self) -> list[str]:
-        machine = ", ".join(f"{name}: {value}" for name, value in self.hardware.items())
+        counts = collections.Counter(row.status for row in self.rows)
+        outcome = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
+        state = f"UNFINISHED. Last started: {self.running}." if self.running else "The run finished."
+        return [
+            f"{state} Rows after {self.seconds:.0f} s: {outcome}.",
+            _machine(self.hardware, self.size),
+            f"Versions: {', '.join(f'{name} {version}' for name, version in self.versions.items())}.",
+            _METHOD,
+            *([_ONLY_A_CHECK] if self.size == "small" else []),
+        ]
+
+    def _sections(self) -> list[Section]:
+        header = ["by", "cold", "warm", "ratio", "strategy and device", "host", "roofline", "answer", "note"]
+        tables: dict[str, list[list[str]]] = {}
+        for row in self.rows:
+            times = map(format_seconds, (row.first_call, row.seconds))
+            ratio = "" if row.ratio is None else f"{row.ratio:,.{0 if row.ratio >= 10 else 2}f}×"
+            shares = format_share(row.host_share), format_roofline(row)
+            answer = row.check if row.status == "ok" else row.status
+            cells = [row.contender, *times, ratio, row.strategy, *shares, answer, row.note]
+            tables.setdefault(row.case, [header]).append(cells)
+        return [Section(name, [], table) for name, table in tables.items()]
+
+
+@dataclasses.dataclass(frozen=True)
+class PapersReport(Report):
+    hardware: Mapping[str, Any]
+    options: Options
+    results: Sequence[Result]
+
+    def _records(self) -> dict[str, Any]:
+        papers = {result.suite: dataclasses.asdict(PAPERS[result.suite]) for result in self.results}
+        return {"papers": papers, **dataclasses.asdict(self)}
+
+    def _preamble(self) -> list[str]:
         paragraphs = [
-            f"Measured with tpuapps {ta.__version__} at size {self.options.size!r}. {machine}.",
+            _machine(self.hardware, self.options.size),
             "Times are warm medians, from host data to host result. The speed-up is the baseline's time over "
             "ours, with the baseline on this machine's CPU. Every answer was compared with the baseline's.",
         ]
         if self.options.size == "small":
-            paragraphs.append("At this size the run checks answers; its times are mostly overhead.")
+            paragraphs.append(_ONLY_A_CHECK)
         if self.options.target:
             paragraphs.append(
                 f"The {self.options.target} column is the TPU compiler's estimate, not a measurement. "
@@ -106,16 +184,21 @@ class Report:
             ]
             if self.options.data is not None:
                 paragraphs.append(_provenance(results))
-            sections.append(Section(paper.title, paragraphs, results))
+            sections.append(Section(paper.title, paragraphs, self._table(results), _ratios(results)))
         return sections
 
-    def _table(self, section: Section) -> list[list[str]]:
-        metric = " / ".join(PAPERS[section.results[0].suite].metrics)
+    def _table(self, results: Sequence[Result]) -> list[list[str]]:
+        metric = " / ".join(PAPERS[results[0].suite].metrics)
         header = ["application", "baseline", "its time", "our time", "first call", "speed-up"]
         header += [f"exact: {metric}", f"int8: {metric}", "strategy and device", "energy", "energy × delay"]
         header += [f"{self.options.target} (estimated)"] if self.options.target else []
-        rows = [_cells(result) for result in section.results]
+        rows = [_cells(result) for result in results]
         return [header, *(row + [""] * (len(header) - len(row)) for row in rows)]
+
+
+def _machine(hardware: Mapping[str, Any], size: str) -> str:
+    machine = ", ".join(f"{name}: {value}" for name, value in hardware.items())
+    return f"Measured with tpuapps {ta.__version__} at size {size!r}. {machine}."
 
 
 def _provenance(results: Sequence[Result]) -> str:
@@ -158,9 +241,9 @@ def _tags(name: str, texts: Sequence[str]) -> str:
     return "".join(f"<{name}>{html.escape(text)}</{name}>" for text in texts)
 
 
-def _chart(results: Sequence[Result]) -> str:
+def _chart(ratios: Mapping[str, float]) -> str:
     """Speed-ups as bars from 1×, on a logarithmic axis."""
-    if not (ratios := _ratios(results)):
+    if not ratios:
         return ""
     figure = require("matplotlib.figure", "The HTML report").Figure(figsize=(9, 0.9 + 0.26 * len(ratios)))
     axes = figure.subplots()

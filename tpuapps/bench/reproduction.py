@@ -85,16 +85,14 @@ def _run_application(suite: str, application: ModuleType, options: Options) -> I
                 yield dataclasses.replace(_run_workload(suite, workload, options), files=dict(inputs.sought))
         except Exception as error:  # noqa: BLE001 (not a fallback: the row fails the run, and others are kept)
             if isinstance(error, ModuleNotFoundError) or is_out_of_memory(error):
-                yield Result(suite, _name(application), "skipped", _one_line(error) or "ran out of memory")
+                yield Result(
+                    suite, _name(application), "skipped", harness.one_line(error) or "ran out of memory"
+                )
             else:
                 traceback.print_exc()
                 yield Result(
-                    suite, _name(application), "failed", f"{type(error).__name__}: {_one_line(error)}"
+                    suite, _name(application), "failed", f"{type(error).__name__}: {harness.one_line(error)}"
                 )
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]
 
 
 def _run_workload(suite: str, workload: Workload, options: Options) -> Result:
@@ -115,7 +113,7 @@ def _run_workload(suite: str, workload: Workload, options: Options) -> Result:
     try:
         ours, theirs = harness.run_case(case, options.repeats, options.watts)
     except AssertionError as difference:
-        return Result(suite, workload.name, "wrong", _one_line(difference))
+        return Result(suite, workload.name, "wrong", harness.one_line(difference))
     quantised = errors(workload.answer(workload.int8(*workload.arguments))) if workload.int8 else {}
     estimate = _estimate(workload, answers[0], ours.steps, options.target) if options.target else None
     return Result(suite, workload.name, "ok", "", ours, theirs, errors(answers[0]), quantised, estimate)

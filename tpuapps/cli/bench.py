@@ -2,11 +2,12 @@
 
 import argparse
 import sys
+import time
 from pathlib import Path
 
 import tpuapps as ta
-from tpuapps.bench import harness, reproduction
-from tpuapps.bench.report import Report
+from tpuapps.bench import harness, headline, reproduction
+from tpuapps.bench.report import HeadlineReport, PapersReport, Report
 from tpuapps.bench.suites import PAPERS
 from tpuapps.runtime import settings
 from tpuapps.runtime.devices import current_device
@@ -14,11 +15,14 @@ from tpuapps.runtime.devices import current_device
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(PAPERS)} (default: all)"
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"headline, or any of the papers' {', '.join(PAPERS)} (default: all the papers')",
     )
     parser.add_argument("--size", choices=["small", "default", "paper"], default="default")
     parser.add_argument(
-        "--only", default="", metavar="TEXT", help="only applications whose file name holds this"
+        "--only", default="", metavar="TEXT", help="only headline jobs or applications whose name holds this"
     )
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="use the authors' files found under this folder"
@@ -37,14 +41,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if unknown := [name for name in arguments.suites if name not in PAPERS]:
-        raise ValueError(f"There is no suite {unknown[0]!r}. Choose from {', '.join(PAPERS)}.")
+    if unknown := [name for name in arguments.suites if name not in ("headline", *PAPERS)]:
+        raise ValueError(f"There is no suite {unknown[0]!r}. Choose from headline, {', '.join(PAPERS)}.")
     if arguments.data is not None and not arguments.data.is_dir():
         raise ValueError(f"--data names {arguments.data}, which is not a folder.")
     if arguments.repeats < 1:
         raise ValueError(f"--repeats must be at least 1, not {arguments.repeats}.")
     if arguments.output is not None:
         arguments.output.mkdir(parents=True, exist_ok=True)  # fail now, not after the run
+    return _run_headline(arguments) if "headline" in arguments.suites else _run_papers(arguments)
+
+
+def _run_headline(arguments: argparse.Namespace) -> int:
+    if len(set(arguments.suites)) > 1 or arguments.size == "paper" or arguments.data or arguments.target:
+        raise ValueError(
+            "headline takes no other suite, and no --size paper, --data or --target. "
+            "Run the papers' suites in a command of their own."
+        )
+    started = time.monotonic()
+    jobs = headline.jobs(arguments.size, arguments.only)
+    report = HeadlineReport(harness.hardware(), harness.versions(), arguments.size)
+    timing = harness.Timing(arguments.repeats, arguments.watts, started + headline.SECONDS)
+
+    def save(running: str) -> None:
+        report.running, report.seconds = running, time.monotonic() - started
+        if arguments.output is not None:
+            report.write(arguments.output)
+
+    try:
+        with ta.config(backend=current_device().backend, progress=False):
+            for row in headline.Run(timing, save).rows(jobs):
+                report.rows.append(row)
+                words = filter(None, [row.status, harness.format_seconds(row.seconds), row.note])
+                print(f"{row.case}: {row.contender}: {', '.join(words)}", file=sys.stderr)
+                save(report.running)
+        save("")
+    finally:  # after Ctrl-C too
+        print(report.markdown(), end="")
+    return 1 if report.failures() else 0
+
+
+def _run_papers(arguments: argparse.Namespace) -> int:
     options = reproduction.Options(
         arguments.size, arguments.data, arguments.target, arguments.only, arguments.repeats, arguments.watts
     )
@@ -60,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
                     results.append(result)
         finally:  # after Ctrl-C too, since a run can take hours
             if results:
-                _deliver(Report(harness.hardware(), options, results), arguments.output)
+                _deliver(PapersReport(harness.hardware(), options, results), arguments.output)
     if not results:
         raise ValueError(
             f"No application's file name holds {arguments.only!r}. Leave out --only to run them all."

@@ -50,7 +50,10 @@ def peer(problem: str, answer_shape: tuple[int, ...], **inputs: Any) -> Iterator
                     raise RuntimeError("Devito stopped; its message is above.")
                 return np.array(answer)
 
-            yield solve
+            try:
+                yield solve
+            finally:
+                child.kill()  # it may be in the middle of a run that was given up
 
 
 def _heat(
