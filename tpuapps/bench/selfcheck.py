@@ -1,22 +1,27 @@
-"""Every strategy of every operation, on its example, against a reference computed on the host."""
+"""Every strategy of every operation, on its example and on harder problems, against an outside answer."""
 
-import contextlib
 import dataclasses
+import functools
 import importlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 import tpuapps as ta
+from tpuapps.bench.harness import one_line
+from tpuapps.bench.references import REFERENCES
 from tpuapps.runtime import operations
-from tpuapps.runtime.strategy import HOST
 
 _PACKAGES = ("ops", "numpy", "db", "bio", "physics", "linalg", "graph")
-# The error allowed, relative to the largest magnitude, by the bytes of a real number.
-_TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
+# The error allowed, relative to the largest magnitude, by the bytes of a real number. These let pass the
+# 49 bits of a TPU's float64, but not the 11 bits of tf32.
+_TOLERANCES = {2: 2e-2, 4: 1e-5, 8: 1e-12}
+_ON_THE_HOST: dict[str, Any] = {"strict": False, "plan_for": None}
+# A label, a maker of the problem, and its answer.
+_Trial = tuple[str, Callable[[], Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +57,10 @@ def _arrays(result: Any) -> Iterator[np.ndarray]:
 
 
 def assert_same(actual: Any, expected: Any) -> None:
-    """Compare two results of an operation: integers exactly, floats as its narrowest ones allow."""
+    """Integers must be equal, and floats as close as the narrowest of the expected ones allow."""
     actual_parts, expected_parts = list(_arrays(actual)), list(_arrays(expected))
     assert len(actual_parts) == len(expected_parts) > 0, "the results have different parts"
-    widths = [part.real.dtype.itemsize for part in actual_parts + expected_parts if part.dtype.kind in "fc"]
+    widths = [part.real.dtype.itemsize for part in expected_parts if part.dtype.kind in "fc"]
     tolerance = _TOLERANCES[min(widths, default=8)]
     for ours, theirs in zip(actual_parts, expected_parts, strict=True):
         assert ours.shape == theirs.shape, f"shape {ours.shape} is not {theirs.shape}"
@@ -63,39 +68,43 @@ def assert_same(actual: Any, expected: Any) -> None:
             scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
         else:
+            # Beside a float, an integer would be rounded before it is compared.
+            assert ours.dtype.kind not in "fc", f"{ours.dtype} stands for {theirs.dtype}"
             np.testing.assert_array_equal(ours, theirs)
 
 
 def reference(operation: ta.Operation) -> Any:
-    """The example's answer from pandas, SciPy or NumPy, or else from its kernels run by NumPy."""
+    """The outside answer to the operation's example."""
     assert operation.example is not None, f"{operation.name} has no example"
-    with ta.config(
-        backend="numpy", device="cpu", strict=False, plan_for=None, cluster=None, precision="highest"
-    ):
-        if HOST in operation.strategies:
-            with contextlib.suppress(ta.UnsupportedError):  # the host has no form of this example
-                return operation.run(operation.example(), HOST)
-        return operation.run(operation.example())
+    return REFERENCES[operation.name].answer(operation.example())
 
 
 def check(operation: ta.Operation) -> Iterator[Outcome]:
-    """Run each tensor strategy of `operation` under the present settings."""
-    assert operation.example is not None
-    expected = reference(operation)
+    """Run each strategy of `operation`: tensor programs under the present settings, others on the host."""
+    example, known = operation.example, REFERENCES[operation.name]
+    assert example is not None
+    trials: list[_Trial] = [("the example", example, reference(operation))]
+    for number, variant in enumerate(known.variants, 1):
+        # A problem may keep values on the device, so each strategy gets a new one.
+        make = functools.partial(lambda variant: variant(example()), variant)
+        trials.append((f"variant {number}", make, known.answer(make())))
     for name, strategy in operation.strategies.items():
-        if not strategy.is_tensor_program:
-            continue
-        started = time.perf_counter()
+        with ta.config(**({} if strategy.is_tensor_program else _ON_THE_HOST)):
+            outcome = _outcome(operation, name, trials)
+        yield outcome
+
+
+def _outcome(operation: ta.Operation, strategy: str, trials: list[_Trial]) -> Outcome:
+    started, refusals = time.perf_counter(), []
+    for label, make, expected in trials:
         try:
-            assert_same(operation.run(operation.example(), name), expected)
+            assert_same(operation.run(make(), strategy), expected)
         except ta.UnsupportedError as refusal:
-            yield Outcome(operation.name, name, "n/a", str(refusal))
+            refusals.append(str(refusal))
         except Exception as error:  # noqa: BLE001 (not a fallback: whatever goes wrong is the report)
-            yield Outcome(
-                operation.name,
-                name,
-                "FAILED",
-                f"{type(error).__name__}: {' '.join(str(error).split())[:300]}",
+            return Outcome(
+                operation.name, strategy, "FAILED", f"{label}: {type(error).__name__}: {one_line(error)}"
             )
-        else:
-            yield Outcome(operation.name, name, "ok", seconds=time.perf_counter() - started)
+    if len(refusals) == len(trials):
+        return Outcome(operation.name, strategy, "n/a", refusals[0])
+    return Outcome(operation.name, strategy, "ok", seconds=time.perf_counter() - started)

@@ -1,7 +1,6 @@
 """`tpuapps devices`"""
 
 import argparse
-import importlib.metadata
 import platform
 from collections import Counter
 
@@ -10,13 +9,13 @@ from tpuapps.runtime import format_bytes, settings
 from tpuapps.runtime.devices import current_device
 from tpuapps.runtime.tables import format_table
 
-_PACKAGES = ("jax", "jaxlib", "libtpu", "tensorflow", "numpy", "scipy", "pandas")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The device that work would go to is marked with *."
     parser.add_argument(
-        "--check", action="store_true", help="run every strategy against its reference, and print a report"
+        "--check",
+        action="store_true",
+        help="run every strategy against an outside reference, and print a report",
     )
 
 
@@ -36,17 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
     return _check(chosen) if arguments.check else 0
 
 
-def _name_and_version(package: str) -> str | None:
-    try:
-        return f"{package} {importlib.metadata.version(package)}"
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _check(device: ta.Device) -> int:
-    from tpuapps.bench import selfcheck
+    from tpuapps.bench import harness, selfcheck
 
-    versions = ", ".join(filter(None, map(_name_and_version, _PACKAGES)))
+    versions = ", ".join(f"{name} {version}" for name, version in harness.versions().items())
     print(f"\ntpuapps {ta.__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(f"{versions}\n{settings()}\n")
     counts: Counter[str] = Counter()
