@@ -17,9 +17,9 @@ from tpuapps.bench import harness, headline, limits
 from tpuapps.bench.harness import Case, Peer, Reference
 from tpuapps.bench.jobs import devito_peer, gpu_peers, portion, proteins, sequences
 from tpuapps.cli import main
-from tpuapps.runtime.targets import TARGETS
 
 JOBS = {job.name: job for job in headline.jobs("small")}
+T4 = ta.Device("gpu", 0, "Tesla T4", "jax", None)
 
 
 def bench(folder, *options, status=0):
@@ -189,12 +189,25 @@ def test_no_repeat_starts_after_the_deadline():
     assert (row.note, row.host_share) == ("timed once", None)
 
 
-def test_an_accelerators_roofline_comes_from_its_peaks():
-    target = dataclasses.replace(
-        TARGETS["gpu-t4"], product_rates={"int8": 8e9, "float32": 1e9}, elementwise_rate=2e9, bandwidth=4e9
-    )
-    assert limits.roofline(limits.Work(4e9, 4e9), target) == (4, "1 G products/s")
-    assert limits.roofline(limits.Work(4e9, 4e9, is_matrix_product=True), target) == (1, "4 GB/s")
+@pytest.mark.parametrize(
+    ("work", "limit", "seconds"),
+    [
+        (limits.Work(products=4e12), "4,000 G products/s", 1),
+        (limits.Work(products=6.5e13, is_matrix_product=True), "65,000 G products/s", 1),
+        (limits.Work(6.4e11, 4e12), "320 GB/s", 2),
+    ],
+)
+def test_an_accelerators_roofline_comes_from_its_published_peaks(monkeypatch, work, limit, seconds):
+    monkeypatch.setattr(harness, "current_device", lambda: T4)
+    profile = types.SimpleNamespace(steps=[types.SimpleNamespace(device="gpu")])
+    assert harness._roofline(work, profile) == (seconds, limit)
+
+
+def test_pytorch_without_cuda_is_skipped(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "torch", mock.Mock(**{"cuda.is_available.return_value": False}))
+    monkeypatch.setattr(gpu_peers, "current_device", lambda: T4)
+    job = squares(dataclasses.replace(gpu_peers.pytorch(lambda put: None), needs=()))
+    assert "finds no GPU" in toy_run(monkeypatch, tmp_path, job, status=0)["squares", "PyTorch"]["note"]
 
 
 @pytest.mark.parametrize("options", [["gptpu"], ["--size", "paper"], ["--only", "nothing"]])
@@ -237,13 +250,13 @@ def test_gpu_peers_go_from_host_data_to_a_host_result(name, monkeypatch):
     space = types.SimpleNamespace
     libraries = {
         "cupy": space(array=upload, asnumpy=np.array, cuda=space(Device=lambda index: device)),
-        "torch": space(tensor=upload, cuda=space(synchronize=wait)),
+        "torch": space(tensor=upload, cuda=space(synchronize=wait, is_available=lambda: True)),
         "cudf": space(from_pandas=noted("upload", pd.DataFrame.copy), concat=pd.concat),
     }
     for package, library in libraries.items():
         monkeypatch.setitem(sys.modules, package, library)
     monkeypatch.setattr(pd.core.generic.NDFrame, "to_pandas", noted("wait", lambda x: x), raising=False)
-    monkeypatch.setattr(gpu_peers, "current_device", lambda: ta.Device("gpu", 0, "T4", "jax", None))
+    monkeypatch.setattr(gpu_peers, "current_device", lambda: T4)
     with ta.config(backend="numpy"):
         case = small(name)
         ours = case.run()

@@ -74,3 +74,14 @@ def test_the_device_check_reports_versions_and_failures(monkeypatch, capsys, tmp
     monkeypatch.setattr(selfcheck, "reference", lambda _: np.zeros((20, 3)))
     assert main(["devices", "--check", "--backend", "numpy"]) == 1
     assert "0 agree, 1 failed" in capsys.readouterr().out
+
+
+def test_calibrate_prints_what_was_measured(monkeypatch, capsys):
+    monkeypatch.setattr("tpuapps.runtime.calibration.calibrate", lambda: "the measured rates")
+    assert main(["devices", "--calibrate", "--backend", "numpy"]) == 0
+    assert capsys.readouterr().out.endswith("the measured rates\n")
+
+
+def test_calibrate_needs_a_framework(capsys):
+    assert main(["devices", "--calibrate", "--backend", "numpy"]) == 2
+    assert "times compiled programs" in capsys.readouterr().err

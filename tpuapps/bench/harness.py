@@ -14,10 +14,11 @@ from typing import Any
 import tpuapps as ta
 from tpuapps.bench.limits import Work, roofline
 from tpuapps.core.optional import is_available
-from tpuapps.runtime import cores, current_target, format_bytes, host_memory, settings
+from tpuapps.runtime import cores, format_bytes, host_memory, settings
 from tpuapps.runtime.devices import current_device, host_device
 from tpuapps.runtime.energy import NOT_MEASURED, Meter
 from tpuapps.runtime.tables import format_table
+from tpuapps.runtime.targets import nearest
 
 # Repeats stop early once a contender has used this much time.
 _SECONDS_PER_CONTENDER = 4.0
@@ -25,6 +26,10 @@ _PACKAGES = (
     *("jax", "libtpu", "tensorflow", "numpy", "scipy", "pandas", "pyarrow", "numba"),
     *("duckdb", "polars", "biopython", "pyopal", "devito", "cupy", "torch", "cudf"),
 )
+
+
+class UnfitPeer(Exception):
+    """A peer is installed, but turns out to be built for other hardware."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,6 +203,15 @@ def _measure(row: Row, call: Callable[[], Any], timing: Timing, is_peer: bool) -
     return dataclasses.replace(row, joules=joules, energy_source=energy.source), answers
 
 
+def _roofline(work: Work, profile: ta.Profile) -> tuple[float, str]:
+    """An accelerator is held to its published peaks, whatever a calibration has measured."""
+    if all(step.device.startswith("cpu") for step in profile.steps):
+        return roofline(work)
+    device = current_device()
+    least, limit = roofline(work, nearest(device.kind, device.name))
+    return least / device.count, limit
+
+
 def time_ours(case: Case, timing: Timing) -> tuple[Row, list[Any], ta.Profile]:
     """Time tpuapps. Gives its row, its cold and warm answers, and the profile of a warm call if any ran."""
     profiles: list[ta.Profile] = []
@@ -218,8 +232,7 @@ def time_ours(case: Case, timing: Timing) -> tuple[Row, list[Any], ta.Profile]:
         share = profile.host_seconds / (profile.host_seconds + profile.device_seconds)
         row = dataclasses.replace(row, host_share=share)
     if case.work and row.seconds:
-        on_cpu = all(step.device.startswith("cpu") for step in profile.steps)
-        least, limit = roofline(case.work, None if on_cpu else current_target())
+        least, limit = _roofline(case.work, profile)
         row = dataclasses.replace(row, roofline=least / (row.seconds * case.share), limit=limit)
     return row, answers, profile
 

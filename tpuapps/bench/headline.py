@@ -144,6 +144,8 @@ class Run:
         try:
             with _interrupted_at(now + allowed):
                 return measure(dataclasses.replace(self.timing, deadline=now + 0.8 * left / rows_left))
+        except harness.UnfitPeer as reason:
+            return dataclasses.replace(row, status="skipped", note=str(reason))
         except (_OutOfTime, Exception) as error:
             # DuckDB turns an interruption into an error of its own.
             if time.monotonic() >= now + allowed:

@@ -50,6 +50,6 @@ def roofline(work: Work, accelerator: Target | None = None) -> tuple[float, str]
     elif work.is_matrix_product:
         rate, speed = max(accelerator.product_rates.values()), accelerator.bandwidth
     else:
-        rate, speed = accelerator.elementwise_rate / 2, accelerator.bandwidth
+        rate, speed = accelerator.elementwise_rate, accelerator.bandwidth
     computing = work.products / rate, f"{rate / 1e9:,.0f} G products/s"
     return max(computing, (work.nbytes / speed, f"{speed / 1e9:,.0f} GB/s"))

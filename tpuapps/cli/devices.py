@@ -17,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run every strategy against an outside reference, and print a report",
     )
+    parser.add_argument(
+        "--calibrate", action="store_true", help="measure the device's rates, and keep them for the planner"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,6 +35,11 @@ def run(arguments: argparse.Namespace) -> int:
         for device in ta.devices()
     ]
     print(format_table(("", "device", "name", "backend", "memory"), rows))
+    if arguments.calibrate:
+        from tpuapps.runtime.calibration import calibrate
+
+        print(flush=True)
+        print(calibrate())
     return _check(chosen) if arguments.check else 0
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.bench.harness import Peer
+from tpuapps.bench.harness import Peer, UnfitPeer
 from tpuapps.runtime.devices import current_device
 
 # Work in the operators and slices that NumPy, CuPy and PyTorch share. It gets a function that copies a host
@@ -38,6 +38,9 @@ def cupy(work: ArrayWork, name: str = "CuPy", is_slow: bool = False) -> Peer:
 def pytorch(work: ArrayWork, name: str = "PyTorch", is_slow: bool = False) -> Peer:
     def prepare(index: int) -> Callable[[], np.ndarray]:
         import torch
+
+        if not torch.cuda.is_available():
+            raise UnfitPeer("this build of PyTorch finds no GPU")
 
         def run() -> np.ndarray:
             result = work(functools.partial(torch.tensor, device=f"cuda:{index}")).cpu().numpy()
