@@ -9,6 +9,7 @@ from jax import lax
 
 from tpuapps.backends import jax_linalg
 from tpuapps.backends.base import UFUNCS, Raw
+from tpuapps.backends.rounding import rounding_bits
 
 Axes = tuple[int, ...]
 
@@ -25,6 +26,12 @@ _ACCUMULATIONS = {"add": lax.cumsum, "mul": lax.cumprod, "min": lax.cummin, "max
 
 def _precision(highest: bool) -> Any:
     return lax.Precision.HIGHEST if highest else lax.Precision.DEFAULT
+
+
+def _astype(x: Raw, dtype: np.dtype) -> Raw:
+    converted = lax.convert_element_type(x, dtype)
+    bits = rounding_bits(x.dtype, dtype)
+    return lax.reduce_precision(converted, *bits) if bits else converted
 
 
 def _scatter(x: Raw, indices: Raw, updates: Raw, how: str) -> Raw:
@@ -62,7 +69,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "imag": jnp.imag,
     "complex": lambda real, imag: lax.complex(*jnp.broadcast_arrays(real, imag)),
     "where": jnp.where,
-    "astype": lambda x, dtype: lax.convert_element_type(x, dtype),
+    "astype": _astype,
     "bitcast": lambda x, dtype: lax.bitcast_convert_type(x, dtype),
     "constant": jnp.asarray,
     "barrier": lambda *operands: lax.optimization_barrier(operands),

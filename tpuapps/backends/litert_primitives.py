@@ -241,7 +241,7 @@ def _always(truth: bool) -> Callable[[Raw], Raw]:
 
 
 def _same_or_cast(x: Raw, dtype: np.dtype) -> Raw:
-    return x if x.dtype == tf.as_dtype(dtype) else _PLAIN["astype"](x, dtype)
+    return x if x.dtype == tf.as_dtype(dtype) else tensorflow_primitives.cast(_tensor(x), dtype)
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {

@@ -12,6 +12,7 @@ from tensorflow.compiler.xla import xla_data_pb2
 
 from tpuapps.backends import tensorflow_linalg
 from tpuapps.backends.base import Raw
+from tpuapps.backends.rounding import rounding_bits
 
 Axes = tuple[int, ...]
 
@@ -61,14 +62,20 @@ def _right_shift(x: Raw, count: Raw) -> Raw:
     return shifted
 
 
-def _astype(x: Raw, dtype: np.dtype) -> Raw:
+def cast(x: Raw, dtype: np.dtype) -> Raw:
     target = tf.as_dtype(dtype)
     if target == tf.bool:
         return tf.not_equal(x, tf.zeros((), x.dtype))
     if target.is_complex and not x.dtype.is_complex:
-        real = tf.cast(x, target.real_dtype)
+        real = _astype(x, np.finfo(dtype).dtype)
         return tf.complex(real, tf.zeros_like(real))
     return tf.cast(x, target)
+
+
+def _astype(x: Raw, dtype: np.dtype) -> Raw:
+    converted = cast(x, dtype)
+    bits = None if tf.executing_eagerly() else rounding_bits(np.dtype(x.dtype.as_numpy_dtype), dtype)
+    return _shaped(xla.reduce_precision(converted, *bits), x.shape) if bits else converted
 
 
 _maximum = _by_kind(tf.logical_or, _extreme(tf.greater, tf.maximum))
