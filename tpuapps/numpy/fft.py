@@ -38,6 +38,13 @@ def _on_a_tpu(x: Array, kind: str, length: int, strategy: str) -> Array:
     return core.real(result) if kind == "irfft" else result
 
 
+def _with_real_ends(x: Array, length: int) -> Array:
+    """Half a spectrum without the imaginary parts at 0 and Nyquist. NumPy ignores them; cuFFT does not."""
+    mode = core.iota(x.shape[-1])
+    is_own_conjugate = (mode == 0) | (mode == length - mode)
+    return core.bind("complex", core.real(x), core.where(is_own_conjugate, 0, core.imag(x)))
+
+
 def _transform(x: Any, kind: str, n: int | None, axis: int, norm: str | None) -> Array:
     if norm not in _FORWARD_POWERS:
         raise ValueError(f'{kind}: norm must be "backward", "ortho" or "forward", not {norm!r}')
@@ -54,6 +61,8 @@ def _transform(x: Any, kind: str, n: int | None, axis: int, norm: str | None) ->
     needed = length // 2 + 1 if kind == "irfft" else length
     x = core.astype(x[..., :needed], real if kind == "rfft" else complex)
     x = core.pad_constant(x, [(0, 0)] * (x.ndim - 1) + [(0, needed - x.shape[-1])])
+    if kind == "irfft":
+        x = _with_real_ends(x, length)
     if x.size == 0:
         produced = length // 2 + 1 if kind == "rfft" else length
         result = core.zeros((*x.shape[:-1], produced), real if kind == "irfft" else complex)
