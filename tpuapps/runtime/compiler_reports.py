@@ -20,9 +20,13 @@ _CONTROL_FLOW = {"while", "conditional", "call", "async-start"}
 _WITHOUT_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _LIBRARY_PRODUCT = re.compile(r'custom_call_target="__(cublas\$(gemm|lt\$matmul)|cudnn\$conv)')
 _GEMM_FUSION = re.compile(r'"kind":"__(triton\w*|cudnn\$fusion)"')
-# The first generation (major compute capability) whose tensor cores multiply each type.
-_TENSOR_CORES = {"f16": 7, "s8": 7, "bf16": 8, "f32": 8, "c64": 8, "f64": 8, "c128": 8}
 _ROUNDED_TO_TF32 = {"f32", "c64"}
+# The types that tensor cores multiply, by the card's compute capability.
+_TENSOR_CORES = {
+    (7, 5): {"s8", "f16"},
+    (8, 9): {"s8", "f16", "bf16", *_ROUNDED_TO_TF32},
+    **dict.fromkeys([(8, 0), (9, 0)], frozenset({"s8", "f16", "bf16", *_ROUNDED_TO_TF32, "f64", "c128"})),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +107,7 @@ class TpuReport(Report):
 
 @dataclasses.dataclass(frozen=True)
 class GpuReport(Report):
-    generation: int
+    capability: tuple[int, int]
 
     @property
     def uses_matrix_unit(self) -> bool:
@@ -122,7 +126,7 @@ class GpuReport(Report):
             dtype = types[product["operands"].partition(",")[0].lstrip("%")]
             if dtype in _ROUNDED_TO_TF32 and re.search(r"operand_precision\W+highest", product.string, re.I):
                 return False
-            return dtype in _TENSOR_CORES and self.generation >= _TENSOR_CORES[dtype]
+            return dtype in _TENSOR_CORES[self.capability]
 
         return any(map(is_on_tensor_cores, products))
 

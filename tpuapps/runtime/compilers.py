@@ -176,5 +176,5 @@ def analyse(stablehlo: str, target: str, shards: int = 1) -> Report:
         return TpuReport(**_ask(target, {**request, "topology": _TPU_TOPOLOGIES[target]}))
     card = (importlib.resources.files("tpuapps.runtime") / "cards" / f"{target}.txtpb").read_text()
     answer = _ask(target, {**request, "topology": f"1x1x{shards}", "card": card})
-    (generation,) = re.findall(r"cuda_compute_capability \{ major: (\d+)", card)
-    return GpuReport(**answer, generation=int(generation))
+    ((major, minor),) = re.findall(r"cuda_compute_capability \{ major: (\d+) minor: (\d+)", card)
+    return GpuReport(**answer, capability=(int(major), int(minor)))
