@@ -45,6 +45,13 @@ def tpu_compiler_present():
         pytest.skip("the TPU compiler is absent: set TPUAPPS_TPU_PYTHON to a Python that has jax[tpu]")
 
 
+@pytest.fixture
+def gpu_compiler_present(monkeypatch):
+    if compilers.interpreter("gpu") is None:
+        pytest.skip("the GPU compiler is absent: set TPUAPPS_GPU_PYTHON to a Python that has jax[cuda13]")
+    monkeypatch.setenv("TPUAPPS_EMULATE_BF16", "0")  # so that it gets the programs that a card would
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data sets."""

@@ -13,6 +13,7 @@ from tests.processes import ROOT, run_python
         "README.md",
         "docs/architecture.md",
         "docs/runtime.md",
+        "docs/compilers.md",
         "docs/profiles.md",
         "docs/linear-algebra.md",
         "docs/graphs.md",
