@@ -112,29 +112,29 @@ def _on_cluster(
     forwarded = cluster.Sealed(cluster.forwarded_settings("strict", "memory_limit"))
     held = cluster.shared(client, cluster.Sealed(job))
     steps: dict[tuple[str, str], ProfileStep] = {}
-    outside = activity.Usage()
+    total = Profile()
+
+    def submit(partition: Any) -> Any:
+        return cluster.submit(
+            client, _run_on_worker, cluster.Sealed(partition), forwarded, held, is_recording
+        )
+
     try:
-        for result, profile in _results(
-            partitions,
-            lambda one: cluster.submit(
-                client, _run_on_worker, cluster.Sealed(one), forwarded, held, is_recording
-            ),
-            cluster.threads(client),
-        ):
+        for result, profile in _results(partitions, submit, cluster.threads(client)):
             for step in profile.steps:
                 _add_step(steps, step)
-            activity.add_figures(outside, activity.figures_of(profile.outside_steps))
+            activity.add_figures(total, activity.figures_of(profile))
             yield result
-    finally:
-        reason, seconds = "the workers read their own partitions", time.perf_counter() - started
-        how = seconds, False, reason, len(partitions)
-        summary = ProfileStep(
-            operation, "partitions", "cluster", "numpy", *how, **activity.figures_of(outside)
-        )
-        listed = [
-            dataclasses.replace(step, device="cluster", finished=summary.finished) for step in steps.values()
-        ]
-        profiling.record_remote(*listed, summary)
+    except BaseException:  # as with any step that does not finish, only the totals show it
+        profiling.record_remote(total)
+        raise
+    finished = time.perf_counter()
+    total.steps = [dataclasses.replace(step, device="cluster", finished=finished) for step in steps.values()]
+    how = finished - started, False, "the workers read their own partitions", len(partitions), finished
+    rest = activity.figures_of(total.outside_steps)
+    profiling.record_remote(
+        *total.steps, ProfileStep(operation, "partitions", "cluster", "numpy", *how, **rest)
+    )
 
 
 def _add_step(steps: dict[tuple[str, str], ProfileStep], step: ProfileStep) -> None:
