@@ -13,11 +13,13 @@ from tests.db.query.helpers import assert_like_duckdb
 from tpuapps import core, ops
 from tpuapps.core.dtypes import as_dtype
 
-HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "complex64": "(f32|c64)"}
+HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "complex64": "(?:f32|c64)"}
 
 
 def rounds_to(dtype, report):
-    return re.search(rf"= {HLO_TYPES[dtype]}\S* (convert|reduce-precision)\(", report.text) is not None
+    """Whether a value is narrowed to `dtype`, and then it, and not its source, is widened again."""
+    narrowed = re.findall(rf"(\S+) = {HLO_TYPES[dtype]}\S* (?:convert|reduce-precision)\(", report.text)
+    return any(f" {use}({name})" in report.text for name in narrowed for use in ("convert", "real"))
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ def test_which_products_reach_tensor_cores(gpu_compiler_present, dtype, precisio
 def test_tensor_cores_are_reported_where_the_ptx_has_their_instruction(
     gpu_compiler_present, monkeypatch, tmp_path
 ):
-    dumping = f'#!/bin/sh\nXLA_FLAGS=--xla_dump_to={tmp_path} exec {compilers.interpreter("gpu")} "$@"\n'
+    flags = f"--xla_dump_to={tmp_path} --xla_dump_emitter_re=ptx"
+    dumping = f'#!/bin/sh\nXLA_FLAGS="{flags}" exec {compilers.interpreter("gpu")} "$@"\n'
     use_script(monkeypatch, tmp_path, "GPU", dumping)
     reported, found = [], []
     for card, dtype in [*(("gpu-h100", name) for name in ("f2", "f4", "f8", "i4")), ("gpu", "f8")]:
