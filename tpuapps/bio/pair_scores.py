@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from tpuapps.bio.database import encode
 from tpuapps.bio.lanes import Packer, Pairs
 from tpuapps.bio.scoring import resolve_scoring
 from tpuapps.bio.wavefront import score_kernel
-from tpuapps.core.optional import is_available
 from tpuapps.runtime import (
     Budget,
     Operation,
@@ -82,13 +80,6 @@ class Wavefront(WavefrontStrategy):
 @SCORES.register
 class Gather(Wavefront):
     name = "gather"
-
-
-def native_start_seconds() -> float:
-    """Raise unless Numba is there. Loading it is counted, so that the smallest inputs do without."""
-    if not is_available("numba"):
-        raise UnsupportedError("it needs Numba, which is not installed")
-    return 0.0 if "tpuapps.bio._native" in sys.modules else 0.025
 
 
 def check_native_scoring(pairs: Pairs) -> None:

@@ -19,7 +19,7 @@ from tpuapps.bio.alphabets import CODES, LETTERS, Spans, codes_of, translate
 from tpuapps.bio.compaction import first_true
 from tpuapps.bio.constants import BLOCK, HIGHEST_WINDOW_ENTRY, LOWEST_WINDOW_ENTRY, STRIDE, WINDOW
 from tpuapps.bio.convolution import one_hot, slide
-from tpuapps.bio.pair_scores import example_pairs, native_start_seconds
+from tpuapps.bio.pair_scores import example_pairs
 from tpuapps.bio.regions import Anchors, Regions, Sieve
 from tpuapps.bio.statistics import AMINO_ACIDS
 from tpuapps.bio.substitution import put_rows, take_rows
@@ -32,9 +32,11 @@ from tpuapps.runtime import (
     Residents,
     Strategy,
     Target,
+    Work,
     current_target,
     spans,
 )
+from tpuapps.runtime.strategy import native_start
 
 # Per thousand residues, in the order of `AMINO_ACIDS` (after Robinson and Robinson 1991).
 _BACKGROUND = (78, 51, 45, 54, 19, 43, 63, 74, 22, 51, 90, 57, 22, 39, 52, 71, 58, 13, 32, 64)
@@ -251,9 +253,14 @@ class Convolution(WindowStrategy):
     windows = 8
     most_blocks = 1024
 
-    def cost(self, sieve: Sieve, target: Target) -> float:
+    def work(self, sieve: Sieve, target: Target) -> Work:
         products = self.cells(sieve) * WINDOW / STRIDE * self.operands(sieve)[0].shape[1]
-        return 2 * target.seconds(products=products, dtype="bfloat16", bytes_moved=self.cells(sieve) / 2)
+        return Work(
+            products=2 * products,
+            dtype=target.narrow_float,
+            convolved=products,
+            bytes_moved=self.cells(sieve),
+        )
 
     def nbytes(self, rows: int, blocks: int) -> int:
         return (blocks + 1) * BLOCK * (
@@ -269,7 +276,7 @@ class Convolution(WindowStrategy):
 
     @staticmethod
     def scores(letters: Array, lengths: Array, text: Array, table: Array) -> Array:
-        exact = core.bfloat16 if current_target().has_matrix_unit else np.float32
+        exact = current_target().narrow_float
         halves = core.reshape(letters, (len(letters), -1, STRIDE))
         windows = core.concat([halves[:, :-1], halves[:, 1:]], axis=2)
         count = windows.shape[1]
@@ -279,8 +286,7 @@ class Convolution(WindowStrategy):
         scores = slide(text[:-1], core.swapaxes(profiles, 1, 2))
         best = core.max(scores, axis=1, has_nan=False)
         best = core.max(core.reshape(best, (len(best), count, -1)), axis=1, has_nan=False)
-        # A convolution by FFT or Winograd's method leaves whole numbers slightly off.
-        return core.transpose(core.astype(core.clip(core.rint(best), 0, _HIGHEST), np.int8))
+        return core.transpose(core.astype(core.clip(best, 0, _HIGHEST), np.int8))
 
 
 @PREFILTER.register
@@ -291,9 +297,9 @@ class Gather(WindowStrategy):
     uses_one_core = True
     most_blocks = 512
 
-    def cost(self, sieve: Sieve, target: Target) -> float:
-        per_cell = 0.3 if target.kind == "cpu" else 8
-        return target.seconds(elementwise=self.cells(sieve) * per_cell, gathered=CODES * sieve.targets.total)
+    def work(self, sieve: Sieve, target: Target) -> Work:
+        trips = self.loop_steps(sieve) * (1 + sieve.targets.total // (self.most_blocks * BLOCK))
+        return Work(shifted=1.5 * self.cells(sieve), gathered=CODES * sieve.targets.total, loop_trips=trips)
 
     def loop_steps(self, sieve: Sieve) -> float:
         return float(sieve.queries.lengths.sum()) / STRIDE
@@ -337,8 +343,8 @@ class Native(WindowStrategy):
     uses_one_core = True
     most_blocks = 8192
 
-    def cost(self, sieve: Sieve, target: Target) -> float:
-        return native_start_seconds() + self.cells(sieve) / 1.5e11
+    def work(self, sieve: Sieve, target: Target) -> Work:
+        return native_start() + Work.arithmetic(1.5 * self.cells(sieve), np.uint8)
 
     def nbytes(self, rows: int, blocks: int) -> int:
         return (blocks + 1) * (BLOCK + rows) + rows * (self.windows + 1) * STRIDE

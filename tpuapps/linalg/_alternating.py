@@ -18,7 +18,18 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.numpy.linalg import factorizations
 from tpuapps.numpy.linalg.stacks import length, matmul, nonzero_or_one
-from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, Target, Tile, current_target, spans
+from tpuapps.runtime import (
+    Budget,
+    Outputs,
+    Piece,
+    Residents,
+    Strategy,
+    Target,
+    Tile,
+    Work,
+    current_target,
+    spans,
+)
 
 Factors = Sequence[Array]
 _USUAL_SWEEPS = 20
@@ -123,15 +134,11 @@ class Alternating(Strategy[Fit, Model]):
     def _widest(self, problem: Fit) -> int:
         return max(factor.shape[1] for factor in problem.factors)
 
-    def _sweep_seconds(self, problem: Fit, target: Target) -> float:
+    def work(self, problem: Fit, target: Target) -> Work:
         passes = (len(problem.factors) + 1) * math.prod(problem.tensor.shape)
-        dtype = problem.middle.dtype
-        return 1e-4 + target.seconds(
-            products=passes * self._widest(problem), dtype=dtype, elementwise=20 * passes
-        )
-
-    def cost(self, problem: Fit, target: Target) -> float:
-        return min(problem.sweeps_left, _USUAL_SWEEPS) * self._sweep_seconds(problem, target)
+        products = Work(products=passes * self._widest(problem), dtype=problem.middle.dtype)
+        sweep = products + Work(rearranged=6 * passes * problem.middle.dtype.itemsize, launches=1)
+        return min(problem.sweeps_left, _USUAL_SWEEPS) * sweep
 
     def loop_steps(self, problem: Fit) -> float:
         return 3 * len(problem.factors) * min(problem.sweeps_left, _USUAL_SWEEPS)

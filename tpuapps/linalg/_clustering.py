@@ -29,6 +29,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     Tile,
+    Work,
     cores,
     explainable,
     like_inputs,
@@ -40,7 +41,7 @@ _LEAST_SAMPLE = 2048
 _SAMPLE_PER_CLUSTER = 32
 _USUAL_ITERATIONS = 20
 # The coordinates and scores of one block of points. A CPU keeps them in its cache.
-_VALUES_PER_BLOCK = {"cpu": 1 << 18, "gpu": 1 << 24, "tpu": 1 << 21}
+_CACHED_VALUES, _QUICKLY_COMPILED_VALUES, _MOST_VALUES = 1 << 18, 1 << 21, 1 << 24
 _BLOCKS_PER_CPU_PIECE = 8, 128
 # Coordinates near the end of their dtype's range are scaled by this, so that their sums stay within it.
 _SHRINK = 2.0**-32
@@ -116,8 +117,8 @@ class GreedySeeds(Strategy[Seeding, np.ndarray]):
     name = "gather"
     kernel = staticmethod(greedy_seeds)
 
-    def cost(self, problem: Seeding, target: Target) -> float:
-        return target.seconds(elementwise=4 * problem.draws.size * math.prod(problem.sample.shape))
+    def work(self, problem: Seeding, target: Target) -> Work:
+        return Work(elementwise=24 * problem.draws.size * math.prod(problem.sample.shape))
 
     def loop_steps(self, problem: Seeding) -> float:
         return 3 * len(problem.draws)
@@ -147,13 +148,10 @@ class Lloyd(Strategy[Clustering, Clusters]):
             1 if problem.is_last else min(problem.most_iterations - problem.iterations, _USUAL_ITERATIONS) + 1
         )
 
-    def cost(self, problem: Clustering, target: Target) -> float:
+    def work(self, problem: Clustering, target: Target) -> Work:
         (count, dimensions), clusters = problem.points.shape, len(problem.centers)
-        return self._rounds_left(problem) * target.seconds(
-            products=count * dimensions * clusters,
-            dtype=problem.centers.dtype,
-            elementwise=count * (100 + 5 * (clusters + dimensions)),
-        )
+        scores = Work(products=dimensions * clusters, dtype=problem.centers.dtype, elementwise=20 * clusters)
+        return self._rounds_left(problem) * count * (scores + Work(elementwise=600 + 30 * dimensions))
 
     def rounds(self, problem: Clustering, budget: Budget) -> int:
         return self._rounds_left(problem)
@@ -168,17 +166,23 @@ class Lloyd(Strategy[Clustering, Clusters]):
         block_row_bytes = (3 * dimensions + 2 * clusters + 4) * centers.itemsize
         fixed_bytes = 4 * centers.nbytes
         one_round = budget.by_memory_alone()
-        cached = max(_VALUES_PER_BLOCK[budget.target.kind] // (dimensions + clusters), 128)
+        values = _QUICKLY_COMPILED_VALUES if budget.target.compiles_slowly else _MOST_VALUES
+        cached = max(
+            (_CACHED_VALUES if budget.target.prefers_cached_blocks else values) // (dimensions + clusters),
+            128,
+        )
         block = one_round.batch(
             count, 2 * (row_bytes + block_row_bytes), fixed_bytes=fixed_bytes, at_most=cached
         )
         fixed_bytes += block * block_row_bytes
         fewest, most = (blocks * block for blocks in _BLOCKS_PER_CPU_PIECE)
-        is_cpu = budget.target.kind == "cpu"
-        largest = one_round.batch(count, row_bytes, fixed_bytes=fixed_bytes, at_most=most if is_cpu else None)
+        is_serial = budget.target.has_serial_kernels
+        largest = one_round.batch(
+            count, row_bytes, fixed_bytes=fixed_bytes, at_most=most if is_serial else None
+        )
         block = math.gcd(largest, block)
         # Cores wait for each other after every round, so each gets the same few, long pieces.
-        threads = max(min(cores(), count // fewest), 1) if is_cpu else 1
+        threads = max(min(cores(), count // fewest), 1) if is_serial else 1
         pieces = threads * math.ceil(count / (threads * largest))
         share = block * math.ceil(count / (pieces * block))
         size = min(budget.bucket(share), largest)

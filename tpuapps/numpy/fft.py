@@ -63,10 +63,12 @@ def _transform(x: Any, kind: str, n: int | None, axis: int, norm: str | None) ->
     x = core.pad_constant(x, [(0, 0)] * (x.ndim - 1) + [(0, needed - x.shape[-1])])
     if kind == "irfft":
         x = _with_real_ends(x, length)
+    target = current_target()
+    is_too_large = target.compiles_slowly and x.size > _MOST_POINTS_AT_ONCE
     if x.size == 0:
         produced = length // 2 + 1 if kind == "rfft" else length
         result = core.zeros((*x.shape[:-1], produced), real if kind == "irfft" else complex)
-    elif current_target().kind != "tpu" or (is_single and x.size <= _MOST_POINTS_AT_ONCE):
+    elif (is_single or target.has_native_64_bit) and not is_too_large:
         result = core.bind(kind, x, length=length) if kind.endswith("rfft") else core.bind(kind, x)
     else:
         result = _on_a_tpu(x, kind, length, "spectral" if is_single else "auto")

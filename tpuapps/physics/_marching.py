@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import sys
 import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,7 +15,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tpuapps.core import Array
-from tpuapps.core.optional import is_available
 from tpuapps.physics._windows import Reader, Window, cut, held_bytes
 from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, UnsupportedError, cores, spans
 
@@ -197,17 +195,10 @@ def _scratch(problem: March) -> Any:
         return np.memmap(file, problem.dtype, "w+", shape=problem.shape)
 
 
-def native_start_seconds() -> float:
-    """Importing Numba and loading a kernel take longer than this, but only once. It keeps small work off."""
-    return 0.003 if "tpuapps.physics._native" in sys.modules else 0.02
-
-
 def require_native(problem: March) -> None:
     """Raise unless a Numba kernel can take this march."""
     if len(problem.shape) != 2:
         raise UnsupportedError("the Numba kernel is for two dimensions")
-    if not is_available("numba"):
-        raise UnsupportedError("Numba is not installed")
 
 
 class Bands:

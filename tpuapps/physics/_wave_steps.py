@@ -22,11 +22,12 @@ from tpuapps.core import Array
 from tpuapps.physics._blocking import in_pairs
 from tpuapps.physics._eigenbasis import along
 from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics._marching import Bands, March, Marching, native_start_seconds, on_host, require_native
+from tpuapps.physics._marching import Bands, March, Marching, on_host, require_native
 from tpuapps.physics._products import shift_work
 from tpuapps.physics._windows import Window
 from tpuapps.physics.boundaries import Edges
-from tpuapps.runtime import Budget, Piece, Target
+from tpuapps.runtime import Budget, Piece, Target, Work
+from tpuapps.runtime.strategy import native_start
 
 # The weights of u[+k] + u[-k] - 2 u[0] in the second derivative, by order of accuracy.
 SECOND_DERIVATIVES = {
@@ -162,10 +163,8 @@ class Shift(WaveSteps):
         field, older, traces = in_pairs(inputs.count, step, (field, older, traces))
         return (field, older), listen(field, inputs.count, traces)[1:]
 
-    def cost(self, problem: Shot, target: Target) -> float:
-        return problem.steps * target.seconds(
-            shift_work(problem.points, 5 * sum(problem.reach) + 10, 7, problem.dtype)
-        )
+    def work(self, problem: Shot, target: Target) -> Work:
+        return problem.steps * shift_work(problem.points, 5 * sum(problem.reach) + 10, 7, problem.dtype)
 
     def loop_steps(self, problem: Shot) -> float:
         return problem.steps * (5 + sum(problem.reach))
@@ -205,8 +204,8 @@ class Native(WaveSteps):
                 signals[1] = 1  # after Ctrl-C, no thread may wait for one that never started
         return (inner[inputs.count % 2], inner[1 - inputs.count % 2]), traces
 
-    def cost(self, problem: Shot, target: Target) -> float:
+    def work(self, problem: Shot, target: Target) -> Work:
         require_native(problem)
-        return native_start_seconds() + problem.steps * (
-            1e-5 + problem.points * problem.dtype.itemsize * 1.7e-10
-        )
+        # It multiplies and adds in one operation.
+        step = Work.slices(problem.points * (3 * sum(problem.reach) + 6), problem.dtype)
+        return native_start() + problem.steps * (step + Work(host_calls=1))

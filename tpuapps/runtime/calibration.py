@@ -52,9 +52,7 @@ class Calibration:
 def calibrate() -> Calibration:
     """Measure the configured device, and the CPU that it competes with. Later plans use these rates."""
     if cache_folder() is None:
-        raise ValueError(
-            "Measured rates are kept in the cache folder, but TPUAPPS_CACHE_DIR is empty. Unset it."
-        )
+        raise ValueError("There is no cache folder to keep the rates in. Set TPUAPPS_CACHE_DIR to one.")
     deadline = time.monotonic() + _SECONDS_FOR_ALL
     device = devices.chosen_devices(settings())[0]
     if device.backend == "numpy":

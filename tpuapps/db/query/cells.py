@@ -11,7 +11,8 @@ from tpuapps import ops
 from tpuapps.db import keys
 from tpuapps.db.query.limits import working_bytes
 from tpuapps.db.query.part_sums import PART_SUMS, Part
-from tpuapps.db.query.steps import or_stand_in, planned_target
+from tpuapps.db.query.steps import or_stand_in
+from tpuapps.runtime.devices import planned_target
 
 Channels = Sequence[np.ndarray | None]
 

@@ -14,8 +14,9 @@ from tpuapps.db.query import cells
 from tpuapps.db.query.cells import Cells
 from tpuapps.db.query.float_product import Sides, float_products
 from tpuapps.db.query.limits import CELL_BYTES, refuse_rows, working_bytes
-from tpuapps.db.query.steps import or_stand_in, planned_target
+from tpuapps.db.query.steps import or_stand_in
 from tpuapps.runtime import spans
+from tpuapps.runtime.devices import planned_target
 from tpuapps.runtime.plans import current_explanation
 
 KEYS_PER_BLOCK = 256

@@ -21,7 +21,8 @@ from tpuapps.db.query.context import Context
 from tpuapps.db.query.dense_product import KEYS_PER_BLOCK, Blocks, dense_product, refuse_cells
 from tpuapps.db.query.joins import pair_batches, rows_per_code
 from tpuapps.db.query.limits import pairs_per_batch
-from tpuapps.db.query.steps import planned_target, summarised
+from tpuapps.db.query.steps import summarised
+from tpuapps.runtime.devices import planned_target
 
 _SAMPLE_ROWS = 1 << 13
 # Host work, measured on two x86 cores.

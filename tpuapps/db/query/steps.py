@@ -5,19 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from tpuapps.runtime import Target, profile, profiling, settings
-from tpuapps.runtime.devices import expected_kind
+from tpuapps.runtime import profile, profiling
 from tpuapps.runtime.plans import PlanEnds, PlanStep, current_explanation
-from tpuapps.runtime.targets import TARGETS
 
 T = TypeVar("T")
-
-
-def planned_target() -> Target:
-    """The kind of device that plans are made for, found without loading a framework."""
-    config = settings()
-    kind = config.plan_for or expected_kind(config)
-    return TARGETS["tpu-v5e" if kind == "tpu" else kind]
 
 
 def or_stand_in(work: Callable[[], T], stand_in: Callable[[], T]) -> T:
