@@ -7,7 +7,7 @@ nav:
   - index.md
   - Domains: [tables.md, queries.md, sequences.md, grids.md, linear-algebra.md, graphs.md]
   - Your own algorithms: [programming.md, array-api.md, operators.md, precision.md, export.md]
-  - Running: [runtime.md, storage.md, scale.md]
+  - Running: [runtime.md, planner.md, profiles.md, compilers.md, storage.md, scale.md]
   - benchmarks.md
   - architecture.md
   - API reference:

@@ -24,7 +24,7 @@ def test_nulls_need_not_be_counted(tmp_path, has_bounds):
     path = tmp_path / "t.parquet"
     if has_bounds:
         statistics = {"min": True, "max": True, "distinct_count": False, "null_count": False}
-        frame = pytest.importorskip("polars").DataFrame(VALUES)
+        frame = pytest.importorskip("polars", "2", "older Polars always counts nulls").DataFrame(VALUES)
         frame.write_parquet(path, statistics=statistics, row_group_size=1000)
         assert not parquet.read_metadata(path).row_group(0).column(0).statistics.has_null_count
     else:
