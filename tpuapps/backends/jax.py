@@ -15,6 +15,9 @@ from tpuapps.backends.jax_primitives import PRIMITIVES
 
 # The 64-bit scope does not follow threads, so every call enters it afresh.
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+_on_one_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 _PRIMITIVE_PROGRAMS = 1024
 
 
@@ -57,7 +60,7 @@ class JaxBackend(Backend):
     def _sharding(self, shape: tuple[int, ...], device: Device) -> Any:
         if device.count > 1:
             return jax_sharding.sharding_for(shape, self._meshes[device])
-        return jax.sharding.SingleDeviceSharding(self._handles[device])
+        return _on_one_device(self._handles[device])
 
     def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
         return raw.shape, raw.dtype

@@ -5,9 +5,11 @@ digest followed by the program; it can be deleted at any time.
 """
 
 import contextlib
+import copyreg
 import hashlib
 import os
 import platform
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,10 +22,16 @@ from tpuapps.backends import hardware
 from tpuapps.backends.caches import cache_folder
 
 _FORMAT = "programs-v1"
+_REVISION = 2  # of what a file holds. Files of another revision are never read, and age out.
 _MAX_BYTES = 512 << 20
 _SLACK_BYTES = 32 << 20
 _DIGEST_BYTES = 32
 _bytes_until_trim = 0
+
+# JAX 0.12 compares this singleton by identity, so a loop would refuse the results of a program that was read
+# back with a copy of it. Pickled by its name, it comes back as itself.
+if _singleton := getattr(sys.modules.get("jax._src.layout"), "AutoLayoutSingleton", None):
+    copyreg.pickle(_singleton, lambda _: "AutoLayout")
 
 
 def path_for(text: str, options: Mapping[str, Any], handles: Sequence[Any]) -> Path | None:
@@ -34,7 +42,7 @@ def path_for(text: str, options: Mapping[str, Any], handles: Sequence[Any]) -> P
     if (root := cache_folder()) is None:
         return None
     identity = (
-        *(jax.__version__, jax.lib.__version__, handles[0].client.platform_version),
+        *(_REVISION, jax.__version__, jax.lib.__version__, handles[0].client.platform_version),
         *((handle.device_kind, handle.id) for handle in handles),
         *(platform.machine(), hardware.cpu_field("flags"), hardware.cpu_field("Features"), os.cpu_count()),
         *(os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")),
