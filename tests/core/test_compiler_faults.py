@@ -69,3 +69,9 @@ def test_several_transforms_at_once_end():
         print(all(np.allclose(trips(x)[2], 3 * np.sin(x + 3)) for _ in range(5)))
     """
     assert run_python(script, TPUAPPS_BACKEND="jax").stdout == "True\n"
+
+
+def test_programs_that_differ_only_in_a_large_constant_are_told_apart(framework):
+    for scale in (1, 2):
+        weights = scale * np.arange(1000.0)
+        assert ta.jit(lambda x: tnp.sum(x * weights))(np.ones(1000)) == weights.sum()  # noqa: B023

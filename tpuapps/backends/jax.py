@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.interpreters import mlir
 
 from tpuapps.backends import hardware, jax_cpu_faults, jax_disk_cache, jax_platforms, jax_sharding
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec, writable
@@ -181,7 +182,10 @@ class JaxBackend(Backend):
 
 def _lowered(function: FlatFunction, arguments: Sequence[Any], platforms: tuple[str] | None = None) -> Any:
     traced = jax.jit(function, keep_unused=True).trace(*arguments)
-    lowered = traced.lower(lowering_platforms=platforms)
+    # JAX 0.12 would pass large constants as hidden arguments. The text must hold them, as it is the whole
+    # program to an export, to a device's compiler and to the disk cache. `jax.export` asks for the same.
+    whole = mlir.LoweringParameters(hoist_constants_as_args=False)
+    lowered = traced.lower(lowering_platforms=platforms, _private_parameters=whole)
     # From JAX 0.11, this private cache holds such a trace under itself as a weak key, so that the last
     # 2,048 programs would outlive their use. A version without it has nothing to release.
     cache = getattr(sys.modules.get("jax._src.interpreters.pxla"), "_dce_jaxpr", None)
