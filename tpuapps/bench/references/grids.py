@@ -151,7 +151,7 @@ def _wave(problem: Any) -> tuple[Any, ...]:
             force -= loss * ndimage.correlate1d(u, [-1, 0, 1], axis, mode="constant")
         u, older = (2 * u - (1 - damping) * older + courant**2 * force) / (1 + damping), u
         traces.append([u[*problem.receivers.cells[0].T] @ problem.receivers.weights[0]])
-    return u.astype(problem.dtype), older, problem.steps, np.array(traces)
+    return (u.astype(problem.dtype), older)[: problem.final_fields], problem.steps, np.array(traces)
 
 
 def _float64(name: str) -> Callable[[Any], Any]:
