@@ -135,3 +135,10 @@ def test_first_true_is_flatnonzero(backend, size):
         mask = np.random.default_rng(size).random(size) < share
         expected = np.flatnonzero(mask)[:200]
         np.testing.assert_array_equal(listed(mask)[: len(expected)], expected)
+
+
+@pytest.mark.parametrize("card", ["gpu-t4", "gpu-h100"])
+def test_each_card_s_narrow_float_keeps_the_same_pairs(backend, card):
+    expected = prefilter.PREFILTER.run(sieve_with(25), "gather")
+    with ta.config(plan_for=card):
+        np.testing.assert_array_equal(prefilter.PREFILTER.run(sieve_with(25), "conv"), expected)

@@ -220,13 +220,9 @@ class WindowStrategy(Strategy[Sieve, Regions]):
 
     def _anchors(self, sieve: Sieve, outputs: Outputs) -> Iterator[Anchors]:
         text, (rows, owners, offsets) = _Text(sieve.targets), self._rows(sieve.queries)
-        for piece, (count, cells, grid) in outputs:
-            chosen, blocks, width = piece.where
-            cells = (
-                np.asarray(cells)[:count]
-                if (count := int(count)) <= len(cells)
-                else _listed(np.asarray(grid))
-            )
+        for piece, (total, cells, grid) in outputs:
+            (chosen, blocks, width), count = piece.where, int(total)
+            cells = np.asarray(cells)[:count] if count <= len(cells) else _listed(np.asarray(grid))
             places, scores = np.divmod(cells.astype(np.int64), _HIGHEST + 1)
             row, block = chosen.start + places // width, blocks.start + places % width
             targets = text.owners(block)
