@@ -68,7 +68,6 @@ class Shot(March):
     sources: Points
     samples: np.ndarray
     receivers: Points
-    final_fields: int | None = 1
 
 
 class Inputs(NamedTuple):

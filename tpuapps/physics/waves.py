@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -122,7 +122,7 @@ def wave(
         initial,
         initial_rate,
     )
-    result = WAVE.run(problem, strategy)
+    result = WAVE.run(replace(problem, final_fields=1), strategy)
     receivers = problem.receivers
     at_start = np.sum(
         problem.fields[0][tuple(np.moveaxis(receivers.cells, -1, 0))] * receivers.weights, axis=1
