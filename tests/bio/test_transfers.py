@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import tpuapps as ta
-from tests.bio.helpers import AMINO_ACIDS, mutated, random_sequence
+from tests.bio.helpers import AMINO_ACIDS, mutated, random_sequence, reference_scores
 from tests.processes import run_python
 from tpuapps import bio, core
 from tpuapps.bio import partitions, prefilter
@@ -142,3 +142,17 @@ def test_each_card_s_narrow_float_keeps_the_same_pairs(backend, card):
     expected = prefilter.PREFILTER.run(sieve_with(25), "gather")
     with ta.config(plan_for=card):
         np.testing.assert_array_equal(prefilter.PREFILTER.run(sieve_with(25), "conv"), expected)
+
+
+@pytest.mark.parametrize("plan_for", ["cpu", "gpu-h100"])
+def test_scores_send_a_database_once(framework, plan_for):
+    resident.release_all()
+    database, sent = bio.Database(TARGETS), []
+    for queries in (QUERIES[:2], QUERIES[2:4]):
+        with ta.config(plan_for=plan_for), ta.profile() as profile:
+            scores = bio.scores(queries, database, strategy="gather")
+        np.testing.assert_array_equal(
+            scores, reference_scores(queries, TARGETS, "local", matrix="", gap_open=12, gap_extend=1)
+        )
+        sent.append(profile.bytes_to_device)
+    assert sent[0] - sent[1] == resident.resident_bytes() > sum(map(len, TARGETS))

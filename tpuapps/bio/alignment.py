@@ -18,7 +18,7 @@ from tpuapps.bio.partitions import Part
 from tpuapps.bio.paths import ALIGN
 from tpuapps.bio.records import Sequences, join_chunks
 from tpuapps.bio.scoring import MODES, Scoring, identity_table, resolve_scoring
-from tpuapps.runtime import explainable
+from tpuapps.runtime import Residents, explainable
 from tpuapps.runtime.partitions import map_partitions
 
 _LINE = 60
@@ -148,27 +148,25 @@ class _Request(NamedTuple):
 
 def _all_scores(queries: Encoded, targets: Encoded | Partitioned, request: _Request) -> np.ndarray:
     if isinstance(targets, Encoded):
-        return _run_scores(queries.spans, targets.spans, request)
+        return _run_scores(queries.spans, targets.spans, targets.residents, request)
     result = np.zeros((len(queries), len(targets)) if request.crossed else len(targets), np.int64)
     shares = list(targets.shares(queries.spans if request.crossed else None))
-    tasks = [(queries.spans[share.rows], share.part) for share in shares]
+    tasks = [(queries.spans[share.rows], share.part, share.residents) for share in shares]
     blocks = map_partitions("bio.scores", partial(_score_part, request), tasks)
     for share, block in zip(shares, blocks, strict=True):
         result[(share.rows, share.columns) if request.crossed else share.columns] = block
     return result
 
 
-def _score_part(request: _Request, task: tuple[Spans, Part]) -> np.ndarray:
-    queries, part = task
-    return _run_scores(queries, spans_of(join_chunks(part())), request)
+def _score_part(request: _Request, task: tuple[Spans, Part, Residents | None]) -> np.ndarray:
+    queries, part, residents = task
+    return _run_scores(queries, spans_of(join_chunks(part())), residents, request)
 
 
-def _run_scores(queries: Spans, targets: Spans, request: _Request) -> np.ndarray:
+def _run_scores(queries: Spans, targets: Spans, residents: Residents | None, request: _Request) -> np.ndarray:
     """Targets fill the lanes, so with few of them the two sides trade places where the mode is symmetric."""
-    pairs, strategy = (
-        Pairs(queries, targets, request.scoring, request.mode, request.crossed),
-        request.strategy,
-    )
+    pairs = Pairs(queries, targets, request.scoring, request.mode, request.crossed, residents=residents)
+    strategy = request.strategy
     if not pairs.crossed or len(pairs.targets) >= min(len(pairs.queries), 128):
         return SCORES.run(pairs, strategy)
     if pairs.mode != "infix":

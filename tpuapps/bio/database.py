@@ -109,7 +109,7 @@ class Database:
 
     It is accepted wherever sequences are, and suits any scoring. A file of more than 64 MiB, or one that
     is large for `memory_limit`, goes to a temporary file. `search`, `scores` and `edit_distance` stream that.
-    What `search` sends of it to a device stays there for the next search, within `memory_limit`.
+    What those send of it to a device stays there for the next call, within `memory_limit`.
 
     >>> Database(["MKVLA", "MKILA"])
     <Database: 2 sequences, 10 letters>

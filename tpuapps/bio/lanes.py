@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from tpuapps.bio.alphabets import Spans, codes_of, translate
 from tpuapps.bio.scoring import Scoring, identity_table
 from tpuapps.bio.wavefront import Batch
-from tpuapps.runtime import Budget, Piece, Target, Work, bucket
+from tpuapps.runtime import Budget, Piece, Residents, Target, Work, bucket
 from tpuapps.runtime.pieces import SECONDS_PER_PIECE
 
 # (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its second-level cache.
@@ -45,7 +45,8 @@ _NUMPY_STEP, _NUMPY_CELL = Work(host_calls=7), Work(host_steps=10)
 class Pairs:
     """Every query against every target if `crossed`, else query i against target i.
 
-    Without `traces_gaps`, a local alignment that has a gap gets only its score and its ends.
+    Without `traces_gaps`, a local alignment that has a gap gets only its score and its ends. `residents` is
+    what devices hold of these targets, perhaps from an earlier call.
     """
 
     queries: Spans
@@ -54,6 +55,7 @@ class Pairs:
     mode: str = "local"
     crossed: bool = False
     traces_gaps: bool = True
+    residents: Residents | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +86,7 @@ class Pairs:
 
     def transposed(self) -> Pairs:
         scoring = replace(self.scoring, table=np.ascontiguousarray(self.scoring.table.T))
-        return replace(self, queries=self.targets, targets=self.queries, scoring=scoring)
+        return replace(self, queries=self.targets, targets=self.queries, scoring=scoring, residents=None)
 
     @cached_property
     def is_plain_dna(self) -> bool:
@@ -201,7 +203,10 @@ class Packer:
             return bucket(strips, 4)
         if self.with_paths:
             return _coarse_bucket(strips, 16) if strips <= 256 else bucket(strips)
-        return bucket(strips, _STRIPS_PER_PIECE if self.pairs.crossed else 128)
+        if self.pairs.crossed:
+            return bucket(strips, _STRIPS_PER_PIECE)
+        # Each lane has strips of its own, and an accelerator is sent the padding too.
+        return bucket(strips, 128 if self._in_cache else min(_coarse_bucket(strips, 2), 128))
 
     def _nbytes(self, shape: Shape, columns: int, strips: int) -> int:
         """Six edges and the letters, the strip's scores, and for paths its sources and all edges."""
@@ -278,11 +283,14 @@ class Packer:
         }
         if self.with_paths:
             options["traces_gaps"] = pairs.traces_gaps
-        load = partial(self._pack, shape, queries, targets, width, dtype)
+        load = partial(self._pack, shape, queries, targets, dtype)
+        letters: Callable[[], np.ndarray] = partial(_columns, targets, width, shape.lanes)
+        if pairs.residents is not None:
+            letters = pairs.residents.keep(("lanes", target_rows.tobytes(), width, shape.lanes), letters)
         where = Placement(query_rows, target_rows, last_strips)
-        return Piece([load], options, self._nbytes(shape, columns, strips), where, strips)
+        return Piece([load, letters], options, self._nbytes(shape, columns, strips), where, strips)
 
-    def _pack(self, shape: Shape, queries: Spans, targets: Spans, width: int, dtype: np.dtype) -> Batch:
+    def _pack(self, shape: Shape, queries: Spans, targets: Spans, dtype: np.dtype) -> Batch:
         (lanes, rows), scoring = shape, self.pairs.scoring
         counts = _strip_counts(queries.lengths, rows)
         if self.pairs.crossed:
@@ -301,8 +309,6 @@ class Packer:
             first_rows = np.arange(used) * rows
             strips = queries.padded(room * rows, lanes).T.reshape(room, rows, lanes)
             query_lengths = np.tile(_filled(queries.lengths, lanes), (room, 1))
-        letters = np.zeros((width, lanes), np.uint8)
-        letters[1:] = targets.padded(width - 1, lanes).T
         costs = np.array([scoring.gap_open, scoring.gap_extend, np.iinfo(dtype).min + scoring.slack], dtype)
         trips = np.array([used, targets.lengths.max() + rows + 1], np.int32)
         lengths = _filled(targets.lengths, lanes)
@@ -311,12 +317,18 @@ class Packer:
             strips,
             _filled(first_rows, room),
             query_lengths,
-            letters,
             lengths,
             self.pairs.narrow_table,
             costs,
             trips,
         )
+
+
+def _columns(targets: Spans, width: int, lanes: int) -> np.ndarray:
+    """The targets' letters, one target in each lane, after a row for the empty prefix."""
+    letters = np.zeros((width, lanes), np.uint8)
+    letters[1:] = targets.padded(width - 1, lanes).T
+    return letters
 
 
 def _strip_counts(lengths: np.ndarray, rows: int) -> np.ndarray:

@@ -25,12 +25,11 @@ Edge = tuple[Array, Array]
 
 
 class Batch(NamedTuple):
-    """One piece's input. Where lanes share their queries, a lane axis has length 1."""
+    """One piece's input, beside its targets. Where lanes share their queries, a lane axis has length 1."""
 
     strips: Any  # (strips, rows, lanes): the queries' letters
     first_rows: Any  # (strips,): how many letters of its query precede each strip
     query_lengths: Any  # (strips, lanes)
-    targets: Any  # (width, lanes)
     target_lengths: Any  # (lanes,)
     table: Any
     costs: Any  # gap_open, gap_extend and a score below every real one, in the dtype of the scores
@@ -46,21 +45,23 @@ class Best(NamedTuple):
 
 
 class Sweeper:
-    """Sweeps the strips of one batch.
+    """Sweeps the strips of one batch over `targets`, which are (width, lanes).
 
     `reopens` says that extending a gap costs more than opening one. `whole_width` fixes the number of steps
     in the program.
     """
 
-    def __init__(self, batch: Batch, *, mode: str, form: str, reopens: bool, whole_width: bool) -> None:
+    def __init__(
+        self, batch: Batch, targets: Array, *, mode: str, form: str, reopens: bool, whole_width: bool
+    ) -> None:
         self.batch, self.mode, self.reopens = batch, mode, reopens
         self.rows = batch.strips.shape[1]
-        self.width, self.lanes = batch.targets.shape
+        self.width, self.lanes = targets.shape
         self.dtype = batch.costs.dtype
         self.gap_open, self.gap_extend, self.lowest = (batch.costs[index] for index in range(3))
         self.steps = self.width - 1 if whole_width else batch.trips[1]
         self.in_twos = form == "profile"
-        self.form = FORMS[form](batch.table, batch.targets, self.rows)
+        self.form = FORMS[form](batch.table, targets, self.rows)
 
     def _row_zero(self, columns: Array) -> Array:
         if self.mode != "global":
@@ -196,9 +197,9 @@ def _at_rows(cells: Array, offsets: Array) -> Array:
     return core.max(core.where(core.iota(len(cells))[:, None] == offsets, cells, 0), axis=0)
 
 
-def score_kernel(batch: Batch, **options: Any) -> Array:
+def score_kernel(batch: Batch, targets: Array, **options: Any) -> Array:
     """The best score of each lane after each strip. A query's last strip has its answer."""
-    sweeper = Sweeper(batch, **options)
+    sweeper = Sweeper(batch, targets, **options)
     top = sweeper.first_edge()
 
     def next_strip(strip: Array, state: tuple[Edge, Array]) -> tuple[Edge, Array]:
@@ -216,9 +217,11 @@ def score_kernel(batch: Batch, **options: Any) -> Array:
     return core.fori_loop(0, batch.trips[0], next_strip, (top, scores))[1]
 
 
-def path_kernel(batch: Batch, *, traces_gaps: bool = True, **options: Any) -> tuple[Best, Array]:
+def path_kernel(
+    batch: Batch, targets: Array, *, traces_gaps: bool = True, **options: Any
+) -> tuple[Best, Array]:
     """Each lane's best cell, and the moves that lead there: in order, with `STOP` wherever there is none."""
-    sweeper = Sweeper(batch, **options)
+    sweeper = Sweeper(batch, targets, **options)
     return _traced_paths(sweeper) if traces_gaps else _diagonal_paths(sweeper)
 
 
@@ -236,7 +239,7 @@ def _diagonal_paths(sweeper: Sweeper) -> tuple[Best, Array]:
         (sweeper.first_edge(), sweeper.first_best(batch.query_lengths[0])),
     )
     queries = core.reshape(batch.strips, (-1, sweeper.lanes))
-    targets, entries = core.reshape(batch.targets, -1), core.reshape(batch.table, -1)
+    targets, entries = core.reshape(targets, -1), core.reshape(batch.table, -1)
     lanes = core.iota(sweeper.lanes)
 
     def step_back(taken: Array, walk: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -71,7 +71,7 @@ def diagonal_sums(a: Array, b: Array, diagonals: range) -> Iterator[Array]:
     for diagonal in diagonals:
         first, stop = max(diagonal - len(b) + 1, 0), min(diagonal + 1, len(a))
         offset = len(b) - 1 - diagonal
-        slices = a[first:stop], b[first + offset : stop + offset]
+        slices: tuple[Array, ...] = a[first:stop], b[first + offset : stop + offset]
         if not current_target().fuses_product_operands:
             # The GPU compiler would fuse the slices into the product, and then find no way to tile it.
             slices = core.barrier(*slices)

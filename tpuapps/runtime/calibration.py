@@ -37,7 +37,7 @@ class Calibration:
     """The rates that were measured, for each device by unit of work, and the files that keep them."""
 
     rates: dict[Device, dict[str, float]]
-    paths: list[Path]
+    paths: list[Path | None]
 
     def __str__(self) -> str:
         tables = []

@@ -119,11 +119,11 @@ def host_target() -> Target:
 @functools.cache
 def _calibrated(kind: str, model: str) -> Target:
     shipped = nearest(kind, model)
-    host: dict[str, Any] = {} if kind == "cpu" else _host_rates(vars(host_target()))
+    rates: dict[str, Any] = {} if kind == "cpu" else _host_rates(vars(host_target()))
     measured = measured_rates.read(_identity(kind, model))
     products = {dtype: measured.get(dtype, rate) for dtype, rate in shipped.product_rates.items()}
-    others = {name: measured[unit] for unit, name in RATE_OF.items() if unit in measured}
-    return dataclasses.replace(shipped, product_rates=products, **host | others)
+    rates |= {name: measured[unit] for unit, name in RATE_OF.items() if unit in measured}
+    return dataclasses.replace(shipped, product_rates=products, **rates)
 
 
 def keep_rates(device: Device, rates: Mapping[str, float]) -> Path | None:
