@@ -54,7 +54,7 @@ class Sweeper:
     def __init__(
         self, batch: Batch, targets: Array, *, mode: str, form: str, reopens: bool, whole_width: bool
     ) -> None:
-        self.batch, self.mode, self.reopens = batch, mode, reopens
+        self.batch, self.targets, self.mode, self.reopens = batch, targets, mode, reopens
         self.rows = batch.strips.shape[1]
         self.width, self.lanes = targets.shape
         self.dtype = batch.costs.dtype
@@ -239,7 +239,7 @@ def _diagonal_paths(sweeper: Sweeper) -> tuple[Best, Array]:
         (sweeper.first_edge(), sweeper.first_best(batch.query_lengths[0])),
     )
     queries = core.reshape(batch.strips, (-1, sweeper.lanes))
-    targets, entries = core.reshape(targets, -1), core.reshape(batch.table, -1)
+    targets, entries = core.reshape(sweeper.targets, -1), core.reshape(batch.table, -1)
     lanes = core.iota(sweeper.lanes)
 
     def step_back(taken: Array, walk: tuple[Array, Array]) -> tuple[Array, Array]:
