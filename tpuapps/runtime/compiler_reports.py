@@ -81,8 +81,9 @@ class Report(abc.ABC):
             if " while(" not in line:
                 return once
             trips = self._trips(line, iterations)
-            tests = trips + 1 if with_conditions and not _TRIPS.search(line) else 0
-            return trips * once + (tests and tests * of_computation(_CONDITION.findall(line)[0]))
+            if with_conditions and not _TRIPS.search(line):  # a GPU skips the test of a counted loop
+                return trips * once + (trips + 1) * of_computation(_CONDITION.findall(line)[0])
+            return trips * once
 
         @functools.cache
         def of_computation(name: str) -> int:
