@@ -19,7 +19,7 @@ from tpuapps.storage import drafts, layout
 
 zarr = pytest.importorskip("zarr")
 
-FIXTURE = Path(__file__).parent / "format-1"
+FIXTURE = Path(__file__).parent / "format1"
 DTYPES = "bool int8 uint8 int16 uint32 int64 uint64 float16 float32 float64 complex64 complex128 >f8 >i2"
 
 

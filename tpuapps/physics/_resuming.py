@@ -11,6 +11,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics._evolution import Evolution, continued
 from tpuapps.physics._marching import Progress
+from tpuapps.physics.boundaries import Edge
 from tpuapps.physics.checks import whole_number
 from tpuapps.runtime import Operation, settings
 from tpuapps.runtime.plans import current_explanation
@@ -56,12 +57,31 @@ def last_leg(
 
 
 def _setup(problem: Evolution) -> str:
+    """The digest of what decides a run. Its text is part of format 1: see `docs/storage.md`."""
     program = problem.rule.program
     description = (
-        [tuple(instruction) for instruction in program.instructions],
+        [(step.name, step.operands, step.parameters) for step in program.instructions],
         program.results,
         {dtype: values.tolist() for dtype, values in problem.rule.numbers.items()},
         problem.edges,
         problem.precision or settings().precision,
     )
-    return digest(repr(description), (*problem.fields, *problem.coefficients))
+    return digest(_text(description), (*problem.fields, *problem.coefficients))
+
+
+def _text(value: Any) -> str:
+    """Python's literals, with a fixed spelling for our classes and NumPy's, whose `repr` may change."""
+    match value:
+        case Edge():
+            return f"Edge(mode={_text(value.mode)}, value={_text(value.value)}, loss={_text(value.loss)})"
+        case np.dtype():
+            return "dtype(bfloat16)" if value.name == "bfloat16" else f"dtype('{value.name}')"
+        case np.number():
+            return f"np.{value.dtype.name}({str(value).strip('()')})"
+        case tuple():
+            return f"({', '.join(map(_text, value))}{',' * (len(value) == 1)})"
+        case list():
+            return f"[{', '.join(map(_text, value))}]"
+        case dict():
+            return "{" + ", ".join(f"{_text(key)}: {_text(item)}" for key, item in value.items()) + "}"
+    return repr(value)
