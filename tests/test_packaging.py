@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from tests.processes import ROOT, run_python
-from tpuapps import _versions
+from tpuapps import versions
 
 DOCUMENTS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SETUP = configparser.ConfigParser()
@@ -31,8 +31,8 @@ def lower_bounds(*extras):
 
 
 def test_the_code_checks_the_declared_bounds():
-    assert _versions.OLDEST.items() <= lower_bounds(*EXTRAS, "cuda", "tpu").items()
-    assert lower_bounds().items() - _versions.OLDEST.items() == {("tqdm", "4.66")}  # any release draws a bar
+    assert versions.OLDEST.items() <= lower_bounds(*EXTRAS, "cuda", "tpu").items()
+    assert lower_bounds().items() - versions.OLDEST.items() == {("tqdm", "4.66")}  # any release draws a bar
 
 
 @pytest.mark.skipif(not os.environ.get("TPUAPPS_TEST_LOWEST"), reason="for CI's environment of lower bounds")

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from tpuapps import _versions, numpy  # noqa: F401 (a NumPy that is too old is refused before it is used)
+from tpuapps import numpy, versions  # noqa: F401 (a NumPy that is too old is refused before it is used)
 from tpuapps.core import Array, block_until_ready, cond, scan, while_loop
 from tpuapps.runtime import (
     Budget,

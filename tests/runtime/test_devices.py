@@ -151,7 +151,7 @@ def test_a_framework_is_loaded_alone_quietly_and_with_its_settings_unchanged(fra
 @pytest.fixture
 def mock_tensorflow(monkeypatch, no_tpu):
     pytest.importorskip("tensorflow")
-    from tpuapps.backends import tensorflow as adapter
+    from tpuapps.backends.tensorflow import backend as adapter
 
     tf = mock.MagicMock()
     counts = {"TPU": 4, "GPU": 1, "CPU": 1}
@@ -195,7 +195,7 @@ def test_jax_finds_accelerators_and_asks_no_metadata_service_unless_a_tpu_shows(
     monkeypatch, no_tpu, announced
 ):
     jax = pytest.importorskip("jax")
-    from tpuapps.backends import jax as adapter
+    from tpuapps.backends.jax import backend as adapter
 
     skipped_metadata = []
 
@@ -231,7 +231,7 @@ def test_tensorflow_leaves_a_tpu_that_the_user_started(mock_tensorflow, monkeypa
 @pytest.mark.parametrize(("wanted", "failing"), [("tpu", ["tpu"]), ("auto", ["tpu", "gpu", "cpu"])])
 def test_jax_says_why_a_device_did_not_start(monkeypatch, no_tpu, wanted, failing):
     jax = pytest.importorskip("jax")
-    from tpuapps.backends import jax as adapter
+    from tpuapps.backends.jax import backend as adapter
 
     def local_devices(backend):
         if backend in failing:

@@ -271,7 +271,7 @@ def test_single_calls_and_loops_run_while_jax_jit_is_disabled():
 
 
 def test_the_disk_cache_drops_its_least_recently_used_files(tmp_path, monkeypatch):
-    cache = pytest.importorskip("tpuapps.backends.jax_disk_cache")
+    cache = pytest.importorskip("tpuapps.backends.jax.disk_cache")
     for name, value in (("_MAX_BYTES", 35), ("_SLACK_BYTES", 10), ("_bytes_until_trim", 0)):
         monkeypatch.setattr(cache, name, value)
     for moment, name in enumerate("abcd"):

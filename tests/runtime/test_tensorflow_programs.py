@@ -31,7 +31,7 @@ def mappings():
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
 @pytest.mark.parametrize("source", ["jit", "loop", "primitive"])
 def test_dropped_programs_free_their_machine_code(monkeypatch, source):
-    from tpuapps.backends import tensorflow as adapter
+    from tpuapps.backends.tensorflow import backend as adapter
 
     monkeypatch.setattr(programs, "cache", programs.BoundedCache(1))
     monkeypatch.setattr(

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tpuapps import _versions
+from tpuapps import versions
 from tpuapps.backends import hardware
 from tpuapps.backends.base import Backend, Device, Spec
 
@@ -32,12 +32,12 @@ def is_installed(name: str) -> bool:
 def load(name: str) -> Backend:
     """Return the named backend, importing its framework on first use."""
     if name not in _loaded:
-        _versions.check(name)
+        versions.check(name)
         # Without a GPU, TensorFlow would log its failure to start one as an error.
         log_level = "2" if hardware.shows_gpu() else "3"
         with _loading, environment_default("TF_CPP_MIN_LOG_LEVEL", log_level):
             if name not in _loaded:
-                _loaded[name] = importlib.import_module(f"tpuapps.backends.{name}").create()
+                _loaded[name] = importlib.import_module(f"tpuapps.backends.{name}.backend").create()
     return _loaded[name]
 
 

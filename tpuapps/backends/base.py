@@ -1,7 +1,7 @@
 """What every backend provides.
 
 Primitives get operands of one dtype, non-negative axes and valid shapes: `tpuapps.core` sees to that.
-`tpuapps/backends/numpy.py` is their reference definition.
+`tpuapps/backends/numpy/backend.py` is their reference definition.
 """
 
 from abc import ABC, abstractmethod

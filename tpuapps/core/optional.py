@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from tpuapps import _versions
+from tpuapps import versions
 
 _DISTRIBUTIONS = {
     "google_crc32c": "google-crc32c",
@@ -19,7 +19,7 @@ _DISTRIBUTIONS = {
 def require(module: str, purpose: str = "This feature") -> Any:
     """Import `module`, or raise an ImportError that says what to install or upgrade."""
     package = module.partition(".")[0]
-    _versions.check(package)
+    versions.check(package)
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -92,13 +92,13 @@ def _load_tensorflow(format: str) -> None:
 
 def _write_savedmodel(call: Call, folder: Path) -> None:
     _load_tensorflow("savedmodel")
-    from tpuapps.backends import savedmodel_export
+    from tpuapps.backends.export import savedmodel
 
     structures: list[Hashable] = []
     # The model is only traced here, so the CPU can stand for the device that `plan_for` names.
     with config(backend="tensorflow", device="cpu"):
         function = call.flat_function(Trace(devices.current_device()), structures)
-        savedmodel_export.write(
+        savedmodel.write(
             function, call.specs, lambda results: tree.unflatten(structures[0], results), str(folder)
         )
 
@@ -106,13 +106,13 @@ def _write_savedmodel(call: Call, folder: Path) -> None:
 def _litert(name: str, calls: Sequence[Call]) -> bytes:
     samples = [_calibration_values(name, call, calls[0]) for call in calls]
     _load_tensorflow("litert")
-    from tpuapps.backends import litert_export
+    from tpuapps.backends.export import litert
 
-    device = backends.load(litert_export.LiteRTBackend.name).devices()[0]
+    device = backends.load(litert.LiteRTBackend.name).devices()[0]
     # A TPU's plans cut floats into exact limbs, which is of no use on 8 bits.
     with config(plan_for="cpu"):
         try:
-            content, error_share = litert_export.convert(
+            content, error_share = litert.convert(
                 calls[0].flat_function(Trace(device), []), calls[0].specs, samples
             )
         except NotImplementedError as error:
@@ -125,7 +125,7 @@ def _litert(name: str, calls: Sequence[Call]) -> bytes:
             "Export fewer steps, bring the values near zero, or use another format.",
             stacklevel=3,
         )
-    if obstacles := litert_export.edge_tpu_obstacles(content):
+    if obstacles := litert.edge_tpu_obstacles(content):
         warnings.warn(
             f"export: an Edge TPU would leave part of {name} to the CPU: it lacks {', '.join(obstacles)}.",
             stacklevel=3,

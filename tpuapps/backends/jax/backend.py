@@ -10,9 +10,12 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from tpuapps.backends import hardware, jax_cpu_faults, jax_disk_cache, jax_platforms, jax_sharding
+from tpuapps.backends import hardware
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec, writable
-from tpuapps.backends.jax_primitives import PRIMITIVES
+from tpuapps.backends.jax import cpu_faults, disk_cache
+from tpuapps.backends.jax import platforms as jax_platforms
+from tpuapps.backends.jax import sharding as jax_sharding
+from tpuapps.backends.jax.primitives import PRIMITIVES
 
 # The 64-bit scope does not follow threads, so every call enters it afresh.
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
@@ -145,13 +148,13 @@ class JaxBackend(Backend):
             lowered = _lowered(function, _placeholders(specs, shardings))
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
             text = lowered.as_text()
-            options = jax_cpu_faults.options_for(text) if device.kind == "cpu" else {}
-            path = jax_disk_cache.path_for(text, options, handles)
-            executable = jax_disk_cache.read(path, lowered, handles)
+            options = cpu_faults.options_for(text) if device.kind == "cpu" else {}
+            path = disk_cache.path_for(text, options, handles)
+            executable = disk_cache.read(path, lowered, handles)
             compiled = executable is None
             if executable is None:
-                executable = jax_cpu_faults.compile_with(lowered, options)
-                jax_disk_cache.write(path, executable)
+                executable = cpu_faults.compile_with(lowered, options)
+                disk_cache.write(path, executable)
 
         def program(*raws: Raw) -> Sequence[Raw]:
             with _enable_x64(True):

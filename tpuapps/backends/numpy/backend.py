@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.backends import hardware, numpy_linalg, numpy_loops
+from tpuapps.backends import hardware
 from tpuapps.backends.base import UFUNCS, Backend, Device, FlatFunction, Raw, Spec
+from tpuapps.backends.numpy import linalg, loops
 
 Axes = tuple[int, ...]
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -50,7 +51,7 @@ def _window(shape: Axes, starts: Sequence[np.ndarray], sizes: Axes) -> tuple[sli
     return tuple(slice(low, low + size) for low, size in zip(lows, sizes, strict=True))
 
 
-@numpy_loops.can_overwrite
+@loops.can_overwrite
 def _dynamic_update_slice(
     x: np.ndarray, update: np.ndarray, *starts: np.ndarray, overwrite: bool = False
 ) -> np.ndarray:
@@ -126,7 +127,7 @@ def _conv(
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in UFUNCS},
-    **numpy_linalg.PRIMITIVES,
+    **linalg.PRIMITIVES,
     "erf": _special("erf"),
     "erfc": _special("erfc"),
     "real": np.real,
@@ -186,17 +187,17 @@ class NumpyBackend(Backend):
         with np.errstate(all="ignore"):
             result = PRIMITIVES[name](*operands, **parameters)
         result = tuple(map(np.asarray, result)) if isinstance(result, tuple) else np.asarray(result)
-        return numpy_loops.recorded(PRIMITIVES[name], operands, parameters, result)
+        return loops.recorded(PRIMITIVES[name], operands, parameters, result)
 
     def while_loop(
         self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
     ) -> Sequence[Raw]:
-        return numpy_loops.while_loop(test, body, state)
+        return loops.while_loop(test, body, state)
 
     def cond(
         self, predicate: Raw, if_true: FlatFunction, if_false: FlatFunction, device: Device
     ) -> Sequence[Raw]:
-        numpy_loops.spoil_tape()
+        loops.spoil_tape()
         return if_true() if predicate else if_false()
 
     def trace(self, function: FlatFunction, specs: Sequence[Spec]) -> None:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tpuapps.backends import jax_linalg
 from tpuapps.backends.base import UFUNCS, Raw
+from tpuapps.backends.jax import linalg
 from tpuapps.backends.rounding import rounding_bits
 
 Axes = tuple[int, ...]
@@ -62,7 +62,7 @@ def _conv(
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in UFUNCS},
-    **jax_linalg.PRIMITIVES,
+    **linalg.PRIMITIVES,
     "erf": lax.erf,
     "erfc": lax.erfc,
     "real": jnp.real,

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuapps.backends import tensorflow_primitives
 from tpuapps.backends.base import Raw
+from tpuapps.backends.tensorflow import primitives
 
 Axes = tuple[int, ...]
 
-_PLAIN = tensorflow_primitives.PRIMITIVES
+_PLAIN = primitives.PRIMITIVES
 _MOST_SLICES = 256
 
 
@@ -241,15 +241,11 @@ def _always(truth: bool) -> Callable[[Raw], Raw]:
 
 
 def _same_or_cast(x: Raw, dtype: np.dtype) -> Raw:
-    return x if x.dtype == tf.as_dtype(dtype) else tensorflow_primitives.cast(_tensor(x), dtype)
+    return x if x.dtype == tf.as_dtype(dtype) else primitives.cast(_tensor(x), dtype)
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
-    **{
-        name: _on_tensors(plain)
-        for name, plain in _PLAIN.items()
-        if name not in tensorflow_primitives.XLA_ONLY
-    },
+    **{name: _on_tensors(plain) for name, plain in _PLAIN.items() if name not in primitives.XLA_ONLY},
     # An 8-bit value is always a finite number.
     "isnan": _always(False),
     "isinf": _always(False),

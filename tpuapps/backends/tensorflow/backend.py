@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuapps.backends import environment_default, hardware, tensorflow_linalg, tensorflow_sessions
+from tpuapps.backends import environment_default, hardware
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
-from tpuapps.backends.tensorflow_primitives import CPU_PRIMITIVES, PRIMITIVES, XLA_ONLY
+from tpuapps.backends.tensorflow import linalg, sessions
+from tpuapps.backends.tensorflow.primitives import CPU_PRIMITIVES, PRIMITIVES, XLA_ONLY
 
 # How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
 _NO_EAGER_KERNEL = (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
@@ -22,7 +23,7 @@ _runs_here: ContextVar[bool] = ContextVar("tpuapps.runs_here", default=False)
 
 class TensorFlowBackend(Backend):
     name = "tensorflow"
-    missing_primitives = tensorflow_linalg.MISSING
+    missing_primitives = linalg.MISSING
 
     def __init__(self) -> None:
         self._names: dict[Device, str] = {}
@@ -163,7 +164,7 @@ def _jit(function: Callable[..., Any]) -> Any:
 
 def _compiled(function: Callable[..., Any], specs: Sequence[Spec], kind: str) -> Callable[..., Any]:
     if kind == "cpu":
-        return tensorflow_sessions.in_own_session(_jit(function), _placeholders(specs))
+        return sessions.in_own_session(_jit(function), _placeholders(specs))
     # A session would pass every argument and result through the host.
     concrete = _jit(function).get_concrete_function(*_placeholders(specs))
     return lambda *raws: concrete(*_tensors(raws))

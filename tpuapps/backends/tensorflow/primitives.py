@@ -10,9 +10,9 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 
-from tpuapps.backends import tensorflow_linalg
 from tpuapps.backends.base import Raw
 from tpuapps.backends.rounding import rounding_bits
+from tpuapps.backends.tensorflow import linalg
 
 Axes = tuple[int, ...]
 
@@ -252,7 +252,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{f"arc{name}": getattr(tf.math, f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(tf.math, name) for name in ("equal", "not_equal", "less", "less_equal", "greater")},
     **{name: getattr(tf.math, name) for name in ("greater_equal", "subtract", "nextafter", "real", "imag")},
-    **tensorflow_linalg.PRIMITIVES,
+    **linalg.PRIMITIVES,
     "negative": lambda x: tf.subtract(tf.zeros((), x.dtype), x) if x.dtype.is_unsigned else tf.negative(x),
     "absolute": lambda x: x if x.dtype.is_unsigned or x.dtype == tf.bool else tf.abs(x),
     "sign": lambda x: tf.minimum(x, 1) if x.dtype.is_unsigned else tf.sign(x),

@@ -17,9 +17,9 @@ from tensorflow.lite.python.convert_phase import ConverterError
 
 from tpuapps.backends import hardware
 from tpuapps.backends.base import Device, FlatFunction, Raw, Spec
-from tpuapps.backends.litert_primitives import PRIMITIVES, is_known
-from tpuapps.backends.numpy import NumpyBackend
-from tpuapps.backends.savedmodel_export import named_results
+from tpuapps.backends.export.litert_primitives import PRIMITIVES, is_known
+from tpuapps.backends.export.savedmodel import named_results
+from tpuapps.backends.numpy.backend import NumpyBackend
 
 MOST_UNROLLED_STEPS = 256
 # The table of supported operations in Coral's "TensorFlow models on the Edge TPU", for runtime 14, less LSTM.

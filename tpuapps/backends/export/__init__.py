@@ -1,0 +1,1 @@
+"""Writing programs as files for other runtimes."""

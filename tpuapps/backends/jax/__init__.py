@@ -1,0 +1,1 @@
+"""The primitives, devices and compiler of JAX."""

@@ -1,0 +1,1 @@
+"""The reference definition of every primitive, run eagerly."""
