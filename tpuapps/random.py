@@ -13,7 +13,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, dtypes
-from tpuapps.core.conversion import Shape, as_shape
+from tpuapps.core.primitives.conversion import Shape, as_shape
 from tpuapps.numpy.support import placed, run_fused
 
 __all__ = ["bits", "fold_in", "key", "normal", "split", "uniform"]

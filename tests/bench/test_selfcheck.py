@@ -7,7 +7,7 @@ import tpuapps as ta
 from tpuapps import core
 from tpuapps.bench import selfcheck
 from tpuapps.bench.references import REFERENCES
-from tpuapps.core import products
+from tpuapps.core.primitives import products
 
 OPERATIONS = selfcheck.library_operations()
 

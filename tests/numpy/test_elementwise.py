@@ -12,8 +12,8 @@ import scipy.special
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.numpy.helpers import DTYPES, combinations, evaluate
-from tpuapps.core import complex_parts
 from tpuapps.core.dispatch import Trace, tracing
+from tpuapps.core.primitives import complex_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -4,7 +4,8 @@ from tpuapps.backends.base import ALIGNMENT
 from tpuapps.core import dtypes, exchange
 from tpuapps.core.array import Array
 from tpuapps.core.control import block_until_ready, cond, fori_loop, map_row_blocks, scan, while_loop
-from tpuapps.core.conversion import (
+from tpuapps.core.dispatch import aligned_empty, as_host, bind, to_device, to_host
+from tpuapps.core.primitives.conversion import (
     asarray,
     astype,
     barrier,
@@ -18,8 +19,7 @@ from tpuapps.core.conversion import (
     zeros,
     zeros_like,
 )
-from tpuapps.core.dispatch import aligned_empty, as_host, bind, to_device, to_host
-from tpuapps.core.elementwise import (
+from tpuapps.core.primitives.elementwise import (
     abs,
     acos,
     acosh,
@@ -82,15 +82,15 @@ from tpuapps.core.elementwise import (
     tanh,
     where,
 )
-from tpuapps.core.indexing import (
+from tpuapps.core.primitives.indexing import (
     dynamic_slice,
     dynamic_update_slice,
     gather,
     gather_along_axis,
     scatter,
 )
-from tpuapps.core.products import conv, dot, matmul
-from tpuapps.core.reductions import (
+from tpuapps.core.primitives.products import conv, dot, matmul
+from tpuapps.core.primitives.reductions import (
     accumulate,
     all,
     any,
@@ -104,8 +104,8 @@ from tpuapps.core.reductions import (
     sort_together,
     sum,
 )
-from tpuapps.core.selection import getitem
-from tpuapps.core.shapes import (
+from tpuapps.core.primitives.selection import getitem
+from tpuapps.core.primitives.shapes import (
     broadcast_to,
     concat,
     expand_dims,

@@ -11,10 +11,10 @@ from tpuapps import backends
 from tpuapps.backends import Backend, Device
 from tpuapps.core import activity, tree
 from tpuapps.core.array import Array
-from tpuapps.core.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
 from tpuapps.core.dispatch import Trace, current_trace, device_for, raw_on, to_device, tracing, wrap
-from tpuapps.core.indexing import dynamic_slice, dynamic_update_slice
-from tpuapps.core.shapes import pad_constant, reshape
+from tpuapps.core.primitives.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
+from tpuapps.core.primitives.indexing import dynamic_slice, dynamic_update_slice
+from tpuapps.core.primitives.shapes import pad_constant, reshape
 
 
 class _Retype(BaseException):

@@ -8,8 +8,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, dtypes
-from tpuapps.core.conversion import Shape
 from tpuapps.core.dispatch import default_device
+from tpuapps.core.primitives.conversion import Shape
 from tpuapps.numpy.support import DeviceLike, placed
 from tpuapps.runtime.targets import target_of
 

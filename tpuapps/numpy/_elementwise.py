@@ -9,7 +9,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, dtypes
-from tpuapps.core.elementwise import into_range, ufunc_operands
+from tpuapps.core.primitives.elementwise import into_range, ufunc_operands
 from tpuapps.numpy.support import placed
 
 

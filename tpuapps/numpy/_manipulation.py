@@ -11,8 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.core.conversion import Shape, as_shape
-from tpuapps.core.shapes import Axes
+from tpuapps.core.primitives.conversion import Shape, as_shape
+from tpuapps.core.primitives.shapes import Axes
 from tpuapps.numpy.support import placed, require_values
 
 

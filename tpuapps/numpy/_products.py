@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.core.conversion import promote
-from tpuapps.core.shapes import Axes
+from tpuapps.core.primitives.conversion import promote
+from tpuapps.core.primitives.shapes import Axes
 from tpuapps.numpy._manipulation import diagonal, ravel
 from tpuapps.numpy.support import placed, run_fused
 from tpuapps.runtime import current_target

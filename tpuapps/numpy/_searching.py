@@ -6,8 +6,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.core.indexing import checked_indices
-from tpuapps.core.shapes import Axes
+from tpuapps.core.primitives.indexing import checked_indices
+from tpuapps.core.primitives.shapes import Axes
 from tpuapps.numpy._manipulation import along_axis, ravel
 from tpuapps.numpy.support import placed, require_values, run_fused
 

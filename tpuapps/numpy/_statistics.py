@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps import core
 from tpuapps.core import Array, dtypes
-from tpuapps.core.reductions import widened
-from tpuapps.core.shapes import Axes
+from tpuapps.core.primitives.reductions import widened
+from tpuapps.core.primitives.shapes import Axes
 from tpuapps.numpy._manipulation import along_axis
 from tpuapps.numpy.support import placed
 

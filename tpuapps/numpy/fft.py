@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.core.shapes import Axes
+from tpuapps.core.primitives.shapes import Axes
 from tpuapps.numpy.support import DeviceLike, placed
 from tpuapps.runtime import current_target
 

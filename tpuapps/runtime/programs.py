@@ -11,8 +11,8 @@ from typing import Any
 from tpuapps import backends
 from tpuapps.backends import Device, Spec, hardware
 from tpuapps.core import Array, activity, tree
-from tpuapps.core.conversion import asarray, is_weak, with_weakness
 from tpuapps.core.dispatch import Trace, as_host, emulates_bf16, raw_on, to_device, tracing, wrap
+from tpuapps.core.primitives.conversion import asarray, is_weak, with_weakness
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.forks import in_forked_child
 

@@ -11,9 +11,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps.core import dtypes
 from tpuapps.core.array import Array
-from tpuapps.core.conversion import asarray, astype, barrier, promote, zeros
 from tpuapps.core.dispatch import ambient, bind, emulates_bf16
-from tpuapps.core.shapes import Axes, broadcast_to
+from tpuapps.core.primitives.conversion import asarray, astype, barrier, promote, zeros
+from tpuapps.core.primitives.shapes import Axes, broadcast_to
 
 
 def _prepare(a: Any, b: Any, dtype: Any, precision: str | None) -> tuple[Array, Array, np.dtype, bool]:

@@ -9,11 +9,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from tpuapps.core import dtypes
 from tpuapps.core.array import Array
 from tpuapps.core.control import fori_loop
-from tpuapps.core.conversion import asarray, astype, full, iota
 from tpuapps.core.dispatch import ambient, bind
-from tpuapps.core.elementwise import add, isnan, maximum, minimum, multiply, require_order, where
-from tpuapps.core.indexing import dynamic_slice
-from tpuapps.core.shapes import Axes, broadcast_to, concat, moveaxis, reshape
+from tpuapps.core.primitives.conversion import asarray, astype, full, iota
+from tpuapps.core.primitives.elementwise import add, isnan, maximum, minimum, multiply, require_order, where
+from tpuapps.core.primitives.indexing import dynamic_slice
+from tpuapps.core.primitives.shapes import Axes, broadcast_to, concat, moveaxis, reshape
 
 _IDENTITIES = {"add": 0, "mul": 1}
 _MERGES = {"add": add, "mul": multiply, "min": minimum, "max": maximum}

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tpuapps.core.array import Array
-from tpuapps.core.conversion import Operand, as_operand, asarray, astype, result_type, zeros
 from tpuapps.core.dispatch import bind
-from tpuapps.core.elementwise import where
-from tpuapps.core.shapes import broadcast_to, moveaxis, reshape
+from tpuapps.core.primitives.conversion import Operand, as_operand, asarray, astype, result_type, zeros
+from tpuapps.core.primitives.elementwise import where
+from tpuapps.core.primitives.shapes import broadcast_to, moveaxis, reshape
 
 
 def _as_indices(indices: Any) -> Operand:

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import complex_parts, dtypes
+from tpuapps.core import dtypes
 from tpuapps.core.array import Array
-from tpuapps.core.conversion import (
+from tpuapps.core.dispatch import ambient, bind, builds_xla_program, device_for, to_device
+from tpuapps.core.errors import UnsupportedError
+from tpuapps.core.primitives import complex_parts
+from tpuapps.core.primitives.conversion import (
     Operand,
     as_operand,
     asarray,
@@ -22,9 +25,7 @@ from tpuapps.core.conversion import (
     result_type,
     with_weakness,
 )
-from tpuapps.core.dispatch import ambient, bind, builds_xla_program, device_for, to_device
-from tpuapps.core.error_function import erf_by_polynomials
-from tpuapps.core.errors import UnsupportedError
+from tpuapps.core.primitives.error_function import erf_by_polynomials
 
 _LARGEST_UNROLLED_POWER = 16
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tpuapps.core.array import Array
-from tpuapps.core.conversion import Shape, as_operand, as_shape, asarray, promote
 from tpuapps.core.dispatch import bind
+from tpuapps.core.primitives.conversion import Shape, as_operand, as_shape, asarray, promote
 
 Axes = int | Sequence[int]
 

@@ -10,13 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import dtypes, elementwise
+from tpuapps.core import dtypes
 from tpuapps.core.array import Array
-from tpuapps.core.conversion import as_operand, asarray, iota, result_type, zeros
 from tpuapps.core.dispatch import bind, placing
-from tpuapps.core.elementwise import clip, where
-from tpuapps.core.indexing import checked_indices, dynamic_slice, dynamic_update_slice, gather, scatter
-from tpuapps.core.shapes import broadcast_to, expand_dims, flip, moveaxis, reshape, slice_axis, stretch
+from tpuapps.core.primitives import elementwise
+from tpuapps.core.primitives.conversion import as_operand, asarray, iota, result_type, zeros
+from tpuapps.core.primitives.elementwise import clip, where
+from tpuapps.core.primitives.indexing import (
+    checked_indices,
+    dynamic_slice,
+    dynamic_update_slice,
+    gather,
+    scatter,
+)
+from tpuapps.core.primitives.shapes import (
+    broadcast_to,
+    expand_dims,
+    flip,
+    moveaxis,
+    reshape,
+    slice_axis,
+    stretch,
+)
 
 _MERGES: dict[str, Callable[[Any, Any], Any]] = {
     "set": lambda old, new: new,

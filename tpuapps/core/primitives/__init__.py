@@ -1,0 +1,1 @@
+"""The primitives, with NumPy's promotion, broadcasting and errors."""
