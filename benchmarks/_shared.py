@@ -11,7 +11,8 @@ from unittest import mock
 import tpuapps as ta
 from benchmarks import _tpu_traps
 from tpuapps.bench.harness import Figure
-from tpuapps.runtime import Strategy, Target, compilers, format_bytes, planner
+from tpuapps.runtime import Strategy, Target, format_bytes
+from tpuapps.runtime.planning import compilers, planner
 
 DATA = Path(os.environ.get("TPUAPPS_DATA", Path(__file__).parents[2] / "shared" / "data"))
 

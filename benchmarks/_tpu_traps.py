@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from unittest import mock
 
-from tpuapps.runtime import compilers
+from tpuapps.runtime.planning import compilers
 
 _PRODUCT = re.compile(r"stablehlo\.(dot_general|dot|convolution)\b(.*): \(tensor<(\S+)>, tensor<(\S+)>\)")
 _KERNEL_AXES = re.compile(r"\]x\[(.*?)\]")

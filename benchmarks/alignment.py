@@ -12,7 +12,7 @@ from benchmarks._shared import DATA
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.jobs.sequences import smith_waterman
-from tpuapps.runtime import compilers
+from tpuapps.runtime.planning import compilers
 
 # Biopython scores every query against this many targets, drawn with a fixed seed.
 SAMPLE = 20

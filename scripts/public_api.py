@@ -20,9 +20,9 @@ MODULES = (
 )
 # Users get these from public calls, and never name them.
 RETURNED = {
-    "PlanStep": "tpuapps.runtime.plans",
-    "ProfileStep": "tpuapps.runtime.profiling",
-    "Energy": "tpuapps.runtime.energy",
+    "PlanStep": "tpuapps.runtime.planning.plans",
+    "ProfileStep": "tpuapps.runtime.report.profiling",
+    "Energy": "tpuapps.runtime.report.energy",
     "LazySeries": "tpuapps.db.query.lazy.series",
     "LazyGroupBy": "tpuapps.db.query.lazy.grouping",
 }

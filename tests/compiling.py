@@ -5,7 +5,8 @@ from unittest import mock
 
 import tpuapps as ta
 from tpuapps import backends
-from tpuapps.runtime import compilers, programs
+from tpuapps.runtime import programs
+from tpuapps.runtime.planning import compilers
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tpuapps as ta
-from tpuapps.runtime import compilers
+from tpuapps.runtime.planning import compilers
 
 BACKENDS = os.environ.get("TPUAPPS_TEST_BACKENDS", "numpy,jax,tensorflow").split(",")
 DATA = Path(os.environ.get("TPUAPPS_DATA", Path(__file__).parents[2] / "shared" / "data"))

@@ -9,8 +9,9 @@ import tpuapps as ta
 from benchmarks import _tpu_traps
 from tpuapps import core
 from tpuapps.bench import selfcheck
-from tpuapps.runtime import compilers, explainable, operations
-from tpuapps.runtime.compiler_reports import TpuReport
+from tpuapps.runtime import explainable, operations
+from tpuapps.runtime.planning import compilers
+from tpuapps.runtime.planning.compiler_reports import TpuReport
 from tpuapps.runtime.programs import Call
 
 OPERATIONS = selfcheck.library_operations()

@@ -17,7 +17,8 @@ from tpuapps.bio.compaction import first_true
 from tpuapps.bio.database import encode
 from tpuapps.bio.regions import Sieve
 from tpuapps.bio.scoring import resolve_scoring
-from tpuapps.runtime import programs, resident
+from tpuapps.runtime import programs
+from tpuapps.runtime.tiling import resident
 
 RANDOM = np.random.default_rng(11)
 TARGETS = [random_sequence(RANDOM, 200, AMINO_ACIDS) for _ in range(128)]  # 8 blocks each

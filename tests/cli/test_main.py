@@ -77,7 +77,7 @@ def test_the_device_check_reports_versions_and_failures(monkeypatch, capsys, tmp
 
 
 def test_calibrate_prints_what_was_measured(monkeypatch, capsys):
-    monkeypatch.setattr("tpuapps.runtime.calibration.calibrate", lambda: "the measured rates")
+    monkeypatch.setattr("tpuapps.runtime.planning.calibration.calibrate", lambda: "the measured rates")
     assert main(["devices", "--calibrate", "--backend", "numpy"]) == 0
     assert capsys.readouterr().out.endswith("the measured rates\n")
 

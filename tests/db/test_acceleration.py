@@ -11,7 +11,8 @@ import tpuapps as ta
 from tests.db.helpers import check
 from tpuapps import backends, cli, db
 from tpuapps.db._routing import observed
-from tpuapps.runtime import explainable, planner
+from tpuapps.runtime import explainable
+from tpuapps.runtime.planning import planner
 
 TABLE = pd.DataFrame({"k": [2, 1, 2], "v": [1.0, 2.0, 4.0]})
 

@@ -16,7 +16,7 @@ from tpuapps.graph._path_problem import PathSearch
 from tpuapps.graph._paths import BFS
 from tpuapps.graph._reading import read_graph
 from tpuapps.graph._semirings import RULES
-from tpuapps.runtime.targets import TARGETS
+from tpuapps.runtime.planning.targets import TARGETS
 
 TENSOR_STRATEGIES = ["matmul", "scatter"]
 STRATEGIES = [*TENSOR_STRATEGIES, "host"]

@@ -266,7 +266,7 @@ def test_a_grid_on_disk_is_read_in_windows_with_several_steps_a_pass(backend, tm
 
 
 def test_long_runs_go_in_rounds_of_constant_memory(backend, monkeypatch):
-    monkeypatch.setattr("tpuapps.runtime.pieces.SECONDS_PER_PIECE", 1e-5)
+    monkeypatch.setattr("tpuapps.runtime.tiling.pieces.SECONDS_PER_PIECE", 1e-5)
     field = noise((12, 18), np.float32)
     with ta.profile() as profile:
         ours = physics.evolve(field, HEAT_WEIGHTS, 23, strategy="shift")

@@ -5,7 +5,7 @@ import pytest
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tpuapps.runtime import blocks
+from tpuapps.runtime.tiling import blocks
 
 X = np.random.default_rng(0).normal(size=(37, 31))
 COUNTS = np.arange(X.size, dtype=np.int16).reshape(31, 37).T

@@ -16,7 +16,7 @@ from tests.runtime.toy import SQUARES, Elementwise, squares_below
 from tpuapps import storage
 from tpuapps.cli import main
 from tpuapps.runtime import devices
-from tpuapps.runtime.partitions import map_partitions
+from tpuapps.runtime.executors.partitions import map_partitions
 
 distributed = pytest.importorskip("distributed")
 

@@ -10,9 +10,9 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.core.dtypes import as_dtype
-from tpuapps.runtime import compilers
-from tpuapps.runtime.compiler_reports import GpuReport, TpuReport
-from tpuapps.runtime.targets import TARGETS
+from tpuapps.runtime.planning import compilers
+from tpuapps.runtime.planning.compiler_reports import GpuReport, TpuReport
+from tpuapps.runtime.planning.targets import TARGETS
 
 SQUARE = np.ones((512, 512), core.bfloat16)
 CARDS = {name for name, target in TARGETS.items() if target.kind == "gpu"}

@@ -8,8 +8,8 @@ import pytest
 
 import tpuapps as ta
 from tests.runtime.toy import SQUARES
-from tpuapps.runtime import energy
-from tpuapps.runtime.profiling import ProfileStep
+from tpuapps.runtime.report import energy
+from tpuapps.runtime.report.profiling import ProfileStep
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,9 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests import processes
 from tests.runtime.toy import SQUARES, Elementwise, squares_below
-from tpuapps.runtime import programs, progress, resident
+from tpuapps.runtime import programs
+from tpuapps.runtime.report import progress
+from tpuapps.runtime.tiling import resident
 
 
 def out_of_memory(backend):

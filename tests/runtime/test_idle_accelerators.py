@@ -11,7 +11,8 @@ import tpuapps as ta
 from tests.processes import environment, run_python
 from tpuapps import backends
 from tpuapps.backends import hardware
-from tpuapps.runtime import compilers, devices
+from tpuapps.runtime import devices
+from tpuapps.runtime.planning import compilers
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import tpuapps.numpy as tnp
 from tests.runtime.toy import SQUARES, Elementwise, Host
 from tpuapps import db
 from tpuapps.core import activity
-from tpuapps.runtime import profiling
-from tpuapps.runtime.partitions import map_partitions
+from tpuapps.runtime.executors.partitions import map_partitions
+from tpuapps.runtime.report import profiling
 
 
 def counts(usage):

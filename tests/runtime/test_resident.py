@@ -16,7 +16,8 @@ from tests.runtime.test_executors import out_of_memory
 from tests.runtime.toy import SQUARES
 from tpuapps import core
 from tpuapps.core import activity
-from tpuapps.runtime import Residents, programs, resident
+from tpuapps.runtime import Residents, programs
+from tpuapps.runtime.tiling import resident
 
 ROW_BYTES, PIECE_BYTES = 800, 1000
 

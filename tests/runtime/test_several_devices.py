@@ -4,8 +4,8 @@ import pytest
 import tpuapps as ta
 from tests.processes import run_python
 from tpuapps import core
-from tpuapps.runtime import compilers
 from tpuapps.runtime.executors.queue import has_wide_range
+from tpuapps.runtime.planning import compilers
 
 
 def test_eight_virtual_devices(framework):

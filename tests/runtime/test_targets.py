@@ -12,9 +12,9 @@ import tpuapps as ta
 from tests.processes import run_python
 from tpuapps import ops
 from tpuapps.bench import selfcheck
-from tpuapps.runtime import calibration, measured_rates, targets
-from tpuapps.runtime.targets import TARGETS
-from tpuapps.runtime.work import RATE_OF
+from tpuapps.runtime.planning import calibration, measured_rates, targets
+from tpuapps.runtime.planning.targets import TARGETS
+from tpuapps.runtime.planning.work import RATE_OF
 
 PACKAGE = Path(ta.__file__).parent
 
@@ -115,7 +115,7 @@ def test_calibration_measures_every_unit_and_later_processes_use_it(framework, c
     assert all(targets.host_target().rate(unit) == rate for unit, rate in rates.items())
     assert json.loads(result.paths[0].read_text())["version"] == 1
     assert str(result.paths[0]) in str(result)
-    code = "from tpuapps.runtime.targets import host_target; print(host_target().sort_rate)"
+    code = "from tpuapps.runtime.planning.targets import host_target; print(host_target().sort_rate)"
     assert float(run_python(code).stdout) == rates["sorted"]
 
 

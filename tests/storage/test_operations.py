@@ -12,7 +12,7 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tpuapps import linalg, ops, physics, storage
 from tpuapps.runtime import Piece, Tile, spans
-from tpuapps.runtime.read_ahead import read_ahead
+from tpuapps.runtime.executors.read_ahead import read_ahead
 
 pytest.importorskip("google_crc32c")
 

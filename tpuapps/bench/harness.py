@@ -16,9 +16,9 @@ from tpuapps.bench.limits import Work, roofline
 from tpuapps.core.optional import is_available
 from tpuapps.runtime import cores, format_bytes, host_memory, settings
 from tpuapps.runtime.devices import current_device, host_device
-from tpuapps.runtime.energy import NOT_MEASURED, Meter
-from tpuapps.runtime.tables import format_table
-from tpuapps.runtime.targets import nearest
+from tpuapps.runtime.planning.targets import nearest
+from tpuapps.runtime.report.energy import NOT_MEASURED, Meter
+from tpuapps.runtime.report.tables import format_table
 
 # Repeats stop early once a contender has used this much time.
 _SECONDS_PER_CONTENDER = 4.0

@@ -18,7 +18,7 @@ from tpuapps.bench.workloads import Inputs, Workload
 from tpuapps.core.optional import is_available
 from tpuapps.runtime import explainable, format_bytes, host_memory
 from tpuapps.runtime.devices import is_out_of_memory
-from tpuapps.runtime.targets import TARGETS
+from tpuapps.runtime.planning.targets import TARGETS
 
 # Four matrix units of 128 × 128 at this clock give the v5e's published 197 TFLOP/s.
 _V5E_HERTZ = 1.5e9

@@ -19,7 +19,7 @@ from tpuapps.bio.paths import ALIGN
 from tpuapps.bio.records import Sequences, join_chunks
 from tpuapps.bio.scoring import MODES, Scoring, identity_table, resolve_scoring
 from tpuapps.runtime import Residents, explainable
-from tpuapps.runtime.partitions import map_partitions
+from tpuapps.runtime.executors.partitions import map_partitions
 
 _LINE = 60
 

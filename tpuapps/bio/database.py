@@ -18,7 +18,7 @@ from tpuapps.bio.partitions import Part
 from tpuapps.bio.reading import read_chunks
 from tpuapps.bio.records import Chunk, Sequences, join_chunks
 from tpuapps.runtime import Residents, settings, spans
-from tpuapps.runtime.partitions import map_partitions, partition_workers
+from tpuapps.runtime.executors.partitions import map_partitions, partition_workers
 
 # Enough that the last task leaves the other workers idle only briefly.
 _TASKS_PER_WORKER = 8

@@ -19,7 +19,7 @@ from tpuapps.bio.regions import Regions, Sieve, ranks_in_runs
 from tpuapps.bio.scoring import Scoring
 from tpuapps.bio.statistics import Statistics
 from tpuapps.runtime import Residents, settings, spans
-from tpuapps.runtime.partitions import map_partitions
+from tpuapps.runtime.executors.partitions import map_partitions
 
 # One window with this share of the score that the E-value asks for is always followed up.
 _ENOUGH = 0.7

@@ -13,7 +13,7 @@ from tpuapps.bio.alphabets import Spans, codes_of, translate
 from tpuapps.bio.scoring import Scoring, identity_table
 from tpuapps.bio.wavefront import Batch
 from tpuapps.runtime import Budget, Piece, Residents, Target, Work, bucket
-from tpuapps.runtime.pieces import SECONDS_PER_PIECE
+from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE
 
 # (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its second-level cache.
 _CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (32, 64), (128, 32))

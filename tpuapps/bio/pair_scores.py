@@ -24,8 +24,8 @@ from tpuapps.runtime import (
     settings,
     spans,
 )
+from tpuapps.runtime.planning.targets import host_target
 from tpuapps.runtime.strategy import native_start
-from tpuapps.runtime.targets import host_target
 
 _NATIVE_CELLS_PER_PIECE = 1e9
 _NATIVE_PAIRS_PER_PIECE = 1 << 16

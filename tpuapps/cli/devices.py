@@ -7,7 +7,7 @@ from collections import Counter
 import tpuapps as ta
 from tpuapps.runtime import format_bytes, settings
 from tpuapps.runtime.devices import current_device
-from tpuapps.runtime.tables import format_table
+from tpuapps.runtime.report.tables import format_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     print(format_table(("", "device", "name", "backend", "memory"), rows))
     if arguments.calibrate:
-        from tpuapps.runtime.calibration import calibrate
+        from tpuapps.runtime.planning.calibration import calibrate
 
         print(flush=True)
         print(calibrate())

@@ -29,13 +29,12 @@ from tpuapps.runtime import (
     Target,
     UnsupportedError,
     fall_back,
-    planner,
-    plans,
-    profiling,
     settings,
 )
 from tpuapps.runtime.devices import expected_kind
-from tpuapps.runtime.targets import host_target
+from tpuapps.runtime.planning import planner, plans
+from tpuapps.runtime.planning.targets import host_target
+from tpuapps.runtime.report import profiling
 
 PANDAS_VERSION = tuple(int(part) for part in pd.__version__.split(".")[:2])
 

@@ -17,8 +17,8 @@ from tpuapps.graph._graph import Graph
 from tpuapps.graph._path_problem import NO_PREDECESSOR, Paths, PathSearch
 from tpuapps.graph._semirings import PathRule
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work, cores, spans
-from tpuapps.runtime.pieces import SECONDS_PER_PIECE
-from tpuapps.runtime.targets import target_of
+from tpuapps.runtime.planning.targets import target_of
+from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE
 
 _CACHED_LANES = 16
 _MOST_PASSES_PER_ROUND = 1024

@@ -35,7 +35,7 @@ from tpuapps.runtime import (
     like_inputs,
     spans,
 )
-from tpuapps.runtime.sinks import open_sinks
+from tpuapps.runtime.tiling.sinks import open_sinks
 
 _MOST_QUERIES_PER_PIECE = 2048
 # On a CPU, pieces that share all the points are smaller: their scores stay in the cache of one core.

@@ -11,7 +11,7 @@ from tpuapps.core import Array, dtypes
 from tpuapps.core.dispatch import default_device
 from tpuapps.core.primitives.conversion import Shape
 from tpuapps.numpy.support import DeviceLike, placed
-from tpuapps.runtime.targets import target_of
+from tpuapps.runtime.planning.targets import target_of
 
 
 @placed

@@ -35,8 +35,8 @@ from tpuapps.runtime import (
     spans,
 )
 from tpuapps.runtime.devices import host_device, memory_limit
-from tpuapps.runtime.sinks import open_sink
 from tpuapps.runtime.strategy import Staggered
+from tpuapps.runtime.tiling.sinks import open_sink
 
 _NAME = "ops.matmul"
 # Ctrl-C is noticed only between calls of BLAS, and each call packs the whole of `b`.

@@ -14,7 +14,7 @@ from tpuapps.ops._float_bits import received, travels_as_bits
 from tpuapps.ops._operands import namespace, operand, stays_on_device, transferred, whole_number
 from tpuapps.ops._tiling import Operand, block_at, ceil_divide, pads, unfused_rows
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work, aligned_spans, bucket, spans
-from tpuapps.runtime.targets import target_of
+from tpuapps.runtime.planning.targets import target_of
 
 Columns = tuple[Any, ...]
 MAX_SEGMENTS = 2**31 - 1

@@ -12,7 +12,7 @@ from tpuapps.core.tiles import Region
 from tpuapps.ops._float_bits import to_bits
 from tpuapps.ops._operands import loaded
 from tpuapps.runtime import Budget, Tile, bucket, spans
-from tpuapps.runtime.targets import target_of
+from tpuapps.runtime.planning.targets import target_of
 
 Shape = tuple[int, ...]
 # A TPU stores the last two axes of an array in tiles of this shape.

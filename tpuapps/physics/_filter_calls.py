@@ -15,7 +15,7 @@ from tpuapps.physics._filtering import FILTER, Filter, Pass
 from tpuapps.physics._products import Magnitude, check_precision
 from tpuapps.physics.boundaries import parse_mode
 from tpuapps.runtime import as_source, like_inputs
-from tpuapps.runtime.sinks import open_sink
+from tpuapps.runtime.tiling.sinks import open_sink
 
 Mode = str | Sequence[str]
 Axes = int | Sequence[int] | None

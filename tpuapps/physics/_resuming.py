@@ -14,7 +14,7 @@ from tpuapps.physics._marching import Progress
 from tpuapps.physics.boundaries import Edge
 from tpuapps.physics.checks import whole_number
 from tpuapps.runtime import Operation, settings
-from tpuapps.runtime.plans import current_explanation
+from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.storage.checkpoints import Checkpoint, digest
 
 _USUAL_LEGS = 10

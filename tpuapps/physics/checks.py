@@ -13,7 +13,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.runtime import as_source, spans
-from tpuapps.runtime.targets import target_of
+from tpuapps.runtime.planning.targets import target_of
 
 _SCAN_POINTS = 1 << 18
 # A step at the very limit, typed as a decimal or worked out from float32 data, is still accepted.

@@ -26,7 +26,7 @@ from tpuapps.runtime import (
     explainable,
     like_inputs,
 )
-from tpuapps.runtime.pieces import SECONDS_PER_PIECE
+from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE
 
 _NAME = "physics.flow"
 _WORKING_ARRAYS = 20

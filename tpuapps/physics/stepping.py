@@ -19,7 +19,7 @@ from tpuapps.physics.boundaries import Edge, parse_mode
 from tpuapps.physics.checks import as_grid, is_traced, solver_dtype, whole_number
 from tpuapps.physics.rules import Affine
 from tpuapps.runtime import Operation, as_source, explainable, like_inputs
-from tpuapps.runtime.sinks import open_sinks
+from tpuapps.runtime.tiling.sinks import open_sinks
 
 
 def stepping_operation(name: str, example: Callable[[], Evolution]) -> Operation[Evolution, Progress]:

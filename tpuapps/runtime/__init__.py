@@ -8,7 +8,12 @@ from tpuapps.runtime.configuration import config, configure, settings
 from tpuapps.runtime.devices import current_target
 from tpuapps.runtime.mapping import map_batches
 from tpuapps.runtime.operation import Operation, fall_back, operations
-from tpuapps.runtime.pieces import (
+from tpuapps.runtime.planning.plans import Plan, explain, explainable
+from tpuapps.runtime.planning.targets import Target
+from tpuapps.runtime.planning.work import Work
+from tpuapps.runtime.report.profiling import Profile, profile
+from tpuapps.runtime.strategy import HostStrategy, Outputs, Strategy
+from tpuapps.runtime.tiling.pieces import (
     Budget,
     Piece,
     Tile,
@@ -20,12 +25,7 @@ from tpuapps.runtime.pieces import (
     like_inputs,
     spans,
 )
-from tpuapps.runtime.plans import Plan, explain, explainable
-from tpuapps.runtime.profiling import Profile, profile
-from tpuapps.runtime.resident import Residents
-from tpuapps.runtime.strategy import HostStrategy, Outputs, Strategy
-from tpuapps.runtime.targets import Target
-from tpuapps.runtime.work import Work
+from tpuapps.runtime.tiling.resident import Residents
 
 __all__ = [
     "Budget",

@@ -13,10 +13,12 @@ from tpuapps.backends import Device
 from tpuapps.core import Array, tree
 from tpuapps.core.dispatch import current_trace, with_room
 from tpuapps.core.errors import UnsupportedError
-from tpuapps.runtime import blocks, devices, profiling
+from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import settings
-from tpuapps.runtime.plans import Explanation, PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
 from tpuapps.runtime.programs import Call, as_traced
+from tpuapps.runtime.report import profiling
+from tpuapps.runtime.tiling import blocks
 
 _REASON = "one program for these exact shapes"
 

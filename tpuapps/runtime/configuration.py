@@ -15,7 +15,7 @@ from typing import Any
 
 from tpuapps import backends
 from tpuapps.core.errors import MissingBackendError
-from tpuapps.runtime.targets import TARGETS
+from tpuapps.runtime.planning.targets import TARGETS
 
 _UNITS = {
     "": 1,

@@ -11,7 +11,7 @@ from tpuapps.core import dispatch
 from tpuapps.core.errors import DeviceError, MissingBackendError
 from tpuapps.runtime import forks
 from tpuapps.runtime.configuration import Settings, settings
-from tpuapps.runtime.targets import TARGETS, Target, host_target, target_of
+from tpuapps.runtime.planning.targets import TARGETS, Target, host_target, target_of
 
 # Distributions whose presence shows, without an import, that JAX can drive a kind of device.
 _JAX_PLUGINS = {

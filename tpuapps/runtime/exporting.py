@@ -14,9 +14,10 @@ from tpuapps import backends
 from tpuapps.core import dtypes, tree
 from tpuapps.core.dispatch import Trace
 from tpuapps.core.errors import MissingBackendError, UnsupportedError
-from tpuapps.runtime import compilers, devices
+from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import Compiled, jit
 from tpuapps.runtime.configuration import config, settings
+from tpuapps.runtime.planning import compilers
 from tpuapps.runtime.programs import Call
 
 _FORMATS = ("savedmodel", "litert", "stablehlo")

@@ -16,13 +16,13 @@ from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import peak_bytes
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.operation import Operation
-from tpuapps.runtime.pieces import Budget, Piece, Tile, as_source, spans
-from tpuapps.runtime.plans import explainable
+from tpuapps.runtime.planning.plans import explainable
+from tpuapps.runtime.planning.targets import Target
+from tpuapps.runtime.planning.work import Work
 from tpuapps.runtime.programs import BoundedCache, Call
-from tpuapps.runtime.sinks import open_sinks
 from tpuapps.runtime.strategy import Outputs, Strategy
-from tpuapps.runtime.targets import Target
-from tpuapps.runtime.work import Work
+from tpuapps.runtime.tiling.pieces import Budget, Piece, Tile, as_source, spans
+from tpuapps.runtime.tiling.sinks import open_sinks
 
 # Larger batches gain nothing, and leave a CPU's caches.
 _CACHED_BYTES, _PREFERRED_BYTES = 32 << 20, 1 << 30

@@ -6,11 +6,13 @@ from typing import Any, Generic, TypeVar
 
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import UnsupportedError
-from tpuapps.runtime import executors, planner, profiling
+from tpuapps.runtime import executors
 from tpuapps.runtime.configuration import settings
-from tpuapps.runtime.plans import Explanation, PlanEnds, PlanStep, current_explanation
-from tpuapps.runtime.profiling import OpenStep
+from tpuapps.runtime.planning import planner
+from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
 from tpuapps.runtime.programs import Call
+from tpuapps.runtime.report import profiling
+from tpuapps.runtime.report.profiling import OpenStep
 from tpuapps.runtime.strategy import HOST, Problem, Result, Strategy
 
 StrategyClass = TypeVar("StrategyClass", bound=type[Strategy])

@@ -7,9 +7,9 @@ from typing import Any, Generic, TypeVar
 
 from tpuapps.core.errors import UnsupportedError
 from tpuapps.core.optional import is_available
-from tpuapps.runtime.pieces import Budget, Piece
-from tpuapps.runtime.targets import Target
-from tpuapps.runtime.work import Work
+from tpuapps.runtime.planning.targets import Target
+from tpuapps.runtime.planning.work import Work
+from tpuapps.runtime.tiling.pieces import Budget, Piece
 
 Problem = TypeVar("Problem")
 Result = TypeVar("Result")

@@ -17,7 +17,7 @@ from tpuapps.db.query.limits import CELL_BYTES, refuse_rows, working_bytes
 from tpuapps.db.query.steps import or_stand_in
 from tpuapps.runtime import spans
 from tpuapps.runtime.devices import planned_target
-from tpuapps.runtime.plans import current_explanation
+from tpuapps.runtime.planning.plans import current_explanation
 
 KEYS_PER_BLOCK = 256
 _BAND_BITS = 10

@@ -18,7 +18,7 @@ from tpuapps.db.query.evaluation import evaluate, passing_rows
 from tpuapps.db.query.expressions import Expression
 from tpuapps.db.query.limits import CELL_BYTES, pairs_per_batch, refuse_rows
 from tpuapps.db.query.table import Column, Table, as_series, unwrapped
-from tpuapps.runtime.plans import current_explanation
+from tpuapps.runtime.planning.plans import current_explanation
 
 KeyPair = tuple[Expression, Expression]
 

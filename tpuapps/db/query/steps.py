@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from tpuapps.runtime import profile, profiling
-from tpuapps.runtime.plans import PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime import profile
+from tpuapps.runtime.planning.plans import PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime.report import profiling
 
 T = TypeVar("T")
 

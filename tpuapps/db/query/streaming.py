@@ -23,8 +23,13 @@ from tpuapps.db.query.expressions import Call, Expression, Literal, Ref, conjunc
 from tpuapps.db.query.limits import CELL_BYTES, refuse_rows, working_bytes
 from tpuapps.db.query.table import Column, Table, Values, concatenated, unwrapped
 from tpuapps.db.query.values import for_sql
-from tpuapps.runtime.partitions import are_workers_remote, combine_partitions, partition_workers, prefetched
-from tpuapps.runtime.plans import current_explanation
+from tpuapps.runtime.executors.partitions import (
+    are_workers_remote,
+    combine_partitions,
+    partition_workers,
+    prefetched,
+)
+from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.storage.csv_parts import Findings, ReadAgain
 from tpuapps.storage.parquet_parts import Bound, Frame
 from tpuapps.storage.table_files import Partition, TableFile

@@ -36,7 +36,7 @@ from tpuapps.numpy.linalg.stacks import (
     upper_triangle,
 )
 from tpuapps.runtime import Target, current_target
-from tpuapps.runtime.targets import target_of
+from tpuapps.runtime.planning.targets import target_of
 
 # The spacing of numbers near one in a TPU's float64, which is a pair of float32.
 _EMULATED_EPSILON = 2.0**-48

@@ -8,16 +8,17 @@ from typing import Any
 from tpuapps import backends
 from tpuapps.backends.hardware import cores
 from tpuapps.core.errors import MemoryLimitError
-from tpuapps.runtime import devices, resident
+from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.executors.batches import BatchExecutor, DirectExecutor
 from tpuapps.runtime.executors.dask import DaskExecutor
 from tpuapps.runtime.executors.queue import QueueExecutor
-from tpuapps.runtime.pieces import Budget, Piece, format_bytes
-from tpuapps.runtime.planner import Decision, running_time
-from tpuapps.runtime.progress import progress
+from tpuapps.runtime.planning.planner import Decision, running_time
+from tpuapps.runtime.report.progress import progress
 from tpuapps.runtime.strategy import Staggered, Strategy
+from tpuapps.runtime.tiling import resident
+from tpuapps.runtime.tiling.pieces import Budget, Piece, format_bytes
 
 __all__ = ["Executor", "execute", "executor_for"]
 

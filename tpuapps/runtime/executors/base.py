@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpuapps.core import activity
-from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.strategy import Outputs, Strategy
+from tpuapps.runtime.tiling.pieces import Budget, Piece
 
 
 class Executor(ABC):

@@ -9,11 +9,11 @@ from typing import Any
 from tpuapps import core
 from tpuapps.backends import Device
 from tpuapps.runtime.executors.base import Executor
-from tpuapps.runtime.pieces import Budget, Piece
+from tpuapps.runtime.executors.read_ahead import read_ahead
 from tpuapps.runtime.programs import Call, as_traced
-from tpuapps.runtime.read_ahead import read_ahead
-from tpuapps.runtime.resident import Resident, Residents, make_room
 from tpuapps.runtime.strategy import Outputs
+from tpuapps.runtime.tiling.pieces import Budget, Piece
+from tpuapps.runtime.tiling.resident import Resident, Residents, make_room
 
 
 class DirectExecutor(Executor):

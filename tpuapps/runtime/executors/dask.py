@@ -9,12 +9,14 @@ from typing import Any
 from tpuapps import backends, core
 from tpuapps.core import activity, tree
 from tpuapps.core.optional import require
-from tpuapps.runtime import cluster, devices, profiling
+from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import config
+from tpuapps.runtime.executors import cluster
 from tpuapps.runtime.executors.base import Executor, in_order
-from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.programs import Call
+from tpuapps.runtime.report import profiling
 from tpuapps.runtime.strategy import Outputs, Strategy
+from tpuapps.runtime.tiling.pieces import Budget, Piece
 
 
 @functools.lru_cache(maxsize=32)

@@ -14,9 +14,9 @@ from tpuapps.backends import Device
 from tpuapps.core import activity
 from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.executors.batches import Feeder, start
-from tpuapps.runtime.pieces import Budget, Piece
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.strategy import Outputs, Strategy
+from tpuapps.runtime.tiling.pieces import Budget, Piece
 
 # Past this ratio of the largest to the median magnitude, 8 bits leave a typical value fewer than 2.
 _WIDE_RANGE = 32

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps.core import Array, activity
-from tpuapps.runtime.pieces import Piece
+from tpuapps.runtime.tiling.pieces import Piece
 
 
 def reads_from_disk(item: Any) -> bool:

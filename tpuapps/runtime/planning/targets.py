@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tpuapps.backends import Device, hardware
-from tpuapps.runtime import measured_rates
-from tpuapps.runtime.work import RATE_OF, Work
+from tpuapps.runtime.planning import measured_rates
+from tpuapps.runtime.planning.work import RATE_OF, Work
 
 _ARITHMETIC = ("elementwise", "elementwise64", "shifted")
 

@@ -14,7 +14,7 @@ from tpuapps.backends.base import ALIGNMENT
 from tpuapps.core import Array
 from tpuapps.core.errors import MemoryLimitError
 from tpuapps.core.tiles import Region, Sink, Source
-from tpuapps.runtime.targets import Target
+from tpuapps.runtime.planning.targets import Target
 
 # Ctrl-C is noticed, and progress shown, between pieces.
 SECONDS_PER_PIECE = 0.5

@@ -7,12 +7,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tpuapps.runtime import compilers, devices
+from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import config, settings
-from tpuapps.runtime.pieces import format_bytes
+from tpuapps.runtime.planning import compilers
+from tpuapps.runtime.planning.targets import TARGETS
 from tpuapps.runtime.programs import Call
-from tpuapps.runtime.tables import format_table
-from tpuapps.runtime.targets import TARGETS
+from tpuapps.runtime.report.tables import format_table
+from tpuapps.runtime.tiling.pieces import format_bytes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -11,7 +11,7 @@ import numpy as np
 from tpuapps.core import Array
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.tiles import Sink
-from tpuapps.runtime.plans import current_explanation
+from tpuapps.runtime.planning.plans import current_explanation
 
 # Storage lies above the runtime and is optional, so it is found by name, when a path first needs it.
 _PATH_WRITER = "tpuapps.storage.drafts"

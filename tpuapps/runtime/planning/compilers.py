@@ -18,9 +18,9 @@ from tpuapps import backends
 from tpuapps.backends import Device
 from tpuapps.core.errors import DeviceError, UnsupportedError
 from tpuapps.runtime import devices, forks
-from tpuapps.runtime.compiler_reports import GpuReport, Report, TpuReport
 from tpuapps.runtime.configuration import config, settings
-from tpuapps.runtime.targets import TARGETS
+from tpuapps.runtime.planning.compiler_reports import GpuReport, Report, TpuReport
+from tpuapps.runtime.planning.targets import TARGETS
 
 # What each kind of device is called when a program is lowered for it.
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
@@ -174,7 +174,7 @@ def analyse(stablehlo: str, target: str, shards: int = 1) -> Report:
     request = {"program": stablehlo, "shards": shards}
     if TARGETS[target].kind == "tpu":
         return TpuReport(**_ask(target, {**request, "topology": _TPU_TOPOLOGIES[target]}))
-    card = (importlib.resources.files("tpuapps.runtime") / "cards" / f"{target}.txtpb").read_text()
+    card = (importlib.resources.files("tpuapps.runtime.planning") / "cards" / f"{target}.txtpb").read_text()
     answer = _ask(target, {**request, "topology": f"1x1x{shards}", "card": card})
     ((major, minor),) = re.findall(r"cuda_compute_capability \{ major: (\d+) minor: (\d+)", card)
     return GpuReport(**answer, capability=(int(major), int(minor)))

@@ -18,8 +18,8 @@ from tpuapps.core import Array, activity, tree
 from tpuapps.core.dispatch import Trace
 from tpuapps.core.formula import Formula
 from tpuapps.runtime.configuration import settings
-from tpuapps.runtime.pieces import aligned_spans
 from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call
+from tpuapps.runtime.tiling.pieces import aligned_spans
 
 REASON = "a pointwise function of large host arrays, in blocks that stay in the cache"
 BLOCK_BYTES = 2 << 20

@@ -12,11 +12,12 @@ from tpuapps.backends import Device
 from tpuapps.core import Array, tree
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import MemoryLimitError, UnsupportedError
-from tpuapps.runtime import cluster, devices, forks
+from tpuapps.runtime import devices, forks
 from tpuapps.runtime.configuration import Settings, settings
-from tpuapps.runtime.pieces import Budget, Piece
+from tpuapps.runtime.executors import cluster
+from tpuapps.runtime.planning.targets import Target, host_target
 from tpuapps.runtime.strategy import HOST, NATIVE, Strategy
-from tpuapps.runtime.targets import Target, host_target
+from tpuapps.runtime.tiling.pieces import Budget, Piece
 
 # Work below these times is not worth importing a framework for, or compiling with one that is there.
 SMALL_BEFORE_IMPORT = 0.1

@@ -16,7 +16,7 @@ from tpuapps import core
 from tpuapps.backends import Device
 from tpuapps.core import Array, tree
 from tpuapps.runtime.forks import in_forked_child
-from tpuapps.runtime.pieces import Tile
+from tpuapps.runtime.tiling.pieces import Tile
 
 
 class Residents:

@@ -14,10 +14,10 @@ from tpuapps.core import activity
 from tpuapps.core.activity import Account, Clock, Usage, figures_of
 from tpuapps.core.dispatch import ambient
 from tpuapps.runtime.configuration import debug_level, settings
-from tpuapps.runtime.energy import Energy, Meter
 from tpuapps.runtime.forks import in_forked_child
-from tpuapps.runtime.pieces import format_bytes
-from tpuapps.runtime.tables import format_table
+from tpuapps.runtime.report.energy import Energy, Meter
+from tpuapps.runtime.report.tables import format_table
+from tpuapps.runtime.tiling.pieces import format_bytes
 
 
 @dataclass(frozen=True)

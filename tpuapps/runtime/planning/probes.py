@@ -9,7 +9,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.runtime.work import Work
+from tpuapps.runtime.planning.work import Work
 
 _TABLE = 1 << 16
 _TRIPS = 2048

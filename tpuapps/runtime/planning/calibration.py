@@ -15,12 +15,13 @@ from tpuapps.backends import Device
 from tpuapps.backends.caches import cache_folder
 from tpuapps.core.dispatch import has_primitive
 from tpuapps.core.errors import DeviceError
-from tpuapps.runtime import devices, probes, targets
+from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import config, settings
 from tpuapps.runtime.mapping import map_batches
+from tpuapps.runtime.planning import probes, targets
+from tpuapps.runtime.planning.targets import Target
 from tpuapps.runtime.programs import Call
-from tpuapps.runtime.tables import format_table
-from tpuapps.runtime.targets import Target
+from tpuapps.runtime.report.tables import format_table
 
 # Probes have as many elements as the library's pieces: a CPU's stay in its cache, and others' are large.
 _CACHED_ELEMENTS, _MOST_ELEMENTS, _FEWEST_ELEMENTS = 1 << 19, 1 << 25, 1 << 14

@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 
 from tpuapps.backends.hardware import core_sharers, cores
 from tpuapps.core import activity
-from tpuapps.runtime import cluster, profiling
 from tpuapps.runtime.configuration import config, settings
+from tpuapps.runtime.executors import cluster
 from tpuapps.runtime.executors.base import in_order
-from tpuapps.runtime.pieces import Piece
-from tpuapps.runtime.plans import current_explanation
-from tpuapps.runtime.profiling import Profile, ProfileStep
-from tpuapps.runtime.progress import progress
+from tpuapps.runtime.planning.plans import current_explanation
+from tpuapps.runtime.report import profiling
+from tpuapps.runtime.report.profiling import Profile, ProfileStep
+from tpuapps.runtime.report.progress import progress
+from tpuapps.runtime.tiling.pieces import Piece
 
 Partition = TypeVar("Partition")
 Result = TypeVar("Result")

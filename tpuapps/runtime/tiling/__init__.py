@@ -1,0 +1,1 @@
+"""Cutting work into pieces, and keeping their inputs on a device."""
