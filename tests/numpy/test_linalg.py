@@ -20,7 +20,7 @@ from tests.linalg.matrices import (
 )
 from tpuapps import backends, core
 from tpuapps.numpy import linalg
-from tpuapps.numpy.linalg import factorizations, stacks
+from tpuapps.ops.factor import factorizations, stacks
 
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 # One narrow and one wide dtype, one real and one complex, keep the number of compilations down.

@@ -10,7 +10,8 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.ops.helpers import INTEGERS, assert_matches, batched, quick, random_array, widened
 from tpuapps import ops
-from tpuapps.ops import _blocks, _matmul
+from tpuapps.ops.matmul import blocks as _blocks
+from tpuapps.ops.matmul import operation
 
 DTYPES = [*INTEGERS, "bool", "float16", "float32", "float64", "complex64", "complex128"]
 PLANS = st.sampled_from(["cpu", "gpu", "tpu-v5e"])
@@ -242,8 +243,8 @@ def test_a_cpu_leaves_plain_products_of_any_size_to_blas(dtype):
 
 @pytest.mark.parametrize("shapes", [[(11, 5), (5, 7)], [(9, 3, 5), (9, 5, 2)], [(0, 5), (5, 7)]])
 def test_a_long_product_on_the_host_is_taken_in_parts(monkeypatch, shapes):
-    monkeypatch.setattr(_matmul, "_PRODUCTS_PER_CALL", 70)
-    monkeypatch.setattr(_matmul, "_FEWEST_ROWS", 3)
+    monkeypatch.setattr(operation, "_PRODUCTS_PER_CALL", 70)
+    monkeypatch.setattr(operation, "_FEWEST_ROWS", 3)
     a, b = (np.random.default_rng(0).integers(-9, 9, shape).astype(np.float16) for shape in shapes)
     np.testing.assert_array_equal(ops.matmul(a, b, strategy="host"), a @ b, strict=True)
 

@@ -24,7 +24,7 @@ def test_wide_tables_are_summed_a_chunk_at_a_time(tpu_compiler_present):
 
 @pytest.mark.parametrize("dtype", ["int64", "float32"])
 def test_a_chunk_at_a_time_gives_the_same_sums(backend, monkeypatch, dtype):
-    monkeypatch.setattr("tpuapps.ops._adders._MOST_SUMS_SIDE_BY_SIDE", 0)
+    monkeypatch.setattr("tpuapps.ops.segments.adders._MOST_SUMS_SIDE_BY_SIDE", 0)
     random, rows = np.random.default_rng(0), 2**16 + 999
     values, ids = random.integers(-(2**40), 2**40, rows).astype(dtype), random.integers(3, size=rows)
     with ta.config(plan_for="tpu-v5e"):
@@ -47,7 +47,7 @@ def test_long_running_totals_of_64_bits(backend):
 
 @pytest.mark.parametrize("strategy", ["matmul", "spectral"])
 def test_transforms_in_blocks_of_lines(backend, monkeypatch, strategy):
-    monkeypatch.setattr("tpuapps.ops._dft._POINTS_PER_BLOCK", 100)
+    monkeypatch.setattr("tpuapps.ops.dft._POINTS_PER_BLOCK", 100)
     x = np.random.default_rng(0).random((7, 11, 5), np.float32)
     with ta.config(plan_for="tpu-v5e"):
         ours = ops.dft(x, (1, 2), inverse=True, strategy=strategy)

@@ -14,7 +14,7 @@ from tpuapps import core, ops
 from tpuapps.core import Array
 from tpuapps.db._ordering import as_bits, ends_run, order_key, scan_runs, scan_steps, sort_codes
 from tpuapps.db._statistics import STATISTICS, Part
-from tpuapps.ops import segment_parts
+from tpuapps.ops.segments import parts
 from tpuapps.runtime import (
     Budget,
     Operation,
@@ -72,7 +72,7 @@ class _Aggregation(Strategy[Aggregate, Part]):
     temporary_bytes = 24
 
     def most_rows(self, problem: Aggregate, budget: Budget, slots: int) -> int:
-        return segment_parts.cpu_piece_rows(slots) if budget.target.kind == "cpu" else _MOST_ROWS
+        return parts.cpu_piece_rows(slots) if budget.target.kind == "cpu" else _MOST_ROWS
 
     def split(self, problem: Aggregate, budget: Budget) -> Sequence[Piece]:
         statistic = STATISTICS[problem.statistic]
@@ -90,7 +90,7 @@ class _Aggregation(Strategy[Aggregate, Part]):
         options = {"strategy": self.name, "statistic": problem.statistic, "slots": slots, "kind": kind}
         pieces = []
         arrays = (problem.codes, values) if budget.device.kind == "cpu" else ()
-        for rows, length in segment_parts.row_batches(len(problem.codes), size, arrays, repeatable=True):
+        for rows, length in parts.row_batches(len(problem.codes), size, arrays, repeatable=True):
             tiles = [
                 None if column is None else Tile(column, (rows,), (length,), fill)
                 for column, fill in ((problem.codes, -1), (values, 0), (problem.valid, False))
@@ -174,7 +174,7 @@ class _SegmentsOfBits(_UnsortedSegments):
     """Adds float64 values that are given as their bits, and gives the bits of the sums."""
 
     def add(self, *columns: Array | None) -> tuple[Array, ...]:
-        return segment_parts.sum_float64_bits(columns, self.ids, self.slots, self.strategy)
+        return parts.sum_float64_bits(columns, self.ids, self.slots, self.strategy)
 
 
 @dataclass
@@ -245,9 +245,7 @@ class Scatter(_Aggregation):
 
     def cost(self, problem: Aggregate, target: Target) -> float:
         if target.kind != "cpu":
-            return segment_parts.sum_seconds(
-                problem.like_columns, problem.codes, problem.count, self.name, target
-            )
+            return parts.sum_seconds(problem.like_columns, problem.codes, problem.count, self.name, target)
         rows, passes = len(problem.codes), STATISTICS[problem.statistic].passes
         slowdown = 3 if problem.count > _SLOTS_IN_CACHE else 1
         return target.seconds(scattered=rows * passes * slowdown) + _transfer_seconds(problem, target)
@@ -262,14 +260,12 @@ class Matmul(_Aggregation):
     def cost(self, problem: Aggregate, target: Target) -> float:
         if not STATISTICS[problem.statistic].only_adds:
             raise UnsupportedError(f"{problem.statistic} is not a sum of products")
-        return segment_parts.sum_seconds(
-            problem.like_columns, problem.codes, problem.count, self.name, target
-        )
+        return parts.sum_seconds(problem.like_columns, problem.codes, problem.count, self.name, target)
 
     def most_rows(self, problem: Aggregate, budget: Budget, slots: int) -> int:
         if budget.device.kind == "tpu":  # it never stores the one-hot operands
             return _MOST_ROWS
-        scratch = segment_parts.one_hot_bytes(problem.like_columns, problem.codes, slots)
+        scratch = parts.one_hot_bytes(problem.like_columns, problem.codes, slots)
         return max(min(budget.nbytes // 2, _MOST_SCRATCH) // scratch, 1)
 
 

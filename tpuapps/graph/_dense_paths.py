@@ -19,7 +19,7 @@ from tpuapps.core import Array
 from tpuapps.graph._graph import DenseMatrix
 from tpuapps.graph._path_problem import NO_PREDECESSOR, Paths, PathSearch
 from tpuapps.graph._semirings import PathRule
-from tpuapps.numpy.linalg.factorizations import epsilon
+from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.runtime import (
     Budget,
     Outputs,

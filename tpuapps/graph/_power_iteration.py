@@ -14,7 +14,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.graph._edge_chunks import EdgeChunks, pass_work
 from tpuapps.graph._graph import DenseMatrix, Graph
-from tpuapps.numpy.linalg.stacks import matmul
+from tpuapps.ops.factor.stacks import matmul
 from tpuapps.runtime import (
     Budget,
     Outputs,

@@ -16,8 +16,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.numpy.linalg import factorizations
-from tpuapps.numpy.linalg.stacks import length, matmul, nonzero_or_one
+from tpuapps.ops.factor import factorizations
+from tpuapps.ops.factor.stacks import length, matmul, nonzero_or_one
 from tpuapps.runtime import (
     Budget,
     Outputs,

@@ -18,8 +18,8 @@ from tpuapps.linalg._distances import (
     squared_lengths,
     window,
 )
-from tpuapps.numpy.linalg.factorizations import epsilon
-from tpuapps.numpy.linalg.stacks import matmul
+from tpuapps.ops.factor.factorizations import epsilon
+from tpuapps.ops.factor.stacks import matmul
 from tpuapps.runtime import current_target
 
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.numpy.linalg.factorizations import epsilon
-from tpuapps.numpy.linalg.stacks import balancing_scale
+from tpuapps.ops.factor.factorizations import epsilon
+from tpuapps.ops.factor.stacks import balancing_scale
 from tpuapps.runtime import current_target
 
 _FRAME_SAMPLE = 15

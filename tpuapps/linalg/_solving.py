@@ -35,9 +35,9 @@ from tpuapps.linalg.inputs import (
     namespace,
     require_finite,
 )
-from tpuapps.numpy.linalg import factorizations
 from tpuapps.numpy.linalg.arguments import name_matrices, refuse
-from tpuapps.numpy.linalg.stacks import (
+from tpuapps.ops.factor import factorizations
+from tpuapps.ops.factor.stacks import (
     adjoint,
     balancing_scale,
     column_numbers,

@@ -20,9 +20,9 @@ from tpuapps.linalg._stackwise import (
     run_on_matrices,
 )
 from tpuapps.linalg.inputs import as_matrices, as_numbers, cast, float_dtype, namespace
-from tpuapps.numpy.linalg import factorizations
 from tpuapps.numpy.linalg.arguments import refuse
-from tpuapps.numpy.linalg.stacks import adjoint, matmul, mirrored
+from tpuapps.ops.factor import factorizations
+from tpuapps.ops.factor.stacks import adjoint, matmul, mirrored
 from tpuapps.runtime import Operation, explainable, like_inputs
 from tpuapps.runtime.devices import planned_target
 

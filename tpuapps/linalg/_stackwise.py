@@ -15,7 +15,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.linalg.inputs import as_stacks
-from tpuapps.numpy.linalg.stacks import is_emulated
+from tpuapps.ops.factor.stacks import is_emulated
 from tpuapps.runtime import (
     Budget,
     HostStrategy,

@@ -19,9 +19,9 @@ from tpuapps.linalg._stackwise import (
     run_on_matrices,
 )
 from tpuapps.linalg.inputs import as_matrices
-from tpuapps.numpy.linalg import factorizations
 from tpuapps.numpy.linalg.arguments import refuse
-from tpuapps.numpy.linalg.stacks import (
+from tpuapps.ops.factor import factorizations
+from tpuapps.ops.factor.stacks import (
     adjoint,
     column_numbers,
     mirrored,

@@ -31,8 +31,9 @@ from numpy import (
 from tpuapps.core.dispatch import ambient as _ambient
 from tpuapps.core.dtypes import lazy_attributes as _lazy_attributes
 from tpuapps.numpy import fft, linalg, support
-from tpuapps.numpy._counting import bincount, histogram
-from tpuapps.numpy._creation import (
+from tpuapps.numpy.contraction import einsum
+from tpuapps.numpy.counting import bincount, histogram
+from tpuapps.numpy.creation import (
     arange,
     array,
     asarray,
@@ -53,17 +54,7 @@ from tpuapps.numpy._creation import (
     zeros,
     zeros_like,
 )
-from tpuapps.numpy._dtypes import (
-    __array_namespace_info__,
-    astype,
-    can_cast,
-    finfo,
-    iinfo,
-    isdtype,
-    result_type,
-)
-from tpuapps.numpy._einsum import einsum
-from tpuapps.numpy._elementwise import (
+from tpuapps.numpy.elementwise import (
     abs,
     acos,
     acosh,
@@ -137,7 +128,7 @@ from tpuapps.numpy._elementwise import (
     tanh,
     trunc,
 )
-from tpuapps.numpy._manipulation import (
+from tpuapps.numpy.manipulation import (
     broadcast_arrays,
     broadcast_shapes,
     broadcast_to,
@@ -165,9 +156,9 @@ from tpuapps.numpy._manipulation import (
     unstack,
     vstack,
 )
-from tpuapps.numpy._padding import pad
-from tpuapps.numpy._products import convolve, correlate, dot, matmul, outer, tensordot, trace, vecdot
-from tpuapps.numpy._searching import (
+from tpuapps.numpy.padding import pad
+from tpuapps.numpy.products import convolve, correlate, dot, matmul, outer, tensordot, trace, vecdot
+from tpuapps.numpy.searching import (
     argmax,
     argmin,
     count_nonzero,
@@ -177,7 +168,7 @@ from tpuapps.numpy._searching import (
     take_along_axis,
     where,
 )
-from tpuapps.numpy._sorting import (
+from tpuapps.numpy.sorting import (
     argsort,
     isin,
     sort,
@@ -187,7 +178,7 @@ from tpuapps.numpy._sorting import (
     unique_inverse,
     unique_values,
 )
-from tpuapps.numpy._statistics import (
+from tpuapps.numpy.statistics import (
     all,
     any,
     cumprod,
@@ -203,6 +194,15 @@ from tpuapps.numpy._statistics import (
     std,
     sum,
     var,
+)
+from tpuapps.numpy.type_info import (
+    __array_namespace_info__,
+    astype,
+    can_cast,
+    finfo,
+    iinfo,
+    isdtype,
+    result_type,
 )
 from tpuapps.runtime import fall_back as _fall_back
 

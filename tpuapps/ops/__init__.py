@@ -4,14 +4,14 @@ Each takes host arrays and gives NumPy arrays, leaves device arrays on their dev
 when it is called inside `ta.jit` or a kernel.
 """
 
-from tpuapps.ops._conv import conv
-from tpuapps.ops._cumsum import cumsum
-from tpuapps.ops._dft import dft
-from tpuapps.ops._histogram import histogram
-from tpuapps.ops._matmul import matmul
-from tpuapps.ops._segment_extremes import segment_max, segment_min
-from tpuapps.ops._segment_sum import segment_count, segment_sum
-from tpuapps.ops._semiring import SEMIRINGS, semiring_matmul
+from tpuapps.ops.conv.operation import conv
+from tpuapps.ops.cumsum import cumsum
+from tpuapps.ops.dft import dft
+from tpuapps.ops.matmul.operation import matmul
+from tpuapps.ops.matmul.semiring import SEMIRINGS, semiring_matmul
+from tpuapps.ops.segments.extremes import segment_max, segment_min
+from tpuapps.ops.segments.histogram import histogram
+from tpuapps.ops.segments.sums import segment_count, segment_sum
 
 __all__ = [
     "SEMIRINGS",

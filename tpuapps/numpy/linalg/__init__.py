@@ -2,12 +2,12 @@
 
 from numpy.linalg import LinAlgError
 
-from tpuapps.numpy._manipulation import matrix_transpose
-from tpuapps.numpy._products import matmul, tensordot, vecdot
-from tpuapps.numpy.linalg._decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
-from tpuapps.numpy.linalg._entries import cross, diagonal, outer, trace
-from tpuapps.numpy.linalg._norms import matrix_norm, norm, vector_norm
-from tpuapps.numpy.linalg._systems import det, inv, lstsq, matrix_power, matrix_rank, pinv, slogdet, solve
+from tpuapps.numpy.linalg.decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
+from tpuapps.numpy.linalg.entries import cross, diagonal, outer, trace
+from tpuapps.numpy.linalg.norms import matrix_norm, norm, vector_norm
+from tpuapps.numpy.linalg.systems import det, inv, lstsq, matrix_power, matrix_rank, pinv, slogdet, solve
+from tpuapps.numpy.manipulation import matrix_transpose
+from tpuapps.numpy.products import matmul, tensordot, vecdot
 
 __all__ = [
     "LinAlgError",

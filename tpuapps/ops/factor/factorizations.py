@@ -1,0 +1,233 @@
+"""The factorisations that `tpuapps.numpy.linalg` and `tpuapps.linalg` share, for use inside kernels.
+
+Each takes a stack (batch, rows, columns) of real or complex floats with no empty axis. It uses the backend's
+own decomposition where there is a good one, and else one built here from other primitives. A TPU's own would
+multiply 64-bit types by slow emulation, so there too it uses these, whose products run on the matrix unit.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.core.dispatch import device_for, has_primitive
+from tpuapps.ops.factor import elimination, householder, jacobi, schur
+from tpuapps.ops.factor.stacks import (
+    adjoint,
+    balancing_scale,
+    divide_by_real,
+    identity,
+    identity_like,
+    is_complex,
+    is_emulated,
+    largest_magnitude,
+    length,
+    main_diagonal,
+    matmul,
+    nonzero_or_one,
+    take_rows,
+    transposed,
+    unit_lower_triangle,
+    upper_triangle,
+)
+from tpuapps.runtime import Target, current_target
+from tpuapps.runtime.planning.targets import target_of
+
+# The spacing of numbers near one in a TPU's float64, which is a pair of float32.
+_EMULATED_EPSILON = 2.0**-48
+# A TPU's own LU is compiled panel by panel, at nearly two seconds each. Ours is one loop.
+_LONGEST_UNROLLED_SIDE = 1024
+# Eliminating in so many such matrices at once is faster than a call of LAPACK for each.
+_MANY, _TINY_SIDE = 1024, 4
+# jaxlib shares a batch among threads from this many operations on. It counts up to these multiples of n³.
+_LEAST_SHARED_WORK = 200_000
+_WORK = {"lu": 1, "cholesky": 1, "solve_triangular": 1, "qr": 4, "eigh": 10, "svd": 10, "eig": 30}
+
+
+def epsilon(dtype: np.dtype, target: Target) -> float:
+    return _EMULATED_EPSILON if is_emulated(dtype, target) else float(np.finfo(dtype).eps)
+
+
+def narrowed(stack: Array) -> Array:
+    return core.astype(stack, np.complex64 if is_complex(stack) else np.float32)
+
+
+def _calls_lapack_from_jax(stack: Array) -> bool:
+    device = device_for(stack)
+    return device.backend == "jax" and target_of(device).has_lapack
+
+
+def _is_native(name: str, stack: Array) -> bool:
+    are_many_and_tiny = len(stack) >= _MANY and max(stack.shape[1:]) <= _TINY_SIDE
+    if name in ("lu", "solve_triangular") and are_many_and_tiny and _calls_lapack_from_jax(stack):
+        return False
+    if name == "lu" and current_target().compiles_slowly and min(stack.shape[1:]) > _LONGEST_UNROLLED_SIDE:
+        return False
+    return has_primitive(name, stack) and not is_emulated(stack.dtype, current_target())
+
+
+def _native(name: str, *stacks: Array, **options: bool) -> Any:
+    """The backend's own decomposition, given so few matrices at a time that JAX on a CPU does not share them.
+
+    To share them it blocks one of XLA's threads, so as many such calls at once as there are cores never end.
+    """
+    batch, rows, columns = stacks[-1].shape
+    work = _WORK[name] * (3 if is_complex(stacks[0]) else 1) * rows * columns * max(rows, columns)
+    trips = math.ceil(batch / max(_LEAST_SHARED_WORK // max(work, 1), 1))
+    decompose = functools.partial(core.bind, name, **options)
+    if trips <= 1 or not _calls_lapack_from_jax(stacks[0]):
+        return decompose(*stacks)
+    return core.map_row_blocks(decompose, math.ceil(batch / trips), *stacks)
+
+
+def lu(stack: Array) -> tuple[Array, Array, Array]:
+    """L and U packed in one matrix, the order of the rows in `L @ U`, and the number of swaps."""
+    return _native("lu", stack) if _is_native("lu", stack) else elimination.lu(stack)
+
+
+def cholesky(stack: Array) -> tuple[Array, Array]:
+    """The lower factor of Hermitian matrices, NaN unless positive definite, and which ones are."""
+    factor = _native("cholesky", stack) if _is_native("cholesky", stack) else elimination.cholesky(stack)
+    is_definite = core.all(core.real(main_diagonal(factor)) > 0, axis=1)
+    return core.where(
+        is_definite[:, None, None], transposed(upper_triangle(transposed(factor))), np.nan
+    ), is_definite
+
+
+def solve_triangular(stack: Array, right: Array, *, lower: bool) -> Array:
+    """Solve `stack @ x = right`, reading only one triangle."""
+    if _is_native("solve_triangular", stack):
+        return _native("solve_triangular", stack, right, lower=lower)
+    if lower:
+        return elimination.solve_lower(stack, right)
+    return core.flip(elimination.solve_lower(core.flip(stack, (1, 2)), core.flip(right, 1)), 1)
+
+
+def solve_lu(packed: Array, order: Array, right: Array) -> Array:
+    halfway = solve_triangular(unit_lower_triangle(packed), take_rows(right, order), lower=True)
+    return solve_triangular(packed, halfway, lower=False)
+
+
+def has_zero_pivot(triangle: Array) -> Array:
+    return core.any(main_diagonal(triangle) == 0, axis=1)
+
+
+def qr(stack: Array, *, complete: bool) -> tuple[Array, Array]:
+    if not _is_native("qr", stack):
+        return householder.qr(stack, complete)
+    # A TPU's QR squares the columns as they are. Scaling a column scales that of R, and leaves Q alone.
+    scales = balancing_scale(largest_magnitude(stack, 1))
+    basis, triangle = _native("qr", stack * scales, complete=complete)
+    return basis, divide_by_real(triangle, scales)
+
+
+pivot_order = householder.pivot_order
+
+
+def _normalized(stack: Array) -> tuple[Array, Array]:
+    """Matrices scaled to about one, and the scales.
+
+    One with a NaN or an infinity, on which iterations need not end, becomes zero, and its scale NaN.
+    """
+    largest = largest_magnitude(stack, (1, 2))
+    scales = core.where(core.isfinite(largest), balancing_scale(largest), np.nan)
+    return core.where(core.isfinite(largest), stack * scales, 0), scales
+
+
+def _nan_where_unscaled(vectors: Array, scales: Array) -> Array:
+    return core.where(core.isnan(scales), np.nan, vectors)
+
+
+def _widened_basis(rows: Array, dtype: np.dtype) -> Array:
+    """Rows that are orthonormal in 32 bits, made so in 64. Each Newton-Schulz step squares the error."""
+
+    def polish(_: Array, rows: Array) -> Array:
+        return 1.5 * rows - 0.5 * matmul(matmul(rows, adjoint(rows)), rows)
+
+    return core.fori_loop(0, 3, polish, core.astype(rows, dtype))
+
+
+def _eigh_by_rotations(stack: Array) -> tuple[Array, Array]:
+    target = current_target()
+    basis = identity_like(stack)
+    if is_emulated(stack.dtype, target):
+        # From the 32-bit answer, a sweep or two are enough.
+        basis = _widened_basis(adjoint(eigh(narrowed(stack))[1]), stack.dtype)
+        stack = matmul(matmul(basis, stack), adjoint(basis))
+    values, basis = jacobi.diagonalize(stack, basis, epsilon(stack.dtype, target))
+    values, order = core.sort_together(values, core.broadcast_to(core.iota(values.shape[1]), values.shape))
+    return values, adjoint(take_rows(basis, order))
+
+
+def eigh(stack: Array) -> tuple[Array, Array]:
+    """The ascending eigenvalues of Hermitian matrices, and their eigenvectors as columns."""
+    stack, scales = _normalized(stack)
+    values, vectors = _native("eigh", stack) if _is_native("eigh", stack) else _eigh_by_rotations(stack)
+    return values / scales[:, 0], _nan_where_unscaled(vectors, scales)
+
+
+def eig(stack: Array) -> tuple[Array, Array]:
+    """Eigenvalues in no order and unit eigenvectors, both complex."""
+    stack, scales = _normalized(stack)
+    target = current_target()
+    if _is_native("eig", stack) and target.has_lapack:
+        values, vectors = _native("eig", stack)
+    else:
+        stack = core.astype(stack, np.result_type(stack.dtype, np.complex64))
+        values, vectors = schur.eig(stack, epsilon(stack.dtype, target))
+    return divide_by_real(values, scales[:, 0]), _nan_where_unscaled(vectors, scales)
+
+
+def _svd_by_rotations(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
+    batch, height, breadth = stack.shape
+    if height < breadth:
+        factors = _svd_by_rotations(adjoint(stack), vectors, complete)
+        return (adjoint(factors[2]), factors[1], adjoint(factors[0])) if vectors else factors
+    if height > 4 * breadth:
+        # Rotations then work on a small square, not on the long columns.
+        basis, triangle = qr(stack, complete=complete)
+        factors = _svd_by_rotations(triangle[:, :breadth], vectors, False)
+        if not vectors:
+            return factors
+        return core.concat(
+            [matmul(basis[:, :, :breadth], factors[0]), basis[:, :, breadth:]], axis=2
+        ), *factors[1:]
+
+    target = current_target()
+    rows, right = adjoint(stack), identity(batch, breadth, breadth, stack.dtype)
+    if is_emulated(stack.dtype, target):
+        right = _widened_basis(svd(narrowed(stack), complete=False)[2], stack.dtype)
+        rows = matmul(right, rows)
+    rows, right = jacobi.orthogonalize(rows, right, epsilon(stack.dtype, target))
+    positions = core.broadcast_to(core.iota(breadth), (batch, breadth))
+    negated, order = core.sort_together(-length(rows, axis=2)[:, :, 0], positions)
+    if not vectors:
+        return (-negated,)
+    # QR normalises the rotated columns, and makes up orthogonal ones where the singular values vanish.
+    left, triangle = qr(adjoint(take_rows(rows, order)), complete=complete)
+    diagonal = nonzero_or_one(transposed(main_diagonal(triangle)[:, None, :]))
+    return left, -negated, take_rows(right, order) * divide_by_real(diagonal, core.abs(diagonal))
+
+
+def _svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
+    # JAX's own SVD crashes the TPU compiler at some shapes, 4 × 4 among them.
+    if _is_native("svd", stack) and current_target().has_svd:
+        return _native("svd", stack, vectors=vectors, complete=complete)
+    return _svd_by_rotations(stack, vectors, complete)
+
+
+def svd(stack: Array, *, complete: bool) -> tuple[Array, Array, Array]:
+    """`U`, the descending singular values and `Vh`."""
+    stack, scales = _normalized(stack)
+    left, values, right = _svd(stack, True, complete)
+    return _nan_where_unscaled(left, scales), values / scales[:, 0], _nan_where_unscaled(right, scales)
+
+
+def singular_values(stack: Array) -> Array:
+    stack, scales = _normalized(stack)
+    return _svd(stack, False, False)[0] / scales[:, 0]

@@ -1,0 +1,1 @@
+"""Matrix products that are exact or accurate on narrow matrix units."""

@@ -1,0 +1,82 @@
+"""float64 products on an int8 unit, by Ozaki's splitting.
+
+Each row of `a` and each column of `b` is scaled by a power of two to integers of seven or eight digits. The
+28 or 36 products of leading digits are exact, and are summed as integers.
+"""
+
+import math
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.ops.float_bits import SIGN, FloatParts, put_together, take_apart, with_specials
+from tpuapps.ops.matmul.limbs import diagonal_sums, int8_digits, sum_of_products
+
+# In longer sums, the rounding of a plain float64 product outweighs the eighth digit.
+_LONGEST_WITH_EIGHT_DIGITS = 1024
+
+
+def _digit_count(inner: int) -> int:
+    return 8 if inner <= _LONGEST_WITH_EIGHT_DIGITS else 7
+
+
+def passes(inner: int) -> int:
+    """How many int8 products make one float64 product."""
+    return math.comb(_digit_count(inner) + 1, 2)
+
+
+def _scaled_digits(parts: FloatParts, count: int, axis: int) -> tuple[Array, Array]:
+    """The digits of each value, and the exponent of their unit."""
+    top = core.max(parts.exponent, axis=axis, keepdims=True)
+    bits = 8 * count - 2
+    spare = bits - parts.mantissa_bits
+    magnitude = (parts.mantissa << spare) >> core.minimum(top - parts.exponent, bits)
+    fixed = core.where(parts.is_negative, -magnitude, magnitude)
+    return int8_digits(fixed, count, falling=axis == -2), top - (parts.offset + spare)
+
+
+def _in_base_256(sums: list[Array]) -> Array:
+    return sum((term << (8 * place) for place, term in enumerate(sums[1:], 1)), sums[0])
+
+
+def _signs(parts: FloatParts) -> tuple[Array, Array]:
+    """The signs of the infinite values, and of all values, as int8."""
+    sign = core.where(parts.is_negative, np.int8(-1), np.int8(1))
+    return core.where(parts.is_infinite, sign, 0), core.where(
+        parts.is_infinite | (parts.mantissa != 0), sign, 0
+    )
+
+
+def _with_infinities(bits: Array, a: FloatParts, b: FloatParts) -> Array:
+    """Put infinities and NaN where IEEE arithmetic does.
+
+    A sum with non-finite factors is infinite only if each of them gives an infinity of the same sign.
+    """
+    balance = sum_of_products(core.stack(_signs(a)), core.stack(_signs(b)[::-1]))
+    in_row = core.sum(a.is_infinite | a.is_nan, axis=-1, dtype=np.int32, keepdims=True)
+    in_column = core.sum(b.is_infinite | b.is_nan, axis=-2, dtype=np.int32, keepdims=True)
+    factors = in_row + in_column
+    return with_specials(bits, (factors > 0) & (balance != -factors), (factors > 0) & (balance != factors))
+
+
+def float64_product(a: Array, b: Array, is_finite: bool) -> Array:
+    """The bits of `a @ b`, from the bits of float64 matrices or stacks."""
+    left, right, count = take_apart(a), take_apart(b), _digit_count(a.shape[-1])
+    rows, row_exponent = _scaled_digits(left, count, -1)
+    columns, column_exponent = _scaled_digits(right, count, -2)
+    diagonals = range(count - 1, 2 * count - 1)
+    # Behind the barrier, the emulated 64-bit work is one pass, and not part of a product's inner loop.
+    sums = [s.astype(np.int64) for s in core.barrier(*diagonal_sums(rows, columns, diagonals))]
+    exponent = row_exponent + column_exponent + 8 * diagonals.start
+    bits = put_together(_in_base_256(sums[4:]), _in_base_256(sums[:4]), 32, exponent)
+    return bits if is_finite else _with_infinities(bits, left, right)
+
+
+def complex128_product(a: Array, b: Array, is_finite: bool) -> Array:
+    """The same for complex values, whose parts are on a last axis: one real product of twice the sizes."""
+    *stack, inner, columns, _ = b.shape
+    turned = core.stack([b[..., 1] ^ SIGN, b[..., 0]], -1)
+    right = core.stack([b, turned], -3).reshape(*stack, 2 * inner, 2 * columns)
+    product = float64_product(a.reshape(*a.shape[:-2], 2 * inner), right, is_finite)
+    return product.reshape(*product.shape[:-1], columns, 2)
