@@ -12,10 +12,10 @@ from scipy.sparse import csgraph
 import tpuapps as ta
 from tests.graph.graphs import as_dense, assert_shortest_path_trees, graphs, random_graph
 from tpuapps import graph
-from tpuapps.graph._path_problem import PathSearch
-from tpuapps.graph._paths import BFS
-from tpuapps.graph._reading import read_graph
-from tpuapps.graph._semirings import RULES
+from tpuapps.graph.paths.problem import PathSearch
+from tpuapps.graph.paths.searches import BFS
+from tpuapps.graph.paths.semirings import RULES
+from tpuapps.graph.read import read_graph
 from tpuapps.runtime.planning.targets import TARGETS
 
 TENSOR_STRATEGIES = ["matmul", "scatter"]

@@ -282,7 +282,7 @@ def test_a_long_batch_of_tiny_matrices(backend):
 
 
 def test_cores_share_a_batch_of_small_decompositions(monkeypatch, backend):
-    monkeypatch.setattr("tpuapps.linalg._stackwise.cores", lambda: 2)
+    monkeypatch.setattr("tpuapps.linalg.dense.stackwise.cores", lambda: 2)
     a = random_matrix((900, 4, 4))
     with ta.profile() as profile:
         values = linalg.svd(a, compute_uv=False, strategy="matmul")

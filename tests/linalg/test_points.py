@@ -155,7 +155,7 @@ def test_kmeans_in_batches_gives_the_same():
 @pytest.mark.usefixtures("eager")
 @pytest.mark.parametrize("cores", [1, 2, 3])
 def test_kmeans_gives_each_core_one_padded_piece(monkeypatch, cores):
-    monkeypatch.setattr("tpuapps.linalg._clustering.cores", lambda: cores)
+    monkeypatch.setattr("tpuapps.linalg.points.clustering.cores", lambda: cores)
     points = random_matrix((6500, 600)) + 1e6
     with ta.profile() as profile:
         result = linalg.kmeans(points, 3, init=points[:3], max_iter=1)

@@ -2,10 +2,10 @@
 
 from scipy.sparse.csgraph import NegativeCycleError
 
-from tpuapps.graph._components import connected_components
-from tpuapps.graph._pagerank import pagerank
-from tpuapps.graph._paths import bfs, closure, shortest_path
-from tpuapps.graph._spanning import minimum_spanning_tree
+from tpuapps.graph.components import connected_components
+from tpuapps.graph.pagerank import pagerank
+from tpuapps.graph.paths.searches import bfs, closure, shortest_path
+from tpuapps.graph.spanning import minimum_spanning_tree
 
 __all__ = [
     "NegativeCycleError",

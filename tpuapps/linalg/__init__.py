@@ -3,13 +3,19 @@
 from numpy.linalg import LinAlgError
 from scipy.linalg import LinAlgWarning
 
-from tpuapps.linalg._clustering import Clusters, kmeans
-from tpuapps.linalg._fields import Invariants, PrincipalAxes, invariants, principal_axes, principal_values
-from tpuapps.linalg._neighbors import Neighbors, knn
-from tpuapps.linalg._solving import inv, solve
-from tpuapps.linalg._spectral import eigh, matrix_rank, svd
-from tpuapps.linalg._tensors import CPModel, TuckerModel, cp, mode_product, tucker
-from tpuapps.linalg._triangular import cholesky, lu, qr
+from tpuapps.linalg.dense.solving import inv, solve
+from tpuapps.linalg.dense.spectral import eigh, matrix_rank, svd
+from tpuapps.linalg.dense.triangular import cholesky, lu, qr
+from tpuapps.linalg.points.clustering import Clusters, kmeans
+from tpuapps.linalg.points.neighbors import Neighbors, knn
+from tpuapps.linalg.tensors.decompositions import CPModel, TuckerModel, cp, mode_product, tucker
+from tpuapps.linalg.tensors.fields import (
+    Invariants,
+    PrincipalAxes,
+    invariants,
+    principal_axes,
+    principal_values,
+)
 
 __all__ = [
     "CPModel",

@@ -13,9 +13,9 @@ import scipy.sparse.csgraph
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph._edge_chunks import EdgeChunks, find_roots, pass_work, usual_hops
-from tpuapps.graph._graph import Graph
-from tpuapps.graph._reading import example_graph, read_graph
+from tpuapps.graph.edge_chunks import EdgeChunks, find_roots, pass_work, usual_hops
+from tpuapps.graph.graph import Graph
+from tpuapps.graph.read import example_graph, read_graph
 from tpuapps.runtime import (
     Budget,
     HostStrategy,

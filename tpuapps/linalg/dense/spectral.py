@@ -10,7 +10,7 @@ import numpy as np
 import scipy.linalg
 
 from tpuapps.core import Array
-from tpuapps.linalg._stackwise import (
+from tpuapps.linalg.dense.stackwise import (
     BySciPy,
     Degrees,
     OverStacks,

@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg._distances import Frame, least_square, lengths, rounding, squared_lengths, window
+from tpuapps.linalg.points.distances import Frame, least_square, lengths, rounding, squared_lengths, window
 from tpuapps.ops.factor.stacks import matmul
 
 # Points are shortlisted in groups, by the best score of each, which leaves far fewer scores to select from.

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from tpuapps.graph._graph import Adjacency, EdgeList, Graph
+from tpuapps.graph.graph import Adjacency, EdgeList, Graph
 from tpuapps.runtime import format_bytes, host_memory
 
 # Nodes and edges are numbered in int32, with room left for padding.

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tpuapps import ops
-from tpuapps.linalg._alternating import CpSweeps, Fit, Model, TuckerSweeps, khatri_rao
 from tpuapps.linalg.inputs import as_count, as_numbers, namespace, real_dtype, require_finite
+from tpuapps.linalg.tensors.alternating import CpSweeps, Fit, Model, TuckerSweeps, khatri_rao
 from tpuapps.runtime import Operation, explainable, like_inputs
 
 # So many Tucker sweeps find the leading directions of each mode, from which CP starts.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpuapps.graph._dense_paths import FloydWarshall
-from tpuapps.graph._graph import Graph
-from tpuapps.graph._path_problem import BySciPy, Paths, PathSearch
-from tpuapps.graph._reading import example_graph, named_errors, read_graph
-from tpuapps.graph._semirings import RULES
-from tpuapps.graph._sparse_paths import Relaxation
+from tpuapps.graph.graph import Graph
+from tpuapps.graph.paths.bellman_ford import Relaxation
+from tpuapps.graph.paths.floyd_warshall import FloydWarshall
+from tpuapps.graph.paths.problem import BySciPy, Paths, PathSearch
+from tpuapps.graph.paths.semirings import RULES
+from tpuapps.graph.read import example_graph, named_errors, read_graph
 from tpuapps.runtime import Operation, explainable, format_bytes, host_memory
 
 _SHORTEST = RULES["min-plus"]

@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph._graph import Graph
+from tpuapps.graph.graph import Graph
 from tpuapps.runtime import Budget, Residents, Target, Tile, Work
 
 # A CPU's gathers and scatters slow down once the vector that they index leaves its cache.

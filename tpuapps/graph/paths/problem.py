@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse.csgraph
 
-from tpuapps.graph._graph import Graph
-from tpuapps.graph._semirings import PathRule
+from tpuapps.graph.graph import Graph
+from tpuapps.graph.paths.semirings import PathRule
 from tpuapps.runtime import HostStrategy, Residents, Target, UnsupportedError, Work
 
 NO_PREDECESSOR = -9999

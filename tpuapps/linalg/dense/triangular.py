@@ -9,7 +9,7 @@ import scipy.linalg
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg._stackwise import (
+from tpuapps.linalg.dense.stackwise import (
     BySciPy,
     Degrees,
     OverStacks,

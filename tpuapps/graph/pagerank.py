@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from tpuapps.graph._graph import Graph
-from tpuapps.graph._power_iteration import OverEdges, OverMatrix, Ranks, Walk
-from tpuapps.graph._reading import example_graph, named_errors, read_graph
+from tpuapps.graph.graph import Graph
+from tpuapps.graph.power_iteration import OverEdges, OverMatrix, Ranks, Walk
+from tpuapps.graph.read import example_graph, named_errors, read_graph
 from tpuapps.linalg.inputs import as_count
 from tpuapps.runtime import (
     HostStrategy,

@@ -12,10 +12,10 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph._edge_chunks import EdgeChunks, pass_work, usual_hops
-from tpuapps.graph._graph import Graph
-from tpuapps.graph._path_problem import NO_PREDECESSOR, Paths, PathSearch
-from tpuapps.graph._semirings import PathRule
+from tpuapps.graph.edge_chunks import EdgeChunks, pass_work, usual_hops
+from tpuapps.graph.graph import Graph
+from tpuapps.graph.paths.problem import NO_PREDECESSOR, Paths, PathSearch
+from tpuapps.graph.paths.semirings import PathRule
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work, cores, spans
 from tpuapps.runtime.planning.targets import target_of
 from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE

@@ -12,7 +12,6 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tiles import Source
-from tpuapps.linalg._clustering_kernels import greedy_seeds, lloyd_step
 from tpuapps.linalg.inputs import (
     as_count,
     as_numbers,
@@ -20,6 +19,7 @@ from tpuapps.linalg.inputs import (
     real_dtype,
     require_finite,
 )
+from tpuapps.linalg.points.clustering_kernels import greedy_seeds, lloyd_step
 from tpuapps.runtime import (
     Budget,
     Operation,

@@ -12,10 +12,10 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg import _field_kernels
-from tpuapps.linalg._field_kernels import Tensor
-from tpuapps.linalg._stackwise import Degrees, OverStacks, Parts, Stacks, example_stack, run_on_matrices
+from tpuapps.linalg.dense.stackwise import Degrees, OverStacks, Parts, Stacks, example_stack, run_on_matrices
 from tpuapps.linalg.inputs import as_numbers, cast, real_dtype
+from tpuapps.linalg.tensors import field_kernels
+from tpuapps.linalg.tensors.field_kernels import Tensor
 from tpuapps.runtime import Budget, Operation, Target, Work, aligned_spans, current_target, explainable
 
 # A CPU keeps a piece in its outer cache, and a block's intermediate values in an inner one.
@@ -79,12 +79,12 @@ def _interleaved(fields: list[Array]) -> Array:
 
 
 def _invariant_fields(tensor: Tensor) -> list[Array]:
-    return [*_field_kernels.primary_invariants(tensor), *_field_kernels.principal_invariants(tensor)]
+    return [*field_kernels.primary_invariants(tensor), *field_kernels.principal_invariants(tensor)]
 
 
 def _principal_fields(tensor: Tensor, directions: bool) -> list[Array]:
     """The values, then the entries of the directions row by row."""
-    values, vectors = _field_kernels.principal(tensor, directions)
+    values, vectors = field_kernels.principal(tensor, directions)
     is_finite = functools.reduce(operator.and_, (core.isfinite(x) for row in tensor for x in row))
     entries = [x for row in zip(*vectors, strict=True) for x in row]
     return [core.where(is_finite, x, np.nan) for x in (*values, *entries)]

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpuapps.core.tiles import Sink, Source
-from tpuapps.linalg._neighbor_kernel import (
+from tpuapps.linalg.inputs import as_count, as_points, is_traced, real_dtype
+from tpuapps.linalg.points.neighbor_kernel import (
     GROUP,
     POINTS_PER_PRODUCT,
     QUERIES_PER_GATHER,
     SPARE_GROUPS,
     nearest,
 )
-from tpuapps.linalg.inputs import as_count, as_points, is_traced, real_dtype
 from tpuapps.runtime import (
     Budget,
     HostStrategy,

@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg._distances import (
+from tpuapps.linalg.points.distances import (
     Frame,
     clamped,
     least_square,

@@ -16,9 +16,9 @@ import numpy as np
 
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.graph._graph import DenseMatrix
-from tpuapps.graph._path_problem import NO_PREDECESSOR, Paths, PathSearch
-from tpuapps.graph._semirings import PathRule
+from tpuapps.graph.graph import DenseMatrix
+from tpuapps.graph.paths.problem import NO_PREDECESSOR, Paths, PathSearch
+from tpuapps.graph.paths.semirings import PathRule
 from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.runtime import (
     Budget,

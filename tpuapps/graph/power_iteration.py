@@ -12,8 +12,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph._edge_chunks import EdgeChunks, pass_work
-from tpuapps.graph._graph import DenseMatrix, Graph
+from tpuapps.graph.edge_chunks import EdgeChunks, pass_work
+from tpuapps.graph.graph import DenseMatrix, Graph
 from tpuapps.ops.factor.stacks import matmul
 from tpuapps.runtime import (
     Budget,

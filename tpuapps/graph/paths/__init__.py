@@ -1,0 +1,1 @@
+"""Shortest paths, closures and breadth-first search."""

@@ -1,0 +1,1 @@
+"""Dense systems and decompositions, with SciPy's signatures."""

@@ -1,0 +1,1 @@
+"""Tensor decompositions, and fields of small tensors."""
