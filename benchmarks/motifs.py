@@ -11,7 +11,7 @@ from benchmarks._shared import DATA, tpu_estimate
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.limits import Work
-from tpuapps.bio.motif_models import as_motifs
+from tpuapps.bio.motifs.models import as_motifs
 
 MOTIFS = DATA / "sequences/motifs/jaspar2024_core_10.jaspar"
 LENGTH, PVALUE = 10_000_000, 1e-4

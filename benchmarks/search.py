@@ -16,10 +16,10 @@ from benchmarks._shared import DATA, tpu_estimate
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.jobs.sequences import as_hits, call, check_recall, pairs, program, recall, search_files
-from tpuapps.bio.database import encode
-from tpuapps.bio.prefilter import PREFILTER
-from tpuapps.bio.regions import Sieve
-from tpuapps.bio.scoring import resolve_scoring
+from tpuapps.bio.scoring.scheme import resolve_scoring
+from tpuapps.bio.search.prefilter import PREFILTER
+from tpuapps.bio.search.regions import Sieve
+from tpuapps.bio.sequences.database import encode
 
 PROTEOME = DATA / "sequences/proteins/938293.PRJEB85.HG003687.faa"
 QUERIES = {"500 queries": DATA / "sequences/proteins/mmseqs2_QUERY.fasta", "proteome": PROTEOME}

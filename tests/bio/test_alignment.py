@@ -21,7 +21,7 @@ from tests.bio.helpers import (
     rescored,
 )
 from tpuapps import bio
-from tpuapps.bio import lanes
+from tpuapps.bio.align import lanes
 
 DNA = {"match": 2, "mismatch": -3, "gap_open": 5, "gap_extend": 2}
 PROTEIN = {"matrix": "BLOSUM62", "gap_open": 12, "gap_extend": 1}

@@ -9,7 +9,7 @@ import pytest
 import tpuapps as ta
 from tests.bio.helpers import aligner, mutated, needs, random_sequence, rescored
 from tpuapps import bio
-from tpuapps.bio import mapping
+from tpuapps.bio.mapping import reads as mapping
 
 DNA = {"match": 2, "mismatch": -3, "gap_open": 7, "gap_extend": 2}
 

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tpuapps import bio
-from tpuapps.bio import reading, records, textfile
-from tpuapps.bio.matrices import load_matrix
-from tpuapps.bio.motif_models import as_motifs
-from tpuapps.bio.motif_scores import weigh
+from tpuapps.bio.motifs.models import as_motifs
+from tpuapps.bio.motifs.weights import weigh
+from tpuapps.bio.scoring.matrices import load_matrix
+from tpuapps.bio.sequences import reading, records, textfile
 from tpuapps.cli import main
 
 NUMBERS = ["0", "1", "7", "-2", "0.5", "1e15", "1e-320", "1e308", "nan", "inf", "9" * 400, "x", ""]

@@ -16,10 +16,10 @@ import tpuapps as ta
 from tests import processes
 from tests.bio.helpers import AMINO_ACIDS, mutated, random_sequence, reference_scores
 from tpuapps import bio
-from tpuapps.bio import database as databases
-from tpuapps.bio import partitions
-from tpuapps.bio.alphabets import Spans
-from tpuapps.bio.records import join_chunks
+from tpuapps.bio.sequences import database as databases
+from tpuapps.bio.sequences import partitions
+from tpuapps.bio.sequences.alphabets import Spans
+from tpuapps.bio.sequences.records import join_chunks
 
 pytest.importorskip("numba")
 
@@ -83,7 +83,7 @@ def test_both_strands_in_parts(tmp_path, monkeypatch):
 
 
 def test_a_database_outlives_its_file_and_its_process(tmp_path, monkeypatch):
-    monkeypatch.setattr("tpuapps.bio.textfile._BLOCK", 999)
+    monkeypatch.setattr("tpuapps.bio.sequences.textfile._BLOCK", 999)
     (path := tmp_path / "database.gz").write_bytes(gzip.compress(TEXT.encode()))
     with ta.config(**SMALL):
         database = bio.Database(path)
@@ -185,5 +185,5 @@ def test_a_clusters_workers_read_the_file(client, path, monkeypatch):
         monkeypatch.setattr(
             partitions, "byte_ranges", lambda _, *rest: ranges(path.with_name("absent"), *rest)
         )
-        monkeypatch.setattr("tpuapps.bio.textfile._BLOCK", 999)
+        monkeypatch.setattr("tpuapps.bio.sequences.textfile._BLOCK", 999)
         pd.testing.assert_frame_equal(bio.search(QUERIES, path, **OPTIONS), hits)

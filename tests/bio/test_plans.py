@@ -4,8 +4,8 @@ import pytest
 
 import tpuapps as ta
 from tpuapps import bio
-from tpuapps.bio.paths import ALIGN
-from tpuapps.bio.prefilter import PREFILTER
+from tpuapps.bio.align.paths import ALIGN
+from tpuapps.bio.search.prefilter import PREFILTER
 
 
 @pytest.mark.parametrize(

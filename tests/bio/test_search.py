@@ -9,11 +9,12 @@ from Bio.Align import substitution_matrices
 import tpuapps as ta
 from tests.bio.helpers import AMINO_ACIDS, BLOSUM62, aligner, mutated, needs, random_sequence, rescored
 from tpuapps import bio
-from tpuapps.bio import paths, prefilter
-from tpuapps.bio.database import encode
-from tpuapps.bio.lanes import Pairs
-from tpuapps.bio.regions import Sieve
-from tpuapps.bio.scoring import resolve_scoring
+from tpuapps.bio.align import paths
+from tpuapps.bio.align.lanes import Pairs
+from tpuapps.bio.scoring.scheme import resolve_scoring
+from tpuapps.bio.search import prefilter
+from tpuapps.bio.search.regions import Sieve
+from tpuapps.bio.sequences.database import encode
 
 PROTEIN = {"matrix": "BLOSUM62", "gap_open": 12, "gap_extend": 1}
 COLUMNS = [

@@ -12,11 +12,12 @@ import tpuapps as ta
 from tests.bio.helpers import AMINO_ACIDS, mutated, random_sequence, reference_scores
 from tests.processes import run_python
 from tpuapps import bio, core
-from tpuapps.bio import partitions, prefilter
-from tpuapps.bio.compaction import first_true
-from tpuapps.bio.database import encode
-from tpuapps.bio.regions import Sieve
-from tpuapps.bio.scoring import resolve_scoring
+from tpuapps.bio.scoring.scheme import resolve_scoring
+from tpuapps.bio.search import prefilter
+from tpuapps.bio.search.compaction import first_true
+from tpuapps.bio.search.regions import Sieve
+from tpuapps.bio.sequences import partitions
+from tpuapps.bio.sequences.database import encode
 from tpuapps.runtime import programs
 from tpuapps.runtime.tiling import resident
 

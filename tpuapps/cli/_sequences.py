@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tpuapps import bio
-from tpuapps.bio.reading import read_chunks
+from tpuapps.bio.sequences.reading import read_chunks
 
 _COSTS = {
     "match": "score of equal letters (DNA: 2)",

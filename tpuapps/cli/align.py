@@ -4,8 +4,8 @@ import argparse
 import os
 
 from tpuapps import bio
-from tpuapps.bio.inputs import is_path
-from tpuapps.bio.scoring import MODES
+from tpuapps.bio.scoring.scheme import MODES
+from tpuapps.bio.sequences.inputs import is_path
 from tpuapps.cli import _sequences
 
 _COLUMNS = (

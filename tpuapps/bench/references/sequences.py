@@ -10,9 +10,9 @@ from scipy import signal
 
 from tpuapps.bench.jobs import proteins
 from tpuapps.bench.references.known import Known
-from tpuapps.bio.alphabets import LETTERS
 from tpuapps.bio.constants import WINDOW
-from tpuapps.bio.database import encode
+from tpuapps.bio.sequences.alphabets import LETTERS
+from tpuapps.bio.sequences.database import encode
 
 
 def _text(codes: np.ndarray) -> str:

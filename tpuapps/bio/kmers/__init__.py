@@ -1,0 +1,1 @@
+"""Counting k-mers, and distances from the counts."""

@@ -1,0 +1,1 @@
+"""Mapping reads to a reference."""

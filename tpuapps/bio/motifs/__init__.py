@@ -1,0 +1,1 @@
+"""Scanning DNA for motifs."""

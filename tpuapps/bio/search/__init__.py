@@ -1,0 +1,1 @@
+"""Database search: a prefilter, then exact alignment of what passes it."""

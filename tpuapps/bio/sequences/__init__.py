@@ -1,0 +1,1 @@
+"""Reading sequences, and encoding their letters."""
