@@ -20,7 +20,7 @@ from tests.physics.helpers import (
     noise,
 )
 from tpuapps import physics
-from tpuapps.physics import _windows
+from tpuapps.physics.grid import windows as _windows
 
 CROSS = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]])
 
@@ -212,7 +212,7 @@ def test_blocks_of_coupled_fields(backend, monkeypatch):
     def rule(u, v, k):
         return 0.5 * u[0, 0] + k[0, 1] * v[-1, 1], 0.9 * v[0, 0] + 0.1 * u[0, -2]
 
-    monkeypatch.setattr("tpuapps.physics._blocking._WINDOW_BYTES", 1 << 20)
+    monkeypatch.setattr("tpuapps.physics.stepping.blocking._WINDOW_BYTES", 1 << 20)
     u, v, k = (noise((150, 260), np.float32, seed) for seed in range(3))
     with ta.profile() as profile:
         ours = physics.evolve((u, v), rule, 11, ("wrap", "mirror"), args=(k,), strategy="blocked")

@@ -86,7 +86,7 @@ def test_bad_files(tmp_path, content, options, message):
 
 
 def test_a_gzip_bomb_is_refused_without_being_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr("tpuapps.physics.files.MAX_BYTES", 60 << 20)
+    monkeypatch.setattr("tpuapps.physics.io.MAX_BYTES", 60 << 20)
     bomb = gzip.compress(b"1\n" * (1 << 20)) * 1000
     tracemalloc.start()
     with pytest.raises(ValueError, match="more than"):
@@ -97,11 +97,11 @@ def test_a_gzip_bomb_is_refused_without_being_kept(tmp_path, monkeypatch):
 
 
 def test_endless_lines_and_too_many_values_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("tpuapps.physics.files.MAX_LINE_LENGTH", 1 << 20)
+    monkeypatch.setattr("tpuapps.physics.io.MAX_LINE_LENGTH", 1 << 20)
     with pytest.raises(ValueError, match="line 2 is over 1,048,576 characters"):
         read(tmp_path, "1\n" + "1 " * (2 << 20))
-    monkeypatch.setattr("tpuapps.physics.files.MAX_BYTES", 4000)
-    monkeypatch.setattr("tpuapps.physics.files._BLOCK_LENGTH", 100)
+    monkeypatch.setattr("tpuapps.physics.io.MAX_BYTES", 4000)
+    monkeypatch.setattr("tpuapps.physics.io._BLOCK_LENGTH", 100)
     with pytest.raises(ValueError, match="values take more than"):
         read(tmp_path, "1\n" * 1000)
 
@@ -111,7 +111,7 @@ def test_endless_lines_and_too_many_values_are_refused(tmp_path, monkeypatch):
     [{}, {"index": False, "header": list("abc")}, {"sep": ";", "decimal": ",", "lineterminator": "\r\n"}],
 )
 def test_long_text_is_read_in_blocks(tmp_path, monkeypatch, options):
-    monkeypatch.setattr("tpuapps.physics.files._BLOCK_LENGTH", 100)
+    monkeypatch.setattr("tpuapps.physics.io._BLOCK_LENGTH", 100)
     grid = np.random.default_rng(0).random((50, 3))
     lines = pd.DataFrame(grid).to_csv(**options).splitlines(keepends=True)
     lines.insert(30, "# half way\n")
@@ -128,8 +128,8 @@ PIECES = [*"0123456789.,;|-+eD \t\n\r\"'#%/x\xe9\xa0\x0c", "nan", "sep=", "#N/A"
 @pytest.mark.filterwarnings("ignore:Line")
 def test_any_text_is_a_grid_or_a_clear_error(tmp_path_factory, pieces, block):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tpuapps.physics.files._BLOCK_LENGTH", block)
-        patch.setattr("tpuapps.physics.files._HEADING_LINES", 1)
+        patch.setattr("tpuapps.physics.io._BLOCK_LENGTH", block)
+        patch.setattr("tpuapps.physics.io._HEADING_LINES", 1)
         assert_grid_or_clear_error(tmp_path_factory.getbasetemp(), "".join(pieces))
 
 

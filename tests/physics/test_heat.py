@@ -170,7 +170,7 @@ def test_a_mask_serves_as_the_diffusivity():
 
 
 def test_everything_runs_without_numba(monkeypatch):
-    monkeypatch.setattr("tpuapps.physics._marching.is_available", lambda package: False)
+    monkeypatch.setattr("tpuapps.physics.stepping.marching.is_available", lambda package: False)
     field = np.ones((512, 512), np.float32)
     options = {"diffusivity": field, "dx": 1, "steps": 1000, "boundary": "neumann"}
     with ta.config(backend="numpy"):
@@ -218,7 +218,7 @@ def test_poisson_at_every_boundary(way, grid):
         theirs[...] = 0
     with pytest.MonkeyPatch.context() as patch, ta.config(backend="numpy"):
         if way == "fft":
-            patch.setattr("tpuapps.physics._eigenbasis.product_work", lambda *_: ta.Work(products=1e12))
+            patch.setattr("tpuapps.physics.grid.eigenbasis.product_work", lambda *_: ta.Work(products=1e12))
         ours = physics.poisson(field, dx=dx, boundary=boundary, strategy=way.replace("fft", "spectral"))
     np.testing.assert_allclose(ours, theirs, atol=1e-10)
 
@@ -262,7 +262,7 @@ def test_poisson_by_elimination_along_an_awkward_axis(shape, dtype, others):
     field, boundary = noise(shape, dtype), {**dict.fromkeys(range(len(shape)), others), 0: Dirichlet(2)}
     options = {"dx": [0.5, 2, 1][: len(shape)], "boundary": boundary}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tpuapps.physics.elliptic._LEAST_SWEPT", np.inf)
+        patch.setattr("tpuapps.physics.models.poisson._LEAST_SWEPT", np.inf)
         by_transforms = physics.poisson(field.astype(float), **options, strategy="host")
     assert_close(physics.poisson(field, **options, strategy="host"), by_transforms.astype(dtype))
 

@@ -6,7 +6,7 @@ import os
 from tpuapps import bio
 from tpuapps.bio.scoring.scheme import MODES
 from tpuapps.bio.sequences.inputs import is_path
-from tpuapps.cli import _sequences
+from tpuapps.cli import sequences
 
 _COLUMNS = (
     *("query_id", "target_id", "score", "query_start", "query_end", "target_start", "target_end"),
@@ -26,26 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=["text", "table"], default="text", help="a table is tab-separated"
     )
-    _sequences.add_common_arguments(parser)
+    sequences.add_common_arguments(parser)
 
 
 def _load(value: str, name: str) -> bio.Sequences | dict[str, str]:
     is_file = value == "-" or is_path(value) or os.path.exists(value)
-    return _sequences.read(value) if is_file else {name: value}
+    return sequences.read(value) if is_file else {name: value}
 
 
 def run(arguments: argparse.Namespace) -> int:
-    _sequences.check_output(arguments.output, arguments.query, arguments.target)
+    sequences.check_output(arguments.output, arguments.query, arguments.target)
     found = bio.align(
         _load(arguments.query, "query"),
         _load(arguments.target, "target"),
         arguments.mode,
         arguments.strand,
         pairwise=arguments.pairwise,
-        **_sequences.common_options(arguments),
+        **sequences.common_options(arguments),
     )
     alignments = found if isinstance(found, list) else [found]
-    with _sequences.open_output(arguments.output) as stream:
+    with sequences.open_output(arguments.output) as stream:
         if arguments.format == "text":
             print(*alignments, sep="\n\n", file=stream)
             return 0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tpuapps import bio
-from tpuapps.cli import _sequences
+from tpuapps.cli import sequences
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--exhaustive", action="store_true", help="align every pair, with no prefilter")
     parser.add_argument("--columns", metavar="NAMES", help='such as "std qlen slen qcovhsp stitle"')
     parser.add_argument("--header", action="store_true", help="start with a line of column names")
-    _sequences.add_common_arguments(parser)
+    sequences.add_common_arguments(parser)
 
 
 def _evalue(value: float) -> str:
@@ -46,18 +46,18 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 
 
 def run(arguments: argparse.Namespace) -> int:
-    _sequences.check_output(arguments.output, arguments.queries, arguments.database)
+    sequences.check_output(arguments.output, arguments.queries, arguments.database)
     hits = bio.search(
-        _sequences.read(arguments.queries),
-        _sequences.database(arguments.database),
+        sequences.read(arguments.queries),
+        sequences.database(arguments.database),
         arguments.evalue,
         arguments.max_hits,
         arguments.exhaustive,
         arguments.columns,
-        **_sequences.common_options(arguments),
+        **sequences.common_options(arguments),
     )
     columns = [map(_FORMATS.get(name, str), hits[name].tolist()) for name in hits.columns]
-    with _sequences.open_output(arguments.output) as stream:
+    with sequences.open_output(arguments.output) as stream:
         if arguments.header:
             print(*hits.columns, sep="\t", file=stream)
         stream.writelines("\t".join(row) + "\n" for row in zip(*columns, strict=True))

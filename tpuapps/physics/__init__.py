@@ -1,12 +1,7 @@
 """Stencils and physics solvers on grids of 1 to 3 dimensions."""
 
-from tpuapps.physics.boundaries import Dirichlet, Neumann, Robin
-from tpuapps.physics.calculus import curl, divergence, gradient
-from tpuapps.physics.chips import hotspot, hotspot_steady
-from tpuapps.physics.diffusion import heat
-from tpuapps.physics.elliptic import poisson
-from tpuapps.physics.files import read_grid
-from tpuapps.physics.filters import (
+from tpuapps.physics.filters.calculus import curl, divergence, gradient
+from tpuapps.physics.filters.ndimage import (
     convolve,
     convolve1d,
     correlate,
@@ -16,12 +11,17 @@ from tpuapps.physics.filters import (
     sobel,
     uniform_filter,
 )
-from tpuapps.physics.fluids import FlowResult, flow
-from tpuapps.physics.pictures import animate, plot
-from tpuapps.physics.rules import stencil
-from tpuapps.physics.spins import IsingResult, ising
-from tpuapps.physics.stepping import evolve, trajectory
-from tpuapps.physics.waves import WaveResult, ricker, wave
+from tpuapps.physics.grid.boundaries import Dirichlet, Neumann, Robin
+from tpuapps.physics.io import read_grid
+from tpuapps.physics.models.flow import FlowResult, flow
+from tpuapps.physics.models.heat import heat
+from tpuapps.physics.models.hotspot import hotspot, hotspot_steady
+from tpuapps.physics.models.ising import IsingResult, ising
+from tpuapps.physics.models.poisson import poisson
+from tpuapps.physics.models.wave import WaveResult, ricker, wave
+from tpuapps.physics.plot import animate, plot
+from tpuapps.physics.stepping.evolve import evolve, trajectory
+from tpuapps.physics.stepping.rules import stencil
 
 __all__ = [
     "Dirichlet",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps.core.optional import require
-from tpuapps.physics.checks import positive_number, spacing_of
+from tpuapps.physics.grid.checks import positive_number, spacing_of
 
 MAX_FRAME_SIDE = 1024  # an animation keeps every n-th cell of a longer axis: a screen shows no more
 

@@ -15,11 +15,11 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics import checks
-from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics._products import shift_work
-from tpuapps.physics._windows import cut, held_bytes
-from tpuapps.physics.boundaries import Edges, edges_of, parse_boundary
+from tpuapps.physics.grid import checks
+from tpuapps.physics.grid.boundaries import Edges, edges_of, parse_boundary
+from tpuapps.physics.grid.correlation import shift_work
+from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
+from tpuapps.physics.grid.windows import cut, held_bytes
 from tpuapps.runtime import (
     Budget,
     Operation,

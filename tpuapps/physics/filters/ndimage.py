@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tpuapps.physics._filter_calls import Axes, FilterCall, Mode, in_scipy
-from tpuapps.physics.boundaries import MODES
-from tpuapps.physics.checks import finite_number, solver_dtype, spacing_of, whole_number
+from tpuapps.physics.filters.calls import Axes, FilterCall, Mode, in_scipy
+from tpuapps.physics.grid.boundaries import MODES
+from tpuapps.physics.grid.checks import finite_number, solver_dtype, spacing_of, whole_number
 from tpuapps.runtime import explainable
 
 _MOST_LINE_TAPS = 1 << 16

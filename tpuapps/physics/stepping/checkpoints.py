@@ -9,10 +9,10 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics._evolution import Evolution, continued
-from tpuapps.physics._marching import Progress
-from tpuapps.physics.boundaries import Edge
-from tpuapps.physics.checks import whole_number
+from tpuapps.physics.grid.boundaries import Edge
+from tpuapps.physics.grid.checks import whole_number
+from tpuapps.physics.stepping.evolution import Evolution, continued
+from tpuapps.physics.stepping.marching import Progress
 from tpuapps.runtime import Operation, settings
 from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.storage.checkpoints import Checkpoint, digest

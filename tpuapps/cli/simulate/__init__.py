@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tpuapps.cli._simulate_models import BOUNDARY_HELP, MODELS
-from tpuapps.cli._simulate_output import FORMATS, check_output, write, write_text
+from tpuapps.cli.simulate.models import BOUNDARY_HELP, MODELS
+from tpuapps.cli.simulate.output import FORMATS, check_output, write, write_text
 
 _MOST_FRAMES = 10_000
 

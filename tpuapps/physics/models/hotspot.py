@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.physics import checks
-from tpuapps.physics._evolution import Evolution, encode
-from tpuapps.physics._ghosts import neighbour_offsets
-from tpuapps.physics._products import check_precision
-from tpuapps.physics.boundaries import parse_mode
-from tpuapps.physics.elliptic import Elliptic, elliptic_operation, solve
-from tpuapps.physics.stepping import advance, stepping_operation
+from tpuapps.physics.grid import checks
+from tpuapps.physics.grid.boundaries import parse_mode
+from tpuapps.physics.grid.correlation import check_precision
+from tpuapps.physics.grid.ghosts import neighbour_offsets
+from tpuapps.physics.models.poisson import Elliptic, elliptic_operation, solve
+from tpuapps.physics.stepping.evolution import Evolution, encode
+from tpuapps.physics.stepping.evolve import advance, stepping_operation
 from tpuapps.runtime import explainable
 
 # Rodinia's constants: the share of the heat capacity that it fits, and the warming in one step at peak power.

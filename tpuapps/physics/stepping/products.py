@@ -15,11 +15,11 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics._evolution import Evolution, Linear, Stepping, make_step, step_work
-from tpuapps.physics._ghosts import even_widths, ghost_tables, pad, without_offsets
-from tpuapps.physics._products import LANES, correlate_valid, correlation_work
-from tpuapps.physics._windows import Window
-from tpuapps.physics.rules import Program
+from tpuapps.physics.grid.correlation import LANES, correlate_valid, correlation_work
+from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, pad, without_offsets
+from tpuapps.physics.grid.windows import Window
+from tpuapps.physics.stepping.evolution import Evolution, Linear, Stepping, make_step, step_work
+from tpuapps.physics.stepping.rules import Program
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work
 
 # How far fused steps may reach, by the number of axes: half a block, or less where the kernel would be dense.

@@ -9,10 +9,10 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics._ghosts import Widths, pad, shifted
-from tpuapps.physics._products import (
+from tpuapps.physics.grid.correlation import (
     correlate_valid,
 )
+from tpuapps.physics.grid.ghosts import Widths, pad, shifted
 
 # More terms than this are summed in a loop, a group at a time, since compiling them all would take too long.
 MOST_UNROLLED = 128

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.physics import checks
-from tpuapps.physics._marching import Progress
-from tpuapps.physics._wave_steps import SECOND_DERIVATIVES, Native, Points, Shift, Shot
-from tpuapps.physics.boundaries import edges_of, parse_boundary
+from tpuapps.physics.grid import checks
+from tpuapps.physics.grid.boundaries import edges_of, parse_boundary
+from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Native, Points, Shift, Shot
+from tpuapps.physics.stepping.marching import Progress
 from tpuapps.runtime import Operation, explainable, format_bytes, host_memory, like_inputs
 
 _NAME = "physics.wave"

@@ -16,8 +16,8 @@ import numpy as np
 
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.physics._products import LANES, fft_work
-from tpuapps.physics.boundaries import Edge
+from tpuapps.physics.grid.boundaries import Edge
+from tpuapps.physics.grid.correlation import LANES, fft_work
 from tpuapps.runtime import Target, Work, current_target, spans
 
 # A longer axis would make a basis matrix of gigabytes.

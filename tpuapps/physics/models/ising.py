@@ -12,12 +12,12 @@ import numpy as np
 
 from tpuapps import core, random
 from tpuapps.core import Array
-from tpuapps.physics import checks
-from tpuapps.physics._eigenbasis import along
-from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics._marching import March, Marching, Progress
-from tpuapps.physics._windows import Window
-from tpuapps.physics.boundaries import parse_mode
+from tpuapps.physics.grid import checks
+from tpuapps.physics.grid.boundaries import parse_mode
+from tpuapps.physics.grid.eigenbasis import along
+from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
+from tpuapps.physics.grid.windows import Window
+from tpuapps.physics.stepping.marching import March, Marching, Progress
 from tpuapps.runtime import Budget, Operation, Piece, Target, UnsupportedError, Work, explainable, like_inputs
 
 _NAME = "physics.ising"

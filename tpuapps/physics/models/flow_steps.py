@@ -12,7 +12,7 @@ import numpy as np
 import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.checks import require_stable
+from tpuapps.physics.grid.checks import require_stable
 from tpuapps.runtime.mapping import map_batches
 
 _NAME = "physics.flow"

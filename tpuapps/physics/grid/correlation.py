@@ -11,7 +11,7 @@ import numpy as np
 import tpuapps.numpy as tnp
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.physics.checks import is_traced, value_range
+from tpuapps.physics.grid.checks import is_traced, value_range
 from tpuapps.runtime import Target, UnsupportedError, Work
 
 LANES = 128

@@ -19,13 +19,13 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics._blocking import in_pairs
-from tpuapps.physics._eigenbasis import along
-from tpuapps.physics._ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics._marching import Bands, March, Marching, on_host, require_native
-from tpuapps.physics._products import shift_work
-from tpuapps.physics._windows import Window
-from tpuapps.physics.boundaries import Edges
+from tpuapps.physics.grid.boundaries import Edges
+from tpuapps.physics.grid.correlation import shift_work
+from tpuapps.physics.grid.eigenbasis import along
+from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
+from tpuapps.physics.grid.windows import Window
+from tpuapps.physics.stepping.blocking import in_pairs
+from tpuapps.physics.stepping.marching import Bands, March, Marching, on_host, require_native
 from tpuapps.runtime import Budget, Piece, Target, Work
 from tpuapps.runtime.strategy import native_start
 
@@ -179,9 +179,9 @@ class Native(WaveSteps):
 
     @staticmethod
     def kernel(inputs: Inputs, field: Any, older: Any, velocity: Any, *losses: Any) -> Any:
-        from tpuapps.physics import _native
+        from tpuapps.physics.models import native
 
-        reach = _native.WAVE_RADIUS
+        reach = native.WAVE_RADIUS
         shape = field.shape
         fields = np.zeros((2, *np.add(shape, 2 * reach)), field.dtype)
         inner = fields[:, reach:-reach, reach:-reach]
@@ -198,7 +198,7 @@ class Native(WaveSteps):
         signals = np.zeros(2, np.int64)
         with Bands(shape) as bands:
             try:
-                bands.run(_native.wave_band, fields, medium, inputs.weights, ghosts, survey, traces, signals)
+                bands.run(native.wave_band, fields, medium, inputs.weights, ghosts, survey, traces, signals)
             finally:
                 signals[1] = 1  # after Ctrl-C, no thread may wait for one that never started
         return (inner[inputs.count % 2], inner[1 - inputs.count % 2]), traces

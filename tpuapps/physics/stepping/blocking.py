@@ -9,8 +9,15 @@ from typing import NamedTuple, TypeVar
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics._marching import March, Marching, Problem, window_side
-from tpuapps.physics._windows import Window, even_extent, held_bytes, window_count, window_shape, windows_of
+from tpuapps.physics.grid.windows import (
+    Window,
+    even_extent,
+    held_bytes,
+    window_count,
+    window_shape,
+    windows_of,
+)
+from tpuapps.physics.stepping.marching import March, Marching, Problem, window_side
 from tpuapps.runtime import Budget, Target, UnsupportedError, Work, cores, settings
 
 State = TypeVar("State")

@@ -12,19 +12,19 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics._eigenbasis import along
-from tpuapps.physics._filter_kernel import GROUP, MOST_UNROLLED, Layout, Term, filter_window, total_widths
-from tpuapps.physics._ghosts import Widths, ghost_tables
-from tpuapps.physics._products import (
+from tpuapps.physics.filters.kernel import GROUP, MOST_UNROLLED, Layout, Term, filter_window, total_widths
+from tpuapps.physics.grid.boundaries import Edges, parse_mode
+from tpuapps.physics.grid.checks import is_traced
+from tpuapps.physics.grid.correlation import (
     Magnitude,
     correlation_work,
     ndimage_work,
     refuse_int8,
     shift_work,
 )
-from tpuapps.physics._windows import bucket_shape, cut, held_bytes
-from tpuapps.physics.boundaries import Edges, parse_mode
-from tpuapps.physics.checks import is_traced
+from tpuapps.physics.grid.eigenbasis import along
+from tpuapps.physics.grid.ghosts import Widths, ghost_tables
+from tpuapps.physics.grid.windows import bucket_shape, cut, held_bytes
 from tpuapps.runtime import (
     Budget,
     HostStrategy,

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tpuapps import physics
-from tpuapps.cli import _simulate_cases as cases
-from tpuapps.cli._simulate_output import FORMATS, check_output, write
-from tpuapps.physics.checks import spacing_of
-from tpuapps.physics.diffusion import heat_steps
-from tpuapps.physics.waves import speed_range, wave_steps
+from tpuapps.cli.simulate import cases
+from tpuapps.cli.simulate.output import FORMATS, check_output, write
+from tpuapps.physics.grid.checks import spacing_of
+from tpuapps.physics.models.heat import heat_steps
+from tpuapps.physics.models.wave import speed_range, wave_steps
 
 BOUNDARY_HELP = "periodic, neumann[:FLUX], dirichlet[:VALUE] or robin:H:AMBIENT"
 _MOST_CASE_CELLS = 1 << 28

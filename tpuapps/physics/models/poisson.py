@@ -14,11 +14,10 @@ import numpy as np
 import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics import _eigenbasis as eigenbasis
-from tpuapps.physics import checks
-from tpuapps.physics._eigenbasis import Axis, Basis, along
-from tpuapps.physics._windows import cut
-from tpuapps.physics.boundaries import Edges, boundary_source, parse_boundary, unforced_edges
+from tpuapps.physics.grid import checks, eigenbasis
+from tpuapps.physics.grid.boundaries import Edges, boundary_source, parse_boundary, unforced_edges
+from tpuapps.physics.grid.eigenbasis import Axis, Basis, along
+from tpuapps.physics.grid.windows import cut
 from tpuapps.runtime import (
     Budget,
     HostStrategy,

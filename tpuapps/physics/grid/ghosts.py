@@ -13,7 +13,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.boundaries import Edges
+from tpuapps.physics.grid.boundaries import Edges
 
 Widths = tuple[tuple[int, int], ...]
 

@@ -11,9 +11,15 @@ from typing import Any
 import numpy as np
 
 from tpuapps.core.errors import MemoryLimitError
-from tpuapps.physics import checks
-from tpuapps.physics._flow_steps import USUAL_TURN, require_steady, steps_by_lines, waves_of, whole_steps
-from tpuapps.physics._products import fft_work
+from tpuapps.physics.grid import checks
+from tpuapps.physics.grid.correlation import fft_work
+from tpuapps.physics.models.flow_steps import (
+    USUAL_TURN,
+    require_steady,
+    steps_by_lines,
+    waves_of,
+    whole_steps,
+)
 from tpuapps.runtime import (
     Budget,
     Operation,

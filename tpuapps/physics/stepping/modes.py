@@ -12,13 +12,13 @@ import numpy as np
 import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics import _eigenbasis as eigenbasis
-from tpuapps.physics._eigenbasis import Axis, Basis, along
-from tpuapps.physics._evolution import Evolution, Linear
-from tpuapps.physics._evolution_products import LinearStepping, forcing_of, if_finite, linear_of
-from tpuapps.physics._products import refuse_int8
-from tpuapps.physics._windows import Window
-from tpuapps.physics.rules import Program
+from tpuapps.physics.grid import eigenbasis
+from tpuapps.physics.grid.correlation import refuse_int8
+from tpuapps.physics.grid.eigenbasis import Axis, Basis, along
+from tpuapps.physics.grid.windows import Window
+from tpuapps.physics.stepping.evolution import Evolution, Linear
+from tpuapps.physics.stepping.products import LinearStepping, forcing_of, if_finite, linear_of
+from tpuapps.physics.stepping.rules import Program
 from tpuapps.runtime import Budget, Piece, Target, Work, current_target
 
 

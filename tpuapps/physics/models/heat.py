@@ -10,13 +10,8 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.physics import checks
-from tpuapps.physics._evolution import Evolution, Host, encode
-from tpuapps.physics._ghosts import neighbour_offsets
-from tpuapps.physics._marching import Bands, Marching, on_host, require_native
-from tpuapps.physics._products import check_precision, refuse_int8
-from tpuapps.physics._windows import Window
-from tpuapps.physics.boundaries import (
+from tpuapps.physics.grid import checks
+from tpuapps.physics.grid.boundaries import (
     Condition,
     Dirichlet,
     Edge,
@@ -26,7 +21,12 @@ from tpuapps.physics.boundaries import (
     parse_boundary,
     unforced_edges,
 )
-from tpuapps.physics.stepping import advance, stepping_operation
+from tpuapps.physics.grid.correlation import check_precision, refuse_int8
+from tpuapps.physics.grid.ghosts import neighbour_offsets
+from tpuapps.physics.grid.windows import Window
+from tpuapps.physics.stepping.evolution import Evolution, Host, encode
+from tpuapps.physics.stepping.evolve import advance, stepping_operation
+from tpuapps.physics.stepping.marching import Bands, Marching, on_host, require_native
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable
 from tpuapps.runtime.strategy import native_start
 
@@ -216,7 +216,7 @@ class Native(Marching[Evolution]):
     def kernel(
         field: Any, diffusivity: Any, *sources: Any, count: int, material: Material, edges: Edges
     ) -> tuple[tuple[np.ndarray], None]:
-        from tpuapps.physics import _native
+        from tpuapps.physics.models import native
 
         field = on_host(field)
         (rows, columns), dtype = field.shape, field.dtype
@@ -226,7 +226,7 @@ class Native(Marching[Evolution]):
         )
         faces = np.empty((rows + 1, columns), dtype), np.empty((rows, columns + 1), dtype)
         rates = np.array(material.rates, dtype)
-        _native.face_rates(
+        native.face_rates(
             on_host(np.broadcast_to(diffusivity, field.shape)), outside, periodic, rates, *faces
         )
         source = np.full((1, columns), material.uniform_source, dtype)
@@ -235,7 +235,7 @@ class Native(Marching[Evolution]):
         with Bands(field.shape) as bands:
             for done in range(0, count, _NATIVE_FUSED_STEPS):
                 fused = min(_NATIVE_FUSED_STEPS, count - done)
-                bands.run(_native.diffuse_band, field, buffers[0], *faces, source, periodic, fused)
+                bands.run(native.diffuse_band, field, buffers[0], *faces, source, periodic, fused)
                 field = buffers[0]
                 buffers.reverse()
         return (field,), None

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps.core.tiles import Sink
-from tpuapps.physics._filtering import FILTER, Filter, Pass
-from tpuapps.physics._products import Magnitude, check_precision
-from tpuapps.physics.boundaries import parse_mode
+from tpuapps.physics.filters.strategies import FILTER, Filter, Pass
+from tpuapps.physics.grid.boundaries import parse_mode
+from tpuapps.physics.grid.correlation import Magnitude, check_precision
 from tpuapps.runtime import as_source, like_inputs
 from tpuapps.runtime.tiling.sinks import open_sink
 

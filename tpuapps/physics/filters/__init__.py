@@ -1,0 +1,1 @@
+"""Filters, and derivatives by finite differences."""

@@ -1,0 +1,1 @@
+"""What every solver needs of a grid: boundaries, ghost cells, modes and correlations."""

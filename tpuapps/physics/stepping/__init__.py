@@ -1,0 +1,1 @@
+"""The general engine: repeating an update rule on a grid."""
