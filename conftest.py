@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 providers._get_local_constants = providers.Constants
 
 # These import a framework, which need not be installed, and hold no examples.
-collect_ignore_glob = ["tpuapps/backends/*", "tpuapps/*/_native.py", "tpuapps/__main__.py"]
+collect_ignore_glob = ["tpuapps/backends/*", "tpuapps/*/native.py", "tpuapps/__main__.py"]
 
 _finished = itertools.count(1)
 

@@ -6,11 +6,11 @@ import pytest
 from scipy import ndimage
 
 from tests.bio.helpers import needs, reference_scores
-from tests.bio.test_search import PROTEIN, blast, check_against_blast, written
+from tests.bio.search.test_search import PROTEIN, blast, check_against_blast, written
 from tests.compiling import compiled_for
 from tests.db.query.helpers import assert_like_duckdb
 from tests.physics.helpers import assert_close
-from tests.physics.test_hotspot import rodinia
+from tests.physics.models.test_hotspot import rodinia
 from tpuapps import bio, db, physics
 
 pytestmark = [

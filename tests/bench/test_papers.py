@@ -9,7 +9,7 @@ from tpuapps import backends
 from tpuapps.bench import metrics, reproduction
 from tpuapps.bench.suites import PAPERS
 from tpuapps.bench.suites.gptpu import gemm
-from tpuapps.bench.suites.simd2._graphs import weights
+from tpuapps.bench.suites.simd2.shared import weights
 from tpuapps.bench.workloads import Inputs
 from tpuapps.cli import main
 

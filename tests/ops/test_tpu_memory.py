@@ -1,5 +1,7 @@
 """A TPU may pad a short last axis to 128, which would make an int32 [2²⁵, 4] array 32 times its size."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -47,7 +49,7 @@ def test_long_running_totals_of_64_bits(backend):
 
 @pytest.mark.parametrize("strategy", ["matmul", "spectral"])
 def test_transforms_in_blocks_of_lines(backend, monkeypatch, strategy):
-    monkeypatch.setattr("tpuapps.ops.dft._POINTS_PER_BLOCK", 100)
+    monkeypatch.setattr(sys.modules[ops.dft.__module__], "_POINTS_PER_BLOCK", 100)
     x = np.random.default_rng(0).random((7, 11, 5), np.float32)
     with ta.config(plan_for="tpu-v5e"):
         ours = ops.dft(x, (1, 2), inverse=True, strategy=strategy)

@@ -1,4 +1,4 @@
-"""Short vectors of integers as Numba values, so that `_native` keeps its lanes in registers.
+"""Short vectors of integers as Numba values, so that `native` keeps its lanes in registers.
 
 Numba widens every scalar sum to 64 bits and leaves vectorising to chance. These are LLVM's own portable
 vector operations, which it lowers to AVX2, AVX-512, NEON or plain code, as the processor allows.

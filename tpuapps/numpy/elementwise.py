@@ -59,15 +59,6 @@ def _copysign(x1: Array, x2: Array) -> Array:
     return core.where(_signbit(x1) == _signbit(x2), x1, -x1)
 
 
-@_like(np.hypot)
-def _hypot(x1: Array, x2: Array) -> Array:
-    # Scaling by the longer side keeps the squares from overflowing.
-    sides = core.abs(x1), core.abs(x2)
-    longer, shorter = core.maximum(*sides), core.minimum(*sides)
-    length = core.where(longer == 0, 0, longer * core.sqrt(1 + (shorter / longer) ** 2))
-    return core.where(core.isinf(x1) | core.isinf(x2), math.inf, length)
-
-
 @_like(np.logaddexp)
 def _logaddexp(x1: Array, x2: Array) -> Array:
     gap = core.where(x1 == x2, 0, core.abs(x1 - x2))  # equal infinities have no difference
@@ -167,7 +158,7 @@ equal = _binary(core.equal, "equal([1, 2], 2)", "[False  True]")
 floor_divide = _binary(core.floor_divide, "floor_divide([-7], 2)", "[-4]")
 greater = _binary(core.greater, "greater([1, 2], 1)", "[False  True]")
 greater_equal = _binary(core.greater_equal, "greater_equal([1, 2], 2)", "[False  True]")
-hypot = _binary(_hypot, "hypot([3.0], 4.0)", "[5.]")
+hypot = _binary(core.hypot, "hypot([3.0], 4.0)", "[5.]")
 less = _binary(core.less, "less([1, 2], 2)", "[ True False]")
 less_equal = _binary(core.less_equal, "less_equal([1, 2], 1)", "[ True False]")
 logaddexp = _binary(_logaddexp, "logaddexp([1000.0], 1000.0)", "[1000.69314718]")

@@ -1,4 +1,4 @@
-"""The matrix decompositions in TensorFlow's terms. `numpy_linalg.py` says what each one means."""
+"""The matrix decompositions in TensorFlow's terms. `numpy/linalg.py` says what each one means."""
 
 from collections.abc import Callable
 from typing import Any

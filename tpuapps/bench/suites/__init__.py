@@ -70,6 +70,4 @@ PAPERS = {
 def applications(suite: str) -> list[ModuleType]:
     package = importlib.import_module(f"{__name__}.{suite.replace('-', '_')}")
     names = [module.name for module in pkgutil.iter_modules(package.__path__)]
-    return [
-        importlib.import_module(f"{package.__name__}.{name}") for name in names if not name.startswith("_")
-    ]
+    return [importlib.import_module(f"{package.__name__}.{name}") for name in names if name != "shared"]

@@ -354,3 +354,12 @@ def logical_and(x1: Any, x2: Any) -> Array:
 
 def logical_or(x1: Any, x2: Any) -> Array:
     return astype(x1, bool) | astype(x2, bool)
+
+
+def hypot(x1: Any, x2: Any) -> Array:
+    """√(x1² + x2²). Scaling by the longer side keeps the squares from overflowing."""
+    x1, x2 = map(asarray, ufunc_operands(np.hypot, x1, x2))
+    sides = abs(x1), abs(x2)
+    longer, shorter = maximum(*sides), minimum(*sides)
+    length = where(longer == 0, 0, longer * sqrt(1 + (shorter / longer) ** 2))
+    return where(isinf(x1) | isinf(x2), np.inf, length)

@@ -13,7 +13,6 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, fori_loop, while_loop
-from tpuapps.numpy.elementwise import hypot
 from tpuapps.ops.factor.stacks import (
     adjoint,
     column_numbers,
@@ -30,7 +29,7 @@ MOST_SWEEPS = 60
 def _rotation(first: Array, second: Array, coupling: Array, needed: Array) -> tuple[Array, Array]:
     """Cosine and sine of the least turn that makes `[[first, coupling], [coupling*, second]]` diagonal."""
     half_gap = (second - first) * 0.5
-    denominator = core.abs(half_gap) + hypot(half_gap, core.abs(coupling))
+    denominator = core.abs(half_gap) + core.hypot(half_gap, core.abs(coupling))
     denominator = core.where(needed, core.where(half_gap < 0, -denominator, denominator), 1)
     tangent = core.where(needed, coupling, 0) * (1 / denominator)
     cosine = 1 / core.sqrt(1 + squared_magnitude(tangent))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuapps import ops
-from tpuapps.bench.suites.nds._files import from_disk, sweeps
+from tpuapps.bench.suites.nds.shared import from_disk, sweeps
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(128, 4096, 65536, lambda n: 16 * n**2)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tpuapps import ops
-from tpuapps.bench.suites.nds._files import from_disk
+from tpuapps.bench.suites.nds.shared import from_disk
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(128, 2048, 65536, lambda n: 40 * n**2)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from tpuapps import physics
-from tpuapps.bench.suites.nds._files import from_disk
+from tpuapps.bench.suites.nds.shared import from_disk
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(128, 2048, 65536, lambda n: 48 * n**2)

@@ -8,7 +8,7 @@ import numpy as np
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tpuapps.bench.suites.nds._files import from_disk
+from tpuapps.bench.suites.nds.shared import from_disk
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(128, 2048, 65536, lambda n: 32 * n**2)

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.spatial
 
 from tpuapps import linalg
-from tpuapps.bench.suites.nds._files import from_disk
+from tpuapps.bench.suites.nds.shared import from_disk
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(128, 2048, 65536, lambda n: 32 * n**2)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tpuapps.bench.suites.nds._files import from_disk
+from tpuapps.bench.suites.nds.shared import from_disk
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(32, 256, 2048, lambda n: 40 * n**3)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tpuapps.bench.suites.simd2._graphs import closure, weights
+from tpuapps.bench.suites.simd2.shared import closure, weights
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(64, 1024, 16384, lambda n: 60 * n**2)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csgraph
 
 from tpuapps import graph
-from tpuapps.bench.suites.simd2._graphs import as_sparse, weights
+from tpuapps.bench.suites.simd2.shared import as_sparse, weights
 from tpuapps.bench.workloads import Baseline, Inputs, Sizes, Workload
 
 SIZES = Sizes(64, 1024, 4096, lambda n: 60 * n**2)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tpuapps.bench.suites.tcudb._queries import query, table
+from tpuapps.bench.suites.tcudb.shared import query, table
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 # n is the percentage of the real tables' rows.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tpuapps.bench.suites.tcudb._queries import query, table
+from tpuapps.bench.suites.tcudb.shared import query, table
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(32, 512, 8192, lambda n: 300 * n**2)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tpuapps.bench.suites.tcudb._queries import query, table
+from tpuapps.bench.suites.tcudb.shared import query, table
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(256, 8192, 32768, lambda n: 6 * n**2)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from tpuapps.bench.suites.tcudb._queries import query, table
+from tpuapps.bench.suites.tcudb.shared import query, table
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(256, 1 << 20, 4096, lambda n: 1000 * n)

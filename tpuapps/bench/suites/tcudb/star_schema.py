@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tpuapps.bench import ssb
-from tpuapps.bench.suites.tcudb._queries import query
+from tpuapps.bench.suites.tcudb.shared import query
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
 SIZES = Sizes(20_000, 1_500_000, 12_000_000, lambda n: 1500 * n)

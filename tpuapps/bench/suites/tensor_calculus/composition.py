@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tpuapps.bench.suites.tensor_calculus import _fields
+from tpuapps.bench.suites.tensor_calculus import shared
 from tpuapps.bench.workloads import Inputs, Workload
 
-SIZES = _fields.SIZES
+SIZES = shared.SIZES
 
 
 def compose(xp: Any, a: Any, b: Any) -> Any:
@@ -14,4 +14,4 @@ def compose(xp: Any, a: Any, b: Any) -> Any:
 
 
 def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
-    yield _fields.batched("Composition", compose, _fields.field(inputs, n), _fields.field(inputs, n))
+    yield shared.batched("Composition", compose, shared.field(inputs, n), shared.field(inputs, n))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuapps import physics
-from tpuapps.bench.suites.tensor_calculus._fields import SIZES as SIZES
+from tpuapps.bench.suites.tensor_calculus.shared import SIZES as SIZES
 from tpuapps.bench.workloads import Baseline, Inputs, Workload
 
 

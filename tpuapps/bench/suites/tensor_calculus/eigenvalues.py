@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuapps import linalg
-from tpuapps.bench.suites.tensor_calculus._fields import SIZES as SIZES
-from tpuapps.bench.suites.tensor_calculus._fields import field
+from tpuapps.bench.suites.tensor_calculus.shared import SIZES as SIZES
+from tpuapps.bench.suites.tensor_calculus.shared import field
 from tpuapps.bench.workloads import Baseline, Inputs, Workload
 
 

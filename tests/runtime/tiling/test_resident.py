@@ -12,7 +12,7 @@ import pytest
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tests.runtime.test_executors import out_of_memory
+from tests.runtime.executors.test_executors import out_of_memory
 from tests.runtime.toy import SQUARES
 from tpuapps import core
 from tpuapps.core import activity
