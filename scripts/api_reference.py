@@ -22,7 +22,7 @@ _EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
 
 def _entry(heading: str, name: str, value: Any) -> Iterator[str]:
     yield f"{heading} `{name}`"
-    if inspect.isroutine(value) or (public_api.is_ours(value) and not issubclass(value, Exception)):
+    if inspect.isroutine(value) or (public_api.is_ours(value) and public_api.is_constructed(value)):
         yield f"```python\n{name.rpartition('.')[2]}{public_api.signature(value)}\n```"
     if inspect.isroutine(value) or public_api.is_ours(value):
         yield _EXAMPLE.sub(r"```python\n\g<0>\n```", inspect.getdoc(value) or "")
@@ -31,7 +31,7 @@ def _entry(heading: str, name: str, value: Any) -> Iterator[str]:
 def _section(name: str, value: Any) -> Iterator[str]:
     yield from _entry("##", name, value)
     if inspect.isclass(value) and public_api.is_ours(value):
-        members = {key: member for key, member in public_api.members(value).items() if key[0] != "_"}
+        members = public_api.members(value)
         methods = [key for key in members if inspect.isroutine(getattr(value, key, None))]
         if attributes := [f"`{key}`" for key in members if key not in methods]:
             yield f"Attributes: {', '.join(attributes)}."

@@ -1,14 +1,20 @@
 """List the public interface: python -m scripts.public_api > tests/public_api.txt
 
-A line that has been released may gain optional arguments, and may change in no other way.
+It holds each package's exports, the commands' flags, and whatever else the manual or a notebook shows. A line
+that has been released may gain optional arguments, and may change in no other way.
 """
 
 import argparse
-import dataclasses
+import functools
 import importlib
 import inspect
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from tpuapps import cli
 from tpuapps.bench.selfcheck import library_operations
@@ -26,6 +32,25 @@ RETURNED = {
     "LazySeries": "tpuapps.db.query.lazy.series",
     "LazyGroupBy": "tpuapps.db.query.lazy.grouping",
 }
+# The manual says that these classes have NumPy's and pandas' methods, and does not list them all.
+MODELS = {
+    "Array": np.ndarray,
+    "StoredArray": np.ndarray,
+    "GroupBy": pd.api.typing.DataFrameGroupBy,
+    "LazyGroupBy": pd.api.typing.DataFrameGroupBy,
+    "LazyFrame": pd.DataFrame,
+    "LazySeries": pd.Series,
+}
+ROOT = Path(__file__).parents[1]
+
+
+@functools.cache
+def _shown() -> str:
+    """The code in the manual and the notebooks."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    spans = (re.findall(r"```.*?```|`[^`]+`", page.read_text("utf-8"), re.DOTALL) for page in pages)
+    notebooks = (path.read_text("utf-8") for path in (ROOT / "notebooks").glob("*.ipynb"))
+    return "\n".join([*map("\n".join, spans), *notebooks])
 
 
 def exports() -> Iterator[tuple[str, Any]]:
@@ -39,17 +64,23 @@ def is_ours(value: Any) -> bool:
 
 
 def members(kind: type) -> dict[str, Any]:
-    """The public attributes and the operators that our classes define, inherited ones included."""
+    """The attributes of one of our classes that the manual or the class's docstring shows."""
     found: dict[str, Any] = {}
     for base in filter(is_ours, reversed(kind.__mro__)):
-        for name, value in vars(base).items():
-            is_operator = inspect.isfunction(value)
-            is_operator = is_operator and name.endswith("__") and "tpuapps" in value.__code__.co_filename
-            if not name.startswith("_") or (is_operator and name not in ("__init__", "__post_init__")):
-                found[name] = value
-    if dataclasses.is_dataclass(kind):
-        found |= {field.name: None for field in dataclasses.fields(kind) if not field.name.startswith("_")}
-    return dict(sorted(found.items()))
+        found |= vars(base)
+    fields = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ())
+    found |= dict.fromkeys(fields)
+    named = r"(?:[`.]|def |^ +)(\w+)\b(?=[`(]| =)|\.(\w+)"
+    shown = {"".join(name) for name in re.findall(named, f"{_shown()} {kind.__doc__}", re.MULTILINE)}
+    shown.update(dir(MODELS.get(kind.__name__)))
+    if not kind.__module__.startswith(("tpuapps.runtime", "tpuapps.backends")):
+        shown.update(fields)  # a domain's records are their fields
+    return {name: found[name] for name in sorted(found.keys() & shown) if not name.startswith("_")}
+
+
+def is_constructed(kind: type) -> bool:
+    """Whether the manual makes one of these. Users only receive the others."""
+    return bool(re.search(rf"\b{kind.__name__}\(", _shown()))
 
 
 def _is_literal(value: Any) -> bool:
@@ -76,7 +107,7 @@ def _describe(name: str, value: Any) -> Iterator[str]:
         if issubclass(value, Exception):
             yield f"{name} raised as {', '.join(base.__name__ for base in value.__bases__)}"
             return
-        yield name + signature(value)
+        yield name + (signature(value) if is_constructed(value) else "")
         for member, attribute in members(value).items():
             is_method = inspect.isfunction(getattr(attribute, "__func__", attribute))
             yield f"{name}.{member}{signature(getattr(value, member)) if is_method else ''}"
@@ -99,8 +130,10 @@ def lines() -> Iterator[str]:
         yield from _describe(name, value)
     for name, module in RETURNED.items():
         yield from list(_describe(name, getattr(importlib.import_module(module), name)))[1:]
+    exported = {name.removeprefix("tpuapps.") for name, _ in exports()}
     for name, operation in library_operations().items():
-        yield from (f'{name}: strategy="{strategy}"' for strategy in sorted(operation.strategies))
+        if name in exported:
+            yield from (f'{name}: strategy="{strategy}"' for strategy in sorted(operation.strategies))
     for command in cli._COMMANDS:
         yield from _flags("tpuapps", cli._parser([command]))
 
