@@ -3,8 +3,10 @@
 import gc
 import itertools
 import os
+import zlib
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
@@ -27,6 +29,31 @@ providers._get_local_constants = providers.Constants
 
 # These import a framework, which need not be installed, and hold no examples.
 collect_ignore_glob = ["tpuapps/backends/*", "tpuapps/*/native.py", "tpuapps/__main__.py"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--exhaustive", action="store_true", help="run each test on every backend, and the slow tests too"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Of tests that differ only in their backend, one is quick. Their name picks it, so all get turns."""
+    variants: dict[str, list[pytest.Item]] = {}
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if backend := parameters.get("backend") or parameters.get("framework"):
+            function, _, case = item.nodeid.partition("[")
+            variants.setdefault(function + case.replace(backend, ""), []).append(item)
+    for name, group in variants.items():
+        del group[zlib.crc32(name.encode()) % len(group)]
+        for item in group:
+            item.add_marker("exhaustive")
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
 
 _finished = itertools.count(1)
 
