@@ -98,6 +98,10 @@ class Backend(ABC):
     def get(self, raw: Raw) -> np.ndarray:
         """Move an array to the host. The result may share its memory, and may be read-only."""
 
+    def start_get(self, raw: Raw) -> None:
+        """Have an array copied to the host as soon as it is computed, if the framework can."""
+        return None
+
     def release(self, raw: Raw) -> np.ndarray:
         """Like `get`, but writable, for a program's output that nothing will read again."""
         return np.array(self.get(raw))

@@ -246,8 +246,7 @@ def to_device(value: Any, device: Device | None = None) -> Array:
 def start_fetching(results: Any) -> None:
     """Have these arrays copied to the host as soon as they are computed, if their framework can."""
     for leaf in tree.flatten(results)[0]:
-        if start := getattr(leaf.raw, "copy_to_host_async", None):
-            start()
+        backends.load(leaf.device.backend).start_get(leaf.raw)
 
 
 def to_host(value: Any) -> np.ndarray:

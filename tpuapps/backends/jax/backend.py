@@ -12,9 +12,7 @@ from jax.interpreters import mlir
 
 from tpuapps.backends import hardware
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec, writable
-from tpuapps.backends.jax import cpu_faults, disk_cache
-from tpuapps.backends.jax import platforms as jax_platforms
-from tpuapps.backends.jax import sharding as jax_sharding
+from tpuapps.backends.jax import cpu_faults, disk_cache, platforms, sharding
 from tpuapps.backends.jax.primitives import PRIMITIVES
 
 # The 64-bit scope does not follow threads, so every call enters it afresh.
@@ -36,7 +34,7 @@ class JaxBackend(Backend):
 
     def devices(self, want_tpu: bool = False) -> list[Device]:
         if not self._handles:
-            handles, self.start_failures = jax_platforms.start(want_tpu)
+            handles, self.start_failures = platforms.start(want_tpu)
             self._handles = {
                 self._device(kind, index, handle): handle
                 for kind, of_kind in handles.items()
@@ -51,19 +49,19 @@ class JaxBackend(Backend):
         return Device(kind, index, handle.device_kind, self.name, memory)
 
     def is_switched_off(self, kind: str) -> bool:
-        return jax_platforms.is_switched_off(kind)
+        return platforms.is_switched_off(kind)
 
     def join(self, devices: Sequence[Device]) -> Device | None:
         first = devices[0]
         memory = first.memory and first.memory * (1 if first.kind == "cpu" else len(devices))
         joined = dataclasses.replace(first, memory=memory, count=len(devices))
-        self._meshes[joined] = jax_sharding.mesh_of([self._handles[device] for device in devices])
+        self._meshes[joined] = sharding.mesh_of([self._handles[device] for device in devices])
         self._handles[joined] = self._handles[first]
         return joined
 
     def _sharding(self, shape: tuple[int, ...], device: Device) -> Any:
         if device.count > 1:
-            return jax_sharding.sharding_for(shape, self._meshes[device])
+            return sharding.sharding_for(shape, self._meshes[device])
         return _on_one_device(self._handles[device])
 
     def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
@@ -75,6 +73,10 @@ class JaxBackend(Backend):
 
     def get(self, raw: Raw) -> np.ndarray:
         return np.asarray(raw)
+
+    def start_get(self, raw: Raw) -> None:
+        if not isinstance(raw, np.ndarray | np.generic | jax.core.Tracer):
+            raw.copy_to_host_async()
 
     def release(self, raw: Raw) -> np.ndarray:
         view = np.asarray(raw)
@@ -143,7 +145,7 @@ class JaxBackend(Backend):
         shardings = [self._sharding(spec.shape, device) for spec in specs]
         is_sharded = device.count > 1
         if is_sharded:
-            function = jax_sharding.sharded(function, self._meshes[device])
+            function = sharding.sharded(function, self._meshes[device])
         with _enable_x64(True), jax.default_device(handle):
             lowered = _lowered(function, _placeholders(specs, shardings))
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
@@ -166,9 +168,9 @@ class JaxBackend(Backend):
     def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str, shards: int = 1) -> str:
         shardings = None
         if shards > 1:
-            mesh = jax_sharding.imagined_mesh(shards)
-            function = jax_sharding.sharded(function, mesh)
-            shardings = [jax_sharding.sharding_for(spec.shape, mesh) for spec in specs]
+            mesh = sharding.imagined_mesh(shards)
+            function = sharding.sharded(function, mesh)
+            shardings = [sharding.sharding_for(spec.shape, mesh) for spec in specs]
         with _enable_x64(True):
             return _lowered(function, _placeholders(specs, shardings), (platform,)).as_text()
 
@@ -183,12 +185,12 @@ class JaxBackend(Backend):
         return (from_jax and reported) or super().is_out_of_memory(error)
 
 
-def _lowered(function: FlatFunction, arguments: Sequence[Any], platforms: tuple[str] | None = None) -> Any:
+def _lowered(function: FlatFunction, arguments: Sequence[Any], targets: tuple[str] | None = None) -> Any:
     traced = jax.jit(function, keep_unused=True).trace(*arguments)
     # JAX 0.12 would pass large constants as hidden arguments. The text must hold them, as it is the whole
     # program to an export, to a device's compiler and to the disk cache. `jax.export` asks for the same.
     whole = mlir.LoweringParameters(hoist_constants_as_args=False)
-    lowered = traced.lower(lowering_platforms=platforms, _private_parameters=whole)
+    lowered = traced.lower(lowering_platforms=targets, _private_parameters=whole)
     # From JAX 0.11, this private cache holds such a trace under itself as a weak key, so that the last
     # 2,048 programs would outlive their use. A version without it has nothing to release.
     cache = getattr(sys.modules.get("jax._src.interpreters.pxla"), "_dce_jaxpr", None)
@@ -209,7 +211,7 @@ def _specs(operands: Sequence[Raw]) -> tuple[Spec, ...]:
 
 def _placeholders(specs: Sequence[Spec], shardings: Sequence[Any] | None = None) -> list[Any]:
     pairs = zip(specs, shardings or [None] * len(specs), strict=True)
-    return [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec, sharding in pairs]
+    return [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=layout) for spec, layout in pairs]
 
 
 create = JaxBackend
