@@ -15,7 +15,7 @@ _TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_ID", "COLAB_TP
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _FALLBACK_MEMORY = 8 << 30
 
-# Set in each of a pool's threads, so that the pools which they start do not multiply the threads.
+# Set in tasks that share the cores, so that the tasks which they start do not multiply the threads.
 core_sharers: ContextVar[int] = ContextVar("tpuapps.core_sharers", default=1)
 
 

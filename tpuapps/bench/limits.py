@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tpuapps.runtime import Target, cores
+from tpuapps.runtime import Target, cores, fork_join
 
 _SIDE = 1024  # many short trials find an idle moment on a shared machine
 _BYTES = 1 << 29  # far more than a cache holds
@@ -38,8 +37,7 @@ def product_rate() -> float:
 def bandwidth() -> float:
     """Bytes a second that all cores together read from memory."""
     parts = np.array_split(np.ones(_BYTES, np.uint8), cores())
-    with ThreadPoolExecutor(cores()) as pool:
-        return _BYTES / min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=5))
+    return _BYTES / min(timeit.repeat(lambda: fork_join(np.max, parts), number=1, repeat=5))
 
 
 def roofline(work: Work, accelerator: Target | None = None) -> tuple[float, str]:

@@ -137,9 +137,13 @@ def waiting() -> contextlib.AbstractContextManager[None]:
     return _doing(_WAITING) if accounts() else contextlib.nullcontext()
 
 
+def working() -> contextlib.AbstractContextManager[None]:
+    """A block in which a worker thread shares in the time."""
+    return _doing(_HOST) if accounts() else contextlib.nullcontext()
+
+
 def as_task(function: Callable[..., Value], *args: Any) -> Value:
-    """Call `function` on a worker thread, which shares in the time for so long."""
-    with _doing(_HOST):
+    with working():
         return function(*args)
 
 

@@ -6,6 +6,7 @@ from tpuapps.core.errors import DeviceError, MemoryLimitError, UnsupportedError
 from tpuapps.runtime.compiled import jit
 from tpuapps.runtime.configuration import config, configure, settings
 from tpuapps.runtime.devices import current_target
+from tpuapps.runtime.executors.pool import TaskGroup, fork_join
 from tpuapps.runtime.mapping import map_batches
 from tpuapps.runtime.operation import Operation, fall_back, operations
 from tpuapps.runtime.planning.plans import Plan, explain, explainable
@@ -41,6 +42,7 @@ __all__ = [
     "Residents",
     "Strategy",
     "Target",
+    "TaskGroup",
     "Tile",
     "UnsupportedError",
     "Work",
@@ -55,6 +57,7 @@ __all__ = [
     "explain",
     "explainable",
     "fall_back",
+    "fork_join",
     "format_bytes",
     "host_memory",
     "jit",

@@ -9,12 +9,12 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from tpuapps.runtime import settings
+from tpuapps.runtime import TaskGroup, settings
 from tpuapps.storage import generations, layout, selections
 from tpuapps.storage.layout import Index, Layout
 from tpuapps.storage.stored import StoredArray
@@ -43,7 +43,7 @@ class UnpublishedArray(StoredArray):
 class Draft(UnpublishedArray):
     """A sink for any rectangular regions, in any order. A tile can be read once all of it is written."""
 
-    def __init__(self, path: str, layout: Layout, workspace: str, syncer: ThreadPoolExecutor | None) -> None:
+    def __init__(self, path: str, layout: Layout, workspace: str, syncer: TaskGroup | None) -> None:
         super().__init__(path, layout, workspace)
         self._syncer = syncer
         self._syncing: deque[Future] = deque()
@@ -142,7 +142,8 @@ class Draft(UnpublishedArray):
             while self._syncing:
                 self._syncing.popleft().result()
             if self._syncer is not None:
-                list(self._syncer.map(sync, [folder for folder, _, _ in os.walk(self._folder())]))
+                for task in [self._syncer.submit(sync, folder) for folder, _, _ in os.walk(self._folder())]:
+                    task.result()
 
     def publish(self) -> None:
         """Switch the array at `path` to this generation. From then on this is a plain `StoredArray`."""
@@ -197,12 +198,9 @@ def _drafting(
     layout.require_few_tiles(shape, tiles)
     generation = uuid.uuid4().hex
     plan = Layout(shape, dtype, tiles, generation, attributes=layout.storable_attributes(attributes or {}))
-    with generations.workspace(path, generation) as workspace:
-        syncer = ThreadPoolExecutor(_SYNC_THREADS, thread_name_prefix="tpuapps-sync")
-        try:
-            yield Draft(path, plan, workspace, syncer)
-        finally:
-            syncer.shutdown(cancel_futures=True)
+    syncer = TaskGroup(_SYNC_THREADS, background=True)
+    with generations.workspace(path, generation) as workspace, syncer:
+        yield Draft(path, plan, workspace, syncer)
 
 
 @contextlib.contextmanager

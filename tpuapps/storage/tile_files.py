@@ -10,12 +10,12 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from tpuapps.core.optional import require
+from tpuapps.runtime import fork_join
 from tpuapps.storage.layout import CorruptArrayError, Layout
 
 Item = TypeVar("Item")
@@ -160,7 +160,7 @@ def for_each_tile(work: Callable[[Item, TileBuffer], None], items: Sequence[Item
     pending = list(reversed(items))
     # Together the buffers are worth a huge page, which a disk fills faster than scattered small ones.
     blocks = -(-(tile_bytes(layout) + _CHECKSUM_BYTES) // _BLOCK_BYTES)
-    own, *others = empty((threads, blocks * _BLOCK_BYTES), np.dtype(np.uint8))
+    buffers = list(empty((threads, blocks * _BLOCK_BYTES), np.dtype(np.uint8)))
 
     def drain(memory: np.ndarray) -> None:
         buffer = TileBuffer(layout, memory)
@@ -174,11 +174,7 @@ def for_each_tile(work: Callable[[Item, TileBuffer], None], items: Sequence[Item
         finally:
             pending.clear()  # an error or Ctrl-C stops the other threads too
 
-    with ThreadPoolExecutor(_THREADS, thread_name_prefix="tpuapps-tiles") as pool:
-        helpers = [pool.submit(drain, memory) for memory in others]
-        drain(own)
-    for helper in helpers:
-        helper.result()
+    fork_join(drain, buffers)
 
 
 def sync(path: str) -> None:

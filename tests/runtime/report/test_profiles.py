@@ -3,7 +3,6 @@
 import pickle
 import threading
 import types
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ import tpuapps.numpy as tnp
 from tests.runtime.toy import SQUARES, Elementwise, Host
 from tpuapps import db
 from tpuapps.core import activity
+from tpuapps.runtime import TaskGroup
 from tpuapps.runtime.executors.partitions import map_partitions
 from tpuapps.runtime.report import profiling
 
@@ -171,9 +171,9 @@ def test_threads_share_a_moment_and_one_that_waits_takes_none(spend):
         together.wait()
         return []
 
-    with ta.config(backend="numpy"), ta.profile() as profile, ThreadPoolExecutor(2) as pool:
-        activity.submit(pool, meet_twice)
-        activity.submit(pool, activity.launch, meet_twice, device)
+    with ta.config(backend="numpy"), ta.profile() as profile, TaskGroup(2) as tasks:
+        for task in [tasks.submit(meet_twice), tasks.submit(activity.launch, meet_twice, device)]:
+            activity.result_of(task)
         with activity.waiting():
             together.wait()
             spend(8)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
-from tpuapps.runtime import cores, spans
+from tpuapps.runtime import cores, fork_join, spans
 
 
 def share_rows(work: Callable[[slice], object], rows: int, fewest: int) -> None:
@@ -14,8 +13,4 @@ def share_rows(work: Callable[[slice], object], rows: int, fewest: int) -> None:
     if threads < 2:
         work(slice(0, rows))
         return
-    first, *others = spans(rows, -(-rows // threads))
-    with ThreadPoolExecutor(len(others), thread_name_prefix="tpuapps") as pool:
-        started = pool.map(work, others)
-        work(first)
-        list(started)
+    fork_join(work, spans(rows, -(-rows // threads)))

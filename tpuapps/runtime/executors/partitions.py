@@ -10,14 +10,14 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from tpuapps.backends.hardware import core_sharers, cores
+from tpuapps.backends.hardware import cores
 from tpuapps.core import activity
 from tpuapps.runtime.configuration import config, settings
 from tpuapps.runtime.executors import cluster
 from tpuapps.runtime.executors.base import in_order
+from tpuapps.runtime.executors.pool import TaskGroup
 from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.runtime.report import profiling
 from tpuapps.runtime.report.profiling import Profile, ProfileStep
@@ -90,12 +90,11 @@ def _on_threads(job: Callable[[Any], Any], partitions: Sequence[Any]) -> Iterato
         return
 
     def work(partition: Any) -> Any:
-        core_sharers.set(threads)
         with config(memory_limit=limit and max(limit // threads, 1)):
             return job(partition)
 
-    with ThreadPoolExecutor(threads, thread_name_prefix="tpuapps") as pool:
-        yield from _results(partitions, lambda one: activity.submit(pool, work, one), threads)
+    with TaskGroup(threads, share_cores=True) as tasks:
+        yield from _results(partitions, functools.partial(tasks.submit, work), threads)
 
 
 def _run_on_worker(
@@ -151,9 +150,9 @@ def prefetched(items: Iterator[Result]) -> Generator[Result, None, None]:
     """The same items. A thread makes each while the caller works on the one before."""
     end: Any = object()
     # One context serves all the reads, since a generator may hold a setting from one to the next.
-    read = functools.partial(contextvars.copy_context().run, activity.as_task, next, items, end)
-    with ThreadPoolExecutor(1, thread_name_prefix="tpuapps-read") as pool:
-        upcoming = pool.submit(read)
+    read = functools.partial(contextvars.copy_context().run, next, items, end)
+    with TaskGroup(1) as tasks:
+        upcoming = tasks.submit(read)
         while (item := activity.result_of(upcoming)) is not end:
-            upcoming = pool.submit(read)
+            upcoming = tasks.submit(read)
             yield item

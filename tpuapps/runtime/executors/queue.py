@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from tpuapps.backends import Device
 from tpuapps.core import activity
 from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.executors.batches import Feeder, start
+from tpuapps.runtime.executors.pool import TaskGroup
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.strategy import Outputs, Strategy
 from tpuapps.runtime.tiling.pieces import Budget, Piece
@@ -77,10 +77,10 @@ class QueueExecutor(Executor):
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         threads = Counter(self._workers)
         feeder = Feeder(pieces, budget, at_once=max(threads.values()))
-        with ThreadPoolExecutor(len(self._workers), thread_name_prefix="tpuapps") as pool:
+        with TaskGroup(len(self._workers)) as tasks:
 
             def submit(index: int) -> Any:
-                return activity.submit(pool, self._work, pieces[index], index, feeder)
+                return tasks.submit(self._work, pieces[index], index, feeder)
 
             yield from in_order(pieces, submit, 2 * len(self._workers), budget.nbytes * len(threads))
 

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from tpuapps.core import Array, activity
+from tpuapps.runtime.executors.pool import TaskGroup
 from tpuapps.runtime.tiling.pieces import Piece
 
 
@@ -29,26 +30,21 @@ def read_ahead(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
     if len(pieces) < 2 or not any(map(reads_from_disk, pieces[0].inputs)):
         yield pieces
         return
-    pool = ThreadPoolExecutor(1, thread_name_prefix="tpuapps-read")
-    reader = _Reader(pieces, pool)
-    try:
+    with TaskGroup(1) as tasks, contextlib.closing(_Reader(pieces, tasks)) as reader:
         yield [dataclasses.replace(piece, inputs=reader.inputs(index)) for index, piece in enumerate(pieces)]
-    finally:
-        pool.shutdown(cancel_futures=True)
-        reader.close()
 
 
 class _Reader:
-    def __init__(self, pieces: Sequence[Piece], pool: ThreadPoolExecutor) -> None:
+    def __init__(self, pieces: Sequence[Piece], tasks: TaskGroup) -> None:
         self._pieces = pieces
-        self._pool = pool
+        self._tasks = tasks
         self._loaders: dict[int, Callable[[], Any]] = {}
         self._started: dict[int, Future] = {}
         self._next_piece = 0
         self._fresh: list[list[Any]] = []
 
     def inputs(self, index: int) -> list[Any]:
-        """Stand-ins for a piece's inputs. Neighbouring pieces that shared an input share its stand-in."""
+        """Loaders for a piece's inputs. Neighbouring pieces that shared an input share its loader."""
         items, earlier = self._pieces[index].inputs, self._loaders
         on_disk = {id(item): item for item in items if reads_from_disk(item)}
         fresh = [item for key, item in on_disk.items() if key not in earlier]
@@ -62,7 +58,7 @@ class _Reader:
     def _load(self, index: int, item: Callable[[], Any]) -> Any:
         for upcoming in range(max(self._next_piece, index), min(index + 2, len(self._pieces))):
             for other in self._fresh[upcoming]:
-                self._started[id(other)] = activity.submit(self._pool, other)
+                self._started[id(other)] = self._tasks.submit(other)
             self._next_piece = upcoming + 1
         started = self._started.pop(id(item), None)
         return item() if started is None else activity.result_of(started)
