@@ -132,11 +132,13 @@ def test_imports_and_small_input_load_no_framework():
     assert run_python(script).stdout == "[]\n"
 
 
-def test_a_framework_is_loaded_alone_quietly_and_with_its_settings_unchanged(framework):
+def test_a_framework_is_loaded_alone_quietly_and_with_its_settings_unchanged(framework, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # set by an earlier test's `import tensorflow`
     script = """
         import os, sys, numpy as np, tpuapps as ta
         before = dict(os.environ)
-        assert ta.jit(lambda x: x + 1)(np.array([2**40]))[0] == 2**40 + 1
+        for size in range(1, 7):  # TensorFlow warns when one function is traced five times
+            assert ta.jit(lambda x: x + 1)(np.full(size, 2**40))[0] == 2**40 + 1
         if os.environ["TPUAPPS_BACKEND"] == "jax":
             import jax
             assert "tensorflow" not in sys.modules

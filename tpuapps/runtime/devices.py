@@ -107,6 +107,10 @@ def _remedy(backend: str, kind: str) -> str:
         return "For an AMD card, install ROCm and its build of JAX"
     if backend != "numpy" and _reaches(backend, kind):
         return _CHECK[kind]
+    if hardware.best_kind() != kind:
+        return (
+            f"No {kind.upper()} shows on this machine (in Colab, change the runtime type). {_INSTALL[kind]}"
+        )
     if backend == "jax":
         return _INSTALL[kind]
     return 'Use backend="jax"' if _reaches("jax", kind) else f'{_INSTALL[kind]}. Then use backend="jax"'

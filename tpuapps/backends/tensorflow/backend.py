@@ -163,10 +163,9 @@ def _jit(function: Callable[..., Any]) -> Any:
 
 
 def _compiled(function: Callable[..., Any], specs: Sequence[Spec], kind: str) -> Callable[..., Any]:
-    if kind == "cpu":
-        return sessions.in_own_session(_jit(function), _placeholders(specs))
-    # A session would pass every argument and result through the host.
     concrete = _jit(function).get_concrete_function(*_placeholders(specs))
+    if kind == "cpu":  # elsewhere, a session would pass every argument and result through the host
+        return sessions.in_own_session(concrete, _placeholders(specs))
     return lambda *raws: concrete(*_tensors(raws))
 
 

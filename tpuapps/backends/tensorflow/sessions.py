@@ -30,7 +30,7 @@ class _Session(tf.compat.v1.Session):
 
 
 def in_own_session(compiled: Callable[..., Any], placeholders: list[Any]) -> Callable[..., Any]:
-    """`compiled`, a `tf.function`, for these arguments. It takes tensors or host arrays and gives tensors."""
+    """`compiled`, a concrete function of these placeholders, taking tensors or host arrays."""
     # XLA compiles the calls in a graph, and not the graph that a session is given.
     caller = tf.function(lambda *raws: compiled(*raws), autograph=False).get_concrete_function(*placeholders)
     session = _Session(caller.graph)
