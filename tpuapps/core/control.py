@@ -13,8 +13,8 @@ from tpuapps.core import activity, tree
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import Trace, current_trace, device_for, raw_on, to_device, tracing, wrap
 from tpuapps.core.primitives.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
-from tpuapps.core.primitives.indexing import dynamic_slice, dynamic_update_slice
-from tpuapps.core.primitives.shapes import pad_constant, reshape
+from tpuapps.core.primitives.indexing import dynamic_slice_axis, dynamic_update_axis
+from tpuapps.core.primitives.shapes import reshape, split_axis
 
 
 class _Retype(BaseException):
@@ -198,7 +198,7 @@ def scan(
     def row(x: Array, index: Any) -> Array:
         if count == 0:
             return zeros(x.shape[1:], x.dtype)
-        return reshape(dynamic_slice(x, (index, *[0] * (x.ndim - 1)), (1, *x.shape[1:])), x.shape[1:])
+        return reshape(dynamic_slice_axis(x, index, 1), x.shape[1:])
 
     init, sample = _settled(
         f, init, tree.map_leaves(lambda x: row(x, count - 1 if reverse else 0), xs), device
@@ -210,7 +210,7 @@ def scan(
         index = count - 1 - counter if reverse else counter
         carry, y = f(state[0], tree.map_leaves(lambda x: row(x, index), xs))
         outputs = zip(state[1], map(asarray, tree.flatten(y)[0]), strict=True)
-        return carry, [dynamic_update_slice(ys, y[None], (index, *[0] * y.ndim)) for ys, y in outputs]
+        return carry, [dynamic_update_axis(ys, y[None], index) for ys, y in outputs]
 
     carry, stacks = fori_loop(0, count, step, (init, stacks)) if count else (init, stacks)
     return carry, tree.unflatten(structure, stacks)
@@ -221,15 +221,10 @@ def map_row_blocks(function: Callable[..., Any], size: int, *arrays: Array) -> A
 
     The last block is filled up with zeros, whose results are dropped.
     """
-    rows = len(arrays[0])
-    filled = rows + -rows % size
-
-    def in_blocks(x: Array) -> Array:
-        padded = pad_constant(x, [(0, filled - rows), *[(0, 0)] * (x.ndim - 1)])
-        return reshape(padded, (filled // size, size, *x.shape[1:]))
-
-    _, results = scan(lambda _, blocks: (None, function(*blocks)), None, list(map(in_blocks, arrays)))
-    return tree.map_leaves(lambda x: reshape(x, (filled, *x.shape[2:]))[:rows], results)
+    _, results = scan(
+        lambda _, blocks: (None, function(*blocks)), None, [split_axis(x, size, 0) for x in arrays]
+    )
+    return tree.map_leaves(lambda x: reshape(x, (len(x) * size, *x.shape[2:]))[: len(arrays[0])], results)
 
 
 def block_until_ready(x: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.graph.graph import Graph
 from tpuapps.runtime import Budget, Residents, Target, Tile, Work
 
@@ -45,7 +45,7 @@ class EdgeChunks:
 
     @property
     def count(self) -> int:
-        return max(math.ceil(self.graph.edge_count / self.size), 1)
+        return max(ceil_divide(self.graph.edge_count, self.size), 1)
 
     def span(self, first: int) -> slice:
         return slice(first, min(first + self.size, self.graph.edge_count))

@@ -13,7 +13,7 @@ import scipy.sparse
 from tpuapps.graph.graph import Graph
 from tpuapps.graph.power_iteration import OverEdges, OverMatrix, Ranks, Walk
 from tpuapps.graph.read import example_graph, named_errors, read_graph
-from tpuapps.linalg.inputs import as_count
+from tpuapps.ops.operands import whole_number
 from tpuapps.runtime import (
     HostStrategy,
     Operation,
@@ -106,7 +106,7 @@ def pagerank(
         raise ValueError(
             f"{name}: alpha must lie in [0, 1] and tol be zero or more, not {alpha!r} and {tol!r}."
         )
-    max_iter = as_count(name, "max_iter", max_iter)
+    max_iter = whole_number(name, "max_iter", max_iter)
     graph = read_graph(name, csgraph, source, target, weight, directed=directed, unweighted=unweighted)
     if graph.weight_range and graph.weight_range[0] < 0:
         raise ValueError(f"{name}: weights must not be negative, but one is {graph.weight_range[0]}.")

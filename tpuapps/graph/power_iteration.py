@@ -213,7 +213,7 @@ class OverEdges(PowerIteration):
         size = math.gcd(count, _EDGES_IN_CACHE) if current_target().prefers_cached_blocks else count
 
         def add_edges(number: Array, total: Array) -> Array:
-            sources, targets, *weights = (core.dynamic_slice(x, (number * size,), (size,)) for x in edges)
+            sources, targets, *weights = (core.dynamic_slice_axis(x, number * size, size) for x in edges)
             if shares is None:
                 return core.scatter(total, sources, weights[0] if weights else 1, "add")
             return core.scatter(total, targets, math.prod(weights, start=core.gather(shares, sources)), "add")
@@ -249,8 +249,8 @@ class OverMatrix(PowerIteration):
     def flow(edges: Sequence[Array], shares: Array | None, start: Array) -> Array:
         rows, first = edges
         if shares is None:
-            return core.dynamic_update_slice(start, core.sum(rows, axis=1), (first,))
-        inflow = matmul(core.dynamic_slice(shares, (first,), (len(rows),))[None], rows)[0]
+            return core.dynamic_update_axis(start, core.sum(rows, axis=1), first)
+        inflow = matmul(core.dynamic_slice_axis(shares, first, len(rows))[None], rows)[0]
         return start + core.astype(inflow, start.dtype)
 
     def work(self, problem: Walk, target: Target) -> Work:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tiles import Source
-
-
-def namespace(*arrays: Any) -> Any:
-    """The module whose functions leave these arrays where they are."""
-    return core if any(isinstance(array, Array) for array in arrays) else np
-
-
-def is_traced() -> bool:
-    return core.dispatch.current_trace() is not None
+from tpuapps.ops.operands import is_traced, namespace
 
 
 def as_numbers(function: str, name: str, value: Any) -> Any:
@@ -82,17 +73,6 @@ def as_stacks(function: str, *arrays: Any) -> tuple[tuple[int, ...], tuple[Any, 
         x if x.shape[:-2] == leading else namespace(x).broadcast_to(x, leading + x.shape[-2:]) for x in arrays
     )
     return leading, tuple(array.reshape(math.prod(leading), *array.shape[-2:]) for array in spread)
-
-
-def as_count(function: str, name: str, value: Any, *, most: float = math.inf, of: str = "") -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{function}: {name} must be an integer, not {value!r}.") from None
-    if not 1 <= count <= most:
-        allowed = "at least 1" if most == math.inf else f"between 1 and {most}, {of}"
-        raise ValueError(f"{function}: {name} is {count}, but must be {allowed}.")
-    return count
 
 
 def as_points(function: str, name: str, value: Any) -> Any:

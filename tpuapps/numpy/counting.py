@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps import core
+from tpuapps import core, ops
 from tpuapps.core import Array
 from tpuapps.core.errors import UnsupportedError
 from tpuapps.numpy.support import placed, require_values
@@ -20,8 +20,6 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: int 
     >>> print(bincount([0, 2, 2]))
     [1 0 2]
     """
-    from tpuapps import ops
-
     x = core.asarray(x, np.int64 if np.size(x) == 0 else None)
     if x.dtype.kind not in "biu":
         raise TypeError(f"bincount needs integers, not {x.dtype}. Use histogram for other numbers.")
@@ -50,8 +48,6 @@ def histogram(
     >>> print(*histogram([1, 2, 2, 4], bins=3))
     [1 2 1] [1. 2. 3. 4.]
     """
-    from tpuapps import ops
-
     if isinstance(bins, str):
         raise UnsupportedError(
             f"histogram has no rule {bins!r} on a device. Give a number of bins, or edges."

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tpuapps import core
+from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.core.primitives.shapes import Axes
+from tpuapps.core.primitives.shapes import Axes, axis_tuple
 from tpuapps.numpy.support import DeviceLike, placed
 from tpuapps.runtime import current_target
 
@@ -28,8 +28,6 @@ _MOST_POINTS_AT_ONCE = 1 << 17  # in a TPU's own FFT
 
 def _on_a_tpu(x: Array, kind: str, length: int, strategy: str) -> Array:
     """A TPU has no FFT in double precision, and is slow to compile a large one in single precision."""
-    from tpuapps import ops
-
     if kind == "irfft":
         x = core.concat([x, core.conj(core.flip(x[..., 1 : (length + 1) // 2], -1))], -1)
     result = ops.dft(x, -1, inverse=kind.startswith("i"), strategy=strategy)
@@ -263,7 +261,7 @@ def rfftfreq(n: int, /, d: Any = 1.0, *, dtype: Any = None, device: DeviceLike =
 
 def _shift(x: Any, axes: Axes | None, direction: int) -> Array:
     x = core.asarray(x)
-    for axis in normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim):
+    for axis in axis_tuple(axes, x.ndim):
         x = core.roll(x, direction * (x.shape[axis] // 2), axis)
     return x
 

@@ -14,6 +14,7 @@ from tpuapps.core import Array
 from tpuapps.core.primitives.conversion import Shape, as_shape
 from tpuapps.core.primitives.shapes import Axes
 from tpuapps.numpy.support import placed, require_values
+from tpuapps.ops.factor.stacks import main_diagonal
 
 
 def shape(x: Any, /) -> tuple[int, ...]:
@@ -181,8 +182,7 @@ def roll(x: Any, /, shift: Any, axis: Axes | None = None) -> Array:
         if isinstance(places, Array) and places.traced and x.size:
             wide = core.astype(places, np.int32) if places.itemsize < 4 else places
             cut = x.shape[along] - wide % x.shape[along]
-            starts = [cut if index == along else 0 for index in range(x.ndim)]
-            x = core.dynamic_slice(core.concat([x, x], along), starts, x.shape)
+            x = core.dynamic_slice_axis(core.concat([x, x], along), cut, x.shape[along], along)
         elif x.size:
             x = core.roll(x, operator.index(places), along)
     return x
@@ -299,10 +299,7 @@ def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Arra
     [1 4]
     """
     x, offset = core.moveaxis(x, (axis1, axis2), (-2, -1)), operator.index(offset)
-    x = x[..., max(-offset, 0) :, max(offset, 0) :]
-    *stack_shape, rows, columns = x.shape
-    flat = core.reshape(x, (*stack_shape, rows * columns))
-    return flat[..., : min(rows, columns) * (columns + 1) : columns + 1]
+    return main_diagonal(x[..., max(-offset, 0) :, max(offset, 0) :])
 
 
 @placed

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tpuapps import core
+from tpuapps import core, ops
 from tpuapps.core import Array
 from tpuapps.core.primitives.conversion import promote
 from tpuapps.core.primitives.shapes import Axes
@@ -38,8 +38,6 @@ def matmul(x1: Any, x2: Any, /) -> Array:
     """
     a, b = map(core.asarray, promote(x1, x2))
     if _needs_splitting(a, b):
-        from tpuapps import ops
-
         return ops.matmul(a, b)
     return core.matmul(a, b)
 
@@ -135,8 +133,6 @@ def _vectors(a: Any, v: Any, mode: str, caller: str) -> tuple[Array, Array]:
 
 
 def _slide_by_products(longer: Array, shorter: Array, widths: tuple[int, int]) -> Array:
-    from tpuapps import ops
-
     return core.astype(ops.conv(core.pad_constant(longer, [widths]), shorter, mode="valid"), longer.dtype)
 
 

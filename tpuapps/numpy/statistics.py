@@ -6,12 +6,11 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps import core
 from tpuapps.core import Array, dtypes
 from tpuapps.core.primitives.reductions import widened
-from tpuapps.core.primitives.shapes import Axes
+from tpuapps.core.primitives.shapes import Axes, axis_tuple
 from tpuapps.numpy.manipulation import along_axis
 from tpuapps.numpy.support import placed
 
@@ -76,12 +75,8 @@ def any(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array
     return core.any(x, axis, keepdims)
 
 
-def _axes(x: Array, axis: Axes | None) -> tuple[int, ...]:
-    return normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-
-
 def _count(x: Array, axis: Axes | None) -> int:
-    return math.prod(x.shape[index] for index in _axes(x, axis))
+    return math.prod(x.shape[index] for index in axis_tuple(axis, x.ndim))
 
 
 def _for_averaging(x: Any, dtype: Any) -> tuple[Array, np.dtype]:
@@ -168,7 +163,7 @@ def median(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Ar
     3.0
     """
     x = core.asarray(x)
-    axes, count = _axes(x, axis), _count(x, axis)
+    axes, count = axis_tuple(axis, x.ndim), _count(x, axis)
     rows = core.moveaxis(x, axes, range(-len(axes), 0))
     rows = core.reshape(rows, (*rows.shape[: x.ndim - len(axes)], count))
     middle = mean(core.sort(rows)[..., (count - 1) // 2 : count // 2 + 1], -1)

@@ -14,7 +14,7 @@ from tpuapps.core import Array
 from tpuapps.core.tiles import Region
 from tpuapps.ops.matmul.arithmetic import Arithmetic, bound_bits
 from tpuapps.ops.operands import deliver, operand, stays_on_device, sum_dtype, transferred, working_dtype
-from tpuapps.ops.tiling import Operand, Shape, pads, regions, split_axis, tile_shape
+from tpuapps.ops.tiling import Operand, Shape, pads, regions, tile_shape
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -106,7 +106,7 @@ def _by_triangles(x: Array, arithmetic: Arithmetic) -> Array:
     """Running totals along the last axis: within blocks by a triangle of ones, then over blocks."""
     length = x.shape[-1]
     size = min(length, _BLOCK)
-    blocks = split_axis(x, size)
+    blocks = core.split_axis(x, size)
     triangle = core.iota(size)[:, None] <= core.iota(size)
     sums = arithmetic.product(blocks.reshape(-1, size), triangle).reshape(blocks.shape)
     if length > size:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.ops.matmul.arithmetic import Arithmetic
 from tpuapps.ops.operands import deliver, namespace, operand, stays_on_device, transferred
-from tpuapps.ops.tiling import Operand, Shape, ceil_divide, pads, regions, tile_shape
+from tpuapps.ops.tiling import Operand, Shape, pads, regions, tile_shape
 from tpuapps.runtime import (
     Budget,
     HostStrategy,

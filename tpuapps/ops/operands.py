@@ -37,14 +37,18 @@ def is_known_finite(x: Any) -> bool:
         return x.dtype.kind in "biu" or (isinstance(x, np.ndarray) and bool(np.isfinite(x.sum())))
 
 
+def is_traced() -> bool:
+    return core.dispatch.current_trace() is not None
+
+
 def stays_on_device(*values: Any) -> bool:
     """Whether a result made from `values` is an Array."""
-    return core.dispatch.current_trace() is not None or any(isinstance(value, Array) for value in values)
+    return is_traced() or any(isinstance(value, Array) for value in values)
 
 
-def namespace(x: Any) -> Any:
-    """The module whose functions leave `x` where it is."""
-    return core if isinstance(x, Array) else np
+def namespace(*arrays: Any) -> Any:
+    """The module whose functions leave these arrays where they are."""
+    return core if any(isinstance(array, Array) for array in arrays) else np
 
 
 def nbytes(x: Any) -> int:
@@ -56,13 +60,17 @@ def transferred(*values: Any) -> int:
     return sum(nbytes(value) for value in values if value is not None and not isinstance(value, Array))
 
 
-def whole_number(operation: str, name: str, value: Any, minimum: int) -> int:
+def whole_number(
+    operation: str, name: str, value: Any, least: int = 1, *, most: float = math.inf, of: str = ""
+) -> int:
+    """`value` as an int in [least, most]. `of` tells the caller what `most` is."""
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{operation}: `{name}` must be a Python integer, not {value!r}.") from None
-    if number < minimum:
-        raise ValueError(f"{operation}: `{name}` must be at least {minimum}, not {number}.")
+        raise TypeError(f"{operation}: {name} must be a Python integer, not {value!r}.") from None
+    if not least <= number <= most:
+        allowed = f"at least {least}" if most == math.inf else f"between {least} and {most}, {of}"
+        raise ValueError(f"{operation}: {name} is {number}, but must be {allowed}.")
     return number
 
 

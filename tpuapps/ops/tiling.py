@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide, round_up
 from tpuapps.core.tiles import Region
 from tpuapps.ops.float_bits import to_bits
 from tpuapps.ops.operands import loaded
@@ -33,21 +32,17 @@ class Operand(Tile):
         return to_bits(part) if self.as_bits and not isinstance(part, Array) else part
 
 
-def ceil_divide(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def padded_length(length: int) -> int:
     """Finer steps than `bucket`, since a product pays for the padding of three axes."""
     if length <= _COARSE_UP_TO:
         return bucket(length, minimum=1)
     step = 1 << ((length - 1).bit_length() - 4)
-    return ceil_divide(length, step) * step
+    return round_up(length, step)
 
 
 def elements_on_tpu(rows: int, columns: int) -> int:
     """The elements that a TPU stores for one matrix."""
-    return ceil_divide(rows, _SUBLANES) * _SUBLANES * ceil_divide(columns, LANES) * LANES
+    return round_up(rows, _SUBLANES) * round_up(columns, LANES)
 
 
 def pads(budget: Budget, on_device: bool) -> bool:
@@ -99,23 +94,3 @@ def tile_shape(
 def regions(shape: Shape, tile: Shape) -> list[Region]:
     """The tiles that cover `shape`, in row-major order."""
     return list(itertools.product(*(spans(n, max(size, 1)) for n, size in zip(shape, tile, strict=True))))
-
-
-def pad_to_multiple(x: Array, multiple: int, axis: int = -1, value: Any = 0) -> Array:
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, -x.shape[axis] % multiple)
-    return core.pad_constant(x, widths, value)
-
-
-def split_axis(x: Array, size: int, axis: int = -1, value: Any = 0) -> Array:
-    """Pad an axis to a multiple of `size`, and make two axes of it: (blocks, size)."""
-    x = pad_to_multiple(x, size, axis, value)
-    axis %= x.ndim
-    return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
-
-
-def block_at(x: Array, start: Any, size: int, axis: int) -> Array:
-    """`size` items along `axis` from a traced `start`."""
-    axis %= x.ndim
-    starts = [start if index == axis else 0 for index in range(x.ndim)]
-    return core.dynamic_slice(x, starts, (*x.shape[:axis], size, *x.shape[axis + 1 :]))

@@ -90,3 +90,17 @@ def dynamic_update_slice(x: Any, update: Any, starts: Sequence[Any]) -> Array:
     x = asarray(x)
     update = as_operand(update, x.dtype)
     return bind("dynamic_update_slice", x, update, *_starts(x, starts, update.shape))
+
+
+def dynamic_slice_axis(x: Array, start: Any, size: int, axis: int = 0) -> Array:
+    """`dynamic_slice` along one axis."""
+    starts, sizes = [0] * x.ndim, list(x.shape)
+    starts[axis], sizes[axis] = start, size
+    return dynamic_slice(x, starts, sizes)
+
+
+def dynamic_update_axis(x: Array, update: Any, start: Any, axis: int = 0) -> Array:
+    """`dynamic_update_slice` along one axis."""
+    starts = [0] * x.ndim
+    starts[axis] = start
+    return dynamic_update_slice(x, update, starts)

@@ -4,7 +4,7 @@ import builtins
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from tpuapps.core import dtypes
 from tpuapps.core.array import Array
@@ -12,8 +12,8 @@ from tpuapps.core.control import fori_loop
 from tpuapps.core.dispatch import ambient, bind
 from tpuapps.core.primitives.conversion import asarray, astype, full, iota
 from tpuapps.core.primitives.elementwise import add, isnan, maximum, minimum, multiply, require_order, where
-from tpuapps.core.primitives.indexing import dynamic_slice
-from tpuapps.core.primitives.shapes import Axes, broadcast_to, concat, moveaxis, reshape
+from tpuapps.core.primitives.indexing import dynamic_slice_axis
+from tpuapps.core.primitives.shapes import Axes, axis_tuple, broadcast_to, concat, moveaxis, reshape
 
 _IDENTITIES = {"add": 0, "mul": 1}
 _MERGES = {"add": add, "mul": multiply, "min": minimum, "max": maximum}
@@ -22,7 +22,7 @@ _LONG_ON_A_TPU = 1 << 16
 
 
 def _reduce(x: Array, how: str, axis: Axes | None, keepdims: bool) -> Array:
-    axes = tuple(sorted(normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)))
+    axes = tuple(sorted(axis_tuple(axis, x.ndim)))
     kept = [1 if index in axes else n for index, n in enumerate(x.shape) if keepdims or index not in axes]
     if builtins.any(x.shape[index] == 0 for index in axes):
         if how not in _IDENTITIES and x.dtype != bool:
@@ -102,7 +102,7 @@ def _by_doubling(x: Array, how: str) -> Array:
 
     def widen(trip: Array, totals: Array) -> Array:
         reach = 1 << trip
-        earlier = dynamic_slice(concat([totals, totals], -1), [*[0] * (x.ndim - 1), length - reach], x.shape)
+        earlier = dynamic_slice_axis(concat([totals, totals], -1), length - reach, length, -1)
         return where(iota(length) >= reach, _MERGES[how](earlier, totals), totals)
 
     return fori_loop(0, (length - 1).bit_length(), widen, x)

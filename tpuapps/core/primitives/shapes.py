@@ -19,6 +19,11 @@ def _stand_in(x: Array) -> np.ndarray:
     return np.broadcast_to(np.False_, x.shape)
 
 
+def axis_tuple(axis: Axes | None, ndim: int) -> tuple[int, ...]:
+    """Non-negative axes. None means all of them."""
+    return normalize_axis_tuple(range(ndim) if axis is None else axis, ndim)
+
+
 def reshape(x: Any, shape: Shape) -> Array:
     x, sizes = asarray(x), as_shape(shape)
     if any(size < 0 for size in sizes) or math.prod(sizes) != x.size:
@@ -63,7 +68,7 @@ def broadcast_to(x: Any, shape: Shape) -> Array:
 
 def flip(x: Any, axis: Axes | None = None) -> Array:
     x = asarray(x)
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    axes = axis_tuple(axis, x.ndim)
     return bind("flip", x, axes=axes) if axes else x
 
 
@@ -113,3 +118,16 @@ def pad_constant(x: Any, widths: Sequence[tuple[int, int]], value: Any = 0) -> A
     if len(pairs) != x.ndim or any(min(pair) < 0 for pair in pairs):
         raise ValueError(f"padding needs one pair of widths ≥ 0 for each axis of {x.shape}, but got {pairs}")
     return bind("pad", x, as_operand(value, x.dtype), widths=pairs) if any(map(any, pairs)) else x
+
+
+def pad_to_multiple(x: Array, multiple: int, axis: int = -1, value: Any = 0) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple)
+    return pad_constant(x, widths, value)
+
+
+def split_axis(x: Array, size: int, axis: int = -1, value: Any = 0) -> Array:
+    """Pad an axis to a multiple of `size`, and make two axes of it: (blocks, size)."""
+    x = pad_to_multiple(x, size, axis, value)
+    axis %= x.ndim
+    return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.graph.edge_chunks import EdgeChunks, pass_work, usual_hops
 from tpuapps.graph.graph import Graph
 from tpuapps.graph.paths.problem import NO_PREDECESSOR, Paths, PathSearch
@@ -116,19 +116,19 @@ class Relaxation(Strategy[PathSearch, Paths]):
 
     def work(self, problem: PathSearch, target: Target) -> Work:
         lanes = min(problem.start_count, _most_lanes(target))
-        passes = math.ceil(problem.start_count / lanes) * _passes(problem.graph)
+        passes = ceil_divide(problem.start_count, lanes) * _passes(problem.graph)
         moving = Work(launches=4, transferred=16 * problem.start_count * problem.graph.node_count)
         return problem.graph.listing_work() + moving + passes * self._pass(problem, target, lanes)
 
     def loop_steps(self, problem: PathSearch) -> float:
-        return math.ceil(problem.start_count / _CACHED_LANES) * _passes(problem.graph)
+        return ceil_divide(problem.start_count, _CACHED_LANES) * _passes(problem.graph)
 
     def split(self, problem: PathSearch, budget: Budget) -> Sequence[Piece]:
         graph, progress = problem.graph, problem.progress
         nodes, edges = budget.bucket(graph.node_count), budget.bucket(graph.edge_count)
         value_bytes = problem.dtype.itemsize * (3 if problem.wants_predecessors else 1)
         threads = cores() if budget.target.has_serial_kernels and budget.device.backend != "numpy" else 1
-        share = math.ceil(len(_starts(problem)) / threads)
+        share = ceil_divide(len(_starts(problem)), threads)
         lanes = min(budget.bucket(share, 1), _most_lanes(budget.target))
         while lanes > 1 and 16 * edges + lanes * value_bytes * (edges + 4 * nodes) > budget.nbytes:
             lanes //= 2

@@ -15,11 +15,12 @@ from typing import Any, cast
 import numpy as np
 
 from tpuapps import core, ops
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.graph.graph import DenseMatrix
 from tpuapps.graph.paths.problem import NO_PREDECESSOR, Paths, PathSearch
 from tpuapps.graph.paths.semirings import PathRule
 from tpuapps.ops.factor.factorizations import epsilon
+from tpuapps.ops.factor.stacks import get_rows
 from tpuapps.runtime import (
     Budget,
     Outputs,
@@ -70,17 +71,13 @@ def _columns(strips: Array, first: Array, count: int) -> Array:
     return core.dynamic_slice(strips, (first // width, 0, first % width), (1, height, count))
 
 
-def _rows(strips: Array, first: Array, count: int) -> Array:
-    return core.dynamic_slice(strips, (0, first, 0), (len(strips), count, strips.shape[2]))
-
-
 def _admit(strips: Array, block_rows: Array, first: Array, rule: PathRule) -> Array:
     """`strips` with the nodes from `first` on, whose own rows are `block_rows`, allowed as stops."""
     block = block_rows.shape[1]
 
     def pass_through(index: Array, paths: Array) -> Array:
         return _keep_better(
-            rule, paths, rule.extend(_columns(paths, first + index, 1), _rows(paths, index, 1))
+            rule, paths, rule.extend(_columns(paths, first + index, 1), get_rows(paths, index, 1))
         )
 
     leaving = core.fori_loop(0, block, pass_through, block_rows)
@@ -99,8 +96,8 @@ def _tight_parents(reached: Array, weights: Array, bound: Array) -> Array:
 
     def try_block(number: Array, parents: Array) -> Array:
         first = number * _BLOCK
-        entering = core.dynamic_slice(reached, (0, first), (len(reached), _BLOCK))
-        entering, leaving = core.barrier(entering, _rows(strips, first, _BLOCK))
+        entering = core.dynamic_slice_axis(reached, first, _BLOCK, 1)
+        entering, leaving = core.barrier(entering, get_rows(strips, first, _BLOCK))
         for index in range(_BLOCK):
             is_tight = entering[:, index, None] + leaving[:, None, index] <= bound
             parents = core.where(is_tight, first + index, parents)
@@ -160,16 +157,14 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
             return _from_strips(_admit(_in_strips(rows), _in_strips(inputs[0]), inputs[1], rule))
 
         def admit_block(number: Array, strips: Array) -> Array:
-            return _admit(strips, _rows(strips, number * block, block), number * block, rule)
+            return _admit(strips, get_rows(strips, number * block, block), number * block, rule)
 
         return _from_strips(core.fori_loop(inputs[0], inputs[1], admit_block, _in_strips(rows)))
 
     def _size(self, problem: PathSearch) -> int:
         nodes = problem.graph.node_count
         return (
-            bucket(nodes, _BLOCK)
-            if nodes <= _MATRIX_UNIT_BLOCK
-            else -(-nodes // _MATRIX_UNIT_BLOCK) * _MATRIX_UNIT_BLOCK
+            bucket(nodes, _BLOCK) if nodes <= _MATRIX_UNIT_BLOCK else core.round_up(nodes, _MATRIX_UNIT_BLOCK)
         )
 
     def _uses_matrix_unit(self, problem: PathSearch, target: Target) -> bool:
@@ -199,8 +194,8 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
         return problem.graph.node_count * (1 + problem.wants_predecessors)
 
     def rounds(self, problem: PathSearch, budget: Budget) -> int:
-        blocks = math.ceil(problem.graph.node_count / self._block(problem, budget))
-        return math.ceil(blocks / (budget.timely(blocks) if self._fits(problem, budget) else 1))
+        blocks = ceil_divide(problem.graph.node_count, self._block(problem, budget))
+        return ceil_divide(blocks, budget.timely(blocks) if self._fits(problem, budget) else 1)
 
     def _fits(self, problem: PathSearch, budget: Budget) -> bool:
         return 3 * self._size(problem) ** 2 * problem.dtype.itemsize <= budget.nbytes
@@ -222,7 +217,7 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
         options = {"rule": problem.rule, "block": block}
         matrix = problem.progress.matrix if problem.progress else self._edges(problem)
         if self._fits(problem, budget):
-            blocks = math.ceil(nodes / block)
+            blocks = ceil_divide(nodes, block)
             first, stop = admitted // block, min(admitted // block + budget.timely(blocks), blocks)
             inputs = [Tile(matrix, (slice(size),)), np.int32(first), np.int32(stop)]
             return [

@@ -26,15 +26,7 @@ from tpuapps.linalg.dense.stackwise import (
     example_stack,
     run_on_matrices,
 )
-from tpuapps.linalg.inputs import (
-    as_matrices,
-    as_numbers,
-    cast,
-    float_dtype,
-    is_traced,
-    namespace,
-    require_finite,
-)
+from tpuapps.linalg.inputs import as_matrices, as_numbers, cast, float_dtype, require_finite
 from tpuapps.numpy.linalg.arguments import name_matrices, refuse
 from tpuapps.ops.factor import factorizations
 from tpuapps.ops.factor.stacks import (
@@ -52,6 +44,7 @@ from tpuapps.ops.factor.stacks import (
     row_numbers,
     transposed,
 )
+from tpuapps.ops.operands import is_traced, namespace
 from tpuapps.runtime import Budget, Operation, current_target, explainable
 
 # Each step gains the digits that float32 has beyond the condition number. LAPACK stops at the same count.

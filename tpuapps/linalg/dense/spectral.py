@@ -19,10 +19,11 @@ from tpuapps.linalg.dense.stackwise import (
     example_stack,
     run_on_matrices,
 )
-from tpuapps.linalg.inputs import as_matrices, as_numbers, cast, float_dtype, namespace
+from tpuapps.linalg.inputs import as_matrices, as_numbers, cast, float_dtype
 from tpuapps.numpy.linalg.arguments import refuse
 from tpuapps.ops.factor import factorizations
 from tpuapps.ops.factor.stacks import adjoint, matmul, mirrored
+from tpuapps.ops.operands import namespace
 from tpuapps.runtime import Operation, explainable, like_inputs
 from tpuapps.runtime.devices import planned_target
 

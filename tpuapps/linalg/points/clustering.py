@@ -10,16 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.core.tiles import Source
-from tpuapps.linalg.inputs import (
-    as_count,
-    as_numbers,
-    as_points,
-    real_dtype,
-    require_finite,
-)
+from tpuapps.linalg.inputs import as_numbers, as_points, real_dtype, require_finite
 from tpuapps.linalg.points.clustering_kernels import greedy_seeds, lloyd_step
+from tpuapps.ops.operands import whole_number
 from tpuapps.runtime import (
     Budget,
     Operation,
@@ -183,8 +178,8 @@ class Lloyd(Strategy[Clustering, Clusters]):
         block = math.gcd(largest, block)
         # Cores wait for each other after every round, so each gets the same few, long pieces.
         threads = max(min(cores(), count // fewest), 1) if is_serial else 1
-        pieces = threads * math.ceil(count / (threads * largest))
-        share = block * math.ceil(count / (pieces * block))
+        pieces = threads * ceil_divide(count, threads * largest)
+        share = block * ceil_divide(count, pieces * block)
         size = min(budget.bucket(share), largest)
         return _Layout(share, size, math.gcd(size, block), size * row_bytes + fixed_bytes)
 
@@ -294,10 +289,10 @@ def kmeans(
     """
     points = as_points("linalg.kmeans", "points", points)
     dtype = real_dtype("linalg.kmeans", points)
-    k = as_count("linalg.kmeans", "k", k, most=points.shape[0], of="the number of points")
+    k = whole_number("linalg.kmeans", "k", k, most=points.shape[0], of="the number of points")
     tries, max_iter = (
-        as_count("linalg.kmeans", "n_init", n_init),
-        as_count("linalg.kmeans", "max_iter", max_iter),
+        whole_number("linalg.kmeans", "n_init", n_init),
+        whole_number("linalg.kmeans", "max_iter", max_iter),
     )
     if not tol >= 0:
         raise ValueError(f"linalg.kmeans: tol must be zero or more, not {tol!r}.")

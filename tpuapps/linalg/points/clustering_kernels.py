@@ -16,7 +16,6 @@ from tpuapps.linalg.points.distances import (
     rounding,
     row_minima,
     squared_lengths,
-    window,
 )
 from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.ops.factor.stacks import matmul
@@ -64,7 +63,7 @@ def _labels_by_products(points: Array, centers: Array) -> tuple[Array, Array]:
 
 def _labels_by_differences(points: Array, centers: Array) -> Array:
     def try_center(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        distances = lengths(points - window(centers, number, 1))
+        distances = lengths(points - core.dynamic_slice_axis(centers, number, 1))
         return core.minimum(distances, best[0]), core.where(distances < best[0], number, best[1])
 
     start = core.full(len(points), np.inf, points.dtype), core.zeros(len(points), np.int32)
@@ -103,7 +102,7 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
 
         def rows() -> Array:
             """Read afresh at each use, which spares a copy."""
-            return window(points, start, block) * scale
+            return core.dynamic_slice_axis(points, start, block) * scale
 
         def summed(labels: Array, offsets: Array) -> tuple[Array, Array]:
             return _sums_by_label(offsets, core.where(is_real, labels, -1), len(centers))
@@ -127,8 +126,8 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
         in_range = core.any(squares >= least) & core.all(squares < np.inf)
         chosen, distances, sums, counts = core.cond(is_sound & in_range, lambda: usual, with_care)
         return (
-            core.dynamic_update_slice(all_labels, chosen, (start,)),
-            core.dynamic_update_slice(all_distances, core.where(is_real, distances, 0), (start,)),
+            core.dynamic_update_axis(all_labels, chosen, start),
+            core.dynamic_update_axis(all_distances, core.where(is_real, distances, 0), start),
             all_sums + sums,
             all_counts + counts,
         )
@@ -146,6 +145,6 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
         "sums": sums,
         "counts": counts,
         "spread": lengths(distances),
-        "outlier": window(points, farthest, 1)[0] * scale,
+        "outlier": core.dynamic_slice_axis(points, farthest, 1)[0] * scale,
         "outlier_distance": distances[farthest],
     }

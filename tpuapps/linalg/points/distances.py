@@ -60,10 +60,6 @@ def least_square(dtype: Any) -> float:
     return 1e-280 if dtype == np.float64 and current_target().has_native_64_bit else 1e-24
 
 
-def window(table: Array, start: Array, count: int) -> Array:
-    return core.dynamic_slice(table, (start, 0), (count, table.shape[1]))
-
-
 def clamped(coordinates: Array) -> Array:
     """Clamping brings no two points farther apart, so a lower bound on their distance stays one."""
     return core.where(

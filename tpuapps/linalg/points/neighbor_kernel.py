@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg.points.distances import Frame, least_square, lengths, rounding, squared_lengths, window
+from tpuapps.linalg.points.distances import Frame, least_square, lengths, rounding, squared_lengths
 from tpuapps.ops.factor.stacks import matmul
 
 # Points are shortlisted in groups, by the best score of each, which leaves far fewer scores to select from.
@@ -52,14 +52,14 @@ def _best_of_groups(points: Array, count: Array, queries: Array, frame: Frame) -
     def score(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         all_best, total = state
         start = number * size
-        block = core.astype(frame.place(window(points, start, size)), np.float32)
+        block = core.astype(frame.place(core.dynamic_slice_axis(points, start, size)), np.float32)
         squares = squared_lengths(block)
         offsets = core.where(start + core.iota(size) < count, kept * squares, np.inf)
         scores = core.reshape(offsets[:, None] - matmul(block, doubled), (-1, GROUP, len(queries)))
         best = scores[:, 0]
         for member in range(1, GROUP):
             best = core.where(scores[:, member] < best, scores[:, member], best)
-        return core.dynamic_update_slice(all_best, best, (start // GROUP, 0)), total + core.sum(squares)
+        return core.dynamic_update_axis(all_best, best, start // GROUP), total + core.sum(squares)
 
     unscored = core.full((len(points) // GROUP, len(queries)), np.inf, np.float32)
     best, total = core.fori_loop(0, (count + size - 1) // size, score, (unscored, core.sum(query_squares)))
@@ -77,7 +77,10 @@ def _best_of_shortlists(
     grouped = core.reshape(points, (-1, GROUP, points.shape[1]))
 
     def measure(start: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
-        chosen, asked = window(groups, start, size), window(queries, start, size)[:, None]
+        chosen, asked = (
+            core.dynamic_slice_axis(groups, start, size),
+            core.dynamic_slice_axis(queries, start, size)[:, None],
+        )
         rows = core.reshape(chosen[:, :, None] * GROUP + core.iota(GROUP), (size, -1))
         candidates = core.reshape(core.gather(grouped, chosen), (size, -1, points.shape[1]))
         squares = core.where(rows < count, squared_lengths((candidates - asked) * scale), np.inf)
@@ -117,10 +120,12 @@ def nearest(points: Array, count: Array, queries: Array, *, k: int) -> tuple[Arr
     def settle_one(state: tuple[Array, ...]) -> tuple[Array, ...]:
         distances, rows, proven = state
         query = core.argmin(proven)
-        exact_distances, exact_rows = _best_of_all(points, count, window(queries, query, 1), k)
+        exact_distances, exact_rows = _best_of_all(
+            points, count, core.dynamic_slice_axis(queries, query, 1), k
+        )
         return (
-            core.dynamic_update_slice(distances, exact_distances, (query, 0)),
-            core.dynamic_update_slice(rows, exact_rows, (query, 0)),
+            core.dynamic_update_axis(distances, exact_distances, query),
+            core.dynamic_update_axis(rows, exact_rows, query),
             proven | (core.iota(len(queries)) == query),
         )
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpuapps.core import ceil_divide, round_up
 from tpuapps.core.tiles import Sink, Source
-from tpuapps.linalg.inputs import as_count, as_points, is_traced, real_dtype
+from tpuapps.linalg.inputs import as_points, real_dtype
 from tpuapps.linalg.points.neighbor_kernel import (
     GROUP,
     POINTS_PER_PRODUCT,
@@ -19,6 +20,7 @@ from tpuapps.linalg.points.neighbor_kernel import (
     SPARE_GROUPS,
     nearest,
 )
+from tpuapps.ops.operands import is_traced, whole_number
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -154,14 +156,14 @@ class ByProducts(Strategy[Search, Neighbors]):
         all_points, all_queries = problem.points.shape[0], problem.queries.shape[0]
         if budget.inline:
             step = GROUP if all_points < POINTS_PER_PRODUCT else POINTS_PER_PRODUCT
-            return -(-all_points // step) * step, all_queries
+            return round_up(all_points, step), all_queries
 
         def evenly(total: int, most: int, least: int) -> int:
-            return budget.bucket(math.ceil(total / math.ceil(total / most)), least)
+            return budget.bucket(ceil_divide(total, ceil_divide(total, most)), least)
 
         points = evenly(all_points, _MOST_POINTS_PER_PIECE, GROUP)
         # A piece may take some seconds, since each one passes over its points afresh.
-        timely = 4 * budget.timely(all_queries) * math.ceil(all_points / points)
+        timely = 4 * budget.timely(all_queries) * ceil_divide(all_points, points)
         most = min(self._most_queries(problem, budget, points), timely)
         queries = evenly(all_queries, max(most, QUERIES_PER_GATHER), 1)
         while self._bytes(problem, points, queries) > budget.nbytes and (points > GROUP or queries > 1):
@@ -182,7 +184,7 @@ class ByProducts(Strategy[Search, Neighbors]):
                 for rows in spans(source.shape[0], size)
             ]
 
-        products = math.ceil(points / POINTS_PER_PRODUCT)
+        products = ceil_divide(points, POINTS_PER_PRODUCT)
         blocks = tiles(problem.points, points, 0)
         return [
             Piece(
@@ -270,7 +272,7 @@ def knn(points: Any, queries: Any, k: int = 1, *, out: Any = None, strategy: str
         raise ValueError(
             f"linalg.knn: points have {points.shape[1]} dimensions, but queries have {queries.shape[1]}."
         )
-    k = as_count("linalg.knn", "k", k, most=points.shape[0], of="the number of points")
+    k = whole_number("linalg.knn", "k", k, most=points.shape[0], of="the number of points")
     shape = queries.shape[0], k
     dtype = real_dtype("linalg.knn", points, queries)
     with open_sinks(

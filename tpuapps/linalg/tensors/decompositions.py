@@ -11,8 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tpuapps import ops
-from tpuapps.linalg.inputs import as_count, as_numbers, namespace, real_dtype, require_finite
+from tpuapps.linalg.inputs import as_numbers, real_dtype, require_finite
 from tpuapps.linalg.tensors.alternating import CpSweeps, Fit, Model, TuckerSweeps, khatri_rao
+from tpuapps.ops.operands import namespace, whole_number
 from tpuapps.runtime import Operation, explainable, like_inputs
 
 # So many Tucker sweeps find the leading directions of each mode, from which CP starts.
@@ -110,7 +111,12 @@ def _start(
     rng = np.random.default_rng(seed)
     factors = tuple(_random_columns(rng, *sizes, dtype) for sizes in zip(tensor.shape, ranks, strict=True))
     return Fit(
-        tensor, scale, np.zeros(ranks, dtype), factors, as_count(function, "max_iter", max_iter), tol * norm
+        tensor,
+        scale,
+        np.zeros(ranks, dtype),
+        factors,
+        whole_number(function, "max_iter", max_iter),
+        tol * norm,
     )
 
 
@@ -157,11 +163,11 @@ def tucker(
     """
     tensor = _as_tensor("linalg.tucker", tensor)
     if np.ndim(rank) == 0:
-        ranks = [min(as_count("linalg.tucker", "rank", rank), size) for size in tensor.shape]
+        ranks = [min(whole_number("linalg.tucker", "rank", rank), size) for size in tensor.shape]
     elif np.shape(rank) == (tensor.ndim,):
         pairs = enumerate(zip(np.asarray(rank).tolist(), tensor.shape, strict=True))
         ranks = [
-            as_count("linalg.tucker", f"rank[{mode}]", n, most=size, of="the size of that mode")
+            whole_number("linalg.tucker", f"rank[{mode}]", n, most=size, of="the size of that mode")
             for mode, (n, size) in pairs
         ]
     else:
@@ -197,7 +203,7 @@ def cp(
     array([12.])
     """
     tensor = _as_tensor("linalg.cp", tensor)
-    rank = as_count("linalg.cp", "rank", rank)
+    rank = whole_number("linalg.cp", "rank", rank)
     if init not in ("svd", "random"):
         raise ValueError(f'linalg.cp: init must be "svd" or "random", not {init!r}.')
     start = _start("linalg.cp", tensor, [1] * tensor.ndim, max_iter, tol, seed)

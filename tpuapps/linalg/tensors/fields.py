@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.linalg.dense.stackwise import Degrees, OverStacks, Parts, Stacks, example_stack, run_on_matrices
 from tpuapps.linalg.inputs import as_numbers, cast, real_dtype
 from tpuapps.linalg.tensors import field_kernels
@@ -60,18 +59,17 @@ def _over_blocks(compute: Callable[[Tensor], list[Array]], stack: Array, count: 
 
     The loop keeps the arithmetic apart from the interleaving of its results, and so on whole vectors.
     """
-    batch, size, _ = stack.shape
-    target = current_target()
+    batch, target = len(stack), current_target()
     most = _QUICKLY_COMPILED_BLOCK if target.compiles_slowly else _LARGEST_BLOCK
     block = min(batch, _CACHED_BLOCK if target.prefers_cached_blocks else most)
 
     def add_block(number: Array, fields: list[Array]) -> list[Array]:
         # The last block is moved back so that it fits, and then repeats some of the work.
-        part = core.dynamic_slice(stack, (number * block, 0, 0), (block, size, size))
+        part = core.dynamic_slice_axis(stack, number * block, block)
         pairs = zip(fields, compute(_components(part)), strict=True)
-        return [core.dynamic_update_slice(old, new, (number * block,)) for old, new in pairs]
+        return [core.dynamic_update_axis(old, new, number * block) for old, new in pairs]
 
-    return core.fori_loop(0, math.ceil(batch / block), add_block, [core.zeros(batch, stack.dtype)] * count)
+    return core.fori_loop(0, ceil_divide(batch, block), add_block, [core.zeros(batch, stack.dtype)] * count)
 
 
 def _interleaved(fields: list[Array]) -> Array:
@@ -102,7 +100,7 @@ class _Elementwise(OverStacks):
         return moving + Work.arithmetic(self.operations * problem.batch, problem.dtype)
 
     def loop_steps(self, problem: Stacks) -> float:
-        return 5 * math.ceil(problem.batch / _CACHED_BLOCK)  # a block takes many small steps
+        return 5 * ceil_divide(problem.batch, _CACHED_BLOCK)  # a block takes many small steps
 
     def largest_batch(self, problem: Stacks, budget: Budget) -> int | None:
         return _TENSORS_IN_CACHE if budget.target.prefers_cached_blocks else None

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.core.primitives.shapes import axis_tuple
 from tpuapps.numpy.linalg.arguments import as_floats
 from tpuapps.numpy.linalg.decompositions import svdvals
 from tpuapps.ops.factor.stacks import squared_magnitude
@@ -76,7 +76,7 @@ def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> 
     array([ 5., 13.])
     """
     x = as_floats(x)
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    axes = axis_tuple(axis, x.ndim)
     if ord is None and (axis is None or len(axes) in (1, 2)):
         return vector_norm(x, axis=axes, keepdims=keepdims)
     if len(axes) == 1:

@@ -8,13 +8,12 @@ multiply 64-bit types by slow emulation, so there too it uses these, whose produ
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.core.dispatch import device_for, has_primitive
 from tpuapps.ops.factor import elimination, householder, jacobi, schur
 from tpuapps.ops.factor.stacks import (
@@ -78,11 +77,11 @@ def _native(name: str, *stacks: Array, **options: bool) -> Any:
     """
     batch, rows, columns = stacks[-1].shape
     work = _WORK[name] * (3 if is_complex(stacks[0]) else 1) * rows * columns * max(rows, columns)
-    trips = math.ceil(batch / max(_LEAST_SHARED_WORK // max(work, 1), 1))
+    trips = ceil_divide(batch, max(_LEAST_SHARED_WORK // max(work, 1), 1))
     decompose = functools.partial(core.bind, name, **options)
     if trips <= 1 or not _calls_lapack_from_jax(stacks[0]):
         return decompose(*stacks)
-    return core.map_row_blocks(decompose, math.ceil(batch / trips), *stacks)
+    return core.map_row_blocks(decompose, ceil_divide(batch, trips), *stacks)
 
 
 def lu(stack: Array) -> tuple[Array, Array, Array]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps import core
-from tpuapps.core import Array, dynamic_slice, dynamic_update_slice
+from tpuapps import core, ops
+from tpuapps.core import Array, ceil_divide
 from tpuapps.runtime import Target, current_target
 
 # Columns that a blocked factorisation finishes between two matrix products: the side of a matrix unit.
@@ -29,8 +29,6 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision. `ops` builds those that the matrix unit lacks from narrower ones."""
     if a.dtype.kind in "iu" or (a.dtype.kind in "fc" and is_emulated(a.dtype, current_target())):
-        from tpuapps import ops
-
         return ops.matmul(a, b, precision="highest")
     return core.matmul(a, b, precision="highest")
 
@@ -93,19 +91,19 @@ def identity_like(x: Array) -> Array:
 
 
 def get_rows(x: Array, start: Any, count: int = 1) -> Array:
-    return dynamic_slice(x, (0, start, 0), (x.shape[0], count, x.shape[2]))
+    return core.dynamic_slice_axis(x, start, count, 1)
 
 
 def get_columns(x: Array, start: Any, count: int = 1) -> Array:
-    return dynamic_slice(x, (0, 0, start), (x.shape[0], x.shape[1], count))
+    return core.dynamic_slice_axis(x, start, count, 2)
 
 
 def set_rows(x: Array, start: Any, rows: Array) -> Array:
-    return dynamic_update_slice(x, rows, (0, start, 0))
+    return core.dynamic_update_axis(x, rows, start, 1)
 
 
 def set_columns(x: Array, start: Any, columns: Array) -> Array:
-    return dynamic_update_slice(x, columns, (0, 0, start))
+    return core.dynamic_update_axis(x, columns, start, 2)
 
 
 def take_rows(x: Array, order: Array) -> Array:
@@ -135,8 +133,8 @@ def pad_to(x: Array, rows: int, columns: int, *, diagonal: bool = False) -> Arra
 
 def panels(size: int) -> tuple[int, int]:
     """The number and the width of the equal panels that cover `size` columns."""
-    count = -(-size // PANEL_WIDTH)
-    return count, -(-size // count)
+    count = ceil_divide(size, PANEL_WIDTH)
+    return count, ceil_divide(size, count)
 
 
 def nonzero_or_one(x: Array) -> Array:

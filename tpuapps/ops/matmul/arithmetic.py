@@ -12,7 +12,7 @@ from tpuapps.ops.float_bits import as_values, to_bits, travels_as_bits
 from tpuapps.ops.matmul import ozaki
 from tpuapps.ops.matmul.limbs import Bits, integer_product, magnitude_bits, product_passes
 from tpuapps.ops.operands import working_dtype
-from tpuapps.ops.tiling import LANES, Shape, block_at, pad_to_multiple
+from tpuapps.ops.tiling import LANES, Shape
 from tpuapps.runtime import Target, Work, current_target
 
 # How many values along the summed axis share one int8 scale.
@@ -32,11 +32,13 @@ def _int8_product(a: Array, b: Array) -> Array:
 
     if a.shape[-1] <= INT8_TILE:
         return tile_product(a, b)
-    a, b = pad_to_multiple(a, INT8_TILE, -1), pad_to_multiple(b, INT8_TILE, -2)
+    a, b = core.pad_to_multiple(a, INT8_TILE, -1), core.pad_to_multiple(b, INT8_TILE, -2)
 
     def step(index: Array, total: Array) -> Array:
         start = index * INT8_TILE
-        return total + tile_product(block_at(a, start, INT8_TILE, -1), block_at(b, start, INT8_TILE, -2))
+        return total + tile_product(
+            core.dynamic_slice_axis(a, start, INT8_TILE, -1), core.dynamic_slice_axis(b, start, INT8_TILE, -2)
+        )
 
     return core.fori_loop(0, a.shape[-1] // INT8_TILE, step, core.zeros(a.shape[:-1] + b.shape[-1:], a.dtype))
 

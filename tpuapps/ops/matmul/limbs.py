@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
-from tpuapps.ops.tiling import ceil_divide, split_axis
+from tpuapps.core import Array, ceil_divide
 from tpuapps.runtime import Target, current_target
 
 Bits = tuple[int, int]
@@ -56,8 +55,8 @@ def sum_of_products(a: Array, b: Array) -> Array:
     chunk = _INT8_TERMS // len(a)
     is_long = a.shape[-1] > chunk
     if is_long:
-        a = core.moveaxis(split_axis(a, chunk, -1), -2, 1)
-        b = core.moveaxis(split_axis(b, chunk, -2), -3, 1)
+        a = core.moveaxis(core.split_axis(a, chunk, -1), -2, 1)
+        b = core.moveaxis(core.split_axis(b, chunk, -2), -3, 1)
     batch = range(1, a.ndim - 2)
     sums = core.dot(a, b, ((0, -1), (0, -2)), (batch, batch), dtype=np.int32)
     return core.sum(sums, axis=0) if is_long else sums

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.ops.matmul.arithmetic import Arithmetic, arithmetic_for
 from tpuapps.ops.matmul.blocks import BlockStrategy, Product, as_matrices, elements
 from tpuapps.ops.operands import deliver, loaded, namespace, operand, resolve_precision, working_dtype
 from tpuapps.ops.segments.extremes import identity
-from tpuapps.ops.tiling import Shape, block_at, ceil_divide, pad_to_multiple
+from tpuapps.ops.tiling import Shape
 from tpuapps.runtime import Budget, Operation, Target, UnsupportedError, Work, explainable
 
 _NAME = "ops.semiring_matmul"
@@ -55,7 +55,7 @@ class Semiring:
 
 
 def _apply(name: str, x: Any, y: Any) -> Any:
-    return getattr(namespace(x if isinstance(x, Array) else y), _OPERATIONS[name])(x, y)
+    return getattr(namespace(x, y), _OPERATIONS[name])(x, y)
 
 
 _NAMES = "plus-mul min-plus max-plus min-mul max-mul min-max max-min or-and plus-norm"
@@ -86,10 +86,10 @@ def _sweep(a: Array, b: Array, semiring: Semiring) -> Array:
     depth = min(max(_TERMS_PER_STEP // start.size, _UNROLLED), a.shape[-1])
     left, right = core.swapaxes(a, -1, -2), b
     if semiring.addition == "plus":  # for the others, the last block may overlap the one before
-        left, right = (pad_to_multiple(x, depth, -2) for x in (left, right))
+        left, right = (core.pad_to_multiple(x, depth, -2) for x in (left, right))
 
     def step(index: Array, total: Array) -> Array:
-        columns, rows = (block_at(x, index * depth, depth, -2) for x in (left, right))
+        columns, rows = (core.dynamic_slice_axis(x, index * depth, depth, -2) for x in (left, right))
         if depth <= _UNROLLED:
             terms = (multiply(columns[..., k, :, None], rows[..., k, None, :]) for k in range(depth))
             return functools.reduce(add, terms, total)

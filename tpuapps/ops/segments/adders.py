@@ -10,9 +10,8 @@ from typing import Protocol
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.ops.operands import sum_dtype
-from tpuapps.ops.tiling import block_at, ceil_divide, pad_to_multiple, split_axis
 
 # So many bytes sum to less than 2²⁴, below which a float32 accumulator counts exactly.
 _CHUNK_ROWS = 1 << 16
@@ -43,7 +42,7 @@ def one_hot_shape(segments: int, limbs: int) -> tuple[int, int]:
 def _in_chunks(x: Array, fill: int) -> Array:
     """(columns, rows) as (columns · chunks, 1, chunk). With rows last, a TPU's tiles hold no padding."""
     chunk = min(_CHUNK_ROWS, x.shape[-1])
-    return split_axis(x, chunk, value=fill).reshape(-1, 1, chunk)
+    return core.split_axis(x, chunk, value=fill).reshape(-1, 1, chunk)
 
 
 def _high_one_hot(ids: Array, high: int, low: int) -> Array:
@@ -83,10 +82,12 @@ class OneHotAdder:
         chunks = ceil_divide(ids.shape[1], _CHUNK_ROWS)
         if chunks == 1 or segments * limbs <= _MOST_SUMS_SIDE_BY_SIDE:
             return total(values, ids)
-        rows = pad_to_multiple(values, _CHUNK_ROWS), pad_to_multiple(ids, _CHUNK_ROWS, value=-1)
+        rows = core.pad_to_multiple(values, _CHUNK_ROWS), core.pad_to_multiple(ids, _CHUNK_ROWS, value=-1)
 
         def add_chunk(index: Array, sums: Array) -> Array:
-            return sums + total(*(block_at(x, index * _CHUNK_ROWS, _CHUNK_ROWS, -1) for x in rows))
+            return sums + total(
+                *(core.dynamic_slice_axis(x, index * _CHUNK_ROWS, _CHUNK_ROWS, -1) for x in rows)
+            )
 
         zeros = core.zeros((len(values), limbs, segments), sum_dtype(np.dtype(dtype)))
         return core.fori_loop(0, chunks, add_chunk, zeros)
@@ -109,7 +110,7 @@ class OneHotAdder:
         columns, rows = ids.shape
         high, low = one_hot_shape(table.shape[1], 1)
         ids = _in_chunks(ids, -1)
-        table = split_axis(table.astype(core.bfloat16), low)[:, None]
+        table = core.split_axis(table.astype(core.bfloat16), low)[:, None]
         table = core.broadcast_to(table, (columns, len(ids) // columns, high, low)).reshape(-1, high, low)
         near = core.dot(table, _high_one_hot(ids, high, low), (1, 1), (0, 0), dtype=np.float32)
         chosen = core.sum(core.where((ids & (low - 1)) == core.iota(low)[:, None], near, 0), axis=1)

@@ -8,10 +8,9 @@ bits below the last place of its segment's magnitude.
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, ceil_divide
 from tpuapps.ops.float_bits import FloatParts, put_together, take_apart, with_specials
 from tpuapps.ops.segments.adders import Adder
-from tpuapps.ops.tiling import ceil_divide
 
 _WORD_BITS = 31
 # A float32 spans this many exponents and leaves room for the sum of 2³⁰ rows.

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, ceil_divide, tree
 from tpuapps.ops.float_bits import received, travels_as_bits
 from tpuapps.ops.operands import namespace, operand, stays_on_device, transferred, whole_number
-from tpuapps.ops.tiling import Operand, block_at, ceil_divide, pads, unfused_rows
+from tpuapps.ops.tiling import Operand, pads, unfused_rows
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work, aligned_spans, bucket, spans
 from tpuapps.runtime.planning.targets import target_of
 
@@ -138,7 +138,9 @@ def reduce_in_blocks(
     first = len(ids) % block or block
 
     def step(index: Array, totals: Columns) -> Columns:
-        rows = tree.map_leaves(lambda x: block_at(x, first + index * block, block, 0), (columns, ids))
+        rows = tree.map_leaves(
+            lambda x: core.dynamic_slice_axis(x, first + index * block, block, 0), (columns, ids)
+        )
         return tuple(map(merge, totals, reduce(*rows)))
 
     totals = reduce(*tree.map_leaves(lambda x: x[:first], (columns, ids)))
