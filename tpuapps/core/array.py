@@ -129,9 +129,9 @@ class Array:
         return core.imag(self).mark_as_part_of(self)
 
     @property
-    def at(self) -> core.selection.Updater:
+    def at(self) -> core.primitives.selection.Updater:
         """Changed copies: `x.at[index].set(values)`, and `add`, `subtract`, `multiply`, `min` and `max`."""
-        return core.selection.Updater(self)
+        return core.primitives.selection.Updater(self)
 
     def require_concrete(self, wanted: str, remedy: str = _CONTROL_FLOW_REMEDY) -> None:
         """Raise a TypeError that names what was `wanted` if this array is traced, and so has no value."""

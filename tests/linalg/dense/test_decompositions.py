@@ -22,6 +22,9 @@ from tests.linalg.matrices import (
     with_condition,
 )
 from tpuapps import core, linalg
+from tpuapps.linalg.dense.spectral import SVD
+from tpuapps.linalg.dense.stackwise import Stacks
+from tpuapps.runtime.planning import planner
 
 DTYPES = st.sampled_from([np.float32, np.float64, np.complex64, np.complex128])
 STRATEGIES = ["matmul", "host"]
@@ -194,9 +197,7 @@ def test_refinement_is_not_hindered_by_scaling(assume_a):
 def test_a_tpu_gets_float64_within_the_range_of_float32(scale):
     a = scale * positive_definite((2, 5, 5), np.complex128)
     with on_tpu_plan():
-        decision = ta.runtime.planner.decide(
-            "svd", linalg._spectral.SVD.strategies, linalg._stackwise.Stacks((a,)), "auto"
-        )
+        decision = planner.decide("svd", SVD.strategies, Stacks((a,)), "auto")
         assert 0.2 < np.abs(decision.pieces[0].load()[0]).max() < 2
         assert_same(linalg.lu(a), scipy.linalg.lu(a))
         assert_same(linalg.cholesky(a), scipy.linalg.cholesky(a))
