@@ -7,7 +7,7 @@ Primitives get operands of one dtype, non-negative axes and valid shapes: `tpuap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,12 +57,6 @@ class Device:
 class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-
-
-def writable(view: np.ndarray) -> np.ndarray:
-    """The same memory, whatever its owner says about writing to it. The owner is kept alive."""
-    interface = {**view.__array_interface__, "data": (view.ctypes.data, False)}
-    return np.asarray(SimpleNamespace(owner=view, __array_interface__=interface))
 
 
 class Backend(ABC):

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import tpuapps.runtime.native  # noqa: F401 (says what to install if Numba is absent or too old)
+from tpuapps.runtime.native import cgutils, cpu_features, data_pointer, ir
 
 # isort: split
-from llvmlite import ir
+# The import above says what to install if Numba is absent or too old.
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 REGISTER_BYTES = 32
@@ -35,7 +34,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, vector: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
+    data = data_pointer(context, builder, array_type, array)
     return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
 
 
@@ -105,7 +104,7 @@ def lookup(_: Any, table: Any, indices: Any) -> Any:
     """`table[indices]` for two registers of bytes."""
 
     def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        if "+avx2" in context.codegen().magic_tuple()[2]:
+        if "+avx2" in cpu_features(context):
             return _shuffle_bytes(builder, *values)
         result = values[0]
         for lane in map(ir.IntType(32), range(table.count)):

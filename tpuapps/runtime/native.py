@@ -1,4 +1,7 @@
-"""Compiling the kernels of "native" strategies. Importing this module imports Numba."""
+"""Compiling the kernels of "native" strategies. Importing this module imports Numba.
+
+All that kernels take from Numba's private parts, and from llvmlite, comes through here.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -7,10 +10,12 @@ from typing import Any
 from tpuapps.core.optional import require
 
 numba = require("numba", 'The "native" strategy')
-_FunctionCache: Any = require("numba.core.caching").FunctionCache
+ir = require("llvmlite.ir")
+cgutils = require("numba.core.cgutils")
+FunctionCache: Any = require("numba.core.caching").FunctionCache
 
 
-class _OptionalCache(_FunctionCache):
+class _OptionalCache(FunctionCache):
     """Numba's own cache raises on a full disk or another user's files, which need only cost a compilation."""
 
     def load_overload(self, *arguments: Any) -> Any:
@@ -35,3 +40,13 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         return dispatcher
 
     return compiled
+
+
+def data_pointer(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
+    """In an intrinsic: the address of an array's first element."""
+    return context.make_array(array_type)(context, builder, array).data
+
+
+def cpu_features(context: Any) -> str:
+    """In an intrinsic: what the processor that is compiled for has and lacks, such as "+avx2,-avx512f"."""
+    return context.codegen().magic_tuple()[2]

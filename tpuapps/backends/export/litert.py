@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.lite.python import schema_py_generated as schema
-from tensorflow.lite.python.convert_phase import ConverterError
 
 from tpuapps.backends import hardware
 from tpuapps.backends.base import Device, FlatFunction, Raw, Spec
 from tpuapps.backends.export.litert_primitives import PRIMITIVES, is_known
 from tpuapps.backends.export.savedmodel import named_results
 from tpuapps.backends.numpy.backend import NumpyBackend
+from tpuapps.backends.tensorflow.internals import litert_parts
 
+schema, ConverterError = litert_parts()
 MOST_UNROLLED_STEPS = 256
 # The table of supported operations in Coral's "TensorFlow models on the Edge TPU", for runtime 14, less LSTM.
 EDGE_TPU_OPERATORS = frozenset(

@@ -2,24 +2,19 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters import mlir
 
 from tpuapps.backends import hardware
-from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec, writable
-from tpuapps.backends.jax import cpu_faults, disk_cache, platforms, sharding
+from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
+from tpuapps.backends.jax import cpu_faults, disk_cache, internals, platforms, sharding
+from tpuapps.backends.jax.internals import enable_x64
 from tpuapps.backends.jax.primitives import PRIMITIVES
 
-# The 64-bit scope does not follow threads, so every call enters it afresh.
-_enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
-_on_one_device = (
-    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
-)
 _PRIMITIVE_PROGRAMS = 1024
 
 
@@ -62,13 +57,13 @@ class JaxBackend(Backend):
     def _sharding(self, shape: tuple[int, ...], device: Device) -> Any:
         if device.count > 1:
             return sharding.sharding_for(shape, self._meshes[device])
-        return _on_one_device(self._handles[device])
+        return internals.on_one_device(self._handles[device])
 
     def describe(self, raw: Raw) -> tuple[tuple[int, ...], np.dtype]:
         return raw.shape, raw.dtype
 
     def put(self, host: np.ndarray, device: Device) -> Raw:
-        with _enable_x64(True):
+        with enable_x64(True):
             return jax.device_put(host, self._sharding(host.shape, device))
 
     def get(self, raw: Raw) -> np.ndarray:
@@ -82,7 +77,9 @@ class JaxBackend(Backend):
         view = np.asarray(raw)
         if view.dtype.kind == "V" or view.size == 0:
             return view.copy()
-        return writable(view)
+        # JAX marks the view read-only. The namespace keeps its memory alive.
+        interface = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+        return np.asarray(SimpleNamespace(owner=view, __array_interface__=interface))
 
     def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
         # A jitted jnp function would keep its trace for every shape that it ever saw.
@@ -90,7 +87,7 @@ class JaxBackend(Backend):
             return self._bind(name, operands, parameters, device)
 
     def _bind(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
-        with _enable_x64(True), jax.default_device(self._handles[device]), jax.numpy_rank_promotion("allow"):
+        with enable_x64(True), jax.default_device(self._handles[device]), jax.numpy_rank_promotion("allow"):
             return PRIMITIVES[name](*operands, **parameters)
 
     def apply_now(
@@ -112,7 +109,7 @@ class JaxBackend(Backend):
 
     def run_now(self, staged: Callable[[], Sequence[Raw]], device: Device) -> Sequence[Raw]:
         """The arrays that `staged` reads become arguments, so that the stored program serves other values."""
-        with _enable_x64(True), jax.default_device(self._handles[device]):
+        with enable_x64(True), jax.default_device(self._handles[device]):
             traced = jax.make_jaxpr(staged)()
 
             def evaluate(*arrays: Raw) -> Sequence[Raw]:
@@ -125,17 +122,17 @@ class JaxBackend(Backend):
     def while_loop(
         self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
     ) -> Sequence[Raw]:
-        with _enable_x64(True), jax.default_device(self._handles[device]):
+        with enable_x64(True), jax.default_device(self._handles[device]):
             return jax.lax.while_loop(lambda now: test(*now), lambda now: list(body(*now)), list(state))
 
     def cond(
         self, predicate: Raw, if_true: FlatFunction, if_false: FlatFunction, device: Device
     ) -> Sequence[Raw]:
-        with _enable_x64(True), jax.default_device(self._handles[device]):
+        with enable_x64(True), jax.default_device(self._handles[device]):
             return jax.lax.cond(predicate, if_true, if_false)
 
     def trace(self, function: FlatFunction, specs: Sequence[Spec]) -> None:
-        with _enable_x64(True):
+        with enable_x64(True):
             jax.eval_shape(function, *_placeholders(specs))
 
     def compile(
@@ -146,8 +143,8 @@ class JaxBackend(Backend):
         is_sharded = device.count > 1
         if is_sharded:
             function = sharding.sharded(function, self._meshes[device])
-        with _enable_x64(True), jax.default_device(handle):
-            lowered = _lowered(function, _placeholders(specs, shardings))
+        with enable_x64(True), jax.default_device(handle):
+            lowered = internals.lower(function, _placeholders(specs, shardings))
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
             text = lowered.as_text()
             options = cpu_faults.options_for(text) if device.kind == "cpu" else {}
@@ -159,7 +156,7 @@ class JaxBackend(Backend):
                 disk_cache.write(path, executable)
 
         def program(*raws: Raw) -> Sequence[Raw]:
-            with _enable_x64(True):
+            with enable_x64(True):
                 # An earlier program may have left its output cut another way.
                 return executable(*(jax.device_put(list(raws), shardings) if is_sharded else raws))
 
@@ -171,8 +168,8 @@ class JaxBackend(Backend):
             mesh = sharding.imagined_mesh(shards)
             function = sharding.sharded(function, mesh)
             shardings = [sharding.sharding_for(spec.shape, mesh) for spec in specs]
-        with _enable_x64(True):
-            return _lowered(function, _placeholders(specs, shardings), (platform,)).as_text()
+        with enable_x64(True):
+            return internals.lower(function, _placeholders(specs, shardings), (platform,)).as_text()
 
     def wait(self, raws: Sequence[Raw]) -> None:
         for raw in raws:
@@ -183,20 +180,6 @@ class JaxBackend(Backend):
         reported = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
         from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
         return (from_jax and reported) or super().is_out_of_memory(error)
-
-
-def _lowered(function: FlatFunction, arguments: Sequence[Any], targets: tuple[str] | None = None) -> Any:
-    traced = jax.jit(function, keep_unused=True).trace(*arguments)
-    # JAX 0.12 would pass large constants as hidden arguments. The text must hold them, as it is the whole
-    # program to an export, to a device's compiler and to the disk cache. `jax.export` asks for the same.
-    whole = mlir.LoweringParameters(hoist_constants_as_args=False)
-    lowered = traced.lower(lowering_platforms=targets, _private_parameters=whole)
-    # From JAX 0.11, this private cache holds such a trace under itself as a weak key, so that the last
-    # 2,048 programs would outlive their use. A version without it has nothing to release.
-    cache = getattr(sys.modules.get("jax._src.interpreters.pxla"), "_dce_jaxpr", None)
-    if evict := getattr(cache, "evict_weakref", None):
-        evict(traced.jaxpr)
-    return lowered
 
 
 def _can_run_alone(operands: Sequence[Raw], device: Device) -> bool:

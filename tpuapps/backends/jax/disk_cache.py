@@ -5,21 +5,18 @@ digest followed by the program; it can be deleted at any time.
 """
 
 import contextlib
-import copyreg
 import hashlib
 import os
 import platform
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import serialize_executable
 
 from tpuapps.backends import hardware
-from tpuapps.backends.caches import cache_folder
+from tpuapps.backends.caches import cache_folder, write_atomically
+from tpuapps.backends.jax import internals
 
 _FORMAT = "programs-v1"
 _REVISION = 2  # of what a file holds. Files of another revision are never read, and age out.
@@ -27,11 +24,6 @@ _MAX_BYTES = 512 << 20
 _SLACK_BYTES = 32 << 20
 _DIGEST_BYTES = 32
 _bytes_until_trim = 0
-
-# JAX 0.12 compares this singleton by identity, so a loop would refuse the results of a program that was read
-# back with a copy of it. Pickled by its name, it comes back as itself.
-if _singleton := getattr(sys.modules.get("jax._src.layout"), "AutoLayoutSingleton", None):
-    copyreg.pickle(_singleton, lambda _: "AutoLayout")
 
 
 def path_for(text: str, options: Mapping[str, Any], handles: Sequence[Any]) -> Path | None:
@@ -42,7 +34,7 @@ def path_for(text: str, options: Mapping[str, Any], handles: Sequence[Any]) -> P
     if (root := cache_folder()) is None:
         return None
     identity = (
-        *(_REVISION, jax.__version__, jax.lib.__version__, handles[0].client.platform_version),
+        *(_REVISION, jax.__version__, internals.JAXLIB_VERSION, handles[0].client.platform_version),
         *((handle.device_kind, handle.id) for handle in handles),
         *(platform.machine(), hardware.cpu_field("flags"), hardware.cpu_field("Features"), os.cpu_count()),
         *(os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")),
@@ -65,32 +57,27 @@ def read(path: Path | None, lowered: Any, handles: Sequence[Any]) -> Any | None:
     digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
     if hashlib.sha256(payload).digest() != digest:
         return None
-    return serialize_executable.deserialize_and_load(
-        payload, lowered.in_tree, lowered.out_tree, handles[0].client, handles
-    )
+    return internals.deserialize(payload, lowered, handles)
 
 
 def write(path: Path | None, executable: Any) -> None:
     if path is None:
         return
     try:
-        payload = serialize_executable.serialize(executable)[0]
+        payload = internals.serialize(executable)
     except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # not every program can be stored
         return
     if len(payload) > _SLACK_BYTES:  # mostly a user's data, built in as constants
         return
     with contextlib.suppress(OSError):  # a read-only or full disk only costs a compilation
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path, hashlib.sha256(payload).digest() + payload)
         _trim(path.parent, len(payload))
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(payload).digest() + payload)
-        os.replace(file.name, path)
 
 
-def _trim(folder: Path, coming: int) -> None:
+def _trim(folder: Path, added: int) -> None:
     """Delete the least recently used programs beyond the limit. The folder is listed only now and then."""
     global _bytes_until_trim
-    _bytes_until_trim -= coming
+    _bytes_until_trim -= added
     if _bytes_until_trim > 0:
         return
     _bytes_until_trim = _SLACK_BYTES

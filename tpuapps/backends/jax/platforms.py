@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from tpuapps.backends import environment_default, hardware
+from tpuapps.backends.jax.internals import PLUGIN_LOG
 
 _KINDS = {"tpu": "tpu", "cuda": "gpu", "rocm": "gpu", "gpu": "gpu", "cpu": "cpu"}
 _PLATFORM = re.compile(r"(?:[Bb]ackend '|jax_plugins\.xla_)(tpu|cuda|rocm|cpu)")
-_LOG = logging.getLogger("jax._src.xla_bridge")
 
 
 def start(want_tpu: bool) -> tuple[dict[str, list[Any]], dict[str, str]]:
@@ -34,8 +34,8 @@ def start(want_tpu: bool) -> tuple[dict[str, list[Any]], dict[str, str]]:
         if importlib.util.find_spec("libtpu") and not (want_tpu or hardware.shows_tpu()):
             # libtpu would ask a cloud metadata service.
             stack.enter_context(environment_default("TPU_SKIP_MDS_QUERY", "1"))
-        _LOG.addFilter(note_failure)
-        stack.callback(_LOG.removeFilter, note_failure)
+        PLUGIN_LOG.addFilter(note_failure)
+        stack.callback(PLUGIN_LOG.removeFilter, note_failure)
         for kind in ("tpu", "gpu", "cpu"):
             try:
                 handles[kind] = jax.local_devices(backend=kind)

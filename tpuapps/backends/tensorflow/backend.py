@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -12,7 +11,7 @@ import tensorflow as tf
 
 from tpuapps.backends import environment_default, hardware
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
-from tpuapps.backends.tensorflow import linalg, sessions
+from tpuapps.backends.tensorflow import internals, linalg, sessions
 from tpuapps.backends.tensorflow.primitives import CPU_PRIMITIVES, PRIMITIVES, XLA_ONLY
 
 # How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
@@ -124,7 +123,7 @@ class TensorFlowBackend(Backend):
     def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str, shards: int = 1) -> str:
         if shards > 1:
             raise NotImplementedError('TensorFlow programs are not sharded. Use backend="jax".')
-        return _jit(function).experimental_get_compiler_ir(*_placeholders(specs))(stage="stablehlo")
+        return internals.stablehlo(_jit(function), _placeholders(specs))
 
     def wait(self, raws: Sequence[Raw]) -> None:
         if any("CPU" not in raw.device for raw in raws):
@@ -136,9 +135,7 @@ class TensorFlowBackend(Backend):
 
 def _start_tpu() -> None:
     """Start the TPU system, unless the user's program has done so or TensorFlow cannot see one."""
-    # Starting it again would erase the user's variables. TensorFlow has no public way to ask.
-    registry = sys.modules.get("tensorflow.python.tpu.tpu_strategy_util")
-    if getattr(registry, "get_initialized_tpu_systems", dict)():
+    if internals.has_started_tpu():  # starting it again would erase the user's variables
         return
     address = os.environ.get("COLAB_TPU_ADDR")
     if address:

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.compiler.xla import xla_data_pb2
 
 from tpuapps.backends.base import Raw
 from tpuapps.backends.rounding import rounding_bits
 from tpuapps.backends.tensorflow import linalg
+from tpuapps.backends.tensorflow.internals import xla, xla_data_pb2
 
 Axes = tuple[int, ...]
 

@@ -2,14 +2,12 @@
 
 import json
 import math
-import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuapps.backends.caches import cache_folder
+from tpuapps.backends.caches import cache_folder, write_atomically
 
 _VERSION = 1
 
@@ -35,8 +33,6 @@ def read(device: str) -> dict[str, float]:
 
 def write(device: str, rates: Mapping[str, Any]) -> Path | None:
     if (path := path_for(device)) is not None:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump({"version": _VERSION, "device": device, "rates": rates}, file, indent=1)
-        os.replace(file.name, path)
+        stored = {"version": _VERSION, "device": device, "rates": rates}
+        write_atomically(path, json.dumps(stored, indent=1).encode())
     return path

@@ -1,0 +1,58 @@
+"""All that the backend takes from JAX's private, experimental or moving parts.
+
+What is looked up by name does nothing once it has moved. `tests/backends/test_internals.py` notices that.
+"""
+
+import copyreg
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.interpreters import mlir
+
+from tpuapps.backends.base import FlatFunction
+
+JAXLIB_VERSION = jax.lib.__version__
+# Where JAX reports a plugin that did not start.
+PLUGIN_LOG = logging.getLogger("jax._src.xla_bridge")
+
+# The 64-bit scope does not follow threads, so every call enters it afresh.
+enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+on_one_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
+
+# JAX 0.12 compares this singleton by identity, so a loop would refuse the results of a program that was read
+# back with a copy of it. Pickled by its name, it comes back as itself.
+if _singleton := getattr(sys.modules.get("jax._src.layout"), "AutoLayoutSingleton", None):
+    copyreg.pickle(_singleton, lambda _: "AutoLayout")
+
+# From JAX 0.11, this cache holds a trace under itself as a weak key, so that the last 2,048 programs would
+# outlive their use.
+_traces = getattr(sys.modules.get("jax._src.interpreters.pxla"), "_dce_jaxpr", None)
+evict_trace = getattr(_traces, "evict_weakref", None)
+
+
+def lower(function: FlatFunction, arguments: Sequence[Any], platforms: tuple[str] | None = None) -> Any:
+    """The lowered program, with all of its arguments and constants."""
+    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+    # JAX 0.12 would pass large constants as hidden arguments. The text must hold them, as it is the whole
+    # program to an export, to a device's compiler and to the disk cache. `jax.export` asks for the same.
+    whole = mlir.LoweringParameters(hoist_constants_as_args=False)
+    lowered = traced.lower(lowering_platforms=platforms, _private_parameters=whole)
+    if evict_trace:
+        evict_trace(traced.jaxpr)
+    return lowered
+
+
+def serialize(executable: Any) -> bytes:
+    return serialize_executable.serialize(executable)[0]
+
+
+def deserialize(payload: bytes, lowered: Any, handles: Sequence[Any]) -> Any:
+    return serialize_executable.deserialize_and_load(
+        payload, lowered.in_tree, lowered.out_tree, handles[0].client, handles
+    )

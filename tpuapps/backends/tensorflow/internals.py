@@ -1,0 +1,32 @@
+"""All that the backend and the exports take from outside TensorFlow's public interface.
+
+What is looked up by name does nothing once it has moved. `tests/backends/test_internals.py` notices that.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
+
+__all__ = ["has_started_tpu", "litert_parts", "stablehlo", "xla", "xla_data_pb2"]
+
+TPU_REGISTRY = "tensorflow.python.tpu.tpu_strategy_util"
+
+
+def has_started_tpu() -> bool:
+    return bool(getattr(sys.modules.get(TPU_REGISTRY), "get_initialized_tpu_systems", dict)())
+
+
+def stablehlo(function: Any, placeholders: Sequence[Any]) -> str:
+    """The text of a `tf.function` that XLA compiles."""
+    return function.experimental_get_compiler_ir(*placeholders)(stage="stablehlo")
+
+
+def litert_parts() -> tuple[Any, Any]:
+    """LiteRT's file schema and its converter's error. Only an export fails if these have moved."""
+    from tensorflow.lite.python import schema_py_generated
+    from tensorflow.lite.python.convert_phase import ConverterError
+
+    return schema_py_generated, ConverterError
