@@ -13,11 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core.optional import require
 from tpuapps.runtime import native
-from tpuapps.runtime.native import numba
-
-ir = require("llvmlite.ir")
+from tpuapps.runtime.native import cgutils, data_pointer, ir, numba
 
 # Fused multiply-adds only: reordering sums would change how NaN and infinity spread.
 kernel = native.kernel(fastmath={"contract"}, error_model="numpy")
@@ -38,10 +35,10 @@ def _swap_float_mode(typing_context: Any, mode: Any, merge: Any) -> Any:
         word = ir.IntType(32)
         if platform.machine().lower() not in ("x86_64", "amd64"):
             return word(0)
-        slot = numba.core.cgutils.alloca_once(builder, word)
+        slot = cgutils.alloca_once(builder, word)
         pointer = builder.bitcast(slot, ir.IntType(8).as_pointer())
         function_type = ir.FunctionType(ir.VoidType(), [pointer.type])
-        declare = numba.core.cgutils.get_or_insert_function
+        declare = cgutils.get_or_insert_function
         builder.call(declare(builder.module, function_type, "llvm.x86.sse.stmxcsr"), [pointer])
         old = builder.load(slot)
         builder.store(builder.or_(arguments[0], builder.and_(old, arguments[1])), slot)
@@ -56,7 +53,7 @@ def _add_atomically(typing_context: Any, counters: Any, index: Any, amount: Any)
     """Add to ``counters[index]``, an int64 that other threads use too, and return its old value."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        data = data_pointer(context, builder, signature.args[0], arguments[0])
         return builder.atomic_rmw("add", builder.gep(data, [arguments[1]]), arguments[2], "seq_cst")
 
     return numba.int64(counters, numba.int64, numba.int64), generate
@@ -67,9 +64,7 @@ def _yield_core(typing_context: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if os.name == "posix":
             function_type = ir.FunctionType(ir.IntType(32), [])
-            builder.call(
-                numba.core.cgutils.get_or_insert_function(builder.module, function_type, "sched_yield"), []
-            )
+            builder.call(cgutils.get_or_insert_function(builder.module, function_type, "sched_yield"), [])
         return context.get_dummy_value()
 
     return numba.void(), generate
