@@ -42,7 +42,9 @@ def _duckdb(query: str, tables: Mapping[str, pd.DataFrame]) -> Callable[[], pd.D
     import duckdb
 
     connection = duckdb.connect()
-    connection.execute("SET enable_progress_bar = false")
+    # In a notebook without ipywidgets the bar is off already, and DuckDB refuses to set it at all.
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
+        connection.execute("SET enable_progress_bar = false")
     for name, table in tables.items():
         connection.register(name, table)
     return lambda: connection.execute(query).df()
