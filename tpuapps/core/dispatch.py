@@ -29,6 +29,10 @@ _SHARED_BYTES = 1 << 10
 Value = TypeVar("Value")
 
 
+class NotPointwiseError(BaseException):
+    """A function that is being recorded mixes elements. No `except` of the function's own may hide that."""
+
+
 @dataclass
 class Trace:
     """A program under construction. If `sizes` is a list, it gets the bytes of every array made."""
@@ -68,6 +72,9 @@ def current_trace() -> Trace | None:
 
 @contextlib.contextmanager
 def tracing(trace: Trace | None) -> Iterator[None]:
+    outer = _trace.get()
+    if trace and outer and outer.recorder and trace is not outer:
+        raise NotPointwiseError("a loop or a branch")  # only they open a scope of their own
     token = _trace.set(trace)
     try:
         yield
@@ -180,7 +187,8 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
 
 def wrap(raw: Any, device: Device, weak: bool = False) -> Array:
     trace = _trace.get()
-    shape, dtype = backends.load(device.backend).describe(raw)
+    is_recorded = trace is not None and trace.recorder is not None
+    shape, dtype = (raw.shape, raw.dtype) if is_recorded else backends.load(device.backend).describe(raw)
     array = Array(raw, device, shape, dtype, traced=trace is not None, weak=weak)
     if trace is not None and trace.sizes is not None:
         trace.sizes.append(array.nbytes)

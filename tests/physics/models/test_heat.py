@@ -170,7 +170,7 @@ def test_a_mask_serves_as_the_diffusivity():
 
 
 def test_everything_runs_without_numba(monkeypatch):
-    monkeypatch.setattr("tpuapps.physics.stepping.marching.is_available", lambda package: False)
+    monkeypatch.setattr("tpuapps.runtime.strategy.is_available", lambda package: False)
     field = np.ones((512, 512), np.float32)
     options = {"diffusivity": field, "dx": 1, "steps": 1000, "boundary": "neumann"}
     with ta.config(backend="numpy"):

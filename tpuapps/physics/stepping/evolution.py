@@ -145,10 +145,12 @@ def _step_from_padded(
     """The function from padded fields to the next ones. What does not depend on them is worked out once."""
     shape = arrays[0].shape
 
-    def reader(first: int, padded: Sequence[Array]) -> Callable[..., Array]:
-        return lambda array, offset: shifted(
-            padded[array - first], _widths(program, array, len(shape)), offset
-        )
+    def reader(padded: Sequence[Array | None]) -> Callable[..., Any]:
+        def tap(array: int, offset: Sequence[int]) -> Array | None:
+            values = padded[array]
+            return None if values is None else shifted(values, _widths(program, array, len(shape)), offset)
+
+        return lambda name, **at: tap(**at) if name == "tap" else numbers[at["dtype"]][at["index"]]
 
     count = len(program.results)
     coefficients = [
@@ -157,10 +159,10 @@ def _step_from_padded(
         else values
         for array, values in enumerate(arrays[count:], count)
     ]
-    steady = program.evaluate(reader(count, coefficients), numbers)
+    steady = program.evaluate(reader([None] * count + coefficients), shape)
 
     def step(padded: Sequence[Array]) -> tuple[Array, ...]:
-        values = program.evaluate(reader(0, padded), numbers, steady)
+        values = program.evaluate(reader(padded), shape, steady)
         return tuple(core.broadcast_to(values[result], shape) for result in program.results)
 
     return step

@@ -12,8 +12,10 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.core.dispatch import NotPointwiseError
 from tpuapps.core.errors import TracedValueError
-from tpuapps.core.recording import Node, NotPointwiseError, node_of, placeholder, recording
+from tpuapps.core.recording import IDENTITIES, Formula, Instruction, Node, recording
+from tpuapps.physics.grid.checks import is_traced
 
 Offset = tuple[int, ...]
 
@@ -69,8 +71,7 @@ class Neighbours:
                 f"A stencil on a grid of shape {self.shape} needs {self.ndim} whole-number offsets, "
                 f"as in {self._example}, but got {offset!r}."
             )
-        parameters = (("array", self._position), ("offset", tuple(map(int, steps))))
-        return placeholder(Node("tap", (), parameters), self.shape, self.dtype)
+        return Node.input("tap", self, array=self._position, offset=tuple(map(int, steps))).placeholder()
 
     @property
     def _example(self) -> str:
@@ -87,20 +88,11 @@ class Neighbours:
     __eq__ = __ne__ = __bool__ = _needs_offset
 
 
-class Instruction(NamedTuple):
-    """A primitive on earlier instructions' values, a ``"tap"`` of an array, or a ``"number"``."""
+class Program(Formula):
+    """A rule without its numbers, so that changing one compiles nothing.
 
-    name: str
-    operands: tuple[int, ...]
-    parameters: tuple[tuple[str, Any], ...]
-
-
-@dataclass(frozen=True)
-class Program:
-    """A rule without its numbers, so that changing one compiles nothing. The first arrays are the fields."""
-
-    instructions: tuple[Instruction, ...]
-    results: tuple[int, ...]
+    An input is a ``"number"``, or a ``"tap"`` of an array at an offset. The first arrays are the fields.
+    """
 
     @functools.cached_property
     def taps(self) -> list[tuple[int, Offset]]:
@@ -122,23 +114,6 @@ class Program:
             reads_field = step.name == "tap" and dict(step.parameters)["array"] < len(self.results)
             flags.append(reads_field or any(flags[operand] for operand in step.operands))
         return flags
-
-    def evaluate(
-        self, read: Callable[..., Array], numbers: Any, steady: Sequence[Any] | None = None
-    ) -> list[Any]:
-        """The instructions' values: without ``steady`` those that never change, and with it the rest."""
-        values: list[Any] = [None] * len(self.instructions) if steady is None else list(steady)
-        for index, step in enumerate(self.instructions):
-            if self.varies[index] == (steady is None):
-                continue
-            parameters = dict(step.parameters)
-            if step.name == "tap":
-                values[index] = read(**parameters)
-            elif step.name == "number":
-                values[index] = numbers[parameters["dtype"]][parameters["index"]]
-            else:
-                values[index] = core.bind(step.name, *(values[i] for i in step.operands), **parameters)
-        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,20 +138,38 @@ def record(
         else:
             arguments.append(value)
     name = getattr(function, "__name__", "the rule")
-    try:
-        with recording():
+    with recording():
+        try:
             returned = function(*arguments)
             results = [_as_field(value, name, shape, dtype) for value in _unpack(returned, fields, name)]
-    except NotPointwiseError as error:
-        raise TypeError(
-            f"The stencil {name} uses {error}, which is not elementwise. Read neighbours by their offsets."
-        ) from None
-    except TracedValueError as error:
-        raise TypeError(
-            f"The stencil {name} asks for a cell's value, but it is recorded once for all cells. "
-            "Use tnp.where in place of `if`, and tpuapps.numpy's functions in place of math's or NumPy's."
-        ) from error
-    return _Writer(fields, coefficients, shape, dtype).rule(results)
+        except NotPointwiseError as error:
+            raise TypeError(
+                f"The stencil {name} uses {error}, which is not elementwise. Read neighbours by their offsets."
+            ) from None
+        except TracedValueError as error:
+            raise TypeError(
+                f"The stencil {name} asks for a cell's value, but it is recorded once for all cells. "
+                "Use tnp.where in place of `if`, and tpuapps.numpy's functions in place of math's or NumPy's."
+            ) from error
+    numbers: dict[str, list[Any]] = {}
+
+    def capture(array: Any) -> Node:
+        if array.size == 1 and not is_traced(array):
+            values = numbers.setdefault(array.dtype.name, [])
+            values.append(np.asarray(array).reshape(()))
+            return Node.input("number", array, dtype=array.dtype.name, index=len(values) - 1)
+        # An array that the rule took from its surroundings is a coefficient, read at the cell itself.
+        coefficients.append(array.reshape((1,) * (len(shape) - array.ndim) + array.shape))
+        tap = Node.input("tap", array, array=fields + len(coefficients) - 1, offset=(0,) * len(shape))
+        if coefficient_dtype(array, dtype) == array.dtype:
+            return tap
+        return Node("astype", (tap,), (("dtype", array.dtype),), tap.shape, array.dtype)
+
+    nodes = [result.raw if isinstance(result.raw, Node) else result for result in results]
+    program = Program.of(nodes, capture, skip=IDENTITIES)
+    return Rule(
+        program, {name: np.array(values, name) for name, values in numbers.items()}, tuple(coefficients)
+    )
 
 
 def coefficient_dtype(array: Any, field_dtype: np.dtype) -> np.dtype:
@@ -202,55 +195,6 @@ def _as_field(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) ->
             f"The stencil {name} returns complex values for a {dtype} field. Make the field complex."
         )
     return core.broadcast_to(core.astype(value, dtype), shape)
-
-
-class _Writer:
-    """Puts a graph's nodes in order, and writes equal ones once."""
-
-    def __init__(self, fields: int, coefficients: list[Any], shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._fields = fields
-        self._coefficients = coefficients
-        self._shape = shape
-        self._dtype = dtype
-        self._numbers: dict[str, list[Any]] = {}
-        self._instructions: dict[Instruction, int] = {}
-        self._places: dict[int, int] = {}
-
-    def rule(self, results: Sequence[Array]) -> Rule:
-        places = tuple(self._place(node_of(result)) for result in results)
-        numbers = {dtype: np.array(values, dtype) for dtype, values in self._numbers.items()}
-        return Rule(Program(tuple(self._instructions), places), numbers, tuple(self._coefficients))
-
-    def _place(self, root: Any) -> int:
-        # A sum of many taps is a deep graph, so this keeps a stack of its own.
-        stack = [root]
-        while stack:
-            node = stack[-1]
-            operands = node.operands if isinstance(node, Node) else ()
-            waiting = [operand for operand in operands if id(operand) not in self._places]
-            if waiting:
-                stack.extend(reversed(waiting))
-            elif id(stack.pop()) not in self._places:
-                self._places[id(node)] = self._write(node, tuple(self._places[id(x)] for x in operands))
-        return self._places[id(root)]
-
-    def _write(self, node: Any, operands: tuple[int, ...]) -> int:
-        if isinstance(node, Node):
-            return operands[0] if node.name == "identity" else self._add(node.name, operands, node.parameters)
-        if node.size == 1 and not (isinstance(node, Array) and node.traced):
-            values = self._numbers.setdefault(node.dtype.name, [])
-            values.append(np.asarray(node).reshape(()))
-            return self._add("number", (), (("dtype", node.dtype.name), ("index", len(values) - 1)))
-        # An array that the rule took from its surroundings is a coefficient, read at the cell itself.
-        ndim = len(self._shape)
-        self._coefficients.append(node.reshape((1,) * (ndim - node.ndim) + node.shape))
-        tap = ("array", self._fields + len(self._coefficients) - 1), ("offset", (0,) * ndim)
-        place = self._add("tap", (), tap)
-        is_stored_as_used = coefficient_dtype(node, self._dtype) == node.dtype
-        return place if is_stored_as_used else self._add("astype", (place,), (("dtype", node.dtype),))
-
-    def _add(self, name: str, operands: tuple[int, ...], parameters: tuple[tuple[str, Any], ...]) -> int:
-        return self._instructions.setdefault(Instruction(name, operands, parameters), len(self._instructions))
 
 
 class Affine(NamedTuple):

@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps import backends
 from tpuapps.backends import Device, hardware
 from tpuapps.core import Array, activity, tree
-from tpuapps.core.dispatch import Trace
-from tpuapps.core.formula import Formula
+from tpuapps.core.dispatch import NotPointwiseError
+from tpuapps.core.recording import Formula, Node, recording
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call
 from tpuapps.runtime.tiling.pieces import aligned_spans
@@ -29,11 +28,15 @@ LEAST_BYTES = 32 << 20
 _known = BoundedCache(CACHE_SIZE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Blocks:
-    """A function's formula, the nesting, shape and dtypes of its results, and the elements in a block."""
+    """A function's formula, the nesting, shape and dtypes of its results, and the elements in a block.
+
+    What the function took from a shape, as in `x / len(x)`, is among `numbers`, so it holds for any block.
+    """
 
     formula: Formula
+    numbers: list[np.ndarray]
     structure: Hashable
     shape: tuple[int, ...]
     dtypes: tuple[np.dtype, ...]
@@ -42,6 +45,11 @@ class Blocks:
     @property
     def count(self) -> int:
         return -(-math.prod(self.shape) // self.size)
+
+    def _kernel(self, *arguments: Array) -> list[Array]:
+        inputs: dict[str, Sequence[Any]] = {"argument": arguments, "number": self.numbers}
+        values = self.formula.evaluate(lambda name, index: inputs[name][index], (self.size,))
+        return [values[place] for place in self.formula.results]
 
     def run(self, leaves: Sequence[Any], device: Device) -> tuple[Any, bool]:
         """The results as NumPy arrays, and whether a program had to be compiled."""
@@ -55,7 +63,7 @@ class Blocks:
             # A short span is computed with its neighbours, so that one program serves all.
             start = min(span.start, total - self.size)
             blocks = [x[start : start + self.size] if x.ndim else x for x in inputs]
-            results, compiled = Call(self.formula, blocks, {}).run(device)
+            results, compiled = Call(self._kernel, blocks, {}).run(device)
             for output, result in zip(outputs, results, strict=True):
                 output[span] = np.asarray(result)[span.start - start : span.stop - start]
             return compiled
@@ -70,23 +78,30 @@ class Blocks:
         return tree.unflatten(self.structure, (x.reshape(self.shape) for x in outputs)), compilations > 0
 
 
-def _trace(call: Call, device: Device) -> Blocks | None:
-    backend = backends.load(device.backend)
-    steps: list[Any] = []
+def _record(call: Call, device: Device, shape: tuple[int, ...]) -> Blocks | None:
+    """None unless the function is pointwise, and each of its arrays is one number or has this shape."""
     structures: list[Hashable] = []
-    found: list[Blocks] = []
-    function = call.flat_function(Trace(device, steps=steps), structures)
+    numbers: list[np.ndarray] = []
 
-    def probe(*raws: Any) -> Sequence[Any]:
-        results = function(*raws)
-        if formula := Formula.read(raws, steps, results):
-            shapes, dtypes = zip(*map(backend.describe, results), strict=True)
-            size = BLOCK_BYTES // max(dtype.itemsize for dtype in (*dtypes, *(s.dtype for s in call.specs)))
-            found.append(Blocks(formula, structures[0], shapes[0], dtypes, size))
-        return results
+    def capture(array: Any) -> Node:
+        if not isinstance(array, np.ndarray) or array.ndim:
+            raise NotPointwiseError("an array that is not an argument")
+        numbers.append(array)
+        return Node.input("number", array, index=len(numbers) - 1)
 
-    backend.trace(probe, call.specs)
-    return found[0] if found else None
+    arguments = [Node.input("argument", spec, index=index) for index, spec in enumerate(call.specs)]
+    try:
+        with recording(device) as trace:
+            results = call.flat_function(trace, structures)(*arguments)
+        formula = Formula.of(results, capture)
+    except NotPointwiseError:
+        return None
+    broadcasts = {dict(step.parameters).get("shape", shape) for step in formula.instructions}
+    if not {result.shape for result in results} == broadcasts == {shape}:
+        return None
+    dtypes = tuple(result.dtype for result in results)
+    size = BLOCK_BYTES // max(x.dtype.itemsize for x in (*results, *arguments))
+    return Blocks(formula, numbers, structures[0], shape, dtypes, size)
 
 
 def blocks_for(call: Call, device: Device) -> Blocks | None:
@@ -97,10 +112,10 @@ def blocks_for(call: Call, device: Device) -> Blocks | None:
         return None
     if device.kind != "cpu" or device.count > 1 or device.backend == "numpy":
         return None
-    if len({spec.shape for spec in call.specs} - {()}) > 1:
+    if len(shapes := {spec.shape for spec in call.specs} - {()}) != 1:
         return None
     key = call.signature, device, settings().precision
     if (entry := _known.get(key)) is None:
-        entry = (_trace(call, device),)
+        entry = (_record(call, device, shapes.pop()),)
         _known.add(key, entry)
     return entry[0]
