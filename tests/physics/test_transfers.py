@@ -6,7 +6,7 @@ import pytest
 import tpuapps as ta
 from tests.physics.helpers import assert_close, noise
 from tpuapps import physics
-from tpuapps.physics.stepping.marching import Marching
+from tpuapps.physics.stepping.stepper import Marching
 
 VELOCITY = (1500 + 100 * noise((200, 200))).astype(np.float32)
 

@@ -20,7 +20,7 @@ from tests.physics.helpers import (
     noise,
 )
 from tpuapps import physics
-from tpuapps.physics.grid import windows as _windows
+from tpuapps.runtime.tiling import windows as _windows
 
 CROSS = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]])
 

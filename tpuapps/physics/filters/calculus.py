@@ -19,7 +19,6 @@ from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import Edges, edges_of, parse_boundary
 from tpuapps.physics.grid.correlation import shift_work
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics.grid.windows import cut, held_bytes
 from tpuapps.runtime import (
     Budget,
     Operation,
@@ -32,6 +31,7 @@ from tpuapps.runtime import (
     explainable,
     like_inputs,
 )
+from tpuapps.runtime.tiling.windows import cut, held_bytes
 
 # For each component of the result, its terms as (sign, component of the field, axis of the derivative).
 Recipe = tuple[tuple[tuple[int, int, int], ...], ...]

@@ -24,7 +24,6 @@ from tpuapps.physics.grid.correlation import (
 )
 from tpuapps.physics.grid.eigenbasis import along
 from tpuapps.physics.grid.ghosts import Widths, ghost_tables
-from tpuapps.physics.grid.windows import bucket_shape, cut, held_bytes
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -37,6 +36,7 @@ from tpuapps.runtime import (
     Work,
     assemble,
 )
+from tpuapps.runtime.tiling.windows import bucket_shape, cut, held_bytes
 
 _EPSILON = np.finfo(np.float64).eps
 # Windows of this size and their temporaries stay in a CPU's cache.

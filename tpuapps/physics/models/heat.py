@@ -23,12 +23,12 @@ from tpuapps.physics.grid.boundaries import (
 )
 from tpuapps.physics.grid.correlation import check_precision, refuse_int8
 from tpuapps.physics.grid.ghosts import neighbour_offsets
-from tpuapps.physics.grid.windows import Window
 from tpuapps.physics.stepping.evolution import Evolution, Host, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
-from tpuapps.physics.stepping.marching import Bands, Marching, on_host, require_native
+from tpuapps.physics.stepping.stepper import Bands, Marching, on_host, require_native
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable
 from tpuapps.runtime.strategy import native_start
+from tpuapps.runtime.tiling.windows import Window
 
 _NAME = "physics.heat"
 # At the limit itself a checkerboard never decays.

@@ -16,9 +16,9 @@ from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_mode
 from tpuapps.physics.grid.eigenbasis import along
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics.grid.windows import Window
-from tpuapps.physics.stepping.marching import March, Marching, Progress
+from tpuapps.physics.stepping.stepper import March, Marching, Progress
 from tpuapps.runtime import Budget, Operation, Piece, Target, UnsupportedError, Work, explainable, like_inputs
+from tpuapps.runtime.tiling.windows import Window
 
 _NAME = "physics.ising"
 _MOST_SWEEPS_A_ROUND = 1024

@@ -17,7 +17,6 @@ from tpuapps.core import Array
 from tpuapps.physics.grid import checks, eigenbasis
 from tpuapps.physics.grid.boundaries import Edges, boundary_source, parse_boundary, unforced_edges
 from tpuapps.physics.grid.eigenbasis import Axis, Basis, along
-from tpuapps.physics.grid.windows import cut
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -35,6 +34,7 @@ from tpuapps.runtime import (
     like_inputs,
     spans,
 )
+from tpuapps.runtime.tiling.windows import cut
 
 # With fewer cells in a row, a Python loop over rows costs more than it saves.
 _LEAST_SWEPT = 512

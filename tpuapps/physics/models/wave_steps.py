@@ -23,11 +23,11 @@ from tpuapps.physics.grid.boundaries import Edges
 from tpuapps.physics.grid.correlation import shift_work
 from tpuapps.physics.grid.eigenbasis import along
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics.grid.windows import Window
 from tpuapps.physics.stepping.blocking import in_pairs
-from tpuapps.physics.stepping.marching import Bands, March, Marching, on_host, require_native
+from tpuapps.physics.stepping.stepper import Bands, March, Marching, on_host, require_native
 from tpuapps.runtime import Budget, Piece, Target, Work
 from tpuapps.runtime.strategy import native_start
+from tpuapps.runtime.tiling.windows import Window
 
 # The weights of u[+k] + u[-k] - 2 u[0] in the second derivative, by order of accuracy.
 SECOND_DERIVATIVES = {

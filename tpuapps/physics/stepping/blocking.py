@@ -9,7 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.grid.windows import (
+from tpuapps.physics.stepping.stepper import March, Marching, Problem, window_side
+from tpuapps.runtime import Budget, Target, UnsupportedError, Work, cores, settings
+from tpuapps.runtime.tiling.windows import (
     Window,
     even_extent,
     held_bytes,
@@ -17,8 +19,6 @@ from tpuapps.physics.grid.windows import (
     window_shape,
     windows_of,
 )
-from tpuapps.physics.stepping.marching import March, Marching, Problem, window_side
-from tpuapps.runtime import Budget, Target, UnsupportedError, Work, cores, settings
 
 State = TypeVar("State")
 

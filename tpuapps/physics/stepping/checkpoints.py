@@ -12,7 +12,7 @@ from tpuapps.core import Array
 from tpuapps.physics.grid.boundaries import Edge
 from tpuapps.physics.grid.checks import whole_number
 from tpuapps.physics.stepping.evolution import Evolution, continued
-from tpuapps.physics.stepping.marching import Progress
+from tpuapps.physics.stepping.stepper import Progress
 from tpuapps.runtime import Operation, settings
 from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.storage.checkpoints import Checkpoint, digest

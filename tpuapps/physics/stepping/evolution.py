@@ -17,11 +17,11 @@ from tpuapps.physics.grid.boundaries import Edges
 from tpuapps.physics.grid.correlation import Magnitude, ndimage_work, refuse_int8, shift_work
 from tpuapps.physics.grid.eigenbasis import Axis, axis_of
 from tpuapps.physics.grid.ghosts import Widths, even_widths, ghost_tables, pad, replace_inside, shifted
-from tpuapps.physics.grid.windows import Window, bucket_shape
 from tpuapps.physics.stepping.blocking import Blocking, in_pairs
-from tpuapps.physics.stepping.marching import March, Marching, Progress
 from tpuapps.physics.stepping.rules import Affine, Program, Rule, affine_form, coefficient_dtype, record
+from tpuapps.physics.stepping.stepper import March, Marching, Progress
 from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedError, Work
+from tpuapps.runtime.tiling.windows import Window, bucket_shape
 
 
 @dataclass(frozen=True, eq=False)

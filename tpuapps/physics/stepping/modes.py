@@ -15,11 +15,11 @@ from tpuapps.core import Array
 from tpuapps.physics.grid import eigenbasis
 from tpuapps.physics.grid.correlation import refuse_int8
 from tpuapps.physics.grid.eigenbasis import Axis, Basis, along
-from tpuapps.physics.grid.windows import Window
 from tpuapps.physics.stepping.evolution import Evolution, Linear
 from tpuapps.physics.stepping.products import LinearStepping, forcing_of, if_finite, linear_of
 from tpuapps.physics.stepping.rules import Program
 from tpuapps.runtime import Budget, Piece, Target, Work, current_target
+from tpuapps.runtime.tiling.windows import Window
 
 
 def _gain_terms(linear: Linear, angles: Sequence[np.ndarray]) -> list[list[np.ndarray]]:

@@ -17,10 +17,10 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics.grid.correlation import LANES, correlate_valid, correlation_work
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, pad, without_offsets
-from tpuapps.physics.grid.windows import Window
 from tpuapps.physics.stepping.evolution import Evolution, Linear, Stepping, make_step, step_work
 from tpuapps.physics.stepping.rules import Program
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work
+from tpuapps.runtime.tiling.windows import Window
 
 # How far fused steps may reach, by the number of axes: half a block, or less where the kernel would be dense.
 _FUSED_REACH = {1: LANES // 2, 2: LANES // 2, 3: 4}

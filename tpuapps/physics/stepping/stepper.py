@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tpuapps.core import Array
-from tpuapps.physics.grid.windows import Reader, Window, cut, held_bytes
 from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, UnsupportedError, cores, spans
+from tpuapps.runtime.tiling.windows import Reader, Window, cut, held_bytes
 
 _POINTS_PER_THREAD = 1 << 17
 
