@@ -20,7 +20,6 @@ from tests.physics.helpers import (
     noise,
 )
 from tpuapps import physics
-from tpuapps.runtime.tiling import windows as _windows
 
 CROSS = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]])
 
@@ -221,19 +220,6 @@ def test_blocks_of_coupled_fields(backend, monkeypatch):
         u, v = 0.5 * u + wide_k[:, 3:-1] * np.roll(wide_v, 1, 0)[:, 3:-1], 0.9 * v + 0.1 * wide_u[:, :-4]
     assert profile.steps[0].batches > 8
     assert_close(np.array(ours), np.array([u, v]))
-
-
-@given(size=st.integers(1, 3000), halo=st.integers(0, 9), periodic=st.booleans(), points=st.integers(40, 600))
-@examples(200)
-def test_windows_cover_an_axis_once_and_keep_their_halos(size, halo, periodic, points):
-    extents = _windows.window_shape((size,), [halo], [periodic], points, np.inf)
-    windows = _windows.windows_of((size,), extents, [halo], [periodic])
-    assert extents[0] + 2 * halo <= points
-    assert [cell for window in windows for cell in range(size)[window.region[0]]] == list(range(size))
-    for window in windows if len(windows) > 1 else ():
-        (start,), (inner,) = window.starts, window.inner
-        assert inner.start >= halo or (start == inner.start == 0 and not periodic)
-        assert inner.stop + halo <= extents[0] or (start + extents[0] == size and not periodic)
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "blocked"])

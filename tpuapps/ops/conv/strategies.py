@@ -33,6 +33,7 @@ from tpuapps.runtime import (
     Work,
     assemble,
 )
+from tpuapps.runtime.tiling.windows import HaloTile, box
 
 _MOST_UNROLLED_TAPS = 128
 # Larger temporaries come as fresh pages from the system each time, which costs a CPU more than the products.
@@ -88,28 +89,6 @@ def _example() -> Correlation:
 CONV: Operation[Correlation, Any] = Operation("ops.conv", example=_example)
 
 
-@dataclass(frozen=True, eq=False)
-class _Halo:
-    """The part of `x` with `shape` at `starts`, and zeros where that lies outside."""
-
-    x: Any
-    starts: Shape
-    shape: Shape
-
-    def __call__(self) -> Any:
-        region, widths = [], []
-        for start, size, length in zip(self.starts, self.shape, self.x.shape, strict=False):
-            before = min(max(-start, 0), size)
-            inside = range(length)[max(start, 0) : max(start + size, 0)]
-            region.append(slice(inside.start, inside.stop))
-            widths.append((before, size - before - len(inside)))
-        part = self.x[tuple(region)]
-        widths += [(0, 0)] * (part.ndim - len(widths))
-        if not any(map(any, widths)):
-            return part
-        return core.pad_constant(part, widths) if isinstance(part, Array) else np.pad(part, widths)
-
-
 class _Tiled(Strategy[Correlation, Any]):
     """Cuts the result into tiles, each of which reads its part of `x` with a halo."""
 
@@ -146,7 +125,7 @@ class _Tiled(Strategy[Correlation, Any]):
             starts = tuple(
                 span.start * stride - low for span, stride, low in zip(region, strides, before, strict=True)
             )
-            inputs = [_Halo(problem.x, starts, reach(tile)), problem.weights]
+            inputs = [HaloTile(problem.x, box(starts, reach(tile))), problem.weights]
             pieces.append(Piece(inputs, options, int(footprint(tile)), region, exact_options=exact))
         return pieces
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import Edges, edges_of, parse_boundary
 from tpuapps.physics.grid.correlation import shift_work
@@ -27,11 +28,10 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     Work,
-    assemble,
     explainable,
     like_inputs,
 )
-from tpuapps.runtime.tiling.windows import cut, held_bytes
+from tpuapps.runtime.tiling.windows import assemble_windows, cut, held_bytes
 
 # For each component of the result, its terms as (sign, component of the field, axis of the derivative).
 Recipe = tuple[tuple[tuple[int, int, int], ...], ...]
@@ -104,16 +104,15 @@ class Shift(Strategy[Derivatives, Any]):
         shared = np.array(problem.spacing, dtype), ghosts
         options = {"recipe": problem.recipe, "edge_order": problem.edge_order}
         nbytes = held_bytes(shape, ones, point_bytes)
+        tiles = [window.stacked(components).tile(problem.field, dtype) for window in windows]
         return [
-            Piece([window.stacked(components).reader(problem.field, dtype), *shared], options, nbytes, window)
-            for window in windows
+            Piece([tile, *shared], options, nbytes, window.stacked(len(problem.recipe)))
+            for tile, window in zip(tiles, windows, strict=True)
         ]
 
     def combine(self, problem: Derivatives, outputs: Outputs) -> Any:
-        on_device = isinstance(problem.field, Array) or core.dispatch.current_trace() is not None
-        count = len(problem.recipe)
-        parts = (piece.where.stacked(count).result(output, on_device) for piece, output in outputs)
-        return assemble((count, *problem.field.shape[1:]), parts, on_device=on_device)
+        shape = len(problem.recipe), *problem.field.shape[1:]
+        return assemble_windows(shape, outputs, on_device=stays_on_device(problem.field))
 
 
 def _as_field(values: Any, operation: str) -> Any:

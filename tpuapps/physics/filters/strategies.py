@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.filters.kernel import GROUP, MOST_UNROLLED, Layout, Term, filter_window, total_widths
 from tpuapps.physics.grid.boundaries import Edges, parse_mode
 from tpuapps.physics.grid.checks import is_traced
@@ -36,7 +36,7 @@ from tpuapps.runtime import (
     Work,
     assemble,
 )
-from tpuapps.runtime.tiling.windows import bucket_shape, cut, held_bytes
+from tpuapps.runtime.tiling.windows import assemble_windows, bucket_shape, cut, held_bytes
 
 _EPSILON = np.finfo(np.float64).eps
 # Windows of this size and their temporaries stay in a CPU's cache.
@@ -189,12 +189,11 @@ class Shift(Strategy[Filter, Any]):
         nbytes = held_bytes(shape, halo, point_bytes)
         return [
             Piece(
-                [window.reader(problem.field, problem.field.dtype, shape), ghosts, numbers],
+                [window.tile(problem.field, problem.field.dtype, shape), ghosts, numbers],
                 options,
                 nbytes,
                 window,
-                1,
-                exact,
+                exact_options=exact,
             )
             for window in windows
         ]
@@ -217,9 +216,9 @@ class Shift(Strategy[Filter, Any]):
         return Layout(one.widths, terms[:unrolled], sign), numbers
 
     def combine(self, problem: Filter, outputs: Outputs) -> Any:
-        on_device = isinstance(problem.field, Array) or core.dispatch.current_trace() is not None
-        parts = (piece.where.result(output, on_device) for piece, output in outputs)
-        return assemble(problem.shape, parts, out=problem.out, on_device=on_device)
+        return assemble_windows(
+            problem.shape, outputs, out=problem.out, on_device=stays_on_device(problem.field)
+        )
 
     def loop_steps(self, problem: Filter) -> float:
         return sum(1 + len(one.terms[0]) / 8 for one in problem.passes)

@@ -254,5 +254,5 @@ class Native(Marching[Evolution]):
         )
 
     def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
-        readers = [window.reader(array, problem.dtype) for array in (*problem.fields, *problem.coefficients)]
-        return Piece(readers, {"count": count, "material": problem.details, "edges": problem.edges[1]})
+        tiles = [window.tile(array, problem.dtype) for array in (*problem.fields, *problem.coefficients)]
+        return Piece(tiles, {"count": count, "material": problem.details, "edges": problem.edges[1]})

@@ -155,7 +155,7 @@ class Shift(Marching[Lattice]):
             _thresholds(problem.temperature, ndim),
             ghost_tables(parse_mode("wrap", 0, ndim, _NAME), window.shape, even_widths([1] * ndim), np.int8),
             axes,
-            window.reader(problem.fields[0], np.int8),
+            window.tile(problem.fields[0], np.int8),
         ]
         return Piece(inputs, {"neighbour_sum": self.neighbour_sum}, iterations=count)
 

@@ -121,8 +121,8 @@ class WaveSteps(Marching[Shot]):
             problem.receivers.within(firsts, stops - firsts, window, problem),
         )
         losses = [along(loss, axis, len(window.shape)) for axis, loss in enumerate(problem.losses)]
-        readers = [window.reader(array, dtype) for array in (*problem.fields, problem.velocity, *losses)]
-        return Piece([inputs, *readers], iterations=count)
+        tiles = [window.tile(array, dtype) for array in (*problem.fields, problem.velocity, *losses)]
+        return Piece([inputs, *tiles], iterations=count)
 
 
 class Shift(WaveSteps):

@@ -5,20 +5,13 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.stepping.stepper import March, Marching, Problem, window_side
+from tpuapps.physics.stepping.stepper import March, Marching, Problem
 from tpuapps.runtime import Budget, Target, UnsupportedError, Work, cores, settings
-from tpuapps.runtime.tiling.windows import (
-    Window,
-    even_extent,
-    held_bytes,
-    window_count,
-    window_shape,
-    windows_of,
-)
+from tpuapps.runtime.tiling.windows import Tiling, Window, held_bytes, window_side
 
 State = TypeVar("State")
 
@@ -27,15 +20,6 @@ _WINDOW_BYTES = 32 << 20
 # Halos of this share of a window's side balance repeated work against copying the windows.
 _SIDE_PER_HALO = 16
 _LEAST_POINTS_PER_CORE = 1 << 15
-
-
-class Blocks(NamedTuple):
-    """Windows of one ``shape`` that each take ``depth`` steps in a pass over the grid."""
-
-    shape: tuple[int, ...]
-    halo: tuple[int, ...]
-    depth: int
-    windows: int
 
 
 class Blocking(Marching[Problem]):
@@ -48,42 +32,37 @@ class Blocking(Marching[Problem]):
     def point_operations(self, problem: Problem) -> float:
         """The operations, reads and writes of one step of one point."""
 
-    def _blocks(self, problem: Problem, nbytes: float) -> Blocks:
-        shape, periodic = problem.shape, problem.periodic
+    def _tiling(self, problem: Problem, nbytes: float) -> tuple[Tiling, int]:
+        """The windows, and the steps that each takes in a pass over the grid."""
         most_points = nbytes / cores() / self.point_bytes(problem)
         points = min(_WINDOW_BYTES / self.point_bytes(problem), most_points)
-        deepest = max(1, int(window_side(shape, points) / _SIDE_PER_HALO / max(*problem.reach, 1)))
+        deepest = max(1, int(window_side(problem.shape, points) / _SIDE_PER_HALO / max(*problem.reach, 1)))
         # The depth follows from the whole run, so that all passes share a program.
         steps = max(min(problem.steps + problem.past.done, problem.snapshot_every or math.inf), 1)
         depth = int(-(-steps // -(-steps // min(deepest, self.most_steps))))
         halo = tuple(depth * width for width in problem.reach)
-        extents = window_shape(shape, halo, periodic, most_points, points)
-        counts = list(map(window_count, shape, extents, halo, periodic))
-        if math.prod(counts) < 4 * cores() and problem.points >= _LEAST_POINTS_PER_CORE * cores():
+        tiling = Tiling.fitting(problem.shape, halo, problem.periodic, most_points, points)
+        if len(tiling) < 4 * cores() and problem.points >= _LEAST_POINTS_PER_CORE * cores():
             # Among few windows, one more than a multiple of the cores would leave the others idle.
-            axis = max(range(len(shape)), key=extents.__getitem__)
-            while math.prod(counts) % cores() and shape[axis] > 4 * (counts[axis] + 1) * (halo[axis] + 1):
-                counts[axis] += 1
-            extents = tuple(map(min, extents, map(even_extent, shape, counts, halo, periodic)))
-        return Blocks(extents, halo, depth, math.prod(map(window_count, shape, extents, halo, periodic)))
+            tiling = tiling.shared_among(cores())
+        return tiling, depth
 
     def schedule(self, problem: Problem, budget: Budget) -> tuple[list[Window], int]:
-        blocks = self._blocks(problem, budget.nbytes)
-        if blocks.windows == 1:
+        tiling, depth = self._tiling(problem, budget.nbytes)
+        if len(tiling) == 1:
             return super().schedule(problem, budget)
-        budget.require(held_bytes(blocks.shape, blocks.halo, self.point_bytes(problem)))
-        windows = windows_of(problem.shape, blocks.shape, blocks.halo, problem.periodic)
-        return windows, min(blocks.depth, problem.steps_to_next_stop)
+        budget.require(held_bytes(tiling.shape, tiling.halo, self.point_bytes(problem)))
+        return tiling.windows(), min(depth, problem.steps_to_next_stop)
 
     def work(self, problem: Problem, target: Target) -> Work:
         _require_host_grid(problem, target)
-        blocks = self._blocks(problem, settings().memory_limit or math.inf)
-        points = math.prod(blocks.shape)
-        passes = 1 if blocks.windows == 1 else -(-problem.steps // blocks.depth)
+        tiling, depth = self._tiling(problem, settings().memory_limit or math.inf)
+        points = math.prod(tiling.shape)
+        passes = 1 if len(tiling) == 1 else -(-problem.steps // depth)
         copying = Work(launches=1, transferred=points * self.point_bytes(problem))
         stepping = Work.slices(points * self.point_operations(problem), problem.dtype) + Work(loop_trips=1)
         # Each core has a window, so a turn takes as long as that work would for all of them.
-        return -(-blocks.windows // cores()) * cores() * (passes * copying + problem.steps * stepping)
+        return -(-len(tiling) // cores()) * cores() * (passes * copying + problem.steps * stepping)
 
 
 def _require_host_grid(problem: March, target: Target) -> None:

@@ -227,8 +227,8 @@ class Stepping(Marching[Evolution]):
         dtypes = [problem.dtype] * len(problem.fields)
         dtypes += [coefficient_dtype(array, problem.dtype) for array in problem.coefficients]
         ghosts = _rule_ghosts(problem.rule.program, problem.edges, window.shape, tuple(dtypes))
-        readers = [window.reader(array, dtype, shape) for array, dtype in zip(arrays, dtypes, strict=True)]
-        return [ghosts, problem.rule.numbers, *readers]
+        tiles = [window.tile(array, dtype, shape) for array, dtype in zip(arrays, dtypes, strict=True)]
+        return [ghosts, problem.rule.numbers, *tiles]
 
 
 class Shift(Stepping):

@@ -144,7 +144,8 @@ def record(
             results = [_as_field(value, name, shape, dtype) for value in _unpack(returned, fields, name)]
         except NotPointwiseError as error:
             raise TypeError(
-                f"The stencil {name} uses {error}, which is not elementwise. Read neighbours by their offsets."
+                f"The stencil {name} uses {error}, which is not elementwise. "
+                "Read neighbours by their offsets."
             ) from None
         except TracedValueError as error:
             raise TypeError(

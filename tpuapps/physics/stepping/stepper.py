@@ -16,7 +16,7 @@ import numpy as np
 
 from tpuapps.core import Array
 from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, UnsupportedError, cores, spans
-from tpuapps.runtime.tiling.windows import Reader, Window, cut, held_bytes
+from tpuapps.runtime.tiling.windows import HaloTile, Window, cut, held_bytes, window_side
 
 _POINTS_PER_THREAD = 1 << 17
 
@@ -142,11 +142,11 @@ class Marching(Strategy[Problem, Progress]):
                 series = np.asarray(rows)[:count] + (0 if series is None else series)
             if window.shape == problem.shape and not (is_last and problem.out):
                 stays = problem.on_device or (not is_last and advanced[0].shape == problem.shape)
-                fields = [window.result(field, stays)[1] for field in advanced]
+                fields = [window.without_halo(field, stays) for field in advanced]
                 continue
             fields = fields or list((is_last and problem.out) or (_scratch(problem) for _ in advanced))
             for whole, field in zip(fields, advanced, strict=True):
-                whole[window.region] = window.result(field, on_device=False)[1]
+                whole[window.region] = window.without_halo(field, on_device=False)
         past = problem.past
         done = past.done + count
         blocks = past.series if series is None else (*past.series, series)
@@ -168,19 +168,11 @@ class Marching(Strategy[Problem, Progress]):
 def _with_residents(inputs: Sequence[Any], problem: March) -> list[Any]:
     """The same inputs. Windows of host arrays other than the fields stay on the device between rounds."""
     kept = list(inputs)
-    readers = [(index, item) for index, item in enumerate(inputs) if isinstance(item, Reader)]
-    for number, (index, reader) in enumerate(readers):
-        if type(reader.source) is np.ndarray and not any(reader.source is field for field in problem.fields):
-            name = number, reader.window.starts, reader.window.shape, reader.padded_shape
-            kept[index] = problem.residents.keep(name, reader)
+    tiles = [(index, item) for index, item in enumerate(inputs) if isinstance(item, HaloTile)]
+    for number, (index, tile) in enumerate(tiles):
+        if type(tile.source) is np.ndarray and not any(tile.source is field for field in problem.fields):
+            kept[index] = problem.residents.keep(number, tile)
     return kept
-
-
-def window_side(shape: tuple[int, ...], points: float) -> float:
-    """The side of a window of so many points that is a cube, except where the grid is thinner."""
-    for longer_axes, size in zip(range(len(shape), 1, -1), sorted(shape), strict=False):
-        points /= min(size, points ** (1 / longer_axes))
-    return points
 
 
 def _scratch(problem: March) -> Any:

@@ -172,8 +172,11 @@ class Tile:
         """Whether a cluster's worker can read this itself, because the source pickles as a reference."""
         return getattr(self.source, "is_stored", False)
 
+    def _read(self) -> Any:
+        return self.source[self.region]
+
     def __call__(self) -> Any:
-        part = self.source[self.region]
+        part = self._read()
         shape = self.shape + tuple(part.shape[len(self.shape) :])
         dtype = part.dtype if self.dtype is None else np.dtype(self.dtype)
         if shape == part.shape and dtype == part.dtype:
