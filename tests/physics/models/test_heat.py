@@ -176,7 +176,7 @@ def test_everything_runs_without_numba(monkeypatch):
     with ta.config(backend="numpy"):
         assert ta.explain(physics.heat, field, **options).steps[0].strategy in ("shift", "blocked")
         assert ta.explain(physics.wave, field, dx=1, duration=500).steps[0].strategy == "shift"
-    with pytest.raises(ta.UnsupportedError, match="Numba is not installed"):
+    with pytest.raises(ta.UnsupportedError, match="Numba, which is not installed"):
         physics.heat(field, **options, strategy="native")
 
 

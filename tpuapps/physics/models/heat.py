@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,10 +24,11 @@ from tpuapps.physics.grid.boundaries import (
 )
 from tpuapps.physics.grid.correlation import check_precision, refuse_int8
 from tpuapps.physics.grid.ghosts import neighbour_offsets
+from tpuapps.physics.models.bands import on_host, require_2d, row_bands
 from tpuapps.physics.stepping.evolution import Evolution, Host, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
-from tpuapps.physics.stepping.stepper import Bands, Marching, on_host, require_native
-from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable
+from tpuapps.physics.stepping.stepper import Marching
+from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable, fork_join
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window
 
@@ -232,12 +234,15 @@ class Native(Marching[Evolution]):
         source = np.full((1, columns), material.uniform_source, dtype)
         source = on_host(material.dt * sum(map(np.asarray, sources), source))
         buffers = [np.empty_like(field), np.empty_like(field)]
-        with Bands(field.shape) as bands:
-            for done in range(0, count, _NATIVE_FUSED_STEPS):
-                fused = min(_NATIVE_FUSED_STEPS, count - done)
-                bands.run(native.diffuse_band, field, buffers[0], *faces, source, periodic, fused)
-                field = buffers[0]
-                buffers.reverse()
+        bands = row_bands(field.shape)
+
+        def diffuse(fused: int, band: slice) -> None:
+            native.diffuse_band(field, buffers[0], *faces, source, periodic, fused, band.start, band.stop)
+
+        for done in range(0, count, _NATIVE_FUSED_STEPS):
+            fork_join(functools.partial(diffuse, min(_NATIVE_FUSED_STEPS, count - done)), bands)
+            field = buffers[0]
+            buffers.reverse()
         return (field,), None
 
     def point_bytes(self, problem: Evolution) -> float:
@@ -247,7 +252,7 @@ class Native(Marching[Evolution]):
         refuse_int8(problem.precision)
         if problem.details is None:
             raise UnsupportedError("the Numba kernel is for a diffusivity that varies")
-        require_native(problem)
+        require_2d(problem.shape)
         # Working out the rates across faces takes as long as a dozen steps.
         return native_start() + (problem.steps + 12) * (
             Work.slices(16 * problem.points, problem.dtype) + Work(host_calls=1)

@@ -18,14 +18,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, activity
 from tpuapps.physics.grid.boundaries import Edges
 from tpuapps.physics.grid.correlation import shift_work
 from tpuapps.physics.grid.eigenbasis import along
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
+from tpuapps.physics.models.bands import on_host, require_2d, row_bands
 from tpuapps.physics.stepping.blocking import in_pairs
-from tpuapps.physics.stepping.stepper import Bands, March, Marching, on_host, require_native
-from tpuapps.runtime import Budget, Piece, Target, Work
+from tpuapps.physics.stepping.stepper import March, Marching
+from tpuapps.runtime import Budget, Piece, Target, TaskGroup, Work
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window
 
@@ -196,15 +197,20 @@ class Native(WaveSteps):
         survey = sources, inputs.sources.weights, inputs.samples, receivers, inputs.receivers.weights
         traces = np.zeros((inputs.count, len(inputs.receivers.cells)), fields.dtype)
         signals = np.zeros(2, np.int64)
-        with Bands(shape) as bands:
+        arguments = fields, medium, inputs.weights, ghosts, survey, traces, signals
+        first, *others = row_bands(shape)
+        with TaskGroup(len(others)) as group:
             try:
-                bands.run(native.wave_band, fields, medium, inputs.weights, ghosts, survey, traces, signals)
+                tasks = [group.submit(native.wave_band, *arguments, band.start, band.stop) for band in others]
+                native.wave_band(*arguments, first.start, first.stop)
+                for task in tasks:
+                    activity.result_of(task)
             finally:
                 signals[1] = 1  # after Ctrl-C, no thread may wait for one that never started
         return (inner[inputs.count % 2], inner[1 - inputs.count % 2]), traces
 
     def work(self, problem: Shot, target: Target) -> Work:
-        require_native(problem)
+        require_2d(problem.shape)
         # It multiplies and adds in one operation.
         step = Work.slices(problem.points * (3 * sum(problem.reach) + 6), problem.dtype)
         return native_start() + problem.steps * (step + Work(host_calls=1))

@@ -6,8 +6,7 @@ import dataclasses
 import math
 import tempfile
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -15,10 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tpuapps.core import Array
-from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, UnsupportedError, cores, spans
+from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy
 from tpuapps.runtime.tiling.windows import HaloTile, Window, cut, held_bytes, window_side
-
-_POINTS_PER_THREAD = 1 << 17
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,37 +182,3 @@ def _scratch(problem: March) -> Any:
             return sink.scratch(problem.shape, problem.dtype)
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, problem.dtype, "w+", shape=problem.shape)
-
-
-def require_native(problem: March) -> None:
-    """Raise unless a Numba kernel can take this march."""
-    if len(problem.shape) != 2:
-        raise UnsupportedError("the Numba kernel is for two dimensions")
-
-
-class Bands:
-    """Runs a function on bands of a grid's rows, one on each core."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        threads = max(1, min(cores(), math.prod(shape) // _POINTS_PER_THREAD, shape[0] // 64))
-        self._spans = spans(shape[0], -(-shape[0] // threads))
-        self._pool = ThreadPoolExecutor(max(threads - 1, 1))
-
-    def __enter__(self) -> Bands:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._pool.shutdown()
-
-    def run(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Call ``function(*arguments, start, stop)`` for every band, and wait for all."""
-        first, *others = self._spans
-        running = [self._pool.submit(function, *arguments, span.start, span.stop) for span in others]
-        function(*arguments, first.start, first.stop)
-        for future in running:
-            future.result()
-
-
-def on_host(array: Any, dtype: Any = None) -> np.ndarray:
-    """A native kernel's input in the one layout that it is compiled for: contiguous and writable."""
-    return np.require(np.asarray(array), dtype, ["C", "W", "E"])

@@ -6,7 +6,6 @@ intermediate arrays, and takes fresh small pages for every one of them.
 
 import math
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from tpuapps.core import Array, activity, tree
 from tpuapps.core.dispatch import NotPointwiseError
 from tpuapps.core.recording import Formula, Node, recording
 from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.executors.pool import TaskGroup
 from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call
 from tpuapps.runtime.tiling.pieces import aligned_spans
 
@@ -68,13 +68,9 @@ class Blocks:
                 output[span] = np.asarray(result)[span.start - start : span.stop - start]
             return compiled
 
-        pool = ThreadPoolExecutor(hardware.cores())
-        try:
-            spans = aligned_spans(total, self.size, [x for x in inputs if x.ndim])
-            tasks = [activity.submit(pool, run_block, span) for span in spans]
-            compilations = sum(map(activity.result_of, tasks))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        spans = aligned_spans(total, self.size, [x for x in inputs if x.ndim])
+        with TaskGroup(hardware.cores()) as group:
+            compilations = sum(map(activity.result_of, [group.submit(run_block, span) for span in spans]))
         return tree.unflatten(self.structure, (x.reshape(self.shape) for x in outputs)), compilations > 0
 
 
