@@ -6,13 +6,14 @@ import importlib.resources
 import importlib.util
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
+import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 
 from tpuapps import backends
 from tpuapps.backends import Device
@@ -174,7 +175,18 @@ def analyse(stablehlo: str, target: str, shards: int = 1) -> Report:
     request = {"program": stablehlo, "shards": shards}
     if TARGETS[target].kind == "tpu":
         return TpuReport(**_ask(target, {**request, "topology": _TPU_TOPOLOGIES[target]}))
-    card = (importlib.resources.files("tpuapps.runtime.planning") / "cards" / f"{target}.txtpb").read_text()
+    card, capability = _card(target)
     answer = _ask(target, {**request, "topology": f"1x1x{shards}", "card": card})
-    ((major, minor),) = re.findall(r"cuda_compute_capability \{ major: (\d+) minor: (\d+)", card)
-    return GpuReport(**answer, capability=(int(major), int(minor)))
+    return GpuReport(**answer, capability=capability)
+
+
+def _card(target: str) -> tuple[str, tuple[int, int]]:
+    """The card as the text of XLA's GpuTargetConfigProto, and its compute capability."""
+    cards = tomllib.loads(Path(__file__).with_name("cards.toml").read_text(encoding="utf-8"))
+    figures = cards["every_card"] | cards[target]
+    name, (major, minor) = figures.pop("name"), figures.pop("capability")
+    listed = " ".join(f"{key}: {value}" for key, value in figures.items())
+    return (
+        f"gpu_device_info {{ {listed} cuda_compute_capability {{ major: {major} minor: {minor} }} }} "
+        f'platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 4 }} device_description_str: "{name}"'
+    ), (major, minor)
