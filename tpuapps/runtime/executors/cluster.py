@@ -1,5 +1,6 @@
 """A Dask cluster: what the planner needs to know of it, and how tasks are sent to it."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 from tpuapps.backends import hardware
 from tpuapps.core.errors import DeviceError
 from tpuapps.core.optional import require
-from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.configuration import config, settings
+from tpuapps.runtime.report import profiling
 
 _FORWARDED = ("backend", "device", "precision", "plan_for")
 _WAIT_SECONDS = 60
@@ -55,35 +57,46 @@ def workers(client: Any) -> Workers:
     return _known[client]
 
 
-def submit(client: Any, task: Callable[..., Any], *arguments: Any) -> Any:
-    """Start a task. Scattered data would be lost with its worker, so large arguments go in it on purpose."""
-    with require("dask").config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
-        return client.submit(task, *arguments, pure=False)
-
-
-def forwarded_settings(*more: str) -> dict[str, Any]:
-    """What a worker takes from the caller. Where a setting is "auto" or None, it chooses for itself."""
-    chosen = {name: getattr(settings(), name) for name in (*_FORWARDED, *more)}
-    return {name: value for name, value in chosen.items() if value not in ("auto", None)}
-
-
 @dataclass(frozen=True)
-class Sealed:
+class Literal:
     """Keeps Dask from reading a value's tuples and lists as tasks."""
 
     value: Any
 
 
-def _hold(sealed: Sealed) -> Sealed:
-    return sealed
+def submit(client: Any, task: Callable[..., Any], *arguments: Any, also: tuple[str, ...] = ()) -> Any:
+    """Start `task` on `Literal` or `shared` arguments. The future gives its result and its profile.
+
+    The worker takes the caller's device settings, and `also` these. Where one is "auto" or None, it chooses.
+    """
+    chosen = {name: getattr(settings(), name) for name in (*_FORWARDED, *also)}
+    forwarded = {name: value for name, value in chosen.items() if value not in ("auto", None)}
+    return _submit(client, _run_on_worker, Literal((task, forwarded, profiling.is_recording())), *arguments)
 
 
-def shared(client: Any, sealed: Sealed) -> Any:
+def _submit(client: Any, task: Callable[..., Any], *arguments: Any) -> Any:
+    """Scattered data would be lost with its worker, so large arguments go in the task on purpose."""
+    with require("dask").config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
+        return client.submit(task, *arguments, pure=False)
+
+
+def _run_on_worker(call: Literal, *arguments: Literal) -> tuple[Any, profiling.Profile]:
+    task, forwarded, is_recording = call.value
+    recording = profiling.profile() if is_recording else contextlib.nullcontext(profiling.Profile())
+    with config(**forwarded, cluster=None, progress=False), recording as profile:
+        return task(*(argument.value for argument in arguments)), profile
+
+
+def _hold(literal: Literal) -> Literal:
+    return literal
+
+
+def shared(client: Any, literal: Literal) -> Any:
     """An argument for many tasks. A large one becomes a task of its own, and a small one travels with each.
 
     Dask puts a task on the worker that holds its input, and rebalances only slowly.
     """
     arrays: list[Any] = []  # these are measured, not copied
-    rest = require("cloudpickle").dumps(sealed, protocol=5, buffer_callback=arrays.append)
+    rest = require("cloudpickle").dumps(literal, protocol=5, buffer_callback=arrays.append)
     is_small = len(rest) + sum(memoryview(array).nbytes for array in arrays) < _MOST_REPEATED_BYTES
-    return sealed if is_small else submit(client, _hold, sealed)
+    return literal if is_small else _submit(client, _hold, literal)

@@ -10,7 +10,6 @@ from tpuapps import backends, core
 from tpuapps.core import activity, tree
 from tpuapps.core.optional import require
 from tpuapps.runtime import devices
-from tpuapps.runtime.configuration import config
 from tpuapps.runtime.executors import cluster
 from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.programs import Call
@@ -25,26 +24,20 @@ def _unpickled(job: bytes) -> Any:
     return pickle.loads(job)
 
 
-def _run_on_worker(job: bytes, *items: cluster.Sealed) -> tuple[tuple[Any, bool, str], profiling.Profile]:
-    with profiling.profile() as profile:
-        return _run_piece(job, items), profile
-
-
-def _run_piece(job: bytes, items: Sequence[cluster.Sealed]) -> tuple[Any, bool, str]:
+def _run_piece(job: bytes, *items: Any) -> tuple[Any, bool, str]:
     """Give the kernel's output as host arrays, whether it was compiled, and the backend that ran it."""
-    strategy, options, forwarded = _unpickled(job)
-    inputs = Piece([item.value for item in items]).load()
+    strategy, options = _unpickled(job)
+    inputs = Piece(items).load()
     if not strategy.is_tensor_program:
         return strategy.kernel(*inputs, **options), False, "numpy"
-    with config(**forwarded, cluster=None):
-        device = devices.current_device()
-        try:
-            output, compiled = Call(strategy.kernel, inputs, options).run(device)
-            return tree.map_leaves(core.to_host, output), compiled, device.backend
-        except Exception as error:
-            if backends.load(device.backend).is_out_of_memory(error):
-                raise MemoryError(str(error)) from None  # the caller may not have this framework
-            raise
+    device = devices.current_device()
+    try:
+        output, compiled = Call(strategy.kernel, inputs, options).run(device)
+        return tree.map_leaves(core.to_host, output), compiled, device.backend
+    except Exception as error:
+        if backends.load(device.backend).is_out_of_memory(error):
+            raise MemoryError(str(error)) from None  # the caller may not have this framework
+        raise
 
 
 class DaskExecutor(Executor):
@@ -57,7 +50,6 @@ class DaskExecutor(Executor):
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         cloudpickle = require("cloudpickle")
-        forwarded = cluster.forwarded_settings()
         uses_left = Counter(id(item) for piece in pieces for item in piece.inputs)
         shared: dict[int, Any] = {}
 
@@ -65,15 +57,15 @@ class DaskExecutor(Executor):
             uses_left[id(item)] -= 1
             if id(item) not in shared:
                 is_local = callable(item) and not getattr(item, "is_stored", False)
-                sealed = cluster.Sealed(tree.map_leaves(_portable, item() if is_local else item))
-                if not uses_left[id(item)] or callable(sealed.value):
-                    return sealed
-                shared[id(item)] = cluster.shared(self.client, sealed)
+                literal = cluster.Literal(tree.map_leaves(_portable, item() if is_local else item))
+                if not uses_left[id(item)] or callable(literal.value):
+                    return literal
+                shared[id(item)] = cluster.shared(self.client, literal)
             return shared[id(item)] if uses_left[id(item)] else shared.pop(id(item))
 
         def submit(index: int) -> Any:
-            job = cloudpickle.dumps((self.strategy, dict(pieces[index].options), forwarded))
-            return cluster.submit(self.client, _run_on_worker, job, *map(argument, pieces[index].inputs))
+            job = cluster.Literal(cloudpickle.dumps((self.strategy, dict(pieces[index].options))))
+            return cluster.submit(self.client, _run_piece, job, *map(argument, pieces[index].inputs))
 
         host = devices.host_device()
         depth = 2 * budget.workers

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import operator
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
@@ -97,26 +98,16 @@ def _on_threads(job: Callable[[Any], Any], partitions: Sequence[Any]) -> Iterato
         yield from _results(partitions, functools.partial(tasks.submit, work), threads)
 
 
-def _run_on_worker(
-    partition: cluster.Sealed, forwarded: cluster.Sealed, job: cluster.Sealed, is_recording: bool
-) -> tuple[Any, Profile]:
-    recording = profiling.profile() if is_recording else contextlib.nullcontext(Profile())
-    with config(**forwarded.value, cluster=None, progress=False), recording as profile:
-        return job.value(partition.value), profile
-
-
 def _on_cluster(
     client: Any, operation: str, job: Callable[[Any], Any], partitions: Sequence[Any]
 ) -> Iterator[Any]:
-    started, is_recording = time.perf_counter(), profiling.is_recording()
-    forwarded = cluster.Sealed(cluster.forwarded_settings("strict", "memory_limit"))
-    held = cluster.shared(client, cluster.Sealed(job))
+    started, held = time.perf_counter(), cluster.shared(client, cluster.Literal(job))
     steps: dict[tuple[str, str], ProfileStep] = {}
     total = Profile()
 
     def submit(partition: Any) -> Any:
         return cluster.submit(
-            client, _run_on_worker, cluster.Sealed(partition), forwarded, held, is_recording
+            client, operator.call, held, cluster.Literal(partition), also=("strict", "memory_limit")
         )
 
     try:
