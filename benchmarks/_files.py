@@ -21,3 +21,8 @@ def new_path(suffix: str = ".zarr") -> Path:
 
 def uniform(*shape: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).random(shape, np.float32)
+
+
+@functools.cache
+def random_grid(side: int, seed: int = 0) -> np.ndarray:
+    return uniform(side, side, seed=seed)

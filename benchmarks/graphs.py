@@ -10,7 +10,7 @@ from scipy.sparse import csgraph
 from benchmarks._shared import tpu_estimate
 from tpuapps import graph
 from tpuapps.bench.harness import Case, Figure, Peer
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 from tpuapps.runtime import explainable
 
 DAMPING = 0.85
@@ -65,7 +65,7 @@ def cases() -> Iterator[Case | Figure]:
         all_paths,
         [Peer("SciPy Floyd-Warshall", lambda: lambda: csgraph.floyd_warshall(complete_graph()), goal=5)],
         check_close,
-        work=Work(products=1024**3, itemsize=8),  # a sum and a minimum for each triple of nodes
+        work=MinimumWork(products=1024**3, itemsize=8),  # a sum and a minimum for each triple of nodes
     )
     yield Case(
         "PageRank, 1M nodes and 10M edges",
@@ -73,6 +73,6 @@ def cases() -> Iterator[Case | Figure]:
         [Peer("SciPy sparse loop", lambda: sparse_loop, goal=0.8)],
         check_close,
         # Each of the 18 iterations reads at least a float32 weight and an int32 target for each edge.
-        work=Work(nbytes=18 * 10_000_000 * 8),
+        work=MinimumWork(nbytes=18 * 10_000_000 * 8),
     )
     yield tpu_estimate("all shortest paths, as above", all_paths)

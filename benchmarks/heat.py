@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from benchmarks._grids import random_grid
+from benchmarks._files import random_grid
 from benchmarks._shared import DATA, tpu_estimate
 from tpuapps import physics
 from tpuapps.bench.harness import Case, Figure, Peer

@@ -9,7 +9,7 @@ import numpy as np
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tpuapps.bench.harness import Case, Peer
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 from tpuapps.bench.suites.formulae import black_scholes
 
 OPTIONS = 1 << 24
@@ -39,7 +39,7 @@ def pricing(dtype: str) -> Case:
         [Peer("NumPy", lambda: lambda: black_scholes(np, *options(dtype), RATE, VOLATILITY), goal=3)],
         check,
         # Three arrays are read and two are written.
-        work=Work(nbytes=5 * OPTIONS * np.dtype(dtype).itemsize),
+        work=MinimumWork(nbytes=5 * OPTIONS * np.dtype(dtype).itemsize),
     )
 
 

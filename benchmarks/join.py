@@ -9,10 +9,7 @@ import pandas as pd
 from benchmarks._shared import tpu_estimate
 from tpuapps import db
 from tpuapps.bench.harness import Case, Figure
-from tpuapps.bench.jobs.tables import QUERY, join, join_tables, same_totals
-
-# The sweeps and the TPU estimates use these.
-tables, check = join_tables, same_totals
+from tpuapps.bench.jobs.tables import QUERY, join, join_tables
 
 
 def chain(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from scipy.spatial.distance import pdist, squareform
 from benchmarks._shared import DATA, tpu_estimate
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 
 COUNT, LENGTH, K = 2000, 1000, 6
 
@@ -39,6 +39,6 @@ def cases() -> Iterator[Case | Figure]:
             lambda metric=metric: bio.kmer_distance(sequences(), K, metric),
             [Peer("pdist", functools.partial(scipy_peer, metric), goal=5)],
             lambda ours, theirs: np.testing.assert_allclose(ours, squareform(theirs), atol=1e-12),
-            work=Work(products=COUNT * (COUNT + 1) / 2 * 4**K),  # one triangle of the dense product
+            work=MinimumWork(products=COUNT * (COUNT + 1) / 2 * 4**K),  # one triangle of the dense product
         )
     yield tpu_estimate("Jaccard distance", bio.kmer_distance, sequences(), K)

@@ -10,7 +10,7 @@ import scipy.linalg
 from benchmarks._shared import tpu_estimate
 from tpuapps import linalg
 from tpuapps.bench.harness import Case, Figure, Peer
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 from tpuapps.runtime import explainable
 
 SIDE = 2048
@@ -102,14 +102,14 @@ def cases() -> Iterator[Case | Figure]:
         [Peer("NumPy eigvalsh", lambda: lambda: np.linalg.eigvalsh(stresses()), goal=5)],
         check_field,
         # Each call reads the tensors; they write nine values between them.
-        work=Work(nbytes=4_000_000 * (2 * 9 + 9) * 8),
+        work=MinimumWork(nbytes=4_000_000 * (2 * 9 + 9) * 8),
     )
     yield Case(
         "knn: 10 of 100k points, 128 dimensions, 2,000 queries",
         find_neighbors,
         [Peer("scikit-learn", brute_force, ("sklearn",), goal=1)],
         check_neighbors,
-        work=Work(products=100_000 * 2000 * 128),  # every point with every query
+        work=MinimumWork(products=100_000 * 2000 * 128),  # every point with every query
     )
     yield Case(
         f"kmeans: 100k points, 128 dimensions, {CLUSTERS} clusters, 10 iterations",
@@ -117,7 +117,7 @@ def cases() -> Iterator[Case | Figure]:
         [Peer("scikit-learn", lloyd, ("sklearn",))],
         lambda ours, theirs: np.testing.assert_allclose(ours.inertia, theirs.inertia_, rtol=1e-4),
         # Every point with every centre, in ten iterations and for the final labels.
-        work=Work(products=11 * 100_000 * CLUSTERS * 128),
+        work=MinimumWork(products=11 * 100_000 * CLUSTERS * 128),
     )
     yield from map(decomposition, ("solve", "inv", "lu", "cholesky", "qr", "eigh", "svd"))
     yield tpu_estimate("invariants, 4M 3 × 3 tensors", explainable(lambda: linalg.invariants(stresses())))

@@ -10,7 +10,7 @@ import pandas as pd
 from benchmarks._shared import DATA, tpu_estimate
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 from tpuapps.bio.motifs.models import as_motifs
 
 MOTIFS = DATA / "sequences/motifs/jaspar2024_core_10.jaspar"
@@ -55,7 +55,7 @@ def check(ours: pd.DataFrame, theirs: dict[str, list[tuple[int, float]]]) -> Non
 def cases() -> Iterator[Case | Figure]:
     run = functools.partial(bio.scan_motifs, genome(), MOTIFS, PVALUE)
     # A look-up and an addition for each position of each motif, at each site of both strands.
-    work = Work(products=2 * LENGTH * sum(len(motif.counts) for motif in as_motifs(MOTIFS)))
+    work = MinimumWork(products=2 * LENGTH * sum(len(motif.counts) for motif in as_motifs(MOTIFS)))
     peer = Peer("Biopython", biopython, ("Bio",), goal=3)
     yield Case("Ten JASPAR motifs over 10 Mb", run, [peer], check, work=work)
     yield tpu_estimate("Ten JASPAR motifs over 10 Mb", bio.scan_motifs, genome(), MOTIFS, PVALUE)

@@ -11,7 +11,7 @@ from benchmarks._shared import tpu_estimate
 from tpuapps import ops
 from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.jobs.products import exact_product, integer_matrices
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 
 GROUPS = 1024
 
@@ -51,7 +51,9 @@ def _product_case(
             np.testing.assert_array_equal(mine, other)
 
     peer = Peer("NumPy", lambda: functools.partial(theirs, *_matrices(size, dtype)), goal=goal)
-    work = Work(products=size**3, itemsize=np.dtype(dtype).itemsize, is_matrix_product=theirs is np.matmul)
+    work = MinimumWork(
+        products=size**3, itemsize=np.dtype(dtype).itemsize, is_matrix_product=theirs is np.matmul
+    )
     return Case(name, lambda: ours(*_matrices(size, dtype)), [peer], check, work=work)
 
 
@@ -75,7 +77,7 @@ def _sum_case(count: int, dtype: str) -> Case:
         lambda: ops.segment_sum(*_rows(count, dtype), GROUPS),
         [Peer("pandas", with_pandas, goal=2), Peer("DuckDB", with_duckdb, needs=("duckdb",), goal=1)],
         functools.partial(np.testing.assert_allclose, rtol=1e-12),
-        work=Work(nbytes=16 * count),  # each id and each value is read once
+        work=MinimumWork(nbytes=16 * count),  # each id and each value is read once
     )
 
 

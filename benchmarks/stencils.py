@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import fft, ndimage
 
-from benchmarks._grids import random_grid
+from benchmarks._files import random_grid
 from benchmarks._shared import DATA, tpu_estimate
 from tpuapps import physics
 from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.jobs.grids import DT, DX, agree, shot, survey
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 
 # The TPU estimates use the same survey.
 __all__ = ["DT", "DX", "RECEIVERS", "SOURCE", "WAVELET", "cases"]
@@ -38,7 +38,7 @@ def cases() -> Iterator[Case | Figure]:
         [peer],
         agree(1e-6),
         STRICT,
-        Work(nbytes=8 * 4096**2, products=49 * 4096**2),  # the grid in and out, and a product a tap
+        MinimumWork(nbytes=8 * 4096**2, products=49 * 4096**2),  # the grid in and out, and a product a tap
     )
     peer = Peer("ndimage", lambda: lambda: ndimage.gaussian_filter(random_grid(4096), 3))
     yield Case(

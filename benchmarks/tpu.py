@@ -12,11 +12,12 @@ import pandas as pd
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from benchmarks import graphs, join, motifs, stencils
-from benchmarks._grids import random_grid
+from benchmarks import graphs, motifs, stencils
+from benchmarks._files import random_grid
 from benchmarks._shared import tpu_estimate
 from tpuapps import bio, db, graph, linalg, ops, physics
 from tpuapps.bench.harness import Figure
+from tpuapps.bench.jobs.tables import QUERY, join_tables
 from tpuapps.runtime import explainable
 
 ROWS = 4 << 20
@@ -43,7 +44,7 @@ def _varying_heat() -> np.ndarray:
 
 
 CALLS: dict[str, Callable[[], Any]] = {
-    "join + sum, 1M rows, 1,024² groups": lambda: db.sql(join.QUERY, join.tables(1_000_000, 1024)),
+    "join + sum, 1M rows, 1,024² groups": lambda: db.sql(QUERY, join_tables(1_000_000, 1024)),
     "merge, 4M rows with 1M": lambda: db.merge(_table(ROWS), _table(1 << 20), on="k"),
     "sort, 4M rows by a float64": lambda: db.lazy(_table(ROWS)).sort_values("v").collect(),
     "dft, 4,096 rows of 4,096 complex64": lambda: ops.dft(_ones((4096, 4096), "complex64")),

@@ -1,4 +1,4 @@
-"""Work on data ten times the memory limit, beside the same in memory. Each module gives `WORKS`.
+"""Work on data ten times the memory limit, beside the same in memory. Each module gives `JOBS`.
 
 It writes up to 15 GB under the system's temporary folder. A case's first call also makes its files, so read
 the peak memory from the figures below the table. Those need Linux.
@@ -32,10 +32,10 @@ def same_values(ours: Any, theirs: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Work:
+class Job:
     """`call(*make(size), out)`. At `size` the inputs and the result take ten times the limit or more.
 
-    `save` writes one input to disk, and gives what `call` takes in its place. Work that `is_native`
+    `save` writes one input to disk, and gives what `call` takes in its place. A job that `is_native`
     warms up without loading a framework.
     """
 
@@ -54,12 +54,12 @@ def files(make: Callable[[int], tuple[Any, ...]], save: Callable[[Any], Any], si
     return tuple(map(save, make(size)))
 
 
-def in_memory(work: Work) -> Callable[[], Any]:
-    inputs = work.make(work.size)
+def in_memory(job: Job) -> Callable[[], Any]:
+    inputs = job.make(job.size)
 
     def call() -> Any:
         with ta.config(progress=False):
-            return work.call(*inputs, None)
+            return job.call(*inputs, None)
 
     return call
 
@@ -79,28 +79,28 @@ def _memory_in_child(
     return idle, _resident("VmHWM")
 
 
-def peak_memory(work: Work) -> str:
+def peak_memory(job: Job) -> str:
     """In a fresh process, which counts as idle once it has done the same work on a tiny input."""
-    small, large = ((*files(work.make, work.save, size), new_path()) for size in (128, work.size))
+    small, large = ((*files(job.make, job.save, size), new_path()) for size in (128, job.size))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         idle, peak = child.submit(
-            _memory_in_child, work.call, settings().backend, work.limit, not work.is_native, small, large
+            _memory_in_child, job.call, settings().backend, job.limit, not job.is_native, small, large
         ).result()
-    rise = (peak - idle) / work.limit
+    rise = (peak - idle) / job.limit
     return (
         f"{format_bytes(peak - idle)} over the idle {format_bytes(idle)}, {rise:.2f}× the limit of "
-        f"{format_bytes(work.limit)} (at most 2×: {'met' if rise <= 2 else 'MISSED'})"
+        f"{format_bytes(job.limit)} (at most 2×: {'met' if rise <= 2 else 'MISSED'})"
     )
 
 
 def cases() -> Iterator[Case | Figure]:
     for module in pkgutil.iter_modules(__path__):
-        for work in importlib.import_module(f"{__name__}.{module.name}").WORKS:
+        for job in importlib.import_module(f"{__name__}.{module.name}").JOBS:
             yield Case(
-                f"{work.name}: from disk",
-                lambda work=work: work.call(*files(work.make, work.save, work.size), new_path()),
-                [Peer("tpuapps in memory", functools.partial(in_memory, work), goal=0.5)],
-                work.check,
-                {"memory_limit": work.limit},
+                f"{job.name}: from disk",
+                lambda job=job: job.call(*files(job.make, job.save, job.size), new_path()),
+                [Peer("tpuapps in memory", functools.partial(in_memory, job), goal=0.5)],
+                job.check,
+                {"memory_limit": job.limit},
             )
-            yield Figure(f"{work.name}: peak memory", functools.partial(peak_memory, work))
+            yield Figure(f"{job.name}: peak memory", functools.partial(peak_memory, job))

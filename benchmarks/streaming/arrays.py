@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks._files import new_path, uniform
-from benchmarks.streaming import Work
+from benchmarks.streaming import Job
 from tpuapps import linalg, ops, physics, storage
 
 
@@ -30,9 +30,9 @@ def saved(array: np.ndarray) -> storage.StoredArray:
     return storage.save(new_path(), array)
 
 
-WORKS = [
-    Work("product, 8192² float32", product, lambda n: (uniform(n, n), uniform(n, n, seed=1)), saved, 8192),
-    Work("stencil, 13312² float32, 32 steps", functools.partial(stencil, 32), grid, saved, 13312),
-    Work("stencil, 13312² float32, 1 step", functools.partial(stencil, 1), grid, saved, 13312),
-    Work("10 nearest of 2.6M × 64 points", neighbours, lambda n: (uniform(n, 64),), saved, 10 << 18),
+JOBS = [
+    Job("product, 8192² float32", product, lambda n: (uniform(n, n), uniform(n, n, seed=1)), saved, 8192),
+    Job("stencil, 13312² float32, 32 steps", functools.partial(stencil, 32), grid, saved, 13312),
+    Job("stencil, 13312² float32, 1 step", functools.partial(stencil, 1), grid, saved, 13312),
+    Job("10 nearest of 2.6M × 64 points", neighbours, lambda n: (uniform(n, 64),), saved, 10 << 18),
 ]

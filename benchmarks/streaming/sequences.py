@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks._files import new_path
-from benchmarks.streaming import Work
+from benchmarks.streaming import Job
 from tpuapps import bio
 
 LIMIT = 8 << 20
@@ -48,8 +48,8 @@ def scores(database: Any, out: Any) -> np.ndarray:
     return bio.scores(QUERIES[:2], database, strategy="native")
 
 
-WORKS = [
-    Work(
+JOBS = [
+    Job(
         "search, 8 queries in 88 MB of FASTA",
         search,
         proteins,
@@ -59,7 +59,7 @@ WORKS = [
         LIMIT,
         is_native=True,
     ),
-    Work(
+    Job(
         "scores, 2 queries against 88 MB of FASTA",
         scores,
         proteins,

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks._files import new_path
-from benchmarks.streaming import Work
+from benchmarks.streaming import Job
 from tpuapps import db
 
 
@@ -25,4 +25,4 @@ def saved(frame: pd.DataFrame) -> Path:
     return path
 
 
-WORKS = [Work("group-by sum, 42M rows of Parquet", group_by, lambda n: (table(n),), saved, 10 << 22)]
+JOBS = [Job("group-by sum, 42M rows of Parquet", group_by, lambda n: (table(n),), saved, 10 << 22)]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks._files import uniform
-from benchmarks._grids import agree
 from benchmarks.sweeps import Draw, Point
 from tpuapps import physics
+from tpuapps.bench.jobs.grids import agree
 
 Call = Callable[..., Any]
 Shape = tuple[int, ...]

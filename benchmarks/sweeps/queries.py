@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchmarks.join import QUERY, check
 from benchmarks.sweeps import Draw, Point
 from tpuapps import db
+from tpuapps.bench.jobs.tables import QUERY, same_totals
 
 
 def join_and_sum(rows: int, keys: int, groups: int, clusters: int) -> Callable[..., Any]:
@@ -31,4 +31,4 @@ def points(draw: Draw) -> Iterator[Point]:
         name = f"join + sum, {rows:,} rows, {keys:,} keys, {groups:,}² groups"
         name += f" in {clusters} clusters" if clusters > 1 else ""
         prepare = functools.partial(join_and_sum, rows, keys, groups, clusters)
-        yield Point(name, prepare, ("matmul", "blocked", "gather", "sort", "host"), check)
+        yield Point(name, prepare, ("matmul", "blocked", "gather", "sort", "host"), same_totals)

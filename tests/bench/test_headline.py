@@ -192,9 +192,9 @@ def test_no_repeat_starts_after_the_deadline():
 @pytest.mark.parametrize(
     ("work", "limit", "seconds"),
     [
-        (limits.Work(products=4e12), "4,000 G products/s", 1),
-        (limits.Work(products=6.5e13, is_matrix_product=True), "65,000 G products/s", 1),
-        (limits.Work(6.4e11, 4e12), "320 GB/s", 2),
+        (limits.MinimumWork(products=4e12), "4,000 G products/s", 1),
+        (limits.MinimumWork(products=6.5e13, is_matrix_product=True), "65,000 G products/s", 1),
+        (limits.MinimumWork(6.4e11, 4e12), "320 GB/s", 2),
     ],
 )
 def test_an_accelerators_roofline_comes_from_its_published_peaks(monkeypatch, work, limit, seconds):

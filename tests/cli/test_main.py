@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tpuapps as ta
-from tpuapps.bench import demo, selfcheck
+from tpuapps.bench import selfcheck
+from tpuapps.bench.jobs import demo
 from tpuapps.cli import demo as demo_command
 from tpuapps.cli import main
 

@@ -5,7 +5,7 @@ import pandas as pd
 from scipy import ndimage
 
 from tpuapps import bio, db, ops, physics
-from tpuapps.bench import demo
+from tpuapps.bench.jobs import demo
 
 RANDOM = np.random.default_rng(0)
 

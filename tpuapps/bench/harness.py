@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tpuapps as ta
-from tpuapps.bench.limits import Work, roofline
+from tpuapps.bench.limits import MinimumWork, roofline
 from tpuapps.core.optional import is_available
 from tpuapps.runtime import cores, format_bytes, host_memory, settings
 from tpuapps.runtime.devices import current_device, host_device
@@ -77,7 +77,7 @@ class Case:
     peers: Sequence[Peer]
     check: Callable[[Any, Any], None]
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    work: Work | None = None
+    work: MinimumWork | None = None
     reference: Reference | None = None
     share: float = 1.0
 
@@ -203,7 +203,7 @@ def _measure(row: Row, call: Callable[[], Any], timing: Timing, is_peer: bool) -
     return dataclasses.replace(row, joules=joules, energy_source=energy.source), answers
 
 
-def _roofline(work: Work, profile: ta.Profile) -> tuple[float, str]:
+def _roofline(work: MinimumWork, profile: ta.Profile) -> tuple[float, str]:
     """An accelerator is held to its published peaks, whatever a calibration has measured."""
     if all(step.device.startswith("cpu") for step in profile.steps):
         return roofline(work)

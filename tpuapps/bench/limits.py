@@ -13,11 +13,11 @@ _BYTES = 1 << 29  # far more than a cache holds
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class MinimumWork:
     """What an algorithm cannot avoid: `nbytes` read or written, and `products` on values of `itemsize` bytes.
 
     A product is a multiply-add, or any other two arithmetic operations. Only those of a matrix product can
-    use a matrix unit.
+    use a matrix unit. Unlike the planner's `Work`, this does not depend on the strategy or the device.
     """
 
     nbytes: float = 0
@@ -40,7 +40,7 @@ def bandwidth() -> float:
     return _BYTES / min(timeit.repeat(lambda: fork_join(np.max, parts), number=1, repeat=5))
 
 
-def roofline(work: Work, accelerator: Target | None = None) -> tuple[float, str]:
+def roofline(work: MinimumWork, accelerator: Target | None = None) -> tuple[float, str]:
     """The least time that the tighter limit allows, and that limit: an accelerator's peaks, or this CPU's."""
     if accelerator is None:
         # A vector register holds more of a narrower type.

@@ -7,7 +7,7 @@ import numpy as np
 
 import tpuapps as ta
 from tpuapps.bench import harness
-from tpuapps.bench.demo import JOBS
+from tpuapps.bench.jobs.demo import JOBS
 from tpuapps.runtime.devices import current_device
 
 

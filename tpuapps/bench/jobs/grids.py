@@ -14,9 +14,10 @@ from tpuapps import physics
 from tpuapps.bench import metrics
 from tpuapps.bench.harness import Case, Peer, Reference
 from tpuapps.bench.jobs import devito_peer, gpu_peers, portion
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 
 RATE = 0.2  # the time step of heat, on cells of size 1
+HEAT_STENCIL = np.array([[0, RATE, 0], [RATE, 1 - 4 * RATE, RATE], [0, RATE, 0]])
 DX, DT, LAYER = 7.5, 0.0008, 40
 WAVELET = physics.ricker(12)
 _CHECKED_WAVE_STEPS = 600
@@ -101,9 +102,8 @@ def _closed_form(u: np.ndarray, steps: int, boundary: str) -> np.ndarray:
 
 def heat(u: np.ndarray, all_steps: int, boundary: str = "dirichlet", share: float = 1.0) -> Case:
     steps = portion(all_steps, share)
-    weights = np.array([[0, RATE, 0], [RATE, 1 - 4 * RATE, RATE], [0, RATE, 0]])
     mode = {"dirichlet": "constant", "neumann": "reflect", "periodic": "wrap"}[boundary]
-    peers = [Peer("ndimage loop", lambda: lambda: ndimage_loop(u, weights, steps, mode), is_slow=True)]
+    peers = [Peer("ndimage loop", lambda: lambda: ndimage_loop(u, HEAT_STENCIL, steps, mode), is_slow=True)]
     if boundary != "neumann":
         peers.insert(0, _devito("heat", u.shape, 2e-4, u=u, rate=RATE, steps=steps, periodic=mode == "wrap"))
     if boundary == "dirichlet":
@@ -114,7 +114,7 @@ def heat(u: np.ndarray, all_steps: int, boundary: str = "dirichlet", share: floa
         lambda: physics.heat(u, diffusivity=1.0, dx=1, dt=RATE, steps=steps, boundary=boundary),
         peers,
         agree(2e-5),
-        work=Work(nbytes=2 * u.nbytes),  # steps in the eigenbasis have no least count of products
+        work=MinimumWork(nbytes=2 * u.nbytes),  # steps in the eigenbasis have no least count of products
         reference=Reference(
             "the closed form", lambda ours: agree(2e-5)(ours, _closed_form(u, steps, boundary))
         ),
@@ -157,7 +157,7 @@ def varying_heat(u: np.ndarray, diffusivity: np.ndarray, all_steps: int, share: 
         peers,
         agree(1e-5),
         # Two arrays in and one out. A step of a point takes two fluxes, of 2 operations, and 4 to add them.
-        work=Work(3 * u.nbytes, 4 * steps * u.size),
+        work=MinimumWork(3 * u.nbytes, 4 * steps * u.size),
         reference=Reference("a NumPy loop on two strips", verify),
         share=steps / all_steps,
     )
@@ -224,7 +224,7 @@ def shot(velocity: np.ndarray, all_steps: int, share: float = 1.0) -> Case:
         peers,
         agree(1e-4),
         # A step of a point adds 16 neighbours in 4 groups, weighs 5 terms and leaps: about 24 operations.
-        work=Work(products=12 * steps * math.prod(size + 2 * LAYER for size in velocity.shape)),
+        work=MinimumWork(products=12 * steps * math.prod(size + 2 * LAYER for size in velocity.shape)),
         reference=Reference(f"a NumPy loop over the first {checked} steps", verify),
         share=steps / all_steps,
     )

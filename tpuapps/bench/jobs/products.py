@@ -5,7 +5,7 @@ import numpy as np
 from tpuapps import ops
 from tpuapps.bench.harness import Case, Peer, Reference
 from tpuapps.bench.jobs import gpu_peers, portion
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 
 _BITS = 20
 
@@ -35,7 +35,7 @@ def exact_product(left: np.ndarray, b: np.ndarray, share: float = 1.0) -> Case:
         lambda: ops.matmul(a, b),
         peers,
         np.testing.assert_array_equal,
-        work=Work(2 * a.nbytes + b.nbytes, len(a) * b.size, a.itemsize, is_matrix_product=True),
+        work=MinimumWork(2 * a.nbytes + b.nbytes, len(a) * b.size, a.itemsize, is_matrix_product=True),
         reference=Reference("NumPy, by Freivalds' test", verify),
         share=len(a) / len(left),
     )

@@ -18,7 +18,7 @@ from tpuapps import bio
 from tpuapps.bench.harness import Case, Peer, Reference
 from tpuapps.bench.jobs import portion, proteins
 from tpuapps.bench.jobs.proteins import GAP_EXTEND, GAP_OPEN, local_score
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 from tpuapps.runtime import cores
 
 # The search promises to find this share of the hits whose E-value is at most STRONG.
@@ -41,12 +41,8 @@ def scoring_input(count: int, longest: int, targets: int) -> tuple[list[str], li
     return queries, database
 
 
-def smith_waterman(queries: Sequence[str], database: Sequence[str], share: float = 1.0) -> Case:
-    """A share is the first few sequences of the database."""
-    targets = list(database[: portion(len(database), share)])
-    score = functools.cache(local_score)
-
-    def with_biopython() -> Callable[[], Any]:
+def biopython(queries: Sequence[str], targets: Sequence[str]) -> Peer:
+    def prepare() -> Callable[[], Any]:
         from Bio.Align import PairwiseAligner, substitution_matrices
 
         gaps = {"open_gap_score": -GAP_OPEN, "extend_gap_score": -GAP_EXTEND}
@@ -54,6 +50,14 @@ def smith_waterman(queries: Sequence[str], database: Sequence[str], share: float
             mode="local", substitution_matrix=substitution_matrices.load("BLOSUM62"), **gaps
         )
         return lambda: [[local.score(query, target) for target in targets] for query in queries]
+
+    return Peer("Biopython", prepare, ("Bio",), is_slow=True)
+
+
+def smith_waterman(queries: Sequence[str], database: Sequence[str], share: float = 1.0) -> Case:
+    """A share is the first few sequences of the database."""
+    targets = list(database[: portion(len(database), share)])
+    score = functools.cache(local_score)
 
     def with_pyopal() -> Callable[[], Any]:
         import pyopal
@@ -79,10 +83,10 @@ def smith_waterman(queries: Sequence[str], database: Sequence[str], share: float
     return Case(
         f"Smith-Waterman scores, {len(queries):,} × {len(targets):,} proteins, {cells / 1e9:.3g} G cells",
         functools.partial(bio.scores, queries, targets),
-        [Peer("pyopal", with_pyopal, ("pyopal",)), Peer("Biopython", with_biopython, ("Bio",), is_slow=True)],
+        [Peer("pyopal", with_pyopal, ("pyopal",)), biopython(queries, targets)],
         np.testing.assert_array_equal,
         # A cell takes an addition, three subtractions and five maxima, and most scores fit in a byte.
-        work=Work(products=cells * 9 / 2, itemsize=1),
+        work=MinimumWork(products=cells * 9 / 2, itemsize=1),
         reference=Reference(f"a plain Smith-Waterman on {4 * len(queries)} pairs", verify),
         share=letters / sum(map(len, database)),
     )
@@ -158,7 +162,7 @@ def search_files(queries: Path, database: Path) -> Case:
         [program("blastp", functools.partial(blastp, queries, database), "makeblastdb")],
         check_recall,
         # The prefilter alone: one addition of bytes for every cell.
-        work=Work(products=int(asked.sum()) * int(searched.sum()) / 2, itemsize=1),
+        work=MinimumWork(products=int(asked.sum()) * int(searched.sum()) / 2, itemsize=1),
     )
 
 

@@ -11,7 +11,7 @@ from scipy import sparse
 from tpuapps import db
 from tpuapps.bench.harness import Case, Peer, Reference
 from tpuapps.bench.jobs import gpu_peers, portion
-from tpuapps.bench.limits import Work
+from tpuapps.bench.limits import MinimumWork
 
 QUERY = "SELECT g, h, SUM(v * w) AS total FROM a JOIN b USING (k) GROUP BY g, h"
 KEYS = 1024
@@ -38,7 +38,7 @@ def keyed_values(rows: int) -> pd.DataFrame:
     return pd.DataFrame({"key": keys, "float64": random.random(rows), "int64": integers})
 
 
-def _duckdb(query: str, tables: Mapping[str, pd.DataFrame]) -> Callable[[], pd.DataFrame]:
+def with_duckdb(query: str, tables: Mapping[str, pd.DataFrame]) -> Callable[[], pd.DataFrame]:
     import duckdb
 
     connection = duckdb.connect()
@@ -92,7 +92,7 @@ def join(tables: Mapping[str, pd.DataFrame], share: float = 1.0) -> Case:
         return lambda: pl.concat([query.collect() for query in queries]).to_pandas()
 
     peers = [
-        Peer("DuckDB", functools.partial(_duckdb, QUERY, {"a": a, "b": b}), ("duckdb",), is_slow=True),
+        Peer("DuckDB", functools.partial(with_duckdb, QUERY, {"a": a, "b": b}), ("duckdb",), is_slow=True),
         Peer("Polars", with_polars, ("polars",), is_slow=True),
         Peer("pandas", lambda: functools.partial(with_frames, pd, a, b), is_slow=True),
         gpu_peers.cudf(
@@ -107,7 +107,7 @@ def join(tables: Mapping[str, pd.DataFrame], share: float = 1.0) -> Case:
         lambda: db.sql(QUERY, {"a": a, "b": b}),
         peers,
         same_totals,
-        work=Work(24 * (len(a) + len(b) + cells), cells * KEYS, itemsize, is_matrix_product=True),
+        work=MinimumWork(24 * (len(a) + len(b) + cells), cells * KEYS, itemsize, is_matrix_product=True),
         reference=Reference("SciPy and NumPy", lambda ours: same_totals(ours, _by_sparse_product(a, b))),
         share=len(a) / len(whole),
     )
@@ -130,7 +130,7 @@ def group_sum(whole: pd.DataFrame, column: str, share: float = 1.0) -> Case:
 
     peers = [
         Peer("pandas", lambda: with_pandas),
-        Peer("DuckDB", functools.partial(_duckdb, query, {"t": table}), ("duckdb",)),
+        Peer("DuckDB", functools.partial(with_duckdb, query, {"t": table}), ("duckdb",)),
         gpu_peers.cudf(with_cudf),
     ]
     return Case(
@@ -138,7 +138,7 @@ def group_sum(whole: pd.DataFrame, column: str, share: float = 1.0) -> Case:
         lambda: db.groupby(table, "key")[column].sum(),
         peers,
         check,
-        work=Work(nbytes=16 * len(table)),  # each key and each value is read once
+        work=MinimumWork(nbytes=16 * len(table)),  # each key and each value is read once
         reference=Reference("pandas", lambda ours: check(ours, with_pandas())),
         share=len(table) / len(whole),
     )

@@ -8,6 +8,8 @@ import pandas as pd
 
 from tpuapps import bio, db, physics
 from tpuapps.bench.harness import Case, Peer
+from tpuapps.bench.jobs import sequences, tables
+from tpuapps.bench.jobs.grids import HEAT_STENCIL, RATE, ndimage_loop
 
 # Human haemoglobin's alpha and beta chains (UniProt P69905 and P68871, CC BY 4.0).
 ALPHA = (
@@ -33,13 +35,9 @@ def join_case(random: np.random.Generator, rows: int = 60_000) -> Case:
         return left.merge(b, on="k").groupby(["g", "h"]).agg(total=("v", "sum"))
 
     def with_duckdb() -> Callable[[], pd.DataFrame]:
-        import duckdb
-
-        connection = duckdb.connect()
-        connection.register("a", a)
-        connection.register("b", b)
         query = "SELECT g, h, SUM(v)::BIGINT AS total FROM a JOIN b USING (k) GROUP BY g, h ORDER BY g, h"
-        return lambda: connection.sql(query).df().set_index(["g", "h"])
+        run = tables.with_duckdb(query, {"a": a, "b": b})
+        return lambda: run().set_index(["g", "h"])
 
     peers = [Peer("pandas", lambda: lambda: total(a)), Peer("DuckDB", with_duckdb, needs=("duckdb",))]
     name = f"join + sum, {rows:,} × {rows:,} rows"
@@ -62,40 +60,16 @@ def alignment_case(random: np.random.Generator, queries: int = 8, targets: int =
         np.testing.assert_array_equal(scores[:2, :2], KNOWN_SCORES)
         return scores
 
-    def with_biopython() -> Callable[[], list[list[float]]]:
-        from Bio import Align
-
-        matrix = Align.substitution_matrices.load("BLOSUM62")
-        aligner = Align.PairwiseAligner(
-            mode="local", substitution_matrix=matrix, open_gap_score=-12, extend_gap_score=-1
-        )
-        return lambda: [[aligner.score(query, target) for target in proteins] for query in proteins[:queries]]
-
-    peers = [Peer("Biopython", with_biopython, needs=("Bio",))]
+    peers = [sequences.biopython(proteins[:queries], proteins)]
     return Case(f"protein alignment, {queries} × {targets} pairs", run, peers, np.testing.assert_array_equal)
 
 
 def heat_case(random: np.random.Generator, side: int = 1024, steps: int = 50) -> Case:
     start = random.random((side, side), np.float32)
-    step = 0.2
-
-    def with_scipy() -> Callable[[], np.ndarray]:
-        from scipy import ndimage
-
-        weights = np.array([[0, step, 0], [step, 1 - 4 * step, step], [0, step, 0]])
-
-        def run() -> np.ndarray:
-            u = start
-            for _ in range(steps):
-                u = ndimage.correlate(u, weights, mode="wrap")
-            return u
-
-        return run
-
     return Case(
         f"heat, {side} × {side}, {steps} steps",
-        lambda: physics.heat(start, diffusivity=1.0, dx=1.0, dt=step, steps=steps, boundary="periodic"),
-        [Peer("SciPy", with_scipy)],
+        lambda: physics.heat(start, diffusivity=1.0, dx=1.0, dt=RATE, steps=steps, boundary="periodic"),
+        [Peer("SciPy", lambda: lambda: ndimage_loop(start, HEAT_STENCIL, steps, "wrap"))],
         lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5),
     )
 
