@@ -18,7 +18,7 @@ from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.jobs.sequences import as_hits, call, check_recall, pairs, program, recall, search_files
 from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.search.prefilter import PREFILTER
-from tpuapps.bio.search.regions import Sieve
+from tpuapps.bio.search.regions import PrefilterProblem
 from tpuapps.bio.sequences.database import encode
 
 PROTEOME = DATA / "sequences/proteins/938293.PRJEB85.HG003687.faa"
@@ -116,8 +116,10 @@ def prefilter_estimate() -> Figure:
     """The first stage alone, on one full piece."""
     inputs = [encode(["MKVL" * 36] * 256, "queries"), encode("HEAG" * 8184, "targets")]
     limits = np.full(256, 99)
-    sieve = Sieve(inputs[0].spans, inputs[1].spans, resolve_scoring("benchmark", inputs), limits, limits)
-    return tpu_estimate("Prefilter of 1.2 G cells", PREFILTER, sieve)
+    problem = PrefilterProblem(
+        inputs[0].spans, inputs[1].spans, resolve_scoring("benchmark", inputs), limits, limits
+    )
+    return tpu_estimate("Prefilter of 1.2 G cells", PREFILTER, problem)
 
 
 def cases() -> Iterator[Case | Figure]:

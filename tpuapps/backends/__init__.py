@@ -46,11 +46,11 @@ def started() -> list[str]:
     return [name for name in list(_loaded) if name in FRAMEWORKS]
 
 
-def replace_frameworks(stand_in: Callable[[Backend], Any]) -> list[str]:
-    """In a forked child: put a stand-in in the place of each framework that was loaded, and name those."""
+def replace_frameworks(proxy: Callable[[Backend], Any]) -> list[str]:
+    """In a forked child: put a proxy in the place of each framework that was loaded, and name those."""
     global _loading
     _loading = threading.RLock()
-    _loaded.update({name: stand_in(_loaded[name]) for name in started()})
+    _loaded.update({name: proxy(_loaded[name]) for name in started()})
     return started()
 
 

@@ -12,7 +12,7 @@ _inherited: list[str] = []
 
 
 class _Inherited:
-    """Stands in for a backend that the parent started. Its arrays can still be read."""
+    """A proxy for a backend that the parent started. Its arrays can still be read."""
 
     def __init__(self, backend: backends.Backend) -> None:
         self._backend = backend

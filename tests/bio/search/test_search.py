@@ -13,7 +13,7 @@ from tpuapps.bio.align import paths
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.search import prefilter
-from tpuapps.bio.search.regions import Sieve
+from tpuapps.bio.search.regions import PrefilterProblem
 from tpuapps.bio.sequences.database import encode
 
 PROTEIN = {"matrix": "BLOSUM62", "gap_open": 12, "gap_extend": 1}
@@ -102,9 +102,11 @@ def test_prefilter_keeps_the_pairs_that_a_plain_loop_keeps(backend, strategy, li
 
     inputs = [encode(queries, "queries"), encode(targets, "targets")]
     enough = np.array([5, 9, 11, 13, 15])  # all below the thresholds of chance
-    sieve = Sieve(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs), enough, np.full(5, 2000))
+    problem = PrefilterProblem(
+        inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs), enough, np.full(5, 2000)
+    )
     with ta.config(memory_limit=limit):
-        regions = prefilter.PREFILTER.run(sieve, strategy)
+        regions = prefilter.PREFILTER.run(problem, strategy)
     expected = np.argwhere(
         [[best_window(query, t) >= low for t in targets] for query, low in zip(queries, enough, strict=True)]
     )

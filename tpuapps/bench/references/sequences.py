@@ -97,7 +97,7 @@ def _planted(problem: Any) -> Any:
 
 def _kmer_counts(problem: Any) -> list[np.ndarray]:
     """A k-mer and its reverse complement count as the lesser of the two."""
-    k, complement = problem.spelling.k, str.maketrans("ACGT", "TGCA")
+    k, complement = problem.encoding.k, str.maketrans("ACGT", "TGCA")
     texts = map(_text, _each(problem.sequences))
     words = (text[start : start + k] for text in texts for start in range(len(text) - k + 1))
     counts = Counter(min(word, word[::-1].translate(complement)) for word in words if "N" not in word)

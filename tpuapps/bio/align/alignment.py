@@ -150,11 +150,11 @@ def _all_scores(queries: Encoded, targets: Encoded | Partitioned, request: _Requ
     if isinstance(targets, Encoded):
         return _run_scores(queries.spans, targets.spans, targets.residents, request)
     result = np.zeros((len(queries), len(targets)) if request.crossed else len(targets), np.int64)
-    shares = list(targets.shares(queries.spans if request.crossed else None))
-    tasks = [(queries.spans[share.rows], share.part, share.residents) for share in shares]
+    shards = list(targets.shards(queries.spans if request.crossed else None))
+    tasks = [(queries.spans[shard.rows], shard.part, shard.residents) for shard in shards]
     blocks = map_partitions("bio.scores", partial(_score_part, request), tasks)
-    for share, block in zip(shares, blocks, strict=True):
-        result[(share.rows, share.columns) if request.crossed else share.columns] = block
+    for shard, block in zip(shards, blocks, strict=True):
+        result[(shard.rows, shard.columns) if request.crossed else shard.columns] = block
     return result
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tpuapps import core, ops
-from tpuapps.bio.kmers.words import Spelling
+from tpuapps.bio.kmers.words import KmerEncoding
 from tpuapps.bio.sequences.alphabets import Encoded, Spans, choose_alphabet
 from tpuapps.bio.sequences.database import encode
 from tpuapps.bio.sequences.inputs import SequenceInput
@@ -38,17 +38,17 @@ Counts = tuple[np.ndarray, np.ndarray]
 @dataclass(frozen=True, eq=False)
 class Kmers:
     sequences: Spans
-    spelling: Spelling
+    encoding: KmerEncoding
 
     @property
     def size(self) -> int:
         return len(self.sequences.codes)
 
-    def pieces(self, spelling: Spelling, size: int, nbytes: int, **options: str) -> list[Piece]:
+    def pieces(self, encoding: KmerEncoding, size: int, nbytes: int, **options: str) -> list[Piece]:
         return [
             Piece(
-                [partial(spelling.symbols, self.sequences, part, size)],
-                {"spelling": spelling, **options},
+                [partial(encoding.symbols, self.sequences, part, size)],
+                {"encoding": encoding, **options},
                 nbytes,
             )
             for part in spans(self.size, size)
@@ -56,8 +56,8 @@ class Kmers:
 
     def host_words(self, part: slice) -> tuple[list[np.ndarray], np.ndarray]:
         """The words of the k-mers that count, and where they start."""
-        symbols = self.spelling.symbols(self.sequences, part, max(part.stop - part.start, 1))
-        words, counts = self.spelling.words(symbols, np)
+        symbols = self.encoding.symbols(self.sequences, part, max(part.stop - part.start, 1))
+        words, counts = self.encoding.words(symbols, np)
         return [word[counts] for word in words], np.flatnonzero(counts) + part.start
 
 
@@ -70,7 +70,7 @@ def as_kmers(operation: str, encoded: Encoded, k: int, canonical: bool, alphabet
     if canonical and alphabet != "dna":
         raise ValueError(f"{operation}: proteins have no other strand. Leave out canonical=True.")
     encoded.check_alphabet(alphabet)
-    return Kmers(encoded.spans, Spelling(int(k), alphabet, bool(canonical)))
+    return Kmers(encoded.spans, KmerEncoding(int(k), alphabet, bool(canonical)))
 
 
 COUNT: Operation[Kmers, Counts] = Operation(
@@ -88,25 +88,25 @@ class Scatter(Strategy[Kmers, Counts]):
     most_bits = 24
 
     def bins(self, kmers: Kmers) -> int:
-        if (bits := kmers.spelling.k * kmers.spelling.bits) > self.most_bits:
-            raise UnsupportedError(f"k={kmers.spelling.k} would need 2**{bits} bins")
+        if (bits := kmers.encoding.k * kmers.encoding.bits) > self.most_bits:
+            raise UnsupportedError(f"k={kmers.encoding.k} would need 2**{bits} bins")
         return 1 << bits
 
     def work(self, kmers: Kmers, target: Target) -> Work:
-        counting = Work(elementwise=6 * kmers.size * kmers.spelling.k, scattered=kmers.size)
+        counting = Work(elementwise=6 * kmers.size * kmers.encoding.k, scattered=kmers.size)
         # The whole table comes back, and is searched for the k-mers that occur.
         return counting + self.bins(kmers) * Work(transferred=8, host_steps=16)
 
     def split(self, kmers: Kmers, budget: Budget) -> list[Piece]:
         fixed = 16 * self.bins(kmers)
         size = budget.batch(kmers.size, 24, fixed_bytes=fixed, at_most=max(1 << 20, fixed // 4))
-        return kmers.pieces(kmers.spelling, size, fixed + 24 * size, strategy=self.name)
+        return kmers.pieces(kmers.encoding, size, fixed + 24 * size, strategy=self.name)
 
     @staticmethod
-    def kernel(symbols: Array, *, spelling: Spelling, strategy: str) -> Array:
-        (words,), counts = spelling.words(symbols, core)
+    def kernel(symbols: Array, *, encoding: KmerEncoding, strategy: str) -> Array:
+        (words,), counts = encoding.words(symbols, core)
         return ops.segment_count(
-            core.where(counts, words, -1), 1 << spelling.k * spelling.bits, strategy=strategy
+            core.where(counts, words, -1), 1 << encoding.k * encoding.bits, strategy=strategy
         )
 
     def combine(self, kmers: Kmers, outputs: Outputs) -> Counts:
@@ -114,7 +114,7 @@ class Scatter(Strategy[Kmers, Counts]):
         for _, output in outputs:
             totals += np.asarray(output)
         present = np.flatnonzero(totals)
-        return kmers.spelling.spell([present]), totals[present]
+        return kmers.encoding.decode([present]), totals[present]
 
 
 @COUNT.register
@@ -138,20 +138,20 @@ class Sort(Strategy[Kmers, Counts]):
     uses_one_core = True
 
     def work(self, kmers: Kmers, target: Target) -> Work:
-        return Work(sorted=kmers.size * len(kmers.spelling.parts))
+        return Work(sorted=kmers.size * len(kmers.encoding.parts))
 
     def split(self, kmers: Kmers, budget: Budget) -> list[Piece]:
-        spelling = (
-            kmers.spelling if budget.target.has_native_64_bit else replace(kmers.spelling, word_bits=30)
+        encoding = (
+            kmers.encoding if budget.target.has_native_64_bit else replace(kmers.encoding, word_bits=30)
         )
-        item_bytes = 24 + 32 * len(spelling.parts)
+        item_bytes = 24 + 32 * len(encoding.parts)
         size = budget.batch(kmers.size, item_bytes, fixed_bytes=MAX_K * item_bytes)
-        return kmers.pieces(spelling, size, (size + MAX_K) * item_bytes)
+        return kmers.pieces(encoding, size, (size + MAX_K) * item_bytes)
 
     @staticmethod
-    def kernel(symbols: Array, *, spelling: Spelling) -> tuple[tuple[Array, ...], Array]:
+    def kernel(symbols: Array, *, encoding: KmerEncoding) -> tuple[tuple[Array, ...], Array]:
         """The sorted words, and at the end of each run its length."""
-        words, counts = spelling.words(symbols, core)
+        words, counts = encoding.words(symbols, core)
         ordered = core.sort_together(core.where(counts, words[0], -1), *words[1:], keys=len(words))
         differs = core.any(core.stack([word[1:] != word[:-1] for word in ordered]), axis=0)
         positions = core.iota(len(counts))
@@ -164,10 +164,10 @@ class Sort(Strategy[Kmers, Counts]):
         for piece, (words, lengths) in outputs:
             ends = np.flatnonzero(np.asarray(lengths))
             parts.append([np.asarray(column)[ends] for column in (*words, lengths)])
-            spelling = piece.options["spelling"]
+            encoding = piece.options["encoding"]
         *words, counts = map(np.concatenate, zip(*parts, strict=True))
-        assert isinstance(spelling, Spelling)
-        return _totals(spelling, words, counts)
+        assert isinstance(encoding, KmerEncoding)
+        return _totals(encoding, words, counts)
 
 
 @COUNT.register
@@ -176,26 +176,26 @@ class Host(HostStrategy[Kmers, Counts]):
 
     def work(self, kmers: Kmers, target: Target) -> Work:
         # NumPy sorts single words with vector instructions, and several by comparing them.
-        is_single = len(kmers.spelling.parts) == 1
+        is_single = len(kmers.encoding.parts) == 1
         return Work(host_calls=5) + kmers.size * (Work(host_steps=48) if is_single else Work(host_sorted=3))
 
     def split(self, kmers: Kmers, budget: Budget) -> list[Piece]:
-        budget.require(kmers.size * 64 * len(kmers.spelling.parts))
+        budget.require(kmers.size * 64 * len(kmers.encoding.parts))
         return list(super().split(kmers, budget))
 
     def run(self, kmers: Kmers) -> Counts:
         words, _ = kmers.host_words(slice(0, kmers.size))
         if len(words) > 1:
-            return _totals(kmers.spelling, words, np.ones(len(words[0]), np.int64))
+            return _totals(kmers.encoding, words, np.ones(len(words[0]), np.int64))
         distinct, counts = np.unique(words[0], return_counts=True)
-        return kmers.spelling.spell([distinct]), counts
+        return kmers.encoding.decode([distinct]), counts
 
 
-def _totals(spelling: Spelling, words: list[np.ndarray], counts: np.ndarray) -> Counts:
+def _totals(encoding: KmerEncoding, words: list[np.ndarray], counts: np.ndarray) -> Counts:
     order = np.lexsort(words[::-1])
     words = [word[order] for word in words]
     firsts = np.flatnonzero(np.any([np.diff(word, prepend=-1) for word in words], axis=0))
-    return spelling.spell([word[firsts] for word in words]), np.add.reduceat(
+    return encoding.decode([word[firsts] for word in words]), np.add.reduceat(
         counts[order], firsts, dtype=np.int64
     )
 

@@ -63,7 +63,7 @@ def _occurrences(kmers: Kmers, presence_only: bool) -> Occurrences:
     words = [np.concatenate(word) for word in zip(*(part[0] for part in parts), strict=True)]
     firsts = np.searchsorted(np.concatenate([part[1] for part in parts]), kmers.sequences.starts)
     rows = np.repeat(np.arange(len(firsts), dtype=np.int32), np.diff(firsts, append=len(words[0])))
-    if (bits := kmers.spelling.k * kmers.spelling.bits) <= _DIRECT_BITS:
+    if (bits := kmers.encoding.k * kmers.encoding.bits) <= _DIRECT_BITS:
         return Occurrences(rows, words[0], 1 << bits, np.zeros(len(firsts), np.int64), presence_only)
     columns = pd.factorize(words[0])[0]
     for word in words[1:]:

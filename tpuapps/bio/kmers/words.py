@@ -18,7 +18,7 @@ _PROTEIN_SYMBOLS[[PAD, *codes_of("X*")]] = _SKIPPED
 
 
 @dataclass(frozen=True)
-class Spelling:
+class KmerEncoding:
     """How k-mers become words. Words compare as their letters do."""
 
     k: int
@@ -70,7 +70,7 @@ class Spelling:
             flags = flags | _over_windows(symbols[1:], lambda head, tail, *_: head | tail)(self.k - 1)
         return words, flags < _SKIPPED
 
-    def spell(self, words: list[np.ndarray]) -> np.ndarray:
+    def decode(self, words: list[np.ndarray]) -> np.ndarray:
         """The k-mers as strings."""
         names = np.frombuffer(b"ACGT" if self.alphabet == "dna" else bytes(range(65, 97)), np.uint8)
         numbers = np.empty((self.k, len(words[0])), np.uint8)

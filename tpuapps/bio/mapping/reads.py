@@ -14,10 +14,10 @@ import pandas as pd
 from tpuapps import core
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.paths import ALIGN
-from tpuapps.bio.kmers.words import Spelling
+from tpuapps.bio.kmers.words import KmerEncoding
 from tpuapps.bio.scoring.scheme import Scoring, resolve_scoring
 from tpuapps.bio.search import prefilter
-from tpuapps.bio.search.regions import Anchors, Regions, Sieve, ranks_in_runs
+from tpuapps.bio.search.regions import Anchors, PrefilterProblem, Regions, ranks_in_runs
 from tpuapps.bio.sequences.alphabets import Spans, codes_of
 from tpuapps.bio.sequences.database import encode
 from tpuapps.bio.sequences.inputs import SequenceInput
@@ -31,22 +31,24 @@ _LONGEST_SHORT_READ = 500
 _ALIGNERS = {"auto": "auto", "conv": "wavefront", "gather": "gather", "scatter": "gather"}
 
 
-def _example() -> Sieve:
+def _example() -> PrefilterProblem:
     read, reference = (
         encode("GATTACAGGCTTAACCGTAGCA", "example"),
         encode("CCGATTACAGGCTTAACCGTAGCATT", "example"),
     )
     scoring = resolve_scoring("example", [read, reference])
-    return Sieve(read.spans, reference.spans, scoring, np.full(1, 30), np.full(1, 32), _PLACES_PER_STRAND)
+    return PrefilterProblem(
+        read.spans, reference.spans, scoring, np.full(1, 30), np.full(1, 32), _PLACES_PER_STRAND
+    )
 
 
-PLACES: Operation[Sieve, Regions] = Operation("bio.map_reads.places", example=_example)
+PLACES: Operation[PrefilterProblem, Regions] = Operation("bio.map_reads.places", example=_example)
 PLACES.register(prefilter.Convolution)
 PLACES.register(prefilter.Gather)
 
 
 @PLACES.register
-class Seeds(Strategy[Sieve, Regions]):
+class Seeds(Strategy[PrefilterProblem, Regions]):
     """Scatters the reference's k-mers into a hash table and looks up those of the reads.
 
     Its time grows with the sum of the two sizes, where that of scoring windows grows with their product.
@@ -55,28 +57,28 @@ class Seeds(Strategy[Sieve, Regions]):
     name = "scatter"
     uses_one_core = True
 
-    def work(self, sieve: Sieve, target: Target) -> Work:
-        reads, reference = len(sieve.queries.codes), len(sieve.targets.codes)
+    def work(self, problem: PrefilterProblem, target: Target) -> Work:
+        reads, reference = len(problem.queries.codes), len(problem.targets.codes)
         entries = _PLACES_PER_STRAND * reference / _SEED_STRIDE * (1 + reads / (1 << 21))
         return 4 * Work(scattered=entries, gathered=entries + 2 * _PLACES_PER_STRAND * reads)
 
-    def split(self, sieve: Sieve, budget: Budget) -> list[Piece]:
-        reads, reference = len(sieve.queries.codes), len(sieve.targets.codes)
+    def split(self, problem: PrefilterProblem, budget: Budget) -> list[Piece]:
+        reads, reference = len(problem.queries.codes), len(problem.targets.codes)
         # Long enough that chance matches are rare, and short enough for 32 bits.
-        spelling = Spelling(int(np.clip(np.ceil(np.log2(max(reference, 1)) / 2) + 4, 11, 15)), "dna")
+        encoding = KmerEncoding(int(np.clip(np.ceil(np.log2(max(reference, 1)) / 2) + 4, 11, 15)), "dna")
         budget.require(1 << 14)
         fitting = 1 << (budget.nbytes // 96).bit_length() - 1
         width = min(budget.bucket(reference, 1024), fitting, 1 << 23)
         height = min(budget.bucket(reads, 1024), fitting, 1 << 21)
         # The reads' reverse complements lie in descending order.
-        queries = sieve.queries[np.argsort(sieve.queries.starts)]
+        queries = problem.queries[np.argsort(problem.queries.starts)]
         return [
             Piece(
                 [
-                    partial(spelling.symbols, queries, rows, height),
-                    partial(spelling.symbols, sieve.targets, columns, width),
+                    partial(encoding.symbols, queries, rows, height),
+                    partial(encoding.symbols, problem.targets, columns, width),
                 ],
-                {"spelling": spelling},
+                {"encoding": encoding},
                 48 * (width + height),
                 (rows.start, columns.start),
             )
@@ -85,10 +87,10 @@ class Seeds(Strategy[Sieve, Regions]):
         ]
 
     @staticmethod
-    def kernel(reads: Array, reference: Array, *, spelling: Spelling) -> Array:
+    def kernel(reads: Array, reference: Array, *, encoding: KmerEncoding) -> Array:
         """For each k-mer of the reads, up to `_PLACES_PER_STRAND` positions in the reference, or -1."""
-        (seeds,), is_seed = spelling.words(reads, core)
-        (words,), is_waiting = spelling.words(reference, core)
+        (seeds,), is_seed = encoding.words(reads, core)
+        (words,), is_waiting = encoding.words(reference, core)
         words, is_waiting = words[::_SEED_STRIDE], is_waiting[::_SEED_STRIDE]
         bits, entries = (2 * len(words)).bit_length(), core.iota(len(words))
 
@@ -106,20 +108,20 @@ class Seeds(Strategy[Sieve, Regions]):
             found.append(core.where(is_match, entry * _SEED_STRIDE, -1))
         return core.stack(found)
 
-    def combine(self, sieve: Sieve, outputs: Outputs) -> Regions:
-        return sieve.merge(self._anchors(sieve, outputs))
+    def combine(self, problem: PrefilterProblem, outputs: Outputs) -> Regions:
+        return problem.merge(self._anchors(problem, outputs))
 
-    def _anchors(self, sieve: Sieve, outputs: Outputs) -> Iterator[Anchors]:
-        order = np.lexsort((sieve.queries.lengths, sieve.queries.starts))
-        starts = sieve.queries.starts[order]
+    def _anchors(self, problem: PrefilterProblem, outputs: Outputs) -> Iterator[Anchors]:
+        order = np.lexsort((problem.queries.lengths, problem.queries.starts))
+        starts = problem.queries.starts[order]
         for piece, output in outputs:
             found = np.asarray(output)
             hits = np.flatnonzero(found >= 0)
             seeds = hits % found.shape[1] + piece.where[0]
             places = found.ravel()[hits].astype(np.int64) + piece.where[1]
             queries = order[np.searchsorted(starts, seeds, "right") - 1]
-            targets = np.searchsorted(sieve.targets.starts, places, "right") - 1
-            diagonals = places - sieve.targets.starts[targets] - (seeds - sieve.queries.starts[queries])
+            targets = np.searchsorted(problem.targets.starts, places, "right") - 1
+            diagonals = places - problem.targets.starts[targets] - (seeds - problem.queries.starts[queries])
             yield Anchors(queries, targets, diagonals, diagonals, np.ones_like(hits))
 
 
@@ -163,9 +165,9 @@ def map_reads(
     # Candidates are always found with the default scoring, whose range suits the windows.
     enough, margins = np.full(len(queries), 2 * lowest / per_match), 24 + queries.lengths // 16
     plain = resolve_scoring("bio.map_reads", [], alphabet="dna")
-    sieve = Sieve(queries, targets, plain, enough, margins, _PLACES_PER_STRAND)
-    regions = PLACES.run(sieve, strategy, stand_in=partial(sieve.guess, 0.5 / max(len(targets), 1)))
-    regions, places = _aligned_whole(sieve, regions, scoring, _ALIGNERS[strategy], lowest)
+    problem = PrefilterProblem(queries, targets, plain, enough, margins, _PLACES_PER_STRAND)
+    regions = PLACES.run(problem, strategy, stand_in=partial(problem.guess, 0.5 / max(len(targets), 1)))
+    regions, places = _aligned_whole(problem, regions, scoring, _ALIGNERS[strategy], lowest)
     stretches = regions.as_pairs(queries, targets, scoring).targets
     places["is_reverse"], places["read"] = np.divmod(regions.queries, max(count, 1))
     places["target"], places["margin"] = regions.targets, margins[regions.queries]
@@ -196,24 +198,26 @@ def map_reads(
 
 
 def _aligned_whole(
-    sieve: Sieve, regions: Regions, scoring: Scoring, strategy: str, lowest: float
+    problem: PrefilterProblem, regions: Regions, scoring: Scoring, strategy: str, lowest: float
 ) -> tuple[Regions, pd.DataFrame]:
     """Align each region. Where a long deletion takes the read past a region's end, widen it and repeat."""
-    places = _aligned(regions.as_pairs(sieve.queries, sieve.targets, scoring), strategy, lowest)
+    places = _aligned(regions.as_pairs(problem.queries, problem.targets, scoring), strategy, lowest)
     first = regions.starts + (places["target_start"] - places["query_start"]).to_numpy()
     last = regions.starts + (places["target_end"] - places["query_end"]).to_numpy()
     first = np.maximum(first, 0)
-    last = np.minimum(last + sieve.queries.lengths[regions.queries], sieve.targets.lengths[regions.targets])
+    last = np.minimum(
+        last + problem.queries.lengths[regions.queries], problem.targets.lengths[regions.targets]
+    )
     is_cut = ((first < regions.starts) | (last > regions.ends)) & (places["score"].to_numpy() >= lowest)
     if is_cut.any():
-        margins = sieve.margins[regions.queries]
+        margins = problem.margins[regions.queries]
         starts = np.clip(first - margins, 0, regions.starts)
-        ends = np.clip(last + margins, regions.ends, sieve.targets.lengths[regions.targets])
+        ends = np.clip(last + margins, regions.ends, problem.targets.lengths[regions.targets])
         regions = regions._replace(
             starts=np.where(is_cut, starts, regions.starts), ends=np.where(is_cut, ends, regions.ends)
         )
         cut = np.flatnonzero(is_cut)
-        again = ALIGN.run(regions.chosen(cut).as_pairs(sieve.queries, sieve.targets, scoring), strategy)
+        again = ALIGN.run(regions.chosen(cut).as_pairs(problem.queries, problem.targets, scoring), strategy)
         places = pd.concat([places[~is_cut], again.set_axis(cut)]).sort_index()
     return regions, places
 

@@ -14,9 +14,9 @@ from tpuapps.bio.align.pair_scores import SCORES
 from tpuapps.bio.scoring.scheme import Scoring
 from tpuapps.bio.scoring.statistics import Statistics
 from tpuapps.bio.search.prefilter import PREFILTER
-from tpuapps.bio.search.regions import Regions, Sieve, ranks_in_runs
+from tpuapps.bio.search.regions import PrefilterProblem, Regions, ranks_in_runs
 from tpuapps.bio.sequences.alphabets import Encoded, Spans, spans_of
-from tpuapps.bio.sequences.database import Partitioned, Share
+from tpuapps.bio.sequences.database import Partitioned, Shard
 from tpuapps.bio.sequences.records import Sequences, join_chunks
 from tpuapps.runtime import Residents, settings, spans
 from tpuapps.runtime.executors.partitions import map_partitions
@@ -68,10 +68,10 @@ class Search:
             return self._best(
                 self._hits(queries, 0, database.sequences, database.spans, 0, database.residents)
             )
-        tasks = [(queries[share.rows], share) for share in database.shares(queries)]
-        return self._best(map_partitions("bio.search", self._search_share, tasks))
+        tasks = [(queries[shard.rows], shard) for shard in database.shards(queries)]
+        return self._best(map_partitions("bio.search", self._search_shard, tasks))
 
-    def _search_share(self, task: tuple[Spans, Share]) -> Hits:
+    def _search_shard(self, task: tuple[Spans, Shard]) -> Hits:
         queries, (rows, columns, part, residents) = task
         sequences = join_chunks(part())
         targets, residents = spans_of(sequences), residents or Residents()
@@ -145,10 +145,10 @@ class Search:
         """The best region of each pair that passes the prefilter, and its score."""
         space = self.statistics.k * np.maximum(queries.lengths, 1) * self.letters
         needed = (np.log(space) - np.log(max(self.evalue, 1e-300))) / self.statistics.decay
-        sieve = Sieve(
+        problem = PrefilterProblem(
             queries, targets, self.scoring, _ENOUGH * needed, queries.lengths + 64, residents=residents
         )
-        regions = PREFILTER.run(sieve, strategy, stand_in=partial(sieve.guess, _SURVIVING_SHARE))
+        regions = PREFILTER.run(problem, strategy, stand_in=partial(problem.guess, _SURVIVING_SHARE))
         scores = self._scores(regions.as_pairs(queries, targets, self.scoring))
         pairs = regions.queries * len(targets) + regions.targets
         order = np.lexsort((-scores, pairs))

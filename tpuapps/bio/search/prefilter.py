@@ -21,7 +21,7 @@ from tpuapps.bio.constants import BLOCK, HIGHEST_WINDOW_ENTRY, LOWEST_WINDOW_ENT
 from tpuapps.bio.convolution import one_hot, slide
 from tpuapps.bio.scoring.statistics import AMINO_ACIDS
 from tpuapps.bio.search.compaction import first_true
-from tpuapps.bio.search.regions import Anchors, Regions, Sieve
+from tpuapps.bio.search.regions import Anchors, PrefilterProblem, Regions
 from tpuapps.bio.sequences.alphabets import CODES, LETTERS, Spans, codes_of, translate
 from tpuapps.core import Array
 from tpuapps.runtime import (
@@ -57,7 +57,7 @@ class Rows(NamedTuple):
     passing: Any
 
 
-class Stretch(NamedTuple):
+class TargetBlocks(NamedTuple):
     """Blocks of the targets, and the size class of each block's target."""
 
     letters: Any
@@ -75,16 +75,16 @@ class Survivors(NamedTuple):
     grid: Any
 
 
-def _example() -> Sieve:
+def _example() -> PrefilterProblem:
     pairs = example_pairs(crossed=True)
-    return Sieve(pairs.queries, pairs.targets, pairs.scoring, np.full(2, 15), np.full(2, 64))
+    return PrefilterProblem(pairs.queries, pairs.targets, pairs.scoring, np.full(2, 15), np.full(2, 64))
 
 
-PREFILTER: Operation[Sieve, Regions] = Operation("bio.search.prefilter", example=_example)
+PREFILTER: Operation[PrefilterProblem, Regions] = Operation("bio.search.prefilter", example=_example)
 
 
-def _window_table(sieve: Sieve) -> np.ndarray:
-    return np.clip(sieve.scoring.table, LOWEST_WINDOW_ENTRY, HIGHEST_WINDOW_ENTRY).astype(np.int8)
+def _window_table(problem: PrefilterProblem) -> np.ndarray:
+    return np.clip(problem.scoring.table, LOWEST_WINDOW_ENTRY, HIGHEST_WINDOW_ENTRY).astype(np.int8)
 
 
 def _size_class(lengths: np.ndarray) -> np.ndarray:
@@ -92,10 +92,10 @@ def _size_class(lengths: np.ndarray) -> np.ndarray:
     return np.rint(2 * np.log2(np.maximum(lengths, 1))).astype(np.uint8)
 
 
-def _thresholds(sieve: Sieve) -> np.ndarray:
+def _thresholds(problem: PrefilterProblem) -> np.ndarray:
     """The passing score for each size class, from the exact distribution of a random window's score."""
-    letters, weights = ("ACGT", (1,) * 4) if sieve.scoring.alphabet == "dna" else (AMINO_ACIDS, _BACKGROUND)
-    entries = _window_table(sieve)[np.ix_(codes_of(letters), codes_of(letters))] - LOWEST_WINDOW_ENTRY
+    letters, weights = ("ACGT", (1,) * 4) if problem.scoring.alphabet == "dna" else (AMINO_ACIDS, _BACKGROUND)
+    entries = _window_table(problem)[np.ix_(codes_of(letters), codes_of(letters))] - LOWEST_WINDOW_ENTRY
     one_pair = np.bincount(entries.ravel(), np.outer(weights, weights).ravel() / sum(weights) ** 2)
     chances = np.ones(1)
     for _ in range(WINDOW):
@@ -107,10 +107,10 @@ def _thresholds(sieve: Sieve) -> np.ndarray:
     )
 
 
-def _passing(sieve: Sieve, thresholds: np.ndarray, queries: np.ndarray) -> np.ndarray:
+def _passing(problem: PrefilterProblem, thresholds: np.ndarray, queries: np.ndarray) -> np.ndarray:
     """The passing score of each of these queries, against each size class of target."""
-    classes = np.arange(_CLASSES)[:, None] + _size_class(sieve.queries.lengths[queries])
-    return np.minimum(thresholds[classes], np.clip(sieve.enough[queries], 1, _HIGHEST).astype(np.int8))
+    classes = np.arange(_CLASSES)[:, None] + _size_class(problem.queries.lengths[queries])
+    return np.minimum(thresholds[classes], np.clip(problem.enough[queries], 1, _HIGHEST).astype(np.int8))
 
 
 class _Text:
@@ -137,7 +137,7 @@ class _Text:
         return np.pad(np.minimum(_size_class(lengths), _CLASSES - 1), (0, size - len(lengths)))
 
 
-class WindowStrategy(Strategy[Sieve, Regions]):
+class WindowStrategy(Strategy[PrefilterProblem, Regions]):
     """Queries are cut into rows of `windows` windows. A kernel lists the pairs of row and block that pass."""
 
     windows = 32
@@ -149,12 +149,12 @@ class WindowStrategy(Strategy[Sieve, Regions]):
     @abstractmethod
     def nbytes(self, rows: int, blocks: int) -> int: ...
 
-    def operands(self, sieve: Sieve) -> tuple[np.ndarray, np.ndarray]:
+    def operands(self, problem: PrefilterProblem) -> tuple[np.ndarray, np.ndarray]:
         """The table of query codes against text symbols, and each code's symbol."""
-        return _window_table(sieve), np.arange(CODES, dtype=np.uint8)
+        return _window_table(problem), np.arange(CODES, dtype=np.uint8)
 
-    def cells(self, sieve: Sieve) -> float:
-        return float((sieve.queries.lengths + STRIDE).sum()) * float((sieve.targets.lengths + 48).sum())
+    def cells(self, problem: PrefilterProblem) -> float:
+        return float((problem.queries.lengths + STRIDE).sum()) * float((problem.targets.lengths + 48).sum())
 
     def _rows(self, queries: Spans) -> tuple[Spans, np.ndarray, np.ndarray]:
         """The rows, with each one's query and its offset there."""
@@ -169,8 +169,8 @@ class WindowStrategy(Strategy[Sieve, Regions]):
         """The scores' needs, and those of picking the survivors."""
         return self.nbytes(rows, blocks) + rows * (_CLASSES + 8 * blocks)
 
-    def split(self, sieve: Sieve, budget: Budget) -> list[Piece]:
-        text, (rows, owners, _) = _Text(sieve.targets), self._rows(sieve.queries)
+    def split(self, problem: PrefilterProblem, budget: Budget) -> list[Piece]:
+        text, (rows, owners, _) = _Text(problem.targets), self._rows(problem.queries)
         if not len(rows) or not text.blocks:
             return []
         height = min(budget.bucket(len(rows)), self.most_rows)
@@ -178,21 +178,26 @@ class WindowStrategy(Strategy[Sieve, Regions]):
         while self._piece_bytes(height, width) > budget.nbytes and max(height, width) > 1:
             height, width = (height, width // 2) if width > height else (height // 2, width)
         budget.require(nbytes := self._piece_bytes(height, width))
-        (table, symbols), thresholds = self.operands(sieve), _thresholds(sieve)
+        (table, symbols), thresholds = self.operands(problem), _thresholds(problem)
 
         def pack(chosen: slice) -> Rows:
             padding = 0, height - (chosen.stop - chosen.start)
             return Rows(
                 rows[chosen].padded((self.windows + 1) * STRIDE, height),
                 np.pad(rows.lengths[chosen], padding).astype(np.int32),
-                np.pad(_passing(sieve, thresholds, owners[chosen]), [(0, 0), padding], constant_values=1),
+                np.pad(_passing(problem, thresholds, owners[chosen]), [(0, 0), padding], constant_values=1),
             )
 
-        def stretch(blocks: slice) -> Stretch:
-            return Stretch(translate(text.letters(blocks, width), symbols), text.classes(blocks, width))
+        def load_blocks(blocks: slice) -> TargetBlocks:
+            return TargetBlocks(translate(text.letters(blocks, width), symbols), text.classes(blocks, width))
 
         texts = [
-            (blocks, sieve.residents.keep((blocks.start, width, symbols.tobytes()), partial(stretch, blocks)))
+            (
+                blocks,
+                problem.residents.keep(
+                    (blocks.start, width, symbols.tobytes()), partial(load_blocks, blocks)
+                ),
+            )
             for blocks in spans(text.blocks, width)
         ]
         queries: list[tuple[slice, Any]] = [(some, partial(pack, some)) for some in spans(len(rows), height)]
@@ -207,7 +212,7 @@ class WindowStrategy(Strategy[Sieve, Regions]):
         ]
 
     @classmethod
-    def kernel(cls, rows: Rows, text: Stretch, table: Array) -> Survivors:  # type: ignore[override]
+    def kernel(cls, rows: Rows, text: TargetBlocks, table: Array) -> Survivors:  # type: ignore[override]
         scores = cls.scores(rows.letters, rows.lengths, text.letters, table)
         passes = scores >= core.transpose(core.gather(rows.passing, text.classes))
         grid = core.where(passes, scores, 0)
@@ -215,11 +220,11 @@ class WindowStrategy(Strategy[Sieve, Regions]):
         cells = places * (_HIGHEST + 1) + core.gather(core.reshape(grid, -1), places)
         return Survivors(core.sum(passes, dtype=np.int32), cells, grid)
 
-    def combine(self, sieve: Sieve, outputs: Outputs) -> Regions:
-        return sieve.merge(self._anchors(sieve, outputs))
+    def combine(self, problem: PrefilterProblem, outputs: Outputs) -> Regions:
+        return problem.merge(self._anchors(problem, outputs))
 
-    def _anchors(self, sieve: Sieve, outputs: Outputs) -> Iterator[Anchors]:
-        text, (rows, owners, offsets) = _Text(sieve.targets), self._rows(sieve.queries)
+    def _anchors(self, problem: PrefilterProblem, outputs: Outputs) -> Iterator[Anchors]:
+        text, (rows, owners, offsets) = _Text(problem.targets), self._rows(problem.queries)
         for piece, (total, cells, grid) in outputs:
             (chosen, blocks, width), count = piece.where, int(total)
             cells = np.asarray(cells)[:count] if count <= len(cells) else _listed(np.asarray(grid))
@@ -249,13 +254,13 @@ class Convolution(WindowStrategy):
     windows = 8
     most_blocks = 1024
 
-    def work(self, sieve: Sieve, target: Target) -> Work:
-        products = self.cells(sieve) * WINDOW / STRIDE * self.operands(sieve)[0].shape[1]
+    def work(self, problem: PrefilterProblem, target: Target) -> Work:
+        products = self.cells(problem) * WINDOW / STRIDE * self.operands(problem)[0].shape[1]
         return Work(
             products=2 * products,
             dtype=target.narrow_float,
             convolved=products,
-            bytes_moved=self.cells(sieve),
+            bytes_moved=self.cells(problem),
         )
 
     def nbytes(self, rows: int, blocks: int) -> int:
@@ -263,9 +268,9 @@ class Convolution(WindowStrategy):
             512 + 4 * rows * self.windows
         ) + rows * self.windows * WINDOW * CODES * 8
 
-    def operands(self, sieve: Sieve) -> tuple[np.ndarray, np.ndarray]:
+    def operands(self, problem: PrefilterProblem) -> tuple[np.ndarray, np.ndarray]:
         """Letters that score alike share a channel, and those that score nothing have none."""
-        columns, symbols = np.unique(_window_table(sieve)[:, : len(LETTERS)], axis=1, return_inverse=True)
+        columns, symbols = np.unique(_window_table(problem)[:, : len(LETTERS)], axis=1, return_inverse=True)
         is_used = columns.any(axis=0)
         channels = np.where(is_used, np.cumsum(is_used) - 1, CODES).astype(np.uint8)
         return np.ascontiguousarray(columns[:, is_used]), channels[symbols.ravel()]
@@ -293,12 +298,14 @@ class Gather(WindowStrategy):
     uses_one_core = True
     most_blocks = 512
 
-    def work(self, sieve: Sieve, target: Target) -> Work:
-        trips = self.loop_steps(sieve) * (1 + sieve.targets.total // (self.most_blocks * BLOCK))
-        return Work(shifted=1.5 * self.cells(sieve), gathered=CODES * sieve.targets.total, loop_trips=trips)
+    def work(self, problem: PrefilterProblem, target: Target) -> Work:
+        trips = self.loop_steps(problem) * (1 + problem.targets.total // (self.most_blocks * BLOCK))
+        return Work(
+            shifted=1.5 * self.cells(problem), gathered=CODES * problem.targets.total, loop_trips=trips
+        )
 
-    def loop_steps(self, sieve: Sieve) -> float:
-        return float(sieve.queries.lengths.sum()) / STRIDE
+    def loop_steps(self, problem: PrefilterProblem) -> float:
+        return float(problem.queries.lengths.sum()) / STRIDE
 
     def nbytes(self, rows: int, blocks: int) -> int:
         return (blocks + 1) * (BLOCK * (2 * CODES + 16) + rows) + rows * (self.windows + 1) * STRIDE * 5
@@ -339,14 +346,14 @@ class Native(WindowStrategy):
     uses_one_core = True
     most_blocks = 8192
 
-    def work(self, sieve: Sieve, target: Target) -> Work:
-        return native_start() + Work.arithmetic(1.5 * self.cells(sieve), np.uint8)
+    def work(self, problem: PrefilterProblem, target: Target) -> Work:
+        return native_start() + Work.arithmetic(1.5 * self.cells(problem), np.uint8)
 
     def nbytes(self, rows: int, blocks: int) -> int:
         return (blocks + 1) * (BLOCK + rows) + rows * (self.windows + 1) * STRIDE
 
     @staticmethod
-    def kernel(rows: Rows, text: Stretch, table: np.ndarray) -> Survivors:  # type: ignore[override]
+    def kernel(rows: Rows, text: TargetBlocks, table: np.ndarray) -> Survivors:  # type: ignore[override]
         from tpuapps.bio import native
 
         used = np.flatnonzero(rows.lengths).max(initial=0) + 1

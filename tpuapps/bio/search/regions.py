@@ -40,7 +40,7 @@ class Regions(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sieve:
+class PrefilterProblem:
     """The problem of finding the regions that are worth aligning.
 
     - `enough`: for each query, a window score that always passes.

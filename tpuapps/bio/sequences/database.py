@@ -27,7 +27,7 @@ _LEAST_TASK_BYTES = 1 << 20
 _LEAST_TASK_CELLS, _MOST_TASK_CELLS = 1e8, 1e11
 
 
-class Survey(NamedTuple):
+class Summary(NamedTuple):
     """What must be known of every part before any is scored. `stops` counts the records that end in `*`."""
 
     counts: np.ndarray
@@ -35,16 +35,16 @@ class Survey(NamedTuple):
     stops: int
 
 
-def _survey(chunks: Iterable[Chunk]) -> Survey:
+def _summarize(chunks: Iterable[Chunk]) -> Summary:
     found = spans_of(join_chunks(chunks))
-    return Survey(count_codes(found.codes), len(found), len(found.codes) - found.without_stops().total)
+    return Summary(count_codes(found.codes), len(found), len(found.codes) - found.without_stops().total)
 
 
-def _survey_part(part: Part) -> Survey:
-    return _survey(part())
+def _summarize_part(part: Part) -> Summary:
+    return _summarize(part())
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """One task's work: some of the queries, and the part that holds these of the targets."""
 
     rows: slice
@@ -61,38 +61,40 @@ class Partitioned(Counted):
     """
 
     parts: Sequence[Part]
-    surveys: Sequence[Survey]
+    summaries: Sequence[Summary]
     where: str
     residents: Sequence[Residents] = ()
 
     def __len__(self) -> int:
-        return sum(survey.records for survey in self.surveys)
+        return sum(summary.records for summary in self.summaries)
 
     @cached_property
     def counts(self) -> np.ndarray:  # type: ignore[override]
-        return np.sum([survey.counts for survey in self.surveys], axis=0)
+        return np.sum([summary.counts for summary in self.summaries], axis=0)
 
     @property
     def letters_without_stops(self) -> int:
-        return int(self.counts.sum()) - sum(survey.stops for survey in self.surveys)
+        return int(self.counts.sum()) - sum(summary.stops for summary in self.summaries)
 
     def check_letters(self, allowed: str, outside: str) -> None:
         refused = self.refused_codes(allowed)
-        for part, survey in zip(self.parts, self.surveys, strict=True):
-            if survey.counts[refused].any():
+        for part, summary in zip(self.parts, self.summaries, strict=True):
+            if summary.counts[refused].any():
                 encode(join_chunks(part()), self.where).check_letters(allowed, outside)
 
-    def shares(self, queries: Spans | None) -> Iterator[Share]:
+    def shards(self, queries: Spans | None) -> Iterator[Shard]:
         """Every part with all `queries`, or if None with those in the places of its own records.
 
         Where the parts alone would leave workers idle, or take long, the queries are cut as well.
         """
         blocks = [] if queries is None else self._query_blocks(queries)
-        ends = itertools.accumulate(survey.records for survey in self.surveys)
-        for part, survey, end, kept in itertools.zip_longest(self.parts, self.surveys, ends, self.residents):
-            columns = slice(end - survey.records, end)
-            if survey.records:
-                yield from (Share(rows, columns, part, kept) for rows in blocks or [columns])
+        ends = itertools.accumulate(summary.records for summary in self.summaries)
+        for part, summary, end, kept in itertools.zip_longest(
+            self.parts, self.summaries, ends, self.residents
+        ):
+            columns = slice(end - summary.records, end)
+            if summary.records:
+                yield from (Shard(rows, columns, part, kept) for rows in blocks or [columns])
 
     def _query_blocks(self, queries: Spans) -> list[slice]:
         cells = queries.total * float(self.counts.sum())
@@ -158,14 +160,14 @@ def encode_targets(value: SequenceInput, where: str) -> Encoded | Partitioned:
         parts = partitions.byte_ranges(value, size, step)
         # If the workers do not see the file, it is read here and sent to them.
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            surveys = list(map_partitions("bio.read", _survey_part, parts))
-            surveys += map(_survey_part, parts[len(surveys) :])  # those that `explain` leaves out
-            return Partitioned(parts, surveys, where)
+            summaries = list(map_partitions("bio.read", _summarize_part, parts))
+            summaries += map(_summarize_part, parts[len(summaries) :])  # those that `explain` leaves out
+            return Partitioned(parts, summaries, where)
     return _load(value, where)
 
 
 def _load(value: SequenceInput, where: str) -> Encoded | Partitioned:
-    """Read a file once, from start to end. If it makes several parts, put them on a shelf."""
+    """Read a file once, from start to end. If it makes several parts, spill them to a temporary file."""
     if isinstance(value, Database):
         return replace(value._content, where=where)
     if not is_file(value):
@@ -175,6 +177,6 @@ def _load(value: SequenceInput, where: str) -> Encoded | Partitioned:
     if len(first) == 1:
         return encode(join_chunks(first.pop()), where)
     chunks = itertools.chain.from_iterable(itertools.chain([first.pop(0), first.pop()], runs))
-    shelf, groups = partitions.Shelf(), partitions.groups(chunks, partitions.part_bytes())
-    parts, surveys = zip(*((shelf.put(group), _survey(group)) for group in groups), strict=True)
-    return Partitioned(parts, surveys, where)
+    spill, groups = partitions.SpillFile(), partitions.groups(chunks, partitions.part_bytes())
+    parts, summaries = zip(*((spill.put(group), _summarize(group)) for group in groups), strict=True)
+    return Partitioned(parts, summaries, where)

@@ -108,7 +108,7 @@ def groups(chunks: Iterable[Chunk], nbytes: int) -> Iterator[list[Chunk]]:
     yield group
 
 
-class Shelf:
+class SpillFile:
     """Keeps parts in a temporary file that has no name, and lasts as long as any of them."""
 
     def __init__(self) -> None:
@@ -119,19 +119,19 @@ class Shelf:
         start = self.file.tell()
         pickle.dump(chunks, self.file)
         self.file.flush()
-        return _Shelved(self, start, self.file.tell() - start)
+        return _SpilledPart(self, start, self.file.tell() - start)
 
 
 @dataclass(frozen=True)
-class _Shelved:
-    shelf: Shelf
+class _SpilledPart:
+    spill: SpillFile
     start: int
     size: int
 
     def __call__(self) -> list[Chunk]:
         # A mapping needs no file position, which threads and forked processes would share.
-        return pickle.loads(np.memmap(self.shelf.file, np.uint8, "r", self.start, self.size).data)
+        return pickle.loads(np.memmap(self.spill.file, np.uint8, "r", self.start, self.size).data)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process cannot open the shelf, so it gets the records."""
+        """Another process cannot open the file, so it gets the records."""
         return partial, (list, self())

@@ -31,15 +31,15 @@ class BatchExecutor(Executor):
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         with read_ahead(pieces) as prefetching:
-            yield from self._overlapped(pieces, Feeder(prefetching, budget, at_once=2), budget)
+            yield from self._overlapped(pieces, InputLoader(prefetching, budget, at_once=2), budget)
 
-    def _overlapped(self, pieces: Sequence[Piece], feeder: "Feeder", budget: Budget) -> Outputs:
+    def _overlapped(self, pieces: Sequence[Piece], loader: "InputLoader", budget: Budget) -> Outputs:
         running: tuple[Piece, Any] | None = None
         for index, piece in enumerate(pieces):
             if running is not None and running[0].nbytes + piece.nbytes > budget.nbytes:
                 yield running[0], core.block_until_ready(running[1])
                 running = None
-            call = Call(self.strategy.kernel, feeder.inputs(index, budget.device), piece.options)
+            call = Call(self.strategy.kernel, loader.inputs(index, budget.device), piece.options)
             output, compiled = start(piece, call, budget.device)
             self.compiled |= compiled
             if running is not None:
@@ -57,7 +57,7 @@ def start(piece: Piece, call: Call, device: Device) -> tuple[Any, bool]:
     return output, compiled
 
 
-class Feeder:
+class InputLoader:
     """Loads pieces' inputs for devices, on each of which up to `at_once` pieces run at a time.
 
     An input that neighbouring pieces share is resident until the last of them has it. Other resident values

@@ -12,7 +12,7 @@ from tpuapps import core
 from tpuapps.backends import Device
 from tpuapps.core import activity
 from tpuapps.runtime.executors.base import Executor, in_order
-from tpuapps.runtime.executors.batches import Feeder, start
+from tpuapps.runtime.executors.batches import InputLoader, start
 from tpuapps.runtime.executors.pool import TaskGroup
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.strategy import Outputs, Strategy
@@ -62,25 +62,25 @@ class QueueExecutor(Executor):
                 self._idle.append(device)
                 self._changed.notify_all()
 
-    def _work(self, piece: Piece, index: int, feeder: Feeder) -> Any:
+    def _work(self, piece: Piece, index: int, loader: InputLoader) -> Any:
         if not self.strategy.is_tensor_program:
             return self.strategy.kernel(*piece.load(), **piece.options)
         may_suffer = self._exact is not None and piece.exact_options is not None
         is_critical = may_suffer and has_wide_range(Piece(piece.inputs[:1]).load()[0])
         with self._idle_device(self._exact if is_critical else None) as device:
             options = piece.exact_options if may_suffer and device == self._exact else piece.options
-            call = Call(self.strategy.kernel, feeder.inputs(index, device), options or {})
+            call = Call(self.strategy.kernel, loader.inputs(index, device), options or {})
             output, compiled = start(piece, call, device)
             self.compiled = self.compiled or compiled
             return core.block_until_ready(output)
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         threads = Counter(self._workers)
-        feeder = Feeder(pieces, budget, at_once=max(threads.values()))
+        loader = InputLoader(pieces, budget, at_once=max(threads.values()))
         with TaskGroup(len(self._workers)) as tasks:
 
             def submit(index: int) -> Any:
-                return tasks.submit(self._work, pieces[index], index, feeder)
+                return tasks.submit(self._work, pieces[index], index, loader)
 
             yield from in_order(pieces, submit, 2 * len(self._workers), budget.nbytes * len(threads))
 

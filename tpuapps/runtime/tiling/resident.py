@@ -54,25 +54,25 @@ class Resident:
     def on(self, device: Device) -> Any:
         """The value with its arrays on `device`."""
         with _lock:
-            shelf = _shelves.setdefault(self.owner, _Shelf())
-            entry = shelf.entries.setdefault((device, self.name), _Entry())
+            cache = _caches.setdefault(self.owner, _Cache())
+            entry = cache.entries.setdefault((device, self.name), _Entry())
             entry.used = next(_clock)
         with entry.loading:  # threads that want the same value wait for the first one's
             if entry.value is None:
                 entry.value = tree.map_leaves(lambda leaf: _placed(leaf, device), self.load())
                 nbytes = sum(leaf.nbytes for leaf in tree.flatten(entry.value)[0] if isinstance(leaf, Array))
                 with _lock:
-                    if shelf.entries.get((device, self.name)) is entry:
+                    if cache.entries.get((device, self.name)) is entry:
                         entry.nbytes = nbytes
-                        shelf.nbytes[device] += nbytes
+                        cache.nbytes[device] += nbytes
             return entry.value
 
     def release(self) -> None:
         """Let go of the value on every device."""
         with _lock:
-            shelf = _shelves.get(self.owner, _Shelf())
-            for device in list(shelf.nbytes):
-                shelf.drop(device, self.name)
+            cache = _caches.get(self.owner, _Cache())
+            for device in list(cache.nbytes):
+                cache.drop(device, self.name)
 
 
 def _placed(leaf: Any, device: Device) -> Any:
@@ -89,7 +89,7 @@ class _Entry:
 
 
 @dataclass
-class _Shelf:
+class _Cache:
     """One owner's values, and their bytes on each device. Nothing here refers to the owner."""
 
     entries: dict[tuple[Device, Hashable], _Entry] = field(default_factory=dict)
@@ -101,16 +101,16 @@ class _Shelf:
         return freed
 
 
-_shelves: weakref.WeakKeyDictionary[Residents, _Shelf] = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[Residents, _Cache] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 _clock = itertools.count()
-_inherited: list[_Shelf] = []
+_inherited: list[_Cache] = []
 
 
 def resident_bytes(device: Device | None = None) -> int:
     """The bytes of all resident values on `device`, or on all devices."""
     with _lock:
-        return sum(s.nbytes[device] if device else s.nbytes.total() for s in _shelves.values())
+        return sum(s.nbytes[device] if device else s.nbytes.total() for s in _caches.values())
 
 
 def make_room(
@@ -122,26 +122,26 @@ def make_room(
     work that passes over more values than fit then finds the first ones again in each pass.
     """
     with _lock:
-        if not _shelves or resident_bytes(device) <= allowed:
+        if not _caches or resident_bytes(device) <= allowed:
             return
         idle = [
             (-entry.used if value in wanted else entry.used, value, entry.nbytes)
-            for owner, shelf in _shelves.items()
-            for (place, name), entry in shelf.entries.items()
+            for owner, cache in _caches.items()
+            for (place, name), entry in cache.entries.items()
             if place == device and (value := Resident(owner, name, tuple)) not in in_use
         ]
         held = sum(nbytes for _, _, nbytes in idle)
         for _, value, _ in sorted(idle, key=lambda item: (item[1] in wanted, item[0])):
             if held <= allowed:
                 break
-            held -= _shelves[value.owner].drop(device, value.name)
+            held -= _caches[value.owner].drop(device, value.name)
 
 
 def release_all() -> bool:
     """Let go of every resident value, as when a device is out of memory. Tells whether there were any."""
     with _lock:
         had_any = resident_bytes() > 0
-        _shelves.clear()
+        _caches.clear()
     return had_any
 
 
@@ -153,5 +153,5 @@ def _disown() -> None:
     """The parent's values are out of reach, and freeing them would call a framework that cannot run here."""
     global _lock
     _lock = threading.RLock()
-    _inherited.extend(_shelves.values())
-    _shelves.clear()
+    _inherited.extend(_caches.values())
+    _caches.clear()
