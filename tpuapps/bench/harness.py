@@ -1,5 +1,6 @@
 """Timing tpuapps beside its peers: same cores, host data in to host result out, answers compared."""
 
+import contextlib
 import dataclasses
 import gc
 import importlib.metadata
@@ -8,13 +9,13 @@ import platform
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tpuapps as ta
 from tpuapps.bench.limits import MinimumWork, roofline
 from tpuapps.core.optional import is_available
-from tpuapps.runtime import cores, format_bytes, host_memory, settings
+from tpuapps.runtime import TaskGroup, cores, format_bytes, host_memory, settings
 from tpuapps.runtime.devices import current_device, host_device
 from tpuapps.runtime.planning.targets import nearest
 from tpuapps.runtime.report.energy import NOT_MEASURED, Meter
@@ -128,34 +129,29 @@ class Row:
     check: str = ""
 
 
-class _MemoryWatch:
-    """Samples how far the process's resident memory rises. Without psutil it measures nothing."""
+@contextlib.contextmanager
+def _watching_memory() -> Iterator[list[int]]:
+    """Samples how far the process's resident memory has risen. Without psutil there are no samples."""
+    rises: list[int] = []
+    if not is_available("psutil"):
+        yield rises
+        return
+    import psutil
 
-    def __init__(self) -> None:
-        self.rise: int | None = None
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
+    process, stop = psutil.Process(), threading.Event()
+    start = process.memory_info().rss
 
-    def __enter__(self) -> "_MemoryWatch":
-        if is_available("psutil"):
-            import psutil
+    def watch() -> None:
+        while not stop.wait(0.005):
+            rises.append(process.memory_info().rss - start)
 
-            self._process = psutil.Process()
-            self._start = self._process.memory_info().rss
-            self._thread.start()
-        return self
-
-    def _watch(self) -> None:
-        while True:
-            is_last = self._stop.wait(0.005)
-            self.rise = max(self.rise or 0, self._process.memory_info().rss - self._start)
-            if is_last:
-                return
-
-    def __exit__(self, *error: object) -> None:
-        self._stop.set()
-        if self._thread.is_alive():
-            self._thread.join()
+    with TaskGroup(1, background=True) as tasks:
+        try:
+            tasks.submit(watch)
+            yield rises
+        finally:
+            stop.set()
+    rises += [0, process.memory_info().rss - start]
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
@@ -176,7 +172,7 @@ class Timing:
 def _measure(row: Row, call: Callable[[], Any], timing: Timing, is_peer: bool) -> tuple[Row, list[Any]]:
     """Fill in the row's times, and give the answers of the first call and of the last warm one."""
     gc.collect()
-    with _MemoryWatch() as memory:
+    with _watching_memory() as rises:
         first_call, answer = _timed(call)
     answers = [answer]
     times: list[float] = []
@@ -194,7 +190,11 @@ def _measure(row: Row, call: Callable[[], Any], timing: Timing, is_peer: bool) -
         notes.append(f"scaled up from {row.share:.1%} of the work")
     seconds = statistics.median(times or [first_call]) / row.share
     row = dataclasses.replace(
-        row, seconds=seconds, first_call=first_call, peak_bytes=memory.rise, note="; ".join(notes)
+        row,
+        seconds=seconds,
+        first_call=first_call,
+        peak_bytes=max(rises, default=None),
+        note="; ".join(notes),
     )
     if not times:
         return row, answers

@@ -101,7 +101,7 @@ class TaskGroup:
     """Tasks that start in order, at most `limit` at once. A task's error also fails those that are queued.
 
     Leaving the `with` block cancels the queued tasks and waits for the running ones. With `share_cores`,
-    `cores()` gives each task its share. `background` tasks only wait for a disk, so profiles leave them out.
+    `cores()` gives each task its share. `background` tasks mostly wait, so profiles leave them out.
     """
 
     def __init__(self, limit: int, *, share_cores: bool = False, background: bool = False) -> None:
