@@ -67,7 +67,7 @@ def test_queries_go_up_once_and_a_database_stays(framework, strategy):
 def test_a_database_in_parts_stays_too_and_a_file_does_not(framework, strategy, tmp_path, monkeypatch):
     path = tmp_path / "targets.fa"
     path.write_text("".join(f">{number}\n{target}\n" for number, target in enumerate(TARGETS)))
-    chunks = list(bio.database.read_chunks(path))
+    chunks = list(partitions.read_chunks(path))
     monkeypatch.setattr(partitions, "groups", lambda *_: iter([chunks, chunks]))
     database = bio.Database(path)
     searched(path, strategy)

@@ -172,8 +172,8 @@ def test_threads_share_a_moment_and_one_that_waits_takes_none(spend):
         return []
 
     with ta.config(backend="numpy"), ta.profile() as profile, TaskGroup(2) as tasks:
-        for task in [tasks.submit(meet_twice), tasks.submit(activity.launch, meet_twice, device)]:
-            activity.result_of(task)
+        tasks.submit(meet_twice)
+        tasks.submit(activity.launch, meet_twice, device)
         with activity.waiting():
             together.wait()
             spend(8)
