@@ -10,7 +10,6 @@ import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -140,16 +139,6 @@ def waiting() -> contextlib.AbstractContextManager[None]:
 def working() -> contextlib.AbstractContextManager[None]:
     """A block in which a worker thread shares in the time."""
     return _doing(_HOST) if accounts() else contextlib.nullcontext()
-
-
-def as_task(function: Callable[..., Value], *args: Any) -> Value:
-    with working():
-        return function(*args)
-
-
-def submit(pool: Executor, function: Callable[..., Value], *args: Any) -> Future[Value]:
-    """Start a task on a worker thread, with this thread's settings and profiles."""
-    return pool.submit(contextvars.copy_context().run, as_task, function, *args)
 
 
 def result_of(future: Any) -> Any:
