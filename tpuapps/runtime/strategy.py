@@ -68,7 +68,7 @@ class Strategy(ABC, Generic[Problem, Result]):
         return self.name not in (HOST, NATIVE)
 
 
-class Staggered:
+class Pipelined:
     """Marks a strategy whose kernel uses all of a CPU's cores, but for only part of its time.
 
     Two pieces run at once, and fill each other's gaps. Unlike a serial kernel, it can still be sharded.

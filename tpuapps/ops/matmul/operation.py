@@ -35,7 +35,7 @@ from tpuapps.runtime import (
     spans,
 )
 from tpuapps.runtime.devices import host_device, memory_limit
-from tpuapps.runtime.strategy import Staggered
+from tpuapps.runtime.strategy import Pipelined
 from tpuapps.runtime.tiling.sinks import open_sink
 
 _NAME = "ops.matmul"
@@ -52,7 +52,7 @@ MATMUL: Operation[Product, Any] = Operation(_NAME, example=_example)
 
 
 @MATMUL.register
-class Blocks(BlockStrategy, Staggered):
+class Blocks(BlockStrategy, Pipelined):
     """On a CPU, cores idle while XLA packs an operand and while the host copies a block."""
 
     name = "matmul"

@@ -16,7 +16,7 @@ from tpuapps.runtime.executors.dask import DaskExecutor
 from tpuapps.runtime.executors.queue import QueueExecutor
 from tpuapps.runtime.planning.planner import Decision, running_time
 from tpuapps.runtime.report.progress import progress
-from tpuapps.runtime.strategy import Staggered, Strategy
+from tpuapps.runtime.strategy import Pipelined, Strategy
 from tpuapps.runtime.tiling import resident
 from tpuapps.runtime.tiling.pieces import Budget, Piece, format_bytes
 
@@ -41,7 +41,7 @@ def executor_for(decision: Decision) -> Executor:
     if budget.device.kind == "cpu" and not holds_lock and min(len(decision.pieces), cores()) > 1:
         if strategy.uses_one_core:
             return QueueExecutor(strategy, [budget.device] * cores())
-        if isinstance(strategy, Staggered) and _has_room_for_two(decision):
+        if isinstance(strategy, Pipelined) and _has_room_for_two(decision):
             return QueueExecutor(strategy, [budget.device] * 2)
     return BatchExecutor(strategy) if strategy.is_tensor_program else DirectExecutor(strategy)
 
