@@ -17,8 +17,9 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.grid import checks
-from tpuapps.physics.grid.boundaries import Edges, edges_of, parse_boundary
+from tpuapps.physics.grid.boundaries import parse_boundary
 from tpuapps.physics.grid.correlation import shift_work
+from tpuapps.physics.grid.edges import Edges, edges_of
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
 from tpuapps.runtime import (
     Budget,

@@ -11,9 +11,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps.core.tiles import Sink
-from tpuapps.physics.filters.strategies import FILTER, Filter, Pass
-from tpuapps.physics.grid.boundaries import parse_mode
-from tpuapps.physics.grid.correlation import Magnitude, check_precision
+from tpuapps.physics.filters.problem import Filter, Pass
+from tpuapps.physics.filters.strategies import FILTER
+from tpuapps.physics.grid.checks import Magnitude
+from tpuapps.physics.grid.correlation import check_precision
+from tpuapps.physics.grid.edges import parse_mode
 from tpuapps.runtime import as_source, like_inputs
 from tpuapps.runtime.tiling.sinks import open_sink
 

@@ -9,9 +9,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.grid.correlation import (
-    correlate_valid,
-)
+from tpuapps.physics.grid.correlation import correlate_valid
 from tpuapps.physics.grid.ghosts import Widths, pad, shifted
 
 # More terms than this are summed in a loop, a group at a time, since compiling them all would take too long.

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tpuapps.physics.filters.calls import Axes, FilterCall, Mode, in_scipy
-from tpuapps.physics.grid.boundaries import MODES
 from tpuapps.physics.grid.checks import finite_number, solver_dtype, spacing_of, whole_number
+from tpuapps.physics.grid.edges import MODES
 from tpuapps.runtime import explainable
 
 _MOST_LINE_TAPS = 1 << 16

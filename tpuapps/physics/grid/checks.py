@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.runtime import as_source, spans
+from tpuapps.runtime import Target, UnsupportedError, as_source, spans
 from tpuapps.runtime.planning.targets import target_of
 
 _SCAN_POINTS = 1 << 18
@@ -135,3 +135,30 @@ def value_range(array: Any) -> tuple[float, float]:
     blocks = _blocks(np.asarray(array) if isinstance(array, Array) else array)
     extremes = np.array([(block.min(), block.max()) for block in blocks], np.float64)
     return float(extremes.min()), float(extremes.max())
+
+
+class Magnitude:
+    """The largest magnitude among some arrays and numbers. They are scanned once, and only if asked for."""
+
+    def __init__(self, values: Sequence[Any], trusts_traced: bool) -> None:
+        self._values = values
+        self._trusts_traced = trusts_traced
+        self._largest: float | None = None
+
+    def starting_with(self, values: Sequence[Any]) -> Magnitude:
+        """The same, with ``values`` in place of as many of the first."""
+        return Magnitude([*values, *self._values[len(values) :]], self._trusts_traced)
+
+    def largest(self) -> float:
+        if self._largest is None:
+            seen = [value for value in self._values if not (self._trusts_traced and is_traced(value))]
+            self._largest = float(np.abs([(0.0, 0.0), *map(value_range, seen)]).max())
+        return self._largest
+
+    def require_finite(self, dtype: np.dtype, target: Target) -> None:
+        """A product multiplies far cells by zero, which spreads a NaN or an infinity too far."""
+        limit = 1e28 if dtype.itemsize == 4 or not target.has_native_64_bit else 1e290
+        if not self.largest() < limit:
+            if not self._trusts_traced and any(map(is_traced, self._values)):
+                raise UnsupportedError("a traced field cannot be checked for NaN")
+            raise UnsupportedError("the input holds NaN, infinity or values near overflow")

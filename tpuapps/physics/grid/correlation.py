@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 import tpuapps.numpy as tnp
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.physics.grid.checks import is_traced, value_range
 from tpuapps.runtime import Target, UnsupportedError, Work
 
 LANES = 128
@@ -28,33 +26,6 @@ def check_precision(precision: str | None, operation: str) -> None:
 def refuse_int8(precision: str | None) -> None:
     if precision == "int8":
         raise UnsupportedError('precision="int8" needs a product on the matrix unit')
-
-
-class Magnitude:
-    """The largest magnitude among some arrays and numbers. They are scanned once, and only if asked for."""
-
-    def __init__(self, values: Sequence[Any], trusts_traced: bool) -> None:
-        self._values = values
-        self._trusts_traced = trusts_traced
-        self._largest: float | None = None
-
-    def starting_with(self, values: Sequence[Any]) -> Magnitude:
-        """The same, with ``values`` in place of as many of the first."""
-        return Magnitude([*values, *self._values[len(values) :]], self._trusts_traced)
-
-    def largest(self) -> float:
-        if self._largest is None:
-            seen = [value for value in self._values if not (self._trusts_traced and is_traced(value))]
-            self._largest = float(np.abs([(0.0, 0.0), *map(value_range, seen)]).max())
-        return self._largest
-
-    def require_finite(self, dtype: np.dtype, target: Target) -> None:
-        """A product multiplies far cells by zero, which spreads a NaN or an infinity too far."""
-        limit = 1e28 if dtype.itemsize == 4 or not target.has_native_64_bit else 1e290
-        if not self.largest() < limit:
-            if not self._trusts_traced and any(map(is_traced, self._values)):
-                raise UnsupportedError("a traced field cannot be checked for NaN")
-            raise UnsupportedError("the input holds NaN, infinity or values near overflow")
 
 
 def correlate_valid(padded: Array, weights: Array, method: str, precision: str | None) -> Array:

@@ -16,8 +16,8 @@ import numpy as np
 
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.physics.grid.boundaries import Edge
 from tpuapps.physics.grid.correlation import LANES, fft_work
+from tpuapps.physics.grid.edges import Edge
 from tpuapps.runtime import Target, Work, current_target, spans
 
 # A longer axis would make a basis matrix of gigabytes.
@@ -125,11 +125,6 @@ class Basis:
         build = _kept_basis if self.nbytes <= _LARGEST_KEPT_BYTES else _build_basis
         cells = self.cells or slice(0, self.axis.size)
         return build(self.axis, self.modes.astype(np.int64).tobytes(), cells.start, cells.stop, self.dtype)
-
-
-def along(vector: Any, axis: int, ndim: int) -> Any:
-    """A vector shaped to broadcast along one axis."""
-    return vector.reshape([-1 if other == axis else 1 for other in range(ndim)])
 
 
 def _product(left: Array, right: Array, precision: str | None) -> Array:

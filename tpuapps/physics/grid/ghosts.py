@@ -13,7 +13,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.grid.boundaries import Edges
+from tpuapps.physics.grid.edges import Edges
 
 Widths = tuple[tuple[int, int], ...]
 
@@ -108,3 +108,8 @@ def shifted(padded: Array, widths: Widths, offset: Sequence[int]) -> Array:
     """For each cell of the field inside ``padded``, its neighbour at ``offset``."""
     bounds = zip(padded.shape, widths, offset, strict=True)
     return padded[tuple(slice(low + step, size - high + step) for size, (low, high), step in bounds)]
+
+
+def along(vector: Any, axis: int, ndim: int) -> Any:
+    """A vector shaped to broadcast along one axis."""
+    return vector.reshape([-1 if other == axis else 1 for other in range(ndim)])

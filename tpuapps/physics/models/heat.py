@@ -12,21 +12,14 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.physics.grid import checks
-from tpuapps.physics.grid.boundaries import (
-    Condition,
-    Dirichlet,
-    Edge,
-    Edges,
-    Robin,
-    boundary_source,
-    parse_boundary,
-    unforced_edges,
-)
+from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Robin, parse_boundary
 from tpuapps.physics.grid.correlation import check_precision, refuse_int8
+from tpuapps.physics.grid.edges import Edge, Edges, boundary_source, unforced_edges
 from tpuapps.physics.grid.ghosts import neighbour_offsets
 from tpuapps.physics.models.bands import on_host, require_2d, row_bands
-from tpuapps.physics.stepping.evolution import Evolution, Host, encode
+from tpuapps.physics.stepping.evolution import Evolution, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
+from tpuapps.physics.stepping.shifts import Host
 from tpuapps.physics.stepping.stepper import Marching
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable, fork_join
 from tpuapps.runtime.strategy import native_start

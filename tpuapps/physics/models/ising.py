@@ -13,9 +13,8 @@ import numpy as np
 from tpuapps import core, random
 from tpuapps.core import Array
 from tpuapps.physics.grid import checks
-from tpuapps.physics.grid.boundaries import parse_mode
-from tpuapps.physics.grid.eigenbasis import along
-from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
+from tpuapps.physics.grid.edges import parse_mode
+from tpuapps.physics.grid.ghosts import along, even_widths, ghost_tables, neighbour_offsets, pad, shifted
 from tpuapps.physics.stepping.stepper import March, Marching, Progress
 from tpuapps.runtime import Budget, Operation, Piece, Target, UnsupportedError, Work, explainable, like_inputs
 from tpuapps.runtime.tiling.windows import Window

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tpuapps.physics.grid import checks
-from tpuapps.physics.grid.boundaries import edges_of, parse_boundary
+from tpuapps.physics.grid.boundaries import parse_boundary
+from tpuapps.physics.grid.edges import edges_of
 from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Native, Points, Shift, Shot
 from tpuapps.physics.stepping.stepper import Progress
 from tpuapps.runtime import Operation, explainable, format_bytes, host_memory, like_inputs

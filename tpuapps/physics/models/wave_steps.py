@@ -19,10 +19,9 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, activity
-from tpuapps.physics.grid.boundaries import Edges
 from tpuapps.physics.grid.correlation import shift_work
-from tpuapps.physics.grid.eigenbasis import along
-from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, neighbour_offsets, pad, shifted
+from tpuapps.physics.grid.edges import Edges
+from tpuapps.physics.grid.ghosts import along, even_widths, ghost_tables, neighbour_offsets, pad, shifted
 from tpuapps.physics.models.bands import on_host, require_2d, row_bands
 from tpuapps.physics.stepping.blocking import in_pairs
 from tpuapps.physics.stepping.stepper import March, Marching

@@ -9,8 +9,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.grid.boundaries import Edge
 from tpuapps.physics.grid.checks import whole_number
+from tpuapps.physics.grid.edges import Edge
 from tpuapps.physics.stepping.evolution import Evolution, continued
 from tpuapps.physics.stepping.stepper import Progress
 from tpuapps.runtime import Operation, settings

@@ -1,10 +1,8 @@
-"""Repeating an update rule: the problem, and the strategies that take one step at a time."""
+"""The problem of repeating an update rule."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,67 +11,11 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.grid.boundaries import Edges
-from tpuapps.physics.grid.correlation import Magnitude, ndimage_work, refuse_int8, shift_work
-from tpuapps.physics.grid.eigenbasis import Axis, axis_of
-from tpuapps.physics.grid.ghosts import Widths, even_widths, ghost_tables, pad, replace_inside, shifted
-from tpuapps.physics.stepping.blocking import Blocking, in_pairs
-from tpuapps.physics.stepping.rules import Affine, Program, Rule, affine_form, coefficient_dtype, record
-from tpuapps.physics.stepping.stepper import March, Marching, Progress
-from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedError, Work
-from tpuapps.runtime.tiling.windows import Window, bucket_shape
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """A step ``u ← correlate(u, weights) + b``. The weights are centred; it is forced if b is not zero."""
-
-    weights: np.ndarray
-    edges: Edges
-    has_source: bool
-
-    @classmethod
-    def of(cls, form: Affine, reach: tuple[int, ...], edges: Edges) -> Linear:
-        weights = np.zeros([2 * width + 1 for width in reach])
-        for offset, weight in form.weights.items():
-            weights[tuple(np.add(offset, reach))] = weight
-        return cls(weights, edges, form.rest != 0)
-
-    @property
-    def is_forced(self) -> bool:
-        return self.has_source or any(edge.value != 0 for pair in self.edges for edge in pair)
-
-    @functools.cached_property
-    def symmetric(self) -> list[bool]:
-        """For each axis, whether flipping it leaves the weights as they are."""
-        slack = 1e-16 * np.abs(self.weights).sum()
-        flips = (np.flip(self.weights, axis) for axis in range(self.weights.ndim))
-        return [bool(np.abs(self.weights - flipped).max() <= slack) for flipped in flips]
-
-    @functools.cached_property
-    def peak_gain(self) -> float:
-        """The most that one step multiplies any wave by."""
-        bound = float(np.abs(self.weights).sum())
-        if bound <= 1 or (self.weights >= 0).all():
-            return bound
-        samples = [8 * (size - 1) * (4 - self.weights.ndim) or 1 for size in self.weights.shape]
-        return float(np.abs(np.fft.rfftn(self.weights, samples, range(self.weights.ndim))).max())
-
-    def amplifies(self, steps: int) -> bool:
-        """Whether so many steps would magnify the rounding errors of a fused form."""
-        return self.peak_gain > 4 ** (1 / max(steps, 1))
-
-    def axes(self, shape: Sequence[int]) -> list[Axis] | None:
-        """The axes in whose modes the step is diagonal; ``None`` where the boundary couples them."""
-        axes = []
-        for size, pair, taps, symmetric in zip(
-            shape, self.edges, self.weights.shape, self.symmetric, strict=True
-        ):
-            axis = axis_of(size, pair, taps // 2)
-            if axis is None or not (symmetric or axis.low.mode == "wrap"):
-                return None
-            axes.append(axis)
-        return axes
+from tpuapps.physics.grid.checks import Magnitude
+from tpuapps.physics.grid.edges import Edges
+from tpuapps.physics.stepping.linear import Affine, Linear, affine_form
+from tpuapps.physics.stepping.rules import Rule, record
+from tpuapps.physics.stepping.stepper import March
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -128,191 +70,6 @@ def encode(
         is_forced_strategy=strategy != "auto",
         **others,
     )
-
-
-def _widths(program: Program, array: int, ndim: int) -> Widths:
-    return even_widths(program.reach(array, ndim))
-
-
-def _padded(values: Array, array: int, ghosts: Sequence[Any], program: Program) -> Array:
-    widths = _widths(program, array, values.ndim)
-    return pad(values, ghosts[array], widths, corners=program.reads_corners(array))
-
-
-def _step_from_padded(
-    arrays: Sequence[Array], ghosts: Sequence[Any], numbers: Any, program: Program
-) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
-    """The function from padded fields to the next ones. What does not depend on them is worked out once."""
-    shape = arrays[0].shape
-
-    def reader(padded: Sequence[Array | None]) -> Callable[..., Any]:
-        def tap(array: int, offset: Sequence[int]) -> Array | None:
-            values = padded[array]
-            return None if values is None else shifted(values, _widths(program, array, len(shape)), offset)
-
-        return lambda name, **at: tap(**at) if name == "tap" else numbers[at["dtype"]][at["index"]]
-
-    count = len(program.results)
-    coefficients = [
-        _padded(core.broadcast_to(values, shape), array, ghosts, program)
-        if any(program.reach(array, len(shape)))
-        else values
-        for array, values in enumerate(arrays[count:], count)
-    ]
-    steady = program.evaluate(reader([None] * count + coefficients), shape)
-
-    def step(padded: Sequence[Array]) -> tuple[Array, ...]:
-        values = program.evaluate(reader(padded), shape, steady)
-        return tuple(core.broadcast_to(values[result], shape) for result in program.results)
-
-    return step
-
-
-def make_step(
-    arrays: Sequence[Array], ghosts: Sequence[Any], numbers: Any, program: Program
-) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
-    """The function that takes fields one step on."""
-    step = _step_from_padded(arrays, ghosts, numbers, program)
-    return lambda fields: step([_padded(field, array, ghosts, program) for array, field in enumerate(fields)])
-
-
-def step_work(problem: Evolution) -> Work:
-    """The work of one step by slices."""
-    arrays = 4 * len(problem.fields) + _steady_arrays(problem.rule.program)
-    operations = _operations(problem.rule.program) * 2 / 3
-    return shift_work(problem.points, operations, arrays, problem.dtype)
-
-
-@functools.lru_cache(8)
-def _operations(program: Program) -> int:
-    varying = [step for step, varies in zip(program.instructions, program.varies, strict=True) if varies]
-    return sum(1 if step.name in ("tap", "add", "subtract", "multiply") else 3 for step in varying)
-
-
-@functools.lru_cache(8)
-def _steady_arrays(program: Program) -> int:
-    """How many whole arrays a step reads beside the fields."""
-    is_array: list[bool] = []
-    read: set[int] = set()
-    for step, varies in zip(program.instructions, program.varies, strict=True):
-        is_array.append(step.name == "tap" or any(is_array[operand] for operand in step.operands))
-        read.update(i for i in step.operands if varies and is_array[i] and not program.varies[i])
-    return len(read)
-
-
-@functools.lru_cache(8)
-def _rule_ghosts(
-    program: Program, edges: tuple[Edges, ...], shape: tuple[int, ...], dtypes: tuple[np.dtype, ...]
-) -> list[Any]:
-    """Each array's ghost tables. Windows get the same object, which so moves to the device only once."""
-    return [
-        ghost_tables(sides, shape, _widths(program, array, len(shape)), dtype)
-        for array, (sides, dtype) in enumerate(zip(edges, dtypes, strict=True))
-    ]
-
-
-class Stepping(Marching[Evolution]):
-    """A strategy whose kernel ends with the inputs of :func:`make_step`: ``ghosts, numbers, *arrays``."""
-
-    working_arrays = 4
-
-    def point_bytes(self, problem: Evolution) -> float:
-        steady = 2 * len(problem.coefficients) + _steady_arrays(problem.rule.program)
-        return (self.working_arrays * len(problem.fields) + steady) * problem.dtype.itemsize
-
-    def rule_inputs(
-        self, problem: Evolution, window: Window, shape: tuple[int, ...] | None = None
-    ) -> list[Any]:
-        arrays = (*problem.fields, *problem.coefficients)
-        dtypes = [problem.dtype] * len(problem.fields)
-        dtypes += [coefficient_dtype(array, problem.dtype) for array in problem.coefficients]
-        ghosts = _rule_ghosts(problem.rule.program, problem.edges, window.shape, tuple(dtypes))
-        tiles = [window.tile(array, dtype, shape) for array, dtype in zip(arrays, dtypes, strict=True)]
-        return [ghosts, problem.rule.numbers, *tiles]
-
-
-class Shift(Stepping):
-    """Each step is arithmetic on slices of the padded fields. It runs any rule."""
-
-    name = "shift"
-
-    @staticmethod
-    def kernel(count: Array, ghosts: Any, numbers: Any, *arrays: Array, program: Program) -> Any:
-        step = make_step(arrays, ghosts, numbers, program)
-        return core.fori_loop(0, count, lambda _, fields: step(fields), arrays[: len(program.results)]), None
-
-    def work(self, problem: Evolution, target: Target) -> Work:
-        refuse_int8(problem.precision)
-        steady_bytes = problem.points * _steady_arrays(problem.rule.program) * problem.dtype.itemsize
-        return Work(transferred=steady_bytes) + problem.steps * step_work(problem)
-
-    def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
-        shape = window.shape
-        if (
-            window.shape == problem.shape
-            and count == problem.steps + problem.past.done
-            and not problem.on_device
-        ):
-            # For a short run, compiling costs more than padding.
-            shape = bucket_shape(shape, problem.reach, self.point_bytes(problem), budget)
-        inputs = [np.int32(count), *self.rule_inputs(problem, window, shape)]
-        return Piece(inputs, {"program": problem.rule.program}, iterations=count)
-
-
-class Blocked(Blocking[Evolution], Shift):
-    """The same arithmetic, between two padded copies of each field that take turns."""
-
-    @staticmethod
-    def kernel(count: Array, ghosts: Any, numbers: Any, *arrays: Array, program: Program) -> Any:
-        advance = _step_from_padded(arrays, ghosts, numbers, program)
-        fields = arrays[: len(program.results)]
-        widths = [_widths(program, array, field.ndim) for array, field in enumerate(fields)]
-
-        def step(_: Array, state: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
-            padded, spare = state
-            return list(map(replace_inside, spare, advance(padded), ghosts, widths)), padded
-
-        start = [_padded(field, array, ghosts, program) for array, field in enumerate(fields)]
-        padded, _ = in_pairs(count, step, (start, list(map(core.zeros_like, start))))
-        return tuple(map(shifted, padded, widths, itertools.repeat((0,) * fields[0].ndim))), None
-
-    def point_operations(self, problem: Evolution) -> float:
-        return _operations(problem.rule.program) / 2 + 3 * _steady_arrays(problem.rule.program) + 1
-
-    def work(self, problem: Evolution, target: Target) -> Work:
-        refuse_int8(problem.precision)
-        return super().work(problem, target)
-
-
-class Host(HostStrategy[Evolution, Progress]):
-    """A loop of ``scipy.ndimage.correlate``, for small grids."""
-
-    # Ctrl-C is noticed between SciPy's calls, so this needs no rounds.
-    def work(self, problem: Evolution, target: Target) -> Work:
-        refuse_int8(problem.precision)
-        linear = problem.linear
-        if linear is None or linear.has_source or not isinstance(problem.fields[0], (np.ndarray, Array)):
-            raise UnsupportedError("SciPy takes only weights and an array in memory")
-        if len({edge for pair in linear.edges for edge in pair}) > 1 or linear.edges[0][0].loss:
-            raise UnsupportedError("SciPy takes one of its modes for all sides")
-        taps = [offset for array, offset in problem.rule.program.taps if array == 0]
-        if np.count_nonzero(np.abs(linear.weights) > np.finfo(float).eps) != len(taps):
-            raise UnsupportedError("SciPy would skip a weight that is nearly zero")
-        if any(reach > size for reach, size in zip(problem.reach, problem.shape, strict=True)):
-            raise UnsupportedError("the stencil reaches further than the grid is long")
-        return problem.steps * ndimage_work(problem.points, len(taps))
-
-    def run(self, problem: Evolution) -> Progress:
-        from scipy import ndimage
-
-        assert problem.linear is not None
-        edge = problem.linear.edges[0][0]
-        field = np.array(problem.fields[0], problem.dtype)
-        for _ in range(problem.steps):
-            field = ndimage.correlate(field, problem.linear.weights, mode=edge.mode, cval=edge.value)
-        if problem.out:
-            problem.out[0][(slice(None),) * field.ndim] = field
-        return Progress(problem.out or (field,), problem.steps)
 
 
 def continued(problem: Evolution, fields: Sequence[Any], steps: int) -> Evolution:

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.physics.grid.boundaries import Edge, parse_mode
 from tpuapps.physics.grid.checks import as_grid, is_traced, solver_dtype, whole_number
 from tpuapps.physics.grid.correlation import check_precision
+from tpuapps.physics.grid.edges import Edge, parse_mode
 from tpuapps.physics.stepping.checkpoints import last_leg
-from tpuapps.physics.stepping.evolution import Blocked, Evolution, Host, Shift, continued, encode
+from tpuapps.physics.stepping.evolution import Evolution, continued, encode
+from tpuapps.physics.stepping.linear import Affine
 from tpuapps.physics.stepping.modes import Spectral
 from tpuapps.physics.stepping.products import Conv, Matmul
-from tpuapps.physics.stepping.rules import Affine
+from tpuapps.physics.stepping.shifts import Blocked, Host, Shift
 from tpuapps.physics.stepping.stepper import Progress
 from tpuapps.runtime import Operation, as_source, explainable, like_inputs
 from tpuapps.runtime.tiling.sinks import open_sinks

@@ -14,8 +14,10 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics.grid import eigenbasis
 from tpuapps.physics.grid.correlation import refuse_int8
-from tpuapps.physics.grid.eigenbasis import Axis, Basis, along
-from tpuapps.physics.stepping.evolution import Evolution, Linear
+from tpuapps.physics.grid.eigenbasis import Axis, Basis
+from tpuapps.physics.grid.ghosts import along
+from tpuapps.physics.stepping.evolution import Evolution
+from tpuapps.physics.stepping.linear import Linear
 from tpuapps.physics.stepping.products import LinearStepping, forcing_of, if_finite, linear_of
 from tpuapps.physics.stepping.rules import Program
 from tpuapps.runtime import Budget, Piece, Target, Work, current_target

@@ -17,8 +17,10 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics.grid.correlation import LANES, correlate_valid, correlation_work
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, pad, without_offsets
-from tpuapps.physics.stepping.evolution import Evolution, Linear, Stepping, make_step, step_work
+from tpuapps.physics.stepping.evolution import Evolution
+from tpuapps.physics.stepping.linear import Linear
 from tpuapps.physics.stepping.rules import Program
+from tpuapps.physics.stepping.shifts import Stepping, make_step, step_work
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work
 from tpuapps.runtime.tiling.windows import Window
 

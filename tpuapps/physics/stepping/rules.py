@@ -1,4 +1,4 @@
-"""Update rules: ``@stencil``, recording a rule as a program, and recognising a linear one."""
+"""Update rules: ``@stencil``, and recording a rule as a program."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.dispatch import NotPointwiseError
 from tpuapps.core.errors import TracedValueError
-from tpuapps.core.recording import IDENTITIES, Formula, Instruction, Node, recording
+from tpuapps.core.recording import IDENTITIES, Formula, Node, recording
 from tpuapps.physics.grid.checks import is_traced
 
 Offset = tuple[int, ...]
@@ -196,61 +196,3 @@ def _as_field(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) ->
             f"The stencil {name} returns complex values for a {dtype} field. Make the field complex."
         )
     return core.broadcast_to(core.astype(value, dtype), shape)
-
-
-class Affine(NamedTuple):
-    """``sum(weights[offset] * u[offset])`` plus a rest without ``u``: a number, or None for an array."""
-
-    weights: dict[Offset, float]
-    rest: float | None
-
-    def times(self, factor: float) -> Affine:
-        weights = {offset: weight * factor for offset, weight in self.weights.items()}
-        return Affine(weights, None if self.rest is None else self.rest * factor)
-
-    def plus(self, other: Affine) -> Affine:
-        weights = dict(self.weights)
-        for offset, weight in other.weights.items():
-            weights[offset] = weights.get(offset, 0.0) + weight
-        return Affine(weights, None if self.rest is None or other.rest is None else self.rest + other.rest)
-
-    @property
-    def number(self) -> float | None:
-        return None if self.weights else self.rest
-
-
-def affine_form(rule: Rule) -> Affine | None:
-    """The weights of a rule on one real field that is linear with constant coefficients, else ``None``."""
-    if len(rule.program.results) != 1 or any(dtype.startswith("complex") for dtype in rule.numbers):
-        return None
-    forms: list[Affine] = []
-    for step in rule.program.instructions:
-        form = _affine_step(step, [forms[operand] for operand in step.operands], rule)
-        if form is None:
-            return None
-        forms.append(form)
-    return forms[rule.program.results[0]]
-
-
-def _affine_step(step: Instruction, operands: list[Affine], rule: Rule) -> Affine | None:
-    parameters = dict(step.parameters)
-    if step.name == "number":
-        return Affine({}, float(rule.numbers[parameters["dtype"]][parameters["index"]]))
-    if step.name == "tap":
-        return Affine({parameters["offset"]: 1.0}, 0.0) if parameters["array"] == 0 else Affine({}, None)
-    first, last = operands[0], operands[-1]
-    if step.name == "astype" and parameters["dtype"] in (np.float32, np.float64):
-        return first
-    if step.name == "negative":
-        return first.times(-1)
-    if step.name in ("add", "subtract"):
-        return first.plus(last if step.name == "add" else last.times(-1))
-    if step.name == "divide" and last.number:
-        return first.times(1 / last.number)
-    if step.name == "multiply":
-        for form, factor in ((first, last.number), (last, first.number)):
-            if factor is not None:
-                return form.times(factor)
-        if not first.weights and not last.weights:
-            return Affine({}, None)
-    return None
