@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.runtime import Target, UnsupportedError, as_source, spans
+from tpuapps.ops.tiling import regions
+from tpuapps.runtime import Target, UnsupportedError, as_source
 from tpuapps.runtime.planning.targets import target_of
 
 _SCAN_POINTS = 1 << 18
@@ -40,13 +40,17 @@ def as_coefficient(values: Any, name: str, shape: tuple[int, ...], operation: st
         raise TypeError(f"{operation}: {name} must hold real numbers, but its dtype is {array.dtype}.")
     if not array.shape:
         return array.reshape((1,) * len(shape)) if is_traced(array) else float(array)
-    sizes = zip(array.shape, shape, strict=False)
-    if len(array.shape) != len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+    if not broadcasts_to(array, shape):
         raise ValueError(
             f"{operation}: {name} has shape {array.shape}, but the grid has shape {shape}. "
             "Give a number, or an array of the grid's shape."
         )
     return array
+
+
+def broadcasts_to(array: Any, shape: tuple[int, ...]) -> bool:
+    sizes = zip(array.shape, shape, strict=False)
+    return len(array.shape) == len(shape) and all(size in (1, wanted) for size, wanted in sizes)
 
 
 def solver_dtype(dtype: np.dtype) -> np.dtype:
@@ -116,10 +120,10 @@ def steps_to_cover(duration: float, dt: float, operation: str) -> tuple[int, flo
 
 
 def _blocks(array: Any) -> Iterator[np.ndarray]:
-    if tile_shape := getattr(array, "tile_shape", None):  # a few rows would cost as much as whole tiles
-        return (array[region] for region in itertools.product(*map(spans, array.shape, tile_shape)))
     rows = max(1, _SCAN_POINTS // max(math.prod(array.shape[1:]), 1))
-    return (np.asarray(array[span]) for span in spans(array.shape[0], rows))
+    # On disk, a few rows would cost as much as whole tiles.
+    block = getattr(array, "tile_shape", None) or (rows, *array.shape[1:])
+    return (np.asarray(array[region]) for region in regions(array.shape, block))
 
 
 def value_range(array: Any) -> tuple[float, float]:

@@ -10,17 +10,12 @@ import numpy as np
 import tpuapps.numpy as tnp
 from tpuapps import core, ops
 from tpuapps.core import Array
+from tpuapps.ops.operands import resolve_precision
 from tpuapps.runtime import Target, UnsupportedError, Work
-
-LANES = 128
-PRECISIONS = (None, "highest", "fast", "int8")
 
 
 def check_precision(precision: str | None, operation: str) -> None:
-    if precision not in PRECISIONS:
-        raise ValueError(
-            f'{operation}: precision must be "highest", "fast", "int8" or None, not {precision!r}.'
-        )
+    resolve_precision(operation, precision, np.dtype(float))
 
 
 def refuse_int8(precision: str | None) -> None:

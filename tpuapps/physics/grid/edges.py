@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,6 +102,10 @@ def boundary_data(condition: Condition) -> Any:
     return condition.ambient if isinstance(condition, Robin) else 0.0
 
 
+def map_sides(edge: Callable[[Condition, float], Edge], sides: Sides, spacing: Sequence[float]) -> Edges:
+    return tuple((edge(low, dx), edge(high, dx)) for (low, high), dx in zip(sides, spacing, strict=True))
+
+
 def edges_of(sides: Sides, spacing: Sequence[float], operation: str) -> Edges:
     """The edges that impose ``sides``, to second order or better, on a stencil of any width."""
 
@@ -117,9 +121,7 @@ def edges_of(sides: Sides, spacing: Sequence[float], operation: str) -> Edges:
             return Edge("reflect", condition.h * data * dx, condition.h * dx)
         return Edge("wrap" if condition == "periodic" else "constant")
 
-    return tuple(
-        (edge_of(low, dx), edge_of(high, dx)) for (low, high), dx in zip(sides, spacing, strict=True)
-    )
+    return map_sides(edge_of, sides, spacing)
 
 
 def unforced_edges(sides: Sides, spacing: Sequence[float], diffusivity: float) -> Edges:
@@ -132,9 +134,7 @@ def unforced_edges(sides: Sides, spacing: Sequence[float], diffusivity: float) -
             return Edge("constant")
         return Edge("wrap" if condition == "periodic" else "reflect")
 
-    return tuple(
-        (edge_of(low, dx), edge_of(high, dx)) for (low, high), dx in zip(sides, spacing, strict=True)
-    )
+    return map_sides(edge_of, sides, spacing)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
+import tpuapps.numpy as tnp
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.physics.grid.correlation import LANES, fft_work
+from tpuapps.ops.tiling import LANES
+from tpuapps.physics.grid.correlation import fft_work
 from tpuapps.physics.grid.edges import Edge
 from tpuapps.runtime import Target, Work, current_target, spans
 
@@ -152,13 +154,21 @@ def multiply_axis(field: Array, matrix: Array, axis: int, precision: str | None 
 def to_modes(
     field: Array, bases: Sequence[Array], axes: Sequence[Axis], precision: str | None = None
 ) -> Array:
+    """The amplitudes of the modes in ``bases``, or without any, those of an FFT of the field's images."""
+    if not bases:
+        return tnp.fft.rfftn(_with_images(field, axes))
     for index, (basis, axis) in enumerate(zip(bases, axes, strict=True)):
         weighted = basis * axis.weights(basis.dtype) if axis.low.mode == "mirror" else basis
         field = multiply_axis(field, weighted, index, precision)
     return field
 
 
-def from_modes(amplitudes: Array, bases: Sequence[Array], precision: str | None = None) -> Array:
+def from_modes(
+    amplitudes: Array, bases: Sequence[Array], axes: Sequence[Axis], precision: str | None = None
+) -> Array:
+    if not bases:
+        periodic = tnp.fft.irfftn(amplitudes, [axis.period for axis in axes], tuple(range(len(axes))))
+        return periodic[tuple(slice(axis.size) for axis in axes)]
     for index in reversed(range(len(bases))):
         amplitudes = multiply_axis(amplitudes, bases[index].T, index, precision)
     return amplitudes
@@ -174,7 +184,7 @@ def product_work(shape: Sequence[int], kept: Sequence[int], dtype: np.dtype) -> 
     return Work(products=products, dtype=dtype, bytes_moved=moved, transferred=entries * dtype.itemsize)
 
 
-def with_images(field: Array, axes: Sequence[Axis]) -> Array:
+def _with_images(field: Array, axes: Sequence[Axis]) -> Array:
     """One period of the field and its mirror images, on which an FFT sees the right boundary."""
     for index, axis in enumerate(axes):
         if axis.low.mode == "wrap":
@@ -193,7 +203,7 @@ def with_images(field: Array, axes: Sequence[Axis]) -> Array:
 
 
 def fft_angles(axes: Sequence[Axis]) -> list[np.ndarray]:
-    """The angles of the modes of a real FFT of :func:`with_images`."""
+    """The angles of the modes of a real FFT of the field and its images."""
     frequencies = [np.fft.fftfreq(axis.period) for axis in axes[:-1]] + [np.fft.rfftfreq(axes[-1].period)]
     return [2 * np.pi * frequency for frequency in frequencies]
 

@@ -78,8 +78,7 @@ def replace_inside(padded: Array, field: Array, tables: Sequence[Ghosts | None],
 
 def _strips(values: Array, table: Ghosts, axis: int) -> Array:
     """The ghost lines of both sides of an axis."""
-    along = [-1 if other == axis else 1 for other in range(values.ndim)]
-    scale, offset = table.scale.reshape(along), table.offset.reshape(along)
+    scale, offset = along(table.scale, axis, values.ndim), along(table.offset, axis, values.ndim)
     # A constant ghost must not inherit the NaN of the cell beside it.
     return core.where(scale == 0, offset, _scaled(core.gather(values, table.index, axis), scale) + offset)
 

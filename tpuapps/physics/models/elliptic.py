@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.ops.operands import is_traced
 from tpuapps.physics.grid import checks, eigenbasis
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.eigenbasis import Axis, Basis
@@ -98,13 +98,8 @@ class Spectral(Strategy[Elliptic, Any]):
         field: Array, inflow: Any, parts: Any, level: Array, *bases: Array, axes: tuple[Axis, ...]
     ) -> Array:
         field = field if inflow is None else field - inflow
-        if bases:
-            return (
-                eigenbasis.from_modes(_divided(eigenbasis.to_modes(field, bases, axes), parts), bases) + level
-            )
-        amplitudes = _divided(tnp.fft.rfftn(eigenbasis.with_images(field, axes)), parts)
-        periodic = tnp.fft.irfftn(amplitudes, [axis.period for axis in axes], tuple(range(len(axes))))
-        return periodic[tuple(map(slice, field.shape))] + level
+        amplitudes = _divided(eigenbasis.to_modes(field, bases, axes), parts)
+        return eigenbasis.from_modes(amplitudes, bases, axes) + level
 
     def _cheapest(self, problem: Elliptic, target: Target) -> tuple[str, Work]:
         """The cheaper way to transform, and the work of one transform."""
@@ -191,10 +186,8 @@ class Matmul(Strategy[Elliptic, Any]):
         return pieces
 
     def combine(self, problem: Elliptic, outputs: Outputs) -> Any:
-        is_traced = core.dispatch.current_trace() is not None
-        return assemble(
-            problem.shape, ((piece.where, output) for piece, output in outputs), on_device=is_traced
-        )
+        parts = ((piece.where, output) for piece, output in outputs)
+        return assemble(problem.shape, parts, on_device=is_traced())
 
     def resume(self, problem: Elliptic, result: Any) -> Elliptic | None:
         stage = problem.stage + 1

@@ -14,7 +14,7 @@ from tpuapps import core
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Robin, parse_boundary
 from tpuapps.physics.grid.correlation import check_precision, refuse_int8
-from tpuapps.physics.grid.edges import Edge, Edges, boundary_source, unforced_edges
+from tpuapps.physics.grid.edges import Edge, Edges, boundary_source, map_sides, unforced_edges
 from tpuapps.physics.grid.ghosts import neighbour_offsets
 from tpuapps.physics.models.bands import on_host, require_2d, row_bands
 from tpuapps.physics.stepping.evolution import Evolution, encode
@@ -152,9 +152,7 @@ def _encode(
     if varies:
         # The face at an edge carries the whole condition, so the field beyond is zero.
         edges: Edges = tuple((Edge("wrap" if low == "periodic" else "constant"),) * 2 for low, _ in sides)
-        outside = tuple(
-            (_beyond(low, dx), _beyond(high, dx)) for (low, high), dx in zip(sides, spacing, strict=True)
-        )
+        outside = map_sides(_beyond, sides, spacing)
     else:
         edges = outside = unforced_edges(sides, spacing, diffusivity)
 

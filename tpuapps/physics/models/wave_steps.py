@@ -23,8 +23,7 @@ from tpuapps.physics.grid.correlation import shift_work
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.ghosts import along, even_widths, ghost_tables, neighbour_offsets, pad, shifted
 from tpuapps.physics.models.bands import on_host, require_2d, row_bands
-from tpuapps.physics.stepping.blocking import in_pairs
-from tpuapps.physics.stepping.stepper import March, Marching
+from tpuapps.physics.stepping.stepper import March, Marching, in_pairs
 from tpuapps.runtime import Budget, Piece, Target, TaskGroup, Work
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window

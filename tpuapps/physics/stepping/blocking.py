@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from abc import abstractmethod
-from collections.abc import Callable
-from typing import TypeVar
+from typing import Any
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.stepping.stepper import March, Marching, Problem
+from tpuapps.physics.grid.correlation import refuse_int8
+from tpuapps.physics.grid.ghosts import replace_inside, shifted
+from tpuapps.physics.stepping.evolution import Evolution
+from tpuapps.physics.stepping.rules import Program
+from tpuapps.physics.stepping.shifts import (
+    Shift,
+    invariant_arrays,
+    point_operations,
+    step_from_padded,
+    tap_widths,
+    with_ghosts,
+)
+from tpuapps.physics.stepping.stepper import in_pairs
 from tpuapps.runtime import Budget, Target, UnsupportedError, Work, cores, settings
 from tpuapps.runtime.tiling.windows import Tiling, Window, held_bytes, window_side
-
-State = TypeVar("State")
 
 # A window's arrays take this much together. A step touches about half, a core's share of the last cache.
 _WINDOW_BYTES = 32 << 20
@@ -22,17 +31,30 @@ _SIDE_PER_HALO = 16
 _LEAST_POINTS_PER_CORE = 1 << 15
 
 
-class Blocking(Marching[Problem]):
-    """Each window takes several steps before the next is read, which a halo as deep makes possible."""
+class Blocked(Shift):
+    """Temporal blocking: a window takes several steps before the next is read, within a halo as deep.
+
+    The arithmetic is that of ``shift``, between two padded copies of each field that take turns.
+    """
 
     name = "blocked"
     uses_one_core = True
 
-    @abstractmethod
-    def point_operations(self, problem: Problem) -> float:
-        """The operations, reads and writes of one step of one point."""
+    @staticmethod
+    def kernel(count: Array, ghosts: Any, numbers: Any, *arrays: Array, program: Program) -> Any:
+        advance = step_from_padded(arrays, ghosts, numbers, program)
+        fields = arrays[: len(program.results)]
+        widths = [tap_widths(program, array, field.ndim) for array, field in enumerate(fields)]
 
-    def _tiling(self, problem: Problem, nbytes: float) -> tuple[Tiling, int]:
+        def step(_: Array, state: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
+            padded, spare = state
+            return list(map(replace_inside, spare, advance(padded), ghosts, widths)), padded
+
+        start = [with_ghosts(field, array, ghosts, program) for array, field in enumerate(fields)]
+        padded, _ = in_pairs(count, step, (start, list(map(core.zeros_like, start))))
+        return tuple(map(shifted, padded, widths, itertools.repeat((0,) * fields[0].ndim))), None
+
+    def _tiling(self, problem: Evolution, nbytes: float) -> tuple[Tiling, int]:
         """The windows, and the steps that each takes in a pass over the grid."""
         most_points = nbytes / cores() / self.point_bytes(problem)
         points = min(_WINDOW_BYTES / self.point_bytes(problem), most_points)
@@ -47,25 +69,29 @@ class Blocking(Marching[Problem]):
             tiling = tiling.shared_among(cores())
         return tiling, depth
 
-    def schedule(self, problem: Problem, budget: Budget) -> tuple[list[Window], int]:
+    def schedule(self, problem: Evolution, budget: Budget) -> tuple[list[Window], int]:
         tiling, depth = self._tiling(problem, budget.nbytes)
         if len(tiling) == 1:
             return super().schedule(problem, budget)
         budget.require(held_bytes(tiling.shape, tiling.halo, self.point_bytes(problem)))
         return tiling.windows(), min(depth, problem.steps_to_next_stop)
 
-    def work(self, problem: Problem, target: Target) -> Work:
+    def work(self, problem: Evolution, target: Target) -> Work:
+        refuse_int8(problem.precision)
         _require_host_grid(problem, target)
         tiling, depth = self._tiling(problem, settings().memory_limit or math.inf)
         points = math.prod(tiling.shape)
         passes = 1 if len(tiling) == 1 else -(-problem.steps // depth)
         copying = Work(launches=1, transferred=points * self.point_bytes(problem))
-        stepping = Work.slices(points * self.point_operations(problem), problem.dtype) + Work(loop_trips=1)
+        operations = (
+            point_operations(problem.rule.program) / 2 + 3 * invariant_arrays(problem.rule.program) + 1
+        )
+        stepping = Work.slices(points * operations, problem.dtype) + Work(loop_trips=1)
         # Each core has a window, so a turn takes as long as that work would for all of them.
         return -(-len(tiling) // cores()) * cores() * (passes * copying + problem.steps * stepping)
 
 
-def _require_host_grid(problem: March, target: Target) -> None:
+def _require_host_grid(problem: Evolution, target: Target) -> None:
     if not target.prefers_cached_blocks:
         raise UnsupportedError("it is for a CPU's cache")
     config = settings()
@@ -74,10 +100,3 @@ def _require_host_grid(problem: March, target: Target) -> None:
     arrays = (*problem.fields, *(problem.out or ()))
     if problem.on_device or any(getattr(array, "is_stored", False) for array in arrays):
         raise UnsupportedError("it makes many passes, over a grid in the host's memory")
-
-
-def in_pairs(count: Array, step: Callable[[Array, State], State], state: State) -> State:
-    """``count`` steps that each swap two buffers. After two, both are back, so the loop copies neither."""
-    pairs = count // 2
-    state = core.fori_loop(0, pairs, lambda pair, state: step(2 * pair + 1, step(2 * pair, state)), state)
-    return core.fori_loop(2 * pairs, count, step, state)

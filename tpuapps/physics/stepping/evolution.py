@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.grid.checks import Magnitude
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.stepping.linear import Affine, Linear, affine_form
@@ -60,8 +59,7 @@ def encode(
         steps=steps,
         reach=tuple(map(max, zip(*reaches, strict=True))),
         periodic=tuple(pair[0].mode == "wrap" for pair in edges),
-        on_device=any(isinstance(array, Array) for array in arrays)
-        or core.dispatch.current_trace() is not None,
+        on_device=stays_on_device(*arrays),
         rule=rule,
         coefficients=rule.coefficients,
         edges=(edges,) * len(fields) + (coefficient_edges,) * len(rule.coefficients),

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.physics.grid.checks import as_grid, is_traced, solver_dtype, whole_number
+from tpuapps.physics.grid.checks import as_grid, broadcasts_to, is_traced, solver_dtype, whole_number
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import Edge, parse_mode
+from tpuapps.physics.stepping.blocking import Blocked
 from tpuapps.physics.stepping.checkpoints import last_leg
 from tpuapps.physics.stepping.evolution import Evolution, continued, encode
 from tpuapps.physics.stepping.linear import Affine
 from tpuapps.physics.stepping.modes import Spectral
 from tpuapps.physics.stepping.products import Conv, Matmul
-from tpuapps.physics.stepping.shifts import Blocked, Host, Shift
+from tpuapps.physics.stepping.shifts import Host, Shift
 from tpuapps.physics.stepping.stepper import Progress
 from tpuapps.runtime import Operation, as_source, explainable, like_inputs
 from tpuapps.runtime.tiling.sinks import open_sinks
@@ -204,8 +205,7 @@ def _as_argument(value: Any, shape: tuple[int, ...], operation: str) -> Any:
     if not array.shape:
         # As a Python number, it does not widen a float32 field.
         return array if is_traced(array) else array.item()
-    sizes = zip(array.shape, shape, strict=False)
-    if len(array.shape) != len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+    if not broadcasts_to(array, shape):
         raise ValueError(
             f"{operation}: an array in args has shape {array.shape}, but the grid has shape {shape}. "
             "Give it the grid's axes, each of the grid's length or of length 1."

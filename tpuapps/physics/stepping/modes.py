@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics.grid import eigenbasis
@@ -79,23 +78,15 @@ def _diagonal_steps(
     basis_count = 0 if by_fft else len(axes)
     bases, (ghosts, numbers, *arrays) = inputs[:basis_count], inputs[basis_count:]
 
-    def transform(field: Array) -> Array:
-        if by_fft:
-            return tnp.fft.rfftn(eigenbasis.with_images(field, axes))
-        return eigenbasis.to_modes(field, bases, axes, precision)
-
-    def scaled(amplitudes: Array, factor: Array) -> Array:
-        narrow = amplitudes.dtype if factor.dtype.kind == "c" else arrays[0].dtype
-        return amplitudes * factor.astype(narrow)
+    def scaled_modes(field: Array, factor: Array) -> Array:
+        amplitudes = eigenbasis.to_modes(field, bases, axes, precision)
+        return amplitudes * factor.astype(amplitudes.dtype if factor.dtype.kind == "c" else arrays[0].dtype)
 
     power, total = _powers(terms, bits, is_forced)
-    amplitudes = scaled(transform(arrays[0]), power)
+    amplitudes = scaled_modes(arrays[0], power)
     if is_forced:
-        amplitudes = amplitudes + scaled(transform(forcing_of(arrays, ghosts, numbers, program)), total)
-    if not by_fft:
-        return eigenbasis.from_modes(amplitudes, bases, precision)
-    periodic = tnp.fft.irfftn(amplitudes, [axis.period for axis in axes], tuple(range(len(axes))))
-    return periodic[tuple(slice(axis.size) for axis in axes)]
+        amplitudes = amplitudes + scaled_modes(forcing_of(arrays, ghosts, numbers, program), total)
+    return eigenbasis.from_modes(amplitudes, bases, axes, precision)
 
 
 @functools.lru_cache(8)

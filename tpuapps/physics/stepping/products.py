@@ -15,7 +15,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.physics.grid.correlation import LANES, correlate_valid, correlation_work
+from tpuapps.ops.tiling import LANES
+from tpuapps.physics.grid.correlation import correlate_valid, correlation_work
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, pad, without_offsets
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.linear import Linear

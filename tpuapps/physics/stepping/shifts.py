@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +12,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics.grid.correlation import ndimage_work, refuse_int8, shift_work
 from tpuapps.physics.grid.edges import Edges
-from tpuapps.physics.grid.ghosts import Widths, even_widths, ghost_tables, pad, replace_inside, shifted
-from tpuapps.physics.stepping.blocking import Blocking, in_pairs
+from tpuapps.physics.grid.ghosts import Widths, even_widths, ghost_tables, pad, shifted
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.rules import Program, coefficient_dtype
 from tpuapps.physics.stepping.stepper import Marching, Progress
@@ -22,16 +20,16 @@ from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedErro
 from tpuapps.runtime.tiling.windows import Window, bucket_shape
 
 
-def _widths(program: Program, array: int, ndim: int) -> Widths:
+def tap_widths(program: Program, array: int, ndim: int) -> Widths:
     return even_widths(program.reach(array, ndim))
 
 
-def _padded(values: Array, array: int, ghosts: Sequence[Any], program: Program) -> Array:
-    widths = _widths(program, array, values.ndim)
+def with_ghosts(values: Array, array: int, ghosts: Sequence[Any], program: Program) -> Array:
+    widths = tap_widths(program, array, values.ndim)
     return pad(values, ghosts[array], widths, corners=program.reads_corners(array))
 
 
-def _step_from_padded(
+def step_from_padded(
     arrays: Sequence[Array], ghosts: Sequence[Any], numbers: Any, program: Program
 ) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
     """The function from padded fields to the next ones. What does not depend on them is worked out once."""
@@ -40,13 +38,13 @@ def _step_from_padded(
     def reader(padded: Sequence[Array | None]) -> Callable[..., Any]:
         def tap(array: int, offset: Sequence[int]) -> Array | None:
             values = padded[array]
-            return None if values is None else shifted(values, _widths(program, array, len(shape)), offset)
+            return None if values is None else shifted(values, tap_widths(program, array, len(shape)), offset)
 
         return lambda name, **at: tap(**at) if name == "tap" else numbers[at["dtype"]][at["index"]]
 
     count = len(program.results)
     coefficients = [
-        _padded(core.broadcast_to(values, shape), array, ghosts, program)
+        with_ghosts(core.broadcast_to(values, shape), array, ghosts, program)
         if any(program.reach(array, len(shape)))
         else values
         for array, values in enumerate(arrays[count:], count)
@@ -64,25 +62,27 @@ def make_step(
     arrays: Sequence[Array], ghosts: Sequence[Any], numbers: Any, program: Program
 ) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
     """The function that takes fields one step on."""
-    step = _step_from_padded(arrays, ghosts, numbers, program)
-    return lambda fields: step([_padded(field, array, ghosts, program) for array, field in enumerate(fields)])
+    step = step_from_padded(arrays, ghosts, numbers, program)
+    return lambda fields: step(
+        [with_ghosts(field, array, ghosts, program) for array, field in enumerate(fields)]
+    )
 
 
 def step_work(problem: Evolution) -> Work:
     """The work of one step by slices."""
-    arrays = 4 * len(problem.fields) + _steady_arrays(problem.rule.program)
-    operations = _operations(problem.rule.program) * 2 / 3
+    arrays = 4 * len(problem.fields) + invariant_arrays(problem.rule.program)
+    operations = point_operations(problem.rule.program) * 2 / 3
     return shift_work(problem.points, operations, arrays, problem.dtype)
 
 
 @functools.lru_cache(8)
-def _operations(program: Program) -> int:
+def point_operations(program: Program) -> int:
     varying = [step for step, varies in zip(program.instructions, program.varies, strict=True) if varies]
     return sum(1 if step.name in ("tap", "add", "subtract", "multiply") else 3 for step in varying)
 
 
 @functools.lru_cache(8)
-def _steady_arrays(program: Program) -> int:
+def invariant_arrays(program: Program) -> int:
     """How many whole arrays a step reads beside the fields."""
     is_array: list[bool] = []
     read: set[int] = set()
@@ -98,7 +98,7 @@ def _rule_ghosts(
 ) -> list[Any]:
     """Each array's ghost tables. Windows get the same object, which so moves to the device only once."""
     return [
-        ghost_tables(sides, shape, _widths(program, array, len(shape)), dtype)
+        ghost_tables(sides, shape, tap_widths(program, array, len(shape)), dtype)
         for array, (sides, dtype) in enumerate(zip(edges, dtypes, strict=True))
     ]
 
@@ -109,7 +109,7 @@ class Stepping(Marching[Evolution]):
     working_arrays = 4
 
     def point_bytes(self, problem: Evolution) -> float:
-        steady = 2 * len(problem.coefficients) + _steady_arrays(problem.rule.program)
+        steady = 2 * len(problem.coefficients) + invariant_arrays(problem.rule.program)
         return (self.working_arrays * len(problem.fields) + steady) * problem.dtype.itemsize
 
     def rule_inputs(
@@ -135,7 +135,7 @@ class Shift(Stepping):
 
     def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
-        steady_bytes = problem.points * _steady_arrays(problem.rule.program) * problem.dtype.itemsize
+        steady_bytes = problem.points * invariant_arrays(problem.rule.program) * problem.dtype.itemsize
         return Work(transferred=steady_bytes) + problem.steps * step_work(problem)
 
     def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
@@ -149,31 +149,6 @@ class Shift(Stepping):
             shape = bucket_shape(shape, problem.reach, self.point_bytes(problem), budget)
         inputs = [np.int32(count), *self.rule_inputs(problem, window, shape)]
         return Piece(inputs, {"program": problem.rule.program}, iterations=count)
-
-
-class Blocked(Blocking[Evolution], Shift):
-    """The same arithmetic, between two padded copies of each field that take turns."""
-
-    @staticmethod
-    def kernel(count: Array, ghosts: Any, numbers: Any, *arrays: Array, program: Program) -> Any:
-        advance = _step_from_padded(arrays, ghosts, numbers, program)
-        fields = arrays[: len(program.results)]
-        widths = [_widths(program, array, field.ndim) for array, field in enumerate(fields)]
-
-        def step(_: Array, state: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
-            padded, spare = state
-            return list(map(replace_inside, spare, advance(padded), ghosts, widths)), padded
-
-        start = [_padded(field, array, ghosts, program) for array, field in enumerate(fields)]
-        padded, _ = in_pairs(count, step, (start, list(map(core.zeros_like, start))))
-        return tuple(map(shifted, padded, widths, itertools.repeat((0,) * fields[0].ndim))), None
-
-    def point_operations(self, problem: Evolution) -> float:
-        return _operations(problem.rule.program) / 2 + 3 * _steady_arrays(problem.rule.program) + 1
-
-    def work(self, problem: Evolution, target: Target) -> Work:
-        refuse_int8(problem.precision)
-        return super().work(problem, target)
 
 
 class Host(HostStrategy[Evolution, Progress]):

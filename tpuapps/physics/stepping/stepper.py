@@ -6,13 +6,14 @@ import dataclasses
 import math
 import tempfile
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
 
+from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy
 from tpuapps.runtime.tiling.windows import HaloTile, Window, cut, held_bytes, window_side
@@ -60,6 +61,7 @@ class March:
         return min(self.steps, every - self.past.done % every) if every else self.steps
 
 
+State = TypeVar("State")
 Problem = TypeVar("Problem", bound=March)
 
 
@@ -182,3 +184,10 @@ def _scratch(problem: March) -> Any:
             return sink.scratch(problem.shape, problem.dtype)
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, problem.dtype, "w+", shape=problem.shape)
+
+
+def in_pairs(count: Array, step: Callable[[Array, State], State], state: State) -> State:
+    """``count`` steps that each swap two buffers. After two, both are back, so the loop copies neither."""
+    pairs = count // 2
+    state = core.fori_loop(0, pairs, lambda pair, state: step(2 * pair + 1, step(2 * pair, state)), state)
+    return core.fori_loop(2 * pairs, count, step, state)
