@@ -6,7 +6,7 @@ import pytest
 import tpuapps as ta
 from tests.physics.helpers import assert_close, noise
 from tpuapps import physics
-from tpuapps.physics.stepping.stepper import Marching
+from tpuapps.physics.stepping.stepper import TimeStepper
 
 VELOCITY = (1500 + 100 * noise((200, 200))).astype(np.float32)
 
@@ -50,7 +50,7 @@ def test_heat_sends_its_coefficients_once(framework, target, monkeypatch):
             return physics.heat(VELOCITY, dx=1, steps=40, strategy="shift", **options), profile
 
     expected, at_once = heat()
-    monkeypatch.setattr(Marching, "most_steps", 5)
+    monkeypatch.setattr(TimeStepper, "most_steps", 5)
     result, in_rounds = heat()
     assert_close(result, expected)
     assert (at_once.launches, in_rounds.launches) == (1, 8)

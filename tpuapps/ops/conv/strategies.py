@@ -13,13 +13,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.ops.conv.folding import block_taps, correlate, fold_factor, output_grid, sum_over_taps
 from tpuapps.ops.matmul.arithmetic import Arithmetic, without_quantisation
-from tpuapps.ops.operands import (
-    is_known_finite,
-    nbytes,
-    stays_on_device,
-    transferred,
-    working_dtype,
-)
+from tpuapps.ops.operands import is_known_finite, nbytes, stays_on_device, transferred, working_dtype
 from tpuapps.ops.tiling import Shape, pads, regions, tile_shape
 from tpuapps.runtime import (
     Budget,

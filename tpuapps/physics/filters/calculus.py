@@ -35,7 +35,7 @@ from tpuapps.runtime import (
 from tpuapps.runtime.tiling.windows import assemble_windows, cut, held_bytes
 
 # For each component of the result, its terms as (sign, component of the field, axis of the derivative).
-Recipe = tuple[tuple[tuple[int, int, int], ...], ...]
+Terms = tuple[tuple[tuple[int, int, int], ...], ...]
 # The weights of a one-sided derivative at the low edge, by order of accuracy.
 _ONE_SIDED = {1: (-1.0, 1.0), 2: (-1.5, 2.0, -0.5)}
 
@@ -45,7 +45,7 @@ class Derivatives:
     """``field`` has shape (components, *grid). Without ``edges``, derivatives there are one-sided."""
 
     field: Any
-    recipe: Recipe
+    terms: Terms
     spacing: tuple[float, ...]
     edges: Edges | None
     edge_order: int
@@ -78,23 +78,21 @@ class Shift(Strategy[Derivatives, Any]):
     name = "shift"
 
     @staticmethod
-    def kernel(field: Array, spacing: Array, ghosts: Any, *, recipe: Recipe, edge_order: int) -> Array:
+    def kernel(field: Array, spacing: Array, ghosts: Any, *, terms: Terms, edge_order: int) -> Array:
         def term(sign: int, component: int, axis: int) -> Array:
             return _difference(field[component], axis, ghosts, edge_order) / (sign * spacing[axis])
 
-        return core.stack(
-            [sum((term(*other) for other in others), term(*first)) for first, *others in recipe]
-        )
+        return core.stack([sum((term(*other) for other in others), term(*first)) for first, *others in terms])
 
     def work(self, problem: Derivatives, target: Target) -> Work:
-        terms = sum(map(len, problem.recipe))
+        count = sum(map(len, problem.terms))
         dtype = checks.solver_dtype(problem.field.dtype)
-        return shift_work(math.prod(problem.field.shape[1:]), 4 * terms, 4 * terms, dtype)
+        return shift_work(math.prod(problem.field.shape[1:]), 4 * count, 4 * count, dtype)
 
     def split(self, problem: Derivatives, budget: Budget) -> Sequence[Piece]:
         components, *grid = problem.field.shape
         dtype = checks.solver_dtype(problem.field.dtype)
-        point_bytes = (components + 2 * len(problem.recipe) + 2) * dtype.itemsize
+        point_bytes = (components + 2 * len(problem.terms) + 2) * dtype.itemsize
         periodic = (
             [pair[0].mode == "wrap" for pair in problem.edges] if problem.edges else [False] * len(grid)
         )
@@ -103,16 +101,16 @@ class Shift(Strategy[Derivatives, Any]):
         shape = windows[0].shape
         ghosts = problem.edges and ghost_tables(problem.edges, shape, even_widths(ones), dtype)
         shared = np.array(problem.spacing, dtype), ghosts
-        options = {"recipe": problem.recipe, "edge_order": problem.edge_order}
+        options = {"terms": problem.terms, "edge_order": problem.edge_order}
         nbytes = held_bytes(shape, ones, point_bytes)
         tiles = [window.stacked(components).tile(problem.field, dtype) for window in windows]
         return [
-            Piece([tile, *shared], options, nbytes, window.stacked(len(problem.recipe)))
+            Piece([tile, *shared], options, nbytes, window.stacked(len(problem.terms)))
             for tile, window in zip(tiles, windows, strict=True)
         ]
 
     def combine(self, problem: Derivatives, outputs: Outputs) -> Any:
-        shape = len(problem.recipe), *problem.field.shape[1:]
+        shape = len(problem.terms), *problem.field.shape[1:]
         return assemble_windows(shape, outputs, on_device=stays_on_device(problem.field))
 
 
@@ -131,7 +129,7 @@ def _differentiate(
     operation: str,
     field: Any,
     ndim: int,
-    recipe: Recipe,
+    terms: Terms,
     dx: Any,
     boundary: Any,
     edge_order: int,
@@ -145,11 +143,11 @@ def _differentiate(
     if edge_order not in _ONE_SIDED:
         raise ValueError(f"{operation}: edge_order must be 1 or 2, not {edge_order!r}.")
     needed = 1 if edges else edge_order + 1
-    if min(grid) < needed or not recipe:
+    if min(grid) < needed or not terms:
         raise ValueError(
             f"{operation}: the field has shape {field.shape}, but each grid axis needs {needed} cells."
         )
-    problem = Derivatives(field.reshape(-1, *grid), recipe, spacing, edges, edge_order)
+    problem = Derivatives(field.reshape(-1, *grid), terms, spacing, edges, edge_order)
     return like_inputs(DERIVATIVES.run(problem, strategy), field)
 
 
@@ -188,10 +186,8 @@ def gradient(
     ndim = field.ndim - checks.whole_number(rank, "rank", name)
     if not 1 <= ndim <= 3:
         raise ValueError(f"{name}: shape {field.shape} with rank={rank} leaves {ndim} grid axes, not 1 to 3.")
-    recipe = tuple(
-        ((1, part, axis),) for axis in range(ndim) for part in range(math.prod(field.shape[:rank]))
-    )
-    return _differentiate(name, field, ndim, recipe, dx, boundary, edge_order, strategy).reshape(
+    terms = tuple(((1, part, axis),) for axis in range(ndim) for part in range(math.prod(field.shape[:rank])))
+    return _differentiate(name, field, ndim, terms, dx, boundary, edge_order, strategy).reshape(
         ndim, *field.shape
     )
 
@@ -214,8 +210,8 @@ def divergence(
     name = "physics.divergence"
     field = _as_field(field, name)
     ndim, parts = _grid_axes(field, (1, 2, 3), name)
-    recipe = tuple(tuple((1, axis * parts + part, axis) for axis in range(ndim)) for part in range(parts))
-    return _differentiate(name, field, ndim, recipe, dx, boundary, edge_order, strategy).reshape(
+    terms = tuple(tuple((1, axis * parts + part, axis) for axis in range(ndim)) for part in range(parts))
+    return _differentiate(name, field, ndim, terms, dx, boundary, edge_order, strategy).reshape(
         field.shape[1:]
     )
 
@@ -242,8 +238,8 @@ def curl(
     field = _as_field(field, name)
     ndim, parts = _grid_axes(field, (2, 3), name)
     planes = [(0, 1)] if ndim == 2 else [(1, 2), (2, 0), (0, 1)]
-    recipe = tuple(
+    terms = tuple(
         ((1, j * parts + part, i), (-1, i * parts + part, j)) for i, j in planes for part in range(parts)
     )
-    result = _differentiate(name, field, ndim, recipe, dx, boundary, edge_order, strategy)
+    result = _differentiate(name, field, ndim, terms, dx, boundary, edge_order, strategy)
     return result.reshape(field.shape[1:] if ndim == 2 else field.shape)

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tpuapps.core.tiles import Sink
 from tpuapps.physics.filters.problem import Filter, Pass
 from tpuapps.physics.filters.strategies import FILTER
-from tpuapps.physics.grid.checks import Magnitude
+from tpuapps.physics.grid.checks import MaxNorm
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import parse_mode
 from tpuapps.runtime import as_source, like_inputs
@@ -127,7 +127,7 @@ class FilterCall:
         with open_sink(
             self.operation, self.output if self._is_sink else None, shape, dtype, inputs=[field]
         ) as sink:
-            magnitude = Magnitude(values, trusts_traced=is_forced)
+            magnitude = MaxNorm(values, trusts_traced=is_forced)
             problem = Filter(
                 field, tuple(passes), adds, dtype, magnitude, reference, self.precision, is_forced, sink
             )

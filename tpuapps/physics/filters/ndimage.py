@@ -226,13 +226,13 @@ def gaussian_filter(
     options = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     by_axis = (call.per_axis(value, name, len(chosen)) for name, value in options.items())
     passes = []
-    for axis, width, derivative, edge, reach in zip(chosen, *by_axis, strict=True):
+    for axis, width, derivative, edge, radius in zip(chosen, *by_axis, strict=True):
         if finite_number(width, "sigma", call.operation) > 1e-15:
-            reach = int(truncate * float(width) + 0.5) if reach is None else reach
-            impulse = np.zeros(_line_length(2 * whole_number(reach, "radius", call.operation) + 1, call))
-            impulse[reach] = 1
+            radius = int(truncate * float(width) + 0.5) if radius is None else radius
+            impulse = np.zeros(_line_length(2 * whole_number(radius, "radius", call.operation) + 1, call))
+            impulse[radius] = 1
             # SciPy's response to an impulse is its weights, to the last bit.
-            shape = {"sigma": width, "order": derivative, "radius": reach}
+            shape = {"sigma": width, "order": derivative, "radius": radius}
             passes.append(
                 call.line(in_scipy("gaussian_filter1d", impulse, mode="constant", **shape)[::-1], axis, edge)
             )

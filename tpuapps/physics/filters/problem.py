@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps.physics.filters.kernel import Term
-from tpuapps.physics.grid.checks import Magnitude, is_traced
+from tpuapps.physics.grid.checks import MaxNorm, is_traced
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.ghosts import Widths
 
@@ -64,7 +64,7 @@ class Filter:
     passes: tuple[Pass, ...]
     adds: bool
     dtype: np.dtype
-    magnitude: Magnitude
+    magnitude: MaxNorm
     reference: Callable[..., np.ndarray]
     precision: str | None = None
     is_forced_strategy: bool = False

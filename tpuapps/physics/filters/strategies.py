@@ -13,7 +13,7 @@ from tpuapps.core import Array
 from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.filters.kernel import GROUP, MOST_UNROLLED, Layout, filter_window, total_widths
 from tpuapps.physics.filters.problem import Filter, Pass
-from tpuapps.physics.grid.checks import Magnitude
+from tpuapps.physics.grid.checks import MaxNorm
 from tpuapps.physics.grid.correlation import correlation_work, ndimage_work, refuse_int8, shift_work
 from tpuapps.physics.grid.edges import parse_mode
 from tpuapps.physics.grid.ghosts import along, ghost_tables
@@ -52,7 +52,7 @@ def _example() -> Filter:
     one = Pass(weights.astype(float), (1, 1), parse_mode("reflect", 0.0, 2, ""))
     reference = functools.partial(ndimage.correlate, weights=weights)
     return Filter(
-        field, (one,), False, field.dtype, Magnitude([field], False), reference, is_forced_strategy=True
+        field, (one,), False, field.dtype, MaxNorm([field], False), reference, is_forced_strategy=True
     )
 
 
@@ -69,7 +69,7 @@ class Shift(Strategy[Filter, Any]):
 
     def work(self, problem: Filter, target: Target) -> Work:
         refuse_int8(problem.precision)
-        return _shift_work(problem) + _feeding(problem)
+        return _shift_work(problem) + _setup_work(problem)
 
     def split(self, problem: Filter, budget: Budget) -> Sequence[Piece]:
         work = problem.work_dtype(self.name)
@@ -145,7 +145,7 @@ def _shift_work(problem: Filter) -> Work:
     return sum((shift_work(points, 2 * count, 4, dtype) for count in taps), Work())
 
 
-def _feeding(problem: Filter) -> Work:
+def _setup_work(problem: Filter) -> Work:
     """Encoding each pass and its ghost cells, and moving the field."""
     nbytes = math.prod(problem.shape) * problem.dtype.itemsize
     return Work(host_calls=20 * len(problem.passes), transferred=2 * nbytes)
@@ -174,7 +174,7 @@ class Conv(Shift):
         if not must_run and target.seconds(passes) > target.seconds(_shift_work(problem)):
             raise UnsupportedError("slower than shift here")  # which spares the scan below
         problem.magnitude.require_finite(work, target)
-        return passes + _feeding(problem)
+        return passes + _setup_work(problem)
 
     def loop_steps(self, problem: Filter) -> float:
         return 3 * len(problem.passes)

@@ -141,17 +141,17 @@ def value_range(array: Any) -> tuple[float, float]:
     return float(extremes.min()), float(extremes.max())
 
 
-class Magnitude:
-    """The largest magnitude among some arrays and numbers. They are scanned once, and only if asked for."""
+class MaxNorm:
+    """The largest absolute value in some arrays and numbers. They are scanned once, and only if asked for."""
 
     def __init__(self, values: Sequence[Any], trusts_traced: bool) -> None:
         self._values = values
         self._trusts_traced = trusts_traced
         self._largest: float | None = None
 
-    def starting_with(self, values: Sequence[Any]) -> Magnitude:
+    def starting_with(self, values: Sequence[Any]) -> MaxNorm:
         """The same, with ``values`` in place of as many of the first."""
-        return Magnitude([*values, *self._values[len(values) :]], self._trusts_traced)
+        return MaxNorm([*values, *self._values[len(values) :]], self._trusts_traced)
 
     def largest(self) -> float:
         if self._largest is None:

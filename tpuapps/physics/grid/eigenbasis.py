@@ -70,7 +70,7 @@ class Axis:
 
 def _phase(edge: Edge, angles: np.ndarray) -> Any:
     if edge.mode in ("wrap", "mirror"):
-        return -np.pi / 4 if edge.mode == "wrap" else 0.0  # Hartley's basis on a ring
+        return -np.pi / 4 if edge.mode == "wrap" else 0.0  # Hartley's basis, if periodic
     if edge.mode == "odd":
         return angles - np.pi / 2
     # The ghost is (2 - loss) / (2 + loss) times the edge cell.
@@ -213,13 +213,13 @@ def image_work(axes: Sequence[Axis], dtype: np.dtype, target: Target) -> Work:
     return fft_work([axis.period for axis in axes], dtype, target)
 
 
-def axis_of(size: int, edges: tuple[Edge, Edge], reach: int = 1) -> Axis | None:
-    """The axis whose modes a symmetric stencil of this reach keeps apart, or ``None`` if there is none."""
-    if reach == 0 or edges[0].mode == "wrap":
+def axis_of(size: int, edges: tuple[Edge, Edge], radius: int = 1) -> Axis | None:
+    """The axis whose modes a symmetric stencil of this radius keeps apart, or ``None`` if there is none."""
+    if radius == 0 or edges[0].mode == "wrap":
         return Axis(size, Edge("wrap"), Edge("wrap"))
     # One cell out, the nearest cell is also the reflected one, and a constant is the wall of an odd image.
     same_near = {"nearest": "reflect", "constant": "odd"}
-    if reach > 1 and any(edge.mode in same_near or edge.loss for edge in edges):
+    if radius > 1 and any(edge.mode in same_near or edge.loss for edge in edges):
         return None
     modes = ["reflect" if size == 1 and edge.mode == "mirror" else edge.mode for edge in edges]
     low, high = (

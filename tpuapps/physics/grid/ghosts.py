@@ -27,8 +27,8 @@ class Ghosts(NamedTuple):
     size: Any
 
 
-def even_widths(reach: Sequence[int]) -> Widths:
-    return tuple((width, width) for width in reach)
+def even_widths(radius: Sequence[int]) -> Widths:
+    return tuple((width, width) for width in radius)
 
 
 def ghost_tables(edges: Edges, shape: Sequence[int], widths: Widths, dtype: Any) -> tuple[Ghosts | None, ...]:

@@ -103,13 +103,13 @@ class Spectral(Strategy[Elliptic, Any]):
 
     def _cheapest(self, problem: Elliptic, target: Target) -> tuple[str, Work]:
         """The cheaper way to transform, and the work of one transform."""
-        ways = {}
+        methods = {}
         if all(axis.has_images for axis in problem.axes):
-            ways["fft"] = eigenbasis.image_work(problem.axes, problem.dtype, target)
-        if not ways or max(problem.shape) <= eigenbasis.LONGEST_BASIS:
+            methods["fft"] = eigenbasis.image_work(problem.axes, problem.dtype, target)
+        if not methods or max(problem.shape) <= eigenbasis.LONGEST_BASIS:
             _require_basis(problem)
-            ways["products"] = eigenbasis.product_work(problem.shape, problem.shape, problem.dtype)
-        return min(ways.items(), key=lambda way: target.seconds(way[1]))
+            methods["products"] = eigenbasis.product_work(problem.shape, problem.shape, problem.dtype)
+        return min(methods.items(), key=lambda method: target.seconds(method[1]))
 
     def work(self, problem: Elliptic, target: Target) -> Work:
         return 2 * self._cheapest(problem, target)[1]
@@ -245,8 +245,8 @@ class Host(HostStrategy[Elliptic, Any]):
         values = np.array(problem.field[(slice(None),) * len(axes)], problem.dtype)
         if problem.inflow is not None:
             values -= problem.inflow
-        rings = [index for index, axis in enumerate(axes) if axis.low.mode == "wrap"]
-        walls = {index: axis.low.mode == "odd" for index, axis in enumerate(axes) if index not in rings}
+        periodic = [index for index, axis in enumerate(axes) if axis.low.mode == "wrap"]
+        walls = {index: axis.low.mode == "odd" for index, axis in enumerate(axes) if index not in periodic}
         angles = [axis.angles() for axis in axes]
         if is_swept := self._sweeps(problem):
             del walls[0]
@@ -256,9 +256,11 @@ class Host(HostStrategy[Elliptic, Any]):
                 values = (fft.dst if is_odd else fft.dct)(
                     values, 1 if is_odd else 2, axis=index, overwrite_x=True
                 )
-            if rings:
-                values = fft.rfftn(values, axes=rings)
-                for index, angle in zip(rings, eigenbasis.fft_angles([axes[i] for i in rings]), strict=True):
+            if periodic:
+                values = fft.rfftn(values, axes=periodic)
+                for index, angle in zip(
+                    periodic, eigenbasis.fft_angles([axes[i] for i in periodic]), strict=True
+                ):
                     angles[index] = angle
             parts = problem.eigenvalues(angles)
             eigenvalues = sum(parts[1:], parts[0])
@@ -267,8 +269,8 @@ class Host(HostStrategy[Elliptic, Any]):
             else:
                 eigenvalues.flat[0] = eigenvalues.flat[0] or np.inf
                 values /= eigenvalues
-            if rings:
-                values = fft.irfftn(values, [axes[index].size for index in rings], rings)
+            if periodic:
+                values = fft.irfftn(values, [axes[index].size for index in periodic], periodic)
             for index, is_odd in walls.items():
                 values = (fft.idst if is_odd else fft.idct)(
                     values, 1 if is_odd else 2, axis=index, overwrite_x=True

@@ -14,10 +14,10 @@ from tpuapps.core.errors import MemoryLimitError
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.correlation import fft_work
 from tpuapps.physics.models.flow_steps import (
-    USUAL_TURN,
-    require_steady,
+    USUAL_CFL,
+    require_cfl,
     steps_by_lines,
-    waves_of,
+    wavenumbers_of,
     whole_steps,
 )
 from tpuapps.runtime import (
@@ -103,17 +103,17 @@ class Spectral(Strategy[Flow, Flow]):
         shape, dtype = problem.vorticity.shape, problem.dtype
         nbytes = _WORKING_ARRAYS * math.prod(shape) * dtype.itemsize
         budget.require(nbytes)
-        waves = waves_of(shape, problem.spacing, dtype)
+        wavenumbers = wavenumbers_of(shape, problem.spacing, dtype)
         count = self._steps_in_round(problem, budget)
         field = Tile(problem.vorticity, (slice(None),), dtype=dtype)
         times = np.float64(problem.duration), np.float64(problem.dt), np.int32(count)
-        inputs = [field, waves, dtype.type(problem.viscosity), *times]
+        inputs = [field, wavenumbers, dtype.type(problem.viscosity), *times]
         return [Piece(inputs, nbytes=nbytes, iterations=min(count, problem.expected_steps))]
 
     def combine(self, problem: Flow, outputs: Outputs) -> Flow:
         vorticity, velocity, left, steps, rate = next(outputs)[1]
-        require_steady(float(rate), problem.dt, problem.dtype)
-        expected = math.ceil(float(left) / (problem.dt or USUAL_TURN / max(float(rate), 1e-300)))
+        require_cfl(float(rate), problem.dt, problem.dtype)
+        expected = math.ceil(float(left) / (problem.dt or USUAL_CFL / max(float(rate), 1e-300)))
         changes = {"vorticity": vorticity, "velocity": velocity, "duration": float(left)}
         return dataclasses.replace(
             problem, expected_steps=expected, steps=problem.steps + int(steps), **changes
@@ -150,8 +150,10 @@ def flow(
         final, velocity, steps = result.vorticity, result.velocity, result.steps
     except MemoryLimitError:
         start = np.asarray(problem.vorticity, problem.dtype)
-        waves = waves_of(start.shape, problem.spacing, problem.dtype)
-        final, velocity, steps = steps_by_lines(start, waves, problem.viscosity, problem.duration, problem.dt)
+        wavenumbers = wavenumbers_of(start.shape, problem.spacing, problem.dtype)
+        final, velocity, steps = steps_by_lines(
+            start, wavenumbers, problem.viscosity, problem.duration, problem.dt
+        )
     return FlowResult(like_inputs(final, vorticity), like_inputs(velocity, vorticity), steps)
 
 

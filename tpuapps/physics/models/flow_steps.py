@@ -16,15 +16,15 @@ from tpuapps.physics.grid.checks import require_stable
 from tpuapps.runtime.mapping import map_batches
 
 _NAME = "physics.flow"
-# Runge-Kutta of order 4 is stable while the fastest wave turns by less than 2√2 radians a step.
-_STABLE_TURN = 2.8
-USUAL_TURN = 1.4
+# The CFL number here is the radians by which the fastest wave turns in a step. RK4 is stable below 2√2.
+_STABLE_CFL = 2.8
+USUAL_CFL = 1.4
 # For each stage, as shares of a step: how long viscosity acts, the weight of the stage's change in the
 # result, and how far that change is followed to find the next.
 _STAGES = np.array([[1 / 2, 1 / 6, 1 / 2], [0, 1 / 3, 1 / 2], [1 / 2, 1 / 3, 1], [0, 1 / 6, 0]])
 
 
-class Waves(NamedTuple):
+class Wavenumbers(NamedTuple):
     """An axis' wavenumbers, those for a first derivative, and which of them the 2/3 rule keeps."""
 
     number: Any
@@ -32,43 +32,50 @@ class Waves(NamedTuple):
     kept: Any
 
 
-def waves_of(shape: Sequence[int], spacing: Sequence[float], dtype: np.dtype) -> list[Waves]:
-    waves = []
+def wavenumbers_of(shape: Sequence[int], spacing: Sequence[float], dtype: np.dtype) -> list[Wavenumbers]:
+    wavenumbers = []
     cycles = np.fft.fftfreq(shape[0])[:, None], np.fft.rfftfreq(shape[1])[None, :]
     for cycle, dx in zip(cycles, spacing, strict=True):
         number = 2 * np.pi * cycle / dx
         parts = number, number * (np.abs(cycle) < 0.5 - 1e-12), np.abs(cycle) < 1 / 3 - 1e-12
-        waves.append(Waves(*(part.astype(dtype) for part in parts)))
-    return waves
+        wavenumbers.append(Wavenumbers(*(part.astype(dtype) for part in parts)))
+    return wavenumbers
 
 
-def require_steady(rate: float, dt: float, dtype: np.dtype) -> None:
+def require_cfl(rate: float, dt: float, dtype: np.dtype) -> None:
     """Raise if the flow has overflowed, or if its fastest wave, turning at ``rate``, has outrun ``dt``."""
     if not math.isfinite(rate):
         raise ValueError(f"{_NAME}: the flow overflowed {dtype}. Check the units of vorticity and dx.")
-    if rate * dt > _STABLE_TURN:
-        require_stable(dt * (1 + 1e-6), _STABLE_TURN / rate, _NAME)
+    if rate * dt > _STABLE_CFL:
+        require_stable(dt * (1 + 1e-6), _STABLE_CFL / rate, _NAME)
 
 
-def _velocity_modes(modes: Array, x: Waves, y: Waves) -> list[Array]:
+def _velocity_modes(modes: Array, x: Wavenumbers, y: Wavenumbers) -> list[Array]:
     squared = x.number**2 + y.number**2
     stream = 1j * core.where(squared > 0, 1 / squared, 0) * modes
     return [y.slope * stream, -x.slope * stream]
 
 
-def _products(u: Array, v: Array, waves: Sequence[Waves]) -> tuple[Array, Array, Array]:
+def _products(u: Array, v: Array, wavenumbers: Sequence[Wavenumbers]) -> tuple[Array, Array, Array]:
     """``uv``, ``v² - u²``, and how fast the fastest wave turns at each point."""
-    fastest_x, fastest_y = (core.max(axis.slope * axis.kept) for axis in waves)
+    fastest_x, fastest_y = (core.max(axis.slope * axis.kept) for axis in wavenumbers)
     return u * v, v * v - u * u, core.abs(u) * fastest_x + core.abs(v) * fastest_y
 
 
-def _advection(shear: Array, stretch: Array, x: Waves, y: Waves) -> Array:
+def _advection(shear: Array, stretch: Array, x: Wavenumbers, y: Wavenumbers) -> Array:
     """The modes of ``-u·∇ω``, from those of the two products. That takes four FFTs instead of five."""
     return x.kept * y.kept * ((x.number**2 - y.number**2) * shear + x.number * y.number * stretch)
 
 
 def _after_stage(
-    start: Array, total: Array, change: Array, shares: Array, dt: Array, viscosity: Array, x: Waves, y: Waves
+    start: Array,
+    total: Array,
+    change: Array,
+    shares: Array,
+    dt: Array,
+    viscosity: Array,
+    x: Wavenumbers,
+    y: Wavenumbers,
 ) -> tuple[Array, Array, Array]:
     """The step's ``start`` and its ``total`` so far, both decayed, and where to find the next change."""
     acting, weight, ahead = (shares[index] * dt for index in range(3))
@@ -78,21 +85,21 @@ def _after_stage(
 
 
 def _step_length(left: Any, fixed_dt: Any, rate: Any, where: Callable[..., Any]) -> Any:
-    wanted = where(fixed_dt > 0, fixed_dt, USUAL_TURN / rate)
+    wanted = where(fixed_dt > 0, fixed_dt, USUAL_CFL / rate)
     return where(left < wanted * (1 + 1e-6), left, wanted)
 
 
 def whole_steps(
-    vorticity: Array, waves: Any, viscosity: Array, duration: Array, fixed_dt: Array, most_steps: Array
+    vorticity: Array, wavenumbers: Any, viscosity: Array, duration: Array, fixed_dt: Array, most_steps: Array
 ) -> Any:
     """The vorticity, the velocity, the time left, the steps taken, and the last rate of turning."""
-    x, y = waves
+    x, y = wavenumbers
     shape, dtype = vorticity.shape, vorticity.dtype
 
     # A TPU's compiler takes seconds over each transform, so the stages are a loop and share theirs.
     def advection(modes: Array) -> tuple[Array, Array]:
         u, v = tnp.fft.irfft2(core.stack(_velocity_modes(modes * (x.kept * y.kept), x, y)), shape)
-        *products, rates = _products(u, v, waves)
+        *products, rates = _products(u, v, wavenumbers)
         shear, stretch = tnp.fft.rfft2(core.stack(products))
         return _advection(shear, stretch, x, y), core.max(rates).astype(np.float64)
 
@@ -112,7 +119,7 @@ def whole_steps(
 
     def goes_on(state: tuple[Array, ...]) -> Array:
         _, left, steps, rate = state
-        return (left > 0) & (steps < most_steps) & (rate * fixed_dt <= _STABLE_TURN)
+        return (left > 0) & (steps < most_steps) & (rate * fixed_dt <= _STABLE_CFL)
 
     start = tnp.fft.rfft2(vorticity), duration, np.int32(0), np.float64(0)
     modes, left, steps, rate = core.while_loop(goes_on, step, start)
@@ -121,7 +128,11 @@ def whole_steps(
 
 
 def steps_by_lines(
-    vorticity: np.ndarray, waves: Sequence[Waves], viscosity: float, duration: float, fixed_dt: float
+    vorticity: np.ndarray,
+    wavenumbers: Sequence[Wavenumbers],
+    viscosity: float,
+    duration: float,
+    fixed_dt: float,
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """The vorticity, the velocity and the steps taken, for a grid that is too large for the device.
 
@@ -129,12 +140,12 @@ def steps_by_lines(
     are kept transposed, so that a batch holds whole lines along x.
     """
     real = vorticity.dtype.type
-    x, y = (Waves(*(part.T for part in axis)) for axis in waves)
+    x, y = (Wavenumbers(*(part.T for part in axis)) for axis in wavenumbers)
     to_cells, products = _along_y(vorticity.shape[1])
 
     def advection(modes: np.ndarray) -> tuple[np.ndarray, float]:
         u, v = map_batches(_kept_velocity_lines, modes, *y, shared=(x,))
-        shear, stretch, rates = map_batches(products, u.T, v.T, shared=(waves,))
+        shear, stretch, rates = map_batches(products, u.T, v.T, shared=(wavenumbers,))
         return map_batches(_advection_lines, shear.T, stretch.T, *y, shared=(x,)), float(rates.max())
 
     modes = map_batches(tnp.fft.fft, map_batches(tnp.fft.rfft, vorticity).T)
@@ -144,7 +155,7 @@ def steps_by_lines(
         for index, shares in enumerate(_STAGES.astype(real)):
             change, rate = advection(trial)
             if index == 0:
-                require_steady(rate, fixed_dt, vorticity.dtype)
+                require_cfl(rate, fixed_dt, vorticity.dtype)
                 length = float(_step_length(left, fixed_dt, max(rate, 1e-300), np.where))
             shared = shares, real(length), real(viscosity), x
             start, modes, trial = map_batches(_stage_lines, *y, start, modes, change, shared=shared)
@@ -161,27 +172,29 @@ def _along_y(size: int) -> tuple[Callable[..., Array], Callable[..., Any]]:
     def to_cells(lines: Array) -> Array:
         return tnp.fft.irfft(lines, size)
 
-    def products(u: Array, v: Array, waves: Sequence[Waves]) -> tuple[Array, Array, Array]:
-        shear, stretch, rates = _products(to_cells(u), to_cells(v), waves)
+    def products(u: Array, v: Array, wavenumbers: Sequence[Wavenumbers]) -> tuple[Array, Array, Array]:
+        shear, stretch, rates = _products(to_cells(u), to_cells(v), wavenumbers)
         return tnp.fft.rfft(shear), tnp.fft.rfft(stretch), core.max(rates, axis=1)
 
     return to_cells, products
 
 
-def _velocity_lines(modes: Array, number: Array, slope: Array, kept: Array, x: Waves) -> tuple[Array, ...]:
-    return tuple(map(tnp.fft.ifft, _velocity_modes(modes, x, Waves(number, slope, kept))))
+def _velocity_lines(
+    modes: Array, number: Array, slope: Array, kept: Array, x: Wavenumbers
+) -> tuple[Array, ...]:
+    return tuple(map(tnp.fft.ifft, _velocity_modes(modes, x, Wavenumbers(number, slope, kept))))
 
 
-def _kept_velocity_lines(modes: Array, number: Array, slope: Array, kept: Array, x: Waves) -> Any:
+def _kept_velocity_lines(modes: Array, number: Array, slope: Array, kept: Array, x: Wavenumbers) -> Any:
     return _velocity_lines(modes * (x.kept * kept), number, slope, kept, x)
 
 
 def _advection_lines(
-    shear: Array, stretch: Array, number: Array, slope: Array, kept: Array, x: Waves
+    shear: Array, stretch: Array, number: Array, slope: Array, kept: Array, x: Wavenumbers
 ) -> Array:
-    return _advection(tnp.fft.fft(shear), tnp.fft.fft(stretch), x, Waves(number, slope, kept))
+    return _advection(tnp.fft.fft(shear), tnp.fft.fft(stretch), x, Wavenumbers(number, slope, kept))
 
 
 def _stage_lines(number: Array, slope: Array, kept: Array, *others: Any) -> tuple[Array, Array, Array]:
     start, total, change, shares, dt, viscosity, x = others
-    return _after_stage(start, total, change, shares, dt, viscosity, x, Waves(number, slope, kept))
+    return _after_stage(start, total, change, shares, dt, viscosity, x, Wavenumbers(number, slope, kept))

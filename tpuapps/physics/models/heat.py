@@ -20,14 +20,14 @@ from tpuapps.physics.models.bands import on_host, require_2d, row_bands
 from tpuapps.physics.stepping.evolution import Evolution, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
 from tpuapps.physics.stepping.shifts import Host
-from tpuapps.physics.stepping.stepper import Marching
+from tpuapps.physics.stepping.stepper import TimeStepper
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable, fork_join
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window
 
 _NAME = "physics.heat"
 # At the limit itself a checkerboard never decays.
-_SHARE_OF_LIMIT = 0.8
+_SAFETY_FACTOR = 0.8
 _NATIVE_FUSED_STEPS = 16
 
 
@@ -106,7 +106,7 @@ def heat_steps(
     elif steps is not None and duration is not None:
         dt = duration / steps
     elif math.isfinite(limit):
-        dt = _SHARE_OF_LIMIT * limit
+        dt = _SAFETY_FACTOR * limit
     elif duration is not None:
         dt = duration or 1.0
     else:
@@ -152,7 +152,7 @@ def _encode(
     if varies:
         # The face at an edge carries the whole condition, so the field beyond is zero.
         edges: Edges = tuple((Edge("wrap" if low == "periodic" else "constant"),) * 2 for low, _ in sides)
-        outside = map_sides(_beyond, sides, spacing)
+        outside = map_sides(_ghost_diffusivity, sides, spacing)
     else:
         edges = outside = unforced_edges(sides, spacing, diffusivity)
 
@@ -190,7 +190,7 @@ def _face(first: Any, second: Any) -> Any:
     return (first + first) * (second / core.where(total > 0, total, 1))
 
 
-def _beyond(condition: Condition, dx: float) -> Edge:
+def _ghost_diffusivity(condition: Condition, dx: float) -> Edge:
     """The diffusivity outside an edge that gives its face the conductance of the condition."""
     if isinstance(condition, Dirichlet):
         return Edge("nearest")
@@ -200,7 +200,7 @@ def _beyond(condition: Condition, dx: float) -> Edge:
 
 
 @HEAT.register
-class Native(Marching[Evolution]):
+class Native(TimeStepper[Evolution]):
     """A Numba kernel for varying diffusivity that takes several steps in each pass over memory."""
 
     name = "native"
@@ -249,6 +249,6 @@ class Native(Marching[Evolution]):
             Work.slices(16 * problem.points, problem.dtype) + Work(host_calls=1)
         )
 
-    def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
+    def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         tiles = [window.tile(array, problem.dtype) for array in (*problem.fields, *problem.coefficients)]
         return Piece(tiles, {"count": count, "material": problem.details, "edges": problem.edges[1]})

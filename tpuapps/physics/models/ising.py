@@ -15,7 +15,7 @@ from tpuapps.core import Array
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.edges import parse_mode
 from tpuapps.physics.grid.ghosts import along, even_widths, ghost_tables, neighbour_offsets, pad, shifted
-from tpuapps.physics.stepping.stepper import March, Marching, Progress
+from tpuapps.physics.stepping.stepper import InitialValueProblem, Solution, TimeStepper
 from tpuapps.runtime import Budget, Operation, Piece, Target, UnsupportedError, Work, explainable, like_inputs
 from tpuapps.runtime.tiling.windows import Window
 
@@ -42,7 +42,7 @@ class IsingResult:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Lattice(March):
+class Lattice(InitialValueProblem):
     temperature: float
     seed: int
 
@@ -66,7 +66,7 @@ def _sum_by_slices(spins: Array, ghosts: Any) -> Array:
 
 
 def _sum_by_products(spins: Array, ghosts: Any) -> Array:
-    """``K σ + σ K``, where K has ones beside its diagonal, round the ring."""
+    """``K σ + σ K``, where K has ones beside its diagonal, and in its corners."""
     total = core.zeros(spins.shape, np.int32)
     for axis, size in enumerate(spins.shape):
         gap = (core.iota(size)[:, None] - core.iota(size)) % size
@@ -117,11 +117,11 @@ def _kernel(
     return (spins,), series.astype(np.int64)
 
 
-ISING: Operation[Lattice, Progress] = Operation(_NAME, example=lambda: _encode((8, 6), 2.5, 3, 0, None))
+ISING: Operation[Lattice, Solution] = Operation(_NAME, example=lambda: _encode((8, 6), 2.5, 3, 0, None))
 
 
 @ISING.register
-class Shift(Marching[Lattice]):
+class Shift(TimeStepper[Lattice]):
     name = "shift"
     kernel = staticmethod(_kernel)
     neighbour_sum = staticmethod(_sum_by_slices)
@@ -139,7 +139,7 @@ class Shift(Marching[Lattice]):
     def loop_steps(self, problem: Lattice) -> float:
         return 20 * problem.steps
 
-    def call(self, problem: Lattice, window: Window, count: int, budget: Budget) -> Piece:
+    def piece_for(self, problem: Lattice, window: Window, count: int, budget: Budget) -> Piece:
         ndim = len(problem.shape)
         axes = []
         for axis, size in enumerate(problem.shape):
@@ -239,7 +239,7 @@ def _encode(shape: Any, temperature: Any, sweeps: Any, seed: Any, spins: Any) ->
         fields=(start.astype(np.int8),),
         dtype=np.dtype(np.int8),
         steps=sweeps,
-        reach=(2,) * len(sides),
+        radius=(2,) * len(sides),
         periodic=(True,) * len(sides),
         temperature=checks.positive_number(temperature, "temperature", _NAME, or_zero=True),
         seed=seed,

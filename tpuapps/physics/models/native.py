@@ -71,7 +71,7 @@ def _yield_core(typing_context: Any) -> Any:
 
 
 @kernel
-def _meet(signals: Any, rows: int, total: int) -> bool:
+def _barrier(signals: Any, rows: int, total: int) -> bool:
     """Report so many more ``rows`` done, and wait until ``total`` are. False if the run was called off."""
     _add_atomically(signals, 0, rows)
     while _add_atomically(signals, 0, 0) < total:
@@ -183,7 +183,7 @@ def diffuse_band(
 
 @kernel
 def _wave_row(
-    field: Any, i: int, older: Any, travel: Any, keep: Any, weights: Any, down_drift: Any, side_drift: Any
+    field: Any, i: int, older: Any, vdt2: Any, damping: Any, weights: Any, down_drift: Any, side_drift: Any
 ) -> None:
     """Overwrite ``older``, row ``i`` one step back, with that row one step on."""
     down_1, down_2, down_3, down_4 = weights[0, 0], weights[0, 1], weights[0, 2], weights[0, 3]
@@ -201,7 +201,7 @@ def _wave_row(
         down += down_drift * (below_1[k] - above_1[k])
         side += side_drift[j] * (row[j + 5] - row[j + 3])
         change = row[k] - older[j]
-        older[j] += keep[j] * (change + change + travel[j] * (down + side))
+        older[j] += damping[j] * (change + change + vdt2[j] * (down + side))
 
 
 @kernel
@@ -223,14 +223,14 @@ def _fill_ghosts(field: Any, indices: Any, scales: Any, offsets: Any) -> None:
 
 
 @kernel
-def _sound_and_listen(
-    field: Any, sources: Any, strengths: Any, samples: Any, receivers: Any, weights: Any, heard: Any
+def _inject_and_sample(
+    field: Any, sources: Any, strengths: Any, samples: Any, receivers: Any, weights: Any, recorded: Any
 ) -> None:
     """Add one step's ``samples`` at the sources' corners of the flat field, and read it at the receivers'."""
     for point, corner in np.ndindex(sources.shape):
         field[sources[point, corner]] += strengths[point, corner] * samples[point]
     for point, corner in np.ndindex(receivers.shape):
-        heard[point] += weights[point, corner] * field[receivers[point, corner]]
+        recorded[point] += weights[point, corner] * field[receivers[point, corner]]
 
 
 @kernel
@@ -248,26 +248,26 @@ def wave_band(
     """Take a step of rows ``start:stop`` for each row of ``traces``, in step with the other bands.
 
     ``fields`` holds the wave now and a step ago, with four ghost layers; they change places at every step.
-    A step is too short to return to Python between steps, so the threads meet through ``signals``.
+    A step is too short to return to Python between steps, so the threads synchronise through ``signals``.
     """
     mode = _swap_float_mode(FLUSH_SUBNORMALS, -1)
-    first_travel, later_travel, keep, down_drift, side_drift = medium
+    first_vdt2, later_vdt2, damping, down_drift, side_drift = medium
     sources, strengths, samples, receivers, shares = survey
-    rows = len(keep)
+    rows = len(damping)
     for step in range(len(traces)):
         field, older = fields[step % 2], fields[1 - step % 2]
-        travel = later_travel if step else first_travel
+        vdt2 = later_vdt2 if step else first_vdt2
         if start == 0:
             _fill_ghosts(field, ghosts[0], ghosts[1], ghosts[2])
-        if not _meet(signals, stop - start, (2 * step + 1) * rows):
+        if not _barrier(signals, stop - start, (2 * step + 1) * rows):
             break
         for i in range(start, stop):
             row = older[i + WAVE_RADIUS, WAVE_RADIUS:-WAVE_RADIUS]
-            _wave_row(field, i, row, travel[i], keep[i], weights, down_drift[i], side_drift)
-        if not _meet(signals, stop - start, (2 * step + 2) * rows):
+            _wave_row(field, i, row, vdt2[i], damping[i], weights, down_drift[i], side_drift)
+        if not _barrier(signals, stop - start, (2 * step + 2) * rows):
             break
         if start == 0:
-            _sound_and_listen(
+            _inject_and_sample(
                 older.reshape(-1), sources, strengths, samples[step], receivers, shares, traces[step]
             )
     _swap_float_mode(mode, 0)

@@ -14,11 +14,11 @@ from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
 from tpuapps.physics.grid.edges import edges_of
 from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Native, Points, Shift, Shot
-from tpuapps.physics.stepping.stepper import Progress
+from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.runtime import Operation, explainable, format_bytes, host_memory, like_inputs
 
 _NAME = "physics.wave"
-_SHARE_OF_LIMIT = 0.8
+_SAFETY_FACTOR = 0.8
 # The integral of the loss across a layer: what returns from the wall behind it is down by exp(-2 × this).
 _LAYER_LOSS = 2.5
 # More loss than this in one cell would reflect by itself.
@@ -73,7 +73,7 @@ def _example() -> Shot:
     )
 
 
-WAVE: Operation[Shot, Progress] = Operation(_NAME, example=_example)
+WAVE: Operation[Shot, Solution] = Operation(_NAME, example=_example)
 WAVE.register(Shift)
 WAVE.register(Native)
 
@@ -175,11 +175,11 @@ def _encode(
 
     periodic = tuple(pair[0] == "periodic" for pair in sides)
     origin = [low for low, _ in layers]
-    shots, listeners = (
+    shots, probes = (
         _points(positions, name, model.shape, spacing, periodic)
         for positions, name in ((sources, "sources"), (receivers, "receivers"))
     )
-    kept = steps * (2 + len(shots.cells) + len(listeners.cells) + model.size / (snapshot_every or math.inf))
+    kept = steps * (2 + len(shots.cells) + len(probes.cells) + model.size / (snapshot_every or math.inf))
     if (nbytes := 2 * (kept + 2 * math.prod(shape)) * dtype.itemsize) > host_memory():
         raise MemoryError(
             f"{_NAME}: {steps:,} steps on shape {shape} need {format_bytes(nbytes)} of host memory. "
@@ -194,7 +194,7 @@ def _encode(
         ),
         dtype=dtype,
         steps=steps,
-        reach=(order // 2,) * model.ndim,
+        radius=(order // 2,) * model.ndim,
         periodic=periodic,
         snapshot_every=snapshot_every,
         snapshot_region=tuple(map(slice, origin, np.add(origin, model.shape))),
@@ -205,7 +205,7 @@ def _encode(
         edges=edges_of(sides, spacing, _NAME),
         sources=Points(shots.cells + origin, strengths / math.prod(spacing)),
         samples=_samples(wavelet, len(shots.cells), steps, step, dt is not None),
-        receivers=Points(listeners.cells + origin, listeners.weights),
+        receivers=Points(probes.cells + origin, probes.weights),
     )
 
 
@@ -227,7 +227,7 @@ def wave_steps(
     limit = 1 / (fastest * math.sqrt(stiffness))
     duration = checks.positive_number(duration, "duration", _NAME, or_zero=True)
     if dt is None:
-        return checks.steps_to_cover(duration, _SHARE_OF_LIMIT * limit, _NAME)
+        return checks.steps_to_cover(duration, _SAFETY_FACTOR * limit, _NAME)
     dt = checks.positive_number(dt, "dt", _NAME)
     checks.require_stable(dt, limit, _NAME)
     # A given step is the traces' sampling interval, so it stays, and the run may end a little late.

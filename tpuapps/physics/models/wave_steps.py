@@ -23,7 +23,7 @@ from tpuapps.physics.grid.correlation import shift_work
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.ghosts import along, even_widths, ghost_tables, neighbour_offsets, pad, shifted
 from tpuapps.physics.models.bands import on_host, require_2d, row_bands
-from tpuapps.physics.stepping.stepper import March, Marching, in_pairs
+from tpuapps.physics.stepping.stepper import InitialValueProblem, TimeStepper, in_pairs
 from tpuapps.runtime import Budget, Piece, Target, TaskGroup, Work
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window
@@ -56,7 +56,7 @@ class Points(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Shot(March):
+class Shot(InitialValueProblem):
     """The fields are the wave now and a step ago, layers included. ``losses`` have the outward sign."""
 
     velocity: np.ndarray
@@ -84,26 +84,26 @@ class Inputs(NamedTuple):
 
 
 def _medium(velocity: Any, losses: Sequence[Any], inputs: Inputs) -> tuple[Any, Any, list[Any]]:
-    """Each cell's ``(v dt)²`` and share kept by damping, and each axis' weight of ``u[+1] - u[-1]``."""
+    """Each cell's ``(v dt)²`` and damping factor, and each axis' weight of ``u[+1] - u[-1]``."""
     distance = velocity * inputs.dt
-    keep = 1 / (1 + distance * sum(abs(loss) for loss in losses))
-    return distance * distance, keep, [-loss / inputs.spacing[axis] for axis, loss in enumerate(losses)]
+    damping = 1 / (1 + distance * sum(abs(loss) for loss in losses))
+    return distance * distance, damping, [-loss / inputs.spacing[axis] for axis, loss in enumerate(losses)]
 
 
-class WaveSteps(Marching[Shot]):
+class WaveStepper(TimeStepper[Shot]):
     most_steps = _MOST_STEPS
 
     def point_bytes(self, problem: Shot) -> float:
         return 9 * problem.dtype.itemsize
 
-    def ghost_reach(self, problem: Shot) -> int:
-        return problem.reach[0]
+    def ghost_radius(self, problem: Shot) -> int:
+        return problem.radius[0]
 
-    def call(self, problem: Shot, window: Window, count: int, budget: Budget) -> Piece:
-        dtype, done, reach = problem.dtype, problem.past.done, self.ghost_reach(problem)
-        weights = np.zeros((len(window.shape), reach), dtype)
-        weights[:, : problem.reach[0]] = np.outer(
-            np.power(problem.spacing, -2), SECOND_DERIVATIVES[2 * problem.reach[0]]
+    def piece_for(self, problem: Shot, window: Window, count: int, budget: Budget) -> Piece:
+        dtype, done, radius = problem.dtype, problem.past.done, self.ghost_radius(problem)
+        weights = np.zeros((len(window.shape), radius), dtype)
+        weights[:, : problem.radius[0]] = np.outer(
+            np.power(problem.spacing, -2), SECOND_DERIVATIVES[2 * problem.radius[0]]
         )
         samples = np.zeros((_MOST_STEPS, problem.samples.shape[1]), dtype)
         samples[:count] = problem.samples[done : done + count]
@@ -114,7 +114,7 @@ class WaveSteps(Marching[Shot]):
             dtype.type(problem.dt),
             weights,
             np.array(problem.spacing, dtype),
-            ghost_tables(problem.edges, window.shape, even_widths([reach] * len(window.shape)), dtype),
+            ghost_tables(problem.edges, window.shape, even_widths([radius] * len(window.shape)), dtype),
             problem.sources.within(window.starts, window.shape, window, problem),
             samples,
             problem.receivers.within(firsts, stops - firsts, window, problem),
@@ -124,72 +124,76 @@ class WaveSteps(Marching[Shot]):
         return Piece([inputs, *tiles], iterations=count)
 
 
-class Shift(WaveSteps):
+class Shift(WaveStepper):
     name = "shift"
 
     @staticmethod
     def kernel(inputs: Inputs, field: Array, older: Array, velocity: Array, *losses: Array) -> Any:
-        travel, keep, drifts = _medium(velocity, losses, inputs)
-        reach = inputs.weights.shape[1]
-        widths = even_widths([reach] * field.ndim)
+        vdt2, damping, drifts = _medium(velocity, losses, inputs)
+        radius = inputs.weights.shape[1]
+        widths = even_widths([radius] * field.ndim)
         sources, receivers = inputs.sources, inputs.receivers
 
-        def listen(field: Array, index: Array, traces: Array) -> Array:
-            heard = core.sum(core.gather(field.reshape(-1), receivers.cells) * receivers.weights, axis=1)
-            return core.dynamic_update_slice(traces, heard[None], (index, 0)) if heard.size else traces
+        def sample_receivers(field: Array, index: Array, traces: Array) -> Array:
+            recorded = core.sum(core.gather(field.reshape(-1), receivers.cells) * receivers.weights, axis=1)
+            return core.dynamic_update_slice(traces, recorded[None], (index, 0)) if recorded.size else traces
 
         # Sources and receivers touch the old fields, since reshaping the new one would slow its whole kernel.
         def step(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             field, older, traces = state
             # Nothing is damped at a source, so there the new field has the older one with a factor of -1.
-            sounds = -sources.weights * inputs.samples[index][:, None]
-            older = core.scatter(older.reshape(-1), sources.cells, sounds, "add").reshape(field.shape)
+            injected = -sources.weights * inputs.samples[index][:, None]
+            older = core.scatter(older.reshape(-1), sources.cells, injected, "add").reshape(field.shape)
             padded = pad(field, inputs.ghosts, widths, corners=False)
             centre = shifted(padded, widths, (0,) * field.ndim)
             twice = centre + centre
             terms = []
             for axis, drift in enumerate(drifts):
-                for distance in range(1, reach + 1):
+                for distance in range(1, radius + 1):
                     offsets = neighbour_offsets(axis, field.ndim, distance)
                     before, after = (shifted(padded, widths, offset) for offset in offsets)
                     terms.append(inputs.weights[axis, distance - 1] * (before + after - twice))
                     terms += [drift * (after - before)] if distance == 1 else []
-            force = core.where(index == 0, inputs.first_share, 1) * travel * sum(terms[1:], terms[0])
-            return older + keep * (2 * (centre - older) + force), field, listen(field, index, traces)
+            force = core.where(index == 0, inputs.first_share, 1) * vdt2 * sum(terms[1:], terms[0])
+            return (
+                older + damping * (2 * (centre - older) + force),
+                field,
+                sample_receivers(field, index, traces),
+            )
 
         traces = core.zeros((_MOST_STEPS + 1, len(receivers.cells)), field.dtype)
         field, older, traces = in_pairs(inputs.count, step, (field, older, traces))
-        return (field, older), listen(field, inputs.count, traces)[1:]
+        return (field, older), sample_receivers(field, inputs.count, traces)[1:]
 
     def work(self, problem: Shot, target: Target) -> Work:
-        return problem.steps * shift_work(problem.points, 5 * sum(problem.reach) + 10, 7, problem.dtype)
+        return problem.steps * shift_work(problem.points, 5 * sum(problem.radius) + 10, 7, problem.dtype)
 
     def loop_steps(self, problem: Shot) -> float:
-        return problem.steps * (5 + sum(problem.reach))
+        return problem.steps * (5 + sum(problem.radius))
 
 
-class Native(WaveSteps):
+class Native(WaveStepper):
     """A Numba kernel that updates the older field in place, with a band of rows on each core."""
 
     name = "native"
 
-    def ghost_reach(self, problem: Shot) -> int:
+    def ghost_radius(self, problem: Shot) -> int:
         return max(SECOND_DERIVATIVES) // 2
 
     @staticmethod
     def kernel(inputs: Inputs, field: Any, older: Any, velocity: Any, *losses: Any) -> Any:
         from tpuapps.physics.models import native
 
-        reach = native.WAVE_RADIUS
+        radius = native.WAVE_RADIUS
         shape = field.shape
-        fields = np.zeros((2, *np.add(shape, 2 * reach)), field.dtype)
-        inner = fields[:, reach:-reach, reach:-reach]
+        fields = np.zeros((2, *np.add(shape, 2 * radius)), field.dtype)
+        inner = fields[:, radius:-radius, radius:-radius]
         inner[0], inner[1] = np.asarray(field), np.asarray(older)
-        travel, keep, drifts = _medium(velocity, losses, inputs)
-        medium = tuple(map(on_host, (travel * inputs.first_share, travel, keep, *map(np.ravel, drifts))))
+        vdt2, damping, drifts = _medium(velocity, losses, inputs)
+        medium = tuple(map(on_host, (vdt2 * inputs.first_share, vdt2, damping, *map(np.ravel, drifts))))
         ghosts = tuple(np.stack(part) for part in zip(*(table[:3] for table in inputs.ghosts), strict=True))
         sources, receivers = (
-            np.ravel_multi_index(np.add(np.unravel_index(points.cells, shape), reach), fields.shape[1:])
+            np.ravel_multi_index(np.add(np.unravel_index(points.cells, shape), radius), fields.shape[1:])
             for points in (inputs.sources, inputs.receivers)
         )
         survey = sources, inputs.sources.weights, inputs.samples, receivers, inputs.receivers.weights
@@ -210,5 +214,5 @@ class Native(WaveSteps):
     def work(self, problem: Shot, target: Target) -> Work:
         require_2d(problem.shape)
         # It multiplies and adds in one operation.
-        step = Work.slices(problem.points * (3 * sum(problem.reach) + 6), problem.dtype)
+        step = Work.slices(problem.points * (3 * sum(problem.radius) + 6), problem.dtype)
         return native_start() + problem.steps * (step + Work(host_calls=1))

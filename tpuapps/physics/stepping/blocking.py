@@ -58,11 +58,11 @@ class Blocked(Shift):
         """The windows, and the steps that each takes in a pass over the grid."""
         most_points = nbytes / cores() / self.point_bytes(problem)
         points = min(_WINDOW_BYTES / self.point_bytes(problem), most_points)
-        deepest = max(1, int(window_side(problem.shape, points) / _SIDE_PER_HALO / max(*problem.reach, 1)))
+        deepest = max(1, int(window_side(problem.shape, points) / _SIDE_PER_HALO / max(*problem.radius, 1)))
         # The depth follows from the whole run, so that all passes share a program.
         steps = max(min(problem.steps + problem.past.done, problem.snapshot_every or math.inf), 1)
         depth = int(-(-steps // -(-steps // min(deepest, self.most_steps))))
-        halo = tuple(depth * width for width in problem.reach)
+        halo = tuple(depth * width for width in problem.radius)
         tiling = Tiling.fitting(problem.shape, halo, problem.periodic, most_points, points)
         if len(tiling) < 4 * cores() and problem.points >= _LEAST_POINTS_PER_CORE * cores():
             # Among few windows, one more than a multiple of the cores would leave the others idle.

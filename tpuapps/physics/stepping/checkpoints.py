@@ -1,4 +1,4 @@
-"""``checkpoint=``: a long run in legs, each of which ends on disk."""
+"""``checkpoint=``: a long run in intervals, each of which ends on disk."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from tpuapps.core import Array
 from tpuapps.physics.grid.checks import whole_number
 from tpuapps.physics.grid.edges import Edge
 from tpuapps.physics.stepping.evolution import Evolution, continued
-from tpuapps.physics.stepping.stepper import Progress
+from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.runtime import Operation, settings
 from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.storage.checkpoints import Checkpoint, digest
 
-_USUAL_LEGS = 10
+_USUAL_INTERVALS = 10
 
 
-def last_leg(
-    operation: Operation[Evolution, Progress], problem: Evolution, strategy: str, path: Any, every: Any
+def run_to_last_checkpoint(
+    operation: Operation[Evolution, Solution], problem: Evolution, strategy: str, path: Any, every: Any
 ) -> Evolution:
     """Run on from the checkpoint at ``path`` to the last one before the end, and give what is left.
 
-    Legs end at multiples of ``every``, and each starts from what the one before has stored. So a run that was
-    interrupted does the same arithmetic as one that was not.
+    Intervals end at multiples of ``every``, and each starts from what the one before has stored. So a run
+    that was interrupted does the same arithmetic as one that was not.
     """
     if path is None:
         if every is not None:
@@ -34,7 +34,7 @@ def last_leg(
         return problem
     if core.dispatch.current_trace() is not None:
         raise TypeError(f"{operation.name}: a compiled function cannot write a checkpoint. Call it directly.")
-    usual = max(-(-problem.steps // _USUAL_LEGS), 1)
+    usual = max(-(-problem.steps // _USUAL_INTERVALS), 1)
     every = whole_number(usual if every is None else every, "checkpoint_every", operation.name, least=1)
     if current_explanation() is not None:
         return continued(problem, problem.fields, min(every, problem.steps))
@@ -49,11 +49,13 @@ def last_leg(
                 "Remove it to start afresh, or choose another path."
             )
         stop = min(done - done % every + every, problem.steps)
-        leg = continued(problem, [np.asarray(x) if done and in_memory else x for x in fields], stop - done)
+        interval = continued(
+            problem, [np.asarray(x) if done and in_memory else x for x in fields], stop - done
+        )
         if stop == problem.steps:
-            return leg
+            return interval
         with checkpoint.writing(stop) as sinks:
-            operation.run(dataclasses.replace(leg, out=sinks), strategy)
+            operation.run(dataclasses.replace(interval, out=sinks), strategy)
 
 
 def _setup(problem: Evolution) -> str:

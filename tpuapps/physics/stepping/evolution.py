@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 
 from tpuapps.ops.operands import stays_on_device
-from tpuapps.physics.grid.checks import Magnitude
+from tpuapps.physics.grid.checks import MaxNorm
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.stepping.linear import Affine, Linear, affine_form
 from tpuapps.physics.stepping.rules import Rule, record
-from tpuapps.physics.stepping.stepper import March
+from tpuapps.physics.stepping.stepper import InitialValueProblem
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Evolution(March):
+class Evolution(InitialValueProblem):
     """``edges`` has an entry for each field and then for each of the rule's coefficients."""
 
     rule: Rule
     coefficients: tuple[Any, ...]
     edges: tuple[Edges, ...]
     linear: Linear | None
-    magnitude: Magnitude
+    magnitude: MaxNorm
     precision: str | None = None
     is_forced_strategy: bool = False
     details: Any = None  # what a solver's own strategy needs to know
@@ -47,7 +47,7 @@ def encode(
     """Record a rule for these fields. ``exact_form`` gives weights that the field's dtype would round."""
     shape = tuple(fields[0].shape)
     rule = record(function, len(fields), args, shape, dtype)
-    reaches = [rule.program.reach(array, len(shape)) for array in range(len(fields) + len(rule.coefficients))]
+    radii = [rule.program.radius(array, len(shape)) for array in range(len(fields) + len(rule.coefficients))]
     form = None if dtype.kind == "c" else exact_form or affine_form(rule)
     if form is not None and any(array.dtype.kind == "c" for array in rule.coefficients):
         form = None
@@ -57,14 +57,14 @@ def encode(
         fields=tuple(fields),
         dtype=dtype,
         steps=steps,
-        reach=tuple(map(max, zip(*reaches, strict=True))),
+        radius=tuple(map(max, zip(*radii, strict=True))),
         periodic=tuple(pair[0].mode == "wrap" for pair in edges),
         on_device=stays_on_device(*arrays),
         rule=rule,
         coefficients=rule.coefficients,
         edges=(edges,) * len(fields) + (coefficient_edges,) * len(rule.coefficients),
-        linear=None if form is None else Linear.of(form, reaches[0], edges),
-        magnitude=Magnitude([*arrays, *numbers], trusts_traced=strategy != "auto"),
+        linear=None if form is None else Linear.of(form, radii[0], edges),
+        magnitude=MaxNorm([*arrays, *numbers], trusts_traced=strategy != "auto"),
         is_forced_strategy=strategy != "auto",
         **others,
     )

@@ -13,27 +13,27 @@ from tpuapps.physics.grid.checks import as_grid, broadcasts_to, is_traced, solve
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import Edge, parse_mode
 from tpuapps.physics.stepping.blocking import Blocked
-from tpuapps.physics.stepping.checkpoints import last_leg
+from tpuapps.physics.stepping.checkpoints import run_to_last_checkpoint
 from tpuapps.physics.stepping.evolution import Evolution, continued, encode
 from tpuapps.physics.stepping.linear import Affine
 from tpuapps.physics.stepping.modes import Spectral
 from tpuapps.physics.stepping.products import Conv, Matmul
 from tpuapps.physics.stepping.shifts import Host, Shift
-from tpuapps.physics.stepping.stepper import Progress
+from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.runtime import Operation, as_source, explainable, like_inputs
 from tpuapps.runtime.tiling.sinks import open_sinks
 
 
-def stepping_operation(name: str, example: Callable[[], Evolution]) -> Operation[Evolution, Progress]:
+def stepping_operation(name: str, example: Callable[[], Evolution]) -> Operation[Evolution, Solution]:
     """An operation that has every tensor program for repeating a rule."""
-    operation: Operation[Evolution, Progress] = Operation(name, example=example)
+    operation: Operation[Evolution, Solution] = Operation(name, example=example)
     for strategy in (Shift, Blocked, Conv, Matmul, Spectral):
         operation.register(strategy)
     return operation
 
 
 def advance(
-    operation: Operation[Evolution, Progress],
+    operation: Operation[Evolution, Solution],
     problem: Evolution,
     strategy: str,
     out: Any = None,
@@ -45,7 +45,7 @@ def advance(
     layouts = [(problem.shape, problem.dtype)] * len(problem.fields)
     with open_sinks(operation.name, out, layouts, inputs=arrays) as sinks:
         if problem.points:
-            rest = last_leg(operation, problem, strategy, checkpoint, checkpoint_every)
+            rest = run_to_last_checkpoint(operation, problem, strategy, checkpoint, checkpoint_every)
             fields = operation.run(dataclasses.replace(rest, out=sinks), strategy).fields
         else:
             fields = tuple(np.zeros(*layout) for layout in layouts)

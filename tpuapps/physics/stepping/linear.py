@@ -85,14 +85,14 @@ class Linear:
     has_source: bool
 
     @classmethod
-    def of(cls, form: Affine, reach: tuple[int, ...], edges: Edges) -> Linear:
-        weights = np.zeros([2 * width + 1 for width in reach])
+    def of(cls, form: Affine, radius: tuple[int, ...], edges: Edges) -> Linear:
+        weights = np.zeros([2 * width + 1 for width in radius])
         for offset, weight in form.weights.items():
-            weights[tuple(np.add(offset, reach))] = weight
+            weights[tuple(np.add(offset, radius))] = weight
         return cls(weights, edges, form.rest != 0)
 
     @property
-    def is_forced(self) -> bool:
+    def has_forcing(self) -> bool:
         return self.has_source or any(edge.value != 0 for pair in self.edges for edge in pair)
 
     @functools.cached_property

@@ -17,7 +17,7 @@ from tpuapps.physics.grid.eigenbasis import Axis, Basis
 from tpuapps.physics.grid.ghosts import along
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.linear import Linear
-from tpuapps.physics.stepping.products import LinearStepping, forcing_of, if_finite, linear_of
+from tpuapps.physics.stepping.products import LinearStepper, forcing_of, if_finite, linear_of
 from tpuapps.physics.stepping.rules import Program
 from tpuapps.runtime import Budget, Piece, Target, Work, current_target
 from tpuapps.runtime.tiling.windows import Window
@@ -28,13 +28,13 @@ def _gain_terms(linear: Linear, angles: Sequence[np.ndarray]) -> list[list[np.nd
     weights = linear.weights
     tables = []
     for axis, symmetric in enumerate(linear.symmetric):
-        reach = weights.shape[axis] // 2
+        radius = weights.shape[axis] // 2
         if symmetric:
-            weights = np.take(weights, range(reach, 2 * reach + 1), axis)
-            distances = np.arange(reach + 1)[:, None]
+            weights = np.take(weights, range(radius, 2 * radius + 1), axis)
+            distances = np.arange(radius + 1)[:, None]
             tables.append(np.where(distances, 2, 1) * np.cos(distances * angles[axis]))
         else:
-            tables.append(np.exp(1j * np.arange(-reach, reach + 1)[:, None] * angles[axis]))
+            tables.append(np.exp(1j * np.arange(-radius, radius + 1)[:, None] * angles[axis]))
     rows = [tap for tap in np.ndindex(weights.shape[:-1]) if weights[tap].any()] or [
         (0,) * (weights.ndim - 1)
     ]
@@ -69,7 +69,7 @@ def _diagonal_steps(
     terms: Any,
     *inputs: Any,
     program: Program,
-    is_forced: bool,
+    has_forcing: bool,
     precision: str | None,
     axes: tuple[Axis, ...],
     by_fft: bool,
@@ -82,29 +82,29 @@ def _diagonal_steps(
         amplitudes = eigenbasis.to_modes(field, bases, axes, precision)
         return amplitudes * factor.astype(amplitudes.dtype if factor.dtype.kind == "c" else arrays[0].dtype)
 
-    power, total = _powers(terms, bits, is_forced)
+    power, total = _powers(terms, bits, has_forcing)
     amplitudes = scaled_modes(arrays[0], power)
-    if is_forced:
+    if has_forcing:
         amplitudes = amplitudes + scaled_modes(forcing_of(arrays, ghosts, numbers, program), total)
     return eigenbasis.from_modes(amplitudes, bases, axes, precision)
 
 
 @functools.lru_cache(8)
-def _lasting_modes(linear: Linear, shape: tuple[int, ...], steps: int, dtype: np.dtype) -> list[np.ndarray]:
+def _surviving_modes(linear: Linear, shape: tuple[int, ...], steps: int, dtype: np.dtype) -> list[np.ndarray]:
     """The modes of each axis that so many steps leave above rounding. Diffusion leaves few."""
-    reach = [size // 2 for size in linear.weights.shape]
-    offsets = np.argwhere(linear.weights) - reach
-    if linear.is_forced or steps < 2 or (np.count_nonzero(offsets, axis=1) > 1).any():
+    radius = [size // 2 for size in linear.weights.shape]
+    offsets = np.argwhere(linear.weights) - radius
+    if linear.has_forcing or steps < 2 or (np.count_nonzero(offsets, axis=1) > 1).any():
         return [np.arange(size) for size in shape]
     # A star's gain is a sum with one part for each axis, so the extremes of the others bound it.
     parts = []
     for index, axis in enumerate(linear.axes(shape) or ()):
-        line = linear.weights[(*reach[:index], slice(None), *reach[index + 1 :])]
+        line = linear.weights[(*radius[:index], slice(None), *radius[index + 1 :])]
         parts.append(
-            2 * line[reach[index] + 1 :] @ np.cos(np.arange(1, reach[index] + 1)[:, None] * axis.angles())
+            2 * line[radius[index] + 1 :] @ np.cos(np.arange(1, radius[index] + 1)[:, None] * axis.angles())
         )
-    least = linear.weights[tuple(reach)] + sum(part.min() for part in parts)
-    most = linear.weights[tuple(reach)] + sum(part.max() for part in parts)
+    least = linear.weights[tuple(radius)] + sum(part.min() for part in parts)
+    most = linear.weights[tuple(radius)] + sum(part.max() for part in parts)
     faint = max(-least, most) * (float(np.finfo(dtype).eps) / 64) ** (1 / steps)
     kept = []
     for part in parts:
@@ -115,12 +115,12 @@ def _lasting_modes(linear: Linear, shape: tuple[int, ...], steps: int, dtype: np
     return kept
 
 
-class Spectral(LinearStepping):
+class Spectral(LinearStepper):
     """Any number of steps at one cost, in the step's eigenbasis. Without one, each step is an FFT."""
 
     name = "spectral"
 
-    def _ways(
+    def _transforms(
         self, problem: Evolution, shape: tuple[int, ...], steps: int, target: Target
     ) -> dict[str, Work]:
         """The work of one transform, by each method that applies."""
@@ -128,16 +128,16 @@ class Spectral(LinearStepping):
         axes = linear.axes(shape)
         if axes is None or linear.amplifies(problem.steps + problem.past.done):
             return {}
-        ways = {}
+        methods = {}
         if all(linear.symmetric) and max(shape) <= eigenbasis.LONGEST_BASIS:
-            kept = list(map(len, _lasting_modes(linear, shape, steps, problem.dtype)))
-            ways["products"] = eigenbasis.product_work(shape, kept, problem.dtype)
+            kept = list(map(len, _surviving_modes(linear, shape, steps, problem.dtype)))
+            methods["products"] = eigenbasis.product_work(shape, kept, problem.dtype)
         if all(axis.has_images for axis in axes) and (all(linear.symmetric) or target.has_native_64_bit):
-            ways["fft"] = eigenbasis.image_work(axes, problem.dtype, target)
-        return ways
+            methods["fft"] = eigenbasis.image_work(axes, problem.dtype, target)
+        return methods
 
     def steps_in_round(self, problem: Evolution, budget: Budget) -> int:
-        if self._ways(problem, problem.shape, problem.steps, budget.target):
+        if self._transforms(problem, problem.shape, problem.steps, budget.target):
             return problem.steps
         return super().steps_in_round(problem, budget)
 
@@ -147,24 +147,24 @@ class Spectral(LinearStepping):
 
     def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
-        ways = self._ways(problem, problem.shape, problem.steps, target)
-        if not ways:
+        methods = self._transforms(problem, problem.shape, problem.steps, target)
+        if not methods:
             return super().work(problem, target)
-        transforms = (2 + linear_of(problem).is_forced) * min(ways.values(), key=target.seconds)
+        transforms = (2 + linear_of(problem).has_forcing) * min(methods.values(), key=target.seconds)
         return if_finite(
             transforms + Work(host_calls=40, host_steps=20 * max(problem.shape)), problem, target
         )
 
-    def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
+    def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         linear = linear_of(problem)
-        ways = self._ways(problem, window.shape, count, budget.target)
+        methods = self._transforms(problem, window.shape, count, budget.target)
         axes = linear.axes(window.shape) or []
-        for way in sorted(ways, key=lambda way: budget.target.seconds(ways[way])):
-            if way == "fft":
+        for method in sorted(methods, key=lambda method: budget.target.seconds(methods[method])):
+            if method == "fft":
                 bases, angles = [], eigenbasis.fft_angles(axes)
                 nbytes = 6 * math.prod(axis.period for axis in axes) * problem.dtype.itemsize
             else:
-                kept = _lasting_modes(linear, window.shape, count, problem.dtype)
+                kept = _surviving_modes(linear, window.shape, count, problem.dtype)
                 bases = [Basis(axis, modes, problem.dtype) for axis, modes in zip(axes, kept, strict=True)]
                 angles = [axis.angles()[modes] for axis, modes in zip(axes, kept, strict=True)]
                 nbytes = (
@@ -175,8 +175,8 @@ class Spectral(LinearStepping):
                 places = reversed(range(-(-max(count, 1).bit_length() // 12) * 12))
                 bits = np.array([count >> place & 1 for place in places], bool)
                 inputs = [bits, _gain_terms(linear, angles), *bases, *self.rule_inputs(problem, window)]
-                options = {"form": _diagonal_steps, "axes": tuple(axes), "by_fft": way == "fft"}
+                options = {"form": _diagonal_steps, "axes": tuple(axes), "by_fft": method == "fft"}
                 return Piece(inputs, {**self.options(problem), **options}, nbytes)
-        if ways and window.shape == problem.shape and not problem.is_forced_strategy:
+        if methods and window.shape == problem.shape and not problem.is_forced_strategy:
             budget.require(nbytes)
-        return super().call(problem, window, count, budget)
+        return super().piece_for(problem, window, count, budget)

@@ -21,12 +21,12 @@ from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, pad, without_
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.linear import Linear
 from tpuapps.physics.stepping.rules import Program
-from tpuapps.physics.stepping.shifts import Stepping, make_step, step_work
+from tpuapps.physics.stepping.shifts import RuleStepper, make_step, step_work
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work
 from tpuapps.runtime.tiling.windows import Window
 
 # How far fused steps may reach, by the number of axes: half a block, or less where the kernel would be dense.
-_FUSED_REACH = {1: LANES // 2, 2: LANES // 2, 3: 4}
+_FUSED_RADIUS = {1: LANES // 2, 2: LANES // 2, 3: 4}
 _USUAL_RANK = 8
 
 
@@ -61,12 +61,12 @@ def _single_steps(
     numbers: Any,
     *arrays: Array,
     program: Program,
-    is_forced: bool,
+    has_forcing: bool,
     method: str,
     precision: str | None,
 ) -> Array:
     widths = even_widths([size // 2 for size in weights.shape])
-    forcing = forcing_of(arrays, ghosts, numbers, program) if is_forced else None
+    forcing = forcing_of(arrays, ghosts, numbers, program) if has_forcing else None
     tables = without_offsets(ghosts[0])
 
     def step(_: Array, field: Array) -> Array:
@@ -76,7 +76,7 @@ def _single_steps(
     return core.fori_loop(0, count, step, arrays[0])
 
 
-class LinearStepping(Stepping):
+class LinearStepper(RuleStepper):
     """A strategy that can always fall back on one correlation of its own kind for each step."""
 
     working_arrays = 8
@@ -86,15 +86,15 @@ class LinearStepping(Stepping):
         return (form(*inputs, **options),), None
 
     def options(self, problem: Evolution) -> dict[str, Any]:
-        is_forced = linear_of(problem).is_forced
-        return {"program": problem.rule.program, "is_forced": is_forced, "precision": problem.precision}
+        has_forcing = linear_of(problem).has_forcing
+        return {"program": problem.rule.program, "has_forcing": has_forcing, "precision": problem.precision}
 
     def work(self, problem: Evolution, target: Target) -> Work:
         footprint = linear_of(problem).weights.shape
         step = correlation_work(problem.shape, footprint, self.name, problem.dtype, target)
         return if_finite(problem.steps * step, problem, target)
 
-    def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
+    def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         inputs = [
             np.int32(count),
             linear_of(problem).weights.astype(problem.dtype),
@@ -105,7 +105,7 @@ class LinearStepping(Stepping):
         )
 
 
-class Conv(LinearStepping):
+class Conv(LinearStepper):
     """Each step is one convolution of the grid folded into channels."""
 
     name = "conv"
@@ -120,7 +120,7 @@ def _fused_steps(
     numbers: Any,
     *arrays: Array,
     program: Program,
-    is_forced: bool,
+    has_forcing: bool,
     precision: str | None,
     fused: int,
 ) -> Array:
@@ -128,9 +128,9 @@ def _fused_steps(
     footprint = (leading.shape[1], *trailing.shape[2:])
     widths = even_widths([size // 2 for size in footprint])
     zeros = core.zeros_like(arrays[0])
-    forcing = forcing_of(arrays, ghosts, numbers, program, fused) if is_forced else zeros
+    forcing = forcing_of(arrays, ghosts, numbers, program, fused) if has_forcing else zeros
 
-    def leap(_: Array, field: Array) -> Array:
+    def fused_step(_: Array, field: Array) -> Array:
         padded = pad(field, images, widths)
 
         def add_term(term: Array, total: Array) -> Array:
@@ -139,7 +139,7 @@ def _fused_steps(
 
         return core.fori_loop(0, len(leading), add_term, forcing)
 
-    field = core.fori_loop(0, count // fused, leap, arrays[0])
+    field = core.fori_loop(0, count // fused, fused_step, arrays[0])
     step = make_step(arrays, ghosts, numbers, program)
     return core.fori_loop(0, count % fused, lambda _, fields: step(fields), (field,))[0]
 
@@ -161,8 +161,8 @@ def _fused_factors(linear: Linear, steps: int, dtype: np.dtype) -> tuple[np.ndar
     return leading.astype(dtype), right[:rank].reshape(rank, 1, *footprint[1:]).astype(dtype)
 
 
-class Matmul(LinearStepping):
-    """Banded matrices. Between mirrors or on a ring, many steps are fused into one wide filter."""
+class Matmul(LinearStepper):
+    """Banded matrices. Between mirrors or on a periodic axis, many steps are fused into one wide filter."""
 
     name = "matmul"
 
@@ -175,14 +175,14 @@ class Matmul(LinearStepping):
             return 1
         # The images must reach as far as the fused steps do.
         limits = (
-            min(size, _FUSED_REACH[len(shape)]) // width
-            for size, width in zip(shape, problem.reach, strict=True)
+            min(size, _FUSED_RADIUS[len(shape)]) // width
+            for size, width in zip(shape, problem.radius, strict=True)
             if width
         )
         return 1 << (max(1, min([steps, *limits, LANES])).bit_length() - 1)
 
     def ghost_widths(self, problem: Evolution) -> tuple[int, ...]:
-        return tuple(self._fusion(problem, problem.shape, problem.steps) * width for width in problem.reach)
+        return tuple(self._fusion(problem, problem.shape, problem.steps) * width for width in problem.radius)
 
     def steps_in_round(self, problem: Evolution, budget: Budget) -> int:
         count = super().steps_in_round(problem, budget)
@@ -197,21 +197,21 @@ class Matmul(LinearStepping):
         fused = self._fusion(problem, problem.shape, problem.steps)
         if fused == 1:
             return super().work(problem, target)
-        first, *others = [2 * fused * width + 1 for width in problem.reach]
+        first, *others = [2 * fused * width + 1 for width in problem.radius]
         down, across = (
             correlation_work(problem.shape, footprint, "matmul", problem.dtype, target)
             for footprint in ([first], others)
         )
         rank = min(_USUAL_RANK, first, math.prod(others))
-        singles = problem.steps % fused + fused * linear_of(problem).is_forced
+        singles = problem.steps % fused + fused * linear_of(problem).has_forcing
         work = problem.steps // fused * rank * (down + across) + singles * step_work(problem)
         return if_finite(work + Work(host_calls=50), problem, target)
 
-    def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
+    def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         linear = linear_of(problem)
         fused = self._fusion(problem, window.shape, count)
         if fused == 1:
-            return super().call(problem, window, count, budget)
+            return super().piece_for(problem, window, count, budget)
         edges = tuple((axis.low, axis.high) for axis in linear.axes(window.shape) or ())
         widths = even_widths([fused * (size // 2) for size in linear.weights.shape])
         images = ghost_tables(edges, window.shape, widths, problem.dtype)

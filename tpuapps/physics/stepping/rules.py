@@ -99,7 +99,7 @@ class Program(Formula):
         taps = [dict(step.parameters) for step in self.instructions if step.name == "tap"]
         return [(tap["array"], tap["offset"]) for tap in taps]
 
-    def reach(self, array: int, ndim: int) -> tuple[int, ...]:
+    def radius(self, array: int, ndim: int) -> tuple[int, ...]:
         offsets = [offset for position, offset in self.taps if position == array]
         return tuple(max((abs(offset[axis]) for offset in offsets), default=0) for axis in range(ndim))
 

@@ -15,13 +15,13 @@ from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.ghosts import Widths, even_widths, ghost_tables, pad, shifted
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.rules import Program, coefficient_dtype
-from tpuapps.physics.stepping.stepper import Marching, Progress
+from tpuapps.physics.stepping.stepper import Solution, TimeStepper
 from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedError, Work
 from tpuapps.runtime.tiling.windows import Window, bucket_shape
 
 
 def tap_widths(program: Program, array: int, ndim: int) -> Widths:
-    return even_widths(program.reach(array, ndim))
+    return even_widths(program.radius(array, ndim))
 
 
 def with_ghosts(values: Array, array: int, ghosts: Sequence[Any], program: Program) -> Array:
@@ -45,14 +45,14 @@ def step_from_padded(
     count = len(program.results)
     coefficients = [
         with_ghosts(core.broadcast_to(values, shape), array, ghosts, program)
-        if any(program.reach(array, len(shape)))
+        if any(program.radius(array, len(shape)))
         else values
         for array, values in enumerate(arrays[count:], count)
     ]
-    steady = program.evaluate(reader([None] * count + coefficients), shape)
+    invariant = program.evaluate(reader([None] * count + coefficients), shape)
 
     def step(padded: Sequence[Array]) -> tuple[Array, ...]:
-        values = program.evaluate(reader(padded), shape, steady)
+        values = program.evaluate(reader(padded), shape, invariant)
         return tuple(core.broadcast_to(values[result], shape) for result in program.results)
 
     return step
@@ -103,14 +103,14 @@ def _rule_ghosts(
     ]
 
 
-class Stepping(Marching[Evolution]):
+class RuleStepper(TimeStepper[Evolution]):
     """A strategy whose kernel ends with the inputs of :func:`make_step`: ``ghosts, numbers, *arrays``."""
 
     working_arrays = 4
 
     def point_bytes(self, problem: Evolution) -> float:
-        steady = 2 * len(problem.coefficients) + invariant_arrays(problem.rule.program)
-        return (self.working_arrays * len(problem.fields) + steady) * problem.dtype.itemsize
+        invariant = 2 * len(problem.coefficients) + invariant_arrays(problem.rule.program)
+        return (self.working_arrays * len(problem.fields) + invariant) * problem.dtype.itemsize
 
     def rule_inputs(
         self, problem: Evolution, window: Window, shape: tuple[int, ...] | None = None
@@ -123,7 +123,7 @@ class Stepping(Marching[Evolution]):
         return [ghosts, problem.rule.numbers, *tiles]
 
 
-class Shift(Stepping):
+class Shift(RuleStepper):
     """Each step is arithmetic on slices of the padded fields. It runs any rule."""
 
     name = "shift"
@@ -135,10 +135,10 @@ class Shift(Stepping):
 
     def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
-        steady_bytes = problem.points * invariant_arrays(problem.rule.program) * problem.dtype.itemsize
-        return Work(transferred=steady_bytes) + problem.steps * step_work(problem)
+        invariant_bytes = problem.points * invariant_arrays(problem.rule.program) * problem.dtype.itemsize
+        return Work(transferred=invariant_bytes) + problem.steps * step_work(problem)
 
-    def call(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
+    def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         shape = window.shape
         if (
             window.shape == problem.shape
@@ -146,12 +146,12 @@ class Shift(Stepping):
             and not problem.on_device
         ):
             # For a short run, compiling costs more than padding.
-            shape = bucket_shape(shape, problem.reach, self.point_bytes(problem), budget)
+            shape = bucket_shape(shape, problem.radius, self.point_bytes(problem), budget)
         inputs = [np.int32(count), *self.rule_inputs(problem, window, shape)]
         return Piece(inputs, {"program": problem.rule.program}, iterations=count)
 
 
-class Host(HostStrategy[Evolution, Progress]):
+class Host(HostStrategy[Evolution, Solution]):
     """A loop of ``scipy.ndimage.correlate``, for small grids."""
 
     # Ctrl-C is noticed between SciPy's calls, so this needs no rounds.
@@ -165,11 +165,11 @@ class Host(HostStrategy[Evolution, Progress]):
         taps = [offset for array, offset in problem.rule.program.taps if array == 0]
         if np.count_nonzero(np.abs(linear.weights) > np.finfo(float).eps) != len(taps):
             raise UnsupportedError("SciPy would skip a weight that is nearly zero")
-        if any(reach > size for reach, size in zip(problem.reach, problem.shape, strict=True)):
+        if any(radius > size for radius, size in zip(problem.radius, problem.shape, strict=True)):
             raise UnsupportedError("the stencil reaches further than the grid is long")
         return problem.steps * ndimage_work(problem.points, len(taps))
 
-    def run(self, problem: Evolution) -> Progress:
+    def run(self, problem: Evolution) -> Solution:
         from scipy import ndimage
 
         assert problem.linear is not None
@@ -179,4 +179,4 @@ class Host(HostStrategy[Evolution, Progress]):
             field = ndimage.correlate(field, problem.linear.weights, mode=edge.mode, cval=edge.value)
         if problem.out:
             problem.out[0][(slice(None),) * field.ndim] = field
-        return Progress(problem.out or (field,), problem.steps)
+        return Solution(problem.out or (field,), problem.steps)

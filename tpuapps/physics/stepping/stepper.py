@@ -20,7 +20,7 @@ from tpuapps.runtime.tiling.windows import HaloTile, Window, cut, held_bytes, wi
 
 
 @dataclass(frozen=True, eq=False)
-class Progress:
+class Solution:
     """How far a run has come. ``series`` has a row for each step, in one block once the run is over."""
 
     fields: tuple[Any, ...]
@@ -30,20 +30,20 @@ class Progress:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class March:
-    """Fields that have ``steps`` steps to go, in each of which a change spreads by ``reach`` cells."""
+class InitialValueProblem:
+    """Fields that have ``steps`` steps to go, in each of which a change spreads by ``radius`` cells."""
 
     fields: tuple[Any, ...]
     dtype: np.dtype
     steps: int
-    reach: tuple[int, ...]
+    radius: tuple[int, ...]
     periodic: tuple[bool, ...]
     on_device: bool = False
     out: tuple[Any, ...] | None = None
     snapshot_every: int | None = None
     snapshot_region: tuple[slice, ...] = ()
     final_fields: int | None = None  # how many of the fields are wanted at the end, if not all
-    past: Progress = Progress(())
+    past: Solution = Solution(())
     residents: Residents = dataclasses.field(default_factory=Residents)
 
     @property
@@ -62,11 +62,11 @@ class March:
 
 
 State = TypeVar("State")
-Problem = TypeVar("Problem", bound=March)
+Problem = TypeVar("Problem", bound=InitialValueProblem)
 
 
-class Marching(Strategy[Problem, Progress]):
-    """Runs a march in rounds. A kernel advances one window and gives ``(fields, series)``.
+class TimeStepper(Strategy[Problem, Solution]):
+    """Takes the steps in rounds. A kernel advances one window and gives ``(fields, series)``.
 
     ``series`` is ``None`` or has a row for each step, which the windows' contributions add up to.
     """
@@ -78,28 +78,28 @@ class Marching(Strategy[Problem, Progress]):
         """The memory that the kernel holds for each point."""
 
     @abstractmethod
-    def call(self, problem: Problem, window: Window, count: int, budget: Budget) -> Piece:
+    def piece_for(self, problem: Problem, window: Window, count: int, budget: Budget) -> Piece:
         """The inputs and options that advance ``window`` by ``count`` steps."""
 
     def steps_in_round(self, problem: Problem, budget: Budget) -> int:
         return min(budget.timely(problem.steps), self.most_steps)
 
     def ghost_widths(self, problem: Problem) -> tuple[int, ...]:
-        return problem.reach
+        return problem.radius
 
     def schedule(self, problem: Problem, budget: Budget) -> tuple[list[Window], int]:
         most = problem.steps_to_next_stop
         count = min(most, self.steps_in_round(problem, budget))
         point_bytes = self.point_bytes(problem)
         halo, points = self.ghost_widths(problem), math.inf
-        if held_bytes(problem.shape, halo, point_bytes) > budget.nbytes and any(problem.reach):
+        if held_bytes(problem.shape, halo, point_bytes) > budget.nbytes and any(problem.radius):
             # Halos of a twelfth of a window's side balance repeated work against trips to the host.
             side = window_side(problem.shape, budget.nbytes / point_bytes)
             # Ctrl-C acts between windows, so a pass may take longer than a round of the whole grid.
             windows = math.ceil(problem.points * point_bytes / budget.nbytes)
-            deepest = max(1, int(side / 12 / max(problem.reach)))
+            deepest = max(1, int(side / 12 / max(problem.radius)))
             count = min(most, self.most_steps, count * windows, deepest)
-            halo = tuple(max(count, 1) * width for width in problem.reach)
+            halo = tuple(max(count, 1) * width for width in problem.radius)
             if 4 * count <= deepest:
                 # A shallow pass is mostly traffic. With room for two, storing and stepping overlap.
                 points = budget.nbytes / point_bytes / 2
@@ -108,8 +108,8 @@ class Marching(Strategy[Problem, Progress]):
 
     def split(self, problem: Problem, budget: Budget) -> Sequence[Piece]:
         windows, count = self.schedule(problem, budget)
-        pieces = [self.call(problem, window, count, budget) for window in windows]
-        ghosts = tuple(map(min, self.ghost_widths(problem), (count * width for width in problem.reach)))
+        pieces = [self.piece_for(problem, window, count, budget) for window in windows]
+        ghosts = tuple(map(min, self.ghost_widths(problem), (count * width for width in problem.radius)))
         nbytes = held_bytes(windows[0].shape, ghosts, self.point_bytes(problem))
         is_only_round = count == problem.steps + problem.past.done
         return [
@@ -130,7 +130,7 @@ class Marching(Strategy[Problem, Progress]):
     def loop_steps(self, problem: Problem) -> float:
         return 3 * problem.steps  # a step has several times the calls of a typical loop
 
-    def combine(self, problem: Problem, outputs: Outputs) -> Progress:
+    def combine(self, problem: Problem, outputs: Outputs) -> Solution:
         fields: list[Any] = []
         series: Any = None
         for piece, (advanced, rows) in outputs:
@@ -152,11 +152,11 @@ class Marching(Strategy[Problem, Progress]):
         snapshots = past.snapshots
         if problem.snapshot_every and count and done % problem.snapshot_every == 0:
             snapshots += (np.asarray(fields[0])[problem.snapshot_region].copy(),)
-        return Progress(
+        return Solution(
             tuple(fields), done, (np.concatenate(blocks),) if is_last and blocks else blocks, snapshots
         )
 
-    def resume(self, problem: Problem, result: Progress) -> Problem | None:
+    def resume(self, problem: Problem, result: Solution) -> Problem | None:
         steps = problem.steps - (result.done - problem.past.done)
         if steps == 0:
             return None
@@ -164,7 +164,7 @@ class Marching(Strategy[Problem, Progress]):
         return dataclasses.replace(problem, fields=result.fields, steps=steps, past=past)
 
 
-def _with_residents(inputs: Sequence[Any], problem: March) -> list[Any]:
+def _with_residents(inputs: Sequence[Any], problem: InitialValueProblem) -> list[Any]:
     """The same inputs. Windows of host arrays other than the fields stay on the device between rounds."""
     kept = list(inputs)
     tiles = [(index, item) for index, item in enumerate(inputs) if isinstance(item, HaloTile)]
@@ -174,7 +174,7 @@ def _with_residents(inputs: Sequence[Any], problem: March) -> list[Any]:
     return kept
 
 
-def _scratch(problem: March) -> Any:
+def _scratch(problem: InitialValueProblem) -> Any:
     """Room for a field between passes: a temporary file if the caller keeps the grid on disk."""
     in_memory = all(type(sink) is np.ndarray or isinstance(sink, Array) for sink in problem.out or ())
     if in_memory:
