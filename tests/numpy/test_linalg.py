@@ -207,6 +207,7 @@ CALLS = [
     ("lstsq", (TALL[0], TALL[1]), {}),
     ("lstsq", (TALL[0].T, np.ones(3)), {}),
     ("solve", (np.eye(3, dtype=np.float32), COUNTS[0, 1]), {}),
+    ("solve", (random_matrix((2, 1, 3, 3)), random_matrix((4, 1, 5, 3, 2))), {}),
     ("qr", (TALL, "r"), {}),
     ("eigvalsh", (TALL[:, :3], "U"), {}),
 ]
@@ -219,6 +220,9 @@ EMPTY_CALLS = [
     *((name, (np.zeros(shape),), {}) for name in ("svd", "qr", "matrix_norm") for shape in [(3, 0), (0, 3)]),
     ("qr", (np.zeros((3, 0)), "complete"), {}),
     ("solve", (np.eye(2), np.zeros((2, 0))), {}),
+    ("solve", (np.eye(2), np.zeros((0, 2, 1))), {}),
+    ("eig", (np.zeros((2, 0, 0), complex),), {}),
+    ("svd", (np.zeros((0, 2, 3)), False), {}),
 ]
 
 
@@ -254,8 +258,8 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize(
     ("name", "args", "error", "message"),
     [
-        ("inv", (np.ones((2, 3)),), np.linalg.LinAlgError, r"square matrices, but got shape \(2, 3\)"),
-        ("svd", (np.ones(3),), np.linalg.LinAlgError, "at least two axes"),
+        ("inv", (np.ones((2, 3)),), np.linalg.LinAlgError, r"square matrix.*shape \(2, 3\)"),
+        ("svd", (np.ones(3),), np.linalg.LinAlgError, r"must be a matrix.*shape \(3,\)"),
         ("det", (np.eye(2, dtype=np.float16),), TypeError, "float16"),
         ("solve", (np.eye(2), np.ones(3)), ValueError, r"b must be \(2,\)"),
         ("qr", (np.eye(2), "raw"), ValueError, "mode must be"),

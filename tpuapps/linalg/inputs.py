@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tiles import Source
-from tpuapps.ops.operands import is_traced, namespace
+from tpuapps.ops.factor.batches import check_matrices
+from tpuapps.ops.operands import cast, is_traced, namespace
 
 
 def as_numbers(function: str, name: str, value: Any) -> Any:
@@ -38,10 +38,6 @@ def real_dtype(function: str, *arrays: Any) -> np.dtype:
     return float_dtype(*arrays) if any(array.dtype.kind not in "biu" for array in arrays) else np.dtype(float)
 
 
-def cast(array: Any, dtype: np.dtype) -> Any:
-    return array if array.dtype == dtype else array.astype(dtype)
-
-
 def require_finite(function: str, name: str, array: Any) -> None:
     if not is_traced() and not namespace(array).all(namespace(array).isfinite(array)):
         where = np.argwhere(~np.isfinite(np.asarray(array)))[0].tolist()
@@ -52,27 +48,10 @@ def as_matrices(function: str, name: str, value: Any, *, square: bool, check_fin
     array = as_numbers(function, name, value)
     if array.ndim < 2 and array.size == 1:
         array = array.reshape(1, 1)
-    if array.ndim < 2 or (square and array.shape[-1] != array.shape[-2]):
-        wanted = "a square matrix" if square else "a matrix"
-        raise ValueError(
-            f"{function}: {name} must be {wanted} or a batch of them, but has shape {array.shape}."
-        )
+    check_matrices(function, name, array, square=square, error=ValueError)
     if check_finite:
         require_finite(function, name, array)
     return cast(array, float_dtype(array))
-
-
-def as_stacks(function: str, *arrays: Any) -> tuple[tuple[int, ...], tuple[Any, ...]]:
-    """The common leading shape of batches of matrices, and each as (batch, rows, columns)."""
-    try:
-        leading = np.broadcast_shapes(*(array.shape[:-2] for array in arrays))
-    except ValueError:
-        shapes = " and ".join(str(array.shape) for array in arrays)
-        raise ValueError(f"{function}: the batch axes of shapes {shapes} do not broadcast.") from None
-    spread = (
-        x if x.shape[:-2] == leading else namespace(x).broadcast_to(x, leading + x.shape[-2:]) for x in arrays
-    )
-    return leading, tuple(array.reshape(math.prod(leading), *array.shape[-2:]) for array in spread)
 
 
 def as_points(function: str, name: str, value: Any) -> Any:

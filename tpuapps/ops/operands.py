@@ -51,6 +51,10 @@ def namespace(*arrays: Any) -> Any:
     return core if any(isinstance(array, Array) for array in arrays) else np
 
 
+def cast(array: Any, dtype: np.dtype) -> Any:
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
 def nbytes(x: Any) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
 
@@ -61,7 +65,7 @@ def transferred(*values: Any) -> int:
 
 
 def whole_number(
-    operation: str, name: str, value: Any, least: int = 1, *, most: float = math.inf, of: str = ""
+    operation: str, name: str, value: Any, least: float = 1, *, most: float = math.inf, of: str = ""
 ) -> int:
     """`value` as an int in [least, most]. `of` tells the caller what `most` is."""
     try:

@@ -162,6 +162,13 @@ def test_compiled(framework):
     np.testing.assert_array_equal(a, before)
 
 
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("strategy", ["matmul", "host"])
+def test_right_sides_broadcast_on_any_axis(strategy):
+    a, b = positive_definite((2, 1, 3, 3)), random_matrix((4, 1, 5, 3, 2))
+    assert_same(linalg.solve(a, b, strategy=strategy), np.linalg.solve(a, b))
+
+
 def test_refinement_reaches_float64(backend):
     a, expected = with_condition(40, 1e5), random_matrix((40, 3))
     with ta.config(plan_for="tpu-v5e"), ta.profile() as profile, warnings.catch_warnings():

@@ -9,21 +9,18 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tpuapps.core import Array
 from tpuapps.linalg.dense.stackwise import (
     BySciPy,
     Degrees,
     OverStacks,
-    Parts,
     Stacks,
     example_stack,
     run_on_matrices,
 )
-from tpuapps.linalg.inputs import as_matrices, as_numbers, cast, float_dtype
-from tpuapps.numpy.linalg.arguments import refuse
-from tpuapps.ops.factor import factorizations
-from tpuapps.ops.factor.stacks import adjoint, matmul, mirrored
-from tpuapps.ops.operands import namespace
+from tpuapps.linalg.inputs import as_matrices, as_numbers, float_dtype
+from tpuapps.ops.factor import decompositions
+from tpuapps.ops.factor.batches import Parts, refuse
+from tpuapps.ops.operands import cast
 from tpuapps.runtime import Operation, explainable, like_inputs
 from tpuapps.runtime.devices import planned_target
 
@@ -43,46 +40,11 @@ class Eigh(OverStacks):
     uses_one_core = True
     effort = 10
     copies = 10
+    kernel = staticmethod(decompositions.eigh)
 
     def degrees(self, problem: Stacks) -> Degrees:
         kind = problem.options["kind"]
         return {"values": (1, -1 if kind == 1 else 1), "vectors": (0, 0.5 if kind == 3 else -0.5)}
-
-    @staticmethod
-    def kernel(
-        stack: Array,
-        metric: Array | None = None,
-        *,
-        lower: bool,
-        vectors: bool,
-        kind: int,
-        subset: tuple[int, int] | None,
-        driver: str | None,
-    ) -> Parts:
-        stack = mirrored(stack, lower)
-        parts = {}
-        if metric is not None:
-            # With metric = L Lᴴ, the problem becomes an ordinary one for L⁻¹ A L⁻ᴴ, or for Lᴴ A L.
-            root, is_definite = factorizations.cholesky(mirrored(metric, lower))
-            parts["failed"] = ~is_definite
-            for _ in range(2):
-                is_divided = kind == 1
-                stack = adjoint(
-                    factorizations.solve_triangular(root, stack, lower=True)
-                    if is_divided
-                    else matmul(adjoint(root), stack)
-                )
-            stack = mirrored(stack, lower=True)
-        values, basis = factorizations.eigh(stack)
-        kept = slice(None) if subset is None else slice(subset[0], subset[1] + 1)
-        parts["values"], basis = values[:, kept], basis[:, :, kept]
-        if vectors and metric is not None:
-            basis = (
-                matmul(root, basis)
-                if kind == 3
-                else factorizations.solve_triangular(adjoint(root), basis, lower=False)
-            )
-        return {**parts, "vectors": basis} if vectors else parts
 
 
 @EIGH.register
@@ -187,7 +149,9 @@ def eigh(
         driver=driver,
     )
     if b is not None:
-        refuse("eigh, argument b", parts.pop("failed"), "not positive definite", "Check its eigenvalues.")
+        refuse(
+            "linalg.eigh, argument b", parts.pop("failed"), "not positive definite", "Check its eigenvalues."
+        )
     if subset_by_value is not None:
         parts = _within(parts, subset_by_value)
     return parts["values"] if eigvals_only else (parts["values"], parts["vectors"])
@@ -206,17 +170,10 @@ class Svd(OverStacks):
     uses_one_core = True
     effort = 20
     copies = 12
+    kernel = staticmethod(decompositions.svd)
 
     def degrees(self, problem: Stacks) -> Degrees:
         return {"values": (1,)}
-
-    @staticmethod
-    def kernel(stack: Array, *, vectors: bool, complete: bool, driver: str) -> Parts:
-        if not vectors:
-            return {"values": factorizations.singular_values(stack)}
-        return dict(
-            zip(("left", "values", "right"), factorizations.svd(stack, complete=complete), strict=True)
-        )
 
 
 @SVD.register
@@ -268,14 +225,9 @@ def matrix_rank(
     >>> int(linalg.matrix_rank([[1, 2], [2, 4]]))
     1
     """
-    if tol is not None and rtol is not None:
-        raise ValueError("linalg.matrix_rank takes tol or rtol, not both.")
     A = as_numbers("linalg.matrix_rank", "A", A)
     A = cast(A, np.dtype(float)) if A.dtype.kind in "biu" else A
     A = as_matrices("linalg.matrix_rank", "A", A[None] if A.ndim == 1 else A, square=False, check_finite=True)
     values = svd(A, compute_uv=False, check_finite=False, strategy=strategy)
-    xp = namespace(values)
-    if tol is None and rtol is None:
-        rtol = max(A.shape[-2:]) * factorizations.epsilon(A.dtype, planned_target())
-    threshold = xp.asarray(rtol)[..., None] * values[..., :1] if tol is None else xp.asarray(tol)[..., None]
-    return like_inputs(xp.sum(values > threshold, axis=-1), A)[()]
+    counted = decompositions.significant(values, A.shape, planned_target(), tol, rtol)
+    return like_inputs(counted.sum(axis=-1), A)[()]

@@ -14,7 +14,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg.inputs import as_stacks
+from tpuapps.ops.factor.batches import Parts, over_batches
 from tpuapps.ops.factor.stacks import is_emulated
 from tpuapps.runtime import (
     Budget,
@@ -32,8 +32,6 @@ from tpuapps.runtime import (
     spans,
 )
 
-# Results by name, each with one entry for each matrix.
-Parts = dict[str, Any]
 # For the results that scale with the inputs, the power of each input.
 Degrees = Mapping[str, tuple[Any, ...]]
 
@@ -134,7 +132,7 @@ class OverStacks(Strategy[Stacks, Parts]):
         return 5 + problem.batch / 50
 
     def options(self, problem: Stacks, budget: Budget) -> Mapping[str, Hashable]:
-        return problem.options
+        return {name: x for name, x in problem.options.items() if name != "driver"}  # that is LAPACK's
 
     def bytes_per_item(self, problem: Stacks) -> int:
         is_complete = problem.options.get("complete")
@@ -218,18 +216,16 @@ def run_on_matrices(
     operation: Operation[Stacks, Parts], strategy: str, *arrays: Any, **options: Hashable
 ) -> Parts:
     """Run an operation on batches of matrices. The results have their leading axes and their device."""
-    leading, stacks = as_stacks(operation.name, *arrays)
-    problem = Stacks(stacks, options)
-    host = operation.strategies.get("host")
-    if isinstance(host, BySciPy) and any(array.size == 0 for array in stacks):
-        # There is nothing to compute; SciPy knows the shapes of the empty results.
-        blanks = tuple(np.broadcast_to(np.eye(*x.shape[1:], dtype=x.dtype), x.shape) for x in stacks)
-        parts = host.run(Stacks(blanks, options))
-    else:
-        parts = operation.run(problem, strategy)
-    return {
-        name: like_inputs(part.reshape(leading + part.shape[1:]), *arrays) for name, part in parts.items()
-    }
+
+    def run(*stacks: Any) -> Parts:
+        host = operation.strategies.get("host")
+        if isinstance(host, BySciPy) and any(stack.size == 0 for stack in stacks):
+            # There is nothing to compute; SciPy knows the shapes of the empty results.
+            blanks = tuple(np.broadcast_to(np.eye(*x.shape[1:], dtype=x.dtype), x.shape) for x in stacks)
+            return host.run(Stacks(blanks, options))
+        return operation.run(Stacks(stacks, options), strategy)
+
+    return {name: like_inputs(x, *arrays) for name, x in over_batches(operation.name, run, *arrays).items()}
 
 
 def example_stack(batch: int, size: int, dtype: Any = np.float32) -> np.ndarray:

@@ -7,30 +7,17 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tpuapps import core
-from tpuapps.core import Array
 from tpuapps.linalg.dense.stackwise import (
     BySciPy,
     Degrees,
     OverStacks,
-    Parts,
     Stacks,
     example_stack,
     run_on_matrices,
 )
 from tpuapps.linalg.inputs import as_matrices
-from tpuapps.numpy.linalg.arguments import refuse
-from tpuapps.ops.factor import factorizations
-from tpuapps.ops.factor.stacks import (
-    adjoint,
-    column_numbers,
-    mirrored,
-    pad_to,
-    take_columns,
-    take_rows,
-    unit_lower_triangle,
-    upper_triangle,
-)
+from tpuapps.ops.factor import decompositions
+from tpuapps.ops.factor.batches import Parts, refuse
 from tpuapps.runtime import Operation, explainable, fall_back
 
 LU: Operation[Stacks, Parts] = Operation(
@@ -42,22 +29,10 @@ LU: Operation[Stacks, Parts] = Operation(
 @LU.register
 class Lu(OverStacks):
     effort = 0.6
+    kernel = staticmethod(decompositions.lu)
 
     def degrees(self, problem: Stacks) -> Degrees:
         return {"u": (1,)}
-
-    @staticmethod
-    def kernel(stack: Array, *, permute_l: bool, p_indices: bool) -> Parts:
-        rank = min(stack.shape[1:])
-        packed, order, _ = factorizations.lu(stack)
-        lower, upper = unit_lower_triangle(packed[:, :, :rank]), upper_triangle(packed[:, :rank])
-        rows = core.argsort(order)
-        if permute_l:
-            return {"l": take_rows(lower, rows), "u": upper}
-        permutation = core.astype(
-            rows[:, :, None] == column_numbers(stack.shape[1]), np.finfo(stack.dtype).dtype
-        )
-        return {"p": rows if p_indices else permutation, "l": lower, "u": upper}
 
 
 @LU.register
@@ -106,14 +81,10 @@ CHOLESKY: Operation[Stacks, Parts] = Operation(
 @CHOLESKY.register
 class Cholesky(OverStacks):
     effort = 0.4
+    kernel = staticmethod(decompositions.cholesky)
 
     def degrees(self, problem: Stacks) -> Degrees:
         return {"factor": (0.5,)}
-
-    @staticmethod
-    def kernel(stack: Array, *, lower: bool) -> Parts:
-        factor, is_definite = factorizations.cholesky(mirrored(stack, lower))
-        return {"factor": factor if lower else adjoint(factor), "failed": ~is_definite}
 
 
 @CHOLESKY.register
@@ -148,7 +119,9 @@ def cholesky(
     """
     a = as_matrices("linalg.cholesky", "a", a, square=True, check_finite=check_finite)
     parts = run_on_matrices(CHOLESKY, strategy, a, lower=bool(lower))
-    refuse("cholesky", parts["failed"], "not positive definite", "Check its eigenvalues with linalg.eigh.")
+    refuse(
+        "linalg.cholesky", parts["failed"], "not positive definite", "Check its eigenvalues with linalg.eigh."
+    )
     return parts["factor"]
 
 
@@ -164,15 +137,10 @@ QR: Operation[Stacks, Parts] = Operation(
 class Qr(OverStacks):
     uses_one_core = True
     effort = 3
+    kernel = staticmethod(decompositions.qr)
 
     def degrees(self, problem: Stacks) -> Degrees:
         return {"r": (1,)}
-
-    @staticmethod
-    def kernel(stack: Array, *, complete: bool, basis: bool, pivoting: bool) -> Parts:
-        parts = {"p": factorizations.pivot_order(stack)} if pivoting else {}
-        q, r = factorizations.qr(take_columns(stack, parts["p"]) if pivoting else stack, complete=complete)
-        return {**parts, "q": q, "r": r} if basis else {**parts, "r": pad_to(r, *stack.shape[1:])}
 
 
 @QR.register

@@ -265,8 +265,7 @@ class CpSweeps(Alternating):
         pull = 16 * rank * factorizations.epsilon(middle.dtype, current_target())
         root, _ = factorizations.cholesky(core.astype(gram + pull * np.eye(rank), middle.dtype)[None])
         sides = (contracted + pull * factors[mode] * middle).T[None]
-        halfway = factorizations.solve_triangular(root, sides, lower=True)
-        factor = factorizations.solve_triangular(core.swapaxes(root, 1, 2), halfway, lower=False)[0].T
+        factor = factorizations.solve_cholesky(root, sides)[0].T
         weights = length(factor, axis=0)
         return weights[0], core.where(weights > 0, factor / nonzero_or_one(weights), factors[mode])
 

@@ -11,10 +11,12 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, ceil_divide
-from tpuapps.linalg.dense.stackwise import Degrees, OverStacks, Parts, Stacks, example_stack, run_on_matrices
-from tpuapps.linalg.inputs import as_numbers, cast, real_dtype
+from tpuapps.linalg.dense.stackwise import Degrees, OverStacks, Stacks, example_stack, run_on_matrices
+from tpuapps.linalg.inputs import as_numbers, real_dtype
 from tpuapps.linalg.tensors import field_kernels
 from tpuapps.linalg.tensors.field_kernels import Tensor
+from tpuapps.ops.factor.batches import Parts
+from tpuapps.ops.operands import cast
 from tpuapps.runtime import Budget, Operation, Target, Work, aligned_spans, current_target, explainable
 
 # A CPU keeps a piece in its outer cache, and a block's intermediate values in an inner one.

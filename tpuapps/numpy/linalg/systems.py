@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-import operator
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.numpy.linalg.arguments import (
-    as_floats,
-    as_matrices,
-    check_matrices,
-    filled,
-    refuse,
-    stacked,
-    unstacked,
-)
+from tpuapps.numpy.linalg.arguments import as_floats, as_matrices, compiled
 from tpuapps.numpy.linalg.decompositions import svd, svdvals
-from tpuapps.ops.factor import factorizations
-from tpuapps.ops.factor.stacks import (
-    adjoint,
-    divide_by_real,
-    identity_like,
-    main_diagonal,
-    matmul,
-    nonzero_or_one,
-    real_dtype,
-    squared_magnitude,
-)
+from tpuapps.ops.factor import decompositions, systems
+from tpuapps.ops.factor.batches import Parts, check_matrices, over_right_sides, refuse
+from tpuapps.ops.factor.decompositions import significant
+from tpuapps.ops.factor.stacks import adjoint, matmul, squared_magnitude
+from tpuapps.ops.operands import whole_number
 from tpuapps.runtime import current_target, jit
 
 
@@ -39,19 +25,8 @@ class SlogdetResult(NamedTuple):
 
 
 @jit
-def _solve(a: Array, b: Array | None) -> tuple[Array, Array]:
-    """The solution (the inverse, without `b`) and which matrices are singular. Each is factored only once."""
-    packed, order, _ = factorizations.lu(stacked(a))
-    singular = unstacked(factorizations.has_zero_pivot(packed), a)
-    if b is None:
-        b = unstacked(identity_like(packed), a)
-    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    packed, order, b = (
-        core.broadcast_to(x, leading + x.shape[-2:])
-        for x in (unstacked(packed, a), unstacked(order[:, None], a), b)
-    )
-    solution = factorizations.solve_lu(stacked(packed), stacked(order)[:, 0], stacked(b))
-    return core.where(singular[..., None, None], np.nan, unstacked(solution, b)), singular
+def _solve(a: Array, b: Array) -> Parts:
+    return over_right_sides("linalg.solve", compiled(systems.solve), a, b)
 
 
 def solve(a: Any, b: Any) -> Array:
@@ -63,21 +38,9 @@ def solve(a: Any, b: Any) -> Array:
     >>> np.asarray(tnp.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0]))
     array([1., 2.])
     """
-    a, b = as_matrices("solve", a, square=True), as_floats(b)
-    right = b[:, None] if b.ndim == 1 else b
-    if right.ndim < 2 or right.shape[-2] != a.shape[-1]:
-        raise ValueError(
-            f"linalg.solve: a has shape {a.shape}, so b must be ({a.shape[-1]},) or (..., {a.shape[-1]}, k), "
-            f"but it is {b.shape}. For a stack of vectors, pass b[..., None]."
-        )
-    dtype = np.result_type(a.dtype, b.dtype)
-    shape = np.broadcast_shapes(a.shape[:-2], right.shape[:-2]) + right.shape[-2:]
-    if 0 in shape:
-        solution = core.broadcast_to(core.astype(right, dtype), shape)
-    else:
-        solution, singular = _solve(core.astype(a, dtype), core.astype(right, dtype))
-        refuse("solve", singular, "singular", "Use lstsq for a least-squares answer.")
-    return solution[..., 0] if b.ndim == 1 else solution
+    parts = _solve(as_matrices("solve", a, square=True), as_floats(b))
+    refuse("linalg.solve", parts["failed"], "singular", "Use lstsq for a least-squares answer.")
+    return parts["solution"]
 
 
 def inv(a: Any) -> Array:
@@ -87,30 +50,9 @@ def inv(a: Any) -> Array:
     >>> np.asarray(tnp.linalg.inv([[2.0, 0.0], [0.0, 4.0]])).diagonal()
     array([0.5 , 0.25])
     """
-    a = as_matrices("inv", a, square=True)
-    if a.size == 0:
-        return a
-    inverse, singular = _solve(a, None)
-    refuse("inv", singular, "singular", "Use pinv for the pseudo-inverse.")
-    return inverse
-
-
-@jit
-def _determinants(a: Array) -> tuple[Array, Array, Array]:
-    packed, _, swaps = factorizations.lu(stacked(a))
-    pivots = main_diagonal(packed)
-    parity = core.astype(1 - 2 * (swaps & 1), a.dtype)
-    sizes = core.abs(pivots)
-    phases = divide_by_real(pivots, nonzero_or_one(sizes)) if a.dtype.kind == "c" else core.sign(pivots)
-    sign = parity * core.prod(phases, axis=1)
-    sign = core.where(sign == 0, 0, sign)  # never -0.0
-    logarithm = core.sum(core.log(sizes), axis=1)
-    # The product keeps more digits, but may leave the dtype's range on its way.
-    product = parity * core.prod(pivots, axis=1)
-    determinant = core.where(
-        core.isfinite(core.abs(product)) & (product != 0), product, sign * core.exp(logarithm)
-    )
-    return unstacked(determinant, a), unstacked(sign, a), unstacked(logarithm, a)
+    parts = compiled(systems.solve)(as_matrices("inv", a, square=True))
+    refuse("linalg.inv", parts["failed"], "singular", "Use pinv for the pseudo-inverse.")
+    return parts["solution"]
 
 
 def det(a: Any) -> Array:
@@ -120,8 +62,7 @@ def det(a: Any) -> Array:
     >>> round(float(tnp.linalg.det([[1.0, 2.0], [3.0, 4.0]])), 6)
     -2.0
     """
-    a = as_matrices("det", a, square=True)
-    return _determinants(a)[0] if a.size else filled(a, (), 1)
+    return compiled(decompositions.determinant)(as_matrices("det", a, square=True))["value"]
 
 
 def slogdet(a: Any) -> SlogdetResult:
@@ -131,10 +72,8 @@ def slogdet(a: Any) -> SlogdetResult:
     >>> [float(part) for part in tnp.linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])]
     [-1.0, 0.0]
     """
-    a = as_matrices("slogdet", a, square=True)
-    if a.size == 0:
-        return SlogdetResult(filled(a, (), 1), filled(a, (), 0, real_dtype(a.dtype)))
-    return SlogdetResult(*_determinants(a)[1:])
+    parts = compiled(decompositions.determinant)(as_matrices("slogdet", a, square=True))
+    return SlogdetResult(parts["sign"], parts["logarithm"])
 
 
 def matrix_power(a: Any, n: int) -> Array:
@@ -145,26 +84,16 @@ def matrix_power(a: Any, n: int) -> Array:
     55
     """
     a = core.asarray(a)
-    check_matrices("matrix_power", a, square=True)
-    try:
-        n = operator.index(n)
-    except TypeError:
-        raise TypeError(f"linalg.matrix_power: the exponent must be an integer, not {n!r}.") from None
+    check_matrices("linalg.matrix_power", "a", a, square=True, error=np.linalg.LinAlgError)
+    n = whole_number("linalg.matrix_power", "the exponent", n, -math.inf)
     if n == 0:
-        return filled(a, a.shape[-2:], np.eye(a.shape[-1]))
+        return core.broadcast_to(core.to_device(np.eye(a.shape[-1], dtype=a.dtype), a.device), a.shape)
     result = base = a if n > 0 else inv(a)
     for bit in f"{abs(n):b}"[1:]:
         result = matmul(result, result)
         if bit == "1":
             result = matmul(result, base)
     return result
-
-
-def significant(values: Array, shape: tuple[int, ...], rtol: Any) -> Array:
-    """Which of the descending singular values of matrices of this shape exceed `rtol` times the first."""
-    if rtol is None:
-        rtol = max(shape[-2:]) * factorizations.epsilon(values.dtype, current_target())
-    return values > values[..., :1] * core.astype(rtol, values.dtype)[..., None]
 
 
 def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
@@ -176,14 +105,10 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     >>> int(tnp.linalg.matrix_rank([[1.0, 2.0], [2.0, 4.0]]))
     1
     """
-    if tol is not None and rtol is not None:
-        raise ValueError("linalg.matrix_rank takes tol or rtol, not both.")
     A = as_floats(A)
     if A.ndim < 2:
         return core.astype(core.any(A != 0), np.int64)
-    values = svdvals(A)
-    counted = significant(values, A.shape, rtol) if tol is None else values > core.asarray(tol)[..., None]
-    return core.sum(counted, axis=-1)
+    return core.sum(significant(svdvals(A), A.shape, current_target(), tol, rtol), axis=-1)
 
 
 def _inverted(values: Array, kept: Array) -> Array:
@@ -202,7 +127,9 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None
         raise ValueError("linalg.pinv takes rcond or rtol, not both.")
     a = as_matrices("pinv", a)
     left, values, right = svd(a, full_matrices=False)
-    inverses = _inverted(values, significant(values, a.shape, rtol if rcond is None else rcond))
+    inverses = _inverted(
+        values, significant(values, a.shape, current_target(), rtol=rtol if rcond is None else rcond)
+    )
     return matmul(adjoint(right), inverses[..., None] * adjoint(left))
 
 
@@ -223,7 +150,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     a = core.astype(a, np.result_type(a.dtype, b.dtype))
     sides = core.astype(b[:, None] if b.ndim == 1 else b, a.dtype)
     left, values, right = svd(a, full_matrices=False)
-    kept = significant(values, a.shape, np.finfo(a.dtype).eps if rcond is not None and rcond < 0 else rcond)
+    rtol = np.finfo(a.dtype).eps if rcond is not None and rcond < 0 else rcond
+    kept = significant(values, a.shape, current_target(), rtol=rtol)
     solution = matmul(adjoint(right), _inverted(values, kept)[:, None] * matmul(adjoint(left), sides))
     residuals = core.sum(squared_magnitude(sides - matmul(a, solution)), axis=0)
     is_tall = a.shape[0] > a.shape[1]

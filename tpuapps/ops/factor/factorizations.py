@@ -1,6 +1,6 @@
-"""The factorisations that `tpuapps.numpy.linalg` and `tpuapps.linalg` share, for use inside kernels.
+"""The plain factorisations and triangular solves, for use inside kernels.
 
-Each takes a stack (batch, rows, columns) of real or complex floats with no empty axis. It uses the backend's
+Each takes a stack (batch, rows, columns) of real or complex floats, which may be empty. It uses the backend's
 own decomposition where there is a good one, and else one built here from other primitives. A TPU's own would
 multiply 64-bit types by slow emulation, so there too it uses these, whose products run on the matrix unit.
 """
@@ -86,11 +86,19 @@ def _native(name: str, *stacks: Array, **options: bool) -> Any:
 
 def lu(stack: Array) -> tuple[Array, Array, Array]:
     """L and U packed in one matrix, the order of the rows in `L @ U`, and the number of swaps."""
+    if not stack.size:
+        return (
+            stack,
+            core.broadcast_to(core.iota(stack.shape[1]), stack.shape[:2]),
+            core.zeros(len(stack), np.int32),
+        )
     return _native("lu", stack) if _is_native("lu", stack) else elimination.lu(stack)
 
 
 def cholesky(stack: Array) -> tuple[Array, Array]:
     """The lower factor of Hermitian matrices, NaN unless positive definite, and which ones are."""
+    if not stack.size:
+        return stack, core.ones(len(stack), bool)
     factor = _native("cholesky", stack) if _is_native("cholesky", stack) else elimination.cholesky(stack)
     is_definite = core.all(core.real(main_diagonal(factor)) > 0, axis=1)
     return core.where(
@@ -100,6 +108,8 @@ def cholesky(stack: Array) -> tuple[Array, Array]:
 
 def solve_triangular(stack: Array, right: Array, *, lower: bool) -> Array:
     """Solve `stack @ x = right`, reading only one triangle."""
+    if not right.size:
+        return right
     if _is_native("solve_triangular", stack):
         return _native("solve_triangular", stack, right, lower=lower)
     if lower:
@@ -112,20 +122,21 @@ def solve_lu(packed: Array, order: Array, right: Array) -> Array:
     return solve_triangular(packed, halfway, lower=False)
 
 
-def has_zero_pivot(triangle: Array) -> Array:
-    return core.any(main_diagonal(triangle) == 0, axis=1)
+def solve_cholesky(root: Array, right: Array) -> Array:
+    return solve_triangular(adjoint(root), solve_triangular(root, right, lower=True), lower=False)
 
 
 def qr(stack: Array, *, complete: bool) -> tuple[Array, Array]:
+    if not stack.size:
+        batch, height, breadth = stack.shape
+        kept = height if complete else min(height, breadth)
+        return identity(batch, height, kept, stack.dtype), identity(batch, kept, breadth, stack.dtype)
     if not _is_native("qr", stack):
         return householder.qr(stack, complete)
     # A TPU's QR squares the columns as they are. Scaling a column scales that of R, and leaves Q alone.
     scales = balancing_scale(largest_magnitude(stack, 1))
     basis, triangle = _native("qr", stack * scales, complete=complete)
     return basis, divide_by_real(triangle, scales)
-
-
-pivot_order = householder.pivot_order
 
 
 def _normalized(stack: Array) -> tuple[Array, Array]:
@@ -165,6 +176,8 @@ def _eigh_by_rotations(stack: Array) -> tuple[Array, Array]:
 
 def eigh(stack: Array) -> tuple[Array, Array]:
     """The ascending eigenvalues of Hermitian matrices, and their eigenvectors as columns."""
+    if not stack.size:
+        return core.real(main_diagonal(stack)), stack
     stack, scales = _normalized(stack)
     values, vectors = _native("eigh", stack) if _is_native("eigh", stack) else _eigh_by_rotations(stack)
     return values / scales[:, 0], _nan_where_unscaled(vectors, scales)
@@ -172,13 +185,15 @@ def eigh(stack: Array) -> tuple[Array, Array]:
 
 def eig(stack: Array) -> tuple[Array, Array]:
     """Eigenvalues in no order and unit eigenvectors, both complex."""
+    dtype = np.result_type(stack.dtype, np.complex64)
+    if not stack.size:
+        return core.zeros(stack.shape[:2], dtype), core.zeros(stack.shape, dtype)
     stack, scales = _normalized(stack)
     target = current_target()
     if _is_native("eig", stack) and target.has_lapack:
         values, vectors = _native("eig", stack)
     else:
-        stack = core.astype(stack, np.result_type(stack.dtype, np.complex64))
-        values, vectors = schur.eig(stack, epsilon(stack.dtype, target))
+        values, vectors = schur.eig(core.astype(stack, dtype), epsilon(dtype, target))
     return divide_by_real(values, scales[:, 0]), _nan_where_unscaled(vectors, scales)
 
 
@@ -222,11 +237,16 @@ def _svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
 
 def svd(stack: Array, *, complete: bool) -> tuple[Array, Array, Array]:
     """`U`, the descending singular values and `Vh`."""
+    if not stack.size:
+        left, right = (qr(x, complete=complete)[0] for x in (stack, adjoint(stack)))
+        return left, singular_values(stack), adjoint(right)
     stack, scales = _normalized(stack)
     left, values, right = _svd(stack, True, complete)
     return _nan_where_unscaled(left, scales), values / scales[:, 0], _nan_where_unscaled(right, scales)
 
 
 def singular_values(stack: Array) -> Array:
+    if not stack.size:
+        return core.real(main_diagonal(stack))
     stack, scales = _normalized(stack)
     return _svd(stack, False, False)[0] / scales[:, 0]

@@ -22,10 +22,6 @@ def is_emulated(dtype: np.dtype, target: Target) -> bool:
     return np.finfo(dtype).bits == 64 and not target.has_native_64_bit
 
 
-def real_dtype(dtype: np.dtype) -> np.dtype:
-    return np.finfo(dtype).dtype
-
-
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision. `ops` builds those that the matrix unit lacks from narrower ones."""
     if a.dtype.kind in "iu" or (a.dtype.kind in "fc" and is_emulated(a.dtype, current_target())):
