@@ -13,7 +13,14 @@ import scipy.sparse
 from tpuapps.core import aligned_empty
 from tpuapps.runtime import Work
 
+# Nodes and edges are numbered in int32, with room left for padding.
+LARGEST_COUNT = 2**30
 _PROBE_LEVELS, _PROBE_EDGES = 12, 8192
+
+
+def check_count(count: int, what: str) -> None:
+    if count > LARGEST_COUNT:
+        raise ValueError(f"the graph has {count:,} {what}; the limit is {LARGEST_COUNT:,}.")
 
 
 @dataclass(frozen=True)

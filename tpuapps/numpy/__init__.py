@@ -33,6 +33,8 @@ from tpuapps.numpy import fft as fft
 from tpuapps.numpy import linalg as linalg
 from tpuapps.numpy import support
 from tpuapps.numpy.contraction import einsum as einsum
+from tpuapps.numpy.convolution import convolve as convolve
+from tpuapps.numpy.convolution import correlate as correlate
 from tpuapps.numpy.counting import bincount as bincount
 from tpuapps.numpy.counting import histogram as histogram
 from tpuapps.numpy.creation import arange as arange
@@ -153,8 +155,6 @@ from tpuapps.numpy.manipulation import tile as tile
 from tpuapps.numpy.manipulation import unstack as unstack
 from tpuapps.numpy.manipulation import vstack as vstack
 from tpuapps.numpy.padding import pad as pad
-from tpuapps.numpy.products import convolve as convolve
-from tpuapps.numpy.products import correlate as correlate
 from tpuapps.numpy.products import dot as dot
 from tpuapps.numpy.products import matmul as matmul
 from tpuapps.numpy.products import outer as outer

@@ -22,8 +22,8 @@ from tests.linalg.matrices import (
     with_condition,
 )
 from tpuapps import core, linalg
+from tpuapps.linalg.dense.batched import Stacks
 from tpuapps.linalg.dense.spectral import SVD
-from tpuapps.linalg.dense.stackwise import Stacks
 from tpuapps.runtime.planning import planner
 
 DTYPES = st.sampled_from([np.float32, np.float64, np.complex64, np.complex128])
@@ -290,7 +290,7 @@ def test_a_long_batch_of_tiny_matrices(backend):
 
 
 def test_cores_share_a_batch_of_small_decompositions(monkeypatch, backend):
-    monkeypatch.setattr("tpuapps.linalg.dense.stackwise.cores", lambda: 2)
+    monkeypatch.setattr("tpuapps.linalg.dense.batched.cores", lambda: 2)
     a = random_matrix((900, 4, 4))
     with ta.profile() as profile:
         values = linalg.svd(a, compute_uv=False, strategy="matmul")

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tpuapps.linalg.dense.stackwise import (
+from tpuapps.linalg.dense.batched import (
+    Batched,
     BySciPy,
     Degrees,
-    OverStacks,
     Stacks,
     example_stack,
     run_on_matrices,
@@ -37,7 +37,7 @@ _WARNINGS = {
 }
 
 
-class Solve(OverStacks):
+class Solve(Batched):
     effort = 0.7
     copies = 10
     kernel = staticmethod(systems.solve)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tpuapps.linalg.dense.stackwise import (
+from tpuapps.linalg.dense.batched import (
+    Batched,
     BySciPy,
     Degrees,
-    OverStacks,
     Stacks,
     example_stack,
     run_on_matrices,
@@ -36,7 +36,7 @@ EIGH: Operation[Stacks, Parts] = Operation(
 
 
 @EIGH.register
-class Eigh(OverStacks):
+class Eigh(Batched):
     uses_one_core = True
     effort = 10
     copies = 10
@@ -166,7 +166,7 @@ SVD: Operation[Stacks, Parts] = Operation(
 
 
 @SVD.register
-class Svd(OverStacks):
+class Svd(Batched):
     uses_one_core = True
     effort = 20
     copies = 12

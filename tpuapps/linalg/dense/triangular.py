@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tpuapps.linalg.dense.stackwise import (
+from tpuapps.linalg.dense.batched import (
+    Batched,
     BySciPy,
     Degrees,
-    OverStacks,
     Stacks,
     example_stack,
     run_on_matrices,
@@ -27,7 +27,7 @@ LU: Operation[Stacks, Parts] = Operation(
 
 
 @LU.register
-class Lu(OverStacks):
+class Lu(Batched):
     effort = 0.6
     kernel = staticmethod(decompositions.lu)
 
@@ -79,7 +79,7 @@ CHOLESKY: Operation[Stacks, Parts] = Operation(
 
 
 @CHOLESKY.register
-class Cholesky(OverStacks):
+class Cholesky(Batched):
     effort = 0.4
     kernel = staticmethod(decompositions.cholesky)
 
@@ -134,7 +134,7 @@ QR: Operation[Stacks, Parts] = Operation(
 
 
 @QR.register
-class Qr(OverStacks):
+class Qr(Batched):
     uses_one_core = True
     effort = 3
     kernel = staticmethod(decompositions.qr)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpuapps import core
-from tpuapps.core import Array, ceil_divide
+from tpuapps.core import ceil_divide
 from tpuapps.core.tiles import Source
 from tpuapps.linalg.inputs import as_numbers, as_points, real_dtype, require_finite
-from tpuapps.linalg.points.clustering_kernels import greedy_seeds, lloyd_step
+from tpuapps.linalg.points.lloyd_kernel import lloyd_step
+from tpuapps.linalg.points.seeding import draw_seeds, example_points
 from tpuapps.ops.operands import whole_number
 from tpuapps.runtime import (
     Budget,
@@ -31,9 +31,6 @@ from tpuapps.runtime import (
     spans,
 )
 
-# Seeds are drawn from a sample, so that they do not depend on how the points are cut into batches.
-_LEAST_SAMPLE = 2048
-_SAMPLE_PER_CLUSTER = 32
 _USUAL_ITERATIONS = 20
 # The coordinates and scores of one block of points. A CPU keeps them in its cache.
 _CACHED_VALUES, _QUICKLY_COMPILED_VALUES, _MOST_VALUES = 1 << 18, 1 << 21, 1 << 24
@@ -53,14 +50,6 @@ class Clusters(NamedTuple):
     labels: Any
     inertia: float
     iterations: int
-
-
-@dataclass(frozen=True)
-class Seeding:
-    """`draws` holds a row of uniform numbers for each centre, one for each candidate that is tried."""
-
-    sample: Any
-    draws: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -93,41 +82,9 @@ class _Layout(NamedTuple):
     nbytes: int
 
 
-def _example_points() -> np.ndarray:
-    return (np.random.default_rng(0).normal(size=(30, 2)) + 10 * (np.arange(30) % 3)[:, None]).astype(
-        np.float32
-    )
-
-
-SEED: Operation[Seeding, np.ndarray] = Operation(
-    "linalg.kmeans_seeds", example=lambda: Seeding(_example_points(), np.full((3, 2), 0.3))
-)
 KMEANS: Operation[Clustering, Clusters] = Operation(
-    "linalg.kmeans", example=lambda: Clustering(_example_points(), _example_points()[:3], 5, 0.0)
+    "linalg.kmeans", example=lambda: Clustering(example_points(), example_points()[:3], 5, 0.0)
 )
-
-
-@SEED.register
-class GreedySeeds(Strategy[Seeding, np.ndarray]):
-    name = "gather"
-    kernel = staticmethod(greedy_seeds)
-
-    def work(self, problem: Seeding, target: Target) -> Work:
-        return Work(elementwise=24 * problem.draws.size * math.prod(problem.sample.shape))
-
-    def loop_steps(self, problem: Seeding) -> float:
-        return 3 * len(problem.draws)
-
-    def split(self, problem: Seeding, budget: Budget) -> Sequence[Piece]:
-        count, dimensions = problem.sample.shape
-        size = budget.bucket(count)
-        nbytes = size * (dimensions + 3 * problem.draws.shape[1]) * problem.sample.dtype.itemsize
-        budget.require(nbytes)
-        sample = Tile(problem.sample, (slice(count),), (size,), "edge")
-        return [Piece([sample, np.int32(count), problem.draws], nbytes=nbytes)]
-
-    def combine(self, problem: Seeding, outputs: Outputs) -> np.ndarray:
-        return core.to_host(next(outputs)[1])
 
 
 @KMEANS.register
@@ -244,26 +201,6 @@ class Lloyd(Strategy[Clustering, Clusters]):
         )
 
 
-def _seeds(points: Any, k: int, dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
-    count = points.shape[0]
-    rows = np.sort(rng.choice(count, min(count, max(_LEAST_SAMPLE, _SAMPLE_PER_CLUSTER * k)), replace=False))
-    if isinstance(points, np.ndarray | Array):
-        sample = points[rows]
-    else:  # an array on disk gives only rectangles
-        blocks = spans(count, max(len(rows), 1))
-        sample = np.concatenate(
-            [
-                points[block][rows[(rows >= block.start) & (rows < block.stop)] - block.start]
-                for block in blocks
-            ]
-        )
-    draws = rng.random((k, 2 + int(math.log(k))))
-    draws[0] = draws[0, 0]  # the first centre is uniform, with no choice among candidates
-    return SEED.run(
-        Seeding(sample.astype(dtype), draws), stand_in=lambda: np.zeros((k, points.shape[1]), dtype)
-    )
-
-
 @explainable
 def kmeans(
     points: Any,
@@ -300,7 +237,7 @@ def kmeans(
         if init != "k-means++":
             raise ValueError(f'linalg.kmeans: init must be "k-means++" or an array of centres, not {init!r}.')
         rng = np.random.default_rng(seed)
-        starts: Any = (_seeds(points, k, dtype, rng) for _ in range(tries))
+        starts: Any = (draw_seeds(points, k, dtype, rng) for _ in range(tries))
     else:
         starts = [np.array(as_numbers("linalg.kmeans", "init", init), dtype)]
         if starts[0].shape != (k, points.shape[1]):

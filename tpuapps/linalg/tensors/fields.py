@@ -11,7 +11,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, ceil_divide
-from tpuapps.linalg.dense.stackwise import Degrees, OverStacks, Stacks, example_stack, run_on_matrices
+from tpuapps.linalg.dense.batched import Batched, Degrees, Stacks, example_stack, run_on_matrices
 from tpuapps.linalg.inputs import as_numbers, real_dtype
 from tpuapps.linalg.tensors import field_kernels
 from tpuapps.linalg.tensors.field_kernels import Tensor
@@ -90,7 +90,7 @@ def _principal_fields(tensor: Tensor, directions: bool) -> list[Array]:
     return [core.where(is_finite, x, np.nan) for x in (*values, *entries)]
 
 
-class _Elementwise(OverStacks):
+class _Elementwise(Batched):
     name = "elementwise"
     uses_one_core = True
     copies = 6

@@ -95,7 +95,7 @@ def _exponents(stack: np.ndarray) -> np.ndarray:
     return np.frexp(np.abs(stack).max(axis=(1, 2), initial=0))[1] // 2 * 2
 
 
-class OverStacks(Strategy[Stacks, Parts]):
+class Batched(Strategy[Stacks, Parts]):
     """Runs a kernel, which gives `Parts`, on batches of the matrices.
 
     A TPU's float64 has only the range of float32, so there each matrix is scaled to about one on the host, by

@@ -1,4 +1,4 @@
-"""The kernels of k-means: greedy k-means++ seeds, and one step of Lloyd's iteration."""
+"""The kernel of k-means: one step of Lloyd's iteration."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.linalg.points.distances import (
     Frame,
-    clamped,
     least_square,
     lengths,
     rounding,
@@ -20,24 +19,6 @@ from tpuapps.linalg.points.distances import (
 from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.ops.factor.stacks import matmul
 from tpuapps.runtime import current_target
-
-
-def greedy_seeds(sample: Array, count: Array, draws: Array) -> Array:
-    """Draw candidates in proportion to their squared distance from the centres so far, and keep the best."""
-    scale = Frame.around(sample, count).scale
-    is_real = core.iota(len(sample)) < count
-
-    def choose(state: tuple[Array, Array], uniform: Array) -> tuple[tuple[Array, Array], Array]:
-        nearest, weights = state
-        cumulative = core.accumulate(weights, "add")
-        rows = core.sum(cumulative <= uniform[:, None] * cumulative[-1], axis=1, dtype=np.int32)
-        candidates = core.gather(sample, core.minimum(rows, count - 1))
-        squares = core.minimum(squared_lengths(clamped((sample - candidates[:, None]) * scale)), nearest)
-        best = core.argmin(core.sum(squares, axis=1))
-        return (squares[best], squares[best]), candidates[best]
-
-    start = core.astype(core.where(is_real, np.inf, 0), sample.dtype), core.astype(is_real, sample.dtype)
-    return core.scan(choose, start, core.astype(draws, sample.dtype))[1]
 
 
 def _first_least(scores: Array) -> Array:
