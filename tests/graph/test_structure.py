@@ -71,7 +71,7 @@ def test_pagerank_by_products_on_a_tpu_plan():
 
 
 def test_float32_steps_leave_no_rank_below_zero(monkeypatch):
-    monkeypatch.setattr("tpuapps.graph.power_iteration.NODES_WORTH_NARROWING", 1)
+    monkeypatch.setattr("tpuapps.graph.power_iteration.NODES_WORTH_FLOAT32", 1)
     matrix = scipy.sparse.random(200, 200, 0.01, "csr", random_state=0)
     with ta.config(backend="numpy"):
         ranks = graph.pagerank(matrix, 0.95, {3: 1, 9: 2}, tol=1e-3, strategy="scatter")
@@ -81,7 +81,7 @@ def test_float32_steps_leave_no_rank_below_zero(monkeypatch):
 
 @pytest.mark.parametrize("scale", [1, 1e-60, 1e60])
 def test_pagerank_keeps_float64_accuracy_through_float32_steps(monkeypatch, scale):
-    monkeypatch.setattr("tpuapps.graph.power_iteration.NODES_WORTH_NARROWING", 1)
+    monkeypatch.setattr("tpuapps.graph.power_iteration.NODES_WORTH_FLOAT32", 1)
     matrix = random_graph(300, 600).tolil()
     matrix[:200, 0] = 1
     matrix *= scale

@@ -108,6 +108,7 @@ from tpuapps.core.primitives.reductions import (
     sort,
     sort_together,
     sum,
+    sum_dtype,
 )
 from tpuapps.core.primitives.selection import getitem
 from tpuapps.core.primitives.shapes import (

@@ -13,7 +13,7 @@ import scipy.sparse.csgraph
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.graph.edge_chunks import EdgeChunks, find_roots, pass_work, usual_hops
+from tpuapps.graph.edge_chunks import EdgeChunks, estimated_diameter, find_roots, pass_work
 from tpuapps.graph.graph import Graph
 from tpuapps.graph.read import example_graph, read_graph
 from tpuapps.runtime import (
@@ -35,7 +35,7 @@ _USUAL_WEAK_PASSES = 7
 
 @dataclass(frozen=True)
 class Labelling:
-    """`labels` and `classes` hold a vector, or for strong components two: see `_spread`.
+    """`labels` and `classes` hold a vector, or for strong components two: see `_propagate`.
 
     `settled` counts the edges just before `position` that can change no label.
     """
@@ -54,7 +54,7 @@ class Labels(NamedTuple):
     remaining: Labelling | None = None
 
 
-def _unite(sources: Array, targets: Array, roots: Array) -> Array:
+def _hook_and_jump(sources: Array, targets: Array, roots: Array) -> Array:
     """Hook each tree onto the least tree that an edge joins it to. Their number falls geometrically."""
 
     def hook(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -65,7 +65,7 @@ def _unite(sources: Array, targets: Array, roots: Array) -> Array:
     return core.while_loop(lambda state: state[1], hook, (roots, np.True_))[0]
 
 
-def _spread(
+def _propagate(
     sources: Array, targets: Array, labels: Sequence[Array], classes: Sequence[Array]
 ) -> tuple[Any, Array, Array]:
     """Give each node the least node that reaches it, and the least that it reaches, within its class.
@@ -100,7 +100,7 @@ COMPONENTS: Operation[Labelling, Labels] = Operation(
 
 
 @COMPONENTS.register
-class Propagation(Strategy[Labelling, Labels]):
+class LabelPropagation(Strategy[Labelling, Labels]):
     """Each round takes one chunk of the edges. Weak components need each chunk once."""
 
     name = "scatter"
@@ -111,19 +111,19 @@ class Propagation(Strategy[Labelling, Labels]):
     ) -> Any:
         own = core.iota(nodes)
         if is_strong:
-            return _spread(sources, targets, labels or (own, own), classes or (own * 0, own * 0))
-        return (_unite(sources, targets, labels[0] if labels else own),), np.False_, np.False_
+            return _propagate(sources, targets, labels or (own, own), classes or (own * 0, own * 0))
+        return (_hook_and_jump(sources, targets, labels[0] if labels else own),), np.False_, np.False_
 
     def loop_steps(self, problem: Labelling) -> float:
         return (
-            3 * usual_hops(problem.graph)
+            3 * estimated_diameter(problem.graph)
             if problem.is_strong
             else 2 * math.log2(problem.graph.node_count + 1)
         )
 
     def work(self, problem: Labelling, target: Target) -> Work:
         passes = self.loop_steps(problem) if problem.is_strong else _USUAL_WEAK_PASSES
-        return problem.graph.listing_work() + passes * pass_work(problem.graph, target)
+        return problem.graph.conversion_work() + passes * pass_work(problem.graph, target)
 
     def split(self, problem: Labelling, budget: Budget) -> Sequence[Piece]:
         chunks = EdgeChunks.fitting(problem.graph, problem.residents, budget, edge_bytes=32, node_bytes=40)
@@ -151,7 +151,7 @@ class BySciPy(HostStrategy[Labelling, Labels]):
         graph = problem.graph
         # Each step waits for memory, the longer the more nodes there are.
         steps = (20 + 80 * min(graph.node_count / 200_000, 1)) * (graph.edge_count + graph.node_count)
-        return graph.listing_work(is_sorted=True) + Work(host_calls=10, host_steps=steps)
+        return graph.conversion_work(is_sorted=True) + Work(host_calls=10, host_steps=steps)
 
     def run(self, problem: Labelling) -> Labels:
         matrix = problem.graph.sparse(np.maximum)

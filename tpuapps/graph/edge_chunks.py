@@ -74,7 +74,7 @@ def pass_work(graph: Graph, target: Target, lanes: int = 1) -> Work:
     return Work(gathered=edges, scattered=misses * scattered, elementwise=10 * values, loop_trips=1)
 
 
-def usual_hops(graph: Graph) -> float:
+def estimated_diameter(graph: Graph) -> float:
     """A guess at the edges in the longest of the best paths. Thin graphs may be road maps or meshes."""
     nodes = graph.node_count
     return min(

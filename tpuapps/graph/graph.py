@@ -35,7 +35,7 @@ class EdgeList:
     weights: np.ndarray
     row_starts: np.ndarray | None = None
 
-    def both_ways(self) -> EdgeList:
+    def symmetrized(self) -> EdgeList:
         """Add the reverse of every edge but the loops, which are their own reverse."""
         proper = self.sources != self.targets
         return EdgeList(
@@ -81,7 +81,7 @@ class Graph:
         return (float(self._weights.min()), float(self._weights.max())) if self._weights.size else None
 
     @cached_property
-    def has_whole_weights(self) -> bool:
+    def has_integer_weights(self) -> bool:
         # A look at the first few usually settles it.
         return all(np.array_equal(part, np.rint(part)) for part in (self._weights[:100], self._weights))
 
@@ -90,7 +90,7 @@ class Graph:
         return self.weight_range is None or self.weight_range[0] == self.weight_range[1]
 
     @cached_property
-    def growth(self) -> float | None:
+    def branching_factor(self) -> float | None:
         """How many times a search's frontier grows in a step: about one in a mesh, the degree at random.
 
         It comes from the first few steps from one node, so it is known only if the edges are sorted.
@@ -99,7 +99,7 @@ class Graph:
         if not isinstance(edges, EdgeList) or edges.row_starts is None or not len(edges.sources):
             return None
         frontier, is_seen = edges.sources[[len(edges.sources) // 2]], np.zeros(self.node_count, bool)
-        growth = None
+        branching_factor = None
         for _ in range(_PROBE_LEVELS):
             is_seen[frontier] = True
             firsts = edges.row_starts[frontier]
@@ -107,11 +107,11 @@ class Graph:
             ends = np.cumsum(degrees)
             # In a small graph, a longer search would slow down for lack of new nodes.
             if ends[-1] > min(_PROBE_EDGES, self.node_count // 2):
-                return growth
+                return branching_factor
             reached = edges.targets[np.repeat(firsts + degrees - ends, degrees) + np.arange(ends[-1])]
             frontier = np.unique(reached[~is_seen[reached]])
-            growth = len(frontier) / len(degrees)
-            if not growth:
+            branching_factor = len(frontier) / len(degrees)
+            if not branching_factor:
                 break
         return 1.0  # the ratio of frontiers that stayed so small is mere chance
 
@@ -132,9 +132,9 @@ class Graph:
             edges = EdgeList(
                 np.repeat(nodes, counts), targets, self._weights, np.append(0, np.cumsum(counts))
             )
-        return edges if self.directed else edges.both_ways()
+        return edges if self.directed else edges.symmetrized()
 
-    def listing_work(self, *, is_sorted: bool = False) -> Work:
+    def conversion_work(self, *, is_sorted: bool = False) -> Work:
         """The host's work to make `edge_list`, or `sparse` if it must be sorted."""
         is_dense = isinstance(self.edges, Adjacency)
         has_order = self.directed and (isinstance(self.edges, Adjacency) or self.edges.row_starts is not None)

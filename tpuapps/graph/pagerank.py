@@ -11,7 +11,7 @@ import pandas as pd
 import scipy.sparse
 
 from tpuapps.graph.graph import Graph
-from tpuapps.graph.power_iteration import OverEdges, OverMatrix, Ranks, Walk
+from tpuapps.graph.power_iteration import OverEdges, OverMatrix, RandomWalk, Ranks
 from tpuapps.graph.read import example_graph, named_errors, read_graph
 from tpuapps.ops.operands import whole_number
 from tpuapps.runtime import (
@@ -22,33 +22,33 @@ from tpuapps.runtime import (
     explainable,
 )
 
-PAGERANK: Operation[Walk, Ranks] = Operation(
-    "graph.pagerank", example=lambda: Walk(example_graph(), 0.85, 5, 0.0)
+PAGERANK: Operation[RandomWalk, Ranks] = Operation(
+    "graph.pagerank", example=lambda: RandomWalk(example_graph(), 0.85, 5, 0.0)
 )
 PAGERANK.register(OverEdges)
 PAGERANK.register(OverMatrix)
 
 
 @PAGERANK.register
-class BySciPy(HostStrategy[Walk, Ranks]):
-    def work(self, problem: Walk, target: Target) -> Work:
+class BySciPy(HostStrategy[RandomWalk, Ranks]):
+    def work(self, problem: RandomWalk, target: Target) -> Work:
         graph = problem.graph
         iteration = Work(host_calls=1, host_steps=2 * graph.edge_count + 10 * graph.node_count)
-        return graph.listing_work() + Work(host_calls=15) + problem.usual_iterations * iteration
+        return graph.conversion_work() + Work(host_calls=15) + problem.usual_iterations * iteration
 
-    def run(self, problem: Walk) -> Ranks:
+    def run(self, problem: RandomWalk) -> Ranks:
         edges, nodes, alpha = problem.graph.edge_list, problem.graph.node_count, problem.alpha
         incoming = scipy.sparse.coo_array(
             (edges.weights, (edges.targets, edges.sources)), shape=(nodes, nodes)
         )
         out_weights = np.bincount(edges.sources, edges.weights, nodes)
-        is_dead_end = out_weights == 0
+        is_dangling = out_weights == 0
         teleport = 1 / nodes if problem.teleport is None else problem.teleport
         dangling = teleport if problem.dangling is None else problem.dangling
         ranks, change = np.full(nodes, 1 / nodes), math.inf
         for _ in range(problem.iterations_left):
-            flow = incoming @ (ranks / np.where(is_dead_end, 1, out_weights))
-            flow += ranks[is_dead_end].sum() * dangling
+            flow = incoming @ (ranks / np.where(is_dangling, 1, out_weights))
+            flow += ranks[is_dangling].sum() * dangling
             ranks, previous = alpha * flow + (1 - alpha) * teleport, ranks
             if (change := float(np.abs(ranks - previous).sum())) < problem.tolerance:
                 break
@@ -115,7 +115,7 @@ def pagerank(
         with named_errors(name):
             teleport = _distribution(graph, personalization, "personalization")
             dangling = _distribution(graph, dangling, "dangling")
-        problem = Walk(graph, float(alpha), max_iter, tol, teleport, dangling)
+        problem = RandomWalk(graph, float(alpha), max_iter, tol, teleport, dangling)
         ranks, change, _ = PAGERANK.run(problem, strategy)
         if tol and not change < tol:
             raise RuntimeError(

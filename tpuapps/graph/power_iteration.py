@@ -34,11 +34,11 @@ _USUAL_ITERATIONS = 30
 _NODE_BYTES = 68
 _EDGES_IN_CACHE = 1 << 15
 # From so many nodes on, scatters wait for memory, and a float32 total halves what they touch.
-NODES_WORTH_NARROWING = 1 << 17
+NODES_WORTH_FLOAT32 = 1 << 17
 # Changes that have shrunk by this factor are near the rounding errors of the float32 steps before them.
-_NARROW_RANGE = 1e-6
+_FLOAT32_RANGE = 1e-6
 # A change over a node's weight out stays in float32's range, if that weight is within this factor of one.
-_NARROW_WEIGHTS = 2.0**40
+_FLOAT32_WEIGHTS = 2.0**40
 
 
 class Ranks(NamedTuple):
@@ -54,24 +54,24 @@ class _Progress:
     """Vectors padded to the program's length. A `step` is the change that the next round carries on."""
 
     out_weights: np.ndarray
-    can_narrow: bool
+    allows_float32: bool
     ranks: np.ndarray
     step: np.ndarray | None = None
     change: float = math.inf
-    last_whole_change: float = math.inf
+    last_full_change: float = math.inf
 
     @property
-    def is_whole(self) -> bool:
+    def is_full_iteration(self) -> bool:
         """Whether the next round maps the ranks themselves. The first may do that in float32."""
         return self.step is None or self.change == math.inf
 
 
 @dataclass(frozen=True)
-class Walk:
+class RandomWalk:
     """A walker follows an edge with probability `alpha`, or else jumps by `teleport`.
 
-    From a dead end it jumps by `dangling`. None stands for a uniform `teleport`, and for a `dangling` that
-    equals it.
+    From a node with no edge out it jumps by `dangling`. None stands for a uniform `teleport`, and for a
+    `dangling` that equals it.
     """
 
     graph: Graph
@@ -93,7 +93,7 @@ class Walk:
         return min(self.iterations_left, _USUAL_ITERATIONS) if self.tolerance else self.iterations_left
 
 
-class PowerIteration(Strategy[Walk, Ranks]):
+class PowerIteration(Strategy[RandomWalk, Ranks]):
     """The first round sums each node's outgoing weights, and each later one is an iteration.
 
     An iteration is affine, so its change is a linear map of the change before. On a large graph most
@@ -110,28 +110,28 @@ class PowerIteration(Strategy[Walk, Ranks]):
         """
 
     @abstractmethod
-    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
+    def chunks(self, problem: RandomWalk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
         """Each piece's edges, and a piece's bytes."""
 
     @classmethod
     def kernel(cls, *inputs: Any, nodes: int, is_first: bool) -> Array:
         if is_first:
             return cls.flow(inputs, None, core.zeros(nodes))
-        *edges, ranks, out_weights, teleport, dangling, (alpha, uniform, stranded_share, jump_share) = inputs
-        is_dead_end = out_weights == 0
+        *edges, ranks, out_weights, teleport, dangling, (alpha, uniform, dangling_share, jump_share) = inputs
+        is_dangling = out_weights == 0
         teleport = uniform if teleport is None else teleport
-        stranded = stranded_share * core.sum(core.where(is_dead_end, ranks, 0))
-        jumps = stranded * (teleport if dangling is None else dangling) + jump_share * teleport
+        dangling_mass = dangling_share * core.sum(core.where(is_dangling, ranks, 0))
+        jumps = dangling_mass * (teleport if dangling is None else dangling) + jump_share * teleport
         start = core.broadcast_to(jumps, nodes)
-        return cls.flow(edges, core.where(is_dead_end, 0, alpha * ranks / out_weights), start)
+        return cls.flow(edges, core.where(is_dangling, 0, alpha * ranks / out_weights), start)
 
-    def loop_steps(self, problem: Walk) -> float:
+    def loop_steps(self, problem: RandomWalk) -> float:
         return 2 * problem.usual_iterations
 
-    def rounds(self, problem: Walk, budget: Budget) -> int:
+    def rounds(self, problem: RandomWalk, budget: Budget) -> int:
         return 1 + problem.usual_iterations
 
-    def split(self, problem: Walk, budget: Budget) -> Sequence[Piece]:
+    def split(self, problem: RandomWalk, budget: Budget) -> Sequence[Piece]:
         nodes, progress, alpha = budget.bucket(problem.graph.node_count), problem.progress, problem.alpha
         chunks, nbytes = self.chunks(problem, budget, nodes)
         options = {"nodes": nodes, "is_first": progress is None}
@@ -147,20 +147,20 @@ class PowerIteration(Strategy[Walk, Ranks]):
         # The pieces' outputs are added, so only the first holds the jumps.
         factors = np.zeros((len(chunks), 4), dtype)
         factors[:, :2] = alpha, 1 / problem.graph.node_count
-        factors[0, 2:] = alpha, 1 - alpha if progress.is_whole else 0
+        factors[0, 2:] = alpha, 1 - alpha if progress.is_full_iteration else 0
         return [
             Piece([*edges, *vectors, row], options, nbytes)
             for edges, row in zip(chunks, factors, strict=True)
         ]
 
-    def _can_narrow(self, problem: Walk, out_weights: np.ndarray) -> bool:
-        is_large = problem.graph.node_count >= NODES_WORTH_NARROWING
+    def _allows_float32(self, problem: RandomWalk, out_weights: np.ndarray) -> bool:
+        is_large = problem.graph.node_count >= NODES_WORTH_FLOAT32
         if not (is_large and problem.tolerance and problem.iterations_left > 2):
             return False
-        is_small = (out_weights > 0) & (out_weights < 1 / _NARROW_WEIGHTS)
-        return not is_small.any() and out_weights.max() < _NARROW_WEIGHTS
+        is_small = (out_weights > 0) & (out_weights < 1 / _FLOAT32_WEIGHTS)
+        return not is_small.any() and out_weights.max() < _FLOAT32_WEIGHTS
 
-    def combine(self, problem: Walk, outputs: Outputs) -> Ranks:
+    def combine(self, problem: RandomWalk, outputs: Outputs) -> Ranks:
         nodes, progress = problem.graph.node_count, problem.progress
         total = core.to_host(next(outputs)[1])
         for _, part in outputs:
@@ -168,38 +168,42 @@ class PowerIteration(Strategy[Walk, Ranks]):
         total[nodes:] = 0
         if progress is None:
             uniform = np.where(np.arange(len(total)) < nodes, 1 / nodes, 0)
-            can_narrow = self._can_narrow(problem, total)
-            first = _Progress(total, can_narrow, uniform, uniform.astype(np.float32) if can_narrow else None)
+            allows_float32 = self._allows_float32(problem, total)
+            first = _Progress(
+                total, allows_float32, uniform, uniform.astype(np.float32) if allows_float32 else None
+            )
             return Ranks(uniform, math.inf, replace(problem, progress=first))
 
         is_exact = progress.step is None
-        if progress.is_whole:
+        if progress.is_full_iteration:
             ranks, step = total.astype(np.float64, copy=False), total - progress.ranks
         else:
             ranks, step = progress.ranks + total, total
         change = float(np.abs(step).sum())
         if problem.iterations_left == 1 or (is_exact and change < problem.tolerance):
             return Ranks(ranks[:nodes], change)
-        last_whole_change = change if progress.is_whole else progress.last_whole_change
+        last_full_change = change if progress.is_full_iteration else progress.last_full_change
         expected = change * (change / progress.change if 0 < progress.change < math.inf else 1)
-        is_worth_it = progress.can_narrow and problem.iterations_left > 2
-        narrows = is_worth_it and expected > problem.tolerance and change > _NARROW_RANGE * last_whole_change
-        if not is_exact and not narrows:
+        is_worth_it = progress.allows_float32 and problem.iterations_left > 2
+        uses_float32 = (
+            is_worth_it and expected > problem.tolerance and change > _FLOAT32_RANGE * last_full_change
+        )
+        if not is_exact and not uses_float32:
             ranks = np.maximum(ranks, 0)  # rounding can take a rank of zero below it
             ranks /= ranks.sum()  # an error in the total would fade only as the powers of alpha
         progress = _Progress(
             progress.out_weights,
-            progress.can_narrow,
+            progress.allows_float32,
             ranks,
-            step.astype(np.float32, copy=False) if narrows else None,
+            step.astype(np.float32, copy=False) if uses_float32 else None,
             change,
-            last_whole_change,
+            last_full_change,
         )
         return Ranks(
             ranks, change, replace(problem, progress=progress, iterations_left=problem.iterations_left - 1)
         )
 
-    def resume(self, problem: Walk, result: Ranks) -> Walk | None:
+    def resume(self, problem: RandomWalk, result: Ranks) -> RandomWalk | None:
         return result.remaining
 
 
@@ -220,13 +224,13 @@ class OverEdges(PowerIteration):
 
         return core.fori_loop(0, count // size, add_edges, start)
 
-    def work(self, problem: Walk, target: Target) -> Work:
+    def work(self, problem: RandomWalk, target: Target) -> Work:
         graph = problem.graph
         one_pass = pass_work(graph, target) * (1 / min(cores(), 4) if target.has_serial_kernels else 1)
         iteration = one_pass + Work(launches=3, transferred=16 * graph.node_count)
-        return graph.listing_work() + problem.usual_iterations * iteration
+        return graph.conversion_work() + problem.usual_iterations * iteration
 
-    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
+    def chunks(self, problem: RandomWalk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
         graph = problem.graph
         # Each piece passes over all the nodes too, so a core's share has at least as many edges.
         is_shared = budget.target.has_serial_kernels and graph.edge_count > 1 << 16
@@ -253,13 +257,13 @@ class OverMatrix(PowerIteration):
         inflow = matmul(core.dynamic_slice_axis(shares, first, len(rows))[None], rows)[0]
         return start + core.astype(inflow, start.dtype)
 
-    def work(self, problem: Walk, target: Target) -> Work:
+    def work(self, problem: RandomWalk, target: Target) -> Work:
         cells = bucket(problem.graph.node_count) ** 2
         # Emulated float64 is multiplied as eight digits.
         iteration = Work(launches=3, bytes_moved=8 * cells * (1 if target.has_native_64_bit else 8))
         return cells * Work(host_steps=10, transferred=8) + problem.usual_iterations * iteration
 
-    def chunks(self, problem: Walk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
+    def chunks(self, problem: RandomWalk, budget: Budget, nodes: int) -> tuple[list[list[Any]], int]:
         height = budget.by_memory_alone().batch(nodes, 32 * nodes, fixed_bytes=_NODE_BYTES * nodes)
         height = nodes if height >= nodes else math.gcd(height, nodes)  # the last slab must not stick out
         nbytes = (32 * height + _NODE_BYTES) * nodes

@@ -82,15 +82,14 @@ class Boruvka(Strategy[Forest, tuple[np.ndarray, int]]):
                 core.any(joined),
             )
 
-        return core.while_loop(lambda state: state[2], grow, (own, core.full(nodes, -1, np.int32), np.True_))[
-            1
-        ]
+        start = own, core.full(nodes, -1, np.int32), np.True_
+        return core.while_loop(lambda state: state[2], grow, start)[1]
 
     def loop_steps(self, problem: Forest) -> float:
         return 4 * math.log2(problem.graph.node_count + 1)
 
     def work(self, problem: Forest, target: Target) -> Work:
-        return problem.graph.listing_work() + 0.5 * self.loop_steps(problem) * pass_work(
+        return problem.graph.conversion_work() + 0.5 * self.loop_steps(problem) * pass_work(
             problem.graph, target
         )
 
@@ -98,9 +97,8 @@ class Boruvka(Strategy[Forest, tuple[np.ndarray, int]]):
         graph, edges = problem.graph, problem.graph.edge_list
         nodes = budget.bucket(graph.node_count)
         size = budget.by_memory_alone().batch(graph.edge_count, _EDGE_BYTES, fixed_bytes=40 * nodes)
-        if size < min(
-            graph.edge_count, 2 * graph.node_count
-        ):  # there must be room for new edges beside the forest
+        # There must be room for new edges beside the forest.
+        if size < min(graph.edge_count, 2 * graph.node_count):
             budget.require(40 * nodes + _EDGE_BYTES * 4 * nodes)
         stop = min(problem.seen + size - len(problem.chosen), graph.edge_count)
         numbers = np.concatenate([problem.chosen, np.arange(problem.seen, stop)])
@@ -124,7 +122,7 @@ class Boruvka(Strategy[Forest, tuple[np.ndarray, int]]):
 class BySciPy(HostStrategy[Forest, tuple[np.ndarray, int]]):
     def work(self, problem: Forest, target: Target) -> Work:
         graph = problem.graph
-        return graph.listing_work(is_sorted=True) + Work(host_calls=15, host_sorted=3 * graph.edge_count)
+        return graph.conversion_work(is_sorted=True) + Work(host_calls=15, host_sorted=3 * graph.edge_count)
 
     def run(self, problem: Forest) -> tuple[np.ndarray, int]:
         # With ranks as weights, ties fall as they do on a device, and each weight of the tree names its edge.

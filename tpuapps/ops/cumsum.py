@@ -13,7 +13,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tiles import Region
 from tpuapps.ops.matmul.arithmetic import Arithmetic, bound_bits
-from tpuapps.ops.operands import deliver, operand, stays_on_device, sum_dtype, transferred, working_dtype
+from tpuapps.ops.operands import deliver, operand, stays_on_device, transferred, working_dtype
 from tpuapps.ops.tiling import Operand, Shape, pads, regions, tile_shape
 from tpuapps.runtime import (
     Budget,
@@ -41,7 +41,7 @@ class Lines:
 
     @property
     def dtype(self) -> np.dtype:
-        return working_dtype(sum_dtype(self.x.dtype))
+        return working_dtype(core.sum_dtype(self.x.dtype))
 
 
 CUMSUM: Operation[Lines, Any] = Operation(
@@ -184,4 +184,4 @@ def cumsum(x: Any, axis: int | None = None, *, strategy: str = "auto") -> Any:
     if x.size:
         problem = Lines(x.reshape(math.prod(shape[:axis]), shape[axis], -1))
         result = CUMSUM.run(problem, strategy, stand_in=lambda: np.zeros(shape, np.int8))
-    return deliver(result.reshape(shape), sum_dtype(x.dtype), x)
+    return deliver(result.reshape(shape), core.sum_dtype(x.dtype), x)

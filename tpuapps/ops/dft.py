@@ -72,7 +72,7 @@ def _radix(n: int) -> int:
     return min(divisors, key=lambda radix: abs(math.log(radix / ideal)), default=1)
 
 
-def _chirp_length(n: int) -> int:
+def _bluestein_length(n: int) -> int:
     return 1 << (2 * n - 2).bit_length()
 
 
@@ -80,7 +80,7 @@ def _products_per_point(n: int) -> float:
     if n == 1:
         return 1
     if (radix := _radix(n)) == 1:
-        return 2 * _chirp_length(n) / n * _products_per_point(_chirp_length(n))
+        return 2 * _bluestein_length(n) / n * _products_per_point(_bluestein_length(n))
     return radix + _products_per_point(n // radix)
 
 
@@ -92,12 +92,12 @@ def _twiddles(radix: int, rest: int, inverse: bool, dtype: np.dtype) -> Array:
     return (core.asarray(coarse)[:, None] * fine).reshape(-1, radix)[:rest]
 
 
-def _by_chirp(x: Any, inverse: bool, transform: Callable[[Any, bool], Any]) -> Any:
+def _bluestein(x: Any, inverse: bool, transform: Callable[[Any, bool], Any]) -> Any:
     """The unscaled transform of each row, from `transform(rows, inverse)`, that of a power of two.
 
     Bluestein's method: jk = (j² + k² − (k − j)²) / 2 makes any length a convolution of a smooth one.
     """
-    n, length = x.shape[-1], _chirp_length(x.shape[-1])
+    n, length = x.shape[-1], _bluestein_length(x.shape[-1])
     chirp = _roots(np.arange(n) ** 2, 1, 2 * n, inverse, np.dtype(np.complex128))
     response = np.fft.fft(np.concatenate([chirp, np.zeros(length - 2 * n + 1), chirp[:0:-1]]).conj()) / length
     pad = core.pad_constant if isinstance(x, Array) else np.pad
@@ -106,20 +106,20 @@ def _by_chirp(x: Any, inverse: bool, transform: Callable[[Any, bool], Any]) -> A
     return transform(spectrum, True)[:, :n] * chirp.astype(x.dtype)
 
 
-def _by_products(x: Array, inverse: bool, arithmetic: Arithmetic) -> Array:
+def _cooley_tukey(x: Array, inverse: bool, arithmetic: Arithmetic) -> Array:
     """The unscaled transform of each row, by Cooley and Tukey's method with dense stages."""
     rows, n = x.shape
     if n == 1:
         return x
     if (radix := _radix(n)) == 1:
-        return _by_chirp(x, inverse, functools.partial(_by_products, arithmetic=arithmetic))
+        return _bluestein(x, inverse, functools.partial(_cooley_tukey, arithmetic=arithmetic))
     rest = n // radix
     matrix = core.asarray(_roots(np.arange(radix), np.arange(radix), radix, inverse, x.dtype))
     stage = arithmetic.product(core.swapaxes(x.reshape(rows, radix, rest), 1, 2).reshape(-1, radix), matrix)
     if rest == 1:
         return stage
     turned = core.swapaxes(stage.reshape(rows, rest, radix) * _twiddles(radix, rest, inverse, x.dtype), 1, 2)
-    result = _by_products(turned.reshape(-1, rest), inverse, arithmetic)
+    result = _cooley_tukey(turned.reshape(-1, rest), inverse, arithmetic)
     return core.swapaxes(result.reshape(rows, radix, rest), 1, 2).reshape(rows, n)
 
 
@@ -170,7 +170,7 @@ class Products(_Tiled):
     def kernel(x: Array, *, axes: Shape, inverse: bool, arithmetic: Arithmetic) -> Array:
         x = x.astype(arithmetic.dtype)
         for axis in axes:
-            x = _along_axis(lambda rows: _by_products(rows, inverse, arithmetic), x, axis)
+            x = _along_axis(lambda rows: _cooley_tukey(rows, inverse, arithmetic), x, axis)
             x = x * (1 / x.shape[axis]) if inverse else x
         return x
 
@@ -218,7 +218,7 @@ class Host(HostStrategy[Transform, Any]):
             return transform(np.asarray(problem.x, problem.dtype), axes=problem.axes)
 
 
-def _solve(problem: Transform, strategy: str) -> Any:
+def _transform(problem: Transform, strategy: str) -> Any:
     """What does not fit is transformed an axis at a time, and a long axis as two short ones."""
     x, (axis, *others) = problem.x, problem.axes
     try:
@@ -229,25 +229,25 @@ def _solve(problem: Transform, strategy: str) -> Any:
         if n <= 2 and not others:
             raise
     if others:
-        first = _solve(replace(problem, axes=(axis,)), strategy)
-        return _solve(replace(problem, x=first, axes=tuple(others)), strategy)
+        first = _transform(replace(problem, axes=(axis,)), strategy)
+        return _transform(replace(problem, x=first, axes=tuple(others)), strategy)
     if radix == 1:
-        return _solve_prime(problem, strategy)
+        return _transform_prime(problem, strategy)
     folded = x.reshape(math.prod(x.shape[:axis]), radix, n // radix, -1)
     twiddles = _roots(np.arange(radix), np.arange(n // radix), n, problem.inverse, problem.dtype)
-    turned = _solve(replace(problem, x=folded, axes=(1,)), strategy) * twiddles[..., None]
-    return _solve(replace(problem, x=turned, axes=(2,)), strategy).transpose(0, 2, 1, 3).reshape(x.shape)
+    turned = _transform(replace(problem, x=folded, axes=(1,)), strategy) * twiddles[..., None]
+    return _transform(replace(problem, x=turned, axes=(2,)), strategy).transpose(0, 2, 1, 3).reshape(x.shape)
 
 
-def _solve_prime(problem: Transform, strategy: str) -> Any:
+def _transform_prime(problem: Transform, strategy: str) -> Any:
     """A prime length has no shorter axes, but the power of two that Bluestein's method turns it into has."""
 
     def transform(rows: Any, inverse: bool) -> Any:
-        return _solve(Transform(rows, (1,), inverse), strategy) * (rows.shape[1] if inverse else 1)
+        return _transform(Transform(rows, (1,), inverse), strategy) * (rows.shape[1] if inverse else 1)
 
     (axis,), (n,), moveaxis = problem.axes, problem.lengths, namespace(problem.x).moveaxis
     lines = moveaxis(problem.x, axis, -1).astype(problem.dtype)
-    result = _by_chirp(lines.reshape(-1, n), problem.inverse, transform) / (n if problem.inverse else 1)
+    result = _bluestein(lines.reshape(-1, n), problem.inverse, transform) / (n if problem.inverse else 1)
     return moveaxis(result.reshape(lines.shape), -1, axis)
 
 
@@ -269,5 +269,5 @@ def dft(
     if 0 in problem.lengths:
         raise ValueError(f"{_NAME}: shape {x.shape} has no points to transform along axes {axes}.")
     return deliver(
-        _solve(problem, strategy) if x.size and axes else x.astype(problem.dtype), problem.dtype, x
+        _transform(problem, strategy) if x.size and axes else x.astype(problem.dtype), problem.dtype, x
     )

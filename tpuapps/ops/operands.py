@@ -94,11 +94,6 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtypes.kind(dtype) == "f" and dtype.itemsize < 4 else dtype
 
 
-def sum_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype of a sum, as in NumPy."""
-    return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
-
-
 def deliver(result: Any, dtype: np.dtype, *inputs: Any) -> Any:
     """`result` in `dtype`, on the device if any of `inputs` was, and else as a contiguous NumPy array."""
     if not isinstance(result, Array):

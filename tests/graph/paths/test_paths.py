@@ -14,7 +14,7 @@ from tests.graph.graphs import as_dense, assert_shortest_path_trees, graphs, ran
 from tpuapps import graph
 from tpuapps.graph.paths.problem import PathSearch
 from tpuapps.graph.paths.searches import BFS
-from tpuapps.graph.paths.semirings import RULES
+from tpuapps.graph.paths.semirings import PATH_SEMIRINGS
 from tpuapps.graph.read import read_graph
 from tpuapps.runtime.planning.targets import TARGETS
 
@@ -206,7 +206,7 @@ def test_the_planner_tells_a_mesh_from_a_random_graph(shape):
         ends = rng.integers(0, nodes, ends.shape) if shape == "random" else rng.permutation(nodes)[ends]
     matrix = scipy.sparse.csr_array((np.ones(ends.shape[1]), tuple(ends)), shape=(nodes, nodes))
     problem = PathSearch(
-        read_graph("bfs", matrix, None, None, unweighted=True), RULES["min-plus"], np.array([0])
+        read_graph("bfs", matrix, None, None, unweighted=True), PATH_SEMIRINGS["min-plus"], np.array([0])
     )
     relaxing, on_host = (BFS.strategies[name].cost(problem, TARGETS["cpu"]) for name in ("scatter", "host"))
     assert relaxing < 2 * on_host if shape == "random" else relaxing > 10 * on_host

@@ -34,11 +34,14 @@ def _reduce(x: Array, how: str, axis: Axes | None, keepdims: bool) -> Array:
     return reshape(bind("reduce", x, how=how, axes=axes), kept) if axes else x
 
 
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    """As in NumPy, integers are summed in 64 bits."""
+    return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
+
+
 def widened(x: Any, dtype: Any) -> Array:
-    """As in NumPy, integers are summed in 64 bits unless `dtype` says otherwise."""
     x = asarray(x)
-    default = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
-    return astype(x, default if dtype is None else dtype)
+    return astype(x, sum_dtype(x.dtype) if dtype is None else dtype)
 
 
 def sum(x: Any, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Array:

@@ -12,19 +12,19 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, ceil_divide
-from tpuapps.graph.edge_chunks import EdgeChunks, pass_work, usual_hops
+from tpuapps.graph.edge_chunks import EdgeChunks, estimated_diameter, pass_work
 from tpuapps.graph.graph import Graph
 from tpuapps.graph.paths.problem import NO_PREDECESSOR, Paths, PathSearch
-from tpuapps.graph.paths.semirings import PathRule
+from tpuapps.graph.paths.semirings import PathSemiring
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work, cores, spans
 from tpuapps.runtime.planning.targets import target_of
 from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE
 
 _CACHED_LANES = 16
 _MOST_PASSES_PER_ROUND = 1024
-_MESH_GROWTH = 2
+_MESH_BRANCHING = 2
 # This start stands for all nodes at once. It finds the cycles that the caller's starts do not reach.
-_EVERYWHERE = -1
+_SUPER_SOURCE = -1
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Progress:
 def _starts(problem: PathSearch) -> np.ndarray:
     if problem.starts is None:
         return np.arange(problem.graph.node_count)
-    return np.append(problem.starts, _EVERYWHERE) if problem.can_diverge else problem.starts
+    return np.append(problem.starts, _SUPER_SOURCE) if problem.can_diverge else problem.starts
 
 
 def _most_lanes(target: Target) -> int:
@@ -51,11 +51,11 @@ def _most_lanes(target: Target) -> int:
 def _passes(graph: Graph) -> float:
     """A guess at the passes of one search. Too low a guess costs far more than too high a one."""
     nodes = graph.node_count
-    if graph.growth is None:
-        return min(2 * usual_hops(graph), nodes)
-    if graph.growth <= _MESH_GROWTH:
+    if graph.branching_factor is None:
+        return min(2 * estimated_diameter(graph), nodes)
+    if graph.branching_factor <= _MESH_BRANCHING:
         return min(1.5 * math.log2(nodes) + 2 * math.sqrt(nodes), nodes)
-    levels = 4 + math.log(nodes, graph.growth)
+    levels = 4 + math.log(nodes, graph.branching_factor)
     return levels if graph.has_equal_weights else max(2 * levels, 1.5 * math.log2(nodes))
 
 
@@ -63,12 +63,12 @@ def _load_lanes(
     problem: PathSearch, rows: np.ndarray, shape: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Values and predecessors so far, shaped (nodes, lanes)."""
-    nodes, rule, progress = problem.graph.node_count, problem.rule, problem.progress
-    values = np.full(shape, rule.absent, problem.dtype)
+    nodes, semiring, progress = problem.graph.node_count, problem.semiring, problem.progress
+    values = np.full(shape, semiring.zero, problem.dtype)
     predecessors = np.full(shape, NO_PREDECESSOR, np.int32) if problem.wants_predecessors else None
     if progress is None:
         for lane, start in enumerate(_starts(problem)[rows]):
-            values[slice(nodes) if start == _EVERYWHERE else start, lane] = rule.empty
+            values[slice(nodes) if start == _SUPER_SOURCE else start, lane] = semiring.one
     else:
         values[:nodes, : len(rows)] = progress.values[rows].T
         if predecessors is not None:
@@ -76,7 +76,7 @@ def _load_lanes(
     return values, predecessors
 
 
-class Relaxation(Strategy[PathSearch, Paths]):
+class BellmanFord(Strategy[PathSearch, Paths]):
     """Each round relaxes one chunk of the edges, for the starts that may still improve."""
 
     name = "scatter"
@@ -90,16 +90,18 @@ class Relaxation(Strategy[PathSearch, Paths]):
         lanes: tuple[Array, Array | None],
         most: Array,
         *,
-        rule: PathRule,
+        semiring: PathSemiring,
     ) -> tuple[Array, Array | None, Array, Array]:
         def relax(state: tuple[Any, ...]) -> tuple[Any, ...]:
             values, predecessors, _, passes = state
-            offers = rule.extend(core.gather(values, sources), weights[:, None])
-            better = core.scatter(values, targets, offers, rule.best)
-            improved = rule.is_better(better, values)
+            candidates = semiring.extend(core.gather(values, sources), weights[:, None])
+            better = core.scatter(values, targets, candidates, semiring.best)
+            improved = semiring.is_better(better, values)
             if predecessors is not None:
                 # Only a strict improvement moves a predecessor, so no cycle of zero length enters the tree.
-                winners = core.where(offers == core.gather(better, targets), sources[:, None], NO_PREDECESSOR)
+                winners = core.where(
+                    candidates == core.gather(better, targets), sources[:, None], NO_PREDECESSOR
+                )
                 chosen = core.scatter(core.full_like(predecessors, NO_PREDECESSOR), targets, winners, "max")
                 predecessors = core.where(improved, chosen, predecessors)
             return better, predecessors, core.any(improved, axis=0), passes + 1
@@ -118,7 +120,7 @@ class Relaxation(Strategy[PathSearch, Paths]):
         lanes = min(problem.start_count, _most_lanes(target))
         passes = ceil_divide(problem.start_count, lanes) * _passes(problem.graph)
         moving = Work(launches=4, transferred=16 * problem.start_count * problem.graph.node_count)
-        return problem.graph.listing_work() + moving + passes * self._pass(problem, target, lanes)
+        return problem.graph.conversion_work() + moving + passes * self._pass(problem, target, lanes)
 
     def loop_steps(self, problem: PathSearch) -> float:
         return ceil_divide(problem.start_count, _CACHED_LANES) * _passes(problem.graph)
@@ -156,7 +158,7 @@ class Relaxation(Strategy[PathSearch, Paths]):
                     functools.partial(_load_lanes, problem, active[batch], (nodes, lanes)),
                     np.int32(most),
                 ],
-                {"rule": problem.rule},
+                {"semiring": problem.semiring},
                 chunks.nbytes,
                 (active[batch], chunks.span(position), most),
                 min(most, math.ceil(_passes(graph))),
@@ -194,17 +196,18 @@ class Relaxation(Strategy[PathSearch, Paths]):
         if problem.can_diverge and (
             passes > nodes + 1 or self._beats_every_simple_path(problem, progress.values)
         ):
-            raise problem.rule.cycle_error()
+            raise problem.semiring.cycle_error()
         return Paths(
             None, progress=replace(progress, settled=settled, position=chunk.stop % edges, passes=passes)
         )
 
     def _beats_every_simple_path(self, problem: PathSearch, values: np.ndarray) -> bool:
         """No path without a cycle is better than all the improving edges together, taken twice."""
-        rule, weights = problem.rule, problem.graph.edge_list.weights
+        semiring, weights = problem.semiring, problem.graph.edge_list.weights
         with np.errstate(over="ignore", under="ignore"):
-            together = rule.along.reduce(weights[rule.is_better(weights, rule.empty)])
-            return bool(rule.is_better(rule.merge.reduce(values, axis=None), rule.along(together, together)))
+            together = semiring.times.reduce(weights[semiring.is_better(weights, semiring.one)])
+            best = semiring.plus.reduce(values, axis=None)
+            return bool(semiring.is_better(best, semiring.times(together, together)))
 
     def resume(self, problem: PathSearch, result: Paths) -> PathSearch | None:
         return result.progress and replace(problem, progress=result.progress)

@@ -1,7 +1,7 @@
 """Best paths between all nodes by blocked Floyd-Warshall, whose work is semiring matrix products.
 
-A step admits a block of nodes as stops on the way. It first finds the best paths from those nodes, then one
-product joins them to the paths that lead into the block.
+A step pivots on a block of nodes, which allows them as intermediate nodes. It first finds the best paths from
+those nodes, then one product joins them to the paths that lead into the block.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tpuapps import core, ops
 from tpuapps.core import Array, ceil_divide
 from tpuapps.graph.graph import DenseMatrix
 from tpuapps.graph.paths.problem import NO_PREDECESSOR, Paths, PathSearch
-from tpuapps.graph.paths.semirings import PathRule
+from tpuapps.graph.paths.semirings import PathSemiring
 from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.ops.factor.stacks import get_rows
 from tpuapps.runtime import (
@@ -45,15 +45,15 @@ _CPU_STRIP = 128
 
 @dataclass(frozen=True)
 class _Progress:
-    """The best paths whose stops are all below `admitted`."""
+    """The best paths whose intermediate nodes are all below `pivoted`."""
 
     matrix: Any
-    admitted: int
+    pivoted: int
 
 
-def _keep_better(rule: PathRule, old: Array, new: Array) -> Array:
+def _keep_better(semiring: PathSemiring, old: Array, new: Array) -> Array:
     # Unlike `minimum`, a comparison need not look for NaN, so it is one vector instruction.
-    return core.where(rule.is_better(new, old), new, old)
+    return core.where(semiring.is_better(new, old), new, old)
 
 
 def _in_strips(rows: Array) -> Array:
@@ -71,22 +71,24 @@ def _columns(strips: Array, first: Array, count: int) -> Array:
     return core.dynamic_slice(strips, (first // width, 0, first % width), (1, height, count))
 
 
-def _admit(strips: Array, block_rows: Array, first: Array, rule: PathRule) -> Array:
-    """`strips` with the nodes from `first` on, whose own rows are `block_rows`, allowed as stops."""
+def _pivot_on(strips: Array, block_rows: Array, first: Array, semiring: PathSemiring) -> Array:
+    """`strips` with the nodes from `first` on, whose own rows are `block_rows`, as intermediate nodes."""
     block = block_rows.shape[1]
 
-    def pass_through(index: Array, paths: Array) -> Array:
+    def pivot_on_node(index: Array, paths: Array) -> Array:
         return _keep_better(
-            rule, paths, rule.extend(_columns(paths, first + index, 1), get_rows(paths, index, 1))
+            semiring, paths, semiring.extend(_columns(paths, first + index, 1), get_rows(paths, index, 1))
         )
 
-    leaving = core.fori_loop(0, block, pass_through, block_rows)
+    leaving = core.fori_loop(0, block, pivot_on_node, block_rows)
     entering, leaving = core.barrier(_columns(strips, first, block), leaving)
     if block > _BLOCK:  # on a matrix unit, where there is one strip
-        product = ops.semiring_matmul(entering[0], leaving[0], rule.semiring, strips[0])
+        product = ops.semiring_matmul(entering[0], leaving[0], semiring.name, strips[0])
         return core.astype(product, strips.dtype)[None]
     for index in range(block):
-        strips = _keep_better(rule, strips, rule.extend(entering[:, :, index, None], leaving[:, None, index]))
+        strips = _keep_better(
+            semiring, strips, semiring.extend(entering[:, :, index, None], leaving[:, None, index])
+        )
     return strips
 
 
@@ -138,28 +140,26 @@ def _predecessors(distances: Array, weights: Array, starts: Array) -> Array:
         reachable,
         core.full((), rounding, distances.dtype),
     )
-    parents = core.while_loop(lambda state: core.any(reachable & ~state[1]) & (state[3] < 1), choose, start)[
-        0
-    ]
+    parents, *_ = core.while_loop(lambda s: core.any(reachable & ~s[1]) & (s[3] < 1), choose, start)
     return core.where(reachable & ~is_start, parents, NO_PREDECESSOR)
 
 
 class FloydWarshall(Strategy[PathSearch, Paths]):
-    """The matrix stays on the device if it fits. If not, each round admits one block to slabs of it."""
+    """The matrix stays on the device if it fits. If not, each round pivots its slabs on one block."""
 
     name = "matmul"
 
     @staticmethod
-    def kernel(rows: Array, *inputs: Array, step: str, rule: PathRule, block: int) -> Array:
+    def kernel(rows: Array, *inputs: Array, step: str, semiring: PathSemiring, block: int) -> Array:
         if step == "predecessors":
             return _predecessors(rows, *inputs)
         if step == "slab":
-            return _from_strips(_admit(_in_strips(rows), _in_strips(inputs[0]), inputs[1], rule))
+            return _from_strips(_pivot_on(_in_strips(rows), _in_strips(inputs[0]), inputs[1], semiring))
 
-        def admit_block(number: Array, strips: Array) -> Array:
-            return _admit(strips, get_rows(strips, number * block, block), number * block, rule)
+        def pivot_on_block(number: Array, strips: Array) -> Array:
+            return _pivot_on(strips, get_rows(strips, number * block, block), number * block, semiring)
 
-        return _from_strips(core.fori_loop(inputs[0], inputs[1], admit_block, _in_strips(rows)))
+        return _from_strips(core.fori_loop(inputs[0], inputs[1], pivot_on_block, _in_strips(rows)))
 
     def _size(self, problem: PathSearch) -> int:
         nodes = problem.graph.node_count
@@ -168,12 +168,12 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
         )
 
     def _uses_matrix_unit(self, problem: PathSearch, target: Target) -> bool:
-        return target.has_matrix_unit and problem.rule.semiring == "or-and"
+        return target.has_matrix_unit and problem.semiring.name == "or-and"
 
     def _block(self, problem: PathSearch, budget: Budget) -> int:
         size = self._size(problem)
         is_roomy = 8 * _MATRIX_UNIT_BLOCK * size * problem.dtype.itemsize <= budget.nbytes
-        is_aligned = problem.progress is None or problem.progress.admitted % _MATRIX_UNIT_BLOCK == 0
+        is_aligned = problem.progress is None or problem.progress.pivoted % _MATRIX_UNIT_BLOCK == 0
         return (
             min(_MATRIX_UNIT_BLOCK, size)
             if self._uses_matrix_unit(problem, budget.target) and is_roomy and is_aligned
@@ -201,33 +201,33 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
         return 3 * self._size(problem) ** 2 * problem.dtype.itemsize <= budget.nbytes
 
     def _edges(self, problem: PathSearch) -> DenseMatrix:
-        rule = problem.rule
+        semiring = problem.semiring
         return DenseMatrix(
-            problem.graph, rule.absent, rule.merge, rule.empty, self._size(problem), problem.dtype
+            problem.graph, semiring.zero, semiring.plus, semiring.one, self._size(problem), problem.dtype
         )
 
     def split(self, problem: PathSearch, budget: Budget) -> Sequence[Piece]:
         nodes, size, block = problem.graph.node_count, self._size(problem), self._block(problem, budget)
         row_bytes = size * problem.dtype.itemsize
-        admitted = problem.progress.admitted if problem.progress else 0
+        pivoted = problem.progress.pivoted if problem.progress else 0
         if problem.wants_predecessors:
             budget.require((size + 8) * row_bytes)
-        if admitted >= nodes:
+        if pivoted >= nodes:
             return self._split_predecessors(problem, budget)
-        options = {"rule": problem.rule, "block": block}
+        options = {"semiring": problem.semiring, "block": block}
         matrix = problem.progress.matrix if problem.progress else self._edges(problem)
         if self._fits(problem, budget):
             blocks = ceil_divide(nodes, block)
-            first, stop = admitted // block, min(admitted // block + budget.timely(blocks), blocks)
+            first, stop = pivoted // block, min(pivoted // block + budget.timely(blocks), blocks)
             inputs = [Tile(matrix, (slice(size),)), np.int32(first), np.int32(stop)]
             return [
                 Piece(inputs, {**options, "step": "whole"}, 3 * size * row_bytes, stop * block, stop - first)
             ]
         height = budget.by_memory_alone().batch(size, 3 * row_bytes, fixed_bytes=3 * block * row_bytes)
-        block_rows = Tile(matrix, (slice(admitted, admitted + block),))
+        block_rows = Tile(matrix, (slice(pivoted, pivoted + block),))
         return [
             Piece(
-                [Tile(matrix, (rows,), (height,), problem.rule.absent), block_rows, np.int32(admitted)],
+                [Tile(matrix, (rows,), (height,), problem.semiring.zero), block_rows, np.int32(pivoted)],
                 {**options, "step": "slab"},
                 3 * (height + block) * row_bytes,
                 rows,
@@ -242,7 +242,7 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
         height = budget.batch(len(starts), 8 * row_bytes, fixed_bytes=size * row_bytes, at_most=256)
         distances = problem.progress.matrix[starts]
         weights = Tile(self._edges(problem), (slice(size),))
-        options = {"rule": problem.rule, "block": 0, "step": "predecessors"}
+        options = {"semiring": problem.semiring, "block": 0, "step": "predecessors"}
         return [
             Piece(
                 [
@@ -268,13 +268,13 @@ class FloydWarshall(Strategy[PathSearch, Paths]):
             joined = assemble((height, self._size(problem)), (((part.where,), rows) for part, rows in parts))
             if piece.options["step"] == "predecessors":
                 return Paths(self._values(problem, problem.progress), np.ascontiguousarray(joined[:, :nodes]))
-            admitted = problem.progress.admitted if problem.progress else 0
-            progress = _Progress(joined, admitted + cast(int, piece.options["block"]))
-        if progress.admitted < nodes:
+            pivoted = problem.progress.pivoted if problem.progress else 0
+            progress = _Progress(joined, pivoted + cast(int, piece.options["block"]))
+        if progress.pivoted < nodes:
             return Paths(None, progress=progress)
         progress = replace(progress, matrix=core.to_host(progress.matrix))
-        if np.any(progress.matrix.diagonal() != problem.rule.empty):
-            raise problem.rule.cycle_error()
+        if np.any(progress.matrix.diagonal() != problem.semiring.one):
+            raise problem.semiring.cycle_error()
         if problem.wants_predecessors:
             return Paths(None, progress=progress)
         return Paths(self._values(problem, progress))

@@ -9,26 +9,26 @@ import numpy as np
 import pandas as pd
 
 from tpuapps.graph.graph import Graph
-from tpuapps.graph.paths.bellman_ford import Relaxation
+from tpuapps.graph.paths.bellman_ford import BellmanFord
 from tpuapps.graph.paths.floyd_warshall import FloydWarshall
 from tpuapps.graph.paths.problem import BySciPy, Paths, PathSearch
-from tpuapps.graph.paths.semirings import RULES
+from tpuapps.graph.paths.semirings import PATH_SEMIRINGS
 from tpuapps.graph.read import example_graph, named_errors, read_graph
 from tpuapps.runtime import Operation, explainable, format_bytes, host_memory
 
-_SHORTEST = RULES["min-plus"]
+_SHORTEST = PATH_SEMIRINGS["min-plus"]
 
 SHORTEST_PATH: Operation[PathSearch, Paths] = Operation(
     "graph.shortest_path", example=lambda: PathSearch(example_graph(), _SHORTEST, wants_predecessors=True)
 )
 CLOSURE: Operation[PathSearch, Paths] = Operation(
-    "graph.closure", example=lambda: PathSearch(example_graph().unweighted(), RULES["or-and"])
+    "graph.closure", example=lambda: PathSearch(example_graph().unweighted(), PATH_SEMIRINGS["or-and"])
 )
 BFS: Operation[PathSearch, Paths] = Operation(
     "graph.bfs", example=lambda: PathSearch(example_graph().unweighted(), _SHORTEST, np.array([1]))
 )
 for _operation in (SHORTEST_PATH, CLOSURE, BFS):
-    for _strategy in (FloydWarshall, Relaxation, BySciPy):
+    for _strategy in (FloydWarshall, BellmanFord, BySciPy):
         _operation.register(_strategy)
 
 
@@ -135,9 +135,9 @@ def closure(
     array([inf,  5.,  3.])
     """
     name = CLOSURE.name
-    if not isinstance(semiring, str) or semiring not in RULES:
-        raise ValueError(f"{name}: semiring must be one of {list(RULES)}, not {semiring!r}.")
-    rule, is_boolean = RULES[semiring], semiring == "or-and"
+    if not isinstance(semiring, str) or semiring not in PATH_SEMIRINGS:
+        raise ValueError(f"{name}: semiring must be one of {list(PATH_SEMIRINGS)}, not {semiring!r}.")
+    algebra, is_boolean = PATH_SEMIRINGS[semiring], semiring == "or-and"
     graph = read_graph(
         name,
         a,
@@ -148,14 +148,14 @@ def closure(
         unweighted=is_boolean,
         infinity_marks_absence=not is_boolean,
     )
-    if rule.along is np.multiply and graph.weight_range:
+    if algebra.times is np.multiply and graph.weight_range:
         least = graph.weight_range[0]
-        if least < 0 or (least == 0 and rule.best == "min"):
+        if least < 0 or (least == 0 and algebra.best == "min"):
             raise ValueError(
                 f'{name}: "{semiring}" needs positive weights, such as probabilities, but one is {least}.'
             )
     starts = _starts(name, graph, indices, "indices")
-    values = _search(CLOSURE, PathSearch(graph, rule, _flat(starts)), strategy).values
+    values = _search(CLOSURE, PathSearch(graph, algebra, _flat(starts)), strategy).values
     return _by_start(graph, starts, values != 0 if is_boolean else values)
 
 

@@ -13,17 +13,17 @@ from tpuapps.core import Array
 
 
 @dataclass(frozen=True)
-class PathRule:
-    """`best` is "min" or "max". `absent` is the value of no path, and `empty` that of a path of no edge."""
+class PathSemiring:
+    """`best` is "min" or "max". `zero` is the value of no path, and `one` that of a path of no edge."""
 
-    semiring: str
+    name: str
     best: str
-    along: np.ufunc
-    absent: float
-    empty: float
+    times: np.ufunc
+    zero: float
+    one: float
 
     @property
-    def merge(self) -> np.ufunc:
+    def plus(self) -> np.ufunc:
         return np.minimum if self.best == "min" else np.maximum
 
     def is_better(self, new: Any, old: Any) -> Any:
@@ -31,29 +31,29 @@ class PathRule:
         return new < old if self.best == "min" else new > old
 
     def extend(self, path: Array, edge: Array) -> Array:
-        return getattr(core, self.along.__name__)(path, edge)
+        return getattr(core, self.times.__name__)(path, edge)
 
     def cycle_error(self) -> Exception:
-        if self.semiring == "min-plus":
+        if self.name == "min-plus":
             return NegativeCycleError(
                 "graph.shortest_path: the graph has a negative cycle, so some paths have no least length. "
                 "Remove the cycle; in an undirected graph any negative edge is one."
             )
         return ValueError(
-            f'graph.closure: under "{self.semiring}" a cycle improves a path each time round, '
+            f'graph.closure: under "{self.name}" a cycle improves a path each time round, '
             "so no path is best. Remove the cycle; longest paths need a directed acyclic graph."
         )
 
 
-RULES = {
-    rule.semiring: rule
-    for rule in (
-        PathRule("min-plus", "min", np.add, np.inf, 0),
-        PathRule("max-plus", "max", np.add, -np.inf, 0),
-        PathRule("max-min", "max", np.minimum, -np.inf, np.inf),
-        PathRule("min-max", "min", np.maximum, np.inf, -np.inf),
-        PathRule("max-mul", "max", np.multiply, 0, 1),
-        PathRule("min-mul", "min", np.multiply, np.inf, 1),
-        PathRule("or-and", "max", np.minimum, 0, 1),
+PATH_SEMIRINGS = {
+    semiring.name: semiring
+    for semiring in (
+        PathSemiring("min-plus", "min", np.add, np.inf, 0),
+        PathSemiring("max-plus", "max", np.add, -np.inf, 0),
+        PathSemiring("max-min", "max", np.minimum, -np.inf, np.inf),
+        PathSemiring("min-max", "min", np.maximum, np.inf, -np.inf),
+        PathSemiring("max-mul", "max", np.multiply, 0, 1),
+        PathSemiring("min-mul", "min", np.multiply, np.inf, 1),
+        PathSemiring("or-and", "max", np.minimum, 0, 1),
     )
 }

@@ -64,13 +64,13 @@ class Clustering:
     most_iterations: int
     tolerance: float
     iterations: int = 0
-    is_settled: bool = False
+    has_converged: bool = False
     scale: float = 1.0
     residents: Residents = field(default_factory=Residents)
 
     @property
     def is_last(self) -> bool:
-        return self.is_settled or self.iterations >= self.most_iterations
+        return self.has_converged or self.iterations >= self.most_iterations
 
 
 class _Layout(NamedTuple):
@@ -197,7 +197,7 @@ class Lloyd(Strategy[Clustering, Clusters]):
             problem,
             centers=result.centers,
             iterations=problem.iterations + 1,
-            is_settled=bool(is_noise or shift <= math.sqrt(problem.tolerance) * deviation),
+            has_converged=bool(is_noise or shift <= math.sqrt(problem.tolerance) * deviation),
         )
 
 

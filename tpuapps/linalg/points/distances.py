@@ -20,7 +20,7 @@ from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.ops.factor.stacks import balancing_scale
 from tpuapps.runtime import current_target
 
-_FRAME_SAMPLE = 15
+_SAMPLE_SIZE = 15
 _MOST_FOLDS = 32
 # Sums of squares of such coordinates stay in the range of float32.
 _FARTHEST = 2.0**40
@@ -35,7 +35,7 @@ def _folded(rows: Array, merge: Callable[[Array, Array], Array], width: int) -> 
     return core.concat([merged, rows[..., whole * width :]], -1) if rows.shape[-1] % width else merged
 
 
-def squared_lengths(vectors: Array) -> Array:
+def squared_norms(vectors: Array) -> Array:
     return core.sum(_folded(vectors * vectors, core.add, 16), axis=-1)
 
 
@@ -44,18 +44,18 @@ def row_minima(rows: Array) -> Array:
     return core.min(_folded(rows, lambda a, b: core.where(b < a, b, a), 8), axis=-1, has_nan=False)
 
 
-def lengths(vectors: Array) -> Array:
+def norms(vectors: Array) -> Array:
     """Each vector has a scale of its own, so nothing underflows. That takes a second pass."""
     scales = balancing_scale(core.max(core.abs(vectors), axis=-1, has_nan=False))
-    return core.sqrt(squared_lengths(vectors * scales[..., None])) / scales
+    return core.sqrt(squared_norms(vectors * scales[..., None])) / scales
 
 
-def rounding(dimensions: int, dtype: Any) -> float:
+def relative_error(dimensions: int, dtype: Any) -> float:
     """The error of a squared distance by products is at most this times |x|² + |q|²."""
     return (dimensions + 8) * epsilon(np.dtype(dtype), current_target())
 
 
-def least_square(dtype: Any) -> float:
+def underflow_limit(dtype: Any) -> float:
     """A sum of squares below this may have lost terms to underflow."""
     return 1e-280 if dtype == np.float64 and current_target().has_native_64_bit else 1e-24
 
@@ -73,7 +73,7 @@ def _median(values: Array) -> Array:
     return core.max(core.where(ranks <= len(values) // 2, values, -np.inf), axis=0, has_nan=False)
 
 
-class Frame(NamedTuple):
+class Normalization(NamedTuple):
     """An origin among the points and a scale that brings their usual spread near one. Outliers move neither.
 
     The origin is kept halved, since a difference of halves cannot overflow.
@@ -83,16 +83,16 @@ class Frame(NamedTuple):
     scale: Array
 
     @classmethod
-    def around(cls, points: Array, count: Any) -> Frame:
+    def fit(cls, points: Array, count: Any) -> Normalization:
         """From a sample of the first `count` points."""
-        fractions = core.iota(_FRAME_SAMPLE, np.float32) / _FRAME_SAMPLE
+        fractions = core.iota(_SAMPLE_SIZE, np.float32) / _SAMPLE_SIZE
         halves = 0.5 * core.gather(points, core.astype(fractions * core.astype(count, np.float32), np.int32))
         half_origin = _median(halves)
-        reaches = core.max(core.abs(halves - half_origin), axis=1, has_nan=False)
-        usual = _median(reaches)
-        spread = core.where(usual > 0, usual, core.max(reaches, has_nan=False))
+        radii = core.max(core.abs(halves - half_origin), axis=1, has_nan=False)
+        usual = _median(radii)
+        spread = core.where(usual > 0, usual, core.max(radii, has_nan=False))
         return cls(half_origin, core.where(spread > 0, balancing_scale(spread), 1))
 
-    def place(self, points: Array) -> Array:
-        """The points' coordinates in this frame, with NaN for any that is not finite."""
+    def apply(self, points: Array) -> Array:
+        """The points' normalised coordinates, with NaN for any that is not finite."""
         return clamped((0.5 * points - self.half_origin) * (2 * self.scale)) + 0 * points

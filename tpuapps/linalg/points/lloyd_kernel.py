@@ -9,19 +9,19 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.linalg.points.distances import (
-    Frame,
-    least_square,
-    lengths,
-    rounding,
+    Normalization,
+    norms,
+    relative_error,
     row_minima,
-    squared_lengths,
+    squared_norms,
+    underflow_limit,
 )
 from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.ops.factor.stacks import matmul
 from tpuapps.runtime import current_target
 
 
-def _first_least(scores: Array) -> Array:
+def _row_argmin(scores: Array) -> Array:
     """`argmin` of each row. On a CPU, two plain minima of floats are faster: they are vector instructions."""
     if not current_target().reduces_rows_slowly:
         return core.argmin(scores, axis=1)
@@ -34,17 +34,17 @@ def _first_least(scores: Array) -> Array:
 
 
 def _labels_by_products(points: Array, centers: Array) -> tuple[Array, Array]:
-    """For points in a frame: the centre of each, and a lower bound on the squared distance to any other."""
-    kept = 1 - rounding(points.shape[1], points.dtype)
-    scores = kept * squared_lengths(centers) - matmul(points, 2 * centers.T)
-    labels = _first_least(scores)
+    """For normalised points: the centre of each, and a lower bound on the squared distance to any other."""
+    kept = 1 - relative_error(points.shape[1], points.dtype)
+    scores = kept * squared_norms(centers) - matmul(points, 2 * centers.T)
+    labels = _row_argmin(scores)
     others = core.where(core.iota(len(centers)) == labels[:, None], np.inf, scores)
-    return labels, row_minima(others) + kept * squared_lengths(points)
+    return labels, row_minima(others) + kept * squared_norms(points)
 
 
 def _labels_by_differences(points: Array, centers: Array) -> Array:
     def try_center(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        distances = lengths(points - core.dynamic_slice_axis(centers, number, 1))
+        distances = norms(points - core.dynamic_slice_axis(centers, number, 1))
         return core.minimum(distances, best[0]), core.where(distances < best[0], number, best[1])
 
     start = core.full(len(points), np.inf, points.dtype), core.zeros(len(points), np.int32)
@@ -67,14 +67,14 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
     A label names the nearest centre, or one whose squared distance is within √ε of the least. Offsets keep
     all their digits far from the origin, as coordinates would not.
     """
-    frame = Frame.around(centers, len(centers))
-    placed_centers = frame.place(centers)
-    least = least_square(points.dtype)
+    normalization = Normalization.fit(centers, len(centers))
+    normalized_centers = normalization.apply(centers)
+    least = underflow_limit(points.dtype)
     slack = 1 + math.sqrt(epsilon(points.dtype, current_target()))
 
-    def are_proven(distances: Array, rivals: Array) -> Array:
-        squares = (distances * frame.scale) ** 2
-        return core.all(core.maximum(squares, least) <= rivals * slack)
+    def are_proven(distances: Array, second_nearest: Array) -> Array:
+        squares = (distances * normalization.scale) ** 2
+        return core.all(core.maximum(squares, least) <= second_nearest * slack)
 
     def add_block(number: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         all_labels, all_distances, all_sums, all_counts = state
@@ -88,24 +88,24 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
         def summed(labels: Array, offsets: Array) -> tuple[Array, Array]:
             return _sums_by_label(offsets, core.where(is_real, labels, -1), len(centers))
 
-        def with_care() -> tuple[Array, ...]:
+        def recheck() -> tuple[Array, ...]:
             exact = core.cond(
-                are_proven(lengths(rows() - core.gather(centers, labels)), rivals),
+                are_proven(norms(rows() - core.gather(centers, labels)), second_nearest),
                 lambda: labels,
                 lambda: _labels_by_differences(rows(), centers),
             )
             offsets = rows() - core.gather(centers, exact)
-            return exact, lengths(offsets), *summed(exact, offsets)
+            return exact, norms(offsets), *summed(exact, offsets)
 
-        labels, rivals = _labels_by_products(frame.place(rows()), placed_centers)
-        rivals = core.where(is_real, rivals, np.inf)
+        labels, second_nearest = _labels_by_products(normalization.apply(rows()), normalized_centers)
+        second_nearest = core.where(is_real, second_nearest, np.inf)
         offsets = rows() - core.gather(centers, labels)
-        squares = core.where(is_real, squared_lengths(offsets), 0)
+        squares = core.where(is_real, squared_norms(offsets), 0)
         usual = labels, core.sqrt(squares), *summed(labels, offsets)
         # A square that may have underflowed counts as the largest that could have.
-        is_sound = are_proven(core.sqrt(core.maximum(squares, least)), rivals)
+        is_sound = are_proven(core.sqrt(core.maximum(squares, least)), second_nearest)
         in_range = core.any(squares >= least) & core.all(squares < np.inf)
-        chosen, distances, sums, counts = core.cond(is_sound & in_range, lambda: usual, with_care)
+        chosen, distances, sums, counts = core.cond(is_sound & in_range, lambda: usual, recheck)
         return (
             core.dynamic_update_axis(all_labels, chosen, start),
             core.dynamic_update_axis(all_distances, core.where(is_real, distances, 0), start),
@@ -125,7 +125,7 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
         "labels": labels,
         "sums": sums,
         "counts": counts,
-        "spread": lengths(distances),
+        "spread": norms(distances),
         "outlier": core.dynamic_slice_axis(points, farthest, 1)[0] * scale,
         "outlier_distance": distances[farthest],
     }

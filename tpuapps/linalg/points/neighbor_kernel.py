@@ -8,7 +8,13 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg.points.distances import Frame, least_square, lengths, rounding, squared_lengths
+from tpuapps.linalg.points.distances import (
+    Normalization,
+    norms,
+    relative_error,
+    squared_norms,
+    underflow_limit,
+)
 from tpuapps.ops.factor.stacks import matmul
 
 # Points are shortlisted in groups, by the best score of each, which leaves far fewer scores to select from.
@@ -42,18 +48,20 @@ def _smallest(values: Array, count: int) -> tuple[Array, Array]:
     return found.T, places.T
 
 
-def _best_of_groups(points: Array, count: Array, queries: Array, frame: Frame) -> tuple[Array, Array]:
+def _best_of_groups(
+    points: Array, count: Array, queries: Array, normalization: Normalization
+) -> tuple[Array, Array]:
     """For each query and group, a lower bound on the scaled squared distances; and whether all is finite."""
     size = math.gcd(len(points), POINTS_PER_PRODUCT)
-    kept = 1 - rounding(points.shape[1], np.float32)
-    queries = core.astype(frame.place(queries), np.float32)
-    doubled, query_squares = (2 * queries).T, squared_lengths(queries)
+    kept = 1 - relative_error(points.shape[1], np.float32)
+    queries = core.astype(normalization.apply(queries), np.float32)
+    doubled, query_squares = (2 * queries).T, squared_norms(queries)
 
     def score(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         all_best, total = state
         start = number * size
-        block = core.astype(frame.place(core.dynamic_slice_axis(points, start, size)), np.float32)
-        squares = squared_lengths(block)
+        block = core.astype(normalization.apply(core.dynamic_slice_axis(points, start, size)), np.float32)
+        squares = squared_norms(block)
         offsets = core.where(start + core.iota(size) < count, kept * squares, np.inf)
         scores = core.reshape(offsets[:, None] - matmul(block, doubled), (-1, GROUP, len(queries)))
         best = scores[:, 0]
@@ -63,7 +71,7 @@ def _best_of_groups(points: Array, count: Array, queries: Array, frame: Frame) -
 
     unscored = core.full((len(points) // GROUP, len(queries)), np.inf, np.float32)
     best, total = core.fori_loop(0, (count + size - 1) // size, score, (unscored, core.sum(query_squares)))
-    return best.T + (kept * query_squares - least_square(np.float32))[:, None], ~core.isnan(total)
+    return best.T + (kept * query_squares - underflow_limit(np.float32))[:, None], ~core.isnan(total)
 
 
 def _best_of_shortlists(
@@ -83,11 +91,11 @@ def _best_of_shortlists(
         )
         rows = core.reshape(chosen[:, :, None] * GROUP + core.iota(GROUP), (size, -1))
         candidates = core.reshape(core.gather(grouped, chosen), (size, -1, points.shape[1]))
-        squares = core.where(rows < count, squared_lengths((candidates - asked) * scale), np.inf)
+        squares = core.where(rows < count, squared_norms((candidates - asked) * scale), np.inf)
         squares, places = _smallest(squares, k)
         rows = core.gather_along_axis(rows, places)
         is_equal = core.all(core.gather(points, rows) == asked, axis=2)
-        in_range = ((is_equal | (squares >= least_square(points.dtype))) & (squares < np.inf)) | (
+        in_range = ((is_equal | (squares >= underflow_limit(points.dtype))) & (squares < np.inf)) | (
             core.iota(k) >= count
         )
         return start + size, (squares, rows, core.all(in_range, axis=1))
@@ -96,10 +104,10 @@ def _best_of_shortlists(
     return core.reshape(squares, (-1, k)), core.reshape(rows, (-1, k)), core.reshape(in_range, -1)
 
 
-def _best_of_all(points: Array, count: Array, query: Array, k: int) -> tuple[Array, Array]:
+def _brute_force(points: Array, count: Array, query: Array, k: int) -> tuple[Array, Array]:
     # A distance beyond the dtype's range must still come before the padding.
     largest = float(np.finfo(points.dtype).max)
-    distances = core.minimum(lengths(points - query), largest)
+    distances = core.minimum(norms(points - query), largest)
     distances, rows = _smallest(core.where(core.iota(len(points)) < count, distances, np.inf)[None], k)
     return core.where(distances < largest, distances, np.inf), rows
 
@@ -109,18 +117,18 @@ def nearest(points: Array, count: Array, queries: Array, *, k: int) -> tuple[Arr
 
     The points are padded with finite rows, up to a multiple of `GROUP`.
     """
-    frame = Frame.around(points, count)
-    bounds, is_finite = _best_of_groups(points, count, queries, frame)
+    normalization = Normalization.fit(points, count)
+    bounds, is_finite = _best_of_groups(points, count, queries, normalization)
     is_complete = k + SPARE_GROUPS >= bounds.shape[1]
     bounds, groups = _smallest(bounds, min(k + SPARE_GROUPS, bounds.shape[1]))
-    squares, rows, proven = _best_of_shortlists(points, count, queries, groups, frame.scale, k)
+    squares, rows, proven = _best_of_shortlists(points, count, queries, groups, normalization.scale, k)
     if not is_complete:
         proven = proven & ((squares[:, -1] == 0) | (squares[:, -1] <= bounds[:, -1]))
 
-    def settle_one(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def brute_force_one(state: tuple[Array, ...]) -> tuple[Array, ...]:
         distances, rows, proven = state
         query = core.argmin(proven)
-        exact_distances, exact_rows = _best_of_all(
+        exact_distances, exact_rows = _brute_force(
             points, count, core.dynamic_slice_axis(queries, query, 1), k
         )
         return (
@@ -129,6 +137,6 @@ def nearest(points: Array, count: Array, queries: Array, *, k: int) -> tuple[Arr
             proven | (core.iota(len(queries)) == query),
         )
 
-    start = core.sqrt(squares) / frame.scale, rows, proven | ~is_finite
-    distances, rows, _ = core.while_loop(lambda state: ~core.all(state[2]), settle_one, start)
+    start = core.sqrt(squares) / normalization.scale, rows, proven | ~is_finite
+    distances, rows, _ = core.while_loop(lambda state: ~core.all(state[2]), brute_force_one, start)
     return distances, rows, is_finite

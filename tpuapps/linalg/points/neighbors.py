@@ -249,9 +249,9 @@ class ByTree(HostStrategy[Search, Neighbors]):
             for row in np.flatnonzero(is_tiny.any(axis=1)):
                 if (points[indices[row, is_tiny[row]]] != queries[row]).any():
                     # Squares may have underflowed, so this query is measured against every point.
-                    lengths = np.hypot.reduce(points - queries[row], axis=1, initial=0)
-                    indices[row] = np.argsort(lengths)[: problem.k]
-                    distances[row] = lengths[indices[row]]
+                    norms = np.hypot.reduce(points - queries[row], axis=1, initial=0)
+                    indices[row] = np.argsort(norms)[: problem.k]
+                    distances[row] = norms[indices[row]]
             result.distances[:], result.indices[:] = distances, indices
         return result
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.linalg.points.distances import Frame, clamped, squared_lengths
+from tpuapps.linalg.points.distances import Normalization, clamped, squared_norms
 from tpuapps.runtime import (
     Budget,
     Operation,
@@ -50,7 +50,7 @@ SEED: Operation[Seeding, np.ndarray] = Operation(
 
 def greedy_seeds(sample: Array, count: Array, draws: Array) -> Array:
     """Draw candidates in proportion to their squared distance from the centres so far, and keep the best."""
-    scale = Frame.around(sample, count).scale
+    scale = Normalization.fit(sample, count).scale
     is_real = core.iota(len(sample)) < count
 
     def choose(state: tuple[Array, Array], uniform: Array) -> tuple[tuple[Array, Array], Array]:
@@ -58,7 +58,7 @@ def greedy_seeds(sample: Array, count: Array, draws: Array) -> Array:
         cumulative = core.accumulate(weights, "add")
         rows = core.sum(cumulative <= uniform[:, None] * cumulative[-1], axis=1, dtype=np.int32)
         candidates = core.gather(sample, core.minimum(rows, count - 1))
-        squares = core.minimum(squared_lengths(clamped((sample - candidates[:, None]) * scale)), nearest)
+        squares = core.minimum(squared_norms(clamped((sample - candidates[:, None]) * scale)), nearest)
         best = core.argmin(core.sum(squares, axis=1))
         return (squares[best], squares[best]), candidates[best]
 

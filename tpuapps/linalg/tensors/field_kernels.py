@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.numpy import hypot
+from tpuapps.ops.factor.stacks import nonzero_or_one
 
 Vector = Sequence[Array]
 Tensor = Sequence[Vector]
@@ -63,7 +63,7 @@ def _scaled(tensor: Tensor) -> tuple[Array, list[list[Array]]]:
     """A symmetric tensor's largest magnitude, and the tensor over it: its squares stay in range."""
     axes = range(len(tensor))
     largest = functools.reduce(core.maximum, (core.abs(tensor[i][j]) for i in axes for j in range(i + 1)))
-    divisor = core.where(largest == 0, 1, largest)
+    divisor = nonzero_or_one(largest)
     return largest, [[tensor[max(i, j)][min(i, j)] / divisor for j in axes] for i in axes]
 
 
@@ -81,12 +81,12 @@ def _principal_in_plane(tensor: Tensor, directions: bool) -> tuple[list[Array], 
     """Mohr's circle."""
     mean = 0.5 * tensor[0][0] + 0.5 * tensor[1][1]
     half_gap = 0.5 * tensor[0][0] - 0.5 * tensor[1][1]
-    radius = hypot(half_gap, tensor[1][0])
+    radius = core.hypot(half_gap, tensor[1][0])
     vectors = list(_plane_directions(half_gap, tensor[1][0])) if directions else []
     return [mean - radius, mean + radius], vectors
 
 
-def _outer_root(determinant: Array) -> Array:
+def _isolated_root(determinant: Array) -> Array:
     """The root of `x³ - 3x = determinant` that lies at least √3 from the other two, by Newton's method."""
     target = core.abs(determinant)
     # This parabola is within 5e-4 of the root, and each step squares the error.
@@ -97,7 +97,7 @@ def _outer_root(determinant: Array) -> Array:
 
 
 def _principal_in_space(tensor: Tensor, directions: bool) -> tuple[list[Array], list[list[Array]]]:
-    """Find the eigenvalue that stands apart, then solve the plane that is left.
+    """Find the most isolated eigenvalue, then solve the plane that is left.
 
     The usual trigonometric formula loses half the digits of two close eigenvalues. Here their gap is the norm
     of what remains of the tensor, a sum of squares, so it keeps them all.
@@ -109,10 +109,10 @@ def _principal_in_space(tensor: Tensor, directions: bool) -> tuple[list[Array], 
         deviator[i][i] = (diagonal[i] - diagonal[i - 1]) + (diagonal[i] - diagonal[i - 2])
     largest, deviator = _scaled(deviator)
     spread = core.sqrt(_total(_dot(row, row) for row in deviator) * (1 / 6))
-    inverse_spread = 1 / core.where(spread == 0, 1, spread)
+    inverse_spread = 1 / nonzero_or_one(spread)
     # `unit` has trace 0 and squared norm 6, so its eigenvalues solve x³ - 3x = det.
     unit = [[x * inverse_spread for x in row] for row in deviator]
-    root = _outer_root(_determinant(unit))
+    root = _isolated_root(_determinant(unit))
 
     # The adjugate of `unit - root` is a multiple of the projector on the root's direction.
     shifted = [[unit[i][j] - root if i == j else unit[i][j] for j in axes] for i in axes]
@@ -130,15 +130,15 @@ def _principal_in_space(tensor: Tensor, directions: bool) -> tuple[list[Array], 
     if not directions:
         return values, []
 
-    apart = _choose(adjugate[1][1] > adjugate[2][2], adjugate[1], adjugate[2])
-    apart = _choose(adjugate[0][0] > core.maximum(adjugate[1][1], adjugate[2][2]), adjugate[0], apart)
-    inverse_length = 1 / core.sqrt(_dot(apart, apart))
-    apart = [x * inverse_length for x in apart]
-    first, second = _complete_basis(apart)
+    isolated = _choose(adjugate[1][1] > adjugate[2][2], adjugate[1], adjugate[2])
+    isolated = _choose(adjugate[0][0] > core.maximum(adjugate[1][1], adjugate[2][2]), adjugate[0], isolated)
+    inverse_length = 1 / core.sqrt(_dot(isolated, isolated))
+    isolated = [x * inverse_length for x in isolated]
+    first, second = _complete_basis(isolated)
     image = [_dot(row, first) for row in unit]
     in_plane = _plane_directions(_dot(first, image) + 0.5 * root, _dot(second, image))
     low, high = ([x * u + y * v for u, v in zip(first, second, strict=True)] for x, y in in_plane)
-    choices = zip([apart, low, high], [low, high, apart], strict=True)
+    choices = zip([isolated, low, high], [low, high, isolated], strict=True)
     return values, [_choose(root < 0, negative, positive) for negative, positive in choices]
 
 

@@ -27,7 +27,7 @@ from tpuapps.ops.factor.stacks import (
 )
 
 
-def _substitute(lower: Array, right: Array) -> Array:
+def _forward_substitute(lower: Array, right: Array) -> Array:
     """Forward substitution, one row at a time."""
     size = lower.shape[1]
     rows = row_numbers(size)
@@ -45,14 +45,14 @@ def solve_lower(lower: Array, right: Array) -> Array:
     size = lower.shape[1]
     count, width = panels(size)
     if count == 1:
-        return _substitute(lower, right)
+        return _forward_substitute(lower, right)
     lower = pad_to(lower, count * width, count * width, diagonal=True)
     rows = row_numbers(count * width)
 
     def finish_panel(number: Array, right: Array) -> Array:
         start = number * width
         panel = get_columns(lower, start, width)
-        solved = _substitute(get_rows(panel, start, width), get_rows(right, start, width))
+        solved = _forward_substitute(get_rows(panel, start, width), get_rows(right, start, width))
         right = right - matmul(core.where(rows >= start + width, panel, 0), solved)
         return set_rows(right, start, solved)
 
@@ -114,7 +114,7 @@ def lu(matrix: Array) -> tuple[Array, Array, Array]:
         unit_lower = unit_lower_triangle(get_rows(panel, start, width))
         band = get_rows(matrix, start, width)
         ahead = columns >= start + width
-        upper = _substitute(unit_lower, core.where(ahead, band, 0))
+        upper = _forward_substitute(unit_lower, core.where(ahead, band, 0))
         matrix = matrix - matmul(core.where(rows >= start + width, panel, 0), upper)
         matrix = set_rows(matrix, start, core.where(ahead, upper, band))
         return matrix, take_rows(order, moved), swaps + new_swaps

@@ -20,12 +20,12 @@ from tpuapps.ops.factor.stacks import (
     adjoint,
     balancing_scale,
     divide_by_real,
+    euclidean_norm,
     identity,
     identity_like,
     is_complex,
     is_emulated,
     largest_magnitude,
-    length,
     main_diagonal,
     matmul,
     nonzero_or_one,
@@ -52,7 +52,7 @@ def epsilon(dtype: np.dtype, target: Target) -> float:
     return _EMULATED_EPSILON if is_emulated(dtype, target) else float(np.finfo(dtype).eps)
 
 
-def narrowed(stack: Array) -> Array:
+def to_single(stack: Array) -> Array:
     return core.astype(stack, np.complex64 if is_complex(stack) else np.float32)
 
 
@@ -118,8 +118,8 @@ def solve_triangular(stack: Array, right: Array, *, lower: bool) -> Array:
 
 
 def solve_lu(packed: Array, order: Array, right: Array) -> Array:
-    halfway = solve_triangular(unit_lower_triangle(packed), take_rows(right, order), lower=True)
-    return solve_triangular(packed, halfway, lower=False)
+    forward = solve_triangular(unit_lower_triangle(packed), take_rows(right, order), lower=True)
+    return solve_triangular(packed, forward, lower=False)
 
 
 def solve_cholesky(root: Array, right: Array) -> Array:
@@ -153,21 +153,21 @@ def _nan_where_unscaled(vectors: Array, scales: Array) -> Array:
     return core.where(core.isnan(scales), np.nan, vectors)
 
 
-def _widened_basis(rows: Array, dtype: np.dtype) -> Array:
+def _reorthonormalized(rows: Array, dtype: np.dtype) -> Array:
     """Rows that are orthonormal in 32 bits, made so in 64. Each Newton-Schulz step squares the error."""
 
-    def polish(_: Array, rows: Array) -> Array:
+    def newton_schulz(_: Array, rows: Array) -> Array:
         return 1.5 * rows - 0.5 * matmul(matmul(rows, adjoint(rows)), rows)
 
-    return core.fori_loop(0, 3, polish, core.astype(rows, dtype))
+    return core.fori_loop(0, 3, newton_schulz, core.astype(rows, dtype))
 
 
-def _eigh_by_rotations(stack: Array) -> tuple[Array, Array]:
+def _jacobi_eigh(stack: Array) -> tuple[Array, Array]:
     target = current_target()
     basis = identity_like(stack)
     if is_emulated(stack.dtype, target):
         # From the 32-bit answer, a sweep or two are enough.
-        basis = _widened_basis(adjoint(eigh(narrowed(stack))[1]), stack.dtype)
+        basis = _reorthonormalized(adjoint(eigh(to_single(stack))[1]), stack.dtype)
         stack = matmul(matmul(basis, stack), adjoint(basis))
     values, basis = jacobi.diagonalize(stack, basis, epsilon(stack.dtype, target))
     values, order = core.sort_together(values, core.broadcast_to(core.iota(values.shape[1]), values.shape))
@@ -179,7 +179,7 @@ def eigh(stack: Array) -> tuple[Array, Array]:
     if not stack.size:
         return core.real(main_diagonal(stack)), stack
     stack, scales = _normalized(stack)
-    values, vectors = _native("eigh", stack) if _is_native("eigh", stack) else _eigh_by_rotations(stack)
+    values, vectors = _native("eigh", stack) if _is_native("eigh", stack) else _jacobi_eigh(stack)
     return values / scales[:, 0], _nan_where_unscaled(vectors, scales)
 
 
@@ -197,15 +197,15 @@ def eig(stack: Array) -> tuple[Array, Array]:
     return divide_by_real(values, scales[:, 0]), _nan_where_unscaled(vectors, scales)
 
 
-def _svd_by_rotations(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
+def _jacobi_svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
     batch, height, breadth = stack.shape
     if height < breadth:
-        factors = _svd_by_rotations(adjoint(stack), vectors, complete)
+        factors = _jacobi_svd(adjoint(stack), vectors, complete)
         return (adjoint(factors[2]), factors[1], adjoint(factors[0])) if vectors else factors
     if height > 4 * breadth:
         # Rotations then work on a small square, not on the long columns.
         basis, triangle = qr(stack, complete=complete)
-        factors = _svd_by_rotations(triangle[:, :breadth], vectors, False)
+        factors = _jacobi_svd(triangle[:, :breadth], vectors, False)
         if not vectors:
             return factors
         return core.concat(
@@ -215,11 +215,11 @@ def _svd_by_rotations(stack: Array, vectors: bool, complete: bool) -> tuple[Arra
     target = current_target()
     rows, right = adjoint(stack), identity(batch, breadth, breadth, stack.dtype)
     if is_emulated(stack.dtype, target):
-        right = _widened_basis(svd(narrowed(stack), complete=False)[2], stack.dtype)
+        right = _reorthonormalized(svd(to_single(stack), complete=False)[2], stack.dtype)
         rows = matmul(right, rows)
     rows, right = jacobi.orthogonalize(rows, right, epsilon(stack.dtype, target))
     positions = core.broadcast_to(core.iota(breadth), (batch, breadth))
-    negated, order = core.sort_together(-length(rows, axis=2)[:, :, 0], positions)
+    negated, order = core.sort_together(-euclidean_norm(rows, axis=2)[:, :, 0], positions)
     if not vectors:
         return (-negated,)
     # QR normalises the rotated columns, and makes up orthogonal ones where the singular values vanish.
@@ -232,7 +232,7 @@ def _svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
     # JAX's own SVD crashes the TPU compiler at some shapes, 4 × 4 among them.
     if _is_native("svd", stack) and current_target().has_svd:
         return _native("svd", stack, vectors=vectors, complete=complete)
-    return _svd_by_rotations(stack, vectors, complete)
+    return _jacobi_svd(stack, vectors, complete)
 
 
 def svd(stack: Array, *, complete: bool) -> tuple[Array, Array, Array]:

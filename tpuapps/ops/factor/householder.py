@@ -10,10 +10,10 @@ from tpuapps.ops.factor.stacks import (
     adjoint,
     column_numbers,
     divide_by_real,
+    euclidean_norm,
     get_columns,
     get_rows,
     identity,
-    length,
     matmul,
     nonzero_or_one,
     pad_to,
@@ -30,7 +30,7 @@ def _reflector(column: Array, here: Array) -> tuple[Array, Array]:
     rows = row_numbers(column.shape[1])
     active = core.where(rows >= here, column, 0)
     # On a unit vector no later step can overflow or lose digits to underflow.
-    unit = divide_by_real(active, nonzero_or_one(length(active, axis=1)))
+    unit = divide_by_real(active, nonzero_or_one(euclidean_norm(active, axis=1)))
     head = get_rows(unit, here)
     target = core.where(core.real(head) < 0, 1, -core.ones((), column.dtype))
     needed = core.any((rows > here) & (unit != 0), axis=1, keepdims=True) | (head != core.real(head))
@@ -98,7 +98,9 @@ def pivot_order(matrix: Array) -> Array:
 
     def take_column(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         matrix, order = state
-        remainders = core.where(columns >= index, length(core.where(rows >= index, matrix, 0), axis=1), -1)
+        remainders = core.where(
+            columns >= index, euclidean_norm(core.where(rows >= index, matrix, 0), axis=1), -1
+        )
         best = core.astype(core.argmax(remainders, axis=2), np.int32)
 
         def swap(x: Array) -> Array:

@@ -36,7 +36,7 @@ def _rotation(first: Array, second: Array, coupling: Array, needed: Array) -> tu
     return cosine[:, :, None], (cosine * tangent)[:, :, None]
 
 
-def _rotate_and_move(rows: Array, cosine: Array, sine: Array) -> Array:
+def _rotate_and_permute(rows: Array, cosine: Array, sine: Array) -> Array:
     half = rows.shape[1] // 2
     top, bottom = rows[:, :half], rows[:, half:]
     # The cosine of a small angle rounds up to one, which would lengthen the rows round after round.
@@ -67,17 +67,17 @@ def diagonalize(matrix: Array, basis: Array, epsilon: float) -> tuple[Array, Arr
     tolerance = epsilon * _frobenius(matrix)
     off_diagonal = row_numbers(even) != column_numbers(even)
 
-    def play_round(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def rotate_pairs(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         matrix, basis = state
         diagonal = core.real(main_diagonal(matrix))
         coupling = main_diagonal(matrix[:, :half, half:])
         needed = core.abs(coupling) > tolerance / even
         rotation = _rotation(diagonal[:, :half], diagonal[:, half:], coupling, needed)
-        matrix = _rotate_and_move(adjoint(_rotate_and_move(matrix, *rotation)), *rotation)
-        return matrix, _rotate_and_move(basis, *rotation)
+        matrix = _rotate_and_permute(adjoint(_rotate_and_permute(matrix, *rotation)), *rotation)
+        return matrix, _rotate_and_permute(basis, *rotation)
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        matrix, basis = fori_loop(0, even - 1, play_round, state[:2])
+        matrix, basis = fori_loop(0, even - 1, rotate_pairs, state[:2])
         # Rotations see one triangle only, and would never remove the skew part that rounding adds.
         return (matrix + adjoint(matrix)) * 0.5, basis, state[2] + 1
 
@@ -99,7 +99,7 @@ def orthogonalize(rows: Array, basis: Array, epsilon: float) -> tuple[Array, Arr
     shortest = epsilon * _frobenius(rows) / even
     tolerance = 4 * epsilon * math.sqrt(breadth)
 
-    def play_round(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def rotate_pairs(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rows, basis, unsettled = state
         squares = core.sum(squared_magnitude(rows), axis=2)
         first, second = core.sqrt(squares[:, :half]), core.sqrt(squares[:, half:])
@@ -107,10 +107,10 @@ def orthogonalize(rows: Array, basis: Array, epsilon: float) -> tuple[Array, Arr
         cosine = core.where(core.minimum(first, second) > shortest, core.abs(coupling) / (first * second), 0)
         rotation = _rotation(squares[:, :half], squares[:, half:], coupling, cosine > epsilon)
         unsettled = unsettled | core.any(cosine > tolerance)
-        return _rotate_and_move(rows, *rotation), _rotate_and_move(basis, *rotation), unsettled
+        return _rotate_and_permute(rows, *rotation), _rotate_and_permute(basis, *rotation), unsettled
 
     def sweep(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        rows, basis, unsettled = fori_loop(0, even - 1, play_round, (*state[:2], core.zeros((), bool)))
+        rows, basis, unsettled = fori_loop(0, even - 1, rotate_pairs, (*state[:2], core.zeros((), bool)))
         return rows, basis, unsettled, state[3] + 1
 
     start = (

@@ -11,10 +11,10 @@ from tpuapps.ops.factor.stacks import (
     adjoint,
     column_numbers,
     divide_by_real,
+    euclidean_norm,
     get_columns,
     get_rows,
     identity,
-    length,
     main_diagonal,
     matmul,
     nonzero_or_one,
@@ -38,7 +38,10 @@ def _balance(matrix: Array) -> tuple[Array, Array]:
     def balance_one(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         matrix, scales = state
         index = step % size
-        row, column = length(get_rows(matrix, index), axis=2), length(get_columns(matrix, index), axis=1)
+        row, column = (
+            euclidean_norm(get_rows(matrix, index), axis=2),
+            euclidean_norm(get_columns(matrix, index), axis=1),
+        )
         usable = (row > 0) & (column > 0)
         ratio = core.where(usable, core.sqrt(row) / core.sqrt(nonzero_or_one(column)), 1)
         factor = core.where((ratio > 2) | (ratio < 0.5), ratio, 1)
@@ -55,8 +58,8 @@ def _pick(values: Array, index: Array) -> Array:
     return core.sum(core.where(chosen, values[:, None, :], 0), axis=2, keepdims=True)
 
 
-def _shift(matrix: Array, last: Array, step: Array) -> Array:
-    """Wilkinson's: the eigenvalue of the 2 × 2 block ending at `last` that is nearer to its corner."""
+def _wilkinson_shift(matrix: Array, last: Array, step: Array) -> Array:
+    """The eigenvalue of the 2 × 2 block ending at `last` that is nearer to its corner."""
     diagonal = main_diagonal(matrix)
     corner = _pick(diagonal, last)
     below = _pick(main_diagonal(matrix[:, 1:]), last - 1)
@@ -79,7 +82,7 @@ def _chase_bulge(stacked: Array, first: Array, last: Array, shift: Array) -> Arr
         opening = index == first
         leading = core.where(opening, get_columns(pair, index), get_columns(pair, core.maximum(index - 1, 0)))
         leading = leading - core.where(opening & (row_numbers(2) == 0), shift, 0)
-        norm = length(leading, axis=1)
+        norm = euclidean_norm(leading, axis=1)
         active = (index >= first) & (index < last) & (norm > 0)
         unit = divide_by_real(leading, nonzero_or_one(norm))
         cosine, sine = core.where(active, unit[:, :1], 1), core.where(active, unit[:, 1:], 0)
@@ -103,25 +106,25 @@ def _schur(matrix: Array, negligible: Array) -> tuple[Array, Array, Array]:
     below_subdiagonal = (rows < size) & (rows > columns + 1)
     positions = columns[:, :, 1:]
 
-    def coupled(stacked: Array) -> Array:
-        """Whether row i + 1 is still tied to row i."""
+    def unreduced(stacked: Array) -> Array:
+        """Whether each subdiagonal entry is still too large to deflate."""
         return core.abs(main_diagonal(stacked[:, 1:size]))[:, None, :] > negligible
 
     def take_step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         stacked, step = state
         dropped = below_subdiagonal | ((rows < size) & (rows > columns) & (core.abs(stacked) <= negligible))
         stacked = core.where(dropped, 0, stacked)
-        tied = coupled(stacked)
-        last = core.max(core.where(tied, positions, 0), axis=2, keepdims=True)
-        first = core.max(core.where(~tied & (positions < last), positions, 0), axis=2, keepdims=True)
-        return _chase_bulge(stacked, first, last, _shift(stacked[:, :size], last, step)), step + 1
+        is_unreduced = unreduced(stacked)
+        last = core.max(core.where(is_unreduced, positions, 0), axis=2, keepdims=True)
+        first = core.max(core.where(~is_unreduced & (positions < last), positions, 0), axis=2, keepdims=True)
+        return _chase_bulge(stacked, first, last, _wilkinson_shift(stacked[:, :size], last, step)), step + 1
 
     def unfinished(state: tuple[Array, Array]) -> Array:
-        return core.any(coupled(state[0])) & (state[1] < MOST_STEPS_PER_VALUE * max(size, 10))
+        return core.any(unreduced(state[0])) & (state[1] < MOST_STEPS_PER_VALUE * max(size, 10))
 
     start = (core.concat(hessenberg(matrix), axis=1), core.zeros((), np.int32))
     stacked, _ = while_loop(unfinished, take_step, start)
-    return upper_triangle(stacked[:, :size]), stacked[:, size:], ~core.any(coupled(stacked), axis=2)
+    return upper_triangle(stacked[:, :size]), stacked[:, size:], ~core.any(unreduced(stacked), axis=2)
 
 
 def _triangular_eigenvectors(triangle: Array, negligible: Array) -> Array:
@@ -151,4 +154,4 @@ def eig(matrix: Array, epsilon: float) -> tuple[Array, Array]:
     triangle, basis, converged = _schur(matrix, negligible)
     vectors = scales * matmul(basis, _triangular_eigenvectors(triangle, negligible))
     values = core.where(converged, main_diagonal(triangle), np.nan)
-    return values, divide_by_real(vectors, length(vectors, axis=1))
+    return values, divide_by_real(vectors, euclidean_norm(vectors, axis=1))

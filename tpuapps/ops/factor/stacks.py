@@ -150,8 +150,8 @@ def largest_magnitude(x: Array, axis: int | tuple[int, ...]) -> Array:
     return core.max(magnitude, axis=axis, keepdims=True)
 
 
-def length(x: Array, axis: int) -> Array:
-    """The Euclidean length along an axis (which stays), safe from overflow and underflow."""
+def euclidean_norm(x: Array, axis: int) -> Array:
+    """Along an axis (which stays), safe from overflow and underflow."""
     largest = largest_magnitude(x, axis)
     squares = squared_magnitude(divide_by_real(x, nonzero_or_one(largest)))
     return largest * core.sqrt(core.sum(squares, axis=axis, keepdims=True))

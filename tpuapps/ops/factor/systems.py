@@ -20,10 +20,10 @@ from tpuapps.ops.factor.stacks import (
     balancing_scale,
     column_numbers,
     divide_by_real,
+    euclidean_norm,
     identity,
     is_emulated,
     largest_magnitude,
-    length,
     main_diagonal,
     matmul,
     mirrored,
@@ -45,7 +45,7 @@ _BANDS = {
 Solver = Callable[[Array], Array]
 
 
-def _assumed(stack: Array, structure: str | None, lower: bool) -> Array:
+def _with_structure(stack: Array, structure: str | None, lower: bool) -> Array:
     """The matrix that the caller describes, whatever its other entries hold."""
     if structure in ("sym", "her", "pos"):
         return mirrored(stack, lower, conjugate=structure != "sym")
@@ -72,20 +72,20 @@ def _infinity_norm(stack: Array) -> Array:
 
 def _refine(stack: Array, right: Array, is_definite: bool, epsilon: float) -> tuple[Array, Array]:
     """The solution from a 32-bit factorisation, and which matrices it did not reach to 64 bits."""
-    solve_roughly, _ = _factor(factorizations.narrowed(stack), is_definite)
+    solve_in_single, _ = _factor(factorizations.to_single(stack), is_definite)
 
     def improve(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        solution, residual, gaining, step = state
-        better = solution + core.astype(solve_roughly(factorizations.narrowed(residual)), stack.dtype)
+        solution, residual, improving, step = state
+        better = solution + core.astype(solve_in_single(factorizations.to_single(residual)), stack.dtype)
         remainder = right - matmul(stack, better)
         # The first residual may exceed the right-hand side, and still shrink from there on.
-        gaining = gaining & (
+        improving = improving & (
             (step == 0) | (largest_magnitude(remainder, 1) < 0.5 * largest_magnitude(residual, 1))
         )
         return (
-            core.where(gaining, better, solution),
-            core.where(gaining, remainder, residual),
-            gaining,
+            core.where(improving, better, solution),
+            core.where(improving, remainder, residual),
+            improving,
             step + 1,
         )
 
@@ -99,7 +99,7 @@ def _refine(stack: Array, right: Array, is_definite: bool, epsilon: float) -> tu
     )
 
 
-def _equilibrium(stack: Array, is_definite: bool) -> tuple[Array, Array]:
+def _equilibration(stack: Array, is_definite: bool) -> tuple[Array, Array]:
     """Powers of two for the rows and the columns that bring their entries near one."""
     if is_definite:
         columns = balancing_scale(core.sqrt(core.abs(main_diagonal(stack))))[:, None, :]
@@ -124,7 +124,7 @@ def solve(
     `check_condition` marks the "ill_conditioned" ones.
     """
     batch, size, _ = stack.shape
-    stack = _assumed(stack, structure, lower)
+    stack = _with_structure(stack, structure, lower)
     stack = transposed(stack) if transpose else stack
     right = identity(batch, size, size, stack.dtype) if right is None else right
     is_definite = structure == "pos"
@@ -134,7 +134,7 @@ def solve(
     is_balanced = is_emulated(stack.dtype, target) and right.size > 0
     if is_balanced:
         # float32 has less range, and the error of a product is relative to whole rows and columns.
-        rows, columns = _equilibrium(stack, is_definite)
+        rows, columns = _equilibration(stack, is_definite)
         sides = balancing_scale(largest_magnitude(right * rows, 1))
         stack, right = stack * rows * columns, right * rows * sides
 
@@ -146,11 +146,11 @@ def solve(
     if refine:
         solution, parts["unrefined"] = _refine(stack, right, is_definite, epsilon)
     else:
-        solve_exactly, parts["failed"] = _factor(stack, is_definite)
-        solution = solve_exactly(right)
+        solve_directly, parts["failed"] = _factor(stack, is_definite)
+        solution = solve_directly(right)
     if check_condition:
         solution, probed = solution[:, :, :-2], solution[:, :, -2:]
-        condition = _infinity_norm(stack) * core.max(length(probed, axis=1), axis=2, keepdims=True)
+        condition = _infinity_norm(stack) * core.max(euclidean_norm(probed, axis=1), axis=2, keepdims=True)
         parts["ill_conditioned"] = ~(condition[:, 0, 0] * epsilon < 1)
 
     if is_balanced:

@@ -86,7 +86,7 @@ def as_matrices(operation: str, a: Any, b: Any) -> tuple[Any, Any, Shape]:
     return stacked(reshaped(a, (1, inner)) if len(a.shape) == 1 else a), stacked(b), shape
 
 
-def _skewed(problem: Product, tile: Shape, target: Target) -> Shape:
+def _with_padded_stride(problem: Product, tile: Shape, target: Target) -> Shape:
     """Rows a whole number of pages apart evict each other from a CPU's cache, so they get one more line."""
     itemsize, inner = problem.arithmetic.dtype.itemsize, tile[-1]
     repays_copy = min(tile[:-1]) >= _FEWEST_CPU_COLUMNS and problem.arithmetic.is_plain(target)
@@ -154,8 +154,8 @@ class BlockStrategy(Strategy[Product, Any]):
         if (padding := self._tile_padding(problem, budget.target)) > _MOST_PADDING:
             at_most = (max(int(problem.sizes[0] / padding), _FEWEST_MATRICES),)
         tile = tile_shape(problem.sizes, footprint, budget, padded=padded, at_most=at_most)
-        if at_most and footprint(skewed := _skewed(problem, tile, budget.target)) <= budget.nbytes:
-            tile = skewed
+        if at_most and footprint(wider := _with_padded_stride(problem, tile, budget.target)) <= budget.nbytes:
+            tile = wider
         as_bits, dtype = self.takes_bits(problem, budget.target), problem.arithmetic.dtype
         known: dict[Hashable, Operand] = {}
 

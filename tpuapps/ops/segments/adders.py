@@ -11,7 +11,6 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, ceil_divide
-from tpuapps.ops.operands import sum_dtype
 
 # So many bytes sum to less than 2²⁴, below which a float32 accumulator counts exactly.
 _CHUNK_ROWS = 1 << 16
@@ -89,7 +88,7 @@ class OneHotAdder:
                 *(core.dynamic_slice_axis(x, index * _CHUNK_ROWS, _CHUNK_ROWS, -1) for x in rows)
             )
 
-        zeros = core.zeros((len(values), limbs, segments), sum_dtype(np.dtype(dtype)))
+        zeros = core.zeros((len(values), limbs, segments), core.sum_dtype(np.dtype(dtype)))
         return core.fori_loop(0, chunks, add_chunk, zeros)
 
     def add_integers(self, values: Array, ids: Array, segments: int) -> Array:

@@ -27,7 +27,7 @@ def band_count(itemsize: int) -> int:
     return ceil_divide(2047 if itemsize == 8 else 255, _BAND) + _SPECIAL_BANDS
 
 
-def _survey(parts: FloatParts, ids: Array, segments: int, adder: Adder) -> tuple[Array, Array]:
+def _exponent_bounds(parts: FloatParts, ids: Array, segments: int, adder: Adder) -> tuple[Array, Array]:
     """For each segment, an exponent that none of its values exceeds, and whether it has +inf, −inf and NaN.
 
     A matrix unit cannot take a maximum, but a sum of powers of two is at least as large as each of them.
@@ -56,7 +56,7 @@ def _word(parts: FloatParts, shift: Array) -> Array:
 def float_sums(values: Array, ids: Array, segments: int, adder: Adder, skip_nan: bool) -> Array:
     """The sums of float32 or float64 values, or of their bits, as the bits of float64s."""
     parts = take_apart(values)
-    top, specials = _survey(parts, ids, segments, adder)
+    top, specials = _exponent_bounds(parts, ids, segments, adder)
     # Scales go back to the rows through a bfloat16 product, which carries integers up to 256.
     step = ceil_divide(parts.exponents + _HEADROOM, 256)
     level = (top + (step - 1)) // step

@@ -9,7 +9,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.dtypes import kind
 from tpuapps.ops.float_bits import as_values, is_nan, to_bits
-from tpuapps.ops.operands import deliver, sum_dtype, working_dtype
+from tpuapps.ops.operands import deliver, working_dtype
 from tpuapps.ops.segments.adders import Adder, OneHotAdder, ScatterAdder, one_hot_shape
 from tpuapps.ops.segments.fixed_point import band_count, float_sums, word_count
 from tpuapps.ops.segments.problem import (
@@ -198,7 +198,9 @@ def solve(problem: Segments, strategy: str) -> Columns:
 
     sums = SEGMENT_SUM.run(problem, strategy, stand_in=stand_in)
     inputs = problem.ids, *problem.columns
-    return tuple(deliver(x, sum_dtype(dtype), *inputs) for x, dtype in zip(sums, problem.dtypes, strict=True))
+    return tuple(
+        deliver(x, core.sum_dtype(dtype), *inputs) for x, dtype in zip(sums, problem.dtypes, strict=True)
+    )
 
 
 @explainable
