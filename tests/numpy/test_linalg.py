@@ -265,6 +265,7 @@ def assert_same(ours, theirs):
         ("qr", (np.eye(2), "raw"), ValueError, "mode must be"),
         ("eigh", (np.eye(2), "X"), ValueError, "UPLO"),
         ("matrix_power", (np.eye(2), 0.5), TypeError, "integer"),
+        ("solve", (np.ones((2, 1, 1)), np.ones((3, 1, 1))), ValueError, "do not broadcast"),
         ("cross", (np.ones(2), np.ones(2)), ValueError, "3 elements"),
         ("outer", (np.eye(2), np.ones(2)), ValueError, "two vectors"),
         ("norm", (np.eye(2), 3), ValueError, "ord must be"),

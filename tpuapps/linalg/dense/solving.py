@@ -10,14 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tpuapps.linalg.dense.batched import (
-    Batched,
-    BySciPy,
-    Degrees,
-    Stacks,
-    example_stack,
-    run_on_matrices,
-)
+from tpuapps.linalg.dense.batched import Batched, BySciPy, Degrees, Stacks, example_stack, run_on_matrices
 from tpuapps.linalg.inputs import as_matrices, as_numbers, float_dtype, require_finite
 from tpuapps.ops.factor import systems
 from tpuapps.ops.factor.batches import Parts, name_matrices, over_right_sides, refuse

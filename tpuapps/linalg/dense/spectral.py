@@ -9,17 +9,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tpuapps.linalg.dense.batched import (
-    Batched,
-    BySciPy,
-    Degrees,
-    Stacks,
-    example_stack,
-    run_on_matrices,
-)
+from tpuapps.linalg.dense.batched import Batched, BySciPy, Degrees, Stacks, example_stack, run_on_matrices
 from tpuapps.linalg.inputs import as_matrices, as_numbers, float_dtype
 from tpuapps.ops.factor import decompositions
-from tpuapps.ops.factor.batches import Parts, refuse
+from tpuapps.ops.factor.batches import Parts, check_rank_tolerances, refuse
 from tpuapps.ops.operands import cast
 from tpuapps.runtime import Operation, explainable, like_inputs
 from tpuapps.runtime.devices import planned_target
@@ -225,6 +218,7 @@ def matrix_rank(
     >>> int(linalg.matrix_rank([[1, 2], [2, 4]]))
     1
     """
+    check_rank_tolerances(tol, rtol)
     A = as_numbers("linalg.matrix_rank", "A", A)
     A = cast(A, np.dtype(float)) if A.dtype.kind in "biu" else A
     A = as_matrices("linalg.matrix_rank", "A", A[None] if A.ndim == 1 else A, square=False, check_finite=True)

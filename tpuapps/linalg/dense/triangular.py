@@ -7,14 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tpuapps.linalg.dense.batched import (
-    Batched,
-    BySciPy,
-    Degrees,
-    Stacks,
-    example_stack,
-    run_on_matrices,
-)
+from tpuapps.linalg.dense.batched import Batched, BySciPy, Degrees, Stacks, example_stack, run_on_matrices
 from tpuapps.linalg.inputs import as_matrices
 from tpuapps.ops.factor import decompositions
 from tpuapps.ops.factor.batches import Parts, refuse

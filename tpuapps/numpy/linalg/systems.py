@@ -12,7 +12,7 @@ from tpuapps.core import Array
 from tpuapps.numpy.linalg.arguments import as_floats, as_matrices, compiled
 from tpuapps.numpy.linalg.decompositions import svd, svdvals
 from tpuapps.ops.factor import decompositions, systems
-from tpuapps.ops.factor.batches import Parts, check_matrices, over_right_sides, refuse
+from tpuapps.ops.factor.batches import Parts, check_matrices, check_rank_tolerances, over_right_sides, refuse
 from tpuapps.ops.factor.decompositions import significant
 from tpuapps.ops.factor.stacks import adjoint, matmul, squared_magnitude
 from tpuapps.ops.operands import whole_number
@@ -105,6 +105,7 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     >>> int(tnp.linalg.matrix_rank([[1.0, 2.0], [2.0, 4.0]]))
     1
     """
+    check_rank_tolerances(tol, rtol)
     A = as_floats(A)
     if A.ndim < 2:
         return core.astype(core.any(A != 0), np.int64)
@@ -127,10 +128,8 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None
         raise ValueError("linalg.pinv takes rcond or rtol, not both.")
     a = as_matrices("pinv", a)
     left, values, right = svd(a, full_matrices=False)
-    inverses = _inverted(
-        values, significant(values, a.shape, current_target(), rtol=rtol if rcond is None else rcond)
-    )
-    return matmul(adjoint(right), inverses[..., None] * adjoint(left))
+    kept = significant(values, a.shape, current_target(), rtol=rtol if rcond is None else rcond)
+    return matmul(adjoint(right), _inverted(values, kept)[..., None] * adjoint(left))
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:

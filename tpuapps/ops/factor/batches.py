@@ -24,6 +24,11 @@ def check_matrices(function: str, name: str, x: Any, *, square: bool, error: typ
         raise error(f"{function}: {name} must be {wanted} or a batch of them, but has shape {x.shape}.")
 
 
+def check_rank_tolerances(tol: Any, rtol: Any) -> None:
+    if tol is not None and rtol is not None:
+        raise ValueError("linalg.matrix_rank takes tol or rtol, not both.")
+
+
 def _batch_shape(function: str, *arrays: Any) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(*(x.shape[:-2] for x in arrays))

@@ -116,8 +116,6 @@ def significant(
     """Which descending singular values of matrices of this shape exceed `tol`, or `rtol` times the first."""
     xp = namespace(values)
     if tol is not None:
-        if rtol is not None:
-            raise ValueError("linalg.matrix_rank takes tol or rtol, not both.")
         return values > xp.asarray(tol)[..., None]
     if rtol is None:
         rtol = max(shape[-2:]) * factorizations.epsilon(values.dtype, target)
