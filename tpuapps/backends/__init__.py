@@ -37,7 +37,8 @@ def load(name: str) -> Backend:
         log_level = "2" if hardware.shows_gpu() else "3"
         with _loading, environment_default("TF_CPP_MIN_LOG_LEVEL", log_level):
             if name not in _loaded:
-                _loaded[name] = importlib.import_module(f"tpuapps.backends.{name}.backend").create()
+                module = "export.litert" if name == "litert" else f"{name}.backend"
+                _loaded[name] = importlib.import_module(f"tpuapps.backends.{module}").create()
     return _loaded[name]
 
 

@@ -58,7 +58,7 @@ def _lowered(raw: Raw) -> Raw:
 
 
 class LiteRTBackend(NumpyBackend):
-    name = "litert_export"
+    name = "litert"
 
     def devices(self, want_tpu: bool = False) -> list[Device]:
         return [hardware.cpu_device(self.name)]
