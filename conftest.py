@@ -1,9 +1,9 @@
 """Settings for the whole suite, the examples in docstrings included."""
 
 import gc
+import hashlib
 import itertools
 import os
-import zlib
 from pathlib import Path
 
 import pytest
@@ -30,29 +30,39 @@ providers._get_local_constants = providers.Constants
 # These import a framework, which need not be installed, and hold no examples.
 collect_ignore_glob = ["tpuapps/backends/*", "tpuapps/*/native.py", "tpuapps/__main__.py"]
 
+_QUICK_CASES = 3
+_COMPILERS = {"gpu_compiler_present", "tpu_compiler_present"}
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
-        "--exhaustive", action="store_true", help="run each test on every backend, and the slow tests too"
+        "--exhaustive", action="store_true", help="run every case on every backend, and the slow tests too"
     )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Of tests that differ only in their backend, one is quick. Their name picks it, so all get turns."""
-    variants: dict[str, list[pytest.Item]] = {}
+    """A test that takes a backend is quick in a few cases, each on one backend. Their names pick them."""
+    cases: dict[str, dict[str, list[pytest.Item]]] = {}
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if backend := parameters.get("backend") or parameters.get("framework"):
             function, _, case = item.nodeid.partition("[")
-            variants.setdefault(function + case.replace(backend, ""), []).append(item)
-    for name, group in variants.items():
-        del group[zlib.crc32(name.encode()) % len(group)]
-        for item in group:
+            cases.setdefault(function, {}).setdefault(function + case.replace(backend, ""), []).append(item)
+        if _COMPILERS & set(getattr(item, "fixturenames", ())):
             item.add_marker("exhaustive")
+    for by_name in cases.values():
+        for rank, name in enumerate(sorted(by_name, key=_shuffled)):
+            backends = sorted(by_name[name], key=lambda item: _shuffled(item.nodeid))
+            for item in backends[rank < _QUICK_CASES :]:
+                item.add_marker("exhaustive")
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+def _shuffled(name: str) -> bytes:
+    return hashlib.sha256(name.encode()).digest()
 
 
 _finished = itertools.count(1)
