@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     cases: dict[str, dict[str, list[pytest.Item]]] = {}
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if backend := parameters.get("backend") or parameters.get("framework"):
+        if isinstance(backend := parameters.get("backend") or parameters.get("framework"), str):
             function, _, case = item.nodeid.partition("[")
             cases.setdefault(function, {}).setdefault(function + case.replace(backend, ""), []).append(item)
         if _COMPILERS & set(getattr(item, "fixturenames", ())):

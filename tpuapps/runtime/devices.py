@@ -201,9 +201,11 @@ def target_for(device: Device, config: Settings) -> Target:
 
 
 def planned_target() -> Target:
-    """What plans are made for, as far as one can tell without loading a framework."""
+    """What plans are made for. Until a framework has started, only the kind of device is known."""
     config = settings()
-    return target_for(Device(expected_kind(config), 0, "", config.backend, None), config)
+    kind = expected_kind(config)
+    is_known = config.plan_for is None and kind != "cpu" and backend_name(config) in backends.started()
+    return target_for(current_device() if is_known else Device(kind, 0, "", config.backend, None), config)
 
 
 def current_target() -> Target:

@@ -12,7 +12,7 @@ import tpuapps as ta
 from tests.processes import run_python
 from tpuapps import ops
 from tpuapps.bench import selfcheck
-from tpuapps.runtime.planning import calibration, measured_rates, targets
+from tpuapps.runtime.planning import calibration, measured_rates, probes, targets
 from tpuapps.runtime.planning.targets import TARGETS
 from tpuapps.runtime.planning.work import RATE_OF
 
@@ -152,3 +152,12 @@ def test_calibration_names_what_it_lacks(monkeypatch):
     monkeypatch.setenv("TPUAPPS_CACHE_DIR", "")
     with pytest.raises(ValueError, match="Set TPUAPPS_CACHE_DIR"):
         calibration.calibrate()
+
+
+@pytest.mark.parametrize("card", ["gpu", "gpu-t4", "gpu-a100", "gpu-h100"])
+def test_a_cards_memory_does_not_set_the_pace_of_its_probes_of_arithmetic(card):
+    size, target = 1 << 14, TARGETS[card]
+    for probe in probes.device_probes(size, target.prefers_cached_blocks):
+        if probe.work.counts.keys() & {"elementwise", "elementwise64", "shifted"}:
+            nbytes = sum(x.nbytes for x in probe.inputs()) + probe.inputs()[0].nbytes
+            assert target.seconds(probe.work) > target.seconds(bytes_moved=nbytes)

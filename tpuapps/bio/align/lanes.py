@@ -36,7 +36,7 @@ _SUBSTITUTION = {
     "profile": Work(gathered=0.01),
     "comparison": Work(gathered=0.01),
     "lookup": Work(gathered=0.5),
-    "product": Work(products=64, dtype="bfloat16", elementwise=32),
+    "product": Work(elementwise=48),
 }
 _NUMPY_STEP, _NUMPY_CELL = Work(host_calls=7), Work(host_steps=10)
 
@@ -181,8 +181,20 @@ class Packer:
         return self.passes * (columns + shape.rows) * self._step_seconds[shape]
 
     def work(self) -> Work:
-        """Padding and the wavefront's ramps add half as many cells again."""
-        return 1.5 * self.passes * self.pairs.cells * self._cell(len(self.pairs.targets))
+        """Padding and the wavefront's ramps add half as many cells again.
+
+        An accelerator's trips cost more than their cells, and are counted for the shape that needs fewest.
+        """
+        pairs = self.pairs
+        work = 1.5 * pairs.cells * self._cell(len(pairs.targets))
+        if not self._in_cache and 0 not in pairs.shape:
+            work += Work(loop_trips=min(self._trips(Shape(*shape)) for shape in _ACCELERATOR_SHAPES))
+        return self.passes * work
+
+    def _trips(self, shape: Shape) -> float:
+        queries, targets = self.pairs.queries.lengths, np.sort(self.pairs.targets.lengths)[:: -shape.lanes]
+        strips = _strip_counts(queries, shape.rows)
+        return float((strips.sum() if self.pairs.crossed else strips.mean()) * (targets + shape.rows).sum())
 
     def _width(self, shape: Shape, columns: int) -> int:
         needed = columns + shape.rows + 2

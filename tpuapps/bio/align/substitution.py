@@ -17,6 +17,7 @@ from tpuapps.bio.convolution import one_hot
 from tpuapps.bio.sequences.alphabets import BASE_OF_CODE, CODES, NO_BASE, PAD, codes_of
 from tpuapps.core import Array
 from tpuapps.core.dispatch import builds_xla_program
+from tpuapps.runtime import current_target
 
 Diagonals = Callable[[Array], Array]
 Form = Callable[[Array], Diagonals]
@@ -36,7 +37,7 @@ def by_product(table: Array, targets: Array, rows: int) -> Form:
 
     A second product, with the targets, would have to store a score for every cell of the strip.
     """
-    exact = core.bfloat16 if table.dtype == np.int8 else np.float32
+    exact = current_target().narrow_float if table.dtype == np.int8 else np.float32
     facing = _facing(targets, rows)
 
     def strip(letters: Array) -> Diagonals:

@@ -120,7 +120,8 @@ class Shift(Convolution):
 
     def work(self, scan: Scan, target: Target) -> Work:
         # Each position of a motif chooses among the bases' losses, and adds.
-        return Work(shifted=8 * len(scan.codes) * sum(len(weights.losses) for weights in scan.filters))
+        taps = sum(len(weights.losses) for weights in scan.filters)
+        return Work(shifted=8 * len(scan.codes) * taps, loop_trips=self.loop_steps(scan))
 
     def loop_steps(self, scan: Scan) -> float:
         return sum(len(weights.losses) for weights in scan.filters) * (

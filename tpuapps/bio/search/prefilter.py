@@ -299,9 +299,11 @@ class Gather(WindowStrategy):
     most_blocks = 512
 
     def work(self, problem: PrefilterProblem, target: Target) -> Work:
-        trips = self.loop_steps(problem) * (1 + problem.targets.total // (self.most_blocks * BLOCK))
-        return Work(
-            shifted=1.5 * self.cells(problem), gathered=CODES * problem.targets.total, loop_trips=trips
+        pieces = 1 + problem.targets.total // (self.most_blocks * BLOCK)
+        # Each piece gathers and converts the profile of its text.
+        piece = Work(launches=1, loop_trips=self.loop_steps(problem))
+        return pieces * piece + Work(
+            shifted=1.5 * self.cells(problem), gathered=2 * CODES * problem.targets.total
         )
 
     def loop_steps(self, problem: PrefilterProblem) -> float:

@@ -87,7 +87,7 @@ def _device_rates(device: Device, deadline: float) -> dict[str, float]:
             "launches": 1 / launch,
             "transferred": 32 * size / max(round_trip - launch, launch),
         }
-        for probe in probes.device_probes(size):
+        for probe in probes.device_probes(size, shipped.prefers_cached_blocks):
             (unit, count), *others = probe.work.counts.items()
             if time.monotonic() < deadline and _can_measure(unit, shipped):
                 call = Call(probe.function, [core.to_device(x, device) for x in probe.inputs()], {})

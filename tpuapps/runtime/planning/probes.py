@@ -35,22 +35,22 @@ def _product(dtype: Any, sums: Any, size: int) -> Probe:
     return Probe(Work(products=side**3, dtype=dtype), multiply, _uniform(*[(side, side)] * 2, dtype=dtype))
 
 
-def _arithmetic(dtype: Any, size: int) -> Probe:
+def _arithmetic(dtype: Any, size: int, rounds: int) -> Probe:
     def mixture(x: Array, y: Array) -> Array:
-        for step in range(8):
+        for step in range(rounds):
             x, y = core.where(x < y, x * y, x - y), core.maximum(y, x + step)
         return x + y
 
-    return Probe(Work.arithmetic(48 * size, dtype), mixture, _uniform((size,), (size,), dtype=dtype))
+    return Probe(Work.arithmetic(6 * rounds * size, dtype), mixture, _uniform((size,), (size,), dtype=dtype))
 
 
-def _stencil(size: int) -> Probe:
+def _stencil(size: int, taps: int) -> Probe:
     side = math.isqrt(size)
 
     def correlate(x: Array, weights: Array) -> Any:
         return sum(weights[i, j] * x[i : i + side, j : j + side] for i, j in np.ndindex(weights.shape))
 
-    return Probe(Work(shifted=2 * 49 * side**2), correlate, _uniform((side + 6, side + 6), (7, 7)))
+    return Probe(Work(shifted=2 * (taps * side) ** 2), correlate, _uniform((side + taps,) * 2, (taps, taps)))
 
 
 def _copy(size: int) -> Probe:
@@ -107,15 +107,19 @@ def _roll_often(x: Array) -> Array:
     return core.fori_loop(0, _TRIPS, lambda _, x: core.roll(x, 1, 0) / core.max(x), x)
 
 
-def device_probes(size: int) -> Iterator[Probe]:
-    """Probes on arrays of about `size` elements. A unit comes after those that its probe also needs."""
-    for dtype in (np.float32, np.float64):
+def device_probes(size: int, in_cache: bool) -> Iterator[Probe]:
+    """Probes on arrays of about `size` elements. A unit comes after those that its probe also needs.
+
+    Outside a cache, a probe of arithmetic must do more with each value, or memory would set its pace.
+    """
+    for dtype, rounds in ((np.float32, 128), (np.float64, 32)):
         yield _product(dtype, dtype, size)
-        yield _arithmetic(dtype, size)
+        yield _arithmetic(dtype, size, 8 if in_cache else rounds)
     for narrow, sums in ((core.bfloat16, np.float32), (np.float16, np.float32), (np.int8, np.int32)):
         yield _product(narrow, sums, size)
     yield _product(np.int32, np.int32, size)
-    for make in (_stencil, _copy, _convolution, _patches, _fft, _factorisation, _scan, _sort):
+    yield _stencil(size, 7 if in_cache else 11)
+    for make in (_copy, _convolution, _patches, _fft, _factorisation, _scan, _sort):
         yield make(size)
     yield _indexing("gathered", core.gather, size)
     yield _indexing("scattered", _count, size)
