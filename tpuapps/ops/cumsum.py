@@ -152,7 +152,10 @@ class Triangles(_Tiled):
     def work(self, problem: Lines, target: Target) -> Work:
         size, arithmetic = problem.x.size, Arithmetic(problem.dtype, bits=(8 * problem.x.dtype.itemsize, 1))
         work = arithmetic.work(target, size * _BLOCK, _BLOCK, 4 * size)
-        work += Work(elementwise=30 * size, transferred=2 * transferred(problem.x))
+        # Lines are padded, cut into blocks, and turned there and back.
+        work += Work(
+            elementwise=30 * size, rearranged=6 * problem.x.nbytes, transferred=2 * transferred(problem.x)
+        )
         # Split floats share one scale in each block, so small totals before a large value lose accuracy.
         return work * (2 if arithmetic.splits_floats(target) else 1)
 

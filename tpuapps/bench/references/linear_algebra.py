@@ -79,11 +79,11 @@ def _alternating(update: Callable[..., tuple[np.ndarray, np.ndarray]]) -> Known:
 
     def answer(problem: Any) -> list[np.ndarray]:
         tensor, factors = widened(problem.tensor) * problem.scale, [*map(widened, problem.factors)]
-        core = widened(problem.middle)
+        core = widened(problem.core_tensor)
         for mode in [0, 1, 2] * problem.sweeps_left:
             others = factors[:mode] + factors[mode + 1 :]
             core, factors[mode] = update(np.moveaxis(tensor, mode, 0), others, core, factors[mode])
-        return [part.astype(problem.middle.dtype) for part in (core, *factors)]
+        return [part.astype(problem.core_tensor.dtype) for part in (core, *factors)]
 
     return Known(answer)
 

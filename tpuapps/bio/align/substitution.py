@@ -25,11 +25,11 @@ Form = Callable[[Array], Diagonals]
 
 
 def take_rows(x: Array, start: Any, count: int = 1) -> Array:
-    return core.dynamic_slice(x, (start, *[0] * (x.ndim - 1)), (count, *x.shape[1:]))
+    return core.dynamic_slice_axis(x, start, count)
 
 
 def put_rows(x: Array, start: Any, rows: Array) -> Array:
-    return core.dynamic_update_slice(x, rows, (start, *[0] * (x.ndim - 1)))
+    return core.dynamic_update_axis(x, rows, start)
 
 
 def by_product(table: Array, targets: Array, rows: int) -> Form:

@@ -46,7 +46,7 @@ class Fit:
 
     tensor: Any
     scale: float
-    middle: np.ndarray
+    core_tensor: np.ndarray
     factors: tuple[np.ndarray, ...]
     sweeps_left: int
     least_gain: float
@@ -58,7 +58,7 @@ class Fit:
 
 
 class Model(NamedTuple):
-    middle: np.ndarray
+    core_tensor: np.ndarray
     factors: tuple[np.ndarray, ...]
     remaining: Fit | None = None
 
@@ -91,62 +91,73 @@ class AlternatingLeastSquares(Strategy[Fit, Model]):
 
     @staticmethod
     @abstractmethod
-    def update(contracted: Array, middle: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
+    def update(contracted: Array, core_tensor: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
         """The best core and factor of `mode`."""
 
     @staticmethod
     @abstractmethod
-    def expand(middle: Array, factors: Factors) -> Array:
+    def expand(core_tensor: Array, factors: Factors) -> Array:
         """The model's tensor."""
 
     @classmethod
-    def _error(cls, tensor: Array, middle: Array, factors: Factors) -> Array:
-        residual = tensor - cls.expand(middle, factors)
+    def _error(cls, tensor: Array, core_tensor: Array, factors: Factors) -> Array:
+        residual = tensor - cls.expand(core_tensor, factors)
         return core.sqrt(core.sum(residual * residual))
 
     @classmethod
-    def _sweeps(cls, tensor: Array, middle: Array, factors: Factors, progress: Array, most: Array) -> Any:
+    def _sweeps(
+        cls, tensor: Array, core_tensor: Array, factors: Factors, progress: Array, most: Array
+    ) -> Any:
         error, least_gain = progress[0], progress[1]
 
         def sweep(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            middle, factors, error, _, done = state
+            core_tensor, factors, error, _, done = state
             factors = list(factors)
             for mode in range(tensor.ndim):
-                middle, factors[mode] = cls.update(cls.contract(tensor, factors, mode), middle, factors, mode)
-            new_error = cls._error(tensor, middle, factors)
-            return middle, tuple(factors), new_error, error - new_error, done + 1
+                core_tensor, factors[mode] = cls.update(
+                    cls.contract(tensor, factors, mode), core_tensor, factors, mode
+                )
+            new_error = cls._error(tensor, core_tensor, factors)
+            return core_tensor, tuple(factors), new_error, error - new_error, done + 1
 
-        start = middle, tuple(factors), error, core.full((), np.inf, tensor.dtype), np.int32(0)
+        start = core_tensor, tuple(factors), error, core.full((), np.inf, tensor.dtype), np.int32(0)
         return core.while_loop(lambda state: (state[3] > least_gain) & (state[4] < most), sweep, start)
 
     @classmethod
     def kernel(
-        cls, data: Array, scale: Array, middle: Array, factors: Factors, *rest: Array, step: str, mode: int
+        cls,
+        data: Array,
+        scale: Array,
+        core_tensor: Array,
+        factors: Factors,
+        *rest: Array,
+        step: str,
+        mode: int,
     ) -> Any:
         if step == "update":
-            return cls.update(data, middle, factors, mode)
+            return cls.update(data, core_tensor, factors, mode)
         if step == "contract":
             return cls.contract(data * scale, factors, mode)
         if step == "measure":
-            return cls._error(data * scale, middle, factors)
-        return cls._sweeps(data * scale, middle, factors, *rest)
+            return cls._error(data * scale, core_tensor, factors)
+        return cls._sweeps(data * scale, core_tensor, factors, *rest)
 
     def _widest(self, problem: Fit) -> int:
         return max(factor.shape[1] for factor in problem.factors)
 
     def work(self, problem: Fit, target: Target) -> Work:
         passes = (len(problem.factors) + 1) * math.prod(problem.tensor.shape)
-        products = Work(products=passes * self._widest(problem), dtype=problem.middle.dtype)
-        sweep = products + Work(rearranged=6 * passes * problem.middle.dtype.itemsize, launches=1)
+        products = Work(products=passes * self._widest(problem), dtype=problem.core_tensor.dtype)
+        sweep = products + Work(rearranged=6 * passes * problem.core_tensor.dtype.itemsize, launches=1)
         return min(problem.sweeps_left, _USUAL_SWEEPS) * sweep
 
     def loop_steps(self, problem: Fit) -> float:
         return 3 * len(problem.factors) * min(problem.sweeps_left, _USUAL_SWEEPS)
 
     def split(self, problem: Fit, budget: Budget) -> Sequence[Piece]:
-        dtype, (rows, *others) = problem.middle.dtype, problem.tensor.shape
-        model = [np.asarray(problem.scale, dtype), problem.middle, problem.factors]
-        model_bytes = 4 * (problem.middle.nbytes + sum(factor.nbytes for factor in problem.factors))
+        dtype, (rows, *others) = problem.core_tensor.dtype, problem.tensor.shape
+        model = [np.asarray(problem.scale, dtype), problem.core_tensor, problem.factors]
+        model_bytes = 4 * (problem.core_tensor.nbytes + sum(factor.nbytes for factor in problem.factors))
         # Contracting with the largest mode first leaves the least behind.
         row_bytes = math.prod(others) * dtype.itemsize * (4 + self._widest(problem) / max(others))
         size = min(budget.by_memory_alone().batch(rows, row_bytes, fixed_bytes=model_bytes), rows)
@@ -183,11 +194,11 @@ class AlternatingLeastSquares(Strategy[Fit, Model]):
         piece, output = next(outputs)
         step, mode = piece.options["step"], problem.stage // 2
         if step == "sweeps":
-            middle, factors, error, gain, done = core.tree.map_leaves(np.array, output)
+            core_tensor, factors, error, gain, done = core.tree.map_leaves(np.array, output)
             left = problem.sweeps_left - int(done)
             return replace(
                 problem,
-                middle=middle,
+                core_tensor=core_tensor,
                 factors=factors,
                 error=float(error),
                 gain=float(gain),
@@ -196,7 +207,11 @@ class AlternatingLeastSquares(Strategy[Fit, Model]):
         if step == "update":
             factors = (*problem.factors[:mode], np.array(output[1]), *problem.factors[mode + 1 :])
             return replace(
-                problem, middle=np.array(output[0]), factors=factors, stage=problem.stage + 1, contracted=None
+                problem,
+                core_tensor=np.array(output[0]),
+                factors=factors,
+                stage=problem.stage + 1,
+                contracted=None,
             )
         first, later = np.array(output), (np.asarray(output) for _, output in outputs)
         if step == "measure":
@@ -210,7 +225,7 @@ class AlternatingLeastSquares(Strategy[Fit, Model]):
     def combine(self, problem: Fit, outputs: Outputs) -> Model:
         fit = self._advanced(problem, outputs)
         goes_on = fit.stage or (fit.sweeps_left and fit.gain > fit.least_gain)
-        return Model(fit.middle, fit.factors, fit if goes_on else None)
+        return Model(fit.core_tensor, fit.factors, fit if goes_on else None)
 
     def resume(self, problem: Fit, result: Model) -> Fit | None:
         return result.remaining
@@ -227,21 +242,21 @@ class TuckerIteration(AlternatingLeastSquares):
         return unfold(tensor, mode)
 
     @staticmethod
-    def update(contracted: Array, middle: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
-        rank = middle.shape[mode]
+    def update(contracted: Array, core_tensor: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
+        rank = core_tensor.shape[mode]
         # Zero columns make the SVD fill up a basis for which the other ranks leave too few.
         padded = core.pad_constant(contracted, [(0, 0), (0, max(rank - contracted.shape[1], 0))])
         basis = factorizations.svd(padded[None], complete=False)[0][0, :, :rank]
         # Signs are arbitrary. Fixing them gives the same model on every backend.
         basis = core.where(core.max(basis, axis=0) < -core.min(basis, axis=0), -basis, basis)
-        shape = core.moveaxis(middle, mode, 0).shape
+        shape = core.moveaxis(core_tensor, mode, 0).shape
         return core.moveaxis(core.reshape(matmul(basis.T, contracted), shape), 0, mode), basis
 
     @staticmethod
-    def expand(middle: Array, factors: Factors) -> Array:
+    def expand(core_tensor: Array, factors: Factors) -> Array:
         for mode, factor in enumerate(factors):
-            middle = multiply_mode(middle, factor, mode)
-        return middle
+            core_tensor = multiply_mode(core_tensor, factor, mode)
+        return core_tensor
 
 
 class CpIteration(AlternatingLeastSquares):
@@ -258,18 +273,20 @@ class CpIteration(AlternatingLeastSquares):
         )
 
     @staticmethod
-    def update(contracted: Array, middle: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
-        rank = len(middle)
+    def update(contracted: Array, core_tensor: Array, factors: Factors, mode: int) -> tuple[Array, Array]:
+        rank = len(core_tensor)
         gram = math.prod(matmul(factor.T, factor) for other, factor in enumerate(factors) if other != mode)
         # Damping toward the last answer keeps the system definite, and leaves the solution where it is.
-        damping = 16 * rank * factorizations.epsilon(middle.dtype, current_target())
-        root, _ = factorizations.cholesky(core.astype(gram + damping * np.eye(rank), middle.dtype)[None])
-        sides = (contracted + damping * factors[mode] * middle).T[None]
+        damping = 16 * rank * factorizations.epsilon(core_tensor.dtype, current_target())
+        root, _ = factorizations.cholesky(core.astype(gram + damping * np.eye(rank), core_tensor.dtype)[None])
+        sides = (contracted + damping * factors[mode] * core_tensor).T[None]
         factor = factorizations.solve_cholesky(root, sides)[0].T
         weights = euclidean_norm(factor, axis=0)
         return weights[0], core.where(weights > 0, factor / nonzero_or_one(weights), factors[mode])
 
     @staticmethod
-    def expand(middle: Array, factors: Factors) -> Array:
+    def expand(core_tensor: Array, factors: Factors) -> Array:
         shape = [len(factor) for factor in factors]
-        return core.reshape(matmul(khatri_rao([factors[0] * middle, *factors[1:-1]]), factors[-1].T), shape)
+        return core.reshape(
+            matmul(khatri_rao([factors[0] * core_tensor, *factors[1:-1]]), factors[-1].T), shape
+        )

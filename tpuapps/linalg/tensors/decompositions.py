@@ -135,7 +135,7 @@ def _example(ranks: tuple[int, ...]) -> Fit:
 
 TUCKER: Operation[Fit, Model] = Operation("linalg.tucker", example=lambda: _example((2, 2, 2)))
 CP: Operation[Fit, Model] = Operation(
-    "linalg.cp", example=lambda: replace(_example((2, 2, 2)), middle=np.zeros(2, np.float32))
+    "linalg.cp", example=lambda: replace(_example((2, 2, 2)), core_tensor=np.zeros(2, np.float32))
 )
 TUCKER.register(TuckerIteration)
 CP.register(CpIteration)
@@ -177,7 +177,7 @@ def tucker(
     start = _start("linalg.tucker", tensor, ranks, max_iter, tol, seed)
     fit = TUCKER.run(start, strategy)
     return TuckerModel(
-        like_inputs(fit.middle / start.scale, tensor), [like_inputs(x, tensor) for x in fit.factors]
+        like_inputs(fit.core_tensor / start.scale, tensor), [like_inputs(x, tensor) for x in fit.factors]
     )
 
 
@@ -207,19 +207,19 @@ def cp(
     if init not in ("svd", "random"):
         raise ValueError(f'linalg.cp: init must be "svd" or "random", not {init!r}.')
     start = _start("linalg.cp", tensor, [1] * tensor.ndim, max_iter, tol, seed)
-    rng, dtype = np.random.default_rng(seed), start.middle.dtype
+    rng, dtype = np.random.default_rng(seed), start.core_tensor.dtype
     factors = tuple(_random_columns(rng, size, rank, dtype) for size in tensor.shape)
     if init == "svd":
         leading = tuple(factor[:, : len(factor)] for factor in factors)
-        middle = np.zeros([factor.shape[1] for factor in leading], dtype)
-        rough = replace(start, middle=middle, factors=leading, sweeps_left=_STARTING_SWEEPS)
-        bases = TUCKER.run(rough, strategy, stand_in=lambda: Model(middle, leading)).factors
+        core_tensor = np.zeros([factor.shape[1] for factor in leading], dtype)
+        rough = replace(start, core_tensor=core_tensor, factors=leading, sweeps_left=_STARTING_SWEEPS)
+        bases = TUCKER.run(rough, strategy, stand_in=lambda: Model(core_tensor, leading)).factors
         factors = tuple(
             np.hstack([basis, x[:, basis.shape[1] :]]) for basis, x in zip(bases, factors, strict=True)
         )
-    fit = CP.run(replace(start, middle=np.zeros(rank, dtype), factors=factors), strategy)
-    order = np.argsort(-fit.middle, kind="stable")
+    fit = CP.run(replace(start, core_tensor=np.zeros(rank, dtype), factors=factors), strategy)
+    order = np.argsort(-fit.core_tensor, kind="stable")
     return CPModel(
-        like_inputs(fit.middle[order] / start.scale, tensor),
+        like_inputs(fit.core_tensor[order] / start.scale, tensor),
         [like_inputs(x[:, order], tensor) for x in fit.factors],
     )
