@@ -1,6 +1,8 @@
 """Running one table of expressions on tpuapps and on a reference library, and listing every difference."""
 
+import contextlib
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +10,9 @@ import pytest
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.conftest import BACKENDS
+from tpuapps import backends
 from tpuapps.core import tree
+from tpuapps.core.dispatch import Trace, tracing
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float32", "float64"]
@@ -76,3 +80,21 @@ def assert_same(results, expected):
     differences = {name: difference(results[name], expected[name]) for name in expected}
     report = "\n".join(f"{name}: {text}" for name, text in differences.items() if text)
     assert not report, report
+
+
+@contextlib.contextmanager
+def primitives_for_tpu():
+    """Trace a TPU's plan, and give a list that gets each primitive's name and operands."""
+    steps, backend = [], backends.load("numpy")
+    apply = backend.apply
+
+    def spy(name, operands, *others):
+        steps.append((name, operands))
+        return apply(name, operands, *others)
+
+    with (
+        ta.config(backend="numpy", plan_for="tpu-v5e"),
+        tracing(Trace(ta.devices()[0])),
+        mock.patch.object(backend, "apply", spy),
+    ):
+        yield steps

@@ -11,8 +11,7 @@ import scipy.special
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tests.numpy.helpers import DTYPES, combinations, evaluate
-from tpuapps.core.dispatch import Trace, tracing
+from tests.numpy.helpers import DTYPES, combinations, evaluate, primitives_for_tpu
 from tpuapps.core.primitives import complex_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -115,13 +114,12 @@ def test_a_tpus_complex128_functions_match_numpy_on_both_sides_of_each_cut(name)
 
 
 def test_a_tpus_plan_leaves_only_plain_complex128_primitives():
-    steps = []
-    with ta.config(backend="numpy", plan_for="tpu-v5e"), tracing(Trace(ta.devices()[0], steps=steps)):
+    with primitives_for_tpu() as steps:
         z = tnp.asarray(values("complex128"))
         for name, arity in ARITIES.items():
             with contextlib.suppress(TypeError):  # not defined for complex numbers
                 getattr(tnp, name)(*[z] * arity)
-    used = {name for name, operands, *_ in steps if any(x.dtype == z.dtype for x in operands)}
+    used = {name for name, operands in steps if any(x.dtype == z.dtype for x in operands)}
     arithmetic = {"add", "subtract", "multiply", "negative", "conjugate", "exp", "equal", "not_equal"}
     assert used == {"constant", "real", "imag", "where", *arithmetic}
 

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tests.numpy.helpers import assert_same, combinations, difference, evaluate, sample
-from tpuapps.core.dispatch import Trace, tracing
+from tests.numpy.helpers import assert_same, combinations, difference, evaluate, primitives_for_tpu, sample
 
 MODES = ["constant", "edge", "reflect", "symmetric", "wrap"]
 CASES = {
@@ -116,10 +115,10 @@ def test_large_integers_stay_exact(backend, target):
 
 @pytest.mark.parametrize("dtype", ["int64", "float64", "complex128"])
 def test_a_tpus_plan_multiplies_64_bit_matrices_in_narrow_parts(dtype):
-    x, steps = sample(dtype, (4, 4)), []
-    with ta.config(backend="numpy", plan_for="tpu-v5e"), tracing(Trace(ta.devices()[0], steps=steps)):
+    x = sample(dtype, (4, 4))
+    with primitives_for_tpu() as steps:
         tnp.asarray(x) @ x, tnp.einsum("ij,kj->ik", x, x), tnp.tensordot(x, x), tnp.dot(x[0], x)
-    widths = [operands[0].itemsize for name, operands, *_ in steps if name in ("dot", "conv")]
+    widths = [operands[0].itemsize for name, operands in steps if name in ("dot", "conv")]
     assert len(widths) >= 4 and max(widths) <= 2
 
 

@@ -40,7 +40,6 @@ class Trace:
     device: Device
     sizes: list[int] | None = None
     recorder: Callable[..., Any] | None = None  # takes the primitives in place of the device's backend
-    steps: list[Any] | None = None  # gets each primitive's name, raw operands, parameters and raw result
 
 
 @dataclass
@@ -178,8 +177,6 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
         result = with_room(lambda: activity.launch(start, device, operands, compiles=compiles), device)
     else:
         result = backend.apply(name, raws, parameters, device)
-        if trace.steps is not None:
-            trace.steps.append((name, raws, parameters, result))
     if isinstance(result, tuple | list):
         return tuple(wrap(raw, device) for raw in result)
     return wrap(result, device)

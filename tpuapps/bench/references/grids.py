@@ -36,7 +36,7 @@ def _stepped(step: Callable[[np.ndarray, Any], np.ndarray], *variants: Callable[
 def _signed_field(problem: Any) -> Any:
     """With no mean, the rounding of a product is not hidden by the size of the answer."""
     field = noise("f4", 64, 128)
-    return replace(problem, fields=(field,), magnitude=type(problem.magnitude)([field], False))
+    return replace(problem, fields=(field,), max_norm=type(problem.max_norm)([field], False))
 
 
 def _varying(problem: Any) -> Any:

@@ -127,9 +127,9 @@ class FilterCall:
         with open_sink(
             self.operation, self.output if self._is_sink else None, shape, dtype, inputs=[field]
         ) as sink:
-            magnitude = MaxNorm(values, trusts_traced=is_forced)
+            max_norm = MaxNorm(values, trusts_traced=is_forced)
             problem = Filter(
-                field, tuple(passes), adds, dtype, magnitude, reference, self.precision, is_forced, sink
+                field, tuple(passes), adds, dtype, max_norm, reference, self.precision, is_forced, sink
             )
             if 0 in shape or not shape:
                 result = reference(np.asarray(field), output=dtype if sink is None else sink)

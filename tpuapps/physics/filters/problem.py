@@ -64,7 +64,7 @@ class Filter:
     passes: tuple[Pass, ...]
     adds: bool
     dtype: np.dtype
-    magnitude: MaxNorm
+    max_norm: MaxNorm
     reference: Callable[..., np.ndarray]
     precision: str | None = None
     is_forced_strategy: bool = False
@@ -81,7 +81,7 @@ class Filter:
         if self.field.dtype.kind not in "biu" or self.dtype.kind not in "biu" or math.inf in scales:
             return math.inf
         is_unscanned = self.field.dtype.itemsize <= 2 or is_traced(self.field)
-        bound = 256.0**self.field.dtype.itemsize if is_unscanned else self.magnitude.largest()
+        bound = 256.0**self.field.dtype.itemsize if is_unscanned else self.max_norm.largest()
         bound = max([bound, *(abs(edge.value) for one in self.passes for pair in one.edges for edge in pair)])
         for index, (one, scale) in enumerate(zip(self.passes, scales, strict=True)):
             if index and not self.adds and self.dtype.kind == "u":

@@ -173,7 +173,7 @@ class Conv(Shift):
         must_run = problem.is_forced_strategy or problem.precision == "int8"
         if not must_run and target.seconds(passes) > target.seconds(_shift_work(problem)):
             raise UnsupportedError("slower than shift here")  # which spares the scan below
-        problem.magnitude.require_finite(work, target)
+        problem.max_norm.require_finite(work, target)
         return passes + _setup_work(problem)
 
     def loop_steps(self, problem: Filter) -> float:

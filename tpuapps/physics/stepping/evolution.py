@@ -25,7 +25,7 @@ class Evolution(InitialValueProblem):
     coefficients: tuple[Any, ...]
     edges: tuple[Edges, ...]
     linear: Linear | None
-    magnitude: MaxNorm
+    max_norm: MaxNorm
     precision: str | None = None
     is_forced_strategy: bool = False
     details: Any = None  # what a solver's own strategy needs to know
@@ -64,7 +64,7 @@ def encode(
         coefficients=rule.coefficients,
         edges=(edges,) * len(fields) + (coefficient_edges,) * len(rule.coefficients),
         linear=None if form is None else Linear.of(form, radii[0], edges),
-        magnitude=MaxNorm([*arrays, *numbers], trusts_traced=strategy != "auto"),
+        max_norm=MaxNorm([*arrays, *numbers], trusts_traced=strategy != "auto"),
         is_forced_strategy=strategy != "auto",
         **others,
     )
@@ -72,5 +72,5 @@ def encode(
 
 def continued(problem: Evolution, fields: Sequence[Any], steps: int) -> Evolution:
     """The same rule, from other fields."""
-    magnitude = problem.magnitude.starting_with(fields)
-    return dataclasses.replace(problem, fields=tuple(fields), steps=steps, magnitude=magnitude)
+    max_norm = problem.max_norm.starting_with(fields)
+    return dataclasses.replace(problem, fields=tuple(fields), steps=steps, max_norm=max_norm)

@@ -40,7 +40,7 @@ def if_finite(work: Work, problem: Evolution, target: Target) -> Work:
     """``work``, once the input is known to be finite. A strategy that cannot win spares the scan."""
     may_run = problem.is_forced_strategy or problem.precision == "int8" or problem.past.done
     if may_run or target.seconds(work) < 4 * problem.steps * target.seconds(step_work(problem)):
-        problem.magnitude.require_finite(problem.dtype, target)
+        problem.max_norm.require_finite(problem.dtype, target)
         return work
     raise UnsupportedError("much slower than shift here")
 
