@@ -199,9 +199,11 @@ def test_signatures_extend_ndimages():
         ]
 
 
-def test_mode_may_come_third():
-    assert physics.correlate([1, 2, 4], [1, 0, 0], "wrap").tolist() == [4, 1, 2]
-    assert physics.correlate([1, 2, 4], [1, 0, 0], "constant", 7, 1).tolist() == [7, 7, 1]
+def test_arguments_come_in_scipys_order():
+    assert physics.correlate([1, 2, 4], [1, 0, 0], None, "wrap").tolist() == [4, 1, 2]
+    assert physics.correlate([1, 2, 4], [1, 0, 0], None, "constant", 7, 1).tolist() == [7, 7, 1]
+    with pytest.raises(TypeError, match="wrap"):
+        physics.correlate([1, 2, 4], [1, 0, 0], "wrap")
 
 
 def test_empty_and_zero_dimensional_input():

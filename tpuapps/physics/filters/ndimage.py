@@ -11,7 +11,6 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tpuapps.physics.filters.calls import Axes, FilterCall, Mode, in_scipy
 from tpuapps.physics.grid.checks import finite_number, solver_dtype, spacing_of, whole_number
-from tpuapps.physics.grid.edges import MODES
 from tpuapps.runtime import explainable
 
 _MOST_LINE_TAPS = 1 << 16
@@ -23,11 +22,6 @@ def _flipped_origin(origin: Any, size: int) -> Any:
 
 
 def _correlate(call: FilterCall, weights: Any, mode: Any, origin: Any, axes: Axes) -> Any:
-    if isinstance(call.output, str) and call.output in MODES:
-        # The short form correlate(u, weights, mode, cval, origin), which has no `output`.
-        if isinstance(mode, numbers.Number):
-            call.cval, origin = mode, origin or (call.cval if np.any(call.cval) else 0)
-        mode, call.output = call.output, None
     chosen = call.axes(axes)
     taps = call.weights(weights, len(chosen))
     origins = call.per_axis(origin, "origin", len(chosen))

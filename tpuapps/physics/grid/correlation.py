@@ -66,7 +66,7 @@ def correlation_work(
 ) -> Work:
     """Padding a field of ``shape`` and calling :func:`correlate_valid` with this ``footprint``."""
     points = math.prod(shape)
-    padding = Work(bytes_moved=4 * points * dtype.itemsize, loop_trips=1)
+    padding = Work(rearranged=3 * points * dtype.itemsize, loop_trips=1)
     if method == "spectral":
         lengths = [smooth_length(size + taps - 1) for size, taps in zip(shape, footprint, strict=True)]
         return padding + 3 * fft_work(lengths, dtype, target)
