@@ -67,7 +67,7 @@ class Convolution(Strategy[Scan, Hits]):
     def work(self, scan: Scan, target: Target) -> Work:
         width = max((len(weights.losses) for weights in scan.filters), default=0)
         taps = len(scan.codes) * width * (NO_BASE + 1) * -(-len(scan.filters) // _FILTERS)
-        return Work(products=2 * _FILTERS * taps, convolved=2 * _FILTERS * taps, rearranged=taps)
+        return Work(products=2 * _FILTERS * taps, convolved=2 * _FILTERS * taps, rearranged=32 * taps)
 
     def split(self, scan: Scan, budget: Budget) -> list[Piece]:
         pieces = []

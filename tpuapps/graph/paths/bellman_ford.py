@@ -119,8 +119,11 @@ class BellmanFord(Strategy[PathSearch, Paths]):
     def work(self, problem: PathSearch, target: Target) -> Work:
         lanes = min(problem.start_count, _most_lanes(target))
         passes = ceil_divide(problem.start_count, lanes) * _passes(problem.graph)
+        sharing = min(cores(), problem.start_count) if target.has_serial_kernels else 1
         moving = Work(launches=4, transferred=16 * problem.start_count * problem.graph.node_count)
-        return problem.graph.conversion_work() + moving + passes * self._pass(problem, target, lanes)
+        return (
+            problem.graph.conversion_work() + moving + passes / sharing * self._pass(problem, target, lanes)
+        )
 
     def loop_steps(self, problem: PathSearch) -> float:
         return ceil_divide(problem.start_count, _CACHED_LANES) * _passes(problem.graph)

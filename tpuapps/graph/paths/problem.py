@@ -62,9 +62,9 @@ class BySciPy(HostStrategy[PathSearch, Paths]):
         # With few edges to a node, a search reaches few nodes, or at least keeps few of them waiting.
         busy = min(max((edges / nodes - 1) / 2, 0.05), 1)
         busy *= 0.5 if problem.graph.has_equal_weights else 1  # no waiting node then moves up the heap
-        search = 2 * edges + 24 * busy * nodes * math.log2(nodes + 1)
+        search = 4 * edges + 36 * busy * nodes * math.log2(nodes + 1)
         reweighting = 2 * nodes * edges if problem.can_diverge else 0
-        steps = 10 * edges + reweighting + problem.start_count * search
+        steps = 24 * edges + 20 * nodes + reweighting + problem.start_count * search
         return problem.graph.conversion_work(is_sorted=True) + Work(host_calls=10, host_steps=steps)
 
     def run(self, problem: PathSearch) -> Paths:

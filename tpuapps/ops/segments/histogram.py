@@ -164,7 +164,10 @@ class OneHotProduct(Scatter):
 class Host(HostStrategy[Binning, Any]):
     def work(self, problem: Binning, target: Target) -> Work:
         # Without weights, NumPy sorts the values a block at a time.
-        return Work(host_calls=5, host_steps=problem.x.size * (6 if problem.weights is None else 30))
+        return Work(
+            host_calls=5,
+            host_steps=problem.x.size * (1.5 * problem.dtype.itemsize if problem.weights is None else 30),
+        )
 
     def run(self, problem: Binning) -> np.ndarray:
         x, edges = np.asarray(problem.x), np.asarray(problem.edges)

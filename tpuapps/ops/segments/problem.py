@@ -113,10 +113,10 @@ def host_rows(problem: Segments) -> tuple[np.ndarray, list[Any]]:
 
 def host_work(problem: Segments) -> Work:
     """`ufunc.at` has a quick loop only for single values of a machine type, and floats add in long double."""
-    steps = 2.0
+    steps = 3.0
     for width, dtype in zip(problem.widths, problem.dtypes, strict=True):
         steps += width * (28 if width > 1 else 14 if problem.how == "add" and dtype.kind == "f" else 2)
-    return Work(host_steps=problem.rows * steps, host_bytes=8 * problem.count * sum(problem.widths))
+    return Work(host_steps=problem.rows * steps, host_bytes=32 * problem.count * sum(problem.widths))
 
 
 def narrow_ids(ids: Array, segments: int) -> Array:
