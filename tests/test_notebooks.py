@@ -26,6 +26,7 @@ def run(tmp_path, monkeypatch):
     return outputs
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_runs_and_draws(path, run):
     outputs = run(path, skip_cells_with_tag="report")
@@ -33,6 +34,7 @@ def test_runs_and_draws(path, run):
     assert any("Device(kind=" in str(output) for output in outputs)
 
 
+@pytest.mark.exhaustive
 def test_the_quick_start_leaves_a_report(run, tmp_path):
     run(ROOT / "notebooks/quick-start.ipynb")
     with zipfile.ZipFile(tmp_path / "report.zip") as report:

@@ -30,6 +30,7 @@ def bench(folder, *options, status=0):
     return json.loads((folder / "report.json").read_text())["results"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("suite", PAPERS)
 def test_every_suite_is_right_as_compiled_programs(suite, tmp_path):
     results = bench(tmp_path, suite, "--size", "small")

@@ -148,6 +148,7 @@ def test_sampled_wavelets_add_up():
     assert_close(both.u, each[0].u + each[1].u)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(devito_peer.interpreter() is None, reason=devito_peer.MISSING)
 def test_a_marmousi_shot_agrees_with_devito(data):
     velocity = 1000 * physics.read_grid(data / "grids/marmousi/vp_marmousi_bi", shape=(1601, 401), raw="<f4")
