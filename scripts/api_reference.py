@@ -31,7 +31,7 @@ def _entry(heading: str, name: str, value: Any) -> Iterator[str]:
 def _section(name: str, value: Any) -> Iterator[str]:
     yield from _entry("##", name, value)
     if inspect.isclass(value) and public_api.is_ours(value):
-        members = public_api.members(value)
+        members = {key: member for key, member in public_api.members(value).items() if key[0] != "_"}
         methods = [key for key in members if inspect.isroutine(getattr(value, key, None))]
         if attributes := [f"`{key}`" for key in members if key not in methods]:
             yield f"Attributes: {', '.join(attributes)}."

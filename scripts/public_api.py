@@ -41,6 +41,10 @@ MODELS = {
     "LazyFrame": pd.DataFrame,
     "LazySeries": pd.Series,
 }
+# What the manual shows as syntax: indexing, iteration, calling and conversion. Operators have other tests.
+_PROTOCOLS = ("__getitem__", "__setitem__", "__iter__", "__len__", "__call__", "__array__")
+# The operations whose strategies the manual names, beside those that have an exported function's name.
+NAMED_OPERATIONS = {"ops.segment_extreme", "physics.filter", "db.aggregate", "db.join"}
 ROOT = Path(__file__).parents[1]
 
 
@@ -75,12 +79,16 @@ def members(kind: type) -> dict[str, Any]:
     shown.update(dir(MODELS.get(kind.__name__)))
     if not kind.__module__.startswith(("tpuapps.runtime", "tpuapps.backends")):
         shown.update(fields)  # a domain's records are their fields
-    return {name: found[name] for name in sorted(found.keys() & shown) if not name.startswith("_")}
+    return {
+        name: value
+        for name, value in sorted(found.items())
+        if (name in shown and not name.startswith("_")) or name in _PROTOCOLS
+    }
 
 
 def is_constructed(kind: type) -> bool:
     """Whether the manual makes one of these. Users only receive the others."""
-    return bool(re.search(rf"\b{kind.__name__}\(", _shown()))
+    return not issubclass(kind, Exception) and bool(re.search(rf"\b{kind.__name__}\(", _shown()))
 
 
 def _is_literal(value: Any) -> bool:
@@ -132,7 +140,7 @@ def lines() -> Iterator[str]:
         yield from list(_describe(name, getattr(importlib.import_module(module), name)))[1:]
     exported = {name.removeprefix("tpuapps.") for name, _ in exports()}
     for name, operation in library_operations().items():
-        if name in exported:
+        if name in exported | NAMED_OPERATIONS:
             yield from (f'{name}: strategy="{strategy}"' for strategy in sorted(operation.strategies))
     for command in cli._COMMANDS:
         yield from _flags("tpuapps", cli._parser([command]))
