@@ -3,7 +3,10 @@
 import importlib
 from typing import Any
 
-from tpuapps import numpy, versions  # noqa: F401 (a NumPy that is too old is refused before it is used)
+from tpuapps import versions  # noqa: F401 (a NumPy that is too old is refused before it is used)
+
+# isort: split
+from tpuapps import numpy
 from tpuapps.core import Array, block_until_ready, cond, scan, while_loop
 from tpuapps.runtime import (
     Budget,

@@ -232,6 +232,7 @@ def test_matches_numpy(name, args, options):
         assert_same(getattr(linalg, name)(*args, **options), getattr(np.linalg, name)(*args, **options))
 
 
+@pytest.mark.exhaustive
 def test_matches_numpy_when_compiled(framework):
     # One program holds them all. The SVD has been compiled above, so one of its users is enough.
     uses_svd = ("matrix_norm", "matrix_rank", "pinv", "lstsq")
@@ -316,3 +317,8 @@ def test_a_tpu_plan_eliminates_in_a_large_matrix_itself(monkeypatch, backend):
         determinant = ta.jit(linalg.det)(a)
     assert "lu" not in names
     np.testing.assert_allclose(determinant, np.linalg.det(a.astype(float)), rtol=1e-5)
+
+
+def test_an_empty_batch_has_no_singular_matrix(backend):
+    a, b = np.zeros((2, 2)), np.zeros((0, 2, 1))
+    assert tnp.linalg.solve(a, b).shape == np.linalg.solve(a, b).shape

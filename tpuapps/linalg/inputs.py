@@ -10,7 +10,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tiles import Source
 from tpuapps.ops.factor.batches import check_matrices
-from tpuapps.ops.operands import cast, is_traced, namespace
+from tpuapps.ops.operands import cast, is_tracing, namespace
 
 
 def as_numbers(function: str, name: str, value: Any) -> Any:
@@ -39,7 +39,7 @@ def real_dtype(function: str, *arrays: Any) -> np.dtype:
 
 
 def require_finite(function: str, name: str, array: Any) -> None:
-    if not is_traced() and not namespace(array).all(namespace(array).isfinite(array)):
+    if not is_tracing() and not namespace(array).all(namespace(array).isfinite(array)):
         where = np.argwhere(~np.isfinite(np.asarray(array)))[0].tolist()
         raise ValueError(f"{function}: {name} must not contain infs or NaNs, but has one at index {where}.")
 

@@ -37,13 +37,13 @@ def is_known_finite(x: Any) -> bool:
         return x.dtype.kind in "biu" or (isinstance(x, np.ndarray) and bool(np.isfinite(x.sum())))
 
 
-def is_traced() -> bool:
+def is_tracing() -> bool:
     return core.dispatch.current_trace() is not None
 
 
 def stays_on_device(*values: Any) -> bool:
     """Whether a result made from `values` is an Array."""
-    return is_traced() or any(isinstance(value, Array) for value in values)
+    return is_tracing() or any(isinstance(value, Array) for value in values)
 
 
 def namespace(*arrays: Any) -> Any:

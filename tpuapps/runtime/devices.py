@@ -204,8 +204,10 @@ def planned_target() -> Target:
     """What plans are made for. Until a framework has started, only the kind of device is known."""
     config = settings()
     kind = expected_kind(config)
-    is_known = config.plan_for is None and kind != "cpu" and backend_name(config) in backends.started()
-    return target_for(current_device() if is_known else Device(kind, 0, "", config.backend, None), config)
+    found = []
+    if config.plan_for is None and kind != "cpu" and (backend := backend_name(config)) in backends.started():
+        found = [device for device in backends.load(backend).devices(kind == "tpu") if device.kind == kind]
+    return target_for(found[0] if found else Device(kind, 0, "", config.backend, None), config)
 
 
 def current_target() -> Target:

@@ -202,7 +202,7 @@ def test_signatures_extend_ndimages():
 def test_arguments_come_in_scipys_order():
     assert physics.correlate([1, 2, 4], [1, 0, 0], None, "wrap").tolist() == [4, 1, 2]
     assert physics.correlate([1, 2, 4], [1, 0, 0], None, "constant", 7, 1).tolist() == [7, 7, 1]
-    with pytest.raises(TypeError, match="wrap"):
+    with pytest.raises(TypeError, match="Write mode='wrap'"):
         physics.correlate([1, 2, 4], [1, 0, 0], "wrap")
 
 

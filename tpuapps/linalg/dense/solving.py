@@ -15,7 +15,7 @@ from tpuapps.linalg.inputs import as_matrices, as_numbers, float_dtype, require_
 from tpuapps.ops.factor import systems
 from tpuapps.ops.factor.batches import Parts, name_matrices, over_right_sides, refuse
 from tpuapps.ops.factor.stacks import is_emulated
-from tpuapps.ops.operands import is_traced
+from tpuapps.ops.operands import is_tracing
 from tpuapps.runtime import Budget, Operation, explainable
 
 _STRUCTURES: dict[Any, str | None] = {
@@ -98,7 +98,7 @@ def _run(
         run_on_matrices, operation, strategy, *arrays, structure=_STRUCTURES[assume_a], **options
     )
     parts = run(refine=True)
-    if is_traced() or not np.asarray(parts["unrefined"]).any():
+    if is_tracing() or not np.asarray(parts["unrefined"]).any():
         return parts
     return {**run(refine=False), "unrefined": parts["unrefined"]}
 
@@ -107,7 +107,7 @@ def _checked_solution(function: str, parts: Parts, assume_a: str | None) -> Any:
     fault = "singular or not positive definite" if _STRUCTURES[assume_a] == "pos" else "singular"
     refuse(function, parts["failed"], fault, "Check its rank with linalg.matrix_rank.")
     for flag, problem in _WARNINGS.items():
-        if not is_traced() and (chosen := np.asarray(parts[flag])).any():
+        if not is_tracing() and (chosen := np.asarray(parts[flag])).any():
             message = f"{function}: {name_matrices(chosen)} {problem}"
             warnings.warn(message, scipy.linalg.LinAlgWarning, stacklevel=3)
             break

@@ -20,7 +20,7 @@ from tpuapps.linalg.points.neighbor_kernel import (
     SPARE_GROUPS,
     nearest,
 )
-from tpuapps.ops.operands import is_traced, whole_number
+from tpuapps.ops.operands import is_tracing, whole_number
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -195,7 +195,7 @@ class ByProducts(Strategy[Search, Neighbors]):
         ]
 
     def combine(self, problem: Search, outputs: Outputs) -> Neighbors:
-        if is_traced():
+        if is_tracing():
             distances, indices, _ = next(outputs)[1]
             return Neighbors(distances, indices.astype(np.int64))
         result = problem.destination()

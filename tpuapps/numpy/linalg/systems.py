@@ -39,7 +39,8 @@ def solve(a: Any, b: Any) -> Array:
     array([1., 2.])
     """
     parts = _solve(as_matrices("solve", a, square=True), as_floats(b))
-    refuse("linalg.solve", parts["failed"], "singular", "Use lstsq for a least-squares answer.")
+    if math.prod(parts["solution"].shape[:-2]):  # an empty batch factors nothing
+        refuse("linalg.solve", parts["failed"], "singular", "Use lstsq for a least-squares answer.")
     return parts["solution"]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from tpuapps.ops.operands import cast, is_traced, namespace
+from tpuapps.ops.operands import cast, is_tracing, namespace
 
 # Results by name, each with one entry for each matrix.
 Parts = dict[str, Any]
@@ -72,7 +72,7 @@ def over_right_sides(function: str, solve: Callable[[Any, Any], Parts], a: Any, 
 
 def refuse(function: str, failed: Any, fault: str, remedy: str) -> None:
     """Raise if any matrix failed. Compiled code cannot raise, so there the result's NaN must tell."""
-    if not is_traced() and np.asarray(failed).any():
+    if not is_tracing() and np.asarray(failed).any():
         raise LinAlgError(f"{function}: {name_matrices(np.asarray(failed))} {fault}. {remedy}")
 
 

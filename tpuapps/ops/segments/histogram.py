@@ -12,7 +12,7 @@ from tpuapps.core import Array
 from tpuapps.ops.float_bits import as_values, flip_order, is_nan, to_bits, travels_as_bits
 from tpuapps.ops.operands import (
     deliver,
-    is_traced,
+    is_tracing,
     operand,
     stays_on_device,
     transferred,
@@ -196,7 +196,7 @@ def _edges(x: Any, bins: Any, limits: Any) -> Any:
             raise ValueError(f"{_NAME}: the rule {bins!r} needs host data. Give a number of bins, or edges.")
         sample = np.zeros(0, x.dtype)
         if limits is None and np.ndim(bins) == 0 and x.size:
-            if is_traced():
+            if is_tracing():
                 return _traced_edges(x, whole_number(_NAME, "bins", bins, 1))
             sample = np.asarray(core.stack([core.min(x), core.max(x)]))
     try:

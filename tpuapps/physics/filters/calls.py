@@ -15,7 +15,7 @@ from tpuapps.physics.filters.problem import Filter, Pass
 from tpuapps.physics.filters.strategies import FILTER
 from tpuapps.physics.grid.checks import MaxNorm
 from tpuapps.physics.grid.correlation import check_precision
-from tpuapps.physics.grid.edges import parse_mode
+from tpuapps.physics.grid.edges import MODES, parse_mode
 from tpuapps.runtime import as_source, like_inputs
 from tpuapps.runtime.tiling.sinks import open_sink
 
@@ -96,6 +96,10 @@ class FilterCall:
         is_complex = self.field.dtype.kind == "c" or any(one.weights.dtype.kind == "c" for one in passes)
         if np.iscomplexobj(self.cval) and self.field.dtype.kind != "c":
             raise ValueError(f"{self.operation}: cval={self.cval} is complex, but the input is real.")
+        if isinstance(self.output, str) and self.output in MODES:
+            raise TypeError(
+                f"{self.operation}: output takes a dtype or an array. Write mode={self.output!r}."
+            )
         if self.output is None:
             return np.promote_types(self.field.dtype, np.complex64) if is_complex else self.field.dtype
         dtype = np.dtype(self.output.dtype if self._is_sink else self.output).newbyteorder("=")

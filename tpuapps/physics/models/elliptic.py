@@ -12,7 +12,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.ops.operands import is_traced
+from tpuapps.ops.operands import is_tracing
 from tpuapps.physics.grid import checks, eigenbasis
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.eigenbasis import Axis, Basis
@@ -187,7 +187,7 @@ class Matmul(Strategy[Elliptic, Any]):
 
     def combine(self, problem: Elliptic, outputs: Outputs) -> Any:
         parts = ((piece.where, output) for piece, output in outputs)
-        return assemble(problem.shape, parts, on_device=is_traced())
+        return assemble(problem.shape, parts, on_device=is_tracing())
 
     def resume(self, problem: Elliptic, result: Any) -> Elliptic | None:
         stage = problem.stage + 1

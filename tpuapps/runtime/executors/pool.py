@@ -38,7 +38,11 @@ def _start(job: Callable[[], None]) -> None:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="tpuapps", daemon=True).start()
+        try:
+            threading.Thread(target=_serve, args=(inbox,), name="tpuapps", daemon=True).start()
+        except BaseException:
+            inbox.put(sys.exit)  # after Ctrl-C the thread may run all the same, and no job would come
+            raise
     inbox.put(job)
 
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import ndimage
 
 from tpuapps import physics
+from tpuapps.bench.jobs.grids import ndimage_loop
 from tpuapps.bench.suites.nds.shared import from_disk
 from tpuapps.bench.workloads import Inputs, Sizes, Workload
 
@@ -15,14 +15,13 @@ WEIGHTS = np.array([[0, 0.136533, 0], [0.136533, 0.453868, 0.136533], [0, 0.1365
 STEPS = 4
 
 
-def step_by_step(temp: np.ndarray) -> np.ndarray:
-    for _ in range(STEPS):
-        temp = ndimage.correlate(temp, WEIGHTS, mode="nearest")
-    return temp
-
-
 def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
     ours = functools.partial(physics.evolve, weights=WEIGHTS, steps=STEPS, mode="nearest")
     yield from_disk(
-        f"HotSpot, {n}²", inputs, inputs.uniform(323, 344, n, n), ours, step_by_step, 5 * STEPS * n**2
+        f"HotSpot, {n}²",
+        inputs,
+        inputs.uniform(323, 344, n, n),
+        ours,
+        functools.partial(ndimage_loop, weights=WEIGHTS, steps=STEPS, mode="nearest"),
+        5 * STEPS * n**2,
     )

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import ndimage
 
 from tpuapps import physics
+from tpuapps.bench.jobs.grids import ndimage_loop
 from tpuapps.bench.workloads import Baseline, Inputs, Sizes, Workload, quantised
 
 SIZES = Sizes(1 << 12, 1 << 21, 10240**2, lambda n: 100 * n)
@@ -24,12 +24,6 @@ KERNELS = {
 }
 
 
-def step_by_step(grid: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    for _ in range(STEPS):
-        grid = ndimage.correlate(grid, weights, mode="wrap")
-    return grid
-
-
 def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
     ours = functools.partial(physics.evolve, steps=STEPS, mode="wrap")
     for name, (dimensions, radius, is_box) in KERNELS.items():
@@ -42,7 +36,7 @@ def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
             f"{name}, {grid.size:,} cells, {STEPS} steps",
             (grid, weights / weights.sum()),
             ours,
-            Baseline("SciPy", step_by_step),
+            Baseline("SciPy", functools.partial(ndimage_loop, steps=STEPS, mode="wrap")),
             quantised(ours),
             STEPS * grid.size * int(np.count_nonzero(weights)),
             tolerance=1e-11,
