@@ -6,9 +6,10 @@ import pytest
 
 from tests.processes import ROOT, run_python
 
+PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = {
     path.name: "\n".join(blocks)
-    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for path in PATHS
     if (blocks := re.findall(r"^```python\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE))
 }
 # What a page takes its reader to have.
@@ -21,12 +22,17 @@ FILES = {
 }
 # What a reader has elsewhere, and its stand-in here.
 STAND_INS = {
-    'Client("tcp://SCHEDULER:8786")': 'Client(processes=False, host="127.0.0.1", dashboard_address=None)',
+    'Client("tcp://SCHEDULER:8786")': (
+        'Client(processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None)'
+    ),
     "from ai_edge_litert.interpreter import Interpreter": "Interpreter = tf.lite.Interpreter",
 }
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[] if page == "README.md" else pytest.mark.exhaustive) for page in PAGES],
+)
 def test_examples_run(page, tmp_path, monkeypatch, request):
     for name, source in FILES.get(page, {}).items():
         (tmp_path / name).symlink_to((request.getfixturevalue("data") / source).resolve(strict=True))
@@ -39,7 +45,7 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
 
 
 def test_no_example_is_missed():
-    text = "".join(path.read_text("utf-8") for path in (ROOT / "docs").glob("*.md"))
+    text = "".join(path.read_text("utf-8") for path in PATHS)
     assert set(re.findall(r"^ *```(\w+)", text, re.MULTILINE)) <= {"python", "sh", "sql", "text"}
     assert not re.search(r"^ +```python", text, re.MULTILINE)
     assert len(PAGES) > 15

@@ -55,6 +55,7 @@ def test_motif_hits_are_those_of_exact_sums(pseudocount):
     pd.testing.assert_frame_equal(hits, bio.scan_motifs(text, ["TRTA", counts], strategy="shift", **options))
 
 
+@pytest.mark.exhaustive
 def test_the_prefilter_keeps_the_same_pairs():
     database = [letters("ARNDCQEGHILKMFPSTWYV", 120, seed) for seed in range(12)]
     with ta.config(plan_for="gpu-h100"):

@@ -70,6 +70,7 @@ def test_jax_has_not_moved_them():
     np.testing.assert_array_equal(program(table, table)[0], 2 * table)
 
 
+@pytest.mark.exhaustive
 def test_tensorflow_has_not_moved_them():
     tf = pytest.importorskip("tensorflow")
     from tpuapps.backends.tensorflow import internals

@@ -34,6 +34,7 @@ def small(name):
     return JOBS[name].case(*JOBS[name].inputs())
 
 
+@pytest.mark.exhaustive
 def test_every_job_is_checked_and_timed_beside_its_peers(backend, tmp_path, monkeypatch):
     if backend != "numpy":  # it compiles for seconds, and is the same peer on every backend
         monkeypatch.setattr(devito_peer, "interpreter", lambda: None)
@@ -52,6 +53,7 @@ def test_every_job_is_checked_and_timed_beside_its_peers(backend, tmp_path, monk
     assert "the run is not on a GPU" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.exhaustive
 def test_no_optional_package_is_needed(tmp_path):
     hidden = ["tensorflow", "duckdb", "polars", "Bio", "pyopal", "psutil"]
     command = ["bench", "headline", "--size", "small", "--repeats", "1", "--backend", "numpy"]

@@ -32,6 +32,7 @@ for backend in sys.argv[1:]:
 """
 
 
+@pytest.mark.exhaustive
 def test_scipy_runs_on_our_arrays_in_its_array_api_mode():
     # SciPy reads the variable once, on import.
     present = [name for name in BACKENDS if ta.backends.is_installed(name)]

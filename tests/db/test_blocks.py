@@ -45,6 +45,7 @@ def check_reductions(hows, dtype, strategy):
             np.testing.assert_array_equal(result.values[:-1], expected, err_msg=how)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", ["scatter", "matmul", "sort"])
 def test_reductions_of_floats(backend, strategy):
     check_reductions(ADDING + (COMPARING if strategy != "matmul" else []), "float64", strategy)

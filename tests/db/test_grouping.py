@@ -134,6 +134,7 @@ def test_nulls_and_categories_in_keys(backend):
     compare(frame, lambda g: g.v.sum(), "matmul")
 
 
+@pytest.mark.exhaustive
 def test_long_groups_neither_drift_nor_stop_counting(framework):
     rows = 2**24 + 1
     frame = pd.DataFrame({"k": np.zeros(rows, np.int8), "v": np.full(rows, 0.1, np.float32)})

@@ -63,6 +63,7 @@ def test_the_automatic_backend(monkeypatch, no_tpu, installed, imported, started
     assert devices.backend_name(Settings(device=device)) == chosen
 
 
+@pytest.mark.exhaustive
 def test_a_later_import_does_not_change_the_framework():
     if not all(map(backends.is_installed, BOTH)):
         pytest.skip("needs both frameworks")

@@ -114,6 +114,7 @@ def test_stablehlo_follows_the_plan_for_a_tpu(framework, tmp_path):
     assert "xi8>" not in texts["cpu"]
 
 
+@pytest.mark.exhaustive
 @needs_tensorflow
 def test_a_savedmodel_runs_elsewhere_and_replaces_an_older_one(tmp_path):
     ta.export(tnp.negative, GRID, path=tmp_path / "model")
@@ -195,6 +196,7 @@ def litert_answers(tmp_path_factory):
     return elsewhere(folder, RUN_LITERT, given, without="jax")
 
 
+@pytest.mark.exhaustive
 @needs_tensorflow
 @pytest.mark.parametrize("name", FOR_THE_EDGE_TPU)
 def test_litert_runs_elsewhere_in_the_edge_tpus_operators(litert_answers, name):

@@ -99,6 +99,7 @@ def test_the_cause_of_a_cuda_failure_is_shown(machine, monkeypatch, caplog, how)
     assert "driver" not in backends.load("jax").start_failures.get("tpu", "")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -124,6 +125,7 @@ def test_the_real_cuda_plugin_without_a_card(variables, expected):
     assert "jaxlib is not installed" not in done.stderr
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("framework", "is_set"), [("jax", False), ("jax", True), ("tensorflow", False)], indirect=["framework"]
 )

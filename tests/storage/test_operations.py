@@ -176,6 +176,7 @@ def test_neighbours_stream(backend, store, tmp_path):
         assert_stored(result, expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "work",
     [

@@ -94,6 +94,7 @@ def relatives(letters, count=9, seed=0):
 
 
 # Each mode meets both alphabets, both strategies and both kinds of plan, without compiling every combination.
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("mode", "strategy", "plan", "scoring"),
     [

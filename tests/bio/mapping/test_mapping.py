@@ -63,6 +63,7 @@ def check_sample(table, reads, reference):
         )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("strategy", "plan"), [("scatter", "cpu"), ("gather", "cpu"), ("conv", "tpu-v5e")])
 def test_reads_land_where_they_came_from(backend, sample, strategy, plan):
     with ta.config(plan_for=plan):

@@ -50,6 +50,7 @@ def problem_with(enough):
     return PrefilterProblem(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs), *limits)
 
 
+@pytest.mark.exhaustive
 def test_queries_go_up_once_and_a_database_stays(framework, strategy):
     database = bio.Database(TARGETS)
     (first, (cold,)), (second, (warm,)) = searched(database, strategy), searched(database, strategy)
@@ -79,6 +80,7 @@ def test_a_database_in_parts_stays_too_and_a_file_does_not(framework, strategy, 
     assert cold - warm == resident.resident_bytes() > TEXT_BYTES
 
 
+@pytest.mark.exhaustive
 def test_one_database_serves_other_scorings_limits_threads_and_copies(framework, strategy):
     database = bio.Database(TARGETS)
 
@@ -94,6 +96,7 @@ def test_one_database_serves_other_scorings_limits_threads_and_copies(framework,
     check((None, {}))
 
 
+@pytest.mark.exhaustive
 def test_a_forked_child_searches_its_parent_s_database(framework):
     script = """
         import multiprocessing

@@ -94,6 +94,7 @@ def test_join_and_aggregate_on_every_strategy(frames, name):
             assert_like_pandas(FUSED[name], *frames)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["product", "first appearance", "filters"])
 def test_join_and_aggregate_as_tensor_programs(frames, framework, target, name):
     assert_like_pandas(FUSED[name], *frames)

@@ -125,6 +125,7 @@ def star():
     return tables
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ssb.QUERIES)
 def test_star_schema_benchmark(star, name):
     query = ssb.QUERIES[name]

@@ -152,6 +152,7 @@ def test_joins_on_every_strategy(tables, query):
             assert_like_duckdb(query, tables)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", STRATEGIES[1:])
 def test_fused_join_as_tensor_programs(tables, framework, target, strategy):
     assert_like_duckdb(AGGREGATES[0], tables, [strategy])

@@ -30,6 +30,7 @@ def test_mode_product(backend, mode):
         )
 
 
+@pytest.mark.exhaustive
 def test_cp_and_tucker_fit_as_well_as_tensorly(backend):
     tensor = low_rank((9, 8, 7), 3, noise=0.05)
     with ta.config(strict=backend != "numpy"):

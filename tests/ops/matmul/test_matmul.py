@@ -49,6 +49,7 @@ def test_any_shapes_and_dtypes(strategy, dtype, shapes, other, plan_for):
         assert_product(ops.matmul(a, b, strategy=strategy), a, b)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("plan_for", ["cpu", "tpu-v5e"])
 @pytest.mark.parametrize("inner", [1, 64, 65])
 def test_the_largest_values_of_every_bit_count(plan_for, inner):

@@ -35,6 +35,7 @@ def assert_product(actual, name, a, b, c=None):
     assert_matches(actual, expected, scale=0 if name in SELECTING else 10 * a.shape[-1])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name, strategy", CASES)
 def test_each_semiring(backend, name, strategy):
     a, b, c = (

@@ -50,6 +50,7 @@ def runs(draw):
     return field, weights / np.abs(weights).sum(), draw(st.sampled_from([0, 1, 2, 7, 19])), mode, cval
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "blocked", "auto"])
 @given(run=runs())
 @examples(70)

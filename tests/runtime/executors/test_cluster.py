@@ -106,6 +106,7 @@ def test_a_cluster_must_be_a_running_client(client):
         SQUARES(np.arange(9))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("workload", workloads.ALL)
 def test_domains_run_on_the_cluster_unchanged(client, workload):
     on_cluster(client, workload, memory_limit="8MB")

@@ -51,6 +51,7 @@ def test_halving_ends_in_a_clear_error(backend, monkeypatch):
         SQUARES(np.arange(1000), strategy="elementwise")
 
 
+@pytest.mark.exhaustive
 def test_a_real_failed_allocation_is_recognised(framework):
     huge = ta.jit(lambda x: tnp.broadcast_to(x, (2**24, 2**24)))
     with pytest.raises(Exception) as caught:

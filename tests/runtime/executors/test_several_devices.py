@@ -8,6 +8,7 @@ from tpuapps.runtime.executors.queue import has_wide_range
 from tpuapps.runtime.planning import compilers
 
 
+@pytest.mark.exhaustive
 def test_eight_virtual_devices(framework):
     done = run_python(
         "from tests.runtime import several_devices; several_devices.main()",
