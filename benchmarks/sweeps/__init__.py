@@ -16,8 +16,8 @@ import tpuapps as ta
 from tpuapps.bench.harness import Figure, format_seconds
 
 GOAL = 1.5
-# Seeds below 100 served to write the strategies' counts of work, so they cannot judge the planner.
-SEED = int(os.environ.get("TPUAPPS_SWEEP_SEED", 100))
+# Seeds up to 100 served to write the strategies' counts of work, so they cannot judge the planner.
+SEED = int(os.environ.get("TPUAPPS_SWEEP_SEED", 101))
 _SECONDS_PER_CONTENDER = 0.25
 _ROUNDS = 7
 _HOPELESS, _LEAST_TRIES = 2.5, 2

@@ -24,7 +24,8 @@ def _close(ours: Any, theirs: Any) -> None:
     if ours.dtype.kind in "biu":
         assert np.array_equal(ours, theirs)
     else:
-        assert np.abs(ours - theirs).max() <= 100 * np.finfo(ours.dtype).eps * np.abs(theirs).max()
+        scale = np.abs(theirs[np.isfinite(theirs)]).max()  # an empty segment's maximum is −inf
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=100 * np.finfo(ours.dtype).eps * scale)
 
 
 def _point(

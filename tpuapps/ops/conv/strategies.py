@@ -249,7 +249,7 @@ class Convolution(_Tiled):
         if self.name == "conv" and problem.arithmetic.is_plain(target):
             return work + Work.convolution(products, len(problem.window), dtype)
         # Patches are cut out, laid side by side, and packed for the product.
-        return work + Work(rearranged=3 * blocks * rows * dtype.itemsize)
+        return work + Work(rearranged=4 * blocks * rows * dtype.itemsize)
 
     def loop_steps(self, problem: Correlation) -> float:
         return 3 + math.prod(problem.window) / problem.window[_last_axis(problem.window)]

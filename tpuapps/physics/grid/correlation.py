@@ -76,7 +76,7 @@ def correlation_work(
     work = padding + Work(products=patches * target.lanes, dtype=dtype)
     if method == "conv":
         return work + Work.convolution(patches * target.lanes, len(shape), dtype)
-    return work + Work(rearranged=3 * patches * dtype.itemsize)
+    return work + Work(rearranged=5 * patches * dtype.itemsize)
 
 
 def shift_work(points: int, operations: float, arrays: float, dtype: np.dtype) -> Work:

@@ -70,7 +70,8 @@ def make_step(
 
 def step_work(problem: Evolution) -> Work:
     """The work of one step by slices."""
-    arrays = 4 * len(problem.fields) + invariant_arrays(problem.rule.program)
+    # Each field is read, padded and written, and writing a line of memory first reads it.
+    arrays = 6 * len(problem.fields) + 2 * invariant_arrays(problem.rule.program)
     operations = point_operations(problem.rule.program) * 2 / 3
     return shift_work(problem.points, operations, arrays, problem.dtype)
 

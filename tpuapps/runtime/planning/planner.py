@@ -168,7 +168,7 @@ class _Search:
         config, host = self.config, devices.host_device()
         if config.backend == "numpy":
             return None
-        if not prefers_tensor and (decision := self._quicker_than_a_launch(candidates, host)):
+        if not prefers_tensor and (decision := self._small_on_the_host(candidates, host)):
             return decision
         compiled = self.ranked(candidates, host, prefers_tensor, compiled=True)
         if not any(strategy.is_tensor_program for _, strategy in compiled):
@@ -185,14 +185,12 @@ class _Search:
         small = [pair for pair in self.ranked(eager, host, False, compiled=False) if pair[0] < limit]
         return self.first_that_fits(small, host, "small input: not worth compiling")
 
-    def _quicker_than_a_launch(self, candidates: Sequence[Strategy], host: Device) -> Decision | None:
-        """No tensor program can beat such a strategy, and counting theirs would take as long as the work."""
+    def _small_on_the_host(self, candidates: Sequence[Strategy], host: Device) -> Decision | None:
+        """Counting the tensor programs' work too would take about as long as doing this."""
         plain = self.ranked([s for s in candidates if not s.is_tensor_program], host, False, compiled=True)
-        if self.forced or not plain or plain[0][0] >= host_target().seconds(launches=1):
+        if self.forced or not plain or plain[0][0] >= SMALL_AFTER_IMPORT:
             return None
-        return self.first_that_fits(
-            plain[:1], host, f"estimated {plain[0][0] * 1e3:.2g} ms, less than a launch"
-        )
+        return self.first_that_fits(plain[:1], host, f"small input: estimated {plain[0][0] * 1e3:.2g} ms")
 
     def on_device(self, candidates: Sequence[Strategy], device: Device, prefers_tensor: bool) -> Decision:
         ranking = self.ranked(candidates, device, prefers_tensor, compiled=device.backend != "numpy")
