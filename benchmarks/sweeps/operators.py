@@ -1,5 +1,6 @@
 """Every operator, by shape and dtype. One-hot products and comparisons, which are for a TPU, get few rows."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -18,14 +19,14 @@ def _values(shape: Shape, dtype: str) -> np.ndarray:
     return (np.random.default_rng(0).random(shape) * 100).astype(dtype)
 
 
-def _close(ours: Any, theirs: Any) -> None:
+def _close(ours: Any, theirs: Any, roundings: float = 100) -> None:
     ours, theirs = (x[0] if isinstance(x, tuple) else x for x in (ours, theirs))
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
     if ours.dtype.kind in "biu":
         assert np.array_equal(ours, theirs)
     else:
         scale = np.abs(theirs[np.isfinite(theirs)]).max()  # an empty segment's maximum is −inf
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=100 * np.finfo(ours.dtype).eps * scale)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=roundings * np.finfo(ours.dtype).eps * scale)
 
 
 def _point(
@@ -81,7 +82,10 @@ def points(draw: Draw) -> Iterator[Point]:
         yield _point(ops.histogram, [(size,)], dtype, strategies, bins=draw.size(10, 1000))
     for _ in range(6):
         shape, dtype = draw.shape(draw.choice([1, 2]), 2e4, 4e6), draw.choice(["float32", "float64", "int64"])
-        yield _point(ops.cumsum, [shape], dtype, "host scan matmul", axis=draw.randrange(len(shape)))
+        point = _point(ops.cumsum, [shape], dtype, "host scan matmul", axis=draw.randrange(len(shape)))
+        # NumPy adds float64 values one after another, so its error grows as the root of their number.
+        roundings = max(100, max(shape) ** 0.5) if dtype == "float64" else 100
+        yield dataclasses.replace(point, check=functools.partial(_close, roundings=roundings))
     for _ in range(10):
         shape = draw.shape(draw.choice([1, 2, 2]), 4e3, 1e6)
         shape = tuple(map(next_fast_len, shape)) if draw.random() < 0.7 else shape
