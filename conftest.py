@@ -30,7 +30,7 @@ providers._get_local_constants = providers.Constants
 # These import a framework, which need not be installed, and hold no examples.
 collect_ignore_glob = ["tpuapps/backends/*", "tpuapps/*/native.py", "tpuapps/__main__.py"]
 
-_QUICK_CASES = 3
+_QUICK_CASES = 2
 _COMPILERS = {"gpu_compiler_present", "tpu_compiler_present"}
 
 

@@ -9,6 +9,7 @@ from tests.processes import run_python
 from tpuapps import core
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_sum_of_a_broadcast_is_the_same_every_time(framework, dtype):
     column = (np.arange(1024) % 3).astype(dtype)[:, None]
@@ -59,6 +60,7 @@ def test_a_sum_of_products_with_seven_axes(framework):
     np.testing.assert_allclose(total, np.sum(x * (x + 1), axis=3), rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_several_transforms_at_once_end():
     pytest.importorskip("jax")
     script = """

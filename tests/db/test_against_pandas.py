@@ -12,6 +12,7 @@ from tpuapps import db
 from tpuapps.db._routing import Request, observed
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("make_call", "count"),
     [(calls.random_groupby, 200), (calls.random_merge, 100), (calls.random_summary, 30)],

@@ -51,6 +51,7 @@ def test_reductions_of_floats(backend, strategy):
     check_reductions(ADDING + (COMPARING if strategy != "matmul" else []), "float64", strategy)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", ["scatter", "matmul", "sort"])
 def test_reductions_of_unsigned_integers(backend, strategy):
     check_reductions(["sum", "mean"] + (["max", "prod"] if strategy != "matmul" else []), "uint64", strategy)

@@ -69,6 +69,7 @@ def test_every_dtype_is_a_key_and_a_value(name):
         )
 
 
+@pytest.mark.exhaustive
 def test_agg_transform_and_summaries_are_compiled(framework):
     frame = pd.DataFrame({"k": list("abcab") * 4, "j": [1, 2] * 10, "v": np.arange(20.0)})
     compare(
@@ -96,6 +97,7 @@ def test_integer_sums_are_exact_and_widen_only_when_they_must(strategy):
         assert (result.item(), result.dtype) == (total, result_dtype)
 
 
+@pytest.mark.exhaustive
 def test_float_sums_keep_each_groups_accuracy(strategy):
     frame = pd.DataFrame(
         {"k": [0, 1, 1, 2, 2, 3, 3, 4], "v": [1e12, 1e-9, 1e-9, 1e300, 1e300, np.inf, 1, np.nan]}
@@ -157,6 +159,7 @@ def test_time_bins():
         compare(frame, lambda g: g.v.agg(["size", "max"]), "scatter", pd.Grouper(key="t", freq="W"))
 
 
+@pytest.mark.exhaustive
 def test_flights(framework, data):
     flights = pd.read_csv(
         data / "tables/nycflights13/flights.csv.gz", usecols=["month", "tailnum", "arr_delay"]

@@ -50,6 +50,7 @@ def test_airline_routes(framework, routes, network):
     assert hops[hops >= 0].to_dict() == networkx.single_source_shortest_path_length(network, "JFK")
 
 
+@pytest.mark.exhaustive
 def test_airline_network(framework, routes, network):
     expected = networkx.pagerank(network, weight=None, tol=1e-14, max_iter=500)
     assert graph.pagerank(routes, unweighted=True).to_dict() == pytest.approx(expected, abs=1e-9)

@@ -137,6 +137,7 @@ def test_a_tpu_plan_reaches_float64():
         check_systems(6, np.float64)
 
 
+@pytest.mark.exhaustive
 def test_matrices_of_several_panels(framework):
     a = random_matrix((150, 150))
     assert_near(linalg.inv(a), np.linalg.inv(a), slack=np.linalg.cond(a))

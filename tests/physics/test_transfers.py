@@ -34,6 +34,7 @@ def test_a_wave_sends_its_velocity_once_and_fetches_one_field(framework, target)
     assert profile.bytes_to_host // VELOCITY.nbytes == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("limit", [None, "1MB"])
 def test_windows_find_their_own_velocity_again(framework, limit):
     whole, _ = shot(60)

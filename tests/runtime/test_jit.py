@@ -218,6 +218,7 @@ def test_map_batches_refuses_what_is_not_row_wise(backend):
         ta.map_batches(tnp.add, np.ones(5), shared=np.ones(1))
 
 
+@pytest.mark.exhaustive
 def test_a_second_process_compiles_nothing_and_a_damaged_file_is_replaced(tmp_path):
     pytest.importorskip("jax")
     script = """
@@ -239,6 +240,7 @@ def test_a_second_process_compiles_nothing_and_a_damaged_file_is_replaced(tmp_pa
     assert run() == "72 18 1\n"
 
 
+@pytest.mark.exhaustive
 def test_single_calls_and_loops_are_not_compiled_again_for_other_values(tmp_path):
     pytest.importorskip("jax")
     script = """

@@ -17,6 +17,7 @@ def double(x):
 """
 
 
+@pytest.mark.exhaustive
 def test_native_strategies_compile_with_nowhere_to_cache(tmp_path):
     pytest.importorskip("numba")
     # Permissions do not stop root, but nobody can make a folder where a file is.
@@ -38,6 +39,7 @@ def test_native_strategies_compile_with_nowhere_to_cache(tmp_path):
     assert done.stdout == "[[33]]\n"  # BLOSUM62 gives 11 for W
 
 
+@pytest.mark.exhaustive
 def test_native_code_is_cached_where_it_can_be_and_an_unusable_cache_costs_a_compilation(tmp_path):
     pytest.importorskip("numba")
     (tmp_path / "kernels.py").write_text(KERNEL)

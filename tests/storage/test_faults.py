@@ -43,6 +43,7 @@ def tile_files(path):
     return [file for file in path.rglob("*") if file.is_file() and file.name.isdecimal()]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("earlier_saves", [0, 1, 2])
 def test_a_write_killed_at_any_point_leaves_one_whole_array(tmp_path, earlier_saves):
     script = f"""

@@ -139,6 +139,7 @@ def repeated(field, steps, mode):
     return field
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("mode", "boundary"), [("wrap", "periodic"), ("reflect", "neumann")])
 def test_a_stencil_streams_in_several_passes(backend, store, tmp_path, mode, boundary):
     field = random(200, 150)

@@ -61,6 +61,7 @@ def eager():
         yield
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("strategy", TENSOR)
 @quick(8)
@@ -354,6 +355,7 @@ def test_real_queries_against_the_proteome(data, framework):
         np.testing.assert_array_equal(bio.scores(queries, targets), expected)
 
 
+@pytest.mark.exhaustive
 def test_mitochondrial_genomes_align_within_a_memory_limit(data):
     pytest.importorskip("jax")
     paths = [data / "sequences/dna" / name for name in ("MT-human.fa", "MT-orang.fa")]

@@ -70,6 +70,7 @@ def test_reads_land_where_they_came_from(backend, sample, strategy, plan):
         check_sample(bio.map_reads(*sample, strategy=strategy), *sample)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("costs", [{}, {"gap_open": 1, "gap_extend": 3}, {"match": 1.5, "mismatch": 0}])
 def test_sparing_gapless_reads_the_traceback_changes_nothing(monkeypatch, costs):
     rng = np.random.default_rng(4)
@@ -161,6 +162,7 @@ def test_bad_input(sample):
         bio.map_reads(*sample, 0)
 
 
+@pytest.mark.exhaustive
 @needs("minimap2")
 @needs("samtools")
 def test_lambda_reads_land_where_minimap2_puts_them(data, tmp_path):

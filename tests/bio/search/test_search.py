@@ -139,6 +139,7 @@ def test_native_paths_break_ties_as_the_wavefront_does(letters, costs):
     pd.testing.assert_frame_equal(paths.SEARCH_ALIGN.run(pairs, "native"), expected)
 
 
+@pytest.mark.exhaustive
 def test_native_paths_past_16_bits():
     pytest.importorskip("numba")
     hits = bio.search("W" * 3100, "W" * 1500 + "PPP" + "W" * 1600, columns="score cigar", strategy="native")

@@ -124,6 +124,7 @@ def test_survivors_beyond_the_room_are_not_lost(backend, strategy, enough, overf
     assert (profile.bytes_to_host > 16 * 256) == overflows
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("error", [-1e-3, 1e-3])
 def test_an_inexact_convolution_keeps_the_same_pairs(backend, error, monkeypatch):
     expected = prefilter.PREFILTER.run(problem_with(25), "gather")
@@ -142,6 +143,7 @@ def test_first_true_is_flatnonzero(backend, size):
         np.testing.assert_array_equal(listed(mask)[: len(expected)], expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("card", ["gpu-t4", "gpu-h100"])
 def test_each_card_s_narrow_float_keeps_the_same_pairs(backend, card):
     expected = prefilter.PREFILTER.run(problem_with(25), "gather")

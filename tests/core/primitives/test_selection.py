@@ -48,6 +48,7 @@ def with_traced_indices(function, key):
     return ta.jit(lambda x, given: function(x, tuple(given.get(*item) for item in enumerate(key))))(X, traced)
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=700, deadline=None, derandomize=True)
 @given(st.lists(entries, max_size=4).map(tuple), st.sampled_from(["set", *UFUNCS]))
 def test_any_key_reads_and_writes_as_in_numpy(key, how):

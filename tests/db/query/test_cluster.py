@@ -60,6 +60,7 @@ def on_cluster(client, call):
     return result
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:.*is read as text")
 @pytest.mark.parametrize("file", ["t.parquet", "t.csv"])
 def test_workers_read_their_own_partitions(client, folder, file):

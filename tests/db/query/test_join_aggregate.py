@@ -205,6 +205,7 @@ def test_a_result_too_large_is_refused_with_its_row_count(one_key, query):
         query(one_key)
 
 
+@pytest.mark.exhaustive
 def test_such_a_join_can_still_be_aggregated_or_sampled(one_key):
     assert db.sql("SELECT COUNT(*) FROM t a JOIN t b USING (k)", t=one_key).iloc[0, 0] == 400_000**2
     total = db.sql("SELECT SUM(a.v * b.v) FROM t a JOIN t b USING (k)", t=one_key).iloc[0, 0]

@@ -96,6 +96,7 @@ def check_chain(tables, described, strategies):
     assert_like_pandas(chain, *tables, strategies=strategies)
 
 
+@pytest.mark.exhaustive
 @examples(EXAMPLES)
 @given(two_tables(), chains(), st.sampled_from(["cpu", "tpu-v5e"]))
 def test_join_and_aggregate_equals_pandas(tables, described, plan_for):

@@ -161,6 +161,7 @@ def delays_by_maker(flights, planes):
     return rows.groupby(["origin", "manufacturer"]).agg(**named)
 
 
+@pytest.mark.exhaustive
 def test_flights_with_planes(flights):
     assert_like_pandas(delays_by_maker, flights["flights"], flights["planes"], strategies=STRATEGIES)
 

@@ -150,6 +150,7 @@ class TestOptions:
             linalg.solve(scipy.linalg.hilbert(14), np.ones(14), strategy=strategy)
 
 
+@pytest.mark.exhaustive
 def test_compiled(framework):
     a, tall = positive_definite((3, 6, 6)), random_matrix((3, 6, 4), np.float32)
     before = a.copy()

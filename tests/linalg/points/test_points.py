@@ -34,6 +34,7 @@ def check_knn(points, queries, k, result):
     assert np.all(np.diff(np.sort(indices)) > 0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_knn_is_exact(backend, layout):
     both = LAYOUTS[layout](random_matrix((1520, 6)))
@@ -106,6 +107,7 @@ def assert_same_partition(labels, truth):
     assert len({*zip(labels, truth, strict=True)}) == len({*labels}) == len({*truth})
 
 
+@pytest.mark.exhaustive
 def test_kmeans_follows_scikit_learn(backend, target):
     cluster = pytest.importorskip("sklearn.cluster")
     points = random_matrix((500, 3))
@@ -228,6 +230,7 @@ def test_distances_beyond_the_range_of_the_dtype():
     assert len({*indices[0]} & {*range(20)}) == 4
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [1e-30, 1e30])
 def test_kmeans_of_points_whose_squares_leave_float32(backend, size):
     points, truth = blobs()

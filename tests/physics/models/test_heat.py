@@ -56,6 +56,7 @@ def grids(draw, ndims=(1, 2, 3)):
     return noise(shape, seed=draw(st.integers(0, 99))), dx, {axis: draw(sides) for axis in range(len(shape))}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "auto"])
 @given(grid=grids(), steps=st.sampled_from([1, 6, 17]), heated=st.sampled_from([0, 1, 2]))
 @examples(40)
@@ -76,6 +77,7 @@ def test_heat_at_every_boundary(strategy, grid, steps, heated):
         )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("strategy", "ndims"), [("shift", (1, 2, 3)), ("blocked", (1, 2, 3)), ("native", (2,))]
 )

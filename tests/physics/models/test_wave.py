@@ -121,6 +121,7 @@ def test_a_slope_that_meets_its_walls_stays_at_rest(strategy):
         assert_close(physics.wave(np.ones(ramp.shape), initial=ramp, **options).u, ramp, roundings=200)
 
 
+@pytest.mark.exhaustive
 def test_the_frameworks_and_plans_agree(framework, target):
     with ta.config(backend="numpy", strict=False):
         theirs = physics.wave(model(), **SHOT, strategy="shift")

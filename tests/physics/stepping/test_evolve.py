@@ -63,6 +63,7 @@ def test_weights_match_an_ndimage_loop(strategy, run):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=100 * np.finfo(theirs.dtype).eps)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_mode_on_the_frameworks_and_plans(framework, target, strategy):
     field = noise((12, 18), np.float32)
@@ -223,6 +224,7 @@ def test_blocks_of_coupled_fields(backend, monkeypatch):
     assert_close(np.array(ours), np.array([u, v]))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "blocked"])
 @pytest.mark.parametrize("mode", MODES)
 def test_windows_give_the_same_answer(strategy, mode):

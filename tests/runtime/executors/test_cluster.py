@@ -44,6 +44,7 @@ def on_cluster(client, call, **options):
     return result
 
 
+@pytest.mark.exhaustive
 def test_every_worker_takes_pieces(client):
     rows, weights = np.arange(3000.0).reshape(1000, 3), np.eye(3) * 2
     with distributed.get_task_stream(client) as stream, ta.profile() as profile:

@@ -112,6 +112,7 @@ def test_progress_shows_in_a_notebook(monkeypatch, capsys):
     assert "test.squares" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_stops_work_that_would_take_hours(framework):
     script = """
         import numpy as np, signal
