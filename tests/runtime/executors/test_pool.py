@@ -82,7 +82,9 @@ def test_fork_join_raises_once_all_have_ended(failing):
     assert len(ended) == 2
 
 
-def test_ctrl_c_cancels_queued_tasks_and_waits_for_the_running_one():
+def test_ctrl_c_cancels_queued_tasks_and_waits_for_the_running_one(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     queued, ended = threading.Event(), []
 
     def interrupt():
