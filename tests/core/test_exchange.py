@@ -57,7 +57,7 @@ def test_numpy_functions_stay_on_the_device_or_run_on_the_host(backend):
         assert call(x).device == x.device
         np.testing.assert_allclose(np.asarray(call(x)), call(host))
     for call in (
-        np.gradient,
+        np.unwrap,
         np.add.reduce,
         lambda x: np.pad(x, 1, "median"),
         lambda x: np.sum(x, where=x > 1),
@@ -74,7 +74,7 @@ def test_numpy_functions_stay_on_the_device_or_run_on_the_host(backend):
 @pytest.mark.parametrize(
     ("call", "name", "reason"),
     [
-        (np.gradient, "numpy.gradient", "no function of that name"),
+        (np.unwrap, "numpy.unwrap", "no function of that name"),
         (np.add.reduce, "numpy.add.reduce", "no function of that name"),
         (lambda x: np.linalg.cond(x[None]), "numpy.linalg.cond", "no function of that name"),
         (lambda x: np.sum(x, initial=1), "numpy.sum", "initial"),

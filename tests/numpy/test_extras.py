@@ -206,7 +206,7 @@ def test_bad_calls_raise_what_numpy_raises(backend, compiled):
         (tnp.nonzero, "size="),
         (tnp.bincount, "length="),
         (tnp.unique, "outside the compiled function"),
-        (np.gradient, "NumPy's gradient"),
+        (np.unwrap, "NumPy's unwrap"),
     ],
 )
 def test_needing_a_traced_value_names_the_remedy(backend, call, remedy):

@@ -119,3 +119,38 @@ def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
     5
     """
     return core.sum(diagonal(x, offset, axis1, axis2), -1, dtype)
+
+
+@placed
+def kron(a: Any, b: Any) -> Array:
+    """The Kronecker product: a copy of `b` for each element of `a`, times that element.
+
+    >>> print(kron([1, 10], [5, 6]))
+    [ 5  6 50 60]
+    """
+    a, b = core.asarray(a), core.asarray(b)
+    rank = max(a.ndim, b.ndim)
+    outer_shape, inner_shape = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    blocks = core.reshape(a, [size for n in outer_shape for size in (n, 1)])
+    blocks = blocks * core.reshape(b, [size for n in inner_shape for size in (1, n)])
+    return core.reshape(blocks, [m * n for m, n in zip(outer_shape, inner_shape, strict=True)])
+
+
+@placed
+def cross(
+    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Array:
+    """The cross product of the vectors along an axis. That of two 2-vectors is its third component alone.
+
+    >>> print(cross([1, 0, 0], [0, 1, 0]))
+    [0 0 1]
+    """
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = core.moveaxis(a, axisa, 0), core.moveaxis(b, axisb, 0)
+    if not {len(a), len(b)} <= {2, 3}:
+        raise ValueError(f"cross needs vectors of 2 or 3 elements, not {len(a)} and {len(b)}.")
+    if len(a) == len(b) == 2:
+        return a[0] * b[1] - a[1] * b[0]
+    u, v = ([*x, 0][:3] for x in (a, b))
+    return core.moveaxis(core.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)]), 0, axisc)

@@ -28,6 +28,13 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Array
 
 
+def _check_kind(caller: str, kind: str | None) -> None:
+    try:
+        np.sort([], kind=kind)  # type: ignore[call-overload]
+    except ValueError as error:
+        raise ValueError(f"{caller}: {error}") from None
+
+
 def _sorted(x: Array, axis: int, *companions: Array) -> tuple[Array, ...]:
     """`x` in order, and its companions moved with it."""
     if x.dtype.kind != "c":
@@ -52,6 +59,7 @@ def sort(
     >>> print(sort([3, 1, 2], descending=True))
     [3 2 1]
     """
+    _check_kind("sort", kind)
     x, axis = along_axis(x, axis)
     (ordered,) = _sorted(x, axis)
     return core.flip(ordered, axis) if descending else ordered
@@ -72,6 +80,7 @@ def argsort(
     >>> print(argsort([3, 1, 3], descending=True))
     [0 2 1]
     """
+    _check_kind("argsort", kind)
     x, axis = along_axis(x, axis if np.ndim(x) else None)
     index = core.iota(x.shape[axis])
     index = core.broadcast_to(core.expand_dims(index, tuple(range(1, x.ndim - axis))), x.shape)

@@ -79,17 +79,26 @@ def _count(x: Array, axis: Axes | None) -> int:
     return math.prod(x.shape[index] for index in axis_tuple(axis, x.ndim))
 
 
-def _for_averaging(x: Any, dtype: Any) -> tuple[Array, np.dtype]:
+def for_averaging(x: Any, dtype: Any) -> tuple[Array, np.dtype]:
     """`x` in a dtype wide enough for its sum and its count, and the dtype of its mean."""
     x = core.asarray(x)
     result = core.result_type(x.dtype, 1.0) if dtype is None else dtypes.as_dtype(dtype)
     return core.astype(x, np.result_type(result, np.float32)), result
 
 
-def _divided(total: Array, count: float) -> Array:
+def divided(total: Array, count: Any) -> Array:
+    """`total` over a real `count`, in the dtype of `total`."""
     if total.dtype.kind == "c":
-        return core.complex(_divided(core.real(total), count), _divided(core.imag(total), count))
+        return core.complex(divided(core.real(total), count), divided(core.imag(total), count))
+    if isinstance(count, Array):
+        return total / core.astype(count, total.dtype)
     return core.exact_divide(total, count)
+
+
+def lost_degrees(correction: float, ddof: float) -> float:
+    if correction and ddof:
+        raise ValueError(f"correction={correction} and ddof={ddof} mean the same: give only one.")
+    return float(correction or ddof)
 
 
 @placed
@@ -99,21 +108,19 @@ def mean(x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bo
     >>> print(mean([1, 2]))
     1.5
     """
-    x, dtype = _for_averaging(x, dtype)
-    return core.astype(_divided(core.sum(x, axis, keepdims=keepdims), _count(x, axis)), dtype)
+    x, dtype = for_averaging(x, dtype)
+    return core.astype(divided(core.sum(x, axis, keepdims=keepdims), _count(x, axis)), dtype)
 
 
 def _variance(
     x: Any, axis: Axes | None, dtype: Any, keepdims: bool, correction: float, ddof: float
 ) -> tuple[Array, np.dtype]:
-    if correction and ddof:
-        raise ValueError(f"correction={correction} and ddof={ddof} mean the same: give only one.")
-    x, dtype = _for_averaging(x, dtype)
+    x, dtype = for_averaging(x, dtype)
     # Subtracting the mean first avoids the cancellation in mean(x²) − mean(x)².
     deviations = x - mean(x, axis, keepdims=True)
     squares = core.sum(core.real(deviations * core.conj(deviations)), axis, keepdims=keepdims)
-    degrees = builtins.max(_count(x, axis) - float(correction or ddof), 0)
-    return _divided(squares, degrees), np.empty(0, dtype).real.dtype
+    degrees = builtins.max(_count(x, axis) - lost_degrees(correction, ddof), 0)
+    return divided(squares, degrees), np.empty(0, dtype).real.dtype
 
 
 @placed
@@ -153,22 +160,6 @@ def std(
     """
     variance, dtype = _variance(x, axis, dtype, keepdims, correction, ddof)
     return core.astype(core.sqrt(variance), dtype)
-
-
-@placed
-def median(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array:
-    """The middle element, or the mean of the two middle ones.
-
-    >>> print(median([7, 1, 2, 4]))
-    3.0
-    """
-    x = core.asarray(x)
-    axes, count = axis_tuple(axis, x.ndim), _count(x, axis)
-    rows = core.moveaxis(x, axes, range(-len(axes), 0))
-    rows = core.reshape(rows, (*rows.shape[: x.ndim - len(axes)], count))
-    middle = mean(core.sort(rows)[..., (count - 1) // 2 : count // 2 + 1], -1)
-    middle = core.where(core.any(core.isnan(rows), -1), math.nan, middle)
-    return core.expand_dims(middle, axes) if keepdims else middle
 
 
 def _running(x: Any, how: str, axis: int | None, dtype: Any, include_initial: bool) -> Array:

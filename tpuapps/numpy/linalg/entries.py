@@ -6,7 +6,7 @@ from typing import Any
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.numpy import manipulation
+from tpuapps.numpy import manipulation, products
 
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Array:
@@ -58,5 +58,4 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
         raise ValueError(
             f"linalg.cross needs 3 elements on axis {axis}, not {left.shape[-1]} and {right.shape[-1]}."
         )
-    parts = [left[..., i - 2] * right[..., i - 1] - left[..., i - 1] * right[..., i - 2] for i in range(3)]
-    return core.moveaxis(core.stack(parts, axis=-1), -1, axis)
+    return products.cross(left, right, axisc=axis)

@@ -136,7 +136,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
     """The shortest `x` that minimises `|a @ x - b|`, the squared residuals, the rank and the singular values.
 
-    Shapes cannot depend on values, so a tall matrix has residuals even if it lacks full rank.
+    Under `ta.jit`, shapes cannot depend on values, so a tall matrix has residuals even without full rank.
 
     >>> import tpuapps.numpy as tnp
     >>> np.asarray(tnp.linalg.lstsq([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]], [1.0, 3.0, 5.0])[0]).round(6)
@@ -154,10 +154,11 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     kept = significant(values, a.shape, current_target(), rtol=rtol)
     solution = matmul(adjoint(right), _inverted(values, kept)[:, None] * matmul(adjoint(left), sides))
     residuals = core.sum(squared_magnitude(sides - matmul(a, solution)), axis=0)
-    is_tall = a.shape[0] > a.shape[1]
+    rank = core.sum(kept)
+    has_residuals = a.shape[0] > a.shape[1] and (rank.traced or rank == a.shape[1])
     return (
         solution[:, 0] if b.ndim == 1 else solution,
-        residuals if is_tall else residuals[:0],
-        core.sum(kept),
+        residuals if has_residuals else residuals[:0],
+        rank,
         values,
     )
