@@ -1,0 +1,56 @@
+"""Ordering rows by keys of several words, the most significant first, and searching in that order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.runtime import current_target
+
+
+def sorted_rows(words: Sequence[Array], span: int | None) -> Array:
+    """The rows in ascending order, with ties as they were. A `span` says that one word is in [0, span)."""
+    rows = core.iota(len(words[0]))
+    shift = (len(rows) - 1).bit_length()
+    if span is None or span << shift > 2**63 or not current_target().has_native_64_bit:
+        return core.sort_together(*words, rows, keys=len(words))[-1]
+    # On a CPU, XLA sorts one array five times as fast as it sorts two together.
+    return (core.sort((words[0].astype(np.int64) << shift) | rows) & ((1 << shift) - 1)).astype(np.int32)
+
+
+def starts_run(words: Sequence[Array]) -> Array:
+    """Which rows differ from the one before."""
+    differs = functools.reduce(core.logical_or, [word[1:] != word[:-1] for word in words])
+    return core.concat([core.ones((1,), bool), differs])
+
+
+def run_bounds(is_new: Array) -> tuple[Array, Array]:
+    """Where the run of each row starts, and where the next one does."""
+    size = len(is_new)
+    rows = core.iota(size)
+    ends = core.where(core.concat([is_new[1:], core.ones((1,), bool)]), rows + 1, size)
+    stop = core.flip(core.accumulate(core.flip(ends, 0), "min"), 0)
+    return core.accumulate(core.where(is_new, rows, 0), "max"), stop
+
+
+def bisect(ordered: Sequence[Array], count: Array, keys: Sequence[Array]) -> Array:
+    """The first place with each key among the first `count` sorted rows, or −1."""
+    steps = len(ordered[0]).bit_length()
+
+    def compare(places: Array) -> tuple[Array, Array]:
+        is_less, is_equal = core.zeros(places.shape, bool), places < count
+        for words, key in zip(ordered, keys, strict=True):
+            word = core.gather(words, places)
+            is_less, is_equal = is_less | (is_equal & (word < key)), is_equal & (word == key)
+        return is_less, is_equal
+
+    def narrow(trip: Array, place: Array) -> Array:
+        further = place + (np.int32(1 << steps - 1) >> trip)
+        return core.where(compare(further - 1)[0], further, place)
+
+    place = core.fori_loop(0, steps, narrow, core.zeros(keys[0].shape, np.int32))
+    return core.where(compare(place)[1], place, -1)

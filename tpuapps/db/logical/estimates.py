@@ -1,0 +1,205 @@
+"""How many rows each node gives, and which keys are unique or sorted.
+
+No estimate depends on the value of a literal, so neither do the plan and its compiled programs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+from tpuapps.db.columns.sources import Table
+from tpuapps.db.columns.statistics import Statistics
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref
+from tpuapps.db.logical.plan import Node
+
+_RANGE = 1 / 3
+_UNKNOWN = 1 / 10
+_YEARS = 16
+
+
+class Estimates:
+    """For one plan, and for any other that is made from its columns. Only what it says of order and
+    uniqueness is certain.
+    """
+
+    def __init__(self, root: Node) -> None:
+        self._makers: dict[Ref, Node] = {}
+        self._rows: dict[Node, float] = {}
+        self._unique: dict[tuple[Node, frozenset[Expression]], bool] = {}
+        self.learn(root)
+
+    def learn(self, root: Node) -> None:
+        self._makers.update((ref, node) for node in plan.nodes_in(root) for ref in plan.made_by(node))
+
+    def _definition(self, ref: Ref) -> Expression | None:
+        """The expression whose values a new column has."""
+        maker = self._makers.get(ref)
+        if isinstance(maker, plan.Aggregate):
+            return maker.keys.get(ref)
+        return maker.columns[ref] if isinstance(maker, plan.Compute | plan.Shared) else None
+
+    def _statistics(self, expression: Expression) -> Statistics | None:
+        scan = self._makers.get(expression)  # type: ignore[arg-type]
+        if not (
+            isinstance(expression, Ref) and isinstance(scan, plan.Scan) and isinstance(scan.source, Table)
+        ):
+            return None
+        column = scan.source.columns[scan.columns[expression]]
+        return column.statistics if column.dictionary is None or column.dictionary.is_distinct else None
+
+    def stored_rows(self, expression: Expression) -> float:
+        """The rows of the largest table that an expression reads, before any filter."""
+        if not isinstance(expression, Ref):
+            return max(map(self.stored_rows, expression.refs), default=1)
+        definition = self._definition(expression)
+        return self.stored_rows(definition) if definition else self.rows(self._makers[expression])
+
+    def known_distinct(self, expression: Expression) -> float | None:
+        if isinstance(expression, Literal):
+            return 1
+        if expression.type.kind == "boolean":
+            return 2
+        if isinstance(expression, Call):
+            if expression.function == "part":
+                return _YEARS
+            counts = [self.known_distinct(ref) for ref in expression.refs]
+            return None if None in counts else min(math.prod(counts), self.stored_rows(expression))  # type: ignore[arg-type]
+        if definition := self._definition(expression):
+            return self.known_distinct(definition)
+        statistics = self._statistics(expression)
+        return None if statistics is None else statistics.distinct
+
+    def distinct(self, expression: Expression) -> float:
+        """About how many values it has before any filter."""
+        return self.known_distinct(expression) or max(self.stored_rows(expression), 1)
+
+    def share(self, predicate: Expression) -> float:
+        """Of the rows, about how many it keeps."""
+        if not isinstance(predicate, Call) or predicate.size > 200:
+            return 1 / 2
+        parts = predicate.arguments
+        match predicate.function:
+            case "and":
+                return math.prod(map(self.share, parts))
+            case "or":
+                return 1 - math.prod(1 - self.share(part) for part in parts)
+            case "not":
+                return 1 - self.share(parts[0]) if predicate.refs else 1
+            case "lt" | "le" | "gt" | "ge":
+                return _RANGE
+            case "eq" | "same" | "ne" | "in":
+                counts = [self.known_distinct(part) for part in parts[:2] if part.refs]
+                equal = _UNKNOWN if None in counts else 1 / max(counts, default=1)  # type: ignore[type-var, operator]
+                return (
+                    max(1 - equal, 1 / 2) if predicate.function == "ne" else min(equal * (len(parts) - 1), 1)
+                )
+        return _UNKNOWN
+
+    def _domain(self, keys: Sequence[plan.JoinKey]) -> float:
+        """About how many keys both sides draw from. The columns of a compound key are seldom independent."""
+        if not keys:
+            return 1
+        tables = min(max(self.stored_rows(getattr(key, side)) for key in keys) for side in ("left", "right"))
+        counts = [
+            max(self.known_distinct(key.left) or 0, self.known_distinct(key.right) or 0)
+            or min(self.stored_rows(key.left), self.stored_rows(key.right))
+            for key in keys
+        ]
+        return max(min(math.prod(counts), max(tables, *counts)), 1)
+
+    def pairs(self, left: Node, right: Node, keys: Sequence[plan.JoinKey]) -> float:
+        pairs = self.rows(left) * self.rows(right) / self._domain(keys)
+        return min(pairs, self.rows(left)) if self.is_unique(right, [key.right for key in keys]) else pairs
+
+    def groups(self, node: Node, keys: Collection[Expression]) -> float:
+        counts = [self.distinct(key) for key in keys if not self.is_implied(key, keys)]
+        return min(math.prod(counts), self.rows(node)) if keys else 1
+
+    def rows(self, node: Node) -> float:
+        if node not in self._rows:
+            self._rows[node] = max(min(self._count(node), 1e30), 1)
+        return self._rows[node]
+
+    def _count(self, node: Node) -> float:
+        match node:
+            case plan.Scan():
+                return node.source.rows
+            case plan.Filter():
+                return self.rows(node.child) * math.prod(map(self.share, node.predicates))
+            case plan.Join():
+                left = self.rows(node.left)
+                pairs = self.pairs(node.left, node.right, node.keys) * math.prod(
+                    map(self.share, node.conditions)
+                )
+                kept = {
+                    "inner": pairs,
+                    "left": max(pairs, left),
+                    "semi": min(pairs, left),
+                    "anti": max(left - pairs, left / 2),
+                }
+                return kept.get(node.kind, left)
+            case plan.Aggregate():
+                return self.groups(node.child, node.keys.values())
+            case plan.Unique():
+                return self.groups(node.child, node.keys)
+            case plan.Limit() if node.stop is not None and node.stop >= 0:
+                return min(self.rows(node.child), node.stop)
+        return sum(map(self.rows, plan.children(node)))
+
+    def is_implied(self, key: Expression, others: Iterable[Expression]) -> bool:
+        """Whether one of the other keys picks the row of the table that this one is a column of."""
+        scan = self._makers.get(key)  # type: ignore[arg-type]
+        picking = (one for one in others if self._makers.get(one) is scan and self._picks_row(one))  # type: ignore[arg-type]
+        return isinstance(scan, plan.Scan) and next(picking, key) is not key
+
+    def _picks_row(self, expression: Expression) -> bool:
+        statistics = self._statistics(expression)
+        return statistics is not None and not statistics.has_nulls and statistics.is_unique
+
+    def is_unique(self, node: Node, expressions: Iterable[Expression]) -> bool:
+        """Whether it is certain that no two rows agree in all of these."""
+        question = node, frozenset(expressions)
+        if question not in self._unique:
+            self._unique[question] = self._is_unique(*question)
+        return self._unique[question]
+
+    def _is_unique(self, node: Node, keys: frozenset[Expression]) -> bool:
+        match node:
+            case plan.Scan():
+                is_short = isinstance(node.source, Table) and node.source.rows < 2
+                return is_short or any(
+                    key in node.columns and (s := self._statistics(key)) and s.is_unique for key in keys
+                )
+            case plan.Aggregate():
+                return keys.issuperset(node.keys)
+            case plan.Shared() | plan.Compute():
+                inner = [node.columns.get(key, key) for key in keys]  # type: ignore[arg-type]
+                return self.is_unique(plan.children(node)[0], inner)
+            case plan.Join():
+                adds_none = node.kind not in ("inner", "left") or self.is_unique(
+                    node.right, [key.right for key in node.keys]
+                )
+                return adds_none and self.is_unique(node.left, keys)
+            case plan.Stack():
+                return False
+            case plan.Number() if node.ref in keys:
+                return True
+            case plan.Unique() if keys.issuperset(node.keys):
+                return True
+            case plan.Limit(start=0, stop=0 | 1):
+                return True
+        return self.is_unique(node.child, keys)
+
+    def is_sorted(self, node: Node, expression: Expression) -> bool:
+        """Whether it is certain that a column's integers ascend."""
+        while isinstance(node, plan.Filter | plan.Compute | plan.Join):
+            node = plan.children(node)[0]
+        statistics = self._statistics(expression)
+        return (
+            isinstance(node, plan.Scan)
+            and expression in node.columns
+            and statistics is not None
+            and statistics.is_sorted
+        )

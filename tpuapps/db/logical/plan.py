@@ -1,0 +1,410 @@
+"""The logical plan: a tree of plain, typed data.
+
+Each node keeps the order of its input's rows, except that `Aggregate` promises none, and that a `Join` does
+only if it `is_ordered`. Computed columns may stay expressions until something needs their values.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from tpuapps.db.columns.sources import Bound, Source
+from tpuapps.db.columns.types import BIGINT, DOUBLE, HUGEINT, MOST_DIGITS, Type, decimal
+from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, refs_of, substitute
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Columns of a source, by their names there. The source may leave out rows beyond the `bounds`."""
+
+    source: Source
+    columns: Mapping[Ref, str]
+    bounds: tuple[Bound, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """One use of a `plan` that runs only once. `columns` gives its columns new names for this use."""
+
+    plan: Node
+    columns: Mapping[Ref, Ref]
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    """A predicate cannot fail in a row that an earlier one has dropped."""
+
+    child: Node
+    predicates: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    child: Node
+    columns: Mapping[Ref, Expression]
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    """Add the row numbers, from 0, as a BIGINT."""
+
+    child: Node
+    ref: Ref
+
+
+@dataclass(frozen=True)
+class JoinKey:
+    """Two expressions of one type that must be equal."""
+
+    left: Expression
+    right: Expression
+    nulls_match: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.left} {'is' if self.nulls_match else '='} {self.right}"
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """Each left row looks for its partners among the right ones.
+
+    `kind` is "inner", "left", "semi", "anti" or "mark". The last three give the left rows only, and "mark"
+    gives them all, with the column `mark` that says whether there is a partner. With `is_ordered` no rule
+    may change the sides, and the pairs come in the order of their left rows, then of their right ones.
+    """
+
+    left: Node
+    right: Node
+    kind: str
+    keys: tuple[JoinKey, ...] = ()
+    conditions: tuple[Expression, ...] = ()
+    mark: Ref | None = None
+    is_ordered: bool = False
+
+
+@dataclass(frozen=True)
+class Measure:
+    """An aggregate of the values that are not null. Without any it is null, or for "count" 0.
+
+    | `function` | Gives |
+    |---|---|
+    | "count" | their number, or without an `argument` that of the rows |
+    | "sum" | the exact sum of integers, decimals or intervals, or the sum of DOUBLEs |
+    | "min", "max" | the least or greatest, of any type |
+    | "first", "last" | that of the first or last row, in the order of `by` if given; rows where `by` is null do not count |
+    | "product", "squares" | of DOUBLEs: their product; the sum of their squared distances from their mean |
+    | "quantile" | the lower of the two values nearest to the rank (count − 1) · `share`, or with `is_upper` the higher |
+    """
+
+    function: str
+    argument: Expression | None = None
+    distinct: bool = False
+    by: Expression | None = None
+    share: float = 0.5
+    is_upper: bool = False
+
+    @property
+    def type(self) -> Type:
+        if self.function == "count" or self.argument is None:
+            return BIGINT
+        own = self.argument.type
+        if self.function == "sum":
+            sums = {"decimal": decimal(MOST_DIGITS, own.scale), "float": DOUBLE, "interval": own}
+            return sums.get(own.kind, HUGEINT)
+        return own
+
+    @property
+    def expressions(self) -> list[Expression]:
+        return [part for part in (self.argument, self.by) if part is not None]
+
+    @property
+    def is_mergeable(self) -> bool:
+        """Whether the results for parts of the rows give the result for all of them."""
+        return self.function in ("count", "sum", "min", "max") and not self.distinct
+
+    def merged(self, partial: Expression) -> Measure:
+        """The measure that merges such results. For a count it is null if there are none."""
+        return Measure("sum" if self.function == "count" else self.function, partial)
+
+    def __str__(self) -> str:
+        by = f" by {self.by}" if self.by else ""
+        return f"{self.function}({'distinct ' * self.distinct}{self.argument or ''}{by})"
+
+
+@dataclass(frozen=True, eq=False)
+class Aggregate:
+    """Null keys form a group. Without keys there is one group, even of no rows.
+
+    `is_product` is set by the rule that makes a join of two aggregates, followed by sums of products.
+    """
+
+    child: Node
+    keys: Mapping[Ref, Expression]
+    measures: Mapping[Ref, Measure]
+    is_product: bool = False
+
+
+@dataclass(frozen=True)
+class SortKey:
+    expression: Expression
+    descending: bool = False
+    nulls_first: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.expression}{' descending' * self.descending}"
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A window's rows, as offsets from the current one; None is unbounded. With `peers`, ties are one row."""
+
+    start: int | None = None
+    end: int | None = 0
+    peers: bool = True
+
+
+@dataclass(frozen=True)
+class WindowFunction:
+    """The BIGINT "row_number", "rank" or "dense_rank", or over the `frame`: a `Measure`'s "count", "sum",
+    "min" or "max", or "first_value" or "last_value", which may be null. `lag` is a frame of one row.
+    """
+
+    function: str
+    argument: Expression | None = None
+    frame: Frame = Frame()
+
+    @property
+    def type(self) -> Type:
+        return Measure(self.function, self.argument).type
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.argument or ''})"
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    child: Node
+    functions: Mapping[Ref, WindowFunction]
+    partition: tuple[Expression, ...]
+    order: tuple[SortKey, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Sort:
+    """Ties keep their order."""
+
+    child: Node
+    keys: tuple[SortKey, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Limit:
+    """Keep `rows[start:stop]`, with Python's meaning of negative numbers."""
+
+    child: Node
+    start: int
+    stop: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Unique:
+    """Keep the "first" or "last" row of each key, or with False only the keys that occur once."""
+
+    child: Node
+    keys: tuple[Expression, ...]
+    keep: str | bool = "first"
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """The rows of several plans, one after the other. Each column has an expression of its type in each."""
+
+    inputs: tuple[Node, ...]
+    columns: Mapping[Ref, tuple[Expression, ...]]
+
+
+Node = Scan | Shared | Filter | Compute | Number | Join | Aggregate | Window | Sort | Limit | Unique | Stack
+_RECORDS = Node | JoinKey | Measure | SortKey | WindowFunction
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    match node:
+        case Scan():
+            return ()
+        case Shared():
+            return (node.plan,)
+        case Join():
+            return node.left, node.right
+        case Stack():
+            return node.inputs
+    return (node.child,)
+
+
+def with_children(node: Node, new: Iterable[Node]) -> Node:
+    new = tuple(new)
+    if all(one is old for one, old in zip(new, children(node), strict=True)):
+        return node
+    if isinstance(node, Stack):
+        return replace(node, inputs=new)
+    names = {Shared: ("plan",), Join: ("left", "right")}.get(type(node), ("child",))
+    changes: dict[str, Any] = dict(zip(names, new, strict=True))
+    return replace(node, **changes)
+
+
+def bottom_up(node: Node, rule: Callable[[Node], Node]) -> Node:
+    """Apply `rule` to every node after its children. What was shared stays shared."""
+    done: dict[Node, Node] = {}
+
+    def visit(part: Node) -> Node:
+        if part not in done:
+            done[part] = rule(with_children(part, map(visit, children(part))))
+        return done[part]
+
+    return visit(node)
+
+
+def nodes_in(node: Node) -> Iterator[Node]:
+    """Every distinct node, each before its children."""
+    seen, waiting = set(), [node]
+    while waiting:
+        if (part := waiting.pop()) not in seen:
+            seen.add(part)
+            yield part
+            waiting.extend(reversed(children(part)))
+
+
+def made_by(node: Node) -> list[Ref]:
+    """The columns that start at this node."""
+    match node:
+        case Scan() | Shared() | Compute() | Stack():
+            return list(node.columns)
+        case Number():
+            return [node.ref]
+        case Window():
+            return list(node.functions)
+        case Aggregate():
+            return [*node.keys, *node.measures]
+        case Join(mark=Ref() as mark):
+            return [mark]
+    return []
+
+
+def outputs(node: Node) -> frozenset[Ref]:
+    """The columns that a node gives."""
+    if (known := vars(node).get("_outputs")) is None:
+        passed = () if isinstance(node, Shared | Aggregate | Stack) else children(node)
+        if isinstance(node, Join) and node.kind not in ("inner", "left"):
+            passed = passed[:1]
+        known = vars(node)["_outputs"] = frozenset(made_by(node)).union(*map(outputs, passed))
+    return known
+
+
+def expressions_of(node: Node) -> list[Expression]:
+    """All that the node itself works out from the rows of its children."""
+    match node:
+        case Shared() | Compute():
+            return list(node.columns.values())
+        case Filter():
+            return list(node.predicates)
+        case Join():
+            return [*(side for key in node.keys for side in (key.left, key.right)), *node.conditions]
+        case Aggregate():
+            return [
+                *node.keys.values(),
+                *(part for one in node.measures.values() for part in one.expressions),
+            ]
+        case Window():
+            arguments = [one.argument for one in node.functions.values() if one.argument is not None]
+            return [*node.partition, *(key.expression for key in node.order), *arguments]
+        case Sort():
+            return [key.expression for key in node.keys]
+        case Unique():
+            return list(node.keys)
+        case Stack():
+            return [part for parts in node.columns.values() for part in parts]
+    return []
+
+
+def reads(node: Node) -> frozenset[Ref]:
+    return refs_of(expressions_of(node))
+
+
+def transformed(value: Part, change: Callable[[Any], Any]) -> Part:
+    """A copy of a plan with `change(part)` in the place of each outermost part for which it is not None.
+
+    An expression is one part. The plan inside a `Shared` is left as it is.
+    """
+    result: Any = change(value)
+    if result is not None:
+        return result
+    if type(value) is tuple:
+        result = tuple(transformed(part, change) for part in value)
+    elif type(value) is dict:
+        result = {transformed(key, change): transformed(item, change) for key, item in value.items()}
+    elif isinstance(value, Shared):
+        result = Shared(value.plan, {transformed(ref, change): inner for ref, inner in value.columns.items()})
+    elif isinstance(value, _RECORDS):
+        fields = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
+        result = type(value)(**{name: transformed(part, change) for name, part in fields.items()})
+    return value if result is None else result
+
+
+def with_expressions(node: Node, change: Callable[[Expression], Expression]) -> Node:
+    """The node with each of `expressions_of(node)` changed, and the same children."""
+    kept = {*children(node), *made_by(node)}
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, Ref | Node) and part in kept:
+            return part
+        return change(part) if isinstance(part, Ref | Call | Literal) else None
+
+    return transformed(node, visit)
+
+
+def with_new_refs(node: Node) -> tuple[Node, dict[Ref, Ref]]:
+    """A copy of a plan that can be joined to the original, and its column for each that the original makes."""
+    renamed = {ref: replace(ref) for part in nodes_in(node) for ref in made_by(part)}
+    copy = transformed(node, lambda part: substitute(part, renamed) if isinstance(part, Ref | Call) else None)
+    return copy, renamed
+
+
+def describe(node: Node, depth: int = 0) -> str:
+    """The tree as indented text, last step first."""
+    return "\n".join(["  " * depth + title(node), *(describe(child, depth + 1) for child in children(node))])
+
+
+def listed(items: Iterable[Any]) -> str:
+    return ", ".join(map(str, items))
+
+
+def title(node: Node) -> str:
+    match node:
+        case Scan():
+            return f"scan {node.source.name}: {node.source.rows:,} rows of {listed(node.columns) or 'no columns'}"
+        case Filter():
+            return f"filter {listed(node.predicates)}"
+        case Compute():
+            return f"compute {listed(node.columns.values())}"
+        case Number():
+            return "number the rows"
+        case Join(kind="inner", keys=(), conditions=()):
+            return "cross join"
+        case Join():
+            return f"{node.kind} join on {listed([*node.keys, *node.conditions]) or 'true'}"
+        case Aggregate():
+            by = f" by {listed(node.keys.values())}" if node.keys else ""
+            return f"aggregate {listed(node.measures.values()) or 'distinct rows'}{by}"
+        case Window():
+            return f"window {listed(node.functions.values())}"
+        case Sort():
+            return f"sort by {listed(node.keys)}"
+        case Limit():
+            return f"keep rows {node.start}:{'' if node.stop is None else node.stop}"
+        case Unique():
+            return f"drop duplicates of {listed(node.keys)}"
+    return "stack" if isinstance(node, Stack) else "shared"

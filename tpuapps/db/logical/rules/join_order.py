@@ -1,0 +1,115 @@
+"""Order inner joins by statistics, greedily: the pair with the fewest rows comes first."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tpuapps.db.columns.types import BOOLEAN
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.estimates import Estimates
+from tpuapps.db.logical.expressions import Call, Expression
+from tpuapps.db.logical.plan import Join, JoinKey, Node
+
+
+def _is_free(node: Node) -> bool:
+    return isinstance(node, Join) and node.kind == "inner" and not node.is_ordered
+
+
+def push_semi_joins(node: Node) -> Node:
+    """A semi or anti join on keys alone is a cheap filter, so it goes to the one table that it tests."""
+    if not (isinstance(node, Join) and node.kind in ("semi", "anti") and node.keys and not node.conditions):
+        return node
+    tested = frozenset().union(*(key.left.refs for key in node.keys))
+    if isinstance(node.left, Join) and _is_free(node.left):
+        for side in ("left", "right"):
+            if tested <= plan.outputs(below := getattr(node.left, side)):
+                return replace(node.left, **{side: push_semi_joins(replace(node, left=below))})  # type: ignore[arg-type]
+    return node
+
+
+def order_joins(root: Node, estimates: Estimates) -> Node:
+    done: dict[Node, Node] = {}
+
+    def visit(node: Node) -> Node:
+        if node not in done and _is_free(node):
+            tables, predicates = _flattened(node)
+            done[node] = _ordered(list(map(visit, tables)), predicates, estimates)
+        elif node not in done:
+            done[node] = plan.with_children(node, map(visit, plan.children(node)))
+        return done[node]
+
+    return visit(root)
+
+
+def _flattened(node: Node) -> tuple[list[Node], list[Expression]]:
+    tables: list[Node] = []
+    predicates: list[Expression] = []
+    waiting = [node]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, Join) and _is_free(part):
+            keys = [
+                Call("same" if key.nulls_match else "eq", (key.left, key.right), BOOLEAN) for key in part.keys
+            ]
+            predicates[:0] = [*keys, *part.conditions]
+            waiting += [part.right, part.left]
+        else:
+            tables.append(part)
+    return tables, predicates
+
+
+def _joined(left: Node, right: Node, predicates: Sequence[Expression]) -> Join:
+    keys, conditions = [], []
+    for predicate in predicates:
+        sides = (
+            predicate.arguments
+            if isinstance(predicate, Call) and predicate.function in ("eq", "same")
+            else ()
+        )
+        for one, other in itertools.permutations(sides, 2):
+            is_key = one.refs and other.refs and one.type == other.type
+            if is_key and one.refs <= plan.outputs(left) and other.refs <= plan.outputs(right):
+                keys.append(JoinKey(one, other, predicate.function == "same"))  # type: ignore[union-attr]
+                break
+        else:
+            conditions.append(predicate)
+    return Join(left, right, "inner", tuple(keys), tuple(conditions))
+
+
+def _stored_rows(node: Node, estimates: Estimates) -> float:
+    """The rows of the table that a node's pipeline starts from."""
+    while isinstance(node, plan.Filter | plan.Compute | Join):
+        node = plan.children(node)[0]
+    return estimates.rows(node)
+
+
+def _best_sides(one: Node, other: Node, predicates: Sequence[Expression], estimates: Estimates) -> Join:
+    """The side that is looked up has a unique key, or else is the smaller."""
+
+    def cost(join: Join) -> tuple[bool, float]:
+        is_unique = estimates.is_unique(join.right, [key.right for key in join.keys])
+        return not is_unique, _stored_rows(join.right, estimates) + estimates.rows(join.right)
+
+    return min(_joined(one, other, predicates), _joined(other, one, predicates), key=cost)
+
+
+def _ordered(tables: list[Node], predicates: list[Expression], estimates: Estimates) -> Node:
+    while len(tables) > 1:
+        owners = {ref: place for place, table in enumerate(tables) for ref in plan.outputs(table)}
+        reached = [(one, frozenset(owners[ref] for ref in one.refs)) for one in predicates]
+        pairs = {tuple(sorted(places)) for _, places in reached if len(places) == 2}
+        smallest = tuple(
+            sorted(sorted(range(len(tables)), key=lambda place: estimates.rows(tables[place]))[:2])
+        )
+        joins = {
+            pair: _best_sides(
+                *(tables[place] for place in pair), [one for one, at in reached if at <= {*pair}], estimates
+            )  # type: ignore[call-arg]
+            for pair in sorted(pairs) or [smallest]
+        }
+        pair = min(joins, key=lambda pair: (not joins[pair].keys, estimates.rows(joins[pair])))
+        predicates = [one for one, places in reached if not places <= {*pair}]
+        tables = [*(table for place, table in enumerate(tables) if place not in pair), joins[pair]]
+    return tables[0]

@@ -1,0 +1,1 @@
+"""From a logical plan to fused tensor programs, and their runs."""

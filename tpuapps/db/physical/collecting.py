@@ -1,0 +1,159 @@
+"""Ending a pipeline: its rows as one table on the device, or as chunks on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.db.columns import terms
+from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.column import Column
+from tpuapps.db.columns.terms import INT32, INT64, Term, parameter, positions
+from tpuapps.db.kernels import expansion
+from tpuapps.db.logical.expressions import Expression
+from tpuapps.db.physical.rows import Rows, Selection, total_of
+from tpuapps.runtime import MemoryLimitError, format_bytes, host_memory
+
+# Room for so many rows costs little. If more come, the pipeline runs again with room for all.
+_FIRST_GUESS_ROWS = 1 << 17
+# A table this small is not worth a wait for its size.
+SMALL_TABLE_ROWS = 1 << 10
+_MOST_MASKED_RESULT_ROWS = 1 << 16
+_MOST_TABLE_ROWS = 2**30
+_BYTES_PER_VALUE = 24  # in the program, on the host, and in the result
+
+
+def as_table(rows: Rows, names: Collection[Expression], limit: int | None = None) -> Rows:
+    """The rows without loops, with at least the named columns. Rows after `limit` may be left out."""
+    return _collected(rows.only(names), limit) if rows.loops else rows
+
+
+def packed(rows: Rows, names: Collection[Expression], limit: int | None = None) -> Rows:
+    """As `as_table`, and without gaps."""
+    rows = as_table(rows, names, limit)
+    if rows.count is not None:
+        return rows
+    flags, total = rows.packed_flags()
+    size, count = rows.size, total
+    if limit is not None and limit <= SMALL_TABLE_ROWS:
+        size = min(size, terms.padded_size(limit))
+        count = terms.apply(core.minimum, total, size)
+    elif size > SMALL_TABLE_ROWS:
+        (known,) = rows.query.sizes([total], [min(rows.estimate, rows.bound)])
+        if known == rows.size:
+            return replace(rows, count=known, bound=known, estimate=known)
+        return rows.first(_flagged(flags, terms.padded_size(known)), terms.padded_size(known), known)
+    return rows.first(_flagged(flags, size), size, count)
+
+
+def _flagged(flags: Sequence[Term], size: int) -> Selection:
+    return Selection(Term(expansion.flagged_rows, (*flags, terms.constant(0, INT32)), INT32, (size,)))
+
+
+def _append(buffer: Array, values: Array, start: Array, size: int) -> Array:
+    start = core.minimum(start, len(buffer)).astype(np.int32)
+    return core.dynamic_update_slice(buffer, core.broadcast_to(values, (size,)), [start])
+
+
+def _arrays(column: Column) -> list[Term]:
+    return [*column.data.words, *([] if column.valid is None else [column.valid])]
+
+
+def _most_rows(columns: int) -> int:
+    return min(host_memory() // (_BYTES_PER_VALUE * max(columns, 1)), _MOST_TABLE_ROWS)
+
+
+def _too_large(count: int, columns: int, *, is_all: bool) -> MemoryLimitError:
+    return MemoryLimitError(
+        f"a step gives {'' if is_all else 'at least '}{count:,} rows, which need "
+        f"{format_bytes(count * _BYTES_PER_VALUE * max(columns, 1))}, and this machine has "
+        f"{format_bytes(host_memory())}. Filter first, group by fewer keys, or take only the first rows."
+    )
+
+
+def _refuse_large_join(rows: Rows) -> None:
+    """The pairs of a join can be counted without listing them."""
+    if rows.total is None or rows.estimate <= _most_rows(len(rows.entries)) / 16:
+        return
+    outer, total = replace(rows, loops=rows.loops[:-1], faults=()), rows.total
+    ((counted,),) = outer.fold([terms.constant(0, INT64)], lambda state: [state[0] + total])
+    (count,) = rows.query.sizes([counted], [0])
+    if count > _most_rows(len(rows.entries)):
+        raise _too_large(count, len(rows.entries), is_all=True)
+
+
+def _collected(rows: Rows, limit: int | None) -> Rows:
+    if limit is None:
+        _refuse_large_join(rows)
+    rows = rows.compacted() if rows.total is None else rows
+    names = list(rows.entries)
+    rows, columns = rows.evaluate(names)
+    arrays = list(dict.fromkeys(array for column in columns for array in _arrays(column)))
+    added, most = total_of(rows.mask, INT64), _most_rows(len(names))
+    shares = rows.shares() if limit is None else 1
+
+    def append(state: list[Term]) -> list[Term]:
+        count, *buffers = state
+        pairs = zip(buffers, arrays, strict=True)
+        return [
+            count + added,
+            *(Term(_append, (*pair, count), pair[0].dtype, (rows.size,)) for pair in pairs),
+        ]
+
+    room = min(rows.bound, _FIRST_GUESS_ROWS if limit is None else limit + rows.size)
+    while True:
+        # The last trip writes a whole block, wherever its rows end.
+        size = terms.padded_size(room + rows.size)
+        initial = [terms.constant(0, INT64), *(terms.filled(size, 0, array.dtype) for array in arrays)]
+        states = rows.fold(initial, append, shares, most if limit is None else limit)
+        counts = rows.query.sizes(
+            [state[0] for state in states], [min(rows.estimate / shares, room)] * len(states)
+        )
+        if sum(counts) > most:
+            raise _too_large(sum(counts), len(names), is_all=False)
+        if max(counts) <= size - rows.size:
+            break
+        room = max(counts)
+
+    places = positions(terms.padded_size(sum(counts)))
+    joined = {array: buffer.take(places) for array, buffer in zip(arrays, states[0][1:], strict=True)}
+    for start, state in zip(np.cumsum(counts[:-1]).tolist(), states[1:], strict=True):
+        own = places - parameter(start)
+        for array, buffer in zip(arrays, state[1:], strict=True):
+            joined[array] = terms.where(own < 0, joined[array], buffer.take(own))
+    table = {name: column.map(joined.__getitem__) for name, column in zip(names, columns, strict=True)}
+    return Rows.table(rows.query, table, sum(counts))
+
+
+def fetched(rows: Rows, columns: Sequence[Column], *, is_last: bool = False) -> tuple[int, list[Chunk]]:
+    """The number of rows of a table, and some columns of it on the host."""
+    arrays = list(dict.fromkeys(array for column in columns for array in _arrays(column)))
+    known = rows.count if isinstance(rows.count, int) else None
+    values = rows.query.fetch(arrays if known is not None else [*arrays, rows.mask], is_last=is_last)
+    if rows.query.explanation:
+        kept: np.ndarray | slice = slice(known := 0)
+    else:
+        kept = np.flatnonzero(values[-1]) if known is None else slice(known)
+    whole = {
+        array: x if x.ndim else np.broadcast_to(x, rows.size)
+        for array, x in zip(arrays, values, strict=False)
+    }
+    chunks = [
+        Chunk(
+            column.type,
+            tuple(whole[word] for word in column.data.words),
+            None if column.valid is None else whole[column.valid],
+            None if column.dictionary is None else column.dictionary.values,
+        ).take(kept)
+        for column in columns
+    ]
+    return len(kept) if known is None else known, chunks  # type: ignore[arg-type]
+
+
+def for_result(rows: Rows, names: Collection[Expression]) -> Rows:
+    """A table with few enough gaps to be fetched as it is."""
+    return packed(rows, names) if rows.loops or rows.size > _MOST_MASKED_RESULT_ROWS else rows

@@ -1,0 +1,170 @@
+"""From a logical plan to its result: read the tables, apply the rules, and run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.sources import Batch, Batches, File, Source, Table
+from tpuapps.db.logical import plan, rules
+from tpuapps.db.logical.estimates import Estimates
+from tpuapps.db.logical.expressions import Expression, refs_of
+from tpuapps.db.logical.plan import Node
+from tpuapps.db.logical.rules.eager_aggregation import push_aggregate
+from tpuapps.db.logical.rules.host_joins import lift_host_calls
+from tpuapps.db.logical.rules.join_order import order_joins, push_semi_joins
+from tpuapps.db.physical import collecting, streaming
+from tpuapps.db.physical.operators import Operators
+from tpuapps.db.physical.query import STRATEGIES, BeyondDevice, Query, budget_for
+from tpuapps.runtime import UnsupportedError, config, settings
+from tpuapps.runtime.planning.plans import PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime.report import profiling
+
+# A smaller table is not worth dealing out to workers.
+_FEWEST_SHARED_ROWS = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A plan with its tables encoded and all rules applied. It holds no result, and can run many times."""
+
+    node: Node
+    outputs: Sequence[Expression]
+    strategy: str
+    estimates: Estimates
+    memory: int
+
+    def run(self) -> list[Chunk]:
+        """The output columns. Under `explain` this lists the physical plan, and ends the call."""
+        with _configured(self.strategy):
+            streams = streaming.streams(self.node)
+            if (explanation := current_explanation()) is not None:
+                for one in streams:
+                    reason = f"{one.name} in partitions, of which the first is planned"
+                    explanation.plan.steps.append(
+                        PlanStep("db.read", "partitions", "cpu", reason, len(one.parts))
+                    )
+                _run_whole(
+                    self.strategy,
+                    streaming.with_partition(self.node, {s.tag: s.parts[0] for s in streams}),
+                    self.outputs,
+                )
+                raise PlanEnds
+            if not streams:
+                return list(
+                    _run_whole(self.strategy, self.node, self.outputs, self.estimates).columns.values()
+                )
+            stream = streaming.Streaming(functools.partial(_run_whole, self.strategy), self.memory)
+            batches = stream.batches(stream.split(self.node, refs_of(self.outputs)), self.outputs)
+            if len(batches) > 1:
+                types = {str(place): output.type for place, output in enumerate(self.outputs)}
+                batches = Batches("the result", types, batches).load(list(types)).read(list(types), ())
+            return list(batches[0].columns.values())
+
+
+def _configured(strategy: str) -> contextlib.AbstractContextManager[object]:
+    if strategy not in STRATEGIES:
+        known = ", ".join(f'"{name}"' for name in STRATEGIES)
+        raise ValueError(f"there is no strategy {strategy!r}. Choose one of {known}.")
+    return (
+        config(backend="numpy", device="cpu", plan_for=None)
+        if strategy == "host"
+        else contextlib.nullcontext()
+    )
+
+
+def prepare(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> Prepared:
+    with _configured(strategy):
+        node, outputs = rules.simplified(node, outputs)
+        scans = [part for part in plan.nodes_in(node) if isinstance(part, plan.Scan)]
+        with config(cluster=None):
+            memory = budget_for(sum(scan.source.rows * len(scan.columns) for scan in scans)).nbytes
+        opened = _opened(scans, memory)
+        node = plan.bottom_up(node, lambda part: opened.get(part, part))
+        node = plan.bottom_up(node, push_semi_joins)
+        estimates = Estimates(node)
+        node = order_joins(node, estimates)
+        is_forced = strategy in ("matmul", "blocked")
+        node = plan.bottom_up(
+            node, functools.partial(push_aggregate, estimates=estimates, is_forced=is_forced)
+        )
+        node = plan.bottom_up(node, lift_host_calls)
+        return Prepared(node, outputs, strategy, Estimates(node), memory)
+
+
+def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> list[Chunk]:
+    """The values of `outputs` in each row of a plan. They may share memory with a table: never write to them."""
+    return prepare(node, outputs, strategy).run()
+
+
+def _opened(scans: Sequence[plan.Scan], memory: int) -> dict[Node, Node]:
+    """Each scan with its table encoded, or in partitions. A table that is scanned twice is read once."""
+    opened: dict[Node, Node] = {}
+    if workers := streaming.workers():
+        largest = max(scans, key=lambda scan: scan.source.rows)
+        is_file = isinstance(largest.source, File) and largest.source.opened.files
+        if largest.source.rows >= _FEWEST_SHARED_ROWS if settings().cluster is None else is_file:
+            opened[largest] = streaming.partitioned(largest, memory, 2 * workers)
+    uses: dict[Source, list[plan.Scan]] = {}
+    for scan in scans:
+        if scan not in opened and _nbytes(scan) > memory // 2:
+            opened[scan] = streaming.partitioned(scan, memory)
+        elif scan not in opened:
+            uses.setdefault(scan.source, []).append(scan)
+    for source, own in uses.items():
+        names = list(dict.fromkeys(name for scan in own for name in scan.columns.values()))
+        with profiling.step() as step:
+            table = source.load(
+                names, [bound for bound in own[0].bounds if all(bound in scan.bounds for scan in own)]
+            )
+            if step and table is not source and names:
+                step.describe("db.read", "encode", f"{len(names)} columns of {source.name}")
+        opened.update((scan, replace(scan, source=table)) for scan in own)
+    return opened
+
+
+def _nbytes(scan: plan.Scan) -> int:
+    if not isinstance(scan.source, Table):
+        return 8 * scan.source.rows * (len(scan.columns) + 1)
+    columns = [scan.source.columns[name] for name in scan.columns.values()]
+    return scan.source.rows * (
+        4 + sum(word.dtype.itemsize for column in columns for word in column.data.words)
+    )
+
+
+def _run_whole(
+    strategy: str, node: Node, outputs: Sequence[Expression], estimates: Estimates | None = None
+) -> Batch:
+    estimates = estimates or Estimates(node)
+    try:
+        return _run_on_device(strategy, node, outputs, estimates)
+    except BeyondDevice as beyond:
+        reason = str(beyond)
+    if settings().strict:
+        raise UnsupportedError(
+            f"the query has {reason}. Turn off strict to run it on the CPU, or scale them."
+        )
+    with config(device="cpu", plan_for=None), profiling.step() as step:
+        if step:
+            step.describe("db.query", "host", f"runs again on the CPU: {reason}")
+        return _run_on_device(strategy, node, outputs, estimates)
+
+
+def _run_on_device(strategy: str, node: Node, outputs: Sequence[Expression], estimates: Estimates) -> Batch:
+    with config(cluster=None) if settings().cluster is not None else contextlib.nullcontext():
+        values = sum(
+            estimates.rows(part) * max(len(plan.made_by(part)), 1)
+            for part in plan.nodes_in(node)
+            if isinstance(part, plan.Scan | plan.Join)
+        )
+        operators, needed = (
+            Operators(Query(strategy, budget_for(values)), estimates),
+            frozenset[Expression](refs_of(outputs)),
+        )
+        table = collecting.for_result(operators.table(node, needed), needed)
+        table, columns = operators.with_host_calls(table, outputs, needed).evaluate(outputs)
+        count, chunks = collecting.fetched(table, columns, is_last=True)
+    return Batch(count, {str(place): chunk for place, chunk in enumerate(chunks)})

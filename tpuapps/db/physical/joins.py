@@ -1,0 +1,291 @@
+"""Joins. The right side becomes a table with an index, and the left side's pipeline looks its keys up there.
+
+A key's slot is its value if the values are dense, and else the first right row that has it. With one right row
+to a slot the pipeline only gains columns. With more, it gains a loop over the pairs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from tpuapps import core
+from tpuapps.core import Array
+from tpuapps.db.columns import terms
+from tpuapps.db.columns.column import Column
+from tpuapps.db.columns.integers import Integers
+from tpuapps.db.columns.terms import INT32, Term, all_of, or_true, positions, where
+from tpuapps.db.columns.types import BOOLEAN
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.estimates import Estimates
+from tpuapps.db.logical.expressions import Call, Expression, Ref
+from tpuapps.db.physical import collecting, keys
+from tpuapps.db.physical.keys import Packing
+from tpuapps.db.physical.rows import Rows, Selection, selected
+from tpuapps.ops.segments.adders import OneHotAdder
+from tpuapps.runtime import Work
+
+# A key with no more rows than this to a value finds partners by itself, and the other keys are only compared.
+_SELECTIVE_KEY_ROWS = 8
+_MOST_ONE_HOT_SLOTS = 1 << 14
+_LOOKUP = Work(gathered=3)
+_EXPANSION = Work(scanned=2, scattered=1, gathered=4)
+
+
+def lookup_keys(node: plan.Join, estimates: Estimates) -> tuple[Sequence[plan.JoinKey], Sequence[Expression]]:
+    """The keys for the index, and the conditions that are left."""
+    for key in (
+        sorted(node.keys, key=lambda key: -estimates.distinct(key.right)) if len(node.keys) > 1 else ()
+    ):
+        is_selective = estimates.distinct(key.right) * _SELECTIVE_KEY_ROWS >= estimates.stored_rows(key.right)
+        is_unique = estimates.is_unique(node.right, [key.right])
+        if is_unique or (
+            is_selective and not estimates.is_unique(node.right, [one.right for one in node.keys])
+        ):
+            others = [
+                Call("same" if one.nulls_match else "eq", (one.left, one.right), BOOLEAN)
+                for one in node.keys
+                if one is not key
+            ]
+            return [key], [*others, *node.conditions]
+    return node.keys, node.conditions
+
+
+def comparable(
+    left: Column, right: Column, nulls_match: bool
+) -> tuple[Integers, Term | None, Integers, Term | None]:
+    """Each side's key, and the rows in which it can match. The right key is its own, if that can be."""
+    right = right.recoded(is_sorted=False)
+    theirs, own = right.key(), left.data if left.type.is_coded else left.key()
+    if left.dictionary is not right.dictionary:
+        assert left.dictionary is not None and right.dictionary is not None
+        codes = pc.index_in(left.dictionary.values, right.dictionary.values).fill_null(-1).to_numpy()
+        own = Integers((terms.look_up(codes, own.term),), -1, theirs.high)
+    if not nulls_match or right.valid is None:
+        return own, left.valid, theirs, right.valid
+    code = max(own.high, theirs.high) + 1
+    return keys.with_nulls(own, left.valid, code), None, keys.with_nulls(theirs, right.valid, code), None
+
+
+@dataclass(frozen=True)
+class _Index:
+    """`numbering` is None for dense keys. `rows` is None where a slot or a place is the row itself.
+
+    Without `starts`, `rows` has a row or −1 for each slot. With them, it has all rows in the order of their slots.
+    """
+
+    strategy: str
+    numbering: Sequence[Term] | None
+    rows: Term | None
+    starts: Term | None = None
+
+    def map(self, function: Callable[[Sequence[Term]], Sequence[Term]]) -> _Index:
+        arrays = [one for one in (*(self.numbering or ()), self.rows, self.starts) if one is not None]
+        new = dict(zip(arrays, function(arrays), strict=True))
+        numbering = self.numbering and [new[one] for one in self.numbering]
+        return _Index(self.strategy, numbering, new.get(self.rows), new.get(self.starts))  # type: ignore[arg-type]
+
+
+def _index(
+    table: Rows, theirs: Sequence[Integers], strategy: str, *, lists_all: bool, is_sorted: bool
+) -> _Index:
+    """`is_sorted` says that the rows have no gaps and ascending keys."""
+    packing, numbering = Packing(theirs), None
+    if strategy in ("hash", "sort"):
+        slots, numbering = keys.leaders(table, theirs, strategy)
+        count = table.size
+    else:
+        slots, count = where(table.mask, packing.words(theirs)[0], -1), packing.slots
+    if not lists_all:
+        rows = (
+            None if numbering else keys.scattered(terms.padded_size(count), -1, slots, positions(table.size))
+        )
+        return _Index(strategy, numbering, rows)
+    sizes = keys.scattered(terms.padded_size(count + 1), 0, where(slots < 0, -1, slots + 1), 1, "add")
+    order = None if is_sorted else keys.sorted_rows(table, [Integers((slots,), 0, count - 1)])
+    return _Index(strategy, numbering, order, keys.running(sizes))
+
+
+def _by_product(table: Array, slots: Array) -> Array:
+    """`table[slots]` for int32, a byte at a time on the matrix unit."""
+    shifts = core.iota(4)[:, None] * 8
+    found = OneHotAdder().look_up((table >> shifts) & 255, core.broadcast_to(slots, (4, len(slots))))
+    return core.sum(found << shifts, axis=0, dtype=np.int32)
+
+
+class Joining:
+    """One join, from the left side's rows and the right side's."""
+
+    def __init__(
+        self, node: plan.Join, estimates: Estimates, left: Rows, table: Rows, *, compacts: bool
+    ) -> None:
+        self.node, self.query, self.estimates = node, left.query, estimates
+        self.keys, self.conditions = lookup_keys(node, estimates)
+        self.pairs = estimates.pairs(node.left, node.right, self.keys)
+        self.is_unique = estimates.is_unique(node.right, [key.right for key in self.keys])
+        self.only_tests = node.kind not in ("inner", "left") and not self.conditions
+        self.left = left.ready_for(_LOOKUP) if compacts else left
+        self.table = table
+
+    def _stored_keys(self) -> list[Column] | None:
+        """The right keys, if they are the columns of a stored table and an index of all its rows will serve."""
+        entries = [self.table.entries.get(key.right, (None, None)) for key in self.keys]
+        columns = [one for one, selection in entries if one and one.statistics and selection is None]
+        if not columns or len(columns) < len(entries) or any(key.nulls_match for key in self.keys):
+            return None
+        first = columns[0].statistics
+        assert first is not None
+        is_coded = any(one.dictionary is not None and not one.dictionary.is_distinct for one in columns)
+        if len(columns) == 1 and not is_coded and self.is_unique and first.counts_rows:
+            return columns
+        pairs_with_all = self.pairs * self.table.bound / max(self.table.estimate, 1)
+        is_cheap = self.is_unique or self.table.count is not None or pairs_with_all < self.table.bound / 2
+        # A unique key of a filtered table need not be unique in all its rows.
+        is_valid = not self.is_unique or (len(columns) == 1 and first.is_unique)
+        return columns if first.indexes is not None and is_cheap and is_valid else None
+
+    def _keys(self) -> tuple[list[Integers], Term | None, list[Integers], Term | None]:
+        self.left, own = self.left.evaluate([key.left for key in self.keys])
+        self.table, theirs = self.table.evaluate([key.right for key in self.keys])
+        pairs = [
+            comparable(*pair, key.nulls_match) for *pair, key in zip(own, theirs, self.keys, strict=True)
+        ]
+        own_keys, own_valid, their_keys, their_valid = zip(*pairs, strict=True) if pairs else ((),) * 4
+        return list(own_keys), all_of(*own_valid), list(their_keys), all_of(*their_valid)
+
+    def _strategy(self, packing: Packing, is_stored: bool) -> str:
+        rows, probes = 0 if is_stored else self.table.size, self.left.places
+        options = keys.numbering_work(rows, probes)
+        if packing.is_dense(self.query, self.table.size + self.left.estimate, 8):
+            options = {"gather": Work(gathered=probes, scattered=rows), "sort": options["sort"]}
+            if packing.slots <= _MOST_ONE_HOT_SLOTS and (self.is_unique or self.only_tests):
+                one_hot = Work(
+                    products=4 * max(packing.slots, 4096),
+                    dtype="bfloat16",
+                    elementwise=16 * packing.slots**0.5,
+                )
+                options["matmul"] = (one_hot + Work(elementwise=256)) * probes + Work(scattered=rows)
+        return self.query.choose(
+            "db.join", lambda: plan.title(self.node), options if self.keys else {"gather": Work()}
+        )
+
+    def _matches(self) -> tuple[Term, Term | None, Term | None, Term | None]:
+        """Each left row's first partner, or its place in an order; their number or a flag; that order; and a
+        mask that partners must still be in.
+        """
+        stored = self._stored_keys()
+        lists_all = not self.is_unique and not (
+            self.only_tests and (not stored or self.table.count is not None)
+        )
+        is_sorted = len(self.keys) == 1 and self.estimates.is_sorted(self.node.right, self.keys[0].right)
+        if not stored and (lists_all or self.table.estimate < self.table.size / 64):
+            self.table = collecting.packed(self.table, ())
+        own, own_valid, theirs, their_valid = self._keys()
+        packing, table, still = Packing(theirs), self.table.where(their_valid), None
+        strategy = self._strategy(packing, bool(stored))
+        is_sorted = (is_sorted and their_valid is None) or not self.keys
+        if stored and stored[0].statistics is not None:
+            still = None if table.count is not None else table.mask
+            if (
+                len(stored) == 1
+                and strategy == "gather"
+                and self.is_unique
+                and stored[0].statistics.counts_rows
+            ):
+                index = _Index(strategy, None, None)
+            elif (kept := stored[0].statistics.indexes) is None:
+                index, still = _index(table, theirs, strategy, lists_all=False, is_sorted=False), None
+            elif not (index := kept.get((*stored, strategy, lists_all))):  # type: ignore[assignment]
+                count = self.estimates.stored_rows(self.keys[0].right)
+                whole = Rows.table(self.query, {}, int(count)).where(their_valid)
+                index = _index(whole, theirs, strategy, lists_all=lists_all, is_sorted=is_sorted)
+                if not self.query.explanation:
+                    index = kept[*stored, strategy, lists_all] = index.map(self.query.kept)
+        else:
+            index = _index(table, theirs, strategy, lists_all=lists_all, is_sorted=is_sorted)
+
+        found, words = all_of(own_valid, packing.covers(own)), packing.words(own)
+        slot = words[0]
+        if index.numbering:
+            slot = keys.find(index.numbering, strategy, self.left.where(found), words)
+            found = slot >= 0
+        if index.starts is not None:
+            first = index.starts.take(slot)
+            return first, where(or_true(found), index.starts.take(slot + 1) - first, 0), index.rows, still
+        if index.rows is not None:
+            by_product = Term(_by_product, (index.rows, self.left.broadcast(slot)), INT32)
+            slot = by_product if strategy == "matmul" else index.rows.take(slot)
+            found = all_of(found, slot >= 0)
+        return slot, or_true(all_of(found, None if still is None else still.take(slot))), None, None
+
+    def rows(self) -> Rows:
+        first, matches, order, still = self._matches()
+        assert matches is not None
+        left, kind = self.left, self.node.kind
+        if matches.dtype == bool:
+            if kind == "inner":
+                return self._beside(left.where(matches), Selection(first)).filtered(self.conditions)
+            if self.conditions:
+                tested = self._beside(left.where(matches), Selection(first)).filtered(self.conditions)
+                left, matches = replace(left, faults=tested.faults), tested.mask
+            return (
+                self._beside(left, Selection(first, present=matches))
+                if kind == "left"
+                else self._tested(left, matches)
+            )
+        if kind == "inner":
+            return self._pairs(left, first, matches, order, still)[0]
+        has_partner = matches > 0
+        if self.conditions or still is not None:
+            pairs, row = self._pairs(left.only(plan.reads(self.node)), first, matches, order, still)
+            marked = where(pairs.mask, row, -1)
+            nothing = [terms.filled(left.size, 0, np.int8)]
+            left, (flags,) = pairs.fold_into(
+                left, nothing, lambda state: [terms.apply(core.scatter, state[0], marked, 1, dtype=np.int8)]
+            )
+            has_partner = flags > 0
+        if kind != "left":
+            return self._tested(left, has_partner)
+        pairs, row, copy = left.expanded(
+            where(has_partner, matches, 1), max(self.table.bound, 1), self.pairs + left.estimate
+        )
+        place, is_real = first.take(row) + copy, has_partner.take(row)
+        partner = place if order is None else order.take(place)
+        if self.conditions or still is not None:
+            tested = self._beside(
+                pairs.where(all_of(is_real, None if still is None else still.take(partner))),
+                Selection(partner),
+            )
+            pairs = pairs.where(~is_real | tested.filtered(self.conditions).mask)
+        return self._beside(pairs, Selection(partner, present=is_real))
+
+    def _beside(self, rows: Rows, partners: Selection) -> Rows:
+        return replace(rows, entries={**rows.entries, **selected(self.table.entries, partners)})
+
+    def _tested(self, rows: Rows, has_partner: Term) -> Rows:
+        if self.node.mark is not None:
+            return rows.beside({self.node.mark: Column.of_flags(has_partner)})
+        return rows.where(has_partner if self.node.kind == "semi" else ~has_partner)
+
+    def _pairs(
+        self, left: Rows, first: Term, matches: Term, order: Term | None, still: Term | None
+    ) -> tuple[Rows, Term]:
+        """The pairs that meet the conditions, and the left row of each."""
+        # These travel as columns, so that they follow the rows through a compaction.
+        names = [Ref(name, BOOLEAN) for name in ("first", "matches", "row")]
+        carried = [
+            Column(BOOLEAN, Integers((term,), 0, 1)) for term in (first, matches, positions(left.size))
+        ]
+        left = left.beside(dict(zip(names, carried, strict=True)))
+        left = left.where(matches > 0, min(left.estimate, self.pairs)).ready_for(_EXPANSION)
+        listed = self.pairs * (1 if still is None else self.table.bound / max(self.table.estimate, 1))
+        pairs, _, copy = left.expanded(
+            left.evaluator.value(names[1]).data.term, max(self.table.bound, 1), listed
+        )
+        first, row = (pairs.evaluator.value(name).data.term for name in names[::2])
+        partner = first + copy if order is None else order.take(first + copy)
+        pairs = self._beside(pairs.where(None if still is None else still.take(partner)), Selection(partner))
+        return pairs.filtered(self.conditions), row

@@ -1,0 +1,327 @@
+"""The join-then-aggregate product: (left groups × keys) times (keys × right groups), on the matrix unit."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tpuapps import core, ops
+from tpuapps.core import Array, ceil_divide
+from tpuapps.db.columns import terms
+from tpuapps.db.columns.column import Column
+from tpuapps.db.columns.integers import Integers, dtype_for
+from tpuapps.db.columns.terms import INT32, Term, all_of, positions, where
+from tpuapps.db.columns.types import DOUBLE
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import Call, Expression, Ref
+from tpuapps.db.logical.plan import Aggregate, Measure
+from tpuapps.db.physical import collecting, keys
+from tpuapps.db.physical.aggregates import FLOAT64, Totals, aggregate, slot_rows, with_results
+from tpuapps.db.physical.joins import comparable
+from tpuapps.db.physical.keys import Packing, rounded
+from tpuapps.db.physical.rows import Rows, Selection, selected
+from tpuapps.runtime import Work
+
+if TYPE_CHECKING:
+    from tpuapps.db.physical.operators import Operators
+
+_BLOCK_BITS = 8
+_DIGIT_BITS = 15
+_MOST_CELLS = 1 << 28
+_MOST_KEYS = 1 << 23  # so that sums of products of digits are exact in float64
+# With fewer pairs to a row, listing them is quicker than numbering sparse keys to see whether a product pays.
+_PAIRS_PER_NUMBERED_ROW = 32
+_FLOAT32 = np.dtype(np.float32)
+Shape = tuple[int, int, int, int]  # blocks of keys, left groups, keys and right groups
+
+
+@dataclass(frozen=True)
+class _Side:
+    """Rows, the cell of each in the side's matrices, and the measures that fill those."""
+
+    rows: Rows
+    cells: Term
+    measures: Mapping[Expression, Measure]
+    groups: Callable[[Term], Mapping[Expression, tuple[Column, Selection | None]]]
+
+
+def _work(shape: Shape, channels: int, rows: float) -> Work:
+    blocks, height, depth, width = shape
+    cells = blocks * (height * depth + depth * width + height * width)
+    again = Work(scattered=8 * blocks * height * width * (blocks > 1))
+    return (
+        Work(products=math.prod(shape), dtype="float64", elementwise=100 * cells, scattered=rows) + again
+    ) * channels
+
+
+def product(operators: Operators, node: Aggregate) -> Rows | None:
+    """The groups of an aggregate that `is_product`, or None if its pairs are better listed."""
+    query, estimates, join = operators.query, operators.estimates, node.child
+    assert isinstance(join, plan.Join)
+    channels, pairs = 1 + len(node.measures), estimates.rows(join)
+    sides = plan.children(join)
+    rows = sum(estimates.rows(side.child if isinstance(side, Aggregate) else side) for side in sides)
+    listing = Work(scanned=2, scattered=1 + channels, gathered=4 + 2 * channels) * (pairs + rows)
+    listed = "sort" if query.strategy == "sort" else "gather"
+
+    def choose(shapes: Mapping[str, Shape]) -> str:
+        most = min(query.memory // (16 * channels), _MOST_CELLS)
+        fitting = {
+            name: s
+            for name, s in shapes.items()
+            if s[0] * max(s[1] * s[2], s[2] * s[3], s[1] * s[3]) <= most and s[2] <= _MOST_KEYS
+        }
+        options = {name: _work(shape, channels, rows) for name, shape in fitting.items()} | {listed: listing}
+        sizes = "".join(
+            f"; {name} is {' × '.join(f'{n:,}' for n in s[s[0] == 1 :])}" for name, s in shapes.items()
+        )
+        return query.choose("db.join_aggregate", lambda: f"about {pairs:,.0f} pairs{sizes}", options)
+
+    if query.strategy in ("gather", "scatter", "sort"):
+        choose({})
+        return None
+    found = _dense_sides(operators, node, join) if query.strategy != "blocked" else None
+    if found is not None:
+        is_large = query.target.seconds(_work(found[0], channels, rows)) > query.target.seconds(listing)
+        found = None if is_large and query.strategy != "matmul" or found[0][2] > _MOST_KEYS else found
+    if found is not None:
+        shapes, make = {"matmul": found[0]}, {"matmul": found[1]}
+    elif query.strategy in ("matmul", "blocked") or pairs > _PAIRS_PER_NUMBERED_ROW * rows:
+        shapes, make = _numbered_sides(operators, node, join)
+    else:
+        shapes, make = {}, {}
+    strategy = choose(shapes)
+    if (
+        strategy == listed
+        or (groups := _multiplied(node, make[strategy](), shapes[strategy], estimates.rows(node))) is None
+    ):
+        return None
+    if shapes[strategy][0] == 1 and node.keys:
+        return groups
+    again = {ref: Measure("sum", ref) for ref in node.measures}
+    return aggregate(groups, Aggregate(join, {ref: ref for ref in node.keys}, again), estimates)
+
+
+def _own_groups(node: Aggregate, side: plan.Node) -> dict[Ref, Expression]:
+    return {ref: key for ref, key in node.keys.items() if key in plan.outputs(side)}
+
+
+def _dense_sides(
+    operators: Operators, node: Aggregate, join: plan.Join
+) -> tuple[Shape, Callable[[], list[_Side]]] | None:
+    """The matrices straight from the rows below both aggregates, with keys and groups as their own numbers."""
+    below = [side for side in plan.children(join) if isinstance(side, Aggregate)]
+    if len(below) < 2 or any(key.type.kind == "float" for side in below for key in side.keys):
+        return None
+    rows, values = [], {}
+    for side in below:
+        own, columns = operators.input_of(side, frozenset()).evaluate(list(side.keys.values()))
+        rows.append(own)
+        values.update(zip(side.keys, columns, strict=True))
+    pairs = [comparable(values[key.left], values[key.right], key.nulls_match) for key in join.keys]
+    depth = Packing([pair[2] for pair in pairs])
+    groups = [{ref: values[key] for ref, key in _own_groups(node, side).items()} for side in below]
+    group_keys = [list(map(keys.group_key, own.values())) for own in groups]
+    packings = list(map(Packing, group_keys))
+
+    def side(place: int) -> _Side:
+        own, packing = [pair[2 * place] for pair in pairs], packings[place]
+        kept = rows[place].where(all_of(depth.covers(own), *(pair[2 * place + 1] for pair in pairs)))
+
+        def decoded(slots: Term) -> dict[Expression, tuple[Column, None]]:
+            named = zip(groups[place].items(), packing.keys(slots), strict=True)
+            return {ref: (keys.from_group_key(key, like), None) for (ref, like), key in named}
+
+        cells = packing.words(group_keys[place])[0] * depth.slots + depth.words(own)[0]
+        return _Side(kept, cells, below[place].measures, decoded)  # type: ignore[arg-type]
+
+    return (1, packings[0].slots, depth.slots, packings[1].slots), lambda: [side(0), side(1)]
+
+
+def _ranks(table: Rows, key_values: Sequence[Integers]) -> tuple[Term, Term, Term]:
+    """Each row's place among the distinct keys in their order, a row for each place, and their number."""
+    order = keys.sorted_rows(table, key_values)
+    is_new = keys.starts_run(table, key_values, order) & table.mask.take(order)
+    numbers = keys.running(is_new.astype(INT32))
+    firsts = keys.scattered(table.size, 0, where(is_new, numbers - 1, -1), order)
+    return keys.scattered(table.size, 0, order, numbers - 1), firsts, terms.apply(core.max, numbers)
+
+
+def _numbered_sides(
+    operators: Operators, node: Aggregate, join: plan.Join
+) -> tuple[dict[str, Shape], dict[str, Callable[[], list[_Side]]]]:
+    """The matrices from both aggregates' results, over only the keys and groups that occur.
+
+    For "blocked", each block of neighbouring keys has matrices of its own, over only the groups that it touches.
+    """
+    tables = [collecting.packed(operators.shared(side), ()) for side in plan.children(join)]
+    pairs = [
+        comparable(tables[0].evaluator.value(k.left), tables[1].evaluator.value(k.right), k.nulls_match)
+        for k in join.keys
+    ]
+    own, theirs = [pair[0] for pair in pairs], [pair[2] for pair in pairs]
+    right, packing = tables[1].where(all_of(*(pair[3] for pair in pairs))), Packing(theirs)
+    left = tables[0].where(all_of(packing.covers(own), *(pair[1] for pair in pairs)))
+    leader = keys.find(keys.leaders(right, theirs, "hash")[1], "hash", left, packing.words(own))
+    ranks, _, key_count = _ranks(right, theirs)
+    tables, key_numbers = [left.where(leader >= 0), right], [ranks.take(leader), ranks]
+
+    layouts: dict[str, list[tuple[Term, Term, Term, Term]]] = {"matmul": [], "blocked": []}
+    most_blocks = ceil_divide(right.size, 1 << _BLOCK_BITS)
+    for table, key, side in zip(tables, key_numbers, plan.children(join), strict=True):
+        groups = [keys.group_key(table.evaluator.value(one)) for one in _own_groups(node, side).values()]
+        for name, block in (("matmul", key * 0), ("blocked", key >> _BLOCK_BITS)):
+            rank, firsts, _ = _ranks(table, [Integers((block,), 0, most_blocks), *groups])
+            starts = keys.scattered(most_blocks, table.size, where(table.mask, block, -1), rank, "min")
+            layouts[name].append((block, rank - starts.take(block), starts, firsts))
+    extents = [
+        terms.apply(core.max, where(t.mask, one[1], 0)) + 1
+        for pair in layouts.values()
+        for t, one in zip(tables, pair, strict=True)
+    ]
+    guess = [
+        operators.estimates.groups(side, _own_groups(node, side).values()) for side in plan.children(join)
+    ]
+    depth, *sizes = (
+        rounded(max(n, 1))
+        for n in operators.query.sizes([key_count, *extents], [right.estimate / guess[1], *guess * 2])
+    )
+    shapes = {
+        "matmul": (1, sizes[0], depth, sizes[1]),
+        "blocked": (ceil_divide(depth, 1 << _BLOCK_BITS), sizes[2], min(depth, 1 << _BLOCK_BITS), sizes[3]),
+    }
+
+    def side(name: str, place: int) -> _Side:
+        (block, local, starts, firsts), table = layouts[name][place], tables[place]
+        height, width = shapes[name][1 + 2 * place], shapes[name][2]
+        named = {
+            ref: table.entries[key] for ref, key in _own_groups(node, plan.children(join)[place]).items()
+        }
+        cells = (block * height + local) * width + key_numbers[place] % width
+
+        def decoded(slots: Term) -> Mapping[Expression, tuple[Column, Selection | None]]:
+            return selected(named, Selection(firsts.take(starts.take(slots // height) + slots % height)))  # type: ignore[arg-type]
+
+        return _Side(table, cells, {name: Measure("sum", name) for name in table.entries}, decoded)
+
+    return shapes, {name: lambda name=name: [side(name, 0), side(name, 1)] for name in shapes}  # type: ignore[misc]
+
+
+def _longest_row(matrix: Array, depth: int) -> Array:
+    """The greatest Euclidean length. By Cauchy and Schwarz, two of those bound every partial sum of a product."""
+    lengths = core.sum((matrix * matrix).reshape(-1, depth), axis=1)
+    return core.sqrt(core.max(lengths))
+
+
+def _matmul(left: Array, right: Array, shape: Shape, dtype: np.dtype) -> Array:
+    blocks, height, depth, width = shape
+    batch = (blocks,) * (blocks > 1)
+    left, right = (
+        left.astype(dtype).reshape(*batch, height, depth),
+        right.astype(dtype).reshape(*batch, width, depth),
+    )
+    result = ops.matmul(left, core.swapaxes(right, -1, -2), precision="highest").reshape(-1)
+    return core.pad_constant(result, [(0, terms.padded_size(len(result)) - len(result))], 0)
+
+
+def _digits(matrix: Integers) -> list[Term]:
+    return [
+        half for limb in matrix.limbs() for half in (limb & ((1 << _DIGIT_BITS) - 1), limb >> _DIGIT_BITS)
+    ]
+
+
+def _exact_product(
+    left: Integers, right: Integers, bound: int, shape: Shape, *, has_floats: bool
+) -> Integers:
+    """`bound` is at least the sum of the magnitudes of any result's terms. Floats count exactly up to theirs."""
+
+    def times(one: Term, other: Term, bound: int) -> Integers:
+        whole = dtype_for(0, bound)
+        working = whole if not has_floats else _FLOAT32 if bound <= 2**24 else FLOAT64
+        return Integers(
+            (terms.kept(Term(_matmul, (one, other), working, (shape, working))).astype(whole),), -bound, bound
+        )
+
+    if bound <= 2**53:
+        return times(*(side.within(-bound, bound).words[0] for side in (left, right)), bound)  # type: ignore[call-arg, arg-type]
+    parts = [
+        times(one, other, shape[2] << 2 * _DIGIT_BITS) * (1 << _DIGIT_BITS * (high + low))
+        for high, one in enumerate(_digits(left))
+        for low, other in enumerate(_digits(right))
+    ]
+    return functools.reduce(Integers.__add__, parts).within(-bound, bound)
+
+
+def _multiplied(node: Aggregate, sides: Sequence[_Side], shape: Shape, estimate: float) -> Rows | None:
+    """None if a float is not finite, since zero times it would spoil other groups."""
+    query, (blocks, height, depth, width) = sides[0].rows.query, shape
+    factors = {
+        ref: one.argument.arguments for ref, one in node.measures.items() if isinstance(one.argument, Call)
+    }
+    matrices: list[dict[Expression | None, Column]] = []
+    for place, side in enumerate(sides):
+        measures = {own[place]: side.measures[own[place]] for own in factors.values()}
+        arguments = [one.argument for one in measures.values() if one.argument is not None]
+        rows, columns = side.rows.evaluate(arguments)
+        values = dict(zip(arguments, columns, strict=True))
+        sums = Totals(rows, side.cells, blocks * (height, width)[place] * depth)
+        results = {name: sums.measure(one, values.get(one.argument)) for name, one in measures.items()}  # type: ignore[arg-type]
+        present = sums.present()
+        sums.run(lambda: "the matrices of a product")
+        matrices.append(
+            {None: Column.of_flags(present()), **{name: result() for name, result in results.items()}}
+        )
+
+    def floats(column: Column) -> Term:
+        return column.floats if column.type == DOUBLE else column.data.to_float()
+
+    used = list(
+        dict.fromkeys(matrices[place][name] for own in factors.values() for place, name in enumerate(own))
+    )
+    found = query.fetch([terms.apply(_longest_row, floats(column), options=(depth,)) for column in used])
+    lengths = {column: float(length) * (1 + 1e-6) for column, length in zip(used, found, strict=True)}
+    has_floats = query.target.has_native_64_bit
+    if not all(length < (math.inf if has_floats else 2.0**60) for length in lengths.values()):
+        query.note("db.join_aggregate", "gather", "a product cannot take values that are not finite")
+        return None
+
+    def any_pair(left: Term, right: Term) -> Term:
+        return (
+            _exact_product(
+                Integers((left,), 0, 1), Integers((right,), 0, 1), depth, shape, has_floats=has_floats
+            ).term
+            > 0
+        )
+
+    size = terms.padded_size(blocks * height * width)
+    cells, everywhere = positions(size), [side[None].flags for side in matrices]
+    results = {}
+    for ref, names in factors.items():
+        left, right = (side[name] for side, name in zip(matrices, names, strict=True))
+        valid = None
+        if left.valid is not None or right.valid is not None:
+            valid = any_pair(
+                *(
+                    flags if one.valid is None else one.valid
+                    for one, flags in zip((left, right), everywhere, strict=True)
+                )
+            )
+        if ref.type == DOUBLE:
+            results[ref] = Column.of_floats(
+                terms.kept(Term(_matmul, (floats(left), floats(right)), FLOAT64, (shape, FLOAT64))), valid
+            )
+        else:
+            bound = 1 << math.ceil(max(lengths[left], 1) * max(lengths[right], 1)).bit_length()
+            results[ref] = Column(
+                ref.type, _exact_product(left.data, right.data, bound, shape, has_floats=has_floats), valid
+            )
+    groups = slot_rows(sides[0].rows, size, any_pair(*everywhere), estimate)
+    right_slots = cells % width + (cells // (height * width) * width if blocks > 1 else 0)
+    return with_results(
+        replace(groups, entries={**sides[0].groups(cells // width), **sides[1].groups(right_slots)}), results
+    )

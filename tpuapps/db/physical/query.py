@@ -1,0 +1,250 @@
+"""A running query: its device, its choices, and the few places where terms become values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpuapps import backends, core
+from tpuapps.backends import Device
+from tpuapps.core import Array
+from tpuapps.core.dispatch import Trace, with_room
+from tpuapps.db.columns import terms
+from tpuapps.db.columns.column import Fault
+from tpuapps.db.columns.terms import Term
+from tpuapps.db.physical import programs
+from tpuapps.runtime import (
+    Budget,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    Work,
+    cores,
+    devices,
+    fork_join,
+    settings,
+)
+from tpuapps.runtime.planning import planner
+from tpuapps.runtime.planning.plans import PlanStep, current_explanation
+from tpuapps.runtime.planning.targets import target_of
+from tpuapps.runtime.programs import Call
+from tpuapps.runtime.report import profiling
+from tpuapps.runtime.tiling.resident import make_room
+
+# For each strategy of a query, those of its operators that it forces.
+STRATEGIES = {
+    "auto": (),
+    "matmul": ("matmul",),
+    "blocked": ("blocked", "matmul"),
+    "gather": ("gather", "hash", "scatter"),
+    "scatter": ("gather", "hash", "scatter"),
+    "sort": ("sort", "scatter"),
+    "host": (),
+}
+_CACHED_BLOCK_ROWS = 1 << 16
+_BLOCK_ROWS = 1 << 22
+
+
+class _Programs(Strategy[Work, None]):
+    """Stands for all of a query's programs, so that the planner gives them one device."""
+
+    name = "fused"
+
+    def work(self, problem: Work, target: Target) -> Work:
+        return problem
+
+    def split(self, problem: Work, budget: Budget) -> Sequence[Piece]:
+        return []
+
+    def combine(self, problem: Work, outputs: Outputs) -> None:
+        """The query launches its programs itself, without waiting for each."""
+
+
+def budget_for(values: float) -> Budget:
+    """The device and the memory for a query that reads or makes about so many values."""
+    return planner.decide("db.query", {_Programs.name: _Programs()}, Work(gathered=values), "auto").budget
+
+
+class Query:
+    """Under `explain` nothing runs: programs are only listed, and sizes are the planner's estimates."""
+
+    def __init__(self, strategy: str, budget: Budget) -> None:
+        self.strategy = strategy
+        self.device, self.target, self.memory = budget.device, budget.target, budget.nbytes
+        self.explanation = current_explanation()
+        self.runs_on = self.target if self.explanation else target_of(self.device)
+        self.block_rows = _CACHED_BLOCK_ROWS if self.runs_on.prefers_cached_blocks else _BLOCK_ROWS
+        # Kernels on the NumPy backend hold the interpreter's lock.
+        is_serial = self.target.has_serial_kernels and self.device.backend != "numpy"
+        self.threads = cores() if is_serial else 1
+        self._faults: list[Fault] = []
+        self._operators = 0
+
+    def choose(self, operation: str, subject: Any, options: Mapping[str, Work]) -> str:
+        """The option that the query's strategy forces, else the cheapest. Plans and profiles list it."""
+        forced = [name for name in STRATEGIES[self.strategy] if name in options]
+        seconds = {name: self.target.seconds(work) for name, work in options.items()}
+        name = forced[0] if forced else min(seconds, key=seconds.__getitem__)
+        if self.explanation or profiling.is_recording():
+            times = ", ".join(f"{one} {time * 1e3:.3g} ms" for one, time in seconds.items())
+            why = "; requested" if forced else f"; estimated {times}" if len(options) > 1 else ""
+            self.note(operation, name, f"{subject()}{why}")
+        return name
+
+    def note(self, operation: str, strategy: str, reason: Any) -> None:
+        """List an operator. Its time is in the next program's step. `reason` may be a function that gives it."""
+        self._operators += 1
+        if self.explanation:
+            self._plan_step(operation, strategy, reason() if callable(reason) else reason)
+        elif profiling.is_recording():
+            with profiling.step() as step:
+                assert step is not None
+                text = reason() if callable(reason) else reason
+                step.describe(operation, strategy, text, self.device.label, self.device.backend)
+
+    def _plan_step(
+        self, operation: str, strategy: str, reason: str, batches: int = 1, nbytes: int = 0
+    ) -> None:
+        assert self.explanation is not None
+        device = "cpu" if strategy == "host" else settings().plan_for or self.device.label
+        step = PlanStep(operation, strategy, device, reason, batches, nbytes, self.explanation.after_stand_in)
+        self.explanation.plan.steps.append(step)
+
+    def watch(self, fault: Fault) -> None:
+        """Raise at the next fetch if the fault's one flag is set."""
+        self._faults.append(fault)
+
+    def compute(self, *shares: Sequence[Term], keeps: bool = True, device: Device | None = None) -> None:
+        """Start a program that gives some terms their values. Several `shares` take a thread each."""
+        device = device or self.device
+        wanted = [[term for term in dict.fromkeys(share) if term.function is not None] for share in shares]
+        flat = [programs.flatten(share, keeps=keeps) for share in wanted if share]
+        if not flat:
+            return
+        reason = f"{self._operators} operators" if self._operators else "the rest of the last operator"
+        self._operators = 0
+        if self.explanation:
+            self._describe(flat, reason)
+            return
+        with profiling.step() as step:
+            make_room(
+                device, self.memory, in_use=[_resident(x) for x in flat[0][1] if x.residents is not None]
+            )
+            compiled: list[bool] = []
+            if len(flat) == 1:
+                compiled.append(_launch(*flat[0], device))
+            else:
+                for first in range(0, len(flat), self.threads):
+                    run = functools.partial(_run_on_this_thread, device, compiled)
+                    fork_join(run, flat[first : first + self.threads])
+            if step:
+                step.describe(
+                    "db.program", "fused", reason, device.label, device.backend, any(compiled), len(flat)
+                )
+
+    def _describe(self, flat: Sequence[Any], reason: str) -> None:
+        assert self.explanation is not None
+        program, inputs, _ = flat[0]
+        nbytes = sum(term.value.nbytes for term in inputs if isinstance(term.value, np.ndarray))
+        self._plan_step("db.program", "fused", reason, len(flat), nbytes)
+        specs: list[Any] = []
+        if self.explanation.compile:
+            call = _call(program, inputs, None)
+            self.explanation.add_programs([(call, 1)], len(flat))
+            backend = backends.load(self.device.backend)
+            function = call.flat_function(Trace(self.device), [])
+            backend.trace(lambda *raws: specs.extend(map(backend.describe, function(*raws))), call.specs)
+        for _, _, results in flat:
+            for term, (shape, dtype) in zip(results, specs or [((), x.dtype) for x in results], strict=True):
+                _settle(term, np.broadcast_to(np.zeros((), dtype), shape))
+
+    def fetch(
+        self, wanted: Sequence[Term], *, also: Sequence[Term] = (), is_last: bool = False
+    ) -> list[np.ndarray]:
+        """Wait for some terms and bring them to the host. Those in `also` are computed too, and stay."""
+        faults, self._faults = self._faults, []
+        fetched = [*wanted, *(fault.rows for fault in faults)]
+        self.compute([*fetched, *also], keeps=not is_last)
+        if self.explanation:
+            self.explanation.after_stand_in = True
+        values = list(core.block_until_ready([term.value for term in fetched]))
+        arrays = [np.asarray(value, term.dtype) for value, term in zip(values, fetched, strict=True)]
+        failed = [fault for fault, flag in zip(faults, arrays[len(wanted) :], strict=True) if flag]
+        if failed:
+            # What a device could not compute may have caused the other faults.
+            first = next((fault for fault in failed if fault.error is BeyondDevice), failed[0])
+            raise first.error(first.message)
+        return arrays[: len(wanted)]
+
+    def sizes(
+        self, wanted: Sequence[Term], estimates: Sequence[float], also: Sequence[Term] = ()
+    ) -> list[int]:
+        """Wait for some numbers that later shapes depend on."""
+        found = self.fetch(wanted, also=also)
+        return [int(size) for size in (estimates if self.explanation else found)]
+
+    def on_host(self, wanted: Sequence[Term], inputs: Sequence[Term]) -> None:
+        """Compute terms from `inputs` with NumPy, on a device that shares the host's memory."""
+        self.fetch(inputs)
+        self.compute(wanted, device=devices.host_device())
+
+    def kept(self, wanted: Sequence[Term]) -> list[Term]:
+        """Arrays for later queries. The host has a copy, so the device can drop them when memory is short."""
+        return [terms.array(values) for values in self.fetch(wanted)]
+
+
+class BeyondDevice(BaseException):
+    """A float64 has left the range in which the planned device computes, so the query starts again on the CPU."""
+
+
+def _resident(term: Term) -> Any:
+    assert term.residents is not None
+    return term.residents.keep(None, lambda: term.value)
+
+
+def _call(program: programs.Program, inputs: Sequence[Term], device: Device | None) -> Call:
+    numbers, arrays, dtypes = [], [], []
+    for term in inputs:
+        is_number = type(term.value) is int
+        dtypes.append(term.dtype if is_number else None)
+        if is_number:
+            numbers.append(term.value)
+        else:
+            arrays.append(_resident(term).on(device) if device and term.residents is not None else term.value)
+    return Call(
+        programs.run,
+        [np.array([*numbers, 0], np.int64), *arrays],
+        {"program": program, "dtypes": tuple(dtypes)},
+    )
+
+
+def _settle(term: Term, value: Any) -> None:
+    term.function, term.operands, term.options, term.value, term.depth = None, (), (), value, 0
+
+
+def _launch(
+    program: programs.Program, inputs: Sequence[Term], results: Sequence[Term], device: Device
+) -> bool:
+    arrays, compiled = with_room(lambda: _call(program, inputs, device).run(device), device)
+    for term, array in zip(results, arrays, strict=True):
+        _settle(term, array)
+    return compiled
+
+
+def _run_on_this_thread(device: Device, compiled: list[bool], flat: Any) -> None:
+    """A framework runs one thread's programs one after another, so each thread sees its own through."""
+    compiled.append(_launch(*flat, device))
+    backends.load(device.backend).wait([term.value.raw for term in flat[2]])
+
+
+def values_of(wanted: Sequence[Term]) -> list[np.ndarray]:
+    """Work out a few small terms with NumPy, apart from any query, plan or profile."""
+    program, inputs, _ = programs.flatten(wanted)
+    host = devices.host_device()
+    with core.dispatch.placing(host), core.dispatch.tracing(Trace(host)):
+        results: list[Array] = program([core.asarray(np.asarray(term.value, term.dtype)) for term in inputs])
+        return [np.asarray(result.raw) for result in results]

@@ -1,0 +1,292 @@
+"""Tables that are larger than the memory limit, or that several workers share: the same plan on each partition.
+
+Filters and lookups run partition by partition. An aggregate merges their partial results. Where the other side
+of a join, or the groups, do not fit either, the rows are dealt out by key through the host's memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from tpuapps.core import ceil_divide
+from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.integers import LIMB_MASK
+from tpuapps.db.columns.sources import Batch, Batches, Bound, Source, persisted
+from tpuapps.db.columns.types import Type
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import Call, Expression, Ref
+from tpuapps.db.logical.plan import Aggregate, Node
+from tpuapps.runtime import config, devices, settings
+from tpuapps.runtime.executors.partitions import map_partitions, partition_workers
+
+Run = Callable[[Node, Sequence[Expression]], Batch]
+_BYTES_PER_VALUE = 8
+# A hashed group or a row of an index takes about so many values' memory.
+_KEY_VALUES = 4
+_FEWEST_ROWS = 64
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_tags = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Partitioned(Source):
+    """Stands in a plan for whichever of its partitions is being worked on."""
+
+    name: str
+    rows: int
+    types: Mapping[str, Type]
+    parts: Sequence[Source] = field(repr=False)
+    tag: int = field(default_factory=lambda: next(_tags))
+
+    def read(self, names: Sequence[str], bounds: Sequence[Bound]) -> list[Batch]:
+        return [batch for part in self.parts for batch in part.read(names, bounds)]
+
+
+def rows_within(memory: int, columns: int) -> int:
+    """How many rows leave half of the memory for the work on them."""
+    return max(memory // (2 * _BYTES_PER_VALUE * (columns + 1)), _FEWEST_ROWS)
+
+
+def workers() -> int:
+    """The devices or the cluster's threads that wait for partitions, or 0 if there is only this device."""
+    options = settings()
+    if options.cluster is not None:
+        return partition_workers()
+    is_spread = options.device == "all" or isinstance(options.device, tuple)
+    return len(members) if is_spread and len(members := devices.chosen_devices(options)) > 1 else 0
+
+
+def partitioned(scan: plan.Scan, memory: int, count: int = 1) -> plan.Scan:
+    """A scan in at least `count` partitions, of which each thread can hold one."""
+    source, names = scan.source, list(dict.fromkeys(scan.columns.values()))
+    rows = min(
+        rows_within(memory // (2 * partition_workers()), len(names)), max(ceil_divide(source.rows, count), 1)
+    )
+    parts = source.split(names, scan.bounds, rows)
+    return replace(
+        scan,
+        source=Partitioned(source.name, source.rows, {name: source.types[name] for name in names}, parts),
+    )
+
+
+def streams(node: Node) -> list[Partitioned]:
+    scans = (part for part in plan.nodes_in(node) if isinstance(part, plan.Scan))
+    return [scan.source for scan in scans if isinstance(scan.source, Partitioned)]
+
+
+def with_partition(node: Node, parts: Mapping[int, Source]) -> Node:
+    def loaded(part: Node) -> Node:
+        if not (isinstance(part, plan.Scan) and isinstance(part.source, Partitioned)):
+            return part
+        return replace(part, source=parts[part.source.tag].load(list(part.source.types), part.bounds))
+
+    return plan.bottom_up(node, loaded)
+
+
+def _without_parts(node: Node) -> Node:
+    is_streamed = isinstance(node, plan.Scan) and isinstance(node.source, Partitioned)
+    return replace(node, source=replace(node.source, parts=())) if is_streamed else node  # type: ignore[call-arg, union-attr, type-var]
+
+
+def _run_partition(
+    run: Run, node: Node, outputs: Sequence[Expression], task: tuple[str | None, Mapping[int, Source]]
+) -> Batch:
+    device, parts = task
+    with config(cluster=None, **({"device": device} if device else {})):
+        batch = run(with_partition(node, parts), outputs)
+    return Batch(batch.rows, {name: chunk.narrowed() for name, chunk in batch.columns.items()})
+
+
+def _hashes(chunk: Chunk) -> np.ndarray:
+    """Equal for equal values, however a chunk holds them."""
+    word = chunk.words[0]
+    if chunk.dictionary is not None:
+        table = pd.util.hash_array(chunk.dictionary.to_numpy(zero_copy_only=False), categorize=False)
+        hashes = np.append(table, np.uint64(0)).take(word, mode="clip")
+    elif chunk.type.kind == "float":
+        numbers = word.astype(f"i{chunk.type.bits // 8}").view(chunk.type.float_dtype)
+        hashes = np.where(np.isnan(numbers), 0, numbers.astype(np.float64) + 0.0).view(np.uint64)
+        hashes = hashes ^ (hashes >> np.uint64(32))
+    else:
+        hashes = (word.astype(np.int64) & LIMB_MASK).view(np.uint64)
+    return hashes if chunk.valid is None else np.where(chunk.valid, hashes, np.uint64(0))
+
+
+class Streaming:
+    """`run` works out a plan that has no partitions."""
+
+    def __init__(self, run: Run, memory: int) -> None:
+        self._run, self._memory = run, memory
+        self._shared: dict[Node, tuple[Batches, list[Ref]]] = {}
+
+    def batches(self, node: Node, outputs: Sequence[Expression], limit: int | None = None) -> list[Batch]:
+        """The rows of a plan that `split` has made. Those after `limit` may be left out."""
+        found = []
+        with contextlib.closing(self._results(node, outputs)) as results:  # type: ignore[type-var]
+            for batch in results:
+                found.append(batch)
+                if limit is not None and sum(batch.rows for batch in found) >= limit:
+                    break
+        return found
+
+    def _results(self, node: Node, outputs: Sequence[Expression]) -> Iterator[Batch]:
+        own = streams(node)
+        if not own:
+            with config(cluster=None):
+                batch = self._run(node, outputs)
+            yield batch
+            return
+        is_local = settings().cluster is None and workers()
+        places = itertools.cycle(
+            [device.label for device in devices.chosen_devices(settings())] if is_local else [None]
+        )
+        tags = [stream.tag for stream in own]
+        tasks = [
+            (next(places), dict(zip(tags, parts, strict=True)))
+            for parts in zip(*(s.parts for s in own), strict=True)
+        ]
+        job = functools.partial(_run_partition, self._run, plan.bottom_up(node, _without_parts), outputs)
+        yield from map_partitions("db.read", job, tasks)
+
+    def _gathered(self, node: Node, columns: Mapping[Ref, Expression], limit: int | None = None) -> plan.Scan:
+        batches = self.batches(node, list(columns.values()), limit)
+        types = {str(place): ref.type for place, ref in enumerate(columns)}
+        return plan.Scan(Batches("a step's result", types, batches), dict(zip(columns, types, strict=True)))
+
+    def _whole(self, scan: plan.Scan) -> plan.Scan:
+        return replace(scan, source=persisted(scan.source))
+
+    def _parts_needed(self, scan: plan.Scan) -> int:
+        """1 if the rows can be hashed or indexed at once."""
+        if scan.source.rows <= rows_within(self._memory, len(scan.columns) + _KEY_VALUES):
+            return 1
+        return ceil_divide(
+            scan.source.rows,
+            rows_within(self._memory // partition_workers(), len(scan.columns) + _KEY_VALUES),
+        )
+
+    def _by_key(self, scan: plan.Scan, keys: Sequence[Ref], count: int) -> plan.Scan:
+        source = scan.source
+        parts: list[list[Batch]] = [[] for _ in range(count)]
+        for batch in source.read(list(source.types), ()):
+            mixed = np.zeros(batch.rows, np.uint64)
+            for key in keys:
+                mixed = (mixed + _hashes(batch.columns[scan.columns[key]])) * _ODD
+            places = ((mixed >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)).astype(
+                np.min_scalar_type(count)
+            )
+            order = np.argsort(places, kind="stable")
+            for part, rows in zip(
+                parts, np.split(order, np.cumsum(np.bincount(places, minlength=count))[:-1]), strict=True
+            ):
+                if len(rows) or not part:
+                    part.append(batch.take(rows, len(rows)))
+        return replace(
+            scan,
+            source=Partitioned(
+                source.name,
+                source.rows,
+                source.types,
+                [Batches(source.name, source.types, part) for part in parts],
+            ),
+        )
+
+    def split(self, node: Node, needed: Collection[Ref]) -> Node:
+        """A plan whose results for all its partitions, in order, are those of `node`."""
+        if not streams(node) or isinstance(node, plan.Scan):
+            return node
+        below = {*needed, *plan.reads(node)}
+
+        def kept(child: Node) -> dict[Ref, Expression]:
+            return {ref: ref for ref in _in_order(child) if ref in below}
+
+        def table(child: Node, limit: int | None = None) -> Node:
+            child = self.split(child, below)
+            return self._whole(self._gathered(child, kept(child), limit)) if streams(child) else child
+
+        match node:
+            case plan.Filter() | plan.Compute():
+                return replace(node, child=self.split(node.child, below))
+            case plan.Join():
+                return self._join(node, self.split(node.left, below), self.split(node.right, below), kept)
+            case Aggregate():
+                return self._aggregate(node, self.split(node.child, below))
+            case plan.Shared():
+                if node.plan not in self._shared:
+                    refs = _in_order(node.plan)
+                    scan = self._gathered(self.split(node.plan, refs), {ref: ref for ref in refs})
+                    self._shared[node.plan] = scan.source, refs  # type: ignore[assignment]
+                source, refs = self._shared[node.plan]
+                scan = plan.Scan(source, {ref: str(refs.index(inner)) for ref, inner in node.columns.items()})
+                return self._whole(scan) if self._parts_needed(scan) == 1 else partitioned(scan, self._memory)
+            case plan.Limit(start=start, stop=int(stop)) if min(start, stop) >= 0:
+                sort = node.child if isinstance(node.child, plan.Sort) else None
+                below |= plan.reads(sort) if sort else set()
+                child = self.split(sort.child if sort else node.child, below)
+                best = plan.Limit(replace(sort, child=child) if sort else child, 0, stop)
+                rows = self._whole(self._gathered(best, kept(best), None if sort else stop))
+                return replace(node, child=replace(sort, child=rows) if sort else rows)
+        return plan.with_children(node, map(table, plan.children(node)))
+
+    def _join(
+        self, node: plan.Join, left: Node, right: Node, kept: Callable[[Node], dict[Ref, Expression]]
+    ) -> Node:
+        if not streams(left) and not streams(right):
+            return replace(node, left=left, right=right)
+        if not streams(left) and node.kind == "inner" and not node.is_ordered:
+            keys = tuple(plan.JoinKey(key.right, key.left, key.nulls_match) for key in node.keys)
+            node, left, right = replace(node, keys=keys), right, left
+        own = [
+            {Ref("key", key.left.type): getattr(key, side) for key in node.keys} for side in ("left", "right")
+        ]
+        table = self._gathered(right, kept(right))
+        count = self._parts_needed(table)
+        if count == 1 or node.is_ordered or not node.keys:
+            return replace(node, left=left, right=self._whole(table))
+        right = partitioned(table, self._memory)
+        sides = [
+            self._gathered(side, kept(side) | keys) for side, keys in zip((left, right), own, strict=True)
+        ]
+        count = max(map(self._parts_needed, sides))
+        left, right = (self._by_key(side, list(keys), count) for side, keys in zip(sides, own, strict=True))
+        keys = tuple(plan.JoinKey(*pair, key.nulls_match) for *pair, key in zip(*own, node.keys, strict=True))
+        return replace(node, left=left, right=right, keys=keys)
+
+    def _aggregate(self, node: Aggregate, child: Node) -> Node:
+        if not streams(child):
+            return replace(node, child=child)
+        keys = {replace(ref): key for ref, key in node.keys.items()}
+        if all(measure.is_mergeable for measure in node.measures.values()):
+            partial = {replace(ref): measure for ref, measure in node.measures.items()}
+            scan = self._gathered(Aggregate(child, keys, partial), {ref: ref for ref in (*keys, *partial)})
+            merged = {
+                Ref(ref.name, (one := measure.merged(ref)).type): one for ref, measure in partial.items()
+            }
+            results = {
+                ref: Call("total", (new,), ref.type) if merged[new].function == "sum" else new
+                for ref, new in zip(node.measures, merged, strict=True)
+            }
+        else:
+            scan, merged, results = (
+                self._gathered(child, {**keys, **{ref: ref for ref in plan.reads(node)}}),
+                node.measures,
+                {},
+            )  # type: ignore[assignment]
+        count = self._parts_needed(scan) if keys else 1
+        rows = self._whole(scan) if count == 1 else self._by_key(scan, list(keys), count)
+        return plan.Compute(Aggregate(rows, dict(zip(node.keys, keys, strict=True)), merged), results)
+
+
+def _in_order(node: Node) -> list[Ref]:
+    """The node's columns in an order that is the same in every run, so that its programs are too."""
+    given = plan.outputs(node)
+    return list(
+        dict.fromkeys(ref for part in plan.nodes_in(node) for ref in plan.made_by(part) if ref in given)
+    )
