@@ -67,7 +67,7 @@ def test_numpy_functions_stay_on_the_device_or_run_on_the_host(backend):
         assert type(call(x)) is type(call(host))
         np.testing.assert_array_equal(call(x), call(host))
     with pytest.raises(ValueError, match="read-only"):
-        np.copyto(x, 0)
+        np.put(x, 0, 0)
     pd.testing.assert_series_equal(np.add(pd.Series(host), x), pd.Series(2 * host))
 
 

@@ -65,6 +65,8 @@ class Backend(ABC):
     missing_primitives: frozenset[str] = frozenset()
     # Whether its CPU programs read an aligned host array in place.
     borrows_host_memory = False
+    # Whether it can write a result into the buffer of an operand.
+    donates = False
     # What the framework said of each kind of device that it has but could not start.
     start_failures: Mapping[str, str] = MappingProxyType({})
 
@@ -110,6 +112,12 @@ class Backend(ABC):
         """`apply`, when no program is being traced."""
         return self.apply(name, operands, parameters, device)
 
+    def overwrite(
+        self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device
+    ) -> Raw:
+        """`apply_now` for an update of the first operand, which nothing will read again."""
+        return self.apply_now(name, operands, parameters, device)
+
     def run_now(self, staged: Callable[[], Sequence[Raw]], device: Device) -> Sequence[Raw]:
         """Call `staged`, which makes a loop or a branch, when no program is being traced."""
         return staged()
@@ -130,11 +138,11 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(
-        self, function: FlatFunction, specs: Sequence[Spec], device: Device
+        self, function: FlatFunction, specs: Sequence[Spec], device: Device, donated: tuple[int, ...] = ()
     ) -> tuple[FlatFunction, bool]:
         """Give a program for these shapes, and whether the compiler had to run.
 
-        Where the framework can, the program is kept on disk.
+        Where the framework can, the program is kept on disk, and may overwrite the `donated` arguments.
         """
 
     def lower(self, function: FlatFunction, specs: Sequence[Spec], platform: str, shards: int = 1) -> str:

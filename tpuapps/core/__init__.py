@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from tpuapps.backends.base import ALIGNMENT
-from tpuapps.core import dtypes, exchange
+from tpuapps.core import checks, dtypes, exchange, views
 from tpuapps.core.array import Array
 from tpuapps.core.control import block_until_ready, cond, fori_loop, map_row_blocks, scan, while_loop
 from tpuapps.core.dispatch import aligned_empty, as_host, bind, to_device, to_host
@@ -110,7 +110,6 @@ from tpuapps.core.primitives.reductions import (
     sum,
     sum_dtype,
 )
-from tpuapps.core.primitives.selection import getitem
 from tpuapps.core.primitives.shapes import (
     broadcast_to,
     concat,
@@ -129,5 +128,7 @@ from tpuapps.core.primitives.shapes import (
     swapaxes,
     transpose,
 )
+from tpuapps.core.selected import Selected
+from tpuapps.core.views import getitem
 
 __getattr__ = dtypes.lazy_attributes(__name__)

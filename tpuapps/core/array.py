@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import math
-import weakref
+import operator
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tpuapps import backends, core
 from tpuapps.backends import Device
-from tpuapps.core import activity
+from tpuapps.core import activity, donation
 from tpuapps.core.errors import TracedValueError
 
+if TYPE_CHECKING:
+    from tpuapps.core.views import View
+
+# Python's names for the elementwise operators, and those of their functions.
+OPERATORS = {
+    **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
+    **{"mod": "remainder", "pow": "power", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"},
+    **{"lshift": "left_shift", "rshift": "right_shift", "neg": "negative", "abs": "abs", "invert": "invert"},
+    **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
+    **{"eq": "equal", "ne": "not_equal"},
+}
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_CONTROL_FLOW_REMEDY = (
-    "Use ta.cond or tnp.where in place of `if`, ta.while_loop or ta.scan for loops, "
-    "or name the argument in static_argnames."
-)
+_CONTROL_FLOW_REMEDY = "Use ta.cond or tnp.where in place of `if`, and ta.while_loop or ta.scan for loops."
 
 
 def _method(name: str) -> Callable[..., Array]:
@@ -33,26 +41,44 @@ def _method(name: str) -> Callable[..., Array]:
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
-    def operator(self: Array, other: Any, /) -> Array:
-        if not (
-            isinstance(other, int | float | complex | list | tuple | range) or hasattr(other, "__array__")
-        ):
+    def method(self: Array, other: Any, /) -> Array:
+        is_operand = isinstance(other, int | float | complex | list | tuple | range)
+        if not (is_operand or hasattr(other, "__array__")) or type(other) is core.Selected:
             return NotImplemented
         function = getattr(core.dispatch.ambient.namespace if name == "matmul" else core, name)
         return function(other, self) if reflected else function(self, other)
 
-    return operator
+    return method
 
 
-def _operators(name: str) -> tuple[Callable[[Array, Any], Array], Callable[[Array, Any], Array]]:
-    return _operator(name), _operator(name, reflected=True)
+def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
+    """An operator, its reflection, and its form that assigns."""
+    forward = _operator(name)
+
+    def in_place(self: Array, other: Any, /) -> Array:
+        trace = core.dispatch.current_trace()
+        # In a recorded rule, an array stands for the number in one cell.
+        if self.is_scalar or (trace is not None and trace.recorder is not None):
+            return NotImplemented
+        result = forward(self, other)
+        return result if result is NotImplemented else core.views.store(self, result, name)
+
+    return forward, _operator(name, reflected=True), in_place
+
+
+def _component(name: str) -> property:
+    def assign(self: Array, values: Any) -> None:
+        core.views.component(self, name)[...] = values
+
+    return property(lambda self: core.views.component(self, name), assign, doc=f"A view of the {name} parts.")
 
 
 class Array:
     """An array that stays on its device. Make one with `tpuapps.numpy.asarray`; `np.asarray` fetches it.
 
-    There are no views: `x[key] = values` changes `x` alone, and `x += 1` makes a new array. A `weak` array
-    stands for a Python number: as in NumPy, it takes the precision of the array that it meets.
+    As in NumPy, `x[key] = values` and `x += 1` change the array, and slices, transposes and reshapes are
+    views of it. A `weak` array stands for a Python number: it takes the precision of the array that it
+    meets. One that `is_scalar` stands for a NumPy scalar, which `+=` replaces and does not change.
 
     >>> import tpuapps.numpy as tnp
     >>> x = tnp.arange(4)
@@ -62,31 +88,49 @@ class Array:
     """
 
     __slots__ = (
-        "__weakref__",
-        "_scope",
-        "_whole",
-        "arrival",
-        "device",
-        "dtype",
-        "raw",
-        "shape",
-        "traced",
-        "weak",
+        *("__weakref__", "_shape", "_traced", "arrival", "device", "dtype"),
+        *("held", "is_scalar", "scope", "view", "weak"),
     )
     __array_priority__ = 100
 
     def __init__(
         self, raw: Any, device: Device, shape: tuple[int, ...], dtype: np.dtype, *, traced: bool, weak: bool
     ) -> None:
-        self.raw = raw
+        self.held = raw
         self.device = device
-        self.shape = shape
+        self._shape = shape
         self.dtype = dtype
-        self.traced = traced
+        self._traced = traced
         self.weak = weak
+        self.is_scalar = not shape
         self.arrival: activity.Arrival | None = None
-        self._scope = core.dispatch.current_trace()
-        self._whole: weakref.ref[Array] | None = None
+        self.scope = core.dispatch.current_trace()
+        self.view: View | None = None
+
+    @property
+    def raw(self) -> Any:
+        """The backend's array with the present values."""
+        view = self.view
+        if view is None or view.seen == view.storage.version:
+            return self.held
+        return core.views.refreshed(self, view)
+
+    @property
+    def traced(self) -> bool:
+        """Whether this is a placeholder, which has no values."""
+        return self._traced or (self.view is not None and self.view.storage.value._traced)
+
+    def _set_shape(self, shape: Any) -> None:
+        try:
+            reshaped = core.views.reshape(self, shape, copy=False)
+        except ValueError:
+            core.reshape(self, shape)  # a wrong size is a ValueError in NumPy too
+            raise AttributeError("Incompatible shape for in-place modification. Use .reshape().") from None
+        self.held, self._shape, self._traced = reshaped.held, reshaped.shape, reshaped.traced
+        self.view, self.is_scalar = reshaped.view, False
+
+    shape: Any = property(operator.attrgetter("_shape"), _set_shape, doc="The length of each axis.")
+    real, imag = _component("real"), _component("imag")
 
     @property
     def ndim(self) -> int:
@@ -106,7 +150,7 @@ class Array:
     @property
     def T(self) -> Array:
         """The array with its axes reversed."""
-        return core.transpose(self).mark_as_part_of(self)
+        return core.views.transpose(self)
 
     @property
     def itemsize(self) -> int:
@@ -116,17 +160,7 @@ class Array:
     @property
     def mT(self) -> Array:
         """The array with its last two axes swapped."""
-        return core.dispatch.ambient.namespace.matrix_transpose(self).mark_as_part_of(self)
-
-    @property
-    def real(self) -> Array:
-        """The real parts."""
-        return core.real(self).mark_as_part_of(self)
-
-    @property
-    def imag(self) -> Array:
-        """The imaginary parts."""
-        return core.imag(self).mark_as_part_of(self)
+        return core.dispatch.ambient.namespace.matrix_transpose(self)
 
     @property
     def at(self) -> core.primitives.selection.Updater:
@@ -143,7 +177,13 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.require_concrete("a NumPy array")
-        return np.array(activity.fetch(backends.load(self.device.backend).get, self), dtype=dtype, copy=copy)
+        with core.dispatch.tracing(None):  # a view may have to be read again
+            present = self if self.view is None else self.copy()
+        present.arrival = self.arrival
+        donation.share(present.raw)
+        host = activity.fetch(backends.load(self.device.backend).get, present)
+        self.arrival = present.arrival
+        return np.array(host, dtype=dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in _API_VERSIONS:
@@ -178,8 +218,10 @@ class Array:
         return self if self.traced else core.to_device(self, core.dispatch.as_device(device))
 
     def copy(self) -> Array:
-        """An array with the same values. It is free: memory is shared, and never written to."""
-        return Array(self.raw, self.device, self.shape, self.dtype, traced=self.traced, weak=self.weak)
+        """An array with the same values. It is free: memory is shared until one of the two is written."""
+        copy = Array(self.raw, self.device, self._shape, self.dtype, traced=self.traced, weak=self.weak)
+        copy.is_scalar = self.is_scalar
+        return copy
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -187,27 +229,16 @@ class Array:
     def __deepcopy__(self, memo: Any) -> Array:
         return self.copy()
 
-    def mark_as_part_of(self, whole: Array) -> Array:
-        """Note that NumPy would have given a view here, so that a write meant for `whole` is not lost."""
-        self._whole = whole._whole if whole._is_part() else weakref.ref(whole)
-        return self
-
-    def _is_part(self) -> bool:
-        return self._whole is not None and self._whole() is not None
-
     def __setitem__(self, key: Any, values: Any) -> None:
-        if self._scope is not core.dispatch.current_trace():
-            raise TypeError(
-                "A compiled function, loop or branch cannot assign to an array from outside it. "
-                "Pass the array in as an argument or as the loop's state, and return it."
-            )
-        if self._is_part():
-            raise TypeError(
-                "This array is a part of another, which would not change with it: there are no views. "
-                "Write x[i, j] = value in place of x[i][j] = value, or assign to a .copy()."
-            )
-        changed = self.at[key].set(values)
-        self.raw, self.traced, self.weak, self.arrival = changed.raw, changed.traced, False, None
+        core.views.setitem(self, key, values)
+
+    def fill(self, value: Any) -> None:
+        """Set every element."""
+        self[...] = core.reshape(value, ()) if np.ndim(value) else value
+
+    def flatten(self, /, *args: Any, **kwargs: Any) -> Array:
+        """A copy with all elements along one axis."""
+        return self.ravel(*args, **kwargs).copy()
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
@@ -270,20 +301,21 @@ class Array:
     def __reduce__(self) -> tuple[Any, ...]:
         return core.asarray, (np.asarray(self),)
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: Any, copy: bool | None = None) -> Array:
         """See `tpuapps.numpy.reshape`. The lengths may also be separate arguments."""
-        return core.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return core.views.reshape(self, shape[0] if len(shape) == 1 else shape, copy)
 
     def transpose(self, *axes: Any) -> Array:
         """See `tpuapps.numpy.transpose`. The axes may also be separate arguments."""
-        return core.transpose(self, axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None)
+        order = axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None
+        return core.views.transpose(self, order)
 
     def sort(self, axis: int = -1) -> None:
         """Sort in place, as NumPy's method does."""
         self[...] = core.dispatch.ambient.namespace.sort(self, axis)
 
     def __getitem__(self, key: Any, /) -> Array:
-        return core.getitem(self, key)
+        return core.views.getitem(self, key)
 
     all, any, max, min = _method("all"), _method("any"), _method("max"), _method("min")
     sum, prod, cumsum, cumprod = _method("sum"), _method("prod"), _method("cumsum"), _method("cumprod")
@@ -294,23 +326,23 @@ class Array:
     squeeze, swapaxes, repeat = _method("squeeze"), _method("swapaxes"), _method("repeat")
     diagonal, trace, dot = _method("diagonal"), _method("trace"), _method("dot")
     conj = conjugate = _method("conj")
-    ravel = flatten = _method("ravel")
+    ravel = _method("ravel")
 
     __pos__, __neg__ = _method("positive"), _method("negative")
     __abs__, __invert__ = _method("abs"), _method("bitwise_invert")
-    __add__, __radd__ = _operators("add")
-    __sub__, __rsub__ = _operators("subtract")
-    __mul__, __rmul__ = _operators("multiply")
-    __truediv__, __rtruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__ = _operators("remainder")
-    __pow__, __rpow__ = _operators("power")
-    __matmul__, __rmatmul__ = _operators("matmul")
-    __and__, __rand__ = _operators("bitwise_and")
-    __or__, __ror__ = _operators("bitwise_or")
-    __xor__, __rxor__ = _operators("bitwise_xor")
-    __lshift__, __rlshift__ = _operators("left_shift")
-    __rshift__, __rrshift__ = _operators("right_shift")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("power")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__ = _operator("equal")  # type: ignore[assignment]

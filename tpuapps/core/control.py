@@ -1,5 +1,6 @@
 """Loops and branches that compile. Arguments are in jax.lax's order."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 
 from tpuapps import backends
 from tpuapps.backends import Backend, Device
-from tpuapps.core import activity, tree
+from tpuapps.core import activity, checks, tree
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import Trace, current_trace, device_for, raw_on, to_device, tracing, wrap
 from tpuapps.core.primitives.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
@@ -32,11 +33,32 @@ def _placed(value: Any, device: Device) -> Array:
 def _run(device: Device, staged: Callable[[Backend], Sequence[Any]]) -> Sequence[Any]:
     """Run a loop or a branch in a scope of its own, so that a body cannot assign to the arrays around it."""
     backend, outer = backends.load(device.backend), current_trace()
-    with tracing(dataclasses.replace(outer or Trace(device))):
+    with tracing(dataclasses.replace(outer or Trace(device, is_checked=True), status=None)):
         if outer:
-            return staged(backend)
+            return staged(outer.builder or backend)
         start = functools.partial(backend.run_now, lambda: staged(backend), device)
         return activity.launch(start, device, compiles=device.backend != "numpy")
+
+
+def _with_status(function: Callable[..., Any], status: checks.Status, *arguments: Any) -> tuple[Any, Any]:
+    """The status after `function` has run in the present scope, and its result."""
+    trace: Any = current_trace()
+    trace.status = status
+    result = function(*arguments)
+    return trace.status, result
+
+
+def _carrying_status(run: Callable[[checks.Status], tuple[checks.Status, Any]]) -> Any:
+    """Run a loop or a branch that holds checks. Its failure goes to the program around it, or is raised."""
+    outer = current_trace()
+    if outer and outer.status is None:
+        raise checks.FirstCheck
+    status, result = run(outer.status if outer else checks.PASSED)
+    if outer:
+        outer.status = status
+    else:
+        checks.raise_failure(status)
+    return result
 
 
 def _as_predicate(value: Any, caller: str) -> Array:
@@ -80,8 +102,35 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     >>> int(ta.while_loop(lambda n: n < 100, lambda n: n * 2, 1))
     128
     """
+    with contextlib.suppress(checks.FirstCheck):
+        return _while_loop(cond_fun, body_fun, init_val)
+
+    def trip(loop: tuple[Any, tuple[Any, Any]]) -> tuple[Any, tuple[Any, Any]]:
+        """The test is made in the body, since only that can hand a status on."""
+        status, (_, state) = loop
+        status, state = _with_status(body_fun, status, state)
+        status, goes_on = _with_status(test, status, state)
+        return status, (goes_on, state)
+
+    def test(state: Any) -> Array:
+        return _as_predicate(cond_fun(state), "while_loop's cond_fun")
+
+    device = device_for(*tree.flatten(init_val)[0])
+    first = tree.map_leaves(lambda leaf: _placed(leaf, device), init_val)
+    start = test(first), first
+    return _carrying_status(
+        lambda status: _while_loop(lambda loop: loop[1][0] & (loop[0][0] == 0), trip, (status, start), device)
+    )[1]
+
+
+def _while_loop(
+    cond_fun: Callable[[Any], Any],
+    body_fun: Callable[[Any], Any],
+    init_val: Any,
+    device: Device | None = None,
+) -> Any:
     leaves, structure = tree.flatten(init_val)
-    device = device_for(*leaves)
+    device = device or device_for(*leaves)
     state = [_placed(leaf, device) for leaf in leaves]
     stays_weak = [True] * len(state)
 
@@ -133,6 +182,16 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     >>> float(ta.cond(True, lambda x: x + 1, lambda x: x - 1, 2.0))
     3.0
     """
+    with contextlib.suppress(checks.FirstCheck):
+        return _cond(pred, true_fun, false_fun, *operands)
+    return _carrying_status(
+        lambda status: _cond(
+            pred, *(functools.partial(_with_status, f, status) for f in (true_fun, false_fun)), *operands
+        )
+    )
+
+
+def _cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     device = device_for(pred, *tree.flatten(operands)[0])
     predicate = _as_predicate(to_device(pred, device), "cond")
     arguments = tree.map_leaves(lambda leaf: _placed(leaf, device), operands)

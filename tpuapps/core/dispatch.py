@@ -17,7 +17,7 @@ import numpy as np
 from tpuapps import backends
 from tpuapps.backends import Device
 from tpuapps.backends.base import ALIGNMENT
-from tpuapps.core import activity, dtypes, tree
+from tpuapps.core import activity, donation, dtypes, tree
 from tpuapps.core.array import Array
 from tpuapps.core.errors import TracedValueError
 
@@ -40,6 +40,9 @@ class Trace:
     device: Device
     sizes: list[int] | None = None
     recorder: Callable[..., Any] | None = None  # takes the primitives in place of the device's backend
+    builder: Any = None  # stands for the backend, loops and branches included: see `core.graphs`
+    is_checked: bool = False  # this and `status` belong to `core.checks`
+    status: Any = None
 
 
 @dataclass
@@ -63,6 +66,8 @@ ambient = Ambient()
 _snapshots: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
 _trace: ContextVar[Trace | None] = ContextVar("tpuapps.trace", default=None)
 _placement: ContextVar[Device | None] = ContextVar("tpuapps.placement", default=None)
+# Set while a `ta.jit` function runs on NumPy, for which the functions of `tpuapps.numpy` then stand.
+on_numpy: ContextVar[bool] = ContextVar("tpuapps.on_numpy", default=False)
 
 
 def current_trace() -> Trace | None:
@@ -89,6 +94,15 @@ def placing(device: Device) -> Iterator[None]:
         yield
     finally:
         _placement.reset(token)
+
+
+@contextlib.contextmanager
+def running_on_numpy(is_on: bool) -> Iterator[None]:
+    token = on_numpy.set(is_on)
+    try:
+        yield
+    finally:
+        on_numpy.reset(token)
 
 
 def default_device() -> Device:
@@ -170,13 +184,17 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
     raws = [raw_on(operand, device) for operand in operands]
     backend = backends.load(device.backend)
     if trace is None:
-        start = functools.partial(backend.apply_now, name, raws, parameters, device)
+        offered = donation.offered.get() if name in donation.UPDATES and backend.donates else None
+        apply = backend.overwrite if offered == id(raws[0] if raws else None) else backend.apply_now
+        start = functools.partial(apply, name, raws, parameters, device)
         compiles = device.backend != "numpy" and not next(
             _earlier_runs(name, device.backend, *parameters.values(), *[(x.shape, x.dtype) for x in operands])
         )
         result = with_room(lambda: activity.launch(start, device, operands, compiles=compiles), device)
+        if offered is not None:
+            donation.keep_private(result)
     else:
-        result = backend.apply(name, raws, parameters, device)
+        result = (trace.builder or backend).apply(name, raws, parameters, device)
     if isinstance(result, tuple | list):
         return tuple(wrap(raw, device) for raw in result)
     return wrap(result, device)
@@ -184,7 +202,7 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
 
 def wrap(raw: Any, device: Device, weak: bool = False) -> Array:
     trace = _trace.get()
-    is_recorded = trace is not None and trace.recorder is not None
+    is_recorded = trace is not None and (trace.recorder or trace.builder) is not None
     shape, dtype = (raw.shape, raw.dtype) if is_recorded else backends.load(device.backend).describe(raw)
     array = Array(raw, device, shape, dtype, traced=trace is not None, weak=weak)
     if trace is not None and trace.sizes is not None:
@@ -259,4 +277,5 @@ def to_host(value: Any) -> np.ndarray:
     if not isinstance(value, Array):
         return np.asarray(value)
     value.require_concrete("a NumPy array")
+    donation.share(value.raw)
     return activity.fetch(backends.load(value.device.backend).release, value)

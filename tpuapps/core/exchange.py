@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps import core
+from tpuapps.core import donation
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import ambient, current_trace
 from tpuapps.core.errors import UnsupportedError
@@ -39,7 +41,9 @@ def _counterpart(module: str, name: str) -> Callable[..., Any] | None:
         return None
     extension = _EXTENSIONS[module]
     namespace = getattr(ambient.namespace, extension) if extension else ambient.namespace
-    return getattr(namespace, name) if name in namespace.__all__ else None
+    name, _, method = name.partition(".")
+    function = getattr(namespace, name) if name in namespace.__all__ else None
+    return getattr(function, method, None) if method else function
 
 
 def _is_foreign(value: Any) -> bool:
@@ -57,8 +61,9 @@ def _obstacle(
     """Why our function cannot take this call. It takes NumPy's arguments in NumPy's order, if at all."""
     if ours is None:
         return "tpuapps.numpy has no function of that name"
+    shared = ("out", "where") if hasattr(ours, "nin") else ("out",)
     try:
-        _signature(ours).bind(*args, **kwargs)
+        _signature(ours).bind(*args, **{key: value for key, value in kwargs.items() if key not in shared})
     except TypeError as error:
         return f"tpuapps.numpy's version does not take these arguments ({error})"
     if any(map(_is_foreign, (*args, *kwargs.values()))):
@@ -86,19 +91,59 @@ def call_numpy(
     given = {
         _SYNONYMS.get(key, key): value for key, value in kwargs.items() if key != "out" or value is not None
     }
+    if name == "copyto" and args and isinstance(args[0], Array):
+        return _copy_to(*args, **kwargs)
     reason = _obstacle(ours, args, given)
-    if reason is None:
+    if reason is None and not isinstance(_target(name, args, kwargs), np.ndarray):
         try:
             return ours(*args, **given)
         except UnsupportedError as error:  # an option that only NumPy has
             reason = str(error).rstrip(".")
+    return call_on_host(function, module, name, args, kwargs, reason)
+
+
+def _target(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The array that this call writes to, if any."""
+    out = args[0] if name.endswith(".at") else kwargs.get("out")
+    return out[0] if isinstance(out, tuple) else out
+
+
+def call_on_host(
+    function: Callable[..., Any],
+    module: str,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    reason: str | None,
+) -> Any:
+    """Run NumPy's function on host copies. If it writes to an Array, that gets the result."""
+    target = _target(name, args, kwargs)
+    host_args = list(_on_host(args, name))
     host_kwargs = {key: _on_host(value, name) for key, value in kwargs.items()}
-    call = functools.partial(function, *_on_host(args, name), **host_kwargs)
-    # With `out=`, as in `host += x`, the work belongs to the caller's NumPy array. While a program is traced,
-    # only its constants get this far.
-    if name in _FETCHING or "out" in given or current_trace() is not None:
-        return call()
-    return ambient.fall_back(f"{module}.{name}", reason, call)
+    changed = np.array(target) if isinstance(target, Array) else None
+    if changed is not None and name.endswith(".at"):  # it would ignore the read-only flag
+        host_args[0] = changed
+    elif changed is not None:
+        out = host_kwargs["out"]
+        host_kwargs["out"] = (changed, *out[1:]) if isinstance(out, tuple) else changed
+    call = functools.partial(function, *host_args, **host_kwargs)
+    # With a NumPy array to write to, as in `host += x`, the work belongs to that array. While a program is
+    # traced, only its constants get this far.
+    if name in _FETCHING or isinstance(target, np.ndarray) or current_trace() is not None:
+        result = call()
+    else:
+        result = ambient.fall_back(f"{module}.{name}", reason, call)
+    if changed is None:
+        return result
+    target[...] = changed
+    return target if result is changed else result
+
+
+def _copy_to(target: Array, source: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    is_number = type(source) in (int, float, complex)
+    sample = source if is_number else np.empty(0, core.result_type(source))
+    np.copyto(np.empty(0, target.dtype), sample, casting)  # raises what NumPy would
+    target[...] = source if where is True else core.where(where, core.asarray(source, target.dtype), target)
 
 
 def dlpack_device(x: Array) -> tuple[int, int]:
@@ -109,6 +154,7 @@ def dlpack_device(x: Array) -> tuple[int, int]:
 
 def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     x.require_concrete("a DLPack capsule")
+    donation.share(x.raw)
     to_host = dl_device is not None and dl_device[0] == DLPACK_DEVICES["cpu"]
     if copy is False or not (to_host or x.device.kind == "cpu"):
         dlpack_device(x)

@@ -30,6 +30,7 @@ from numpy import uint64 as uint64
 from tpuapps.core.dispatch import ambient as _ambient
 from tpuapps.core.dtypes import lazy_attributes as _lazy_attributes
 from tpuapps.numpy import fft as fft
+from tpuapps.numpy import functions as _functions
 from tpuapps.numpy import linalg as linalg
 from tpuapps.numpy import support
 from tpuapps.numpy.contraction import einsum as einsum
@@ -52,6 +53,9 @@ from tpuapps.numpy.creation import full_like as full_like
 from tpuapps.numpy.creation import identity as identity
 from tpuapps.numpy.creation import linspace as linspace
 from tpuapps.numpy.creation import meshgrid as meshgrid
+from tpuapps.numpy.creation import mgrid as mgrid
+from tpuapps.numpy.creation import ndarray as ndarray
+from tpuapps.numpy.creation import ogrid as ogrid
 from tpuapps.numpy.creation import ones as ones
 from tpuapps.numpy.creation import ones_like as ones_like
 from tpuapps.numpy.creation import tril as tril
@@ -252,6 +256,9 @@ transpose = permute_dims
 if not _typing.TYPE_CHECKING:
     __all__ = ["__array_api_version__", "__array_namespace_info__", "bfloat16", "fft", "linalg"]
     __all__ += [name for name, x in list(globals().items()) if name[0] != "_" and type(x) is not type(_sys)]
+
+for _module in (_sys.modules[__name__], fft, linalg):
+    _functions.publish(_module)
 
 # Array's methods and NumPy's protocols lie below this package, and reach it through these.
 _ambient.namespace = _sys.modules[__name__]

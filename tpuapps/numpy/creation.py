@@ -8,10 +8,16 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, dtypes
-from tpuapps.core.dispatch import default_device
+from tpuapps.core.dispatch import ambient, default_device
 from tpuapps.core.primitives.conversion import Shape
 from tpuapps.numpy.support import DeviceLike, placed
 from tpuapps.runtime.planning.targets import target_of
+
+
+def _as_mutable(x: Array) -> Array:
+    """Without axes too, what is made here is an array and not a scalar, so `+=` changes it."""
+    x.is_scalar = False
+    return x
 
 
 @placed
@@ -31,7 +37,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: 
         raise ValueError(
             "asarray must copy to read host data or to change the dtype or device. Use copy=None."
         )
-    return core.asarray(obj, dtype)
+    return _as_mutable(core.asarray(obj, dtype))
 
 
 def array(obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = True) -> Array:
@@ -49,7 +55,7 @@ def copy(x: Any, /) -> Array:
     >>> print(copy([1, 2]))
     [1 2]
     """
-    return core.asarray(x)
+    return _as_mutable(core.asarray(x))
 
 
 @placed
@@ -81,7 +87,7 @@ def full(shape: Shape, fill_value: Any, dtype: Any = None, *, device: DeviceLike
     """
     if device is not None and isinstance(fill_value, Array):
         fill_value = fill_value.to_device(device)
-    return core.full(shape, fill_value, dtype)
+    return _as_mutable(core.full(shape, fill_value, dtype))
 
 
 def zeros(shape: Shape, dtype: Any = None, *, device: DeviceLike = None) -> Array:
@@ -109,6 +115,22 @@ def empty(shape: Shape, dtype: Any = None, *, device: DeviceLike = None) -> Arra
     (2, 3)
     """
     return zeros(shape, dtype, device=device)
+
+
+class _ArrayClass(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, Array | np.ndarray) and not getattr(value, "is_scalar", False)
+
+
+class ndarray(metaclass=_ArrayClass):
+    """`ndarray(shape, dtype)` is `empty`. Arrays, and NumPy's too, count as its instances.
+
+    >>> ndarray((2, 3)).shape
+    (2, 3)
+    """
+
+    def __new__(cls, shape: Shape, dtype: Any = None) -> Any:
+        return ambient.namespace.empty(shape, dtype)
 
 
 @placed
@@ -292,3 +314,34 @@ def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[
     ]
     shape = np.broadcast_shapes(*(line.shape for line in lines))
     return tuple(line if sparse else core.broadcast_to(line, shape) for line in lines)
+
+
+class _Grid:
+    """Coordinate arrays from slices: stacked for `mgrid`, and one line for each axis for `ogrid`.
+
+    An imaginary step is a number of points, the last of which is the slice's end.
+
+    >>> print(mgrid[0:2, 0:1:3j][1])
+    [[0.  0.5 1. ]
+     [0.  0.5 1. ]]
+    """
+
+    def __init__(self, *, sparse: bool) -> None:
+        self._sparse = sparse
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> Any:
+        tnp, lines = ambient.namespace, []
+        for span in key if isinstance(key, tuple) else (key,):
+            start, step = 0 if span.start is None else span.start, 1 if span.step is None else span.step
+            if core.result_type(step).kind == "c":
+                lines.append(tnp.linspace(start, span.stop, int(abs(step))))
+            else:
+                lines.append(tnp.arange(start, span.stop, step))
+        if not isinstance(key, tuple):
+            return lines[0]
+        dtype = core.result_type(*lines)
+        grids = tnp.meshgrid(*(line.astype(dtype) for line in lines), indexing="ij", sparse=self._sparse)
+        return tuple(grids) if self._sparse else tnp.stack(grids)
+
+
+mgrid, ogrid = _Grid(sparse=False), _Grid(sparse=True)

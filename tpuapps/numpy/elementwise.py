@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array, dtypes
+from tpuapps.core import Array, dtypes, views
 from tpuapps.core.primitives.elementwise import into_range, ufunc_operands
 from tpuapps.numpy.support import placed
 
@@ -100,6 +100,10 @@ def _positive(x: Array) -> Array:
     return x
 
 
+def _component(name: str) -> Callable[[Any], Array]:
+    return lambda x: views.component(x if isinstance(x, Array) else core.asarray(x), name)
+
+
 def _logical_xor(x1: Any, x2: Any) -> Array:
     return core.astype(x1, bool) ^ core.astype(x2, bool)
 
@@ -121,7 +125,7 @@ erfc = _unary(core.erfc, "erfc([1.0])", "[0.15729921]")
 exp = _unary(core.exp, "exp([1.0])", "[2.71828183]")
 expm1 = _unary(core.expm1, "expm1([1e-20])", "[1.e-20]")
 floor = _unary(core.floor, "floor([-1.2])", "[-2.]")
-imag = _unary(core.imag, "imag([1 + 2j])", "[2.]")
+imag = _unary(_component("imag"), "imag([1 + 2j])", "[2.]")
 isfinite = _unary(core.isfinite, "isfinite([1, np.inf])", "[ True False]")
 isinf = _unary(core.isinf, "isinf([1, np.inf])", "[False  True]")
 isnan = _unary(core.isnan, "isnan([1, np.nan])", "[False  True]")
@@ -132,7 +136,7 @@ log2 = _unary(lambda x: _logarithm(x, 2), "log2([8.0])", "[3.]")
 logical_not = _unary(core.logical_not, "logical_not([0, 2])", "[ True False]")
 negative = _unary(core.negative, "negative([1, -2])", "[-1  2]")
 positive = _unary(_positive, "positive([1, -2])", "[ 1 -2]")
-real = _unary(core.real, "real([1 + 2j])", "[1.]")
+real = _unary(_component("real"), "real([1 + 2j])", "[1.]")
 reciprocal = _unary(_reciprocal, "reciprocal([4.0])", "[0.25]")
 rint = _unary(_like(np.rint)(core.rint), "rint([0.5, 1.5])", "[0. 2.]")
 sign = _unary(core.sign, "sign([-3, 0, 3])", "[-1  0  1]")

@@ -1,4 +1,4 @@
-"""Changing shapes, and joining and splitting arrays. Results are never views."""
+"""Changing shapes, and joining and splitting arrays. As in NumPy, many results are views."""
 
 import itertools
 import math
@@ -10,11 +10,20 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, views
 from tpuapps.core.primitives.conversion import Shape, as_shape
-from tpuapps.core.primitives.shapes import Axes
+from tpuapps.core.primitives.shapes import Axes, axis_tuple, stand_in
 from tpuapps.numpy.support import placed, require_values
 from tpuapps.ops.factor.stacks import main_diagonal
+
+
+def _as_array(x: Any) -> Array:
+    return x if isinstance(x, Array) else core.asarray(x)
+
+
+def _numbered(x: Array) -> np.ndarray:
+    """Each axis has its number as its length, so that NumPy can work out an order of axes."""
+    return np.empty(range(x.ndim), bool)
 
 
 def shape(x: Any, /) -> tuple[int, ...]:
@@ -52,7 +61,7 @@ def reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Array:
     >>> reshape([1, 2, 3, 4], (2, -1)).shape
     (2, 2)
     """
-    return core.reshape(x, shape)
+    return views.reshape(_as_array(x), shape, copy)
 
 
 def ravel(x: Any, /) -> Array:
@@ -61,12 +70,12 @@ def ravel(x: Any, /) -> Array:
     >>> print(ravel([[1, 2], [3, 4]]))
     [1 2 3 4]
     """
-    return core.reshape(x, -1)
+    return views.ravel(_as_array(x))
 
 
 def along_axis(x: Any, axis: int | None) -> tuple[Array, int]:
     """`x` and a non-negative axis of it. As in NumPy, None means the flattened array."""
-    x = ravel(x) if axis is None else core.asarray(x)
+    x = core.reshape(x, -1) if axis is None else core.asarray(x)
     return x, normalize_axis_index(axis or 0, x.ndim)
 
 
@@ -76,7 +85,7 @@ def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Array:
     >>> permute_dims(np.ones((2, 3, 4)), (1, 2, 0)).shape
     (3, 4, 2)
     """
-    return core.transpose(x, axes)
+    return views.transpose(_as_array(x), axes)
 
 
 def matrix_transpose(x: Any, /) -> Array:
@@ -85,10 +94,10 @@ def matrix_transpose(x: Any, /) -> Array:
     >>> matrix_transpose(np.ones((2, 3, 4))).shape
     (2, 4, 3)
     """
-    x = core.asarray(x)
+    x = _as_array(x)
     if x.ndim < 2:
         raise ValueError(f"matrix_transpose needs at least two axes, but got shape {x.shape}")
-    return core.swapaxes(x, -1, -2)
+    return swapaxes(x, -1, -2)
 
 
 def moveaxis(x: Any, /, source: Axes, destination: Axes) -> Array:
@@ -97,7 +106,8 @@ def moveaxis(x: Any, /, source: Axes, destination: Axes) -> Array:
     >>> moveaxis(np.ones((2, 3, 4)), 0, -1).shape
     (3, 4, 2)
     """
-    return core.moveaxis(x, source, destination)
+    x = _as_array(x)
+    return views.transpose(x, np.moveaxis(_numbered(x), source, destination).shape)
 
 
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Array:
@@ -106,7 +116,8 @@ def swapaxes(x: Any, /, axis1: int, axis2: int) -> Array:
     >>> swapaxes(np.ones((2, 3, 4)), 0, 2).shape
     (4, 3, 2)
     """
-    return core.swapaxes(x, axis1, axis2)
+    x = _as_array(x)
+    return views.transpose(x, np.swapaxes(_numbered(x), axis1, axis2).shape)
 
 
 def expand_dims(x: Any, /, axis: Axes = 0) -> Array:
@@ -115,7 +126,8 @@ def expand_dims(x: Any, /, axis: Axes = 0) -> Array:
     >>> expand_dims([1, 2], (0, 2)).shape
     (1, 2, 1)
     """
-    return core.expand_dims(x, axis)
+    x = _as_array(x)
+    return views.reshape(x, np.expand_dims(stand_in(x), axis).shape)
 
 
 def squeeze(x: Any, /, axis: Axes | None = None) -> Array:
@@ -124,7 +136,8 @@ def squeeze(x: Any, /, axis: Axes | None = None) -> Array:
     >>> squeeze([[1, 2]], 0).shape
     (2,)
     """
-    return core.squeeze(x, axis)
+    x = _as_array(x)
+    return views.reshape(x, np.squeeze(stand_in(x), axis).shape)
 
 
 def broadcast_to(x: Any, /, shape: Shape) -> Array:
@@ -133,7 +146,12 @@ def broadcast_to(x: Any, /, shape: Shape) -> Array:
     >>> print(broadcast_to(7, (2,)))
     [7 7]
     """
-    return core.broadcast_to(x, shape)
+    sizes = as_shape(shape)
+    return views.read_only(
+        _as_array(x),
+        lambda whole: core.broadcast_to(whole, sizes),
+        lambda layout: np.broadcast_to(layout, sizes),
+    )
 
 
 def broadcast_shapes(*shapes: Shape) -> tuple[int, ...]:
@@ -153,7 +171,7 @@ def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
     [1 2] [7 7]
     """
     common = np.broadcast_shapes(*map(shape, arrays))
-    return tuple(core.broadcast_to(x, common) for x in arrays)
+    return tuple(_as_array(x) if shape(x) == common else broadcast_to(x, common) for x in arrays)
 
 
 def flip(x: Any, /, axis: Axes | None = None) -> Array:
@@ -162,7 +180,9 @@ def flip(x: Any, /, axis: Axes | None = None) -> Array:
     >>> print(flip([1, 2, 3]))
     [3 2 1]
     """
-    return core.flip(x, axis)
+    x = _as_array(x)
+    axes = axis_tuple(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if index in axes else 1) for index in range(x.ndim))]
 
 
 @placed
@@ -241,7 +261,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
     >>> print(*unstack([[1, 2], [3, 4]], axis=1))
     [1 3] [2 4]
     """
-    return tuple(core.moveaxis(x, axis, 0))
+    return tuple(moveaxis(x, axis, 0))
 
 
 def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
@@ -250,14 +270,15 @@ def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     >>> print(*split([1, 2, 3, 4], [1]))
     [1] [2 3 4]
     """
-    x, axis = along_axis(x, axis)
+    x = _as_array(x)
+    axis = normalize_axis_index(axis, x.ndim)
     length, cuts = x.shape[axis], indices_or_sections
     if np.ndim(cuts) == 0:
         sections = operator.index(cuts)
         if sections <= 0 or length % sections:
             raise ValueError(f"split: an axis of length {length} has no equal division into {sections} parts")
         cuts = [length // sections * part for part in range(1, sections)]
-    return [core.slice_axis(x, start, stop, axis) for start, stop in itertools.pairwise([0, *cuts, length])]
+    return [x[(slice(None),) * axis + (slice(*ends),)] for ends in itertools.pairwise([0, *cuts, length])]
 
 
 def tile(x: Any, /, repetitions: Shape) -> Array:
@@ -298,8 +319,13 @@ def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Arra
     >>> print(diagonal([[1, 2], [3, 4]]))
     [1 4]
     """
-    x, offset = core.moveaxis(x, (axis1, axis2), (-2, -1)), operator.index(offset)
-    return main_diagonal(x[..., max(-offset, 0) :, max(offset, 0) :])
+    offset = operator.index(offset)
+
+    def read(whole: Array) -> Array:
+        matrices = core.moveaxis(whole, (axis1, axis2), (-2, -1))
+        return main_diagonal(matrices[..., max(-offset, 0) :, max(offset, 0) :]).copy()
+
+    return views.read_only(_as_array(x), read, lambda layout: layout.diagonal(offset, axis1, axis2))
 
 
 @placed
@@ -310,7 +336,7 @@ def diag(x: Any, /, k: int = 0) -> Array:
     [[1 0]
      [0 2]]
     """
-    x, k = core.asarray(x), operator.index(k)
+    x, k = _as_array(x), operator.index(k)
     if x.ndim == 2:
         return diagonal(x, k)
     if x.ndim != 1:

@@ -92,7 +92,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
 
 @placed
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Array:
-    """The elements at `indices` along `axis`. A traced index that is out of range is clamped.
+    """The elements at `indices` along `axis`.
 
     >>> print(take([10, 20, 30], [2, -3]))
     [30 10]

@@ -21,6 +21,7 @@ _PRIMITIVE_PROGRAMS = 1024
 class JaxBackend(Backend):
     name = "jax"
     borrows_host_memory = True
+    donates = True
 
     def __init__(self) -> None:
         self._handles: dict[Device, Any] = {}
@@ -102,10 +103,26 @@ class JaxBackend(Backend):
             return self._bind(name, operands, parameters, device)
         return self._primitive_program(name, _specs(operands), tuple(parameters.items()), device)(*operands)
 
+    def overwrite(
+        self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device
+    ) -> Raw:
+        if not _can_run_alone(operands, device):
+            return self._bind(name, operands, parameters, device)
+        program = self._primitive_program(name, _specs(operands), tuple(parameters.items()), device, (0,))
+        return program(*operands)
+
     def _compile_primitive(
-        self, name: str, specs: Sequence[Spec], parameters: tuple[tuple[str, Any], ...], device: Device
+        self,
+        name: str,
+        specs: Sequence[Spec],
+        parameters: tuple[tuple[str, Any], ...],
+        device: Device,
+        donated: tuple[int, ...] = (),
     ) -> FlatFunction:
-        return self.compile(lambda *raws: self.apply(name, raws, dict(parameters), device), specs, device)[0]
+        def primitive(*raws: Raw) -> Any:
+            return self.apply(name, raws, dict(parameters), device)
+
+        return self.compile(primitive, specs, device, donated)[0]
 
     def run_now(self, staged: Callable[[], Sequence[Raw]], device: Device) -> Sequence[Raw]:
         """The arrays that `staged` reads become arguments, so that the stored program serves other values."""
@@ -136,7 +153,7 @@ class JaxBackend(Backend):
             jax.eval_shape(function, *_placeholders(specs))
 
     def compile(
-        self, function: FlatFunction, specs: Sequence[Spec], device: Device
+        self, function: FlatFunction, specs: Sequence[Spec], device: Device, donated: tuple[int, ...] = ()
     ) -> tuple[FlatFunction, bool]:
         handle = self._handles[device]
         shardings = [self._sharding(spec.shape, device) for spec in specs]
@@ -144,7 +161,7 @@ class JaxBackend(Backend):
         if is_sharded:
             function = sharding.sharded(function, self._meshes[device])
         with enable_x64(True), jax.default_device(handle):
-            lowered = internals.lower(function, _placeholders(specs, shardings))
+            lowered = internals.lower(function, _placeholders(specs, shardings), donated=donated)
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
             text = lowered.as_text()
             options = cpu_faults.options_for(text) if device.kind == "cpu" else {}

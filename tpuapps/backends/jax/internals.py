@@ -36,9 +36,14 @@ _traces = getattr(sys.modules.get("jax._src.interpreters.pxla"), "_dce_jaxpr", N
 evict_trace = getattr(_traces, "evict_weakref", None)
 
 
-def lower(function: FlatFunction, arguments: Sequence[Any], platforms: tuple[str] | None = None) -> Any:
+def lower(
+    function: FlatFunction,
+    arguments: Sequence[Any],
+    platforms: tuple[str] | None = None,
+    donated: tuple[int, ...] = (),
+) -> Any:
     """The lowered program, with all of its arguments and constants."""
-    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+    traced = jax.jit(function, keep_unused=True, donate_argnums=donated).trace(*arguments)
     # JAX 0.12 would pass large constants as hidden arguments. The text must hold them, as it is the whole
     # program to an export, to a device's compiler and to the disk cache. `jax.export` asks for the same.
     whole = mlir.LoweringParameters(hoist_constants_as_args=False)

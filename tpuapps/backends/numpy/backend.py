@@ -60,11 +60,13 @@ def _dynamic_update_slice(
     return result
 
 
-def _scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, how: str) -> np.ndarray:
+def _scatter(
+    x: np.ndarray, indices: np.ndarray, updates: np.ndarray, how: str, overwrite: bool = False
+) -> np.ndarray:
     inside = (indices >= 0) & (indices < len(x))
     if not inside.all():
         indices, updates = indices[inside], updates[inside]
-    result = x.copy()
+    result = x if overwrite else x.copy()
     if how == "set":
         result[indices] = updates
     else:
@@ -167,6 +169,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 class NumpyBackend(Backend):
     name = "numpy"
+    donates = True
 
     def devices(self, want_tpu: bool = False) -> list[Device]:
         return [hardware.cpu_device(self.name)]
@@ -189,6 +192,11 @@ class NumpyBackend(Backend):
         result = tuple(map(np.asarray, result)) if isinstance(result, tuple) else np.asarray(result)
         return loops.recorded(PRIMITIVES[name], operands, parameters, result)
 
+    def overwrite(
+        self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device
+    ) -> Raw:
+        return self.apply(name, operands, {**parameters, "overwrite": True}, device)
+
     def while_loop(
         self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
     ) -> Sequence[Raw]:
@@ -204,7 +212,7 @@ class NumpyBackend(Backend):
         function(*(np.ones(spec.shape, spec.dtype) for spec in specs))
 
     def compile(
-        self, function: FlatFunction, specs: Sequence[Spec], device: Device
+        self, function: FlatFunction, specs: Sequence[Spec], device: Device, donated: tuple[int, ...] = ()
     ) -> tuple[FlatFunction, bool]:
         return function, False
 

@@ -105,7 +105,7 @@ class TensorFlowBackend(Backend):
         _jit(function).get_concrete_function(*_placeholders(specs))
 
     def compile(
-        self, function: FlatFunction, specs: Sequence[Spec], device: Device
+        self, function: FlatFunction, specs: Sequence[Spec], device: Device, donated: tuple[int, ...] = ()
     ) -> tuple[FlatFunction, bool]:
         token = _runs_here.set(True)
         try:

@@ -25,7 +25,11 @@ def _holds_traced(value: Any) -> bool:
 def asarray(value: Any, dtype: Any = None) -> Array:
     """`value` as a new Array, which no later assignment to `value` changes. Host data is copied."""
     if isinstance(value, Array):
-        return value.copy() if dtype is None else astype(value, dtype)
+        if dtype is not None:
+            return astype(value, dtype)
+        copy = value.copy()
+        copy.is_scalar = not copy.shape  # what is computed from a 0-d array is a scalar
+        return copy
     if _holds_traced(value):
         return asarray(core.stack([asarray(item, dtype) for item in value]), dtype)
     host = as_host(value, dtype)

@@ -1,11 +1,13 @@
-"""Gathering, scattering, and windows at traced positions. Nothing here raises for an index out of range."""
+"""Gathering, scattering, and windows at traced positions. Only `checked_indices` minds an index's range."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from tpuapps import core
+from tpuapps.core import checks
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import bind
 from tpuapps.core.primitives.conversion import Operand, as_operand, asarray, astype, result_type, zeros
@@ -21,19 +23,27 @@ def _as_indices(indices: Any) -> Operand:
     return as_operand(indices, np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64))
 
 
+def out_of_bounds(axis: int, size: int, index: float) -> NoReturn:
+    raise IndexError(f"index {int(index)} is out of bounds for axis {axis} with size {size}")
+
+
 def checked_indices(indices: Any, size: int, axis: int) -> Operand:
-    """Indices as NumPy reads them: negative ones count from the end, and known ones must be in range."""
+    """Indices as NumPy reads them: negative ones count from the end, and all must be in range."""
     given = as_operand(indices)
     if given.size == 0:
         return np.zeros(given.shape, np.int32)
     indices = _as_indices(given)
     if isinstance(given, Array) and given.traced and size:
+        if checks.checks_indices():
+            low, high = core.min(given), core.max(given)
+            checks.require(
+                (low >= -size) & (high < size), where(high < size, low, high), out_of_bounds, axis, size
+            )
         return indices if given.dtype.kind == "u" else where(indices < 0, indices + size, indices)
     host = np.asarray(given) if size else np.zeros(1, int)
     lowest, highest = int(host.min()), int(host.max())
     if lowest < -size or highest >= size:
-        outside = highest if highest >= size else lowest
-        raise IndexError(f"index {outside} is out of bounds for axis {axis} with size {size}")
+        out_of_bounds(axis, size, highest if highest >= size else lowest)
     if isinstance(given, Array) and lowest >= 0:
         return indices
     return host.astype(np.int32 if size < 2**31 else np.int64) % size

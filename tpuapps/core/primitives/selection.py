@@ -1,6 +1,6 @@
 """NumPy's indexing: `x[key]`, and `x.at[key]` for changed copies.
 
-Compiled code cannot raise, so a traced index out of range is clamped on reading and dropped on writing.
+A traced index out of range is clamped on reading and dropped on writing. `core.checks` reports it later.
 """
 
 import functools
@@ -21,6 +21,7 @@ from tpuapps.core.primitives.indexing import (
     dynamic_slice,
     dynamic_update_slice,
     gather,
+    out_of_bounds,
     scatter,
 )
 from tpuapps.core.primitives.shapes import (
@@ -32,6 +33,7 @@ from tpuapps.core.primitives.shapes import (
     slice_axis,
     stretch,
 )
+from tpuapps.core.selected import Selected
 
 _MERGES: dict[str, Callable[[Any, Any], Any]] = {
     "set": lambda old, new: new,
@@ -51,6 +53,10 @@ def _is_mask(entry: Any) -> bool:
     return isinstance(entry, Array | np.ndarray) and entry.dtype == bool
 
 
+def is_traced_mask(entry: Any) -> bool:
+    return _is_traced(entry) and _is_mask(entry)
+
+
 def _as_entry(entry: Any) -> Any:
     """One part of a key as None, the ellipsis, a slice, an int, or an array of integers or booleans."""
     if entry is None or entry is Ellipsis or isinstance(entry, slice) or type(entry) is int:
@@ -63,10 +69,12 @@ def _as_entry(entry: Any) -> Any:
         raise IndexError(
             f"indices are integers, slices, ..., None, and integer or boolean arrays, not {array.dtype}"
         )
+    if isinstance(array, Array):
+        array = array.copy()  # a view is read again later, by when its index may have been written
     return int(array) if not (array.shape or _is_mask(array) or _is_traced(array)) else array
 
 
-class _Selection:
+class Selection:
     """A key, resolved against a shape.
 
     `source` is that shape with the key's new axes. `ranges` cut a window from it, with every axis kept.
@@ -109,6 +117,12 @@ class _Selection:
         _, self.front, place = advanced[0] if together else (0, 0, 0)
         self.index_shape = self._index_shape()
         self.shape = (*kept[:place], *self.index_shape, *kept[place:])
+        self.is_view = not self.index_shape and bool(self.shape or ellipses)
+        self._entries = entries
+
+    def layout(self, whole: np.ndarray) -> np.ndarray:
+        """The same view of a NumPy array, at any place that a traced index might name."""
+        return whole[tuple(0 if isinstance(entry, Array) else entry for entry in self._entries)]
 
     def _add(self, length: int, span: range, indices: Any = None) -> None:
         if indices is not None:
@@ -123,7 +137,7 @@ class _Selection:
         elif -length <= entry < length:
             self._add(length, range(entry % length, entry % length + 1))
         else:
-            raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {length}")
+            out_of_bounds(axis, length, entry)
 
     def _add_mask(self, mask: Any) -> None:
         if isinstance(mask, Array):
@@ -213,7 +227,7 @@ class _Selection:
             window = gather(merged, self._flat_indices(), self.front)
         return reshape(window, self.shape)
 
-    def write(self, x: Array, values: Array, how: str) -> Array:
+    def write(self, x: Array, values: Array, how: str = "set") -> Array:
         extra = values.ndim - len(self.shape)
         if extra > 0 and set(values.shape[:extra]) == {1}:
             values = reshape(values, values.shape[extra:])
@@ -249,23 +263,15 @@ class _Selection:
         return moveaxis(reshape(merged, window.shape), range(len(picked)), picked)
 
 
-def getitem(x: Array, key: Any) -> Array:
-    """`x[key]`, with NumPy's basic and advanced indexing."""
-    with placing(x.device):
-        selection = _Selection(x.shape, key)
-        part = selection.read(x)
-    return part.mark_as_part_of(x) if part.ndim and not selection.index_shape else part
-
-
 def _write_where(x: Array, key: tuple[Any, ...], values: Array, how: str) -> Array | None:
     """Write through a traced mask, if the values do not depend on how many elements it selects."""
     *slices, mask = key or (None,)
-    if not (_is_mask(mask) and _is_traced(mask) and all(isinstance(entry, slice) for entry in slices)):
+    if not (is_traced_mask(mask) and all(isinstance(entry, slice) for entry in slices)):
         return None
     trailing = x.ndim - len(slices) - mask.ndim
     if values.ndim > trailing and values.size != 1:
         return None
-    selection = _Selection(x.shape, tuple(slices))
+    selection = Selection(x.shape, tuple(slices))
     old = selection.read(x)
     if old.shape[len(slices) :][: mask.ndim] != mask.shape:
         raise IndexError(f"boolean index of shape {mask.shape} did not match an array of shape {x.shape}")
@@ -318,7 +324,12 @@ class Updater:
         x = self._x
         if how in ("min", "max"):
             elementwise.require_order(f"at[...].{how}", x.dtype)
+        if isinstance(values, Selected):
+            mask = self._key[0] if len(self._key) == 1 else None
+            spread = self._converted(values.through(mask, x.ndim - np.ndim(mask) + 1), how)
+            chosen = reshape(mask, np.shape(mask) + (1,) * (values.ndim - 1))
+            return where(chosen, _MERGES[how](x, broadcast_to(spread, x.shape)), x)
         with placing(x.device):
             values = self._converted(values, how)
             result = _write_where(x, self._key, values, how)
-            return _Selection(x.shape, self._key).write(x, values, how) if result is None else result
+            return Selection(x.shape, self._key).write(x, values, how) if result is None else result

@@ -14,7 +14,7 @@ from tpuapps.core.primitives.conversion import Shape, as_operand, as_shape, asar
 Axes = int | Sequence[int]
 
 
-def _stand_in(x: Array) -> np.ndarray:
+def stand_in(x: Array) -> np.ndarray:
     """An array of this shape that takes no memory, on which NumPy works out shapes and errors."""
     return np.broadcast_to(np.False_, x.shape)
 
@@ -27,15 +27,20 @@ def axis_tuple(axis: Axes | None, ndim: int) -> tuple[int, ...]:
 def reshape(x: Any, shape: Shape) -> Array:
     x, sizes = asarray(x), as_shape(shape)
     if any(size < 0 for size in sizes) or math.prod(sizes) != x.size:
-        sizes = _stand_in(x).reshape(sizes).shape
+        sizes = stand_in(x).reshape(sizes).shape
     return x if sizes == x.shape else bind("reshape", x, shape=sizes)
+
+
+def axis_order(axes: Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    order = tuple(reversed(range(ndim))) if axes is None else normalize_axis_tuple(axes, ndim)
+    if len(order) != ndim:
+        raise ValueError(f"axes {order} don't match an array of {ndim} dimensions")
+    return order
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Array:
     x = asarray(x)
-    order = tuple(reversed(range(x.ndim))) if axes is None else normalize_axis_tuple(axes, x.ndim)
-    if len(order) != x.ndim:
-        raise ValueError(f"axes {order} don't match an array of shape {x.shape}")
+    order = axis_order(axes, x.ndim)
     return x if order == tuple(range(x.ndim)) else bind("transpose", x, axes=order)
 
 
@@ -52,17 +57,17 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Array:
 
 def expand_dims(x: Any, axis: Axes = 0) -> Array:
     x = asarray(x)
-    return reshape(x, np.expand_dims(_stand_in(x), axis).shape)
+    return reshape(x, np.expand_dims(stand_in(x), axis).shape)
 
 
 def squeeze(x: Any, axis: Axes | None = None) -> Array:
     x = asarray(x)
-    return reshape(x, np.squeeze(_stand_in(x), axis).shape)
+    return reshape(x, np.squeeze(stand_in(x), axis).shape)
 
 
 def broadcast_to(x: Any, shape: Shape) -> Array:
     x = asarray(x)
-    sizes = np.broadcast_to(_stand_in(x), as_shape(shape)).shape
+    sizes = np.broadcast_to(stand_in(x), as_shape(shape)).shape
     return x if sizes == x.shape else bind("broadcast_to", x, shape=sizes)
 
 

@@ -1,0 +1,230 @@
+"""Views and assignment, as pure updates of the array that owns the elements.
+
+A view keeps the steps that lead to it from its base. A write goes back through them and gives the base a
+new value, and every other view takes its steps again when it is next read.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tpuapps.core import donation, dtypes
+from tpuapps.core.array import Array
+from tpuapps.core.dispatch import Trace, current_trace, placing
+from tpuapps.core.errors import TracedValueError
+from tpuapps.core.primitives import elementwise, shapes
+from tpuapps.core.primitives.conversion import Shape, astype
+from tpuapps.core.primitives.selection import Selection, Updater, is_traced_mask
+from tpuapps.core.selected import Selected
+
+
+class Step(NamedTuple):
+    """`read(whole)` gives a part, and `write(whole, part)` a changed whole. `layout` is NumPy's `read`."""
+
+    read: Callable[[Array], Array]
+    write: Callable[[Array, Array], Array] | None
+    layout: Callable[[np.ndarray], np.ndarray]
+    key: Any = NotImplemented
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    """The present value of a base, how often it was written, and the scope that may write it."""
+
+    value: Array
+    scope: Trace | None
+    version: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class View:
+    """`seen` is the version of the storage for which the array holds its own elements."""
+
+    storage: Storage
+    steps: tuple[Step, ...]
+    seen: int
+
+
+def view_of(x: Array) -> View:
+    """An array gets a storage only once it is viewed or written."""
+    if x.view is None:
+        x.view = View(Storage(x.copy(), x.scope), (), 0)
+    return x.view
+
+
+def refreshed(x: Array, view: View) -> Any:
+    """The raw elements of `x`, whose base has been written since it was last read."""
+    raw = functools.reduce(lambda part, step: step.read(part), view.steps, view.storage.value).raw
+    # What a loop's body computes must not outlive it, and a base that held its buffer could not donate it.
+    if view.steps and x.scope is current_trace():
+        x.held, view.seen = raw, view.storage.version
+    else:
+        x.held, view.seen = None, -1
+    return raw
+
+
+def _viewed(x: Array, step: Step) -> Array:
+    return step.read(x) if x.is_scalar else _attached(step.read(x), x, step)
+
+
+def _attached(part: Array, x: Array, step: Step) -> Array:
+    view = view_of(x)
+    part.view = View(view.storage, (*view.steps, step), view.storage.version)
+    part.is_scalar = False
+    return part
+
+
+def _with_strides(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """A stand-in on which NumPy works out strides. It has no memory, so its elements must not be read."""
+    return as_strided(np.empty(1, bool), shape, strides, writeable=False)
+
+
+def _layout(view: View) -> np.ndarray:
+    shape = view.storage.value.shape
+    whole = _with_strides(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    return functools.reduce(lambda part, step: step.layout(part), view.steps, whole)
+
+
+def _strides_for(layout: np.ndarray, shape: tuple[int, ...]) -> list[int] | None:
+    """The strides that give these elements a new shape, or None where NumPy would copy them."""
+    axes = [(n, stride) for n, stride in zip(layout.shape, layout.strides, strict=True) if n > 1]
+    strides, left, stride = [], 1, 0
+    for length in reversed(shape if layout.size else ()):
+        if left == 1 and axes:
+            left, stride = axes.pop()
+        while left % length:
+            if axes[-1][1] != left * stride:
+                return None
+            left *= axes.pop()[0]
+        strides.append(stride)
+        left, stride = left // length, stride * length
+    return strides[::-1] or [0] * len(shape)
+
+
+def reshape(x: Array, shape: Shape, copy: bool | None = None) -> Array:
+    result = shapes.reshape(x, shape)
+    result.is_scalar, sizes = False, result.shape
+    if copy or (x.is_scalar and copy is None):
+        return result
+    if x.view is not None and x.view.steps and _strides_for(_layout(x.view), sizes) is None:
+        if copy is False:
+            raise ValueError("Unable to avoid creating a copy while reshaping. Use copy=None.")
+        return result
+    step = Step(
+        lambda whole: shapes.reshape(whole, sizes),
+        lambda whole, part: shapes.reshape(part, whole.shape),
+        lambda layout: _with_strides(sizes, _strides_for(layout, sizes) or ()),
+    )
+    return _attached(result, x, step)
+
+
+def ravel(x: Array) -> Array:
+    is_contiguous = x.view is None or not x.view.steps or _layout(x.view).flags.c_contiguous
+    return reshape(x, -1, copy=None if is_contiguous else True)
+
+
+def transpose(x: Array, axes: Sequence[int] | None = None) -> Array:
+    order = shapes.axis_order(axes, x.ndim)
+    step = Step(
+        lambda whole: shapes.transpose(whole, order),
+        lambda whole, part: shapes.transpose(part, np.argsort(order).tolist()),
+        lambda layout: layout.transpose(order),
+    )
+    return _viewed(x, step)
+
+
+def read_only(x: Array, read: Callable[[Array], Array], layout: Callable[[np.ndarray], np.ndarray]) -> Array:
+    return _viewed(x, Step(read, None, layout))
+
+
+def component(x: Array, name: str) -> Array:
+    """The "real" or "imag" parts."""
+    if x.dtype.kind != "c":
+        return x if name == "real" else read_only(x, elementwise.imag, lambda layout: layout)
+
+    def write(whole: Array, part: Array) -> Array:
+        parts = {"real": elementwise.real(whole), "imag": elementwise.imag(whole), name: part}
+        return elementwise.complex(**parts)
+
+    def layout(whole: np.ndarray) -> np.ndarray:
+        return _with_strides(whole.shape, [2 * stride for stride in whole.strides])
+
+    return _viewed(x, Step(getattr(elementwise, name), write, layout))
+
+
+def getitem(x: Array, key: Any) -> Any:
+    """`x[key]`, with NumPy's basic and advanced indexing."""
+    if is_traced_mask(key):
+        return Selected.of(x, key)
+    with placing(x.device):
+        selection = Selection(x.shape, key)
+        part = selection.read(x)
+    if not selection.is_view or x.is_scalar:
+        return part
+    step = Step(selection.read, selection.write, selection.layout, key)
+    return _attached(part, x, step)
+
+
+def setitem(x: Array, key: Any, values: Any, how: str = "set") -> None:
+    """`x[key] = values`, or with another method of `x.at[key]`."""
+    view = view_of(x)
+    storage = view.storage
+    if how == "set" and _is_at(values, view, key):
+        return
+    if storage.scope is not current_trace():
+        raise TracedValueError(
+            "A compiled function, loop or branch cannot assign to an array from outside it. "
+            "Pass the array in as an argument or as the loop's state."
+        )
+    if any(step.write is None for step in view.steps):
+        raise ValueError("assignment destination is read-only. Assign to a .copy().")
+    x.held, view.seen = None, -1
+    with placing(x.device), donation.offering(storage.value):
+        wholes = [storage.value]
+        for step in view.steps:
+            # Of a part that is replaced whole, only the shape matters.
+            is_replaced = how == "set" and key is Ellipsis and step is view.steps[-1]
+            wholes.append(_blank(x) if is_replaced else step.read(wholes[-1]))
+        changed = getattr(Updater(wholes.pop(), key), how)(values)
+        for step in reversed(view.steps):
+            changed = step.write(wholes.pop(), changed)  # type: ignore[misc]
+    storage.value, x.weak, x.arrival = astype(changed, changed.dtype), False, None
+    storage.version += 1
+
+
+def _blank(x: Array) -> Array:
+    return Array(None, x.device, x.shape, x.dtype, traced=x.traced, weak=False)
+
+
+def _is_at(values: Any, view: View, key: Any) -> bool:
+    """Whether `values` is that very part already, as at the end of `x[key] += 1`."""
+    part = values.view if isinstance(values, Array) else None
+    if part is None or part.storage is not view.storage or len(part.steps) != len(view.steps) + 1:
+        return False
+    return part.steps[-1].key is key and all(a is b for a, b in zip(part.steps, view.steps, strict=False))
+
+
+def store(out: Any, result: Array, name: str, *, broadcasts: bool = False) -> Any:
+    """Put a function's result into `out`, under NumPy's rules for shapes and casting, and give `out`."""
+    if not isinstance(out, Array | np.ndarray):
+        raise TypeError(f"{name}: out must be an array, not {type(out).__name__}.")
+    if (np.broadcast_shapes(result.shape, out.shape) if broadcasts else result.shape) != out.shape:
+        raise ValueError(f"{name}: a result of shape {result.shape} does not fit an output of {out.shape}.")
+    if result.dtype != out.dtype and not np.can_cast(_as_numpy(result), _as_numpy(out), "same_kind"):
+        raise TypeError(
+            f"Cannot cast the {result.dtype} result of {name} to {out.dtype} with casting rule 'same_kind'. "
+            "Convert the output with astype first."
+        )
+    out[...] = result
+    return out
+
+
+def _as_numpy(x: Array | np.ndarray) -> np.dtype:
+    return np.dtype(np.float32) if dtypes.is_bfloat16(x.dtype) else x.dtype

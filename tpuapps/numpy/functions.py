@@ -1,0 +1,85 @@
+"""NumPy's conventions for calls, given once to the whole namespace: `out=`, and the methods of ufuncs."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array, views
+from tpuapps.core.dispatch import current_trace, on_numpy, running_on_numpy
+from tpuapps.core.selected import Selected
+
+_UPDATES = {"add": "add", "subtract": "subtract", "multiply": "multiply", "minimum": "min", "maximum": "max"}
+_OUR_KEYWORDS = frozenset(("size", "length", "device"))
+
+
+def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return Array not in map(type, args) and _OUR_KEYWORDS.isdisjoint(kwargs) and current_trace() is None
+
+
+def _published(function: Callable[..., Any], name: str, original: Any) -> Callable[..., Any]:
+    """`function` as users call it. `original` is NumPy's function of that name."""
+    is_ufunc = isinstance(original, np.ufunc) and original.signature is None
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if on_numpy.get():
+            if _suits_numpy(args, kwargs):
+                return original(*args, **kwargs)
+            with running_on_numpy(False):
+                return call(*args, **kwargs)
+        for argument in args:
+            if type(argument) is Selected:
+                return argument.call(name, args, kwargs)
+        out = kwargs.pop("out", None)
+        if not is_ufunc:
+            result = function(*args, **kwargs)
+            return result if out is None else views.store(out, result, name)
+        if len(args) == original.nin + 1 and out is None:
+            args, out = args[:-1], args[-1]
+        (out,), where = out if isinstance(out, tuple) else (out,), kwargs.pop("where", True)
+        result = function(*args, **kwargs)
+        if where is not True:
+            kept = core.zeros_like(result) if out is None else out
+            result = core.where(where, result, kept)
+        return result if out is None else views.store(out, result, name, broadcasts=True)
+
+    if is_ufunc:
+        outer, at = functools.partial(_outer, call, original), functools.partial(_at, original)
+        vars(call).update(nin=original.nin, outer=outer, at=at)
+    return call
+
+
+def _outer(function: Callable[..., Any], ufunc: np.ufunc, a: Any, b: Any, /, *, out: Any = None) -> Any:
+    """The function of each element of `a` with each of `b`."""
+    if ufunc.nin != 2:
+        raise ValueError("outer product only supported for binary functions")
+    a, b = (x if isinstance(x, Array) else core.as_host(x) for x in (a, b))
+    return function(a.reshape(a.shape + (1,) * b.ndim), b, out=out)
+
+
+def _at(ufunc: np.ufunc, a: Any, indices: Any, /, *values: Any) -> None:
+    """Apply the function to `a[indices]` in place. An index that is repeated counts each time."""
+    name = ufunc.__name__
+    if isinstance(a, Array) and name in _UPDATES and len(values) == 1:
+        views.setitem(a, indices, values[0], _UPDATES[name])
+    else:
+        reason = "only sums, products and extremes are scattered on a device"
+        core.exchange.call_on_host(ufunc.at, "numpy", f"{name}.at", (a, indices, *values), {}, reason)
+
+
+def publish(module: Any) -> None:
+    """Replace the functions that `module` exports and that NumPy has too."""
+    numpy_module = importlib.import_module(module.__name__.removeprefix("tpuapps."))
+    made: dict[Any, Any] = {}
+    for name in module.__all__:
+        function, original = vars(module).get(name), getattr(numpy_module, name, None)
+        if inspect.isfunction(function) and original is not None and not name.startswith("_"):
+            published = made.setdefault(function, _published(function, name, original))
+            setattr(module, name, published)
+            setattr(sys.modules[function.__module__], function.__name__, published)  # where pickle looks
