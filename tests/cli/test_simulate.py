@@ -106,7 +106,7 @@ def test_rodinias_files(data):
         ("heat --viscosity 1", "does not apply"),
         ("heat -o out.jpeg", "must end in"),
         ("heat -o absent/out.npy", "folder that exists"),
-        ("heat u.txt -o u.txt", "it is an input"),
+        ("heat u.txt -o u.txt", "one of the inputs"),
         ("flow u.txt", "make no square"),
         ("wave u.txt", "needs --dx"),
         ("hotspot u.txt", "--power"),

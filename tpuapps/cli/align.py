@@ -7,6 +7,7 @@ from tpuapps import bio
 from tpuapps.bio.scoring.scheme import MODES
 from tpuapps.bio.sequences.inputs import is_path
 from tpuapps.cli import sequences
+from tpuapps.storage.outputs import check_output, open_output
 
 _COLUMNS = (
     *("query_id", "target_id", "score", "query_start", "query_end", "target_start", "target_end"),
@@ -35,7 +36,7 @@ def _load(value: str, name: str) -> bio.Sequences | dict[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sequences.check_output(arguments.output, arguments.query, arguments.target)
+    check_output(arguments.output, [arguments.query, arguments.target, arguments.matrix])
     found = bio.align(
         _load(arguments.query, "query"),
         _load(arguments.target, "target"),
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         **sequences.common_options(arguments),
     )
     alignments = found if isinstance(found, list) else [found]
-    with sequences.open_output(arguments.output) as stream:
+    with open_output(arguments.output) as stream:
         if arguments.format == "text":
             print(*alignments, sep="\n\n", file=stream)
             return 0

@@ -5,6 +5,7 @@ import sys
 
 from tpuapps import bio
 from tpuapps.cli import sequences
+from tpuapps.storage.outputs import check_output, format_suffix, open_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sequences.check_output(arguments.output, arguments.reads, arguments.reference)
-    if arguments.output and arguments.output.suffix.lower() in (".bam", ".cram", ".paf"):
+    check_output(arguments.output, [arguments.reads, arguments.reference])
+    if arguments.output and format_suffix(arguments.output) in (".bam", ".cram", ".paf"):
         print(
             f"tpuapps map: {arguments.output} will hold SAM text, despite its name. "
             "For BAM, leave out -o and pipe to `samtools sort -o FILE`.",
@@ -31,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             "Give the reads first, then the reference."
         )
     mappings = bio.map_reads(reads, reference, arguments.min_score, **sequences.common_options(arguments))
-    bio.write_sam(mappings, reads, reference, arguments.output or sys.stdout)
+    with open_output(arguments.output) as stream:
+        bio.write_sam(mappings, reads, reference, stream)
     print(f"Mapped {mappings['mapped'].sum():,} of {len(mappings):,} reads.", file=sys.stderr)
     return 0

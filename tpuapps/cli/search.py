@@ -6,6 +6,7 @@ from typing import Any
 
 from tpuapps import bio
 from tpuapps.cli import sequences
+from tpuapps.storage.outputs import check_output, open_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +47,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sequences.check_output(arguments.output, arguments.queries, arguments.database)
+    check_output(arguments.output, [arguments.queries, arguments.database, arguments.matrix])
     hits = bio.search(
         sequences.read(arguments.queries),
         sequences.database(arguments.database),
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         **sequences.common_options(arguments),
     )
     columns = [map(_FORMATS.get(name, str), hits[name].tolist()) for name in hits.columns]
-    with sequences.open_output(arguments.output) as stream:
+    with open_output(arguments.output) as stream:
         if arguments.header:
             print(*hits.columns, sep="\t", file=stream)
         stream.writelines("\t".join(row) + "\n" for row in zip(*columns, strict=True))

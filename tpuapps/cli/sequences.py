@@ -1,9 +1,7 @@
-"""What the commands on sequences share: their inputs, their scoring options and their output."""
+"""What the commands on sequences share: their inputs and their options."""
 
 import argparse
-import contextlib
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,22 +56,3 @@ def _source(path: str) -> Path | IO[bytes]:
 def _check_any(path: str, has_sequences: bool) -> None:
     if not has_sequences:
         raise ValueError(f"{'standard input' if path == '-' else path} holds no sequences.")
-
-
-def check_output(output: Path | None, *inputs: str) -> None:
-    """Find a mistake in the output's path before the work, not after it."""
-    if output is None:
-        return
-    if output.is_dir() or not output.parent.is_dir():
-        raise ValueError(f"cannot write {output}: give a file in a folder that exists.")
-    if output.resolve() in [Path(path).resolve() for path in inputs if len(path) < 256]:
-        raise ValueError(f"{output} is one of the inputs. Write the result to another file.")
-
-
-@contextlib.contextmanager
-def open_output(output: Path | None) -> Iterator[IO[str]]:
-    if output is None:
-        yield sys.stdout
-    else:
-        with output.open("w", encoding="utf-8", newline="\n") as stream:
-            yield stream

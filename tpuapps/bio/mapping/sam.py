@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import tpuapps
 from tpuapps.bio.sequences.alphabets import other_strand
 from tpuapps.bio.sequences.inputs import SequenceInput, as_sequences
 from tpuapps.bio.sequences.records import Sequences
+from tpuapps.storage.outputs import open_output
 
 _COLUMNS = ("read", "mapped", "target", "start", "strand", "score", "mapq", "cigar")
 _UNMAPPED, _REVERSE = 4, 16
@@ -43,12 +43,13 @@ def write_sam(
         raise TypeError(
             f"bio.write_sam: the first argument must be map_reads' table, with columns {_COLUMNS}."
         )
+    inputs = reads, reference
     reads = as_sequences(reads, "bio.write_sam, reads")
     reference = as_sequences(reference, "bio.write_sam, reference")
     _check_names(mappings, reference)
     lines = _lines(mappings, _read_positions(mappings, reads), reads, reference)
     if isinstance(file, str | os.PathLike):
-        with Path(file).expanduser().open("w", encoding="utf-8", newline="\n") as stream:
+        with open_output(file, inputs=inputs) as stream:
             stream.writelines(lines)
     else:
         file.writelines(lines)

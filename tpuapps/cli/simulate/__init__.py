@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tpuapps.cli.simulate.models import BOUNDARY_HELP, MODELS
-from tpuapps.cli.simulate.output import FORMATS, check_output, write, write_text
+from tpuapps.cli.simulate.output import FORMATS, check_outputs, write
 
 _MOST_FRAMES = 10_000
 
@@ -52,8 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         if getattr(arguments, name) is not None and name not in accepted.split():
             raise ValueError(f"--{name} does not apply to {arguments.model}.")
     outputs = [Path(name) for name in arguments.output]
-    for path in outputs:
-        check_output(path, FORMATS, arguments)
+    check_outputs(arguments)
     is_animated = any(path.suffix.lower() == ".gif" for path in outputs)
     if is_animated and not 1 <= arguments.frames <= _MOST_FRAMES:
         raise ValueError(f"--frames must be from 1 to {_MOST_FRAMES:,}, not {arguments.frames}.")
@@ -62,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     for path in outputs:
         write(path, frames, outcome.style, arguments.transpose)
     if not outputs:
-        write_text(sys.stdout, frames[-1], " ")
+        write(None, frames, outcome.style)
     print(
         f"{arguments.model}: shape {frames[-1].shape}, from {frames[-1].min():.6g} to {frames[-1].max():.6g}",
         file=sys.stderr,

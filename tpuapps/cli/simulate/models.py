@@ -12,7 +12,7 @@ import numpy as np
 
 from tpuapps import physics
 from tpuapps.cli.simulate import cases
-from tpuapps.cli.simulate.output import FORMATS, check_output, write
+from tpuapps.cli.simulate.output import write
 from tpuapps.physics.grid.checks import spacing_of
 from tpuapps.physics.models.heat import heat_steps
 from tpuapps.physics.models.wave import speed_range, wave_steps
@@ -168,7 +168,6 @@ def _wave(arguments: argparse.Namespace, frames: int) -> Outcome:
             raise ValueError(f"--{name} needs one coordinate for each of the grid's {velocity.ndim} axes.")
     receivers = arguments.receiver
     if arguments.traces:
-        check_output(Path(arguments.traces), tuple(kind for kind in FORMATS if kind != ".gif"), arguments)
         across = min(1 - depth_axis, velocity.ndim - 1)
         line = np.tile((arguments.source or [source])[0], (velocity.shape[across], 1))
         line[:, across] = np.arange(len(line)) * spacing[across]

@@ -1,6 +1,7 @@
 """The files that `tpuapps simulate` writes."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,30 +9,46 @@ import numpy as np
 
 from tpuapps import physics
 from tpuapps.core.optional import require
+from tpuapps.storage.outputs import check_output, format_suffix, open_output
 
 FORMATS = (".npy", ".png", ".gif", ".txt", ".csv")
+_PICTURES = (".png", ".gif")
 
 
-def check_output(path: Path, formats: tuple[str, ...], arguments: argparse.Namespace) -> None:
+def check_outputs(arguments: argparse.Namespace) -> None:
     """Fail before a long run, not after it."""
-    if path.suffix.lower() not in formats:
-        raise ValueError(f"cannot write {path}: the name must end in one of {', '.join(formats)}.")
-    if not path.parent.is_dir() or path.is_dir():
-        raise ValueError(f"cannot write {path}: it must name a file in a folder that exists.")
-    inputs = [Path(name) for name in (arguments.grid, arguments.power, arguments.diffusivity) if name]
-    if path.exists() and any(name.exists() and path.samefile(name) for name in inputs):
-        raise ValueError(f"cannot write {path}: it is an input. Choose another name.")
-    if path.suffix.lower() in (".png", ".gif"):
-        require("matplotlib", "Drawing")
+    outputs = [(name, FORMATS) for name in arguments.output]
+    if arguments.traces:
+        if os.path.realpath(arguments.traces) in map(os.path.realpath, arguments.output):
+            raise ValueError(f"cannot write {arguments.traces}: -o names it too. Choose another name.")
+        outputs.append((arguments.traces, tuple(kind for kind in FORMATS if kind != ".gif")))
+    for name, formats in outputs:
+        suffix = format_suffix(name)
+        if suffix not in formats or (suffix in _PICTURES and not name.lower().endswith(suffix)):
+            raise ValueError(f"cannot write {name}: the name must end in one of {', '.join(formats)}.")
+        if suffix in _PICTURES:
+            require("matplotlib", "Drawing")
+    for target in [name for name, _ in outputs] + [None] * (not arguments.output):
+        check_output(target, [arguments.grid, arguments.power, arguments.diffusivity])
 
 
-def write(path: Path, frames: list[np.ndarray], style: dict[str, Any], transpose: bool = False) -> None:
-    suffix = path.suffix.lower()
+def write(
+    path: Path | None, frames: list[np.ndarray], style: dict[str, Any], transpose: bool = False
+) -> None:
+    """Without a path, the last frame is printed as text."""
+    suffix, values = format_suffix(path or "grid.txt"), frames[-1]
     if suffix == ".npy":
-        with path.open("wb") as file:
-            np.save(file, frames[-1])
-    elif suffix in (".txt", ".csv"):
-        write_text(path, frames[-1], "," if suffix == ".csv" else " ")
+        with open_output(path, "wb") as stream:
+            np.save(stream, values)
+    elif suffix not in _PICTURES:
+        digits = "%.9g" if values.dtype.itemsize <= 4 else "%.17g"
+        with open_output(path) as stream:
+            np.savetxt(
+                stream,
+                values.ravel() if values.ndim == 3 else values,
+                digits,
+                "," if suffix == ".csv" else " ",
+            )
     else:
         if transpose and frames[-1].ndim == 2:
             frames = [frame.T for frame in frames]
@@ -41,8 +58,3 @@ def write(path: Path, frames: list[np.ndarray], style: dict[str, Any], transpose
             physics.animate(frames, path, **style)
         else:
             physics.plot(frames[-1], path, **style)
-
-
-def write_text(target: Any, values: np.ndarray, delimiter: str) -> None:
-    digits = "%.9g" if values.dtype.itemsize <= 4 else "%.17g"
-    np.savetxt(target, values.ravel() if values.ndim == 3 else values, digits, delimiter)

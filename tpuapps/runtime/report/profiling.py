@@ -13,6 +13,7 @@ from typing import cast
 from tpuapps.core import activity
 from tpuapps.core.activity import Account, Clock, Usage, figures_of
 from tpuapps.core.dispatch import ambient
+from tpuapps.outputs import open_output
 from tpuapps.runtime.configuration import debug_level, settings
 from tpuapps.runtime.forks import in_forked_child
 from tpuapps.runtime.report.energy import Energy, Meter
@@ -84,7 +85,7 @@ class Profile(Usage):
             }
             for step, lane in _in_lanes(self.steps)
         ]
-        with open(path, "w", encoding="utf-8") as file:
+        with open_output(path) as file:
             json.dump({"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"version": 1}}, file)
 
 
