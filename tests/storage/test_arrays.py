@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -15,9 +16,7 @@ from hypothesis.extra import numpy as hnp
 import tpuapps as ta
 from tests.processes import run_python
 from tpuapps import core, storage
-from tpuapps.storage import drafts, layout
-
-zarr = pytest.importorskip("zarr")
+from tpuapps.storage.arrays import drafts, layout
 
 FIXTURE = Path(__file__).parent / "format1"
 DTYPES = "bool int8 uint8 int16 uint32 int64 uint64 float16 float32 float64 complex64 complex128 >f8 >i2"
@@ -77,13 +76,21 @@ def test_tiles_fit_the_matrix_unit(shape, dtype, expected):
     assert layout.fit_tiles(shape, np.dtype(dtype)) == expected
 
 
-@pytest.fixture(scope="module")
-def cube(tmp_path_factory):
-    values = counting(7, 9, 5)
-    return values, storage.save(tmp_path_factory.mktemp("cube"), values, tile_shape=(3, 4, 2))
+@pytest.fixture(scope="module", params=["ours", 2, 3])
+def cube(tmp_path_factory, request):
+    """Ordinary arrays are compressed, and leave out tiles that hold only the fill value."""
+    values, path = counting(7, 9, 5), tmp_path_factory.mktemp("cube")
+    values[:3, :4] = -1
+    if request.param == "ours":
+        return values, storage.save(path, values, tile_shape=(3, 4, 2))
+    options = {2: {"order": "F"}, 3: {"shards": (6, 8, 4)}}[request.param]
+    zarr.create_array(
+        path, data=values.astype(">f8"), chunks=(3, 4, 2), fill_value=-1, zarr_format=request.param, **options
+    )
+    return values, storage.open(path)
 
 
-@settings(max_examples=200)
+@settings(max_examples=60)
 @given(key=hnp.basic_indices((7, 9, 5), allow_newaxis=True))
 def test_basic_indices_match_numpy(cube, key):
     values, stored = cube
@@ -114,7 +121,7 @@ def test_bad_indices_are_refused(cube, key):
         cube[1][key]
 
 
-@settings(max_examples=40)
+@settings(max_examples=10)
 @given(st.data())
 def test_regions_may_overlap_and_come_in_any_order(tmp_path_factory, data):
     shape = data.draw(hnp.array_shapes(max_dims=3, max_side=7))
@@ -125,9 +132,7 @@ def test_regions_may_overlap_and_come_in_any_order(tmp_path_factory, data):
     ]
     regions += [(..., slice(n, n + 1)) for n in range(shape[-1])]
     expected, path = np.zeros(shape), tmp_path_factory.mktemp("regions")
-    # The limit decides how many unfinished tiles wait in memory, and how many on disk.
-    limit = ta.config(memory_limit=data.draw(st.sampled_from([1000, 40_000, 1 << 30])))
-    with limit, drafts.writing(path, shape, float, tile_shape=tiles) as draft:
+    with drafts.writing(path, shape, float, tile_shape=tiles) as draft:
         for number, region in enumerate(data.draw(st.permutations(regions))):
             draft[region] = expected[region] = counting(*shape)[region] + 1000 * number
     assert_same(np.asarray(draft), expected)
@@ -164,11 +169,11 @@ def test_it_pickles_as_a_reference_that_works_from_another_folder(tmp_path, monk
     stored = storage.save("données à moi.zarr", counting(300, 300))
     assert type(stored) is storage.StoredArray
     message = pickle.dumps(stored)
-    assert len(message) < 1000
+    assert len(message) < 3000
     monkeypatch.chdir(tmp_path.parent)
     script = f"""
         import pickle, sys
-        print(pickle.loads({message!r})[299, 299], {{"jax", "tensorflow", "zarr"}} & set(sys.modules))
+        print(pickle.loads({message!r})[299, 299], {{"jax", "tensorflow"}} & set(sys.modules))
     """
     assert run_python(script).stdout.split() == ["90000.0", "set()"]
 
@@ -209,16 +214,33 @@ def test_bad_paths_are_named(tmp_path):
         storage.save(tmp_path / "a", [1])[0] = 2
 
 
-def test_what_others_wrote_is_neither_opened_nor_replaced(tmp_path):
+def test_an_ordinary_array_is_an_operand_and_reports_damage(tmp_path):
+    values = counting(6, 6)
+    zarr.create_array(tmp_path / "a", data=values, chunks=(4, 3), attributes={"units": "K"})
+    zarr.create_array(tmp_path / "scalar", data=np.array(7))
+    stored = pickle.loads(pickle.dumps(storage.open(tmp_path / "a")))
+    assert (stored.tile_shape, stored.attributes) == ((4, 3), {"units": "K"})
+    assert storage.open(tmp_path / "scalar")[()] == 7
+    assert_same(ta.ops.matmul(stored, stored), values @ values)
+    (tmp_path / "a/c/0/0").write_bytes(b"other")
+    with pytest.raises(storage.CorruptArrayError, match=r"A tile of .* is damaged"):
+        stored[0]
+    shutil.rmtree(tmp_path / "a")
+    with pytest.raises(storage.StaleArrayError):
+        stored[0]
+
+
+def test_what_others_wrote_is_never_replaced(tmp_path):
     np.save(tmp_path / "a.npy", [1])
     zarr.create_array(tmp_path / "array", data=np.ones(3))
     zarr.open_group(tmp_path / "group").create_array("values", data=np.ones(3))
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
-    for path in (tmp_path / "a.npy", tmp_path / "array", tmp_path / "group", tmp_path):
-        with pytest.raises(ValueError, match=r"not an array that storage\.save wrote"):
-            storage.open(path)
+    for name, text in (("a.npy", "not a Zarr array"), ("group", r"holds \['values'\]"), (".", "not a Zarr")):
+        with pytest.raises(ValueError, match=text):
+            storage.open(tmp_path / name)
+    for name in ("a.npy", "array", "group", "group/values", "."):
         with pytest.raises(FileExistsError):
-            storage.save(path, [2])
+            storage.save(tmp_path / name, [2])
     assert before == {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
 
 

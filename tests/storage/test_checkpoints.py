@@ -10,7 +10,7 @@ from scipy import ndimage
 import tpuapps as ta
 from tests import processes
 from tpuapps import core, physics, storage
-from tpuapps.storage import generations
+from tpuapps.storage.arrays import generations
 
 pytest.importorskip("google_crc32c")
 
@@ -63,12 +63,13 @@ def test_a_killed_process_is_resumed_by_another(tmp_path):
     script = f"""
         import os, signal, tpuapps as ta
         from tpuapps import physics, storage
-        from tpuapps.storage import generations
+        from tpuapps.storage.arrays import generations
+        import zarr
 
-        def switch(path, folder, layout, real=generations.switch):
-            if layout.attributes["step"] == 12:
+        def switch(path, folder, generation, real=generations.switch):
+            if zarr.open_array(folder).attrs["step"] == 12:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return real(path, folder, layout)
+            return real(path, folder, generation)
 
         generations.switch = switch
         os.chdir({str(tmp_path)!r})

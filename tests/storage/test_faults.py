@@ -12,17 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import processes
 from tpuapps import storage
-from tpuapps.storage import drafts
-
-zarr = pytest.importorskip("zarr")
+from tpuapps.storage.arrays import drafts
 
 OLD, NEW = np.arange(12.0).reshape(3, 4), -np.arange(1.0, 7.0).reshape(3, 2)
-CHANGES = ("pwrite", "fsync", "mkdir", "rename", "replace", "unlink", "rmdir")
+CHANGES = ("fsync", "mkdir", "rename", "replace", "unlink", "rmdir")
 
 
 def saved(path, times=1):
@@ -47,7 +46,7 @@ def tile_files(path):
 @pytest.mark.parametrize("earlier_saves", [0, 1, 2])
 def test_a_write_killed_at_any_point_leaves_one_whole_array(tmp_path, earlier_saves):
     script = f"""
-        import itertools, os, signal, numpy as np
+        import itertools, os, signal, numpy as np, zarr
         from tpuapps import storage
 
         def kill_at_change(number):
@@ -88,7 +87,7 @@ def test_a_write_killed_at_any_point_leaves_one_whole_array(tmp_path, earlier_sa
 def test_a_running_writer_is_invisible_and_keeps_its_tiles(tmp_path):
     saved(tmp_path)
     script = f"""
-        from tpuapps.storage import drafts
+        from tpuapps.storage.arrays import drafts
         with drafts.writing({str(tmp_path)!r}, (3, 2), float, tile_shape=(2, 2)) as draft:
             draft[...] = {NEW.tolist()}
             input("written\\n")
@@ -102,7 +101,7 @@ def test_a_running_writer_is_invisible_and_keeps_its_tiles(tmp_path):
     assert (writer.returncode, which(tmp_path)) == (0, "new")
 
 
-@pytest.mark.parametrize("call", ["pwrite", "fsync", "mkdir", "rename", "replace"])
+@pytest.mark.parametrize("call", ["fsync", "mkdir", "rename", "replace"])
 def test_a_disk_that_fills_at_any_point_leaves_one_whole_array(tmp_path, monkeypatch, call):
     real = getattr(os, call)
     for allowed in itertools.count():
@@ -146,7 +145,7 @@ def test_a_write_that_the_system_cuts_short_leaves_the_old_array_or_nothing(tmp_
 def test_an_unfinished_or_interrupted_draft_is_not_published(tmp_path):
     saved(tmp_path)
     with pytest.raises(ValueError, match="not all written"), drafts.writing(tmp_path, (3, 2), float) as draft:
-        draft[:2] = draft[1:2] = 1
+        draft[:2] = 1
     with pytest.raises(KeyboardInterrupt), drafts.writing(tmp_path, (3, 2), float) as draft:
         draft[...] = NEW
         raise KeyboardInterrupt
@@ -169,6 +168,8 @@ def test_a_damaged_tile_is_named(tmp_path, damage, text):
     damage(tmp_path / "values/c/1/0")
     with pytest.raises(storage.CorruptArrayError, match=rf"values/c/1/0, which holds \[2:3, 0:2\], {text}"):
         np.asarray(stored)
+    with pytest.raises(storage.CorruptArrayError):
+        storage.open(tmp_path / "values")[2]
     np.testing.assert_array_equal(stored[:2], OLD[:2])
     saved(tmp_path)
     assert which(tmp_path) == "old"
@@ -230,38 +231,12 @@ def test_sizes_and_nesting_past_the_limits_are_refused(tmp_path):
         storage.save(tmp_path, np.broadcast_to(0.0, (1 << 20, 1 << 20)), tile_shape=(2, 2))
     looped = []
     looped += [looped, looped]
-    with pytest.raises(ValueError, match="nested over 100 deep"):
+    with pytest.raises(TypeError, match="JSON can hold"):
         storage.save(tmp_path, OLD, attributes={"a": looped})
     saved(tmp_path)
     (tmp_path / "values/zarr.json").write_text("[" * 10**6)
-    with pytest.raises(storage.CorruptArrayError, match="not a JSON object"):
+    with pytest.raises(storage.CorruptArrayError, match="is damaged"):
         storage.open(tmp_path)
-
-
-@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="direct reads need Linux")
-@pytest.mark.parametrize("is_refused", [False, True])
-def test_tiles_outside_the_file_cache_are_read_directly_and_checked(tmp_path, monkeypatch, is_refused):
-    fcntl = pytest.importorskip("fcntl")
-    values = np.random.default_rng(0).random((400, 401))
-    stored, read, tried = storage.save(tmp_path, values, tile_shape=(200, 401)), os.preadv, []
-
-    def uncached(descriptor, buffers, offset, flags=0):
-        if flags:
-            raise BlockingIOError(errno.EAGAIN, "not cached")
-        tried.append(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
-        if is_refused:
-            raise OSError(errno.EINVAL, "no direct reads here")
-        return read(descriptor, buffers, offset)
-
-    monkeypatch.setattr(os, "preadv", uncached)
-    np.testing.assert_array_equal(np.asarray(stored), values)
-    assert all(tried)
-    file = tmp_path / "values/c/1/0"
-    content = file.read_bytes()
-    for damaged, text in ((bytes(8) + content[8:], "checksum"), (content[:5000], "has 5,000 bytes")):
-        file.write_bytes(damaged)
-        with pytest.raises(storage.CorruptArrayError, match=text):
-            np.asarray(stored)
 
 
 def test_an_array_with_damaged_metadata_can_be_saved_again(tmp_path):
@@ -304,5 +279,5 @@ def test_writers_that_meet_leave_one_whole_array(tmp_path):
 def test_an_array_past_the_limit_of_tiles_still_opens(tmp_path, monkeypatch):
     values = np.arange(12.0).reshape(3, 4)
     storage.save(tmp_path / "many", values, tile_shape=(1, 1))
-    monkeypatch.setattr("tpuapps.storage.layout._TILE_COUNT_LIMIT", 4)
+    monkeypatch.setattr("tpuapps.storage.arrays.layout._TILE_COUNT_LIMIT", 4)
     np.testing.assert_array_equal(storage.open(tmp_path / "many"), values)

@@ -1,10 +1,12 @@
 """Operations that read stored arrays and write with `out=`, against NumPy and SciPy."""
 
+import mmap
 import threading
 import tracemalloc
 
 import numpy as np
 import pytest
+import zarr
 from scipy import ndimage
 from scipy.spatial import KDTree
 
@@ -13,8 +15,6 @@ import tpuapps.numpy as tnp
 from tpuapps import linalg, ops, physics, storage
 from tpuapps.runtime import Piece, Tile, spans
 from tpuapps.runtime.executors.read_ahead import read_ahead
-
-pytest.importorskip("google_crc32c")
 
 
 def random(*shape, dtype=np.float64, seed=0):
@@ -128,6 +128,48 @@ def test_a_stored_matrix_is_squared_in_place(store):
     with ta.config(backend="numpy", memory_limit=40_000):
         ops.matmul(stored, stored, out=stored)
     assert_stored(stored, a @ a)
+
+
+def two_handles(kind, values, folder):
+    """An input and an output that hold the same values."""
+    np.save(file := folder / "a.npy", values)
+    stored = storage.save(folder / "a", values)
+    match kind:
+        case "maps":
+            (folder / "link.npy").hardlink_to(file)
+            return np.asarray(np.load(file, "r")), np.load(folder / "link.npy", "r+")
+        case "nameless maps":
+            with open(file, "r+b") as stream:
+                maps = [mmap.mmap(stream.fileno(), 0) for _ in range(2)]
+            return [np.ndarray(values.shape, float, one, len(one) - values.nbytes) for one in maps]
+        case "zarr":
+            zarr.create_array(folder / "group", name="z", data=values, chunks=(20, 20))
+            return zarr.open_group(folder / "group")["z"], zarr.open_array(folder / "group/z")
+        case "stored":
+            return stored, zarr.open_array(stored.path / "values")
+        case "hdf5":
+            group = pytest.importorskip("h5py").File(folder / "a.h5", "w")
+            return group.create_dataset("a", data=values), group["a"]
+    return pytest.importorskip("xarray").DataArray(copy := values.copy()), copy
+
+
+@pytest.mark.parametrize("kind", ["maps", "nameless maps", "zarr", "stored", "hdf5", "wrapper"])
+def test_out_may_share_a_file_or_memory_with_an_input(tmp_path, kind):
+    values = random(40, 40)
+    source, out = two_handles(kind, values, tmp_path)
+    with ta.config(backend="numpy", memory_limit=10_000):
+        ops.matmul(source, source, out=out)
+    np.testing.assert_allclose(out[...], values @ values)
+
+
+def test_two_results_may_share_a_file_but_not_its_bytes(tmp_path):
+    np.zeros(8).tofile(tmp_path / "a")
+    halves = [np.memmap(tmp_path / "a", float, "r+", offset, (4,)) for offset in (0, 32, 24)]
+    with ta.config(backend="numpy"):
+        ta.map_batches(lambda x: (x, -x), np.ones(4), out=(halves[0], halves[1]))
+        with pytest.raises(ValueError, match="same array twice"):
+            ta.map_batches(lambda x: (x, x), np.ones(4), out=(halves[0], halves[2]))
+    assert np.fromfile(tmp_path / "a").tolist() == [1] * 4 + [-1] * 4
 
 
 STAR = np.array([[0, 0.1, 0], [0.1, 0.6, 0.1], [0, 0.1, 0]])

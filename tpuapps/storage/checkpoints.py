@@ -11,8 +11,8 @@ import numpy as np
 
 from tpuapps.core.tiles import Region
 from tpuapps.runtime import spans
-from tpuapps.storage import drafts, layout
-from tpuapps.storage.stored import StoredArray
+from tpuapps.storage.arrays import drafts, layout
+from tpuapps.storage.arrays.stored import current
 
 _VERSION = 1
 # Part of the digest's definition, by the number of axes: changing one would orphan every checkpoint.
@@ -64,10 +64,8 @@ class Checkpoint:
 
     def read(self) -> tuple[int, tuple[Any, ...]] | None:
         """The step and the fields, which stay on disk; None if there is no checkpoint yet."""
-        path = drafts.absolute(self.path)
-        try:
-            stored = StoredArray(path, layout.read_layout(path))
-        except (FileNotFoundError, NotADirectoryError):
+        path = layout.absolute(self.path)
+        if (stored := current(path)) is None:
             return None  # writing refuses a path that holds something else
         attributes = stored.attributes
         step = attributes.get("step")

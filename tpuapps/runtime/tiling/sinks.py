@@ -2,19 +2,24 @@
 
 import contextlib
 import importlib
+import math
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from tpuapps.backends.hardware import host_memory
 from tpuapps.core import Array
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.tiles import Sink
+from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.planning.plans import current_explanation
+from tpuapps.runtime.tiling.aliasing import is_private_memory, shares_values
 
-# Storage lies above the runtime and is optional, so it is found by name, when a path first needs it.
-_PATH_WRITER = "tpuapps.storage.drafts"
+# Storage lies above the runtime, so it is found by name, when a path first needs it.
+_PATH_WRITER = "tpuapps.storage.arrays.drafts"
 
 
 def is_path(value: Any) -> bool:
@@ -47,11 +52,11 @@ def open_sink(
     elif is_path(out) or getattr(out, "is_stored", False):
         with importlib.import_module(_PATH_WRITER).writing(out, shape, dtype) as draft:
             yield draft
-    elif any(_overlaps(out, value) for value in inputs):
+    elif any(shares_values(out, value) is not False for value in inputs):
         # Later pieces must still read the old values.
-        buffer = np.empty(shape, out.dtype)
+        buffer = _buffer(out, tuple(shape), np.dtype(getattr(out, "dtype", dtype)))
         yield buffer
-        out[...] = buffer
+        out[(slice(None),) * len(shape)] = buffer
     else:
         yield out
 
@@ -70,7 +75,7 @@ def open_sinks(
         )
     named: list[Any] = [x.path if getattr(x, "is_stored", False) else x for x in out]
     places = [os.path.realpath(os.path.expanduser(x)) for x in named if is_path(x)]
-    if len(set(places)) < len(places) or any(_overlaps(x, y) for n, x in enumerate(out) for y in out[:n]):
+    if len(set(places)) < len(places) or any(shares_values(x, y) for n, x in enumerate(out) for y in out[:n]):
         raise ValueError(f"{operation}: out names the same array twice. Give each result its own.")
     with contextlib.ExitStack() as stack:
         sinks = tuple(
@@ -103,10 +108,15 @@ def _check(operation: str, out: Any, shape: tuple[int, ...], dtype: np.dtype) ->
         raise ValueError(f"{operation}: out is read-only. Give a writable array, or a path.")
 
 
-def _overlaps(out: Any, value: Any) -> bool:
-    if isinstance(out, np.ndarray) and isinstance(value, np.ndarray):
-        return np.may_share_memory(out, value)
-    return out is value
+def _buffer(out: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Room for the whole result: a temporary file, if `out` is on disk and may be too large for memory."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if is_private_memory(out) or nbytes <= (settings().memory_limit or host_memory() // 4):
+        return np.empty(shape, dtype)
+    with tempfile.TemporaryFile() as file:
+        if hasattr(os, "posix_fallocate"):  # a disk that fills under a memory map kills the process
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+        return np.memmap(file, dtype, "r+", shape=shape)
 
 
 class _Discard:

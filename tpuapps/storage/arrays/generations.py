@@ -1,31 +1,22 @@
 """The folder of a stored array: room for a new generation, the switch to it, and clearing away the rest."""
 
 import contextlib
-import dataclasses
 import errno
 import json
 import os
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from tpuapps.core.optional import require
-from tpuapps.storage.layout import (
-    ARRAY,
-    GROUP,
-    METADATA,
-    CorruptArrayError,
-    Layout,
-    metadata_file,
-    read_layout,
-    read_metadata,
-)
-from tpuapps.storage.tile_files import sync
+from tpuapps.outputs import sync
+from tpuapps.storage.arrays import layout
+from tpuapps.storage.arrays.layout import ARRAY, METADATA, metadata_file
 
 # Inside the array's folder, where zarr does not look. It holds a lock and each writer's workspace.
 WORK = ".tpuapps"
 _LOCK = "lock"
-TILES = "tiles"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -39,51 +30,46 @@ def workspace(path: str, generation: str) -> Iterator[str]:
         with _exclusive(path):
             stack.callback(_remove_workspace, path, folder, existed)
             _remove_abandoned(path)
-            os.makedirs(os.path.join(folder, TILES))
+            os.makedirs(folder)
             _lock(stack.enter_context(open(os.path.join(folder, _LOCK), "ab")), wait=False)
         yield folder
 
 
-def switch(path: str, folder: str, layout: Layout) -> Layout:
-    """Make the tiles in the workspace `folder`, which are safely on disk, the array at `path`."""
-    array, tiles = os.path.join(path, ARRAY), os.path.join(folder, TILES)
+def switch(path: str, draft: Path, generation: str) -> dict[str, Any]:
+    """Make the zarr array `draft`, which is safely on disk, the one at `path`. Gives its metadata."""
+    array, tiles = Path(path, ARRAY), draft / "c"
     with _exclusive(path):
-        current = _current(path)
-        encoding = "v2" if current is not None and current.encoding == "default" else "default"
-        layout = dataclasses.replace(layout, encoding=encoding)
+        previous = _encoding(path)
+        encoding = "v2" if previous == "default" else "default"
+        metadata = layout.marked(json.loads((draft / METADATA).read_bytes()), generation, encoding)
         _remove_tiles(path, encoding)
         try:
-            if encoding == "default":
-                os.rename(tiles if layout.shape else os.path.join(tiles, "0"), os.path.join(array, "c"))
-            else:
-                for name in os.listdir(tiles):
-                    os.rename(os.path.join(tiles, name), os.path.join(array, name))
+            if encoding == "v2" and tiles.is_dir():
+                for entry in list(tiles.iterdir()):
+                    entry.rename(array / entry.name)
+            elif tiles.exists():  # without axes it is one file, and without values there is none
+                tiles.rename(array / ("c" if encoding == "default" else "0"))
             sync(array)
             # This also drops any consolidated metadata, which would go on naming the old tiles.
-            _replace(os.path.join(path, METADATA), GROUP, folder)
-            _replace(metadata_file(path), layout.metadata(), folder)
-            if current is None:
+            for file, content in ((Path(path, METADATA), layout.GROUP), (metadata_file(path), metadata)):
+                (draft / METADATA).write_text(json.dumps(content), encoding="utf-8")
+                sync(draft / METADATA)
+                os.replace(draft / METADATA, file)
+                sync(file.parent)
+            if previous is None:
                 with contextlib.suppress(PermissionError):  # a parent need not be readable
                     sync(os.path.dirname(path))
         finally:
             _remove_unused_tiles(path)
-    return layout
+    return metadata
 
 
-def _replace(file: str, content: Any, folder: str) -> None:
-    written = os.path.join(folder, METADATA)
-    with open(written, "w", encoding="utf-8") as stream:
-        json.dump(content, stream)
-    sync(written)
-    os.replace(written, file)
-    sync(os.path.dirname(file))
-
-
-def _current(path: str) -> Layout | None:
-    try:
-        return read_layout(path)
-    except (FileNotFoundError, CorruptArrayError):
-        return None
+def _encoding(path: str) -> str | None:
+    """How the current generation names its tiles. Raises for a later format."""
+    with contextlib.suppress(layout.CorruptArrayError):
+        if metadata := layout.read_metadata(path):
+            return metadata["chunk_key_encoding"]["name"]
+    return None
 
 
 def _require_replaceable(path: str) -> None:
@@ -97,13 +83,13 @@ def _require_replaceable(path: str) -> None:
         raise FileExistsError(
             f"{path} exists and is not an array that storage.save wrote. Remove it, or choose another path."
         )
-    _current(path)  # raises for a later format
+    _encoding(path)
 
 
 def _is_marked(path: str) -> bool:
-    for file in (metadata_file(path), os.path.join(path, METADATA)):
+    for file in (metadata_file(path), Path(path, METADATA)):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if b'"tpuapps_format"' in read_metadata(file):
+            if b'"tpuapps_format"' in file.read_bytes():
                 return True
     return False
 
@@ -162,9 +148,8 @@ def _remove_abandoned(path: str) -> None:
 
 
 def _remove_unused_tiles(path: str) -> None:
-    current = _current(path)
-    if current is not None:
-        _remove_tiles(path, "v2" if current.encoding == "default" else "default")
+    if (encoding := _encoding(path)) is not None:
+        _remove_tiles(path, "v2" if encoding == "default" else "default")
     elif not os.path.exists(metadata_file(path)):
         _remove_tiles(path, "default")
 

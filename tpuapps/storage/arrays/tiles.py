@@ -1,21 +1,30 @@
-"""NumPy indices, resolved into the parts of tiles that they select."""
+"""NumPy indices, resolved into the parts of tiles that they select, and the reading of those."""
 
 import itertools
+import math
 import operator
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpuapps.storage.layout import Index
+from tpuapps.core.optional import require
+from tpuapps.runtime import fork_join
+from tpuapps.storage.arrays.layout import CorruptArrayError
 
 Positions = range | np.ndarray
+
+# Enough to keep a disk busy while other tiles are checked and copied.
+_THREADS = 4
+_BYTES_PER_THREAD = 1 << 21
 
 
 class Overlap(NamedTuple):
     """What a selection takes from one tile: `block[in_block]` is `tile[in_tile]`."""
 
-    tile: Index
+    tile: tuple[int, ...]
     in_tile: tuple[Any, ...]
     in_block: tuple[Any, ...]
 
@@ -86,3 +95,47 @@ def _along_axis(positions: Positions, side: int) -> Iterator[tuple[int, Any, Any
         stop = first + count * step
         yield number, slice(first, stop if stop >= 0 else None, step), slice(done, done + count)
         done += count
+
+
+def read_tiles(array: Any, positions: Sequence[Positions], block: np.ndarray) -> None:
+    """Fill `block` from a zarr array of format 1, whose tiles hold plain values and then their CRC-32C.
+
+    zarr would read a missing tile as zeros, and takes two to five times as long.
+    """
+    crc32c, sides = require("google_crc32c", "Storage").value, array.chunks
+    dtype = block.dtype.newbyteorder("<")
+    nbytes = math.prod(sides) * dtype.itemsize
+
+    def copy_tile(overlap: Overlap) -> None:
+        file = os.path.join(array.store.root, array.metadata.encode_chunk_key(overlap.tile))
+        try:
+            with open(file, "rb") as stream:
+                size = os.fstat(stream.fileno()).st_size
+                if size != nbytes + 4:
+                    fault = f"has {size:,} bytes instead of {nbytes + 4:,}"
+                elif crc32c(values := stream.read(nbytes)).to_bytes(4, "little") != stream.read():
+                    fault = "does not match its checksum"
+                else:
+                    block[overlap.in_block] = np.frombuffer(values, dtype).reshape(sides)[overlap.in_tile]
+                    return
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            fault = "is missing"
+        axes = zip(overlap.tile, sides, array.shape, strict=True)
+        region = ", ".join(f"{n * side}:{min((n + 1) * side, size)}" for n, side, size in axes)
+        raise CorruptArrayError(
+            f"The tile {file}, which holds [{region}], {fault}. "
+            "Restore that file from a copy, or save the array again."
+        )
+
+    def copy_share(thread: int) -> None:
+        try:
+            for number in range(len(wanted) * thread // threads, len(wanted) * (thread + 1) // threads):
+                if not stopped.is_set():
+                    copy_tile(wanted[number])
+        except BaseException:  # an error or Ctrl-C stops the other threads too
+            stopped.set()
+            raise
+
+    wanted, stopped = overlaps(positions, sides), threading.Event()
+    threads = max(min(_THREADS, len(wanted), len(wanted) * nbytes // _BYTES_PER_THREAD), 1)
+    fork_join(copy_share, range(threads))
