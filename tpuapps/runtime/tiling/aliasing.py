@@ -10,6 +10,8 @@ import numpy as np
 from tpuapps.core import Array
 from tpuapps.core.tiles import Source
 
+_LIBRARIES = ("tpuapps", "zarr", "h5py", "netCDF4", "xarray", "dask", "jax", "jaxlib")
+
 
 def shares_values(first: Any, second: Any) -> bool | None:
     """None where that cannot be told, as for a wrapper such as Dask's or xarray's."""
@@ -23,15 +25,24 @@ def shares_values(first: Any, second: Any) -> bool | None:
         and np.may_share_memory(first, second)
     ):
         return True
-    places = _place(first), _place(second)
-    if any(map(is_private_memory, (first, second))):
-        is_known = (
-            isinstance(x, np.ndarray) or place for x, place in zip((first, second), places, strict=True)
+    for one, other in ((first, second), (second, first)):
+        if not isinstance(one, np.ndarray) and _package(one) not in _LIBRARIES:
+            # A caller's own class is taken to be the arrays that it holds.
+            held = (
+                x
+                for x in getattr(one, "__dict__", {}).values()
+                if isinstance(x, np.ndarray) or _package(x) in _LIBRARIES
+            )
+            return False if all(shares_values(x, other) is False for x in held) else None
+    place, other_place = _place(first), _place(second)
+    if is_private_memory(first) or is_private_memory(second):
+        is_known = (isinstance(first, np.ndarray) or place) and (
+            isinstance(second, np.ndarray) or other_place
         )
-        return False if all(is_known) else None
-    if places[0] is None or places[1] is None:
+        return False if is_known else None
+    if place is None or other_place is None:
         return None
-    (path, part), (other_path, other_part) = places
+    (path, part), (other_path, other_part) = place, other_place
     if not (path.samefile(other_path) or path in other_path.parents or other_path in path.parents):
         return False
     if isinstance(part, range) and isinstance(other_part, range):
@@ -64,6 +75,10 @@ def _place(value: Any) -> tuple[Path, Any] | None:
     elif _is_from(value, "h5py", "Dataset") and not (value.is_virtual or value.external):
         path, part = value.file.filename, value.id
     return (Path(path).resolve(), part) if isinstance(path, str | Path) and os.path.exists(path) else None
+
+
+def _package(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
 
 
 def _is_from(value: Any, package: str, name: str) -> bool:
