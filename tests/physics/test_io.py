@@ -98,10 +98,10 @@ def test_a_gzip_bomb_is_refused_without_being_kept(tmp_path, monkeypatch):
 
 def test_endless_lines_and_too_many_values_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("tpuapps.physics.io.MAX_LINE_LENGTH", 1 << 20)
-    with pytest.raises(ValueError, match="line 2 is over 1,048,576 characters"):
+    with pytest.raises(ValueError, match="line 2 is past the limit of 1,048,576 characters"):
         read(tmp_path, "1\n" + "1 " * (2 << 20))
     monkeypatch.setattr("tpuapps.physics.io.MAX_BYTES", 4000)
-    monkeypatch.setattr("tpuapps.physics.io._BLOCK_LENGTH", 100)
+    monkeypatch.setattr("tpuapps.storage.text.BLOCK_BYTES", 100)
     with pytest.raises(ValueError, match="values take more than"):
         read(tmp_path, "1\n" * 1000)
 
@@ -111,13 +111,19 @@ def test_endless_lines_and_too_many_values_are_refused(tmp_path, monkeypatch):
     [{}, {"index": False, "header": list("abc")}, {"sep": ";", "decimal": ",", "lineterminator": "\r\n"}],
 )
 def test_long_text_is_read_in_blocks(tmp_path, monkeypatch, options):
-    monkeypatch.setattr("tpuapps.physics.io._BLOCK_LENGTH", 100)
+    monkeypatch.setattr("tpuapps.storage.text.BLOCK_BYTES", 100)
     grid = np.random.default_rng(0).random((50, 3))
     lines = pd.DataFrame(grid).to_csv(**options).splitlines(keepends=True)
     lines.insert(30, "# half way\n")
     np.testing.assert_array_equal(read(tmp_path, "".join(lines)), grid)
     with pytest.raises(ValueError, match=r"line 45 has \d values, but line 2 has 3"):
         read(tmp_path, "".join([*lines[:44], "7\n", *lines[44:]]))
+
+
+def test_one_decimal_mark_holds_for_all_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("tpuapps.storage.text.BLOCK_BYTES", 16)
+    with pytest.raises(ValueError, match="both commas and points"):
+        read(tmp_path, "1,5;2,5\n" * 20 + "1.234;5\n" * 20)
 
 
 PIECES = [*"0123456789.,;|-+eD \t\n\r\"'#%/x\xe9\xa0\x0c", "nan", "sep=", "#N/A", "\n,0,1\n"]
@@ -128,7 +134,7 @@ PIECES = [*"0123456789.,;|-+eD \t\n\r\"'#%/x\xe9\xa0\x0c", "nan", "sep=", "#N/A"
 @pytest.mark.filterwarnings("ignore:Line")
 def test_any_text_is_a_grid_or_a_clear_error(tmp_path_factory, pieces, block):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tpuapps.physics.io._BLOCK_LENGTH", block)
+        patch.setattr("tpuapps.storage.text.BLOCK_BYTES", block)
         patch.setattr("tpuapps.physics.io._HEADING_LINES", 1)
         assert_grid_or_clear_error(tmp_path_factory.getbasetemp(), "".join(pieces))
 

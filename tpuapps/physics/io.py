@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import codecs
+import collections
+import contextlib
 import csv
-import gzip
-import io
 import math
 import os
 import re
 import tokenize
 import warnings
-import zlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from tpuapps.storage import text
+from tpuapps.storage.outputs import COMPRESSIONS
+
 MAX_BYTES = 1 << 31
 MAX_LINE_LENGTH = 1 << 28  # `tofile` writes a whole grid on one line
-# Text is parsed a block at a time, since its cells as strings take many times the room of their values.
-_BLOCK_LENGTH = 1 << 20
 _HEADING_LINES = 8
-_LINE_END = re.compile(r"\r\n?|\n")
 # Spreadsheets write errors such as #DIV/0!, which must not pass for a comment or a heading.
 _ERROR = r"#(?:N/A|[A-Z/0]+[!?])"
 _VALUE = re.compile(rf"[-+]?(\.?\d|(nan?|n/a|null|inf|infinity)$)|{_ERROR}", re.IGNORECASE)
@@ -33,19 +31,25 @@ _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dD](?=[-+]?\d)")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
 _QUOTED = re.compile(r'"[^"]*"')
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_PLAIN_NUMBERS = "Save the numbers with a decimal point and no grouping."
 
 Line = tuple[int, str]
 Row = tuple[int, list[str]]
 
 
 def read_grid(
-    path: str | os.PathLike[str], *, shape: Sequence[int] | None = None, raw: Any = None
+    path: str | os.PathLike[str],
+    *,
+    shape: Sequence[int] | None = None,
+    raw: Any = None,
+    encoding: str | None = None,
 ) -> np.ndarray:
-    """Read a grid from a ``.npy`` or text file, gzipped or not.
+    """Read a grid from a ``.npy`` or text file, compressed or not.
 
     A text file has a row a line, split by spaces, tabs, commas or semicolons; comments and a heading are
     skipped. With one value a line, as in Rodinia's files, it is a line of points unless ``shape`` says
-    otherwise. ``raw`` names the dtype of a binary file that has no header, such as ``"<f4"``.
+    otherwise. ``raw`` names the dtype of a binary file that has no header, such as ``"<f4"``, and
+    ``encoding`` that of text which is not UTF-8, UTF-16 or Windows-1252.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -60,13 +64,7 @@ def read_grid(
     except (TypeError, ValueError, SyntaxError):
         raise TypeError(f"physics.read_grid: raw must name a dtype, such as '<f4', not {raw!r}.") from None
     try:
-        content = _read_bytes(Path(path), unzip=raw is None or os.fspath(path).endswith(".gz"))
-        if content.startswith(np.lib.format.MAGIC_PREFIX):
-            grid = _parse_npy(content)
-        elif raw is not None:
-            grid = np.frombuffer(content, raw_dtype).copy()
-        else:
-            grid = _parse_text(_decode(content))
+        grid = _read(os.path.expanduser(path), raw_dtype, encoding)
         if grid.dtype.kind not in "biufc":
             raise ValueError(f"it holds {grid.dtype} values, not numbers.")
         if shape is None:
@@ -78,60 +76,56 @@ def read_grid(
         if grid.ndim == len(shape) > 1 and grid.shape != tuple(shape):
             raise ValueError(f"it has shape {grid.shape}, not {tuple(shape)}.")
         return grid.reshape(shape)
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
+    except (ValueError, csv.Error) as error:
         raise ValueError(f"Cannot read a grid from {os.fspath(path)}: {error}") from None
 
 
-def _read_bytes(path: Path, unzip: bool) -> bytes:
-    with path.open("rb") as file:
-        zipped = unzip and file.peek(2)[:2] == b"\x1f\x8b"
-        stream = gzip.GzipFile(fileobj=file) if zipped else file
-        size = os.fstat(file.fileno()).st_size
-        if zipped and file.seekable():
-            # A few megabytes can unzip to gigabytes, and gzip's own note of the size cannot be trusted.
-            size = _count_bytes(stream)
-            stream.seek(0)
-        content = io.BytesIO()
-        while size <= MAX_BYTES and (block := stream.read(1 << 24)):
-            content.write(block)
-            size = max(size, content.tell())
-    if size > MAX_BYTES:
-        raise ValueError("it holds more than 2 GiB. Open it with numpy.load(path, mmap_mode='r') instead.")
-    return content.getvalue()
+def _read(path: str, raw: np.dtype | None, encoding: str | None) -> np.ndarray:
+    if os.path.isfile(path):
+        # A few megabytes can unpack to gigabytes, so the size is found first, without keeping anything.
+        collections.deque(_content(path, raw), maxlen=0)
+    with contextlib.closing(_content(path, raw)) as blocks:
+        stream = text.joined(blocks)
+        start = stream.peek()
+        if start.startswith(np.lib.format.MAGIC_PREFIX):
+            grid = _parse_npy(stream)
+            collections.deque(blocks, maxlen=0)  # a compressed file's checksum is at its end
+            return grid
+        if raw is not None:
+            return np.frombuffer(stream.read(), raw).copy()
+        if b"\0" in start and not (encoding or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))):
+            raise ValueError("it is binary but not .npy. For raw values, give their type (raw) and shape.")
+        runs = text.line_blocks(
+            text.joined(text.utf8_blocks(stream, path, encoding)), MAX_LINE_LENGTH, "utf-8"
+        )
+        return _parse_text((number, lines.splitlines() or [""]) for number, lines in runs)
 
 
-def _count_bytes(stream: Any) -> int:
-    """A compressed file's size, or a little over the limit, found without keeping any of it."""
-    size = 0
-    while size <= MAX_BYTES and (block := stream.read(1 << 22)):
-        size += len(block)
-    return size
+def _content(path: str, raw: np.dtype | None) -> Generator[bytes, None, None]:
+    """Raw values may start with any bytes, so only their file's name shows that they are compressed."""
+    is_plain = raw is not None and not path.lower().endswith(COMPRESSIONS)
+    with open(path, "rb") if is_plain else text.open_bytes(path) as stream:
+        size = 0
+        while block := stream.read(text.BLOCK_BYTES):
+            size += len(block)
+            if size > MAX_BYTES:
+                raise ValueError(
+                    "it holds more than 2 GiB. Open it with numpy.load(path, mmap_mode='r') instead."
+                )
+            yield block
 
 
-def _parse_npy(content: bytes) -> np.ndarray:
+def _parse_npy(stream: Any) -> np.ndarray:
     try:
-        return np.load(io.BytesIO(content), allow_pickle=False)
+        return np.lib.format.read_array(stream, allow_pickle=False)
     except (MemoryError, OverflowError):
         raise ValueError("its header promises more values than it holds.") from None
     except (SyntaxError, TypeError, IndexError, RecursionError, tokenize.TokenError):
         raise ValueError("its .npy header is damaged.") from None
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    if content.startswith(b"PK\x03\x04"):
-        raise ValueError("it is a zip archive (.npz or .xlsx). Save the grid as .npy or as text.")
-    if b"\0" in content:
-        raise ValueError("it is binary but not .npy. For raw values, give their type (raw) and shape.")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("latin-1")
-
-
-def _parse_text(text: str) -> np.ndarray:
-    blocks = _blocks(text)
+def _parse_text(blocks: Iterator[tuple[int, list[str]]]) -> np.ndarray:
+    """Text comes a block at a time, since its cells as strings take many times the room of their values."""
     head: list[Line] = []
     for first_number, lines in blocks:
         head += _with_values(lines, first_number)
@@ -142,40 +136,30 @@ def _parse_text(text: str) -> np.ndarray:
     separator = _find_separator([line for _, line in head[len(head) // 2 :][:50]])
     rows, labels = _drop_heading([(number, _split(line, separator)) for number, line in head])
     first_row = rows[0][0], rows[0][1][labels:]
-    parts = [_parse_rows(rows, labels, first_row, separator)]
+    marks: set[str] = set()  # the decimal marks seen so far
+    parts = [_parse_rows(rows, labels, first_row, separator, marks)]
+    nbytes = parts[0].nbytes
     for first_number, lines in blocks:
         part = None if labels else _parse_plain(lines, separator)
         if part is None or part.shape[1] != parts[0].shape[1]:
             rows = [(number, _split(line, separator)) for number, line in _with_values(lines, first_number)]
-            part = _parse_rows(rows, labels, first_row, separator)
+            part = _parse_rows(rows, labels, first_row, separator, marks)
+        elif any("." in line for line in lines):
+            marks.add(".")
+        if len(marks) > 1:
+            raise ValueError(f"it has both commas and points in its numbers. {_PLAIN_NUMBERS}")
         parts.append(part)
-        if sum(part.nbytes for part in parts) > MAX_BYTES:
+        nbytes += part.nbytes
+        if nbytes > MAX_BYTES:
             raise ValueError("its values take more than 2 GiB. Save the grid as .npy, and map that.")
     grid = np.concatenate(parts)
     return grid.ravel() if 1 in grid.shape else grid
 
 
-def _blocks(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Runs of whole lines, each with the number of its first."""
-    start, number = 0, 1
-    while start < len(text):
-        limit = start + _BLOCK_LENGTH + MAX_LINE_LENGTH + 2
-        end = _LINE_END.search(text, start + _BLOCK_LENGTH, limit)
-        stop = end.end() if end else limit
-        lines = text[start:stop].splitlines()
-        if len(lines[-1]) > MAX_LINE_LENGTH:
-            last = number + len(lines) - 1
-            raise ValueError(
-                f"line {last} is over {MAX_LINE_LENGTH:,} characters long. Save the grid as .npy."
-            )
-        yield number, lines
-        start, number = stop, number + len(lines)
-
-
 def _with_values(lines: list[str], first_number: int) -> list[Line]:
     """The lines that hold more than a comment, with numbers spelled as Python reads them."""
-    text = _FORTRAN_EXPONENT.sub("e", "\n".join(lines).translate(_SPELLINGS))
-    bare = (_COMMENT.sub("", line) for line in text.split("\n"))
+    plain = _FORTRAN_EXPONENT.sub("e", "\n".join(lines).translate(_SPELLINGS))
+    bare = (_COMMENT.sub("", line) for line in plain.split("\n"))
     return [(number, line) for number, line in enumerate(bare, first_number) if line.strip(' \t,;|"')]
 
 
@@ -187,7 +171,9 @@ def _parse_plain(lines: list[str], separator: str | None) -> np.ndarray | None:
         return None
 
 
-def _parse_rows(rows: list[Row], labels: int, first_row: Row, separator: str | None) -> np.ndarray:
+def _parse_rows(
+    rows: list[Row], labels: int, first_row: Row, separator: str | None, marks: set[str]
+) -> np.ndarray:
     """The values of ``rows``, which start with so many ``labels`` and are then as wide as the first."""
     first_line, width = first_row[0], len(first_row[1])
     for number, cells in rows:
@@ -198,7 +184,9 @@ def _parse_rows(rows: list[Row], labels: int, first_row: Row, separator: str | N
     if not width:
         raise ValueError("it holds no numbers.")
     values = [cell for _, cells in rows for cell in cells[labels:]]
-    if any("," in value for value in values):
+    letters = "".join(values)
+    marks.update(mark for mark in ".," if mark in letters)
+    if "," in letters:
         values = _without_decimal_commas(values, separator)
     try:
         return np.array(values, np.float64).reshape(len(rows), width)
@@ -263,7 +251,7 @@ def _drop_heading(rows: list[Row]) -> tuple[list[Row], int]:
         return rows, 1
     counts_columns = len(rows) > 1 and width > 2 and rows[0][1] == [str(n) for n in range(width)]
     if counts_columns and all("." in cell for cell in rows[1][1]):
-        warnings.warn(f"Line {rows[0][0]} numbers the columns, so it is read as a heading.", stacklevel=4)
+        warnings.warn(f"Line {rows[0][0]} numbers the columns, so it is read as a heading.", stacklevel=5)
         return rows[1:], 0
     return rows, 0
 
@@ -273,7 +261,6 @@ def _without_decimal_commas(values: list[str], separator: str | None) -> list[st
     ambiguous = separator != ";" and all(_THOUSANDS.fullmatch(value) for value in with_commas)
     if ambiguous or any("." in value for value in values):
         raise ValueError(
-            f"the comma in {with_commas[0][:40]!r} could mark decimals or thousands. "
-            "Save the numbers with a decimal point and no grouping."
+            f"the comma in {with_commas[0][:40]!r} could mark decimals or thousands. {_PLAIN_NUMBERS}"
         )
     return [value.replace(",", ".") for value in values]

@@ -6,6 +6,7 @@ import io
 import tempfile
 
 import numpy as np
+import pandas as pd
 import pytest
 from Bio import SeqIO
 from hypothesis import given, settings
@@ -59,13 +60,13 @@ def outcome(text):
 def test_the_size_of_a_block_changes_no_record_and_no_error(monkeypatch, text, size):
     whole = outcome(text)
     with monkeypatch.context() as patch:
-        patch.setattr(textfile, "_BLOCK", size)
+        patch.setattr("tpuapps.storage.text.BLOCK_BYTES", size)
         assert outcome(text) == whole
     assert isinstance(whole, list) or "line" in whole
 
 
 def test_fastq_may_change_its_layout_late(monkeypatch):
-    monkeypatch.setattr(textfile, "_BLOCK", 50)
+    monkeypatch.setattr("tpuapps.storage.text.BLOCK_BYTES", 50)
     text = "@plain x\nACGT\n+\n@I+I\n" * 20 + "@wrapped\nAC\nGT\n+\nII\n!!\n" + "@plain\nA\n+plain\n5\n" * 3
     expected = [
         (r.id, r.letter_annotations["phred_quality"]) for r in SeqIO.parse(io.StringIO(text), "fastq")
@@ -137,17 +138,32 @@ def test_any_option_gives_a_result_or_one_line(tmp_path, capsys, command, draws)
         (bio.read, b"", b"\n", "no title line"),
         (bio.read, b"@r\n", b"ACGT\n", "read is past the limit"),
         (bio.read, b"", b">\n", "names of more than"),
+        (bio.read, gzip.compress(b">"), gzip.compress(b"x" * 9999), "title is past the limit"),
+        (bio.read, gzip.compress(b">a\n"), gzip.compress(b"#\n" * (1 << 18)), "short lines"),
         (load_matrix, b"", b"# note\n", "limit of 262,144"),
         (as_motifs, b"", b"#" * 999 + b"\n", "limit of 33,554,432"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_endless_input_is_refused(monkeypatch, call, first, repeated, message):
     monkeypatch.setattr(textfile, "MAX_LINE", 100_000)
+    monkeypatch.setattr(textfile, "MAX_TITLE", 50_000)
+    monkeypatch.setattr(textfile, "MAX_SHORT_LINES", 1000)
     monkeypatch.setattr(reading, "MAX_LINE", 100_000)
     monkeypatch.setattr(records, "host_memory", lambda: 10**7)
     with pytest.raises((ValueError, MemoryError), match=message):
         call(Endless(first, repeated))
+
+
+@pytest.mark.parametrize(("separator", "decimal", "quoting"), [(",", ".", 0), (";", ",", 0), ("\t", ".", 1)])
+def test_matrices_and_motifs_from_a_spreadsheet(separator, decimal, quoting):
+    table = pd.DataFrame(np.arange(16).reshape(4, 4) / 2, list("ACGT"), list("ACGT"))
+    options = {"sep": separator, "decimal": decimal, "quoting": quoting}
+    pd.testing.assert_frame_equal(load_matrix(io.StringIO(table.to_csv(**options))), table)
+    (motif,) = as_motifs(io.StringIO(table.to_csv(header=False, **options)))
+    np.testing.assert_array_equal(motif.counts, table.T)
+    with pytest.raises(ValueError, match="line 1"):
+        as_motifs(io.StringIO("1,,3\n" * 4))
 
 
 def test_motifs_past_their_limits_are_refused():

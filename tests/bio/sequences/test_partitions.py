@@ -83,7 +83,7 @@ def test_both_strands_in_parts(tmp_path, monkeypatch):
 
 
 def test_a_database_outlives_its_file_and_its_process(tmp_path, monkeypatch):
-    monkeypatch.setattr("tpuapps.bio.sequences.textfile._BLOCK", 999)
+    monkeypatch.setattr("tpuapps.storage.text.BLOCK_BYTES", 999)
     (path := tmp_path / "database.gz").write_bytes(gzip.compress(TEXT.encode()))
     with ta.config(**SMALL):
         database = bio.Database(path)
@@ -96,7 +96,8 @@ def test_a_database_outlives_its_file_and_its_process(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("opener", [open, partial(gzip.open, compresslevel=1)], ids=["plain", "gzip"])
-def test_memory_stays_near_the_limit(tmp_path, opener):
+def test_memory_stays_near_the_limit(tmp_path, opener, monkeypatch):
+    monkeypatch.setattr("tpuapps.storage.text.BLOCK_BYTES", 1 << 15)  # to scale with so small a limit
     limit, letters = 3 << 19, random_sequence(RANDOM, 8000, AMINO_ACIDS)
     with opener(tmp_path / "large.faa", "wt") as file:
         file.writelines([f">decoy\n{letters}\n"] * (10 * limit // 8000) + [TEXT])
@@ -120,6 +121,14 @@ def test_errors_in_a_late_part_count_from_the_top(path, ending, message):
     path.write_text(TEXT + ending)
     with ta.config(**SMALL), pytest.raises(ValueError, match=message):
         bio.scores(QUERIES, path)
+
+
+def test_a_file_in_parts_has_one_encoding(path):
+    path.write_bytes(
+        TEXT.replace(">t150", ">Ã©").replace(">t1\n", ">São\n").replace(">t1 ", ">São ").encode("cp1252")
+    )
+    with ta.config(**SMALL), pytest.warns(UserWarning, match="Windows-1252"):
+        assert bio.search(QUERIES[:1], path, **OPTIONS)["sseqid"][0] == "Ã©"
 
 
 def test_a_file_that_changes_is_refused(path):
@@ -185,5 +194,5 @@ def test_a_clusters_workers_read_the_file(client, path, monkeypatch):
         monkeypatch.setattr(
             partitions, "byte_ranges", lambda _, *rest: ranges(path.with_name("absent"), *rest)
         )
-        monkeypatch.setattr("tpuapps.bio.sequences.textfile._BLOCK", 999)
+        monkeypatch.setattr("tpuapps.storage.text.BLOCK_BYTES", 999)
         pd.testing.assert_frame_equal(bio.search(QUERIES, path, **OPTIONS), hits)

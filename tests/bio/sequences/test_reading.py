@@ -95,7 +95,7 @@ def test_wrapped_fastq(content):
         (b"name,sequence\na,ACGT\n", "no title line"),
         (b">a\nAC\n>b\nACGT>c\nAC\n", "line 4, record 2.*new line"),
         (gzip.compress(b">a\nACGT\n" * 50)[:-9], "cut off"),
-        (b"PK\x03\x04\0\0", "not a text file"),
+        (b"BAM\x01\x09\0\0\0", "not a text file"),
         (bz2.compress(b">a\nACGT\n")[:10] + bytes(40), "damaged"),
     ],
     ids=range(8),

@@ -12,7 +12,9 @@ import numpy as np
 import pandas as pd
 
 from tpuapps.bio.sequences.inputs import is_file
-from tpuapps.bio.sequences.textfile import Source, numbered_lines, source_name, text_blocks
+from tpuapps.bio.sequences.textfile import numbered_lines, spaced, text_blocks
+from tpuapps.storage.outputs import COMPRESSIONS
+from tpuapps.storage.text import Source, source_name
 
 BASES = "ACGT"
 MAX_WIDTH = 100
@@ -117,11 +119,15 @@ def _from_counts(name: str, rows: Any) -> Motif:
 def _read(source: Source) -> Iterator[Motif]:
     """JASPAR's formats: an optional '>id name' line, then four rows, with or without labels and brackets."""
     path = source_name(source)
-    name, titled = Path(path).name.removesuffix(".gz").rsplit(".", 1)[0], False
+    name, titled = Path(Path(path).stem if Path(path).suffix in COMPRESSIONS else path).stem, False
     rows: dict[str, list[float]] = {}
+    number = 0
 
     def finished() -> Motif:
-        return _from_counts(name, [rows[base] for base in BASES if base in rows])
+        try:
+            return _from_counts(name, [rows[base] for base in BASES if base in rows])
+        except ValueError as error:
+            raise ValueError(f"{error} It is in {path}, by line {number}.") from None
 
     for number, line in numbered_lines(text_blocks(source, MAX_FILE)):
         if not line or line[0] in "#;":
@@ -130,6 +136,8 @@ def _read(source: Source) -> Iterator[Motif]:
             if rows or titled:
                 yield finished()
             name, titled, rows = (line[1:].split() or [name])[0], True, {}
+            continue
+        if not (line := spaced(line)):
             continue
         label = _ROW_LABEL.match(line)
         base = label[1].upper().replace("U", "T") if label else BASES[len(rows) % 4]

@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 from tpuapps.bio.sequences.alphabets import LETTERS
-from tpuapps.bio.sequences.textfile import Source, numbered_lines, source_name, text_blocks
+from tpuapps.bio.sequences.textfile import numbered_lines, spaced, text_blocks
 from tpuapps.core.optional import require
+from tpuapps.storage.text import Source, source_name
 
 MAX_FILE = 1 << 18
 
@@ -85,14 +86,14 @@ def _parse(source: Source) -> pd.DataFrame:
     columns: list[str] = []
     rows: dict[str, list[float]] = {}
     for number, line in numbered_lines(text_blocks(source, MAX_FILE)):
-        fields = line.split("#")[0].replace("\u2212", "-").split()
+        fields = spaced(line.split("#")[0]).split()
         if not fields:
             continue
         if not columns:
             if any(len(field) > 1 for field in fields):
                 raise ValueError(
                     f"Matrix {file}, line {number}: expected a row of single letters, found {line[:30]!r}. "
-                    "Start comments with '#', and separate the columns with spaces or tabs."
+                    "Start comments with '#', and separate the columns with spaces, tabs or commas."
                 )
             columns = fields
             continue

@@ -158,8 +158,9 @@ def encode_targets(value: SequenceInput, where: str) -> Encoded | Partitioned:
         step = min(step, max(size // (_TASKS_PER_WORKER * partition_workers()), _LEAST_TASK_BYTES))
     if size and (on_cluster or size > partitions.whole_bytes()):
         parts = partitions.byte_ranges(value, size, step)
-        # If the workers do not see the file, it is read here and sent to them.
-        with contextlib.suppress(FileNotFoundError, PermissionError):
+        # If the workers do not see the file, it is read here and sent to them. And only a reading from the
+        # top knows another encoding than UTF-8, or the numbers of a broken line and record.
+        with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
             summaries = list(map_partitions("bio.read", _summarize_part, parts))
             summaries += map(_summarize_part, parts[len(summaries) :])  # those that `explain` leaves out
             return Partitioned(parts, summaries, where)

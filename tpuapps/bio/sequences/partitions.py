@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import os
 import pickle
 import re
@@ -49,7 +48,7 @@ def plain_fasta_size(path: str | os.PathLike[str]) -> int | None:
 
 @dataclass(frozen=True)
 class ByteRange:
-    """The records of a plain FASTA file whose titles start in a range of bytes."""
+    """The records of a plain FASTA file in UTF-8 whose titles start in a range of bytes."""
 
     path: str
     size: int
@@ -68,15 +67,7 @@ class ByteRange:
                 return
             last = _next_title(file, self.stop, self.size)
             file.seek(first)
-            try:
-                yield from read_chunks(Borrowed(file, last - first))
-            except ValueError:
-                # Only a reading from the top knows the numbers of the line and the record.
-                try:
-                    collections.deque(read_chunks(self.path), maxlen=0)
-                except ValueError as error:
-                    raise error from None
-                raise
+            yield from read_chunks(Borrowed(file, last - first), encoding="utf-8")
 
 
 def _next_title(file: IO[bytes], start: int, stop: int) -> int:

@@ -9,15 +9,8 @@ import string
 from collections.abc import Iterator
 
 from tpuapps.bio.sequences.records import Chunk, Entry, Sequences, as_chunks, join_chunks
-from tpuapps.bio.sequences.textfile import (
-    MAX_LINE,
-    WHITE_SPACE,
-    Blocks,
-    Source,
-    numbered_lines,
-    source_name,
-    text_blocks,
-)
+from tpuapps.bio.sequences.textfile import MAX_LINE, WHITE_SPACE, Blocks, numbered_lines, text_blocks
+from tpuapps.storage.text import Source, source_name
 
 Lines = Iterator[tuple[int, str]]
 
@@ -43,13 +36,14 @@ _ENCODINGS = {
 }
 
 
-def read(source: Source, *, quality_encoding: str = "sanger") -> Sequences:
-    r"""Read a FASTA or FASTQ file: plain, gzip, BGZF, bzip2 or xz. The content decides, not the name.
+def read(source: Source, *, quality_encoding: str = "sanger", encoding: str | None = None) -> Sequences:
+    r"""Read a FASTA or FASTQ file: plain, gzip, BGZF, bzip2, xz, zstd or zip. The content decides.
 
     Args:
         source: A path or an open file.
         quality_encoding: "sanger" (Phred+33, as all current instruments write), "illumina" (Phred+64) or
             "solexa". Qualities come back as Phred integers in each case.
+        encoding: That of the text, if it is not UTF-8, UTF-16 or Windows-1252.
 
     Raises:
         ValueError: The file is broken. The message gives the record and the line.
@@ -62,15 +56,15 @@ def read(source: Source, *, quality_encoding: str = "sanger") -> Sequences:
         raise ValueError(
             f"bio.read: quality_encoding is {quality_encoding!r}. Use one of {list(_ENCODINGS)}."
         )
-    return join_chunks(read_chunks(source, quality_encoding))
+    return join_chunks(read_chunks(source, quality_encoding, encoding))
 
 
-def read_chunks(source: Source, encoding: str = "sanger") -> Iterator[Chunk]:
+def read_chunks(source: Source, qualities: str = "sanger", encoding: str | None = None) -> Iterator[Chunk]:
     """The records, a few at a time. The mark of the first one chooses the format."""
-    file, blocks = source_name(source), text_blocks(source)
+    file, blocks = source_name(source), text_blocks(source, encoding=encoding)
     if first := _first_record(blocks, file):
         rest = itertools.chain([first], blocks)
-        yield from _fasta(rest, file) if first[1][0] == ">" else _fastq(rest, file, encoding)
+        yield from _fasta(rest, file) if first[1][0] == ">" else _fastq(rest, file, qualities)
 
 
 def _first_record(blocks: Blocks, file: str) -> tuple[int, str] | None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from tpuapps import physics
 from tpuapps.core.optional import require
-from tpuapps.storage.outputs import check_output, format_suffix, open_output
+from tpuapps.storage.outputs import check_output, format_suffix, open_output, replacing
 
-FORMATS = (".npy", ".png", ".gif", ".txt", ".csv")
+FORMATS: tuple[str, ...] = (".npy", ".png", ".gif", ".txt", ".csv")
 _PICTURES = (".png", ".gif")
 
 
@@ -54,7 +54,8 @@ def write(
             frames = [frame.T for frame in frames]
             names = style.get("axis_labels", ("axis 0", "axis 1"))
             style = {**style, "axis_labels": names[::-1], "dx": np.broadcast_to(style.get("dx", 1), 2)[::-1]}
-        if suffix == ".gif":
-            physics.animate(frames, path, **style)
-        else:
-            physics.plot(frames[-1], path, **style)
+        with replacing(path or "") as draft:
+            if suffix == ".gif":
+                physics.animate(frames, draft, **style)
+            else:
+                physics.plot(frames[-1], draft, **style)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import operator
 import os
 import shutil
 import tempfile
@@ -52,7 +51,7 @@ class Draft(UnpublishedArray):
         with self._lock, _explained(self._path):
             try:
                 for part in tiles.overlaps(positions, _block_shape(self)):
-                    spans = map(operator.getitem, positions, part.in_block)
+                    spans = (along[span] for along, span in zip(positions, part.in_block, strict=True))
                     self._zarr[tuple(slice(span[0], span[-1] + 1) for span in spans)] = block[part.in_block]
             except KeyboardInterrupt:
                 self._zarr.store.has_failed = True
