@@ -31,7 +31,7 @@ def test_a_file_in_place_of_the_query(arguments, capsys):
 
 
 @pytest.mark.parametrize(
-    ("options", "warns"), [(["out.xlsx"], True), (["out.txt"], False), (["out.xls", "--format=csv"], False)]
+    ("options", "warns"), [(["out.ods"], True), (["out.txt"], False), (["out.xls", "--format=csv"], False)]
 )
 def test_csv_under_the_name_of_another_format(options, warns, tmp_path, capsys):
     assert main(["sql", "@query.sql", "t.csv", "-o", *options]) == 0

@@ -7,14 +7,14 @@ from pyarrow import parquet
 
 import tpuapps as ta
 from tpuapps import db
-from tpuapps.storage import table_files
+from tpuapps.storage import files
 
 VALUES = {"n": [*range(2**60, 2**60 + 3999), None], "flag": [True] * 3999 + [None], "whole": [*range(4000)]}
 
 
 @pytest.fixture(autouse=True)
 def in_parts(monkeypatch):
-    monkeypatch.setattr(table_files, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(files, "SMALL_FILE_BYTES", 0)
     with ta.config(backend="numpy", memory_limit="200kB"):
         yield
 

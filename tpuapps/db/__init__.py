@@ -1,6 +1,7 @@
 """Joins and aggregations on pandas tables, as tensor programs."""
 
 from tpuapps.db.acceleration import accelerate
+from tpuapps.db.files import file
 from tpuapps.db.grouping import GroupBy, groupby
 from tpuapps.db.merging import merge
 from tpuapps.db.query.lazy import LazyFrame, lazy
@@ -12,6 +13,7 @@ __all__ = [
     "LazyFrame",
     "accelerate",
     "crosstab",
+    "file",
     "groupby",
     "lazy",
     "merge",

@@ -11,7 +11,9 @@ import tpuapps as ta
 from tests import processes
 from tests.db.query.helpers import assert_same_rows, in_duckdb
 from tpuapps import db
-from tpuapps.storage import csv_parts, parquet_parts, table_files
+from tpuapps.db.query import streaming
+from tpuapps.storage import files, parts, text
+from tpuapps.storage.csv import records
 
 distributed = pytest.importorskip("distributed")
 pytest.importorskip("pyarrow")
@@ -45,15 +47,15 @@ def folder(tmp_path, monkeypatch):
     def refuse(*arguments, **options):
         raise AssertionError("the caller read rows")
 
-    monkeypatch.setattr(table_files, "SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(table_files, "read_table", refuse)
-    monkeypatch.setattr(parquet_parts.ParquetPartition, "_run_frames", refuse)
-    monkeypatch.setattr(csv_parts.CsvPartition, "frames", refuse)
+    monkeypatch.setattr(files, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(records, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(parts.Part, "read", refuse)
     return tmp_path
 
 
 def on_cluster(client, call):
-    with ta.config(cluster=client, backend="numpy"), ta.profile() as profile:
+    with ta.config(cluster=client, backend="numpy", memory_limit="100kB"), ta.profile() as profile:
         result = call()
     (step,) = [step for step in profile.steps if step.operation == "db.read"]
     assert step.device == "cluster" and step.batches > 2
@@ -68,6 +70,8 @@ def test_workers_read_their_own_partitions(client, folder, file):
                WHERE v > (SELECT MAX(w) FROM names) GROUP BY ALL"""
     result = on_cluster(client, lambda: db.sql(query, t=folder / file, names=NAMES, strategy="matmul"))
     assert_same_rows(result, in_duckdb(query, {"t": FACTS, "names": NAMES})[1], ordered=False)
+    if file == "t.csv":
+        return  # pandas reads a text file in one piece
 
     def chain(t):
         return t.query("v > 5").groupby(["k", "code"], sort=False).v.agg(["mean", "size"])
@@ -79,14 +83,18 @@ def test_workers_read_their_own_partitions(client, folder, file):
 
 def test_a_killed_worker_does_not_change_the_answer(client, folder, monkeypatch):
     victims = [next(iter(client.run(os.getpid).values()))]
-    learn = table_files.TableFile.learn
+    combine = streaming.combine_partitions
 
-    def kill_after_the_first_result(file, findings):
-        if victims:
-            os.kill(victims.pop(), signal.SIGKILL)
-        return learn(file, findings)
+    def killing_after_the_first(results):
+        for result in results:
+            if victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+            yield result
 
-    monkeypatch.setattr(table_files.TableFile, "learn", kill_after_the_first_result)
+    def combining(*arguments):
+        return combine(*arguments[:-1], lambda results: arguments[-1](killing_after_the_first(results)))
+
+    monkeypatch.setattr(streaming, "combine_partitions", combining)
     result = on_cluster(client, db.lazy(folder / "t.parquet").groupby("k").v.sum().collect)
     pd.testing.assert_series_equal(result, FACTS.groupby("k").v.sum())
     assert not victims

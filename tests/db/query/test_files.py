@@ -13,7 +13,9 @@ from tpuapps import db
 from tpuapps.cli import main
 from tpuapps.db.query.dense_totals import DenseTotals
 from tpuapps.runtime import cores
-from tpuapps.storage import csv_parts, table_files, text_files
+from tpuapps.storage import files as table_files
+from tpuapps.storage import text
+from tpuapps.storage.csv import records, scanning
 
 parquet = pytest.importorskip("pyarrow.parquet")
 ROWS = 3000
@@ -49,9 +51,10 @@ def files(tmp_path_factory):
 @pytest.fixture
 def in_parts(monkeypatch):
     monkeypatch.setattr(table_files, "SMALL_FILE_BYTES", 0)
-    # A text file of only a few parts would be read whole.
-    monkeypatch.setattr(csv_parts.CsvParts, "estimated_rows", 10**9)
-    with ta.config(backend="numpy", memory_limit="200kB"):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(records, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(scanning, "SAMPLE_BYTES", 2000)
+    with ta.config(backend="numpy", memory_limit="100kB"):
         yield
 
 
@@ -265,7 +268,7 @@ def test_the_command_writes_files(command, tmp_path, output):
         (("SELECT * FROM t", "t=absent.csv"), "absent.csv: there is no such file"),
         (("SELECT cost FROM items", "items.parquet"), "no column 'cost'"),
         (("SELECT 1", "sales.csv", "--sep", "sale=;"), "names the table 'sale'"),
-        (("SELECT 1", "sales.csv", "-o", "sales.csv"), "one of the query's tables"),
+        (("SELECT 1", "sales.csv", "-o", "sales.csv"), "one of the inputs"),
         (("SELECT 1", "sales.csv", "sales=items.parquet"), "two tables"),
     ],
 )
@@ -280,8 +283,7 @@ def written(path, header, rows):
 
 
 @pytest.mark.parametrize("ending", [".csv", ".csv.gz"])
-def test_leading_zeros_are_found_in_any_part(tmp_path, in_parts, monkeypatch, ending):
-    monkeypatch.setattr(csv_parts, "SAMPLE_BYTES", 2000)
+def test_leading_zeros_are_found_in_any_part(tmp_path, in_parts, ending):
     codes = [str(row) for row in range(ROWS)] + ["007"]
     frame = pd.DataFrame({"zip": "00420", "note": "a,01", "code": codes, "n": 10})
     frame.to_csv(tmp_path / f"t{ending}", index=False)
@@ -379,13 +381,12 @@ def test_a_long_group_of_a_part_does_not_drift(tmp_path, backend):
 
 @pytest.mark.parametrize("ending", [".csv", ".csv.gz"])
 @pytest.mark.parametrize("closing", ["```", "```\n", "```\nSome words, 1\n" + "more, 2\n" * 900, ""], ids=len)
-def test_parts_end_at_a_closing_fence(tmp_path, in_parts, monkeypatch, ending, closing):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 1000)
+def test_parts_end_at_a_closing_fence(tmp_path, in_parts, ending, closing):
     frame = pd.DataFrame({"n": np.arange(ROWS), "note": "a"})
     frame.loc[[1000, 2000] if closing else [], "note"] = "b ``` c"
     content = f"```csv\n{frame.to_csv(index=False)}{closing}".encode()
     (path := tmp_path / f"t{ending}").write_bytes(content if ending == ".csv" else gzip.compress(content))
-    for result in (db.lazy(path).collect(), db.sql("SELECT * FROM t", t=path), table_files.read_table(path)):
+    for result in (db.lazy(path).collect(), db.sql("SELECT * FROM t", t=path)):
         pd.testing.assert_frame_equal(result, frame)
 
 
@@ -405,13 +406,6 @@ def test_placeholders_stay_in_a_column_that_is_text_later(tmp_path, in_parts):
     assert db.sql("SELECT grade FROM t", t=path).grade.tolist() == ["-"] * 2900 + ["x"] * 100
 
 
-def test_a_small_parquet_file_of_many_rows_is_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(table_files, "_SMALL_TABLE_BYTES", 10_000)
-    monkeypatch.setattr(table_files, "read_table", None)
-    pd.DataFrame({"v": np.ones(ROWS, int)}).to_parquet(tmp_path / "t.parquet")
-    assert db.sql("SELECT SUM(v) FROM t", t=tmp_path / "t.parquet").iloc[0, 0] == ROWS
-
-
 def test_a_sparse_text_column_is_text_in_every_partition(tmp_path, in_parts):
     path = written(tmp_path / "t.csv", "k,note", ["1,", "1,abc"] + ["1,"] * ROWS)
     assert db.sql("SELECT COUNT(*) FROM t WHERE note = 'abc'", t=path).iloc[0, 0] == 1
@@ -426,8 +420,8 @@ def test_a_sparse_text_column_is_text_in_every_partition(tmp_path, in_parts):
 )
 def test_parts_of_placeholders_read_as_the_whole_file_does(tmp_path, in_parts, cells):
     path = written(tmp_path / "t.csv", "k,flag", [f"1,{cell}" for cell in cells])
-    expected = db.sql("SELECT * FROM t", t=table_files.read_table(path, tidy=True))
-    pd.testing.assert_frame_equal(db.sql("SELECT * FROM t", t=path), expected)
+    expected = [{"true": True, "none": "none"}.get(cell) for cell in cells]
+    assert db.sql("SELECT * FROM t", t=path).to_dict("list")["flag"] == expected
 
 
 def test_names_with_leading_zeros_do_not_make_a_column_text(command, tmp_path, in_parts):

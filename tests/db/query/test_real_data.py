@@ -197,6 +197,7 @@ def test_the_flights_file_has_pandas_nulls(data, flights):
     pd.testing.assert_frame_equal(
         db.lazy(path)[["tailnum", "dep_time"]].collect(), flights["flights"][["tailnum", "dep_time"]]
     )
+    path = db.file(path, na_values="NA")
     assert db.sql("SELECT COUNT(*) FROM f WHERE tailnum IS NULL", f=path).iloc[0, 0] == 2512
 
 

@@ -23,7 +23,6 @@ from tpuapps.db.query.table import Column, Table, column_values
 from tpuapps.db.query.values import Value
 from tpuapps.db.query.windows import window_column
 from tpuapps.runtime import config, fall_back
-from tpuapps.storage.csv_parts import ReadAgain
 
 
 def run(relation: Relation, strategy: str) -> list[Column]:
@@ -34,10 +33,7 @@ def run(relation: Relation, strategy: str) -> list[Column]:
         if strategy == "host"
         else contextlib.nullcontext()
     ):
-        while True:
-            # Each retry knows more about a file.
-            with contextlib.suppress(ReadAgain):
-                return _optimized_columns(relation, context)
+        return _optimized_columns(relation, context)
 
 
 def call_python(

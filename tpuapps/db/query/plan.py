@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tpuapps.db.query.expressions import Call, Expression, Ref, refs_of, substitute
-from tpuapps.storage.table_files import TableFile
+from tpuapps.storage.tables import Source
 
 T = TypeVar("T")
 Named = tuple[tuple[Hashable, Expression], ...]
@@ -30,7 +30,7 @@ class FileScan:
     """A file that is read when the plan runs: some of its columns by name, and its index by level."""
 
     name: str
-    file: TableFile
+    file: Source
     columns: Mapping[Ref, Hashable]
     index: Mapping[Ref, int] = field(default_factory=dict)
 

@@ -7,7 +7,6 @@ grouped into partitions, each of which one thread or one worker of a cluster rea
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import gc
@@ -16,6 +15,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
+
+import pandas as pd
 
 from tpuapps.db.query import plan
 from tpuapps.db.query.context import Context
@@ -30,14 +31,15 @@ from tpuapps.runtime.executors.partitions import (
     prefetched,
 )
 from tpuapps.runtime.planning.plans import current_explanation
-from tpuapps.storage.csv_parts import Findings, ReadAgain
-from tpuapps.storage.parquet_parts import Bound, Frame
-from tpuapps.storage.table_files import Partition, TableFile
+from tpuapps.storage.like_pandas import PandasSource
+from tpuapps.storage.parts import Bound
+from tpuapps.storage.tables import Source
 
 Result = TypeVar("Result")
 # Takes a plan for each part of a partition. It and its result may travel between processes.
 Work = Callable[[Iterator[plan.Node], Context], Result]
 
+_SIGNS = {"eq": "=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _TURNED = {"eq": "eq", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 # Enough that no worker waits long for the last one. Threads are alike, and need fewer.
 _PARTITIONS_PER_WORKER = 4
@@ -58,11 +60,11 @@ def _streamed_side(node: plan.Join, ordered: bool) -> str | None:
     if node.kind in ("inner", "right") and not (ordered and node.pandas):
         sides.append("right")
     streamed = [side for side in sides if is_streamed(getattr(node, side), ordered=ordered)]
-    return max(streamed, key=lambda side: _file_bytes(getattr(node, side)), default=None)
+    return max(streamed, key=lambda side: _file_rows(getattr(node, side)), default=None)
 
 
-def _file_bytes(node: plan.Node) -> int:
-    return node.file.nbytes if isinstance(node, plan.FileScan) else sum(map(_file_bytes, plan.children(node)))
+def _file_rows(node: plan.Node) -> int:
+    return node.file.rows if isinstance(node, plan.FileScan) else sum(map(_file_rows, plan.children(node)))
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class _Slot:
     index: Mapping[Ref, int]
     tidy: bool
 
-    def scan(self, frame: Frame) -> plan.Scan:
+    def scan(self, frame: pd.DataFrame) -> plan.Scan:
         def load(name: Hashable) -> Values:
             return for_sql(unwrapped(frame[name])) if self.tidy else unwrapped(frame[name])
 
@@ -88,7 +90,7 @@ class _Slot:
         return plan.Scan(self.name, len(frame), loaders)
 
 
-def _filled(node: Any, frame: Frame) -> plan.Node:
+def _filled(node: Any, frame: pd.DataFrame) -> plan.Node:
     return plan.transformed(
         node,
         lambda part: (
@@ -99,30 +101,23 @@ def _filled(node: Any, frame: Frame) -> plan.Node:
 
 @dataclass(frozen=True)
 class _Job(Generic[Result]):
-    """Reads one partition and works on it. Gives the reader's findings, and the result unless it is void."""
+    """Reads one partition and works on it. `header` stands in for a partition without rows."""
 
     node: Any
     work: Work[Result]
     context: Context
     reads_ahead: bool
+    header: pd.DataFrame
 
-    def __call__(self, partition: Partition) -> tuple[Findings, Result | Exception | None]:
-        findings = Findings()
-        frames: Any = partition.frames(findings)
+    def __call__(self, partition: Sequence[Any]) -> Result:
+        frames: Any = (frame for part in partition for frame in part.frames())
         frames = prefetched(frames) if self.reads_ahead else frames
-        with contextlib.closing(frames), contextlib.suppress(ReadAgain):
-            wanted = itertools.islice(frames, None if current_explanation() is None else 1)
-            try:
-                return findings, self.work(self._plans(wanted), self.context)
-            except (TypeError, ValueError, AttributeError) as error:
-                if not (findings.types or findings.blank):
-                    raise
-                # Another part may yet show that a column which looked like numbers is text.
-                collections.deque(wanted, maxlen=0)
-                return findings, error
-        return findings, None
+        with contextlib.closing(frames):
+            first = [next(frames, self.header)]
+            wanted = itertools.chain(map(list.pop, [first]), frames if current_explanation() is None else ())
+            return self.work(self._plans(wanted), self.context)
 
-    def _plans(self, frames: Iterator[Frame]) -> Iterator[plan.Node]:
+    def _plans(self, frames: Iterator[pd.DataFrame]) -> Iterator[plan.Node]:
         for frame in frames:
             yield _filled(self.node, frame)
             # JAX lets go of the host arrays that it has read only when Python collects garbage.
@@ -135,7 +130,7 @@ class Stream:
     """A plan in which all the inputs but one file have been computed."""
 
     node: Any
-    file: TableFile
+    file: Source
     slot: _Slot
     bounds: Sequence[Bound]
 
@@ -145,7 +140,7 @@ class Stream:
     ) -> Stream:
         if isinstance(node, plan.FileScan):
             bounds = (_as_bound(part, node) for predicate in above for part in conjuncts(predicate))
-            slot = _Slot(node.name, node.columns, node.index, node.file.tidy)
+            slot = _Slot(node.name, node.columns, node.index, not isinstance(node.file, PandasSource))
             return cls(slot, node.file, slot, [bound for bound in bounds if bound])
         if isinstance(node, plan.Join):
             side = str(_streamed_side(node, ordered))
@@ -170,41 +165,21 @@ class Stream:
         in_one = in_one or current_explanation() is not None
         workers = 1 if in_one else partition_workers()
         count = workers * (_PARTITIONS_PER_WORKER if is_remote else _PARTITIONS_PER_THREAD)
-        partitions = self.file.partitions(
-            list(self.slot.columns.values()),
-            self.bounds,
-            # The memory holds a part for each thread, or one that is worked on and one that is being read.
-            working_bytes() // (2 if is_remote else max(workers, 2)),
-            count=1 if workers == 1 and not is_remote else count,
-            with_index=bool(self.slot.index),
-            is_remote=is_remote,
-        )
+        names = list(dict.fromkeys(self.slot.columns.values()))
+        # The memory holds a part for each thread, or one that is worked on and one that is being read.
+        share = 8 * len(names) * self.file.rows // (count if is_remote else workers) + 1
+        parts = self.file.parts(names, self.bounds, min(working_bytes() // max(workers, 2), share))
+        step = max(-(-len(parts) // (1 if workers == 1 and not is_remote else count)), 1)
+        partitions = [parts[start : start + step] for start in range(0, max(len(parts), 1), step)]
         node = with_subqueries_run(self.node, context)
         job = _Job(
             node,
             work,
             replace(context, subqueries={}, is_part=len(partitions) > 1),
             reads_ahead=len(partitions) == 1 and not in_one,
+            header=self.file.header[names],
         )
-        table = combine_partitions(
-            "db.read", job, partitions, lambda outcomes: combine(self._checked(outcomes))
-        )
-        self.file.release_memory()
-        return table
-
-    def _checked(self, outcomes: Iterator[tuple[Findings, Result | Exception | None]]) -> Iterator[Result]:
-        failure = None
-        for findings, result in outcomes:
-            if not self.file.learn(findings) or result is None:
-                raise ReadAgain
-            if isinstance(result, Exception):
-                failure = failure or result
-            elif failure is None:
-                yield result
-        if current_explanation() is None and not self.file.settle(self.slot.columns.values()):
-            raise ReadAgain
-        if failure is not None:
-            raise failure
+        return combine_partitions("db.read", job, partitions, combine)
 
 
 def _given(values: Values) -> Values:
@@ -247,7 +222,7 @@ def _as_bound(predicate: Expression, node: plan.FileScan) -> Bound | None:
     if column not in node.columns or not isinstance(value, Literal):
         return None
     constant = float(value.value) if isinstance(value.value, Decimal) else value.value
-    return Bound(node.columns[column], comparison, constant)  # type: ignore[index]
+    return node.columns[column], _SIGNS[comparison], constant  # type: ignore[index,return-value]
 
 
 def _refuse_size(size: int, width: int) -> None:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from tpuapps.db.query.lazy.frame import LazyFrame
 from tpuapps.db.query.lazy.state import State
-from tpuapps.storage.table_files import TableFile
+from tpuapps.storage.tables import Source, open_table
 
 __all__ = ["LazyFrame", "lazy"]
 
 
 def lazy(
-    source: pd.DataFrame | pd.Series | LazyFrame | str | os.PathLike[str], /, **options: Any
+    source: pd.DataFrame | pd.Series | LazyFrame | Source | str | os.PathLike[str], /, **options: Any
 ) -> LazyFrame:
     """Start a query on a DataFrame, or on a CSV or Parquet file.
 
@@ -30,8 +29,11 @@ def lazy(
     >>> db.lazy(sales).merge(items, on="item").groupby("kind")["count"].sum().collect().to_dict()
     {'jam': 5, 'tea': 7}
     """
-    if isinstance(source, str | os.PathLike):
-        return LazyFrame(State.read(TableFile(Path(source).expanduser().absolute(), options)))
+    is_arrow = hasattr(type(source), "__arrow_c_stream__") and not isinstance(
+        source, pd.DataFrame | pd.Series
+    )
+    if is_arrow or isinstance(source, str | os.PathLike | Source):
+        return LazyFrame(State.read(open_table(source, like_pandas=True, **options)))
     if options:
         raise TypeError(f"db.lazy: the options {sorted(options)} apply only to a file.")
     return LazyFrame.of(source, "db.lazy")

@@ -15,7 +15,7 @@ from tpuapps.db.query import plan
 from tpuapps.db.query.expressions import Expression, Ref
 from tpuapps.db.query.plan import Named, Node, Relation
 from tpuapps.db.query.table import column_values
-from tpuapps.storage.table_files import TableFile
+from tpuapps.storage.tables import Source
 
 
 class MissingColumnError(KeyError, AttributeError):
@@ -42,13 +42,13 @@ class State(Relation):
         return cls(plan.Scan(name, len(frame), loaders), columns, index, frame.columns.name, sources)
 
     @classmethod
-    def read(cls, file: TableFile) -> State:
-        if not file.is_deferred:
-            return cls.scan(file.whole, file.path.name)
-        state = cls.scan(file.head, file.path.name)
+    def read(cls, file: Source) -> State:
+        if file.is_small:
+            return cls.scan(file.frame(), file.name)
+        state = cls.scan(file.header, file.name)
         columns: Any = {ref: name for name, ref in state.columns}
         index: Any = {ref: level for level, (_, ref) in enumerate(state.index)}
-        return state.but(plan=plan.FileScan(file.path.name, file, columns, index), sources={})
+        return state.but(plan=plan.FileScan(file.name, file, columns, index), sources={})
 
     def but(self, **changes: Any) -> State:
         return dataclasses.replace(self, **changes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -20,8 +19,7 @@ from tpuapps.db.query.results import sql_frame
 from tpuapps.db.query.table import column_values
 from tpuapps.db.query.values import for_sql, holds_dates
 from tpuapps.runtime import explainable
-from tpuapps.storage.table_files import TableFile
-from tpuapps.storage.tables import with_index_as_columns
+from tpuapps.storage.tables import Source, open_table
 
 __all__ = ["sql"]
 
@@ -69,18 +67,21 @@ def sql(
 
 def _scanner(name: str, source: Any, strategy: str) -> Callable[[], plan.Relation]:
     """Gives a new plan for each use of a table. A file is read only if the query names it."""
-    if isinstance(source, str | os.PathLike):
-        source = TableFile(Path(source).expanduser(), tidy=True)
-    if not isinstance(source, pd.DataFrame | LazyFrame | TableFile):
+    is_arrow = hasattr(type(source), "__arrow_c_stream__") and not isinstance(
+        source, pd.DataFrame | pd.Series
+    )
+    if is_arrow or isinstance(source, str | os.PathLike | Source):
+        source = open_table(source)
+    if not isinstance(source, pd.DataFrame | LazyFrame | Source):
         raise TypeError(
             f"table {name!r} must be a DataFrame or the path of a file, not {type(source).__name__}."
         )
 
     @functools.cache
     def frame() -> pd.DataFrame:
-        if isinstance(source, TableFile):
-            return source.head if source.is_deferred else source.whole
-        return with_index_as_columns(source.collect(strategy)) if isinstance(source, LazyFrame) else source
+        if isinstance(source, Source):
+            return source.frame() if source.is_small else source.header
+        return _with_index_as_columns(source.collect(strategy)) if isinstance(source, LazyFrame) else source
 
     @functools.cache
     def load(position: int) -> Any:
@@ -93,11 +94,17 @@ def _scanner(name: str, source: Any, strategy: str) -> Callable[[], plan.Relatio
         ]
         loaders = {ref: functools.partial(load, position) for position, ref in enumerate(refs)}
         node: plan.Node = plan.Scan(name, len(frame()), loaders)
-        if isinstance(source, TableFile) and source.is_deferred:
+        if isinstance(source, Source) and not source.is_small:
             node = plan.FileScan(name, source, dict(zip(refs, frame().columns, strict=True)))
         return plan.Relation(node, tuple((ref.name, ref) for ref in refs))
 
     return scan
+
+
+def _with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """A named index holds data; an unnamed one only numbers the rows."""
+    levels = [name for name in table.index.names if name is not None and name not in table.columns]
+    return table.reset_index(levels) if levels else table
 
 
 def _may_hold_dates(dtype: Any) -> bool:

@@ -1,0 +1,79 @@
+"""Tables that are Arrow already: in memory, or in IPC (Feather) files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from tpuapps.storage.files import File
+from tpuapps.storage.parts import Contents, Request, Stretch, runs, starts, unique_names
+
+
+class InMemory:
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table.rename_columns(unique_names(table.column_names))
+        self.schema, self.rows = self.table.schema.with_metadata(table.schema.metadata or {}), len(table)
+
+    def stretches(self, request: Request) -> Iterator[Stretch]:
+        table = self.table.select([name for name in request.schema.names if name in self.schema.names])
+        step = max(self.rows * request.nbytes // max(table.nbytes, 1), 1)
+        for start in range(0, self.rows, step):
+            rows = min(step, self.rows - start)
+            yield start, rows, _Slice(table.slice(start, rows))
+
+
+@dataclass(frozen=True, eq=False)
+class _Slice:
+    table: pa.Table
+
+    def __call__(self) -> Iterator[pa.Table]:
+        yield self.table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Arrow would pickle all that the slice was cut from."""
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), self.table.schema) as writer:
+            writer.write_table(self.table)
+        return _unpickled, (sink.getvalue(),)
+
+
+def _unpickled(stream: pa.Buffer) -> _Slice:
+    return _Slice(pa.ipc.open_stream(stream).read_all())
+
+
+def open_arrow(file: File) -> Contents:
+    with file.open() as stream:
+        is_stream = not stream.peek(6).startswith(b"ARROW1")
+    if not is_stream and file.content is None:
+        return _IpcFile(str(file.path))
+    source = pa.memory_map(str(file.path)) if file.content is None else file.binary
+    table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).read_all()
+    table.validate(full=True)  # Arrow trusts the offsets in a file, and would crash on wrong ones
+    return InMemory(table)
+
+
+class _IpcFile:
+    def __init__(self, path: str) -> None:
+        with pa.memory_map(path) as source:
+            schema = pa.ipc.open_file(source).schema
+            reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(included_fields=[0]))
+            self.counts = [len(reader.get_batch(number)) for number in range(reader.num_record_batches)]
+        self.path, self.rows = path, sum(self.counts)
+        self.schema = pa.schema(zip(unique_names(schema.names), schema.types, strict=True), schema.metadata)
+
+    def stretches(self, request: Request) -> Iterator[Stretch]:
+        wanted = {at: name for at, name in enumerate(self.schema.names) if name in request.schema.names}
+        wanted, first = wanted or {0: self.schema.names[0]}, starts(self.counts)
+        for run in runs({at: 16 * len(wanted) * rows for at, rows in enumerate(self.counts)}, request.nbytes):
+            yield first[run[0]], first[run[-1] + 1] - first[run[0]], partial(_batches, self.path, run, wanted)
+
+
+def _batches(path: str, numbers: list[int], columns: dict[int, str]) -> Iterator[pa.Table]:
+    with pa.OSFile(path) as source:
+        reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(included_fields=list(columns)))
+        table = pa.Table.from_batches([reader.get_batch(number) for number in numbers])
+    table.validate(full=True)
+    yield table.rename_columns(list(columns.values()))

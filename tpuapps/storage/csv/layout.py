@@ -1,0 +1,277 @@
+"""Find the table in a CSV file: its separator, its header and what stands above it."""
+
+from __future__ import annotations
+
+import csv
+import re
+import unicodedata
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from tpuapps.storage.csv.values import PLACEHOLDERS, is_number
+from tpuapps.storage.options import Options
+
+MAX_COLUMNS = 100_000
+_SAMPLE_BYTES = 1 << 18
+_SAMPLE_ROWS = 200
+_MAX_TITLE_ROWS = 50
+_SEPARATORS = (",", ";", "\t", "|")
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d[\d. \xa0\u202f]*,\d+([eE][-+]?\d+)?")
+_GROUPED_BY_COMMAS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+
+
+@dataclass
+class Layout:
+    """The header begins at byte `top` of the text, and the rows at byte `start`.
+
+    A column without a name has "" among the `names`. Where a file `is_padded`, the spaces around its
+    separators are no part of the values. Where it `quotes_all`, `""` is an empty field and not an empty text.
+    """
+
+    sep: str
+    quote: str
+    escape: str
+    top: int = 0
+    start: int = 0
+    names: list[str] = field(default_factory=list)
+    is_padded: bool = False
+    quotes_all: bool = False
+    ends_in_separator: bool = False
+    has_decimal_comma: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Row:
+    offset: int
+    line: int
+    cells: list[str]
+    text: bytes
+
+    @property
+    def is_quoted(self) -> bool:
+        return self.text.startswith(b'"') and self.text.rstrip().endswith(b'"')
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @property
+    def is_text(self) -> bool:
+        return not any(_is_value(cell) for cell in self.filled)
+
+
+def _is_value(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()) or _DATE.fullmatch(cell.strip()))
+
+
+def find_layout(text: bytes, options: Options, *, like_pandas: bool = False) -> Layout:
+    """Decide from the start of a file what `options` leave open. `like_pandas` stops at the header."""
+    if len(re.findall(rb"[\x01-\x08\x0e-\x1a]", text[:4096])) > max(min(len(text), 4096) / 32, 8):
+        raise ValueError("this is neither text nor Parquet.")
+    layout = Layout(options.sep or "", '"' if options.quote is None else options.quote, options.escape or "")
+    # A Markdown fence, and the line in which Excel names the separator.
+    wrapping = re.match(rb'(\s*```.*\n)?(?:"?sep=([\t -~])"?\r?\n)?', text)
+    assert wrapping is not None
+    skipped = (
+        b"".join(text.splitlines(keepends=True)[: options.header - 1]) if options.header else wrapping[0]
+    )
+    sample = text[len(skipped) :]
+    first_line = re.split(rb"[\r\n]", sample, maxsplit=1)[0]
+    if max(first_line.count(one.encode()) for one in [layout.sep or ",", *_SEPARATORS]) >= MAX_COLUMNS:
+        raise ValueError(f"the first line has over {MAX_COLUMNS:,} fields. Save so wide a table as an array.")
+    layout.sep = layout.sep or (wrapping[2] or b"").decode() or _find_separator(sample, layout)
+    if not (rows := _rows(sample, layout, len(skipped.splitlines()))):
+        if like_pandas and sample.strip():
+            return layout
+        raise ValueError(f"it has no line {options.header}." if options.header else "the file is empty.")
+    if options.header is None and options.names is None:
+        rows = rows[_header_position(rows) :]
+    header, body = rows[0], rows[1:]
+    layout.top = len(skipped) + header.offset
+    width = len(options.names or header.cells)
+    layout.ends_in_separator = bool(body) and all(row.cells[width:] == [""] for row in body)
+    layout.has_decimal_comma = layout.sep != "," and _has_decimal_comma(body, layout.sep)
+    if not like_pandas:
+        last_above = _name_columns(layout, rows, options)
+        layout.start = len(skipped) + (
+            last_above.offset + len(last_above.text) if last_above else header.offset
+        )
+    return layout
+
+
+def _name_columns(layout: Layout, rows: list[_Row], options: Options) -> _Row | None:
+    """Gives the last row that is not data."""
+    header, body, sep = rows[0], rows[1:], layout.sep.encode()
+    layout.quotes_all = header.is_quoted or len(header.cells) == 1
+    layout.is_padded = all(0 < row.text.count(sep + b" ") >= len(row.cells) - 1 for row in rows[:2])
+    names = [unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip() for cell in header.cells]
+    has_header = bool(options.header) or (options.header is None and options.names is None)
+    if has_header and not options.header and _is_data(header, body):
+        has_header = False
+        layout.notes.append(
+            f"line {header.line} holds values, not names, so the columns are called column0, column1, ...; "
+            "give their names (names), or the header's line (header), if that is wrong."
+        )
+    if not has_header:
+        names = [f"column{position}" if cell else "" for position, cell in enumerate(names)]
+        layout.quotes_all = layout.quotes_all or not any(b'""' in row.text for row in rows)
+    layout.names = list(options.names or names)
+    labels = {row.cells[0] for row in body if len(row.cells) == len(names) + 1}
+    may_be_short = has_header and not options.names and (len(names) > 1 or header.is_quoted)
+    if layout.ends_in_separator:
+        layout.names.append("")
+    elif may_be_short and len(labels) == len(body) > 0:
+        layout.names.insert(0, "column0")
+        layout.notes.append("the header is one name short, so column0 holds row names, as R writes them.")
+    if has_header and body and options.units == "drop":
+        return body[0]
+    if has_header and len(body) > 2 and options.units is None and options.text is None:
+        _refuse_units(layout.names, body, {*PLACEHOLDERS, *(options.na_values or ())})
+    return header if has_header else None
+
+
+def _refuse_units(names: list[str], body: list[_Row], nulls: set[str]) -> None:
+    """A second header row would turn every column of numbers into text."""
+    if any(_is_value(cell) or is_number(cell) for cell in body[0].filled):
+        return
+    for position, (name, label) in enumerate(zip(names, body[0].cells, strict=False)):
+        below = {row.cells[position].strip() for row in body[1:] if position < len(row.cells)} - nulls
+        if label.strip() not in nulls and below and all(map(is_number, below)):
+            raise ValueError(
+                f"line {body[0].line} has {label!r} above the numbers of column {name!r}, so it may be a row "
+                'of units or a second header. Give units="drop" or units="keep" (--units).'
+            )
+
+
+def _rows(sample: bytes, dialect: Layout, lines_above: int = 0) -> list[_Row]:
+    """The first rows that hold anything, each with its place in `sample`."""
+    end = sample.find(b"\n", _SAMPLE_BYTES)
+    lines = sample[: None if end < 0 else end + 1].splitlines(keepends=True)
+    # The csv module splits only at one character. A field past its limit of length ends the sample.
+    sep = dialect.sep if len(dialect.sep) == 1 else "\x1f"
+    texts = (line.decode(errors="replace") for line in lines)
+    reader = csv.reader(
+        texts if sep == dialect.sep else (re.sub(dialect.sep, sep, text.strip(" \r\n")) for text in texts),
+        delimiter=sep,
+        quotechar=dialect.quote or None,
+        escapechar=dialect.escape or None,
+        quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
+        skipinitialspace=sep != " ",
+    )
+    rows: list[_Row] = []
+    offset = line = 0
+    with suppress(csv.Error):
+        for cells in reader:
+            row = _Row(offset, lines_above + line + 1, cells, b"".join(lines[line : reader.line_num]))
+            offset, line = offset + len(row.text), reader.line_num
+            if row.filled:
+                rows.append(row)
+            if len(rows) == _SAMPLE_ROWS or (offset > _SAMPLE_BYTES // 2 and len(rows) > 2):
+                break
+    return rows
+
+
+def _usual_width(rows: list[_Row]) -> tuple[int, int]:
+    """The commonest number of fields, and how many rows have it. Titles are narrow, so ties go wide."""
+    counts = Counter(len(row.cells) for row in rows if not row.cells[0].startswith("#"))
+    if len(rows[-1].cells) > 1 and len(counts) > 1:
+        counts.pop(1, None)
+    return max(counts.items(), key=lambda item: (item[1], item[0]), default=(len(rows[0].cells), 0))
+
+
+def _find_separator(sample: bytes, dialect: Layout) -> str:
+    if re.match(rb'"[^"\n]*"( "[^"\n]*")+\r?\n', sample):
+        return " "  # R's write.table
+    scores = {}
+    for separator in _SEPARATORS:
+        rows = _rows(sample, replace(dialect, sep=separator))
+        if not rows:
+            continue
+        width, count = _usual_width(rows)
+        header = rows[_header_position(rows)]
+        below = [row for row in rows if row.line >= header.line]
+        whole = sum(len(row.cells) > 1 for row in below) >= 0.8 * len(below)
+        # Under a header that has no such separator, `a|b` is one value and not two.
+        splits_values = len(rows[0].cells) == 1 and header is not rows[0] and separator != ","
+        if width < 2 or (len(header.cells) < 2 and not header.is_quoted) or not whole:
+            continue
+        if splits_values and header.line == 2 and all(row.is_text for row in below):
+            continue
+        scores[separator] = (round(count / len(rows), 1), header.is_text, width)
+    if not scores:
+        return ","
+    best = max(scores.values())
+    winners = [separator for separator, score in scores.items() if score == best]
+    if len(winners) > 1 and "," not in winners:
+        raise ValueError(f"the separator is ambiguous: {winners} split every line evenly. Give it (sep).")
+    # `1,5;2,5` splits as evenly at its commas, but commas stand inside values far more often.
+    return winners[-1] if not best[1] else winners[0]
+
+
+def _header_position(rows: list[_Row]) -> int:
+    """The first row that is not a title, a comment or a row of group names."""
+    width, _ = _usual_width(rows)
+    for position, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        if not _is_title(row, rows[position + 1 :], width):
+            return position
+    return 0
+
+
+def _is_title(row: _Row, below: list[_Row], width: int) -> bool:
+    if not below:
+        return False
+    if row.cells[0].startswith("#"):
+        # Where every row starts with #, as order numbers may, they are the table.
+        is_marked = [later.cells[0].startswith("#") for later in below]
+        if len(row.cells) != width or (is_marked[0] and not all(is_marked)):
+            return True
+    if len(row.filled) >= width:
+        return False
+    for position, later in enumerate(below[:_MAX_TITLE_ROWS]):
+        if len(later.filled) <= len(row.filled) or len(later.cells) < width - 1:
+            continue
+        if len(later.filled) < width - 1 and not later.is_text:
+            return False
+        if len(later.filled) <= width / 2:
+            continue
+        names_columns = later.is_text and len(set(later.filled)) == len(later.filled)
+        if len(row.cells) < width - 1 or (len(row.cells) == 1 and later.line > row.line + 1):
+            return names_columns or len(row.filled) == 1
+        # A full-width row with gaps may be a header with unnamed columns above a row of text.
+        typed_body = any(not data.is_text for data in below[position + 1 :])
+        lone_title = len(row.filled) == 1 and bool(row.cells[0].strip()) and len(later.filled) > 1
+        is_set_apart = lone_title and later.line > row.line + position + 1
+        return names_columns and (is_set_apart or (typed_body and len(row.filled) <= width / 2))
+    return False
+
+
+def _has_decimal_comma(body: list[_Row], separator: str) -> bool:
+    cells = [cell for row in body for cell in row.filled]
+    commas = [cell for cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
+    points = [cell for cell in cells if re.fullmatch(r"[-+]?\d*\.(\d{1,2}|\d{4,})", cell)]
+    if not commas or points:
+        return False
+    # Semicolons are what spreadsheets write where the comma is the decimal mark.
+    return separator == ";" or not all(_GROUPED_BY_COMMAS.fullmatch(cell) for cell in commas)
+
+
+def _is_data(first: _Row, body: list[_Row]) -> bool:
+    """Whether every column of numbers starts with a number, other than years or positions as names."""
+    values = [cell for cell in first.filled if _is_value(cell)]
+    if not values or not body:
+        return False
+    if all(cell.isdecimal() for cell in values) and len(values) > 1:
+        numbers = [int(cell) for cell in values]
+        years = all(1800 <= number <= 2200 for number in numbers) and len(set(numbers)) == len(numbers)
+        if years or (len(numbers) > 2 and numbers == list(range(len(numbers)))):
+            return False
+    for position, name in enumerate(first.cells):
+        column = [row.cells[position] for row in body if position < len(row.cells) and row.cells[position]]
+        is_label = name.strip() not in ("", "NA", "\\N") and not _is_value(name)
+        if is_label and column and all(map(_is_value, column)):
+            return False
+    return True

@@ -1,0 +1,128 @@
+"""The files that a path, a folder or a glob names, and the format of each."""
+
+from __future__ import annotations
+
+import glob
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from tpuapps.storage import text
+
+# A file that is small, or is read whole, may unpack to this much, or to this many times its size.
+MAX_UNPACKED_BYTES = 1 << 28
+MAX_EXPANSION = 100
+SMALL_FILE_BYTES = 1 << 21
+_NO_DATA = re.compile(r"\.|_[^=]*$|(?i:readme|licen[sc]e)\b|~\$")
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Name the file in errors."""
+    try:
+        yield
+    except (ValueError, OSError, pa.ArrowException) as error:
+        # Arrow reports damage as an OSError that has no error number.
+        if getattr(error, "errno", None) is not None or str(error).startswith("cannot read"):
+            raise
+        raise ValueError(f"cannot read {name}: {str(error).strip()}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """`keys` are those of the `name=value` folders above it. A pipe has its `content` here."""
+
+    path: Path
+    keys: dict[str, str | None] = field(default_factory=dict)
+    content: bytes | None = None
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size if self.content is None else len(self.content)
+
+    @property
+    def binary(self) -> str | pa.BufferReader:
+        """What Arrow's readers take."""
+        return str(self.path) if self.content is None else pa.BufferReader(self.content)
+
+    def open(self) -> AbstractContextManager[io.BufferedReader]:
+        return text.open_bytes(self.path if self.content is None else io.BytesIO(self.content))
+
+    def blocks(self, encoding: str | None, errors: str = "strict") -> Iterator[bytes]:
+        """The text as UTF-8."""
+        with self.open() as stream:
+            blocks = text.utf8_blocks(stream, str(self.path), encoding, errors)
+            yield from self.limited(blocks) if self.size < SMALL_FILE_BYTES else blocks
+
+    def limited(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        left = max(MAX_UNPACKED_BYTES, MAX_EXPANSION * self.size)
+        for block in blocks:
+            if (left := left - len(block)) < 0:
+                raise ValueError(
+                    f"it unpacks to over {MAX_EXPANSION} times its size and {MAX_UNPACKED_BYTES >> 20} MB. "
+                    "Unpack it first."
+                )
+            yield block
+
+    @cached_property
+    def format(self) -> str:
+        """The first bytes decide, except that a name can show a file to be damaged."""
+        with reading(self.path), pa.input_stream(self.binary, compression=None) as raw:
+            start = raw.read(64)
+            if start.startswith(b"\xd0\xcf\x11\xe0"):
+                raise ValueError("it is an old or encrypted workbook. Save the sheet as xlsx or CSV.")
+            if re.match(rb"(?s)PK\x03\x04.{26}(\[Content_Types]|_rels/|docProps/|xl/)", start):
+                return "xlsx"
+            with self.open() as stream:
+                start = stream.read(1 << 12)
+        if re.match(rb"PAR1[^\w\t -~\r\n]", start) or self.path.suffix.lower() in (".parquet", ".pq"):
+            return "Parquet"
+        if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+            return "Arrow"
+        letters = start.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r\n")
+        return "JSON" if re.match(rb'(```\w*)?\[?\{("(\\.|[^"\\])*":|\})', letters) else "CSV"
+
+    def unpacked(self) -> File:
+        """For the formats that are not read from start to end."""
+        with self.open() as stream:
+            if stream.seekable():
+                return self
+            return replace(self, content=b"".join(self.limited(iter(lambda: stream.read(1 << 20), b""))))
+
+
+def find_paths(path: Path) -> tuple[Path, list[Path]]:
+    """The folder below which names may hold columns, and the files."""
+    if path.is_dir():
+        if (path / "_delta_log").exists():
+            raise ValueError("a Delta table keeps its deleted rows in its files. Export it as Parquet.")
+        root, found = path, glob.iglob(os.path.join(glob.escape(str(path)), "**"), recursive=True)
+    elif path.exists():
+        return path.parent, [path]
+    elif glob.has_magic(str(path)):
+        root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+        found = glob.iglob(str(path), recursive=True)
+    else:
+        raise FileNotFoundError(f"cannot read {path}: there is no such file.")
+    files = [file for file in map(Path, sorted(found)) if not file.is_dir()]
+    if files := [file for file in files if not any(map(_NO_DATA.match, file.relative_to(root).parts))]:
+        return root, files
+    if root == path:
+        raise ValueError("the folder holds no tables.")
+    raise FileNotFoundError(f"cannot read {path}: no file matches.")
+
+
+def open_file(path: Path, root: Path) -> File:
+    pairs = (part.split("=", 1) for part in path.relative_to(root).parts[:-1] if "=" in part)
+    keys = {
+        unquote(key): None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text) for key, text in pairs
+    }
+    return File(path, keys, None if path.is_file() else path.read_bytes())  # a pipe can be read only once
