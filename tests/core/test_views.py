@@ -100,14 +100,14 @@ def compare(program, compiled):
 
 
 @settings(SEEDED, max_examples=EXAMPLES or 150)
-@given(programs, st.just(False))
+@given(programs, st.booleans())
 def test_random_views_and_writes_give_what_numpy_does(program, compiled):
     with ta.config(backend="numpy"):
         compare(program, compiled)
 
 
 @settings(SEEDED, max_examples=EXAMPLES // 50 or 4)
-@given(programs, st.just(False))
+@given(programs, st.booleans())
 def test_random_views_and_writes_on_a_framework(framework, program, compiled):
     compare(program, compiled)
 

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from tpuapps.backends.base import ALIGNMENT
-from tpuapps.core import checks, dtypes, exchange, views
+from tpuapps.core import checks, dtypes, exchange, numbers, views
 from tpuapps.core.array import Array
 from tpuapps.core.control import block_until_ready, cond, fori_loop, map_row_blocks, scan, while_loop
 from tpuapps.core.dispatch import aligned_empty, as_host, bind, to_device, to_host

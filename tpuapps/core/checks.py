@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core.dispatch import Trace, current_trace
+from tpuapps.core.dispatch import current_trace
 
 # The code of the first check that failed, or 0, and the number that its message shows.
 Status = tuple[Any, Any]
@@ -60,8 +60,9 @@ def checks_indices() -> bool:
 
 
 @contextlib.contextmanager
-def checking(trace: Trace) -> Iterator[list[Any]]:
+def checking() -> Iterator[list[Any]]:
     """Turn checks on. Afterwards the list holds the status, which the program must return, or nothing."""
+    trace: Any = current_trace()
     found: list[Any] = []
     trace.is_checked, trace.status = True, PASSED
     yield found

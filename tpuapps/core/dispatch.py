@@ -40,7 +40,7 @@ class Trace:
     device: Device
     sizes: list[int] | None = None
     recorder: Callable[..., Any] | None = None  # takes the primitives in place of the device's backend
-    builder: Any = None  # stands for the backend, loops and branches included: see `core.graphs`
+    builder: Any = None  # stands for the backend, loops and branches included: see `runtime.tracing`
     is_checked: bool = False  # this and `status` belong to `core.checks`
     status: Any = None
 
@@ -103,6 +103,20 @@ def running_on_numpy(is_on: bool) -> Iterator[None]:
         yield
     finally:
         on_numpy.reset(token)
+
+
+@contextlib.contextmanager
+def library_kernel() -> Iterator[None]:
+    """What is traced in this block is shaped by the library, so no part of it is rolled into a loop."""
+    builder = getattr(_trace.get(), "builder", None)
+    if builder is None or builder.place is not None:
+        yield
+        return
+    builder.place = 0
+    try:
+        yield
+    finally:
+        builder.place = None
 
 
 def default_device() -> Device:
@@ -179,7 +193,7 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
     if trace is not None and trace.recorder is not None:
         return trace.recorder(name, operands, parameters)
     device = device_for(*operands)
-    if trace is not None and (name == "constant" or device.backend != "numpy"):
+    if trace is not None and (name == "constant" or trace.builder or device.backend != "numpy"):
         operands = tuple(_snapshot(x) if isinstance(x, np.ndarray) else x for x in operands)
     raws = [raw_on(operand, device) for operand in operands]
     backend = backends.load(device.backend)

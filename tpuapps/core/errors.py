@@ -19,3 +19,7 @@ class MemoryLimitError(MemoryError):
 
 class TracedValueError(TypeError):
     """Python asked for the value of an array that is only a placeholder while a program is traced."""
+
+
+class UntraceableError(UnsupportedError, TracedValueError):
+    """A function cannot be one program, and `strict=True` rules out running it on NumPy."""

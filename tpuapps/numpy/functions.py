@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array, views
+from tpuapps.core import Array, numbers, views
 from tpuapps.core.dispatch import current_trace, on_numpy, running_on_numpy
 from tpuapps.core.selected import Selected
 
@@ -40,6 +40,9 @@ def _published(function: Callable[..., Any], name: str, original: Any) -> Callab
         if not is_ufunc:
             result = function(*args, **kwargs)
             return result if out is None else views.store(out, result, name)
+        trace = current_trace()
+        if trace and trace.builder and out is None and not kwargs and numbers.are_numbers(args):
+            return numbers.calculate(original, *args)
         if len(args) == original.nin + 1 and out is None:
             args, out = args[:-1], args[-1]
         (out,), where = out if isinstance(out, tuple) else (out,), kwargs.pop("where", True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 from tpuapps.core import Array
-from tpuapps.core.dispatch import as_device, current_trace, device_for, placing
+from tpuapps.core.dispatch import as_device, current_trace, device_for, library_kernel, placing
 from tpuapps.runtime import Device, config, current_target
 from tpuapps.runtime.devices import current_device
 from tpuapps.runtime.programs import Call
@@ -52,7 +52,8 @@ def placed(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 def run_fused(function: Callable[..., Result], *inputs: Any, **options: Hashable) -> Result:
     """Run `function` as one program, or as part of the one being traced. For loops and long formulae."""
     if current_trace() is not None:
-        return function(*inputs, **options)
+        with library_kernel():
+            return function(*inputs, **options)
     return Call(function, inputs, options).run(device_for(*inputs))[0]
 
 

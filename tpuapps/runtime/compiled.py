@@ -8,18 +8,27 @@ from typing import Any, overload
 
 import numpy as np
 
-from tpuapps import core
+from tpuapps import backends, core
 from tpuapps.backends import Device
-from tpuapps.core import Array, tree
-from tpuapps.core.dispatch import current_trace, with_room
-from tpuapps.core.errors import UnsupportedError
+from tpuapps.core import Array, checks, donation, tree
+from tpuapps.core.dispatch import current_trace, emulates_bf16, library_kernel, with_room
+from tpuapps.core.errors import TracedValueError, UnsupportedError, UntraceableError
 from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.operation import fall_back
 from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
-from tpuapps.runtime.programs import Call, as_traced
+from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call, as_traced, exact_types
 from tpuapps.runtime.report import profiling
 from tpuapps.runtime.tiling import blocks
+from tpuapps.runtime.tracing.arguments import Arguments, require_aligned
+from tpuapps.runtime.tracing.on_host import run_on_host
+from tpuapps.runtime.tracing.traces import Graph, Verdict, verdict_on
+from tpuapps.runtime.tracing.watching import Watch
 
+# For each kind of call, the positions of the numbers that are built in, and a trace for their values.
+_fixed_numbers, _verdicts = BoundedCache(4 * CACHE_SIZE), BoundedCache(CACHE_SIZE)
+_KERNEL_MODULES = ("tpuapps.ops.factor.", "tpuapps.numpy.linalg.")
+_OVERLAP = "it writes to an argument that overlaps another array. Pass a copy of one of them."
 _REASON = "one program for these exact shapes"
 
 
@@ -41,6 +50,62 @@ def _run(call: Call, in_blocks: blocks.Blocks | None, device: Device) -> tuple[A
     return result, compiled
 
 
+def _call(graph: Graph, arguments: Arguments, numbers: Any, device: Device) -> Call:
+    """Device arrays that are written give their buffers to the program, unless that may fail a check."""
+    arrays, donated = dict(arguments.arrays), []
+    donates = backends.load(device.backend).donates and device.backend != "numpy" and device.count == 1
+    for index, (position, x) in enumerate(arguments.arrays.items()):
+        if position not in graph.written:
+            continue
+        given = arguments.leaves[position]
+        if isinstance(x, np.ndarray) and not (isinstance(given, np.ndarray) and given.flags.writeable):
+            raise ValueError(
+                f"assignment destination is read-only: the function writes to a {type(given).__name__}. "
+                f"Pass a writable NumPy array."
+            )
+        if (
+            isinstance(x, Array)
+            and donates
+            and x.device == device
+            and not graph.has_checks
+            and current_explanation() is None
+        ):
+            donated.append(index)
+            if x.view is None or x.view.steps or not donation.is_sole_owner(x.view.storage.value):
+                (arrays[position],) = core.bind("barrier", x)  # a copy, so that one program serves both cases
+    return Call(graph.replay, (list(arrays.values()), numbers), {}, tuple(donated))
+
+
+def _finish(graph: Graph, arguments: Arguments, outputs: list[Any]) -> Any:
+    """Raise what failed, change the arguments that were written, and give the results."""
+    if graph.has_checks:
+        *outputs, code, value = outputs
+        checks.raise_failure((code, value))
+    first_written = len(outputs) - len(graph.written)
+    computed, changed = outputs[:first_written], outputs[first_written:]
+    # On the NumPy backend an output may be a view of a host argument, so fetch all before writing any.
+    if arguments.device is None:
+        computed = [*map(core.to_host, computed)]
+    elif arguments.device.backend == "numpy" and any(isinstance(x, np.ndarray) for x in arguments.leaves):
+        computed, changed = (
+            [core.to_device(core.to_host(x), x.device) for x in xs] for xs in (computed, changed)
+        )
+    targets = [arguments.leaves[position] for position in graph.written]
+    changed = [
+        x if isinstance(target, Array) else core.to_host(x)
+        for target, x in zip(targets, changed, strict=True)
+    ]
+    for target, values in zip(targets, changed, strict=True):
+        target[...] = values
+        if isinstance(values, Array) and values.device.backend == "jax":
+            donation.keep_private(values.raw)
+    leaves = (
+        computed.pop(0) if kind == "output" else arguments.leaves[x] if kind == "argument" else x
+        for kind, x in graph.results
+    )
+    return tree.unflatten(graph.structure, leaves)
+
+
 class Compiled:
     """What `jit` returns. The plain function is `__wrapped__`."""
 
@@ -52,6 +117,8 @@ class Compiled:
         self.__name__ = getattr(function, "__name__", type(function).__name__)
         self._function = function
         self._static_names = static_argnames
+        # The library's own kernels are traced straight into a program.
+        self._is_kernel = str(getattr(function, "__module__", "")).startswith(_KERNEL_MODULES)
         self._static_positions: dict[int, str] = {}
         if static_argnames:
             parameters = inspect.signature(function).parameters
@@ -85,6 +152,7 @@ class Compiled:
         return recipe
 
     def _invoke(self, args: list[Any], kwargs: dict[str, Any], *, static: tuple[tuple[Any, Any], ...]) -> Any:
+        args, kwargs = list(args), dict(kwargs)
         for place, value in static:
             (args if isinstance(place, int) else kwargs)[place] = value  # type: ignore[index]
         return self._function(*args, **kwargs)
@@ -108,7 +176,7 @@ class Compiled:
         )
 
     def prepare(self, *args: Any, **kwargs: Any) -> Call:
-        """The call that these arguments make."""
+        """The call that these arguments make, with every number as a parameter of the program."""
         inputs, static = self._separate(args, kwargs)
         try:
             return Call(self._invoke, inputs, {"static": static})
@@ -119,26 +187,91 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:
-            inputs, static = self._separate(args, kwargs)
-            return self._invoke(*as_traced(inputs), static=static)
-        call = self.prepare(*args, **kwargs)
-        resident = [leaf.device for leaf in call.leaves if isinstance(leaf, Array)]
-        device = resident[0] if resident else devices.current_device()
+            return self._join(*self._separate(args, kwargs))
+        if self._is_kernel:
+            call = self.prepare(*args, **kwargs)
+            resident = next((leaf.device for leaf in call.leaves if isinstance(leaf, Array)), None)
+            with profiling.step() as step:
+                result = self._launch(call, self._device(resident), step)
+                return result if resident else tree.map_leaves(core.to_host, result)
+        inputs, static = self._separate(args, kwargs)
+        function, arguments = functools.partial(self._invoke, static=static), Arguments(inputs)
+        require_aligned(self.__name__, arguments.leaves)
+        device = self._device(arguments.device)
+        with profiling.step() as step:
+            verdict, numbers = self._verdict(function, arguments, static, device)
+            graph = verdict.graph
+            if graph is not None and not any(
+                arguments.overlaps(n, verdict.watch.arrays) for n in graph.written
+            ):
+                call = _call(graph, arguments, numbers, device)
+                return _finish(graph, arguments, self._launch(call, device, step))
+            if graph is not None and not verdict.watch.is_current():
+                verdict.watch.undo()
+            reason = (verdict.reason or _OVERLAP).rstrip(".")
+            if settings().strict:
+                raise UntraceableError(
+                    f"{self.__name__} cannot be compiled: {reason}. Turn off strict to run it on NumPy."
+                )
+            run = functools.partial(run_on_host, function, inputs, arguments, verdict.watch)
+            return fall_back(self.__name__, reason, run)
+
+    def _device(self, resident: Device | None) -> Device:
+        device = resident or devices.current_device()
         if device.backend == "numpy" and settings().strict:
             raise UnsupportedError(
                 f'{self.__name__}: strict=True rules out the NumPy backend. Use "jax" or "tensorflow".'
             )
+        return device
+
+    def _join(self, inputs: Any, static: tuple[tuple[Any, Any], ...]) -> Any:
+        """Become part of the program that is being traced."""
+        if self._is_kernel:
+            with library_kernel():
+                return self._invoke(*as_traced(inputs), static=static)
+        leaves, structure = tree.flatten(inputs)
+        copies = {n: core.asarray(x) for n, x in enumerate(leaves) if isinstance(x, np.ndarray)}
+        if copies:
+            inputs = tree.unflatten(structure, (copies.get(n, x) for n, x in enumerate(leaves)))
+        result = self._invoke(*inputs, static=static)
+        if any(x.view and x.view.storage.version for x in copies.values()):
+            raise TracedValueError(
+                f"{self.__name__} writes to a NumPy array of its caller's. Make that with tpuapps.numpy."
+            )
+        return result
+
+    def _verdict(
+        self, function: Any, arguments: Arguments, static: Any, device: Device
+    ) -> tuple[Verdict, Any]:
+        """The trace that serves this call, and the numbers that its program takes."""
+        config = settings()
+        kind = self, arguments.key, static, exact_types(static), device
+        kind += config.plan_for, config.precision, emulates_bf16()  # type: ignore[assignment]
+        fixed = _fixed_numbers.get(kind) or ()
+        verdict = _verdicts.get((kind, fixed, arguments.values_of(fixed)))
+        if verdict is not None and verdict.watch.is_current():
+            if verdict.graph is None:
+                return verdict, None
+            if (numbers := verdict.graph.numbers.evaluate(arguments.numbers)) is not None:
+                return verdict, numbers
+        needed = set(fixed)
+        verdict = verdict_on(
+            function, arguments, Watch(self._function, static, arguments.others), device, needed
+        )
+        fixed = tuple(sorted(needed))
+        _fixed_numbers.add(kind, fixed)
+        _verdicts.add((kind, fixed, arguments.values_of(fixed)), verdict)
+        return verdict, verdict.graph and verdict.graph.numbers.evaluate(arguments.numbers)
+
+    def _launch(self, call: Call, device: Device, step: profiling.OpenStep | None) -> Any:
         if (explanation := current_explanation()) is not None:
             self._describe(call, device, explanation)
             raise PlanEnds
-        with profiling.step() as step:
-            in_blocks = blocks.blocks_for(call, device)
-            result, compiled = with_room(lambda: _run(call, in_blocks, device), device)
-            if not resident:
-                result = tree.map_leaves(core.to_host, result)
-            if step:
-                reason, batches = _how(in_blocks)
-                step.describe(self.__name__, "jit", reason, device.label, device.backend, compiled, batches)
+        in_blocks = blocks.blocks_for(call, device)
+        result, compiled = with_room(lambda: _run(call, in_blocks, device), device)
+        if step:
+            reason, batches = _how(in_blocks)
+            step.describe(self.__name__, "jit", reason, device.label, device.backend, compiled, batches)
         return result
 
     def _describe(self, call: Call, device: Device, explanation: Explanation) -> None:
@@ -165,8 +298,9 @@ def jit(function: Callable[..., Any] | None = None, *, static_argnames: str | It
     """Compile a function written with `tpuapps.numpy`, once for each set of shapes and dtypes.
 
     NumPy arguments give NumPy results; if any argument is an `Array`, the results stay on its device.
-    Arguments named in `static_argnames` are built into the program, so Python may branch on them.
-    So are variables that the function reads from outside itself: pass any that change as arguments.
+    Writes to arguments reach the caller's arrays. Arguments named in `static_argnames` are built into the
+    program, and so are numbers that set a loop's length or a shape, and variables from outside the function:
+    a change traces it again. A function that branches on array values runs on NumPy, and profiles say why.
 
     >>> import numpy as np, tpuapps as ta, tpuapps.numpy as tnp
     >>> @ta.jit

@@ -1,7 +1,9 @@
 """`map_batches`: a user's function on rows, run in batches that fit the memory limit."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, checks, tree
+from tpuapps.core.dispatch import current_trace
 from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import peak_bytes
 from tpuapps.runtime.configuration import settings
@@ -23,6 +26,8 @@ from tpuapps.runtime.programs import BoundedCache, Call
 from tpuapps.runtime.strategy import Outputs, Strategy
 from tpuapps.runtime.tiling.pieces import Budget, Piece, Tile, as_source, spans
 from tpuapps.runtime.tiling.sinks import open_sinks
+from tpuapps.runtime.tracing.arguments import require_aligned
+from tpuapps.runtime.tracing.watching import Watch
 
 # Larger batches gain nothing, and leave a CPU's caches.
 _CACHED_BYTES, _PREFERRED_BYTES = 32 << 20, 1 << 30
@@ -35,6 +40,17 @@ class RowMap:
     arrays: tuple[Any, ...]
     shared: tuple[Any, ...] = ()
     out: tuple[Any, ...] | None = None
+    version: int = 0  # of what the function reads from outside itself
+
+    @property
+    def options(self) -> dict[str, Hashable]:
+        """Python's integers are built in, so that they keep their meaning."""
+        integers = tuple((len(self.arrays) + n, x) for n, x in enumerate(self.shared) if type(x) is int)
+        return {"function": self.function, "integers": integers, "version": self.version}
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [None if type(x) is int else x for x in self.shared]
 
     @property
     def rows(self) -> int:
@@ -52,7 +68,8 @@ MAP_BATCHES: Operation[RowMap, Any] = Operation(
     "map_batches",
     example=lambda: RowMap(operator.matmul, (np.arange(60.0).reshape(20, 3),), (np.eye(3) * 2,)),
 )
-_footprints = BoundedCache(256)
+_footprints, _watches = BoundedCache(256), BoundedCache(256)
+_versions = itertools.count(1)
 
 
 @MAP_BATCHES.register
@@ -60,8 +77,13 @@ class Batches(Strategy[RowMap, Any]):
     name = "batches"
 
     @staticmethod
-    def kernel(*inputs: Any, function: Callable[..., Any]) -> Any:
-        result = function(*inputs)
+    def kernel(
+        *inputs: Any, function: Callable[..., Any], integers: Any, version: int, inline: bool = False
+    ) -> tuple[Any, list[Any]]:
+        """The function's result, and the status of its checks unless the program around it has that."""
+        arguments = [dict(integers).get(place, x) for place, x in enumerate(inputs)]
+        with contextlib.nullcontext([]) if inline else checks.checking() as status:
+            result = function(*arguments)
         rows = len(inputs[0])
         for leaf in tree.flatten(result)[0]:
             if np.shape(leaf)[:1] != (rows,):
@@ -69,7 +91,7 @@ class Batches(Strategy[RowMap, Any]):
                     f"map_batches needs a function that returns one row for each row, but {rows} rows gave "
                     f"shape {np.shape(leaf)}. Reduce over rows after map_batches, or use ta.jit."
                 )
-        return result
+        return result, status
 
     def work(self, problem: RowMap, target: Target) -> Work:
         return Work(transferred=sum(math.prod(x.shape) * x.dtype.itemsize for x in problem.arrays))
@@ -78,7 +100,7 @@ class Batches(Strategy[RowMap, Any]):
         return math.inf  # nothing is known of the function's time, so it is always compiled
 
     def _array_sizes(self, problem: RowMap, budget: Budget, rows: int) -> list[int]:
-        call = Call(self.kernel, [*problem.blanks(rows), *problem.shared], {"function": problem.function})
+        call = Call(self.kernel, [*problem.blanks(rows), *problem.inputs], problem.options)
         key = call.signature, budget.target
         if (sizes := _footprints.get(key)) is None:
             sizes = call.array_sizes(budget.device)
@@ -86,17 +108,17 @@ class Batches(Strategy[RowMap, Any]):
         return sizes
 
     def split(self, problem: RowMap, budget: Budget) -> Sequence[Piece]:
-        options = {"function": problem.function}
+        options = {**problem.options, "inline": budget.inline}
         if budget.inline or problem.rows == 0:
             return [
                 Piece(
-                    [*(x[:] for x in problem.arrays), *problem.shared], options, where=slice(0, problem.rows)
+                    [*(x[:] for x in problem.arrays), *problem.inputs], options, where=slice(0, problem.rows)
                 )
             ]
         # Tracing at two sizes separates what the function needs for each row from what it needs anyway.
         few, many = (self._array_sizes(problem, budget, rows) for rows in (_PROBE_ROWS, 2 * _PROBE_ROWS))
         per_row = [(large - small) // _PROBE_ROWS for small, large in zip(few, many, strict=False)]
-        inputs = len(problem.arrays) + len(tree.flatten(problem.shared)[0])
+        inputs = len(problem.arrays) + len(tree.flatten(problem.inputs)[0])
         row_bytes = max(peak_bytes(per_row, inputs), 1)
         fixed_bytes = peak_bytes(
             [0 if grows else size for size, grows in zip(few, per_row, strict=False)], inputs
@@ -108,7 +130,7 @@ class Batches(Strategy[RowMap, Any]):
         # Repeating a real row as padding cannot give the function a value that it does not expect.
         return [
             Piece(
-                [*(Tile(x, (rows,), (size,), "edge") for x in problem.arrays), *problem.shared],
+                [*(Tile(x, (rows,), (size,), "edge") for x in problem.arrays), *problem.inputs],
                 options,
                 nbytes,
                 rows,
@@ -117,10 +139,11 @@ class Batches(Strategy[RowMap, Any]):
         ]
 
     def combine(self, problem: RowMap, outputs: Outputs) -> Any:
-        on_device = not problem.out and (problem.on_device or core.dispatch.current_trace() is not None)
+        on_device = not problem.out and (problem.on_device or current_trace() is not None)
         columns: list[Any] = list(problem.out or ())
         structure = None
-        for piece, output in outputs:
+        for piece, (output, status) in outputs:
+            checks.raise_failure(status)
             leaves, structure = tree.flatten(output)
             rows = piece.where
             if not columns:
@@ -148,7 +171,8 @@ def map_batches(
     `function` must treat rows independently, and return one array, or a tuple or dict of them, with a row for
     each row. Batches are padded to a few sizes, so a new number of rows seldom compiles. `arrays` may be
     on disk. `out` is a path, a stored array or a NumPy array to write to, or a tuple or dict of them.
-    Variables that `function` reads from outside itself are built in once, so pass changing ones in `shared`.
+    Variables that `function` reads from outside itself, and integers in `shared`, are built in, and a change
+    compiles it again.
 
     >>> import numpy as np, tpuapps as ta
     >>> ta.map_batches(lambda rows, w: rows @ w, np.ones((3, 2)), shared=(np.array([1.0, 2.0]),))
@@ -166,13 +190,26 @@ def map_batches(
         raise TypeError(
             "map_batches: `shared` must be a tuple of arguments. For one array, write shared=(b,)."
         )
+    require_aligned("map_batches", arrays)
     sources = tuple(map(as_source, arrays))
     if len({source.shape[:1] for source in sources}) != 1 or not sources[0].shape:
         shapes = ", ".join(str(source.shape) for source in sources) or "no array"
         raise ValueError(f"map_batches needs arrays with the same number of rows, but got {shapes}.")
     # Every batch needs all of a shared array, so one on disk is read once.
     shared = tree.map_leaves(lambda x: np.asarray(x) if getattr(x, "is_stored", False) else x, tuple(shared))
-    problem = RowMap(function, sources, tuple(shared))
+    known = _watches.get(function)
+    is_new = known is None or not known[0].is_current()
+    watch, version = (Watch(function), next(_versions)) if is_new else known
+    result = _run(RowMap(function, sources, tuple(shared), version=version), out, strategy)
+    if is_new:
+        watch.require_no_draws(
+            "The function of map_batches", "Pass noise in, or a key of ta.random for each row."
+        )
+        _watches.add(function, (watch, version))
+    return result
+
+
+def _run(problem: RowMap, out: Any, strategy: str) -> Any:
     if out is None:
         return MAP_BATCHES.run(problem, strategy)
     results, structure = _result_specs(problem)
@@ -182,7 +219,9 @@ def map_batches(
         raise TypeError(
             f"map_batches: the function returns {wanted}, so out needs a path or an array in each such place."
         )
-    with open_sinks("map_batches", places, results, inputs=[*sources, *tree.flatten(shared)[0]]) as sinks:
+    with open_sinks(
+        "map_batches", places, results, inputs=[*problem.arrays, *tree.flatten(problem.shared)[0]]
+    ) as sinks:
         MAP_BATCHES.run(dataclasses.replace(problem, out=sinks), strategy)
     return tree.unflatten(structure, sinks or ())
 
@@ -192,7 +231,7 @@ def _result_specs(problem: RowMap) -> tuple[list[tuple[tuple[int, ...], np.dtype
     found = []
 
     def probe(*inputs: Any) -> Any:
-        result = Batches.kernel(*inputs, function=problem.function)
+        result, _ = Batches.kernel(*inputs, **problem.options)
         leaves, structure = tree.flatten(result)
         arrays = map(core.asarray, leaves)
         found.append(([((problem.rows, *x.shape[1:]), x.dtype) for x in arrays], structure))
@@ -201,5 +240,5 @@ def _result_specs(problem: RowMap) -> tuple[list[tuple[tuple[int, ...], np.dtype
     # A cluster's caller need have neither a framework nor the workers' device.
     is_remote = settings().cluster is not None and not problem.on_device
     device = devices.host_device() if is_remote else devices.current_device()
-    Call(probe, [*problem.blanks(_PROBE_ROWS), *problem.shared], {}).array_sizes(device)
+    Call(probe, [*problem.blanks(_PROBE_ROWS), *problem.inputs], {}).array_sizes(device)
     return found[0]

@@ -25,7 +25,14 @@ _programs_made = itertools.count(1)
 class Call:
     """A function with its arguments: `inputs` become a program's parameters, `options` are built into it."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Any, options: Mapping[str, Hashable]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Any,
+        options: Mapping[str, Hashable],
+        donated: tuple[int, ...] = (),
+    ) -> None:
+        self.donated = donated  # the leaves whose buffers the program may overwrite
         self.function = function
         self.options = options
         leaves, self._structure = tree.flatten(inputs)
@@ -37,8 +44,8 @@ class Call:
     def signature(self) -> Hashable:
         """Equal for two calls that one program can serve."""
         # 1, 1.0 and True are equal as keys, but make different programs.
-        options = tuple((name, value, _types(value)) for name, value in self.options.items())
-        return self.function, self._structure, self.specs, self._weak, options
+        options = tuple((name, value, exact_types(value)) for name, value in self.options.items())
+        return self.function, self._structure, self.specs, self._weak, options, self.donated
 
     def flat_function(self, trace: Trace, structures: list[Hashable]) -> Callable[..., Sequence[Any]]:
         """The function on a backend's own arrays. Tracing it puts its result's nesting in `structures`."""
@@ -78,7 +85,7 @@ class Call:
                 if (program := cache.get(key)) is None:
                     structures: list[Hashable] = []
                     flat = self.flat_function(Trace(device), structures)
-                    executable, compiled = backend.compile(flat, self.specs, device)
+                    executable, compiled = backend.compile(flat, self.specs, device, self.donated)
                     program = Program(executable, structures)
                     cache.add(key, program)
                     if next(_programs_made) % _PROGRAMS_PER_TRIM == 0:
@@ -99,10 +106,10 @@ def as_traced(inputs: Any) -> Any:
     return tree.map_leaves(lambda leaf: with_weakness(asarray(leaf), is_weak(leaf)), inputs)
 
 
-def _types(value: Any) -> Any:
+def exact_types(value: Any) -> Any:
     if isinstance(value, float) and value == 0:
         return repr(value)  # tells -0.0 from 0.0
-    return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
+    return tuple(map(exact_types, value)) if isinstance(value, tuple) else type(value)
 
 
 @dataclass

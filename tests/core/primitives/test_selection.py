@@ -88,16 +88,6 @@ def test_keys_compile(backend, key, how):
     np.testing.assert_array_equal(written, updated(key, how, 3), strict=True)
 
 
-def test_traced_indices_out_of_range_are_clamped_or_dropped(backend):
-    def work(x, i):
-        return x[i], x[0, i], x[i, i], x.at[i].set(-1), x.at[i[0]].add(1), x.at[i * 0, i].set(-1)
-
-    x = np.arange(6).reshape(2, 3)
-    rows, row, pairs, *written = ta.jit(work)(x, np.array([3, -9]))
-    assert (rows.tolist(), row.tolist(), pairs.tolist()) == (x[::-1].tolist(), [2, 0], [5, 0])
-    np.testing.assert_array_equal(written, [x, x, x])
-
-
 def test_assignment_through_a_traced_mask(backend):
     def work(x):
         x[x > 4] = 0
@@ -105,4 +95,4 @@ def test_assignment_through_a_traced_mask(backend):
         x[1:] += 1
         return x
 
-    np.testing.assert_array_equal(ta.jit(work)(X), work(X.copy()), strict=True)
+    np.testing.assert_array_equal(ta.jit(work)(X.copy()), work(X.copy()), strict=True)

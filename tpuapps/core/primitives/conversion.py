@@ -41,6 +41,8 @@ def asarray(value: Any, dtype: Any = None) -> Array:
 
 
 def astype(x: Any, dtype: Any) -> Array:
+    if type(x) is core.numbers.Number:
+        return x.converted(dtypes.as_dtype(dtype))
     x, dtype = asarray(x), dtypes.as_dtype(dtype)
     if x.dtype == dtype:
         return with_weakness(x, False)

@@ -98,14 +98,21 @@ def spacing_of(dx: Any, ndim: int, operation: str) -> tuple[float, ...]:
     return spacing
 
 
-def require_stable(dt: float, limit: float, operation: str) -> None:
-    if dt > limit * _STABILITY_SLACK:
+def require_stable(dt: float, limit: Any, operation: str) -> None:
+    """A traced limit raises when its program returns."""
+    if is_traced(limit):
+        core.checks.require(dt <= limit * _STABILITY_SLACK, limit, _require_stable_later, dt, operation)
+    elif dt > limit * _STABILITY_SLACK:
         # Rounded down, so that the figure can be typed back in.
         unit = 10.0 ** (math.floor(math.log10(limit)) - 5)
         raise ValueError(
             f"{operation}: the time step dt={dt:.6g} is unstable. The largest stable step is "
             f"{math.floor(limit * (1 + 1e-12) / unit) * unit:.6g}. Use a smaller one, or let dt=None choose."
         )
+
+
+def _require_stable_later(dt: float, operation: str, limit: float) -> None:
+    require_stable(dt, limit, operation)
 
 
 def steps_to_cover(duration: float, dt: float, operation: str) -> tuple[int, float]:

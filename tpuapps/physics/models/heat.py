@@ -81,6 +81,10 @@ def heat(
     return advance(HEAT, problem, strategy, None if out is None else (out,), checkpoint, checkpoint_every)[0]
 
 
+def _refuse_diffusivity(found: float) -> None:
+    raise ValueError(f"{_NAME}: the diffusivity must be finite and not negative, but it holds {found}.")
+
+
 def heat_steps(
     steps: Any, duration: Any, dt: Any, diffusivity: Any, spacing: Sequence[float]
 ) -> tuple[int, float]:
@@ -89,9 +93,12 @@ def heat_steps(
     if checks.is_traced(diffusivity):
         if dt is None and steps is None:
             raise ValueError(f"{_NAME}: the diffusivity is being traced, so it sets no time step. Give dt.")
+        low, high = core.min(diffusivity), core.astype(core.max(diffusivity), np.float64)
+        core.checks.require(
+            (low >= 0) & (high < math.inf), core.where(low < 0, low, high), _refuse_diffusivity
+        )
     elif not 0 <= least <= most < math.inf:
-        found = least if least < 0 else most
-        raise ValueError(f"{_NAME}: the diffusivity must be finite and not negative, but it holds {found}.")
+        _refuse_diffusivity(least if least < 0 else most)
     limit = 1 / (2 * most * sum(length**-2 for length in spacing)) if most > 0 else math.inf
     if steps is None and duration is None:
         raise ValueError(f"{_NAME}: give steps or duration, to say how long to run.")
@@ -113,6 +120,8 @@ def heat_steps(
         raise ValueError(
             f"{_NAME}: the diffusivity is zero or being traced, so it sets no time step. Give dt."
         )
+    if checks.is_traced(diffusivity):
+        limit = 1 / (2 * abs(high) * sum(length**-2 for length in spacing))
     checks.require_stable(dt, limit, _NAME)
     return checks.steps_to_cover(duration, dt, _NAME) if steps is None else (steps, dt)
 

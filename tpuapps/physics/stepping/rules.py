@@ -16,6 +16,7 @@ from tpuapps.core.dispatch import NotPointwiseError
 from tpuapps.core.errors import TracedValueError
 from tpuapps.core.recording import IDENTITIES, Formula, Node, recording
 from tpuapps.physics.grid.checks import is_traced
+from tpuapps.runtime.tracing.watching import Watch
 
 Offset = tuple[int, ...]
 
@@ -138,6 +139,7 @@ def record(
         else:
             arguments.append(value)
     name = getattr(function, "__name__", "the rule")
+    watch = Watch(function, args, minds_elements=False)
     with recording():
         try:
             returned = function(*arguments)
@@ -152,6 +154,7 @@ def record(
                 f"The stencil {name} asks for a cell's value, but it is recorded once for all cells. "
                 "Use tnp.where in place of `if`, and tpuapps.numpy's functions in place of math's or NumPy's."
             ) from error
+    watch.require_no_draws(f"The stencil {name}", "Pass an array of noise in args.")
     numbers: dict[str, list[Any]] = {}
 
     def capture(array: Any) -> Node:

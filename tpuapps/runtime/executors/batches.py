@@ -8,6 +8,7 @@ from typing import Any
 
 from tpuapps import core
 from tpuapps.backends import Device
+from tpuapps.core.dispatch import library_kernel
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.executors.read_ahead import read_ahead
 from tpuapps.runtime.programs import Call, as_traced
@@ -23,7 +24,9 @@ class DirectExecutor(Executor):
         with read_ahead(pieces) as prefetching:
             for piece, loading in zip(pieces, prefetching, strict=True):
                 inputs = as_traced(loading.load()) if budget.inline else loading.load()
-                yield piece, self.strategy.kernel(*inputs, **piece.options)
+                with library_kernel():
+                    output = self.strategy.kernel(*inputs, **piece.options)
+                yield piece, output
 
 
 class BatchExecutor(Executor):

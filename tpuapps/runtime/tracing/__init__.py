@@ -1,0 +1,1 @@
+"""How `jit` turns a user's Python function into a program, and when it runs it on NumPy instead."""

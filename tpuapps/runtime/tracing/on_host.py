@@ -1,0 +1,81 @@
+"""Running a function that cannot be compiled as it was written: on NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.core import Array, tree
+from tpuapps.core.dispatch import placing, running_on_numpy
+from tpuapps.runtime import devices
+from tpuapps.runtime.tracing.arguments import Arguments
+from tpuapps.runtime.tracing.watching import Watch
+
+
+def run_on_host(function: Callable[..., Any], inputs: Any, arguments: Arguments, watch: Watch) -> Any:
+    """`function(*inputs)`, with results where its arguments are."""
+    needs_arrays = "at" in watch.names  # NumPy's arrays lack it, so ours on the NumPy backend stand in
+    given, host = arguments.arrays, devices.host_device()
+    stand_ins: dict[int, Any] = {}
+    with placing(host), running_on_numpy(not needs_arrays):
+        for position, x in given.items():
+            if arguments.overlaps(position, watch.arrays):
+                if isinstance(x, Array) or not needs_arrays:
+                    continue  # copies would not overlap
+                raise ValueError(
+                    "A function that uses .at cannot write to NumPy arguments that overlap. Copy one."
+                )
+            if needs_arrays:
+                stand_ins[position] = core.dispatch.ambient.namespace.array(np.asarray(x))
+            elif isinstance(x, Array):
+                stand_ins[position] = np.array(x)[()] if x.is_scalar else np.array(x)
+            elif not isinstance(arguments.leaves[position], np.ndarray):
+                stand_ins[position] = x
+        leaves = [stand_ins.get(position, leaf) for position, leaf in enumerate(arguments.leaves)]
+        passed = tree.unflatten(arguments.structure, leaves) if stand_ins else inputs
+        copies = list(zip(_containers(inputs), _containers(passed), strict=True)) if stand_ins else []
+        result = function(*passed)
+    originals = {id(leaf): original for leaf, original in zip(leaves, arguments.leaves, strict=True)}
+    originals |= {id(copy): original for original, copy in copies}
+    for position, stand_in in stand_ins.items():
+        if stand_in is not given[position]:
+            _write_back(given[position], np.asarray(stand_in))
+
+    def placed(leaf: Any) -> Any:
+        if id(leaf) in originals and isinstance(leaf, Array | np.ndarray):
+            return originals[id(leaf)]
+        if arguments.device is None:
+            return np.array(leaf) if isinstance(leaf, Array) else leaf
+        is_numeric = isinstance(leaf, Array | np.ndarray | np.number | np.bool_ | int | float | complex)
+        return core.to_device(np.array(leaf), arguments.device) if is_numeric else leaf
+
+    def restored(item: Any) -> Any:
+        return originals[id(item)] if id(item) in originals else tree.map_leaves(placed, item)
+
+    for original, copy in copies:  # the function may have changed them
+        if isinstance(original, list):
+            original[:] = map(restored, copy)
+        elif isinstance(original, dict):
+            items = {key: restored(copy[key]) for key in (*original, *copy) if key in copy}
+            original.clear()
+            original.update(items)
+    returned = tree.flatten(result)[0]
+    stays = arguments.device is None and not stand_ins and Array not in map(type, returned)
+    return result if stays else tree.map_leaves(placed, result)
+
+
+def _write_back(original: Any, values: np.ndarray) -> None:
+    if original.shape != values.shape:
+        original.shape = values.shape
+    if np.asarray(original).tobytes() != values.tobytes():
+        original[...] = values
+
+
+def _containers(node: Any) -> Iterator[Any]:
+    if isinstance(node, tuple | list | dict):
+        yield node
+        for child in [node[key] for key in sorted(node, key=repr)] if isinstance(node, dict) else node:
+            yield from _containers(child)
