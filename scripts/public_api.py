@@ -29,8 +29,8 @@ RETURNED = {
     "PlanStep": "tpuapps.runtime.planning.plans",
     "ProfileStep": "tpuapps.runtime.report.profiling",
     "Energy": "tpuapps.runtime.report.energy",
-    "LazySeries": "tpuapps.db.query.lazy.series",
-    "LazyGroupBy": "tpuapps.db.query.lazy.grouping",
+    "LazySeries": "tpuapps.db.lazy.series",
+    "LazyGroupBy": "tpuapps.db.lazy.grouping",
 }
 # The manual says that these classes have NumPy's and pandas' methods, and does not list them all.
 MODELS = {

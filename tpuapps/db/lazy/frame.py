@@ -11,14 +11,14 @@ from typing import Any, NoReturn
 import pandas as pd
 
 from tpuapps.db.query import plan
-from tpuapps.db.query.errors import reported_as
+from tpuapps.db.errors import reported_as
 from tpuapps.db.query.execution import call_python, run
 from tpuapps.db.query.expressions import Expression, Literal, call, is_truth_value
-from tpuapps.db.query.lazy.grouping import LazyGroupBy
-from tpuapps.db.query.lazy.merging import merge_states
-from tpuapps.db.query.lazy.query_text import parse_query
-from tpuapps.db.query.lazy.series import LazySeries
-from tpuapps.db.query.lazy.state import MissingColumnError, State, as_list, frame_call
+from tpuapps.db.lazy.grouping import LazyGroupBy
+from tpuapps.db.lazy.merging import merge_states
+from tpuapps.db.lazy.query_text import parse_query
+from tpuapps.db.lazy.series import LazySeries
+from tpuapps.db.lazy.state import MissingColumnError, State, as_list, frame_call
 from tpuapps.db.query.optimizer import optimize
 from tpuapps.db.query.results import pandas_frame
 from tpuapps.runtime import Plan, explain, explainable

@@ -13,11 +13,11 @@ from tpuapps.db.grouping import groupby
 from tpuapps.db.query import plan
 from tpuapps.db.query.context import Context
 from tpuapps.db.query.expressions import Ref
-from tpuapps.db.query.lazy.series import LazySeries
-from tpuapps.db.query.lazy.state import State, as_list, frame_call
+from tpuapps.db.lazy.series import LazySeries
+from tpuapps.db.lazy.state import State, as_list, frame_call
 
 if TYPE_CHECKING:
-    from tpuapps.db.query.lazy.frame import LazyFrame
+    from tpuapps.db.lazy.frame import LazyFrame
 
 _FUNCTIONS = (
     *("sum", "count", "size", "mean", "min", "max", "var", "std", "prod"),
@@ -139,7 +139,7 @@ class LazyGroupBy:
         return [name for name, dtype in dtypes.items() if pd.api.types.is_numeric_dtype(dtype)]
 
     def _frame(self, requests: Sequence[_Request], *, keeps_columns_name: bool = False) -> LazyFrame:
-        from tpuapps.db.query.lazy.frame import LazyFrame
+        from tpuapps.db.lazy.frame import LazyFrame
 
         if not requests:
             raise TypeError("db.lazy agg: there is nothing to aggregate. Give name=(column, function).")

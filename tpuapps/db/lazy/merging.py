@@ -12,7 +12,7 @@ from tpuapps.db.merging import merge
 from tpuapps.db.query import plan
 from tpuapps.db.query.context import Context
 from tpuapps.db.query.expressions import Expression, Ref
-from tpuapps.db.query.lazy.state import State, frame_call
+from tpuapps.db.lazy.state import State, frame_call
 
 _KINDS = ("inner", "left", "right", "outer", "cross")
 

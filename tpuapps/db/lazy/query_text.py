@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpuapps.db.query.errors import UnsupportedQueryError
-from tpuapps.db.query.lazy.series import ROW_WISE_NAMES, LazySeries
+from tpuapps.db.errors import UnsupportedQueryError
+from tpuapps.db.lazy.series import ROW_WISE_NAMES, LazySeries
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,

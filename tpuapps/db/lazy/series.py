@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from tpuapps.db.query.expressions import Call, Expression, Literal
-from tpuapps.db.query.lazy.state import State
+from tpuapps.db.lazy.state import State
 from tpuapps.db.query.pandas_rules import ATTRIBUTE
 from tpuapps.runtime import Plan, explainable
 
 if TYPE_CHECKING:
-    from tpuapps.db.query.lazy.frame import LazyFrame
+    from tpuapps.db.lazy.frame import LazyFrame
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -68,7 +68,7 @@ class LazySeries:
 
     def to_frame(self, name: Hashable = None) -> LazyFrame:
         """A lazy frame of this one column."""
-        from tpuapps.db.query.lazy.frame import LazyFrame
+        from tpuapps.db.lazy.frame import LazyFrame
 
         state, expression = self._added_to(self._state)
         label = next(label for label in (name, self.name, 0) if label is not None)

@@ -16,7 +16,7 @@ from sqlglot import exp
 from sqlglot.errors import ParseError, TokenError
 from sqlglot.tokens import TokenType
 
-from tpuapps.db.query.errors import UnsupportedQueryError
+from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.query.expressions import Expression, Literal, call
 
 MAX_QUERY_CHARACTERS = 1_000_000

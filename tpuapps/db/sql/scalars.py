@@ -16,8 +16,8 @@ from tpuapps.db.query.arithmetic import within_limit
 from tpuapps.db.query.dates import PARTS
 from tpuapps.db.query.expressions import Call, Expression, Literal, call
 from tpuapps.db.query.plan import Relation
-from tpuapps.db.query.sql import parsing
-from tpuapps.db.query.sql.scope import check_clauses, is_date, unsupported
+from tpuapps.db.sql import parsing
+from tpuapps.db.sql.scope import check_clauses, is_date, unsupported
 
 _BINARY = {
     **{"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "truediv", "IntDiv": "floordiv", "Mod": "mod"},

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sqlglot import exp
 
-from tpuapps.db.query.errors import UnsupportedQueryError
+from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.query.expressions import Call, Expression, Literal, Ref
 
 

@@ -11,11 +11,11 @@ from sqlglot import exp
 from tpuapps.db.query import plan
 from tpuapps.db.query.expressions import Expression, Literal, Ref, call, substitute
 from tpuapps.db.query.plan import Measure, Node, Relation, SortKey
-from tpuapps.db.query.sql.naming import default_name
-from tpuapps.db.query.sql.scalars import Binder
-from tpuapps.db.query.sql.scope import Entry, check_clauses, column_for, find, unknown, unsupported, visible
-from tpuapps.db.query.sql.sources import Context, bind_from, one_row, renamed
-from tpuapps.db.query.sql.summaries import Summaries, sort_key
+from tpuapps.db.sql.naming import default_name
+from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.scope import Entry, check_clauses, column_for, find, unknown, unsupported, visible
+from tpuapps.db.sql.sources import Context, bind_from, one_row, renamed
+from tpuapps.db.sql.summaries import Summaries, sort_key
 
 _WITH = ("with_", "with")  # sqlglot renamed its keys in version 28
 _FROM = ("from_", "from")

@@ -9,13 +9,13 @@ from typing import Any
 from sqlglot import exp
 
 from tpuapps.db.query import plan
-from tpuapps.db.query.errors import UnsupportedQueryError
+from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.query.expressions import Expression, Ref, call
 from tpuapps.db.query.plan import Node, Relation
-from tpuapps.db.query.sql.naming import without_repeats
-from tpuapps.db.query.sql.scalars import Binder
-from tpuapps.db.query.sql.scope import Entry, check_clauses, column_for, find, unknown, unsupported, visible
-from tpuapps.db.query.sql.summaries import refuse_summaries
+from tpuapps.db.sql.naming import without_repeats
+from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.scope import Entry, check_clauses, column_for, find, unknown, unsupported, visible
+from tpuapps.db.sql.summaries import refuse_summaries
 
 MAX_TABLES = 1000
 _KINDS = {"": "inner", "INNER": "inner", "CROSS": "inner", "OUTER": "outer", "FULL": "outer"}

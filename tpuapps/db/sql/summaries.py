@@ -13,8 +13,8 @@ from sqlglot import exp
 
 from tpuapps.db.query.expressions import Expression, Literal, Ref, call, refs_of
 from tpuapps.db.query.plan import Frame, Measure, Node, SortKey, Window
-from tpuapps.db.query.sql.scalars import Binder
-from tpuapps.db.query.sql.scope import check_clauses, is_date, unsupported
+from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.scope import check_clauses, is_date, unsupported
 
 _AGGREGATES = {
     **{"sum": "sum", "count": "count", "avg": "mean", "mean": "mean", "min": "min", "max": "max"},
