@@ -75,6 +75,8 @@ def _scatter(
 
 
 def _sort(*operands: np.ndarray, keys: int) -> tuple[np.ndarray, ...]:
+    if len(operands) == 1 and operands[0].dtype.kind in "iu":
+        return (np.sort(operands[0], axis=-1),)
     order = np.lexsort(operands[:keys][::-1], axis=-1)
     return tuple(np.take_along_axis(operand, order, -1) for operand in operands)
 

@@ -24,7 +24,7 @@ def sample_rows(rows: int) -> np.ndarray:
 def distinct_values(counts: np.ndarray, rows: int) -> float:
     """rows / (the rows that share a value with a typical row), from the counts of the values in a sample.
 
-    That is the number of values if all are equally common. It is less under skew, which is what makes joins large.
+    That is the number of values if all are equally common. It is less under skew, which makes joins large.
     """
     size = int(counts.sum())
     chance = float(counts @ (counts - 1.0)) / max(size * (size - 1), 1)

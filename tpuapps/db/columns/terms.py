@@ -26,7 +26,8 @@ class Term:
     """`function(*operands, *options)`, or without a function the `value` itself.
 
     A term may have no axis, and then stands for the same value in each row. `depth` is the number of loops
-    round it, or −1 if it reads only numbers and so is cheap to compute again. The operators are NumPy's, so integers wrap. Terms compare by identity: use `equals`.
+    round it, or −1 if it reads only numbers and so is cheap to compute again.
+    The operators are NumPy's, so integers wrap. Terms compare by identity: use `equals`.
     """
 
     __slots__ = ("__weakref__", "depth", "dtype", "function", "operands", "options", "residents", "value")

@@ -11,7 +11,7 @@ WORD_BITS = 32
 
 
 def expand(counts: Array, ends: Array, start: Array, size: int) -> tuple[Array, Array]:
-    """Number the `counts[i]` copies of each item i in turn, where `ends` are the running totals of the counts.
+    """Number the `counts[i]` copies of each item i in turn, where `ends` are their running totals.
 
     Gives the item of `size` copies from `start` on, and which of the item's copies each is.
     """

@@ -1,4 +1,4 @@
-"""A hash table of rows, with open addressing. All rows probe at once, in rounds, until each has its answer."""
+"""A hash table of rows, with open addressing. All rows probe at once, in rounds, until each is placed."""
 
 from __future__ import annotations
 

@@ -96,9 +96,9 @@ class Measure:
     | "count" | their number, or without an `argument` that of the rows |
     | "sum" | the exact sum of integers, decimals or intervals, or the sum of DOUBLEs |
     | "min", "max" | the least or greatest, of any type |
-    | "first", "last" | that of the first or last row, in the order of `by` if given; rows where `by` is null do not count |
+    | "first", "last" | that of the first or last row; with `by`, among the rows that have it, in its order |
     | "product", "squares" | of DOUBLEs: their product; the sum of their squared distances from their mean |
-    | "quantile" | the lower of the two values nearest to the rank (count − 1) · `share`, or with `is_upper` the higher |
+    | "quantile" | the value whose rank is (count − 1) · `share` rounded down, or with `is_upper` up |
     """
 
     function: str
@@ -367,7 +367,7 @@ def with_expressions(node: Node, change: Callable[[Expression], Expression]) -> 
 
 
 def with_new_refs(node: Node) -> tuple[Node, dict[Ref, Ref]]:
-    """A copy of a plan that can be joined to the original, and its column for each that the original makes."""
+    """A copy of a plan that can be joined to the original, and its column for each old one."""
     renamed = {ref: replace(ref) for part in nodes_in(node) for ref in made_by(part)}
     copy = transformed(node, lambda part: substitute(part, renamed) if isinstance(part, Ref | Call) else None)
     return copy, renamed
@@ -385,7 +385,8 @@ def listed(items: Iterable[Any]) -> str:
 def title(node: Node) -> str:
     match node:
         case Scan():
-            return f"scan {node.source.name}: {node.source.rows:,} rows of {listed(node.columns) or 'no columns'}"
+            columns = listed(node.columns) or "no columns"
+            return f"scan {node.source.name}: {node.source.rows:,} rows of {columns}"
         case Filter():
             return f"filter {listed(node.predicates)}"
         case Compute():

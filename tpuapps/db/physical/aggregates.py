@@ -38,7 +38,7 @@ Result = Callable[[], Column]
 
 
 class Totals:
-    """Measures for each of `count` slots, in one pass over some rows. Each gives a function for its result."""
+    """Measures for each of `count` slots, in one pass over some rows. Each gives a function to call later."""
 
     def __init__(self, rows: Rows, slots: Term, count: int) -> None:
         self.rows, self.count = rows, count
@@ -64,8 +64,8 @@ class Totals:
 
     def present(self) -> Callable[[], Term]:
         """Which slots have rows. A sum of positive numbers tells that without a count."""
-        total = self._positive or (lambda counts=self.counts(None): counts().data)  # type: ignore[misc]
-        return lambda: total() > 0
+        total, counts = self._positive, None if self._positive else self.counts(None)
+        return lambda: (total() if total else counts().data) > 0  # type: ignore[misc]
 
     def _present(self, column: Column, *, may_be_empty: bool) -> Callable[[], Term | None]:
         if column.valid is None and not may_be_empty:
@@ -184,7 +184,7 @@ class Totals:
         return result()
 
     def chosen_rows(self, valid: Term | None, by: Integers | None, how: str, subject: Any) -> Term:
-        """For each slot of a table, its first row with the least or greatest `by`, or its first or last row."""
+        """Each slot's first row with the least or greatest `by`, or without that its first or last row."""
         for word in reversed(by.words) if by else ():
             word = word if word.dtype.itemsize >= 4 else word.astype(INT32)
             best = self.now(self._channel(word, valid, how, word.dtype), subject)

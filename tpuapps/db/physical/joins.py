@@ -1,7 +1,7 @@
 """Joins. The right side becomes a table with an index, and the left side's pipeline looks its keys up there.
 
-A key's slot is its value if the values are dense, and else the first right row that has it. With one right row
-to a slot the pipeline only gains columns. With more, it gains a loop over the pairs.
+A key's slot is its value if the values are dense, and else the first right row that has it. With one right
+row to a slot the pipeline only gains columns. With more, it gains a loop over the pairs.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ def comparable(
 class _Index:
     """`numbering` is None for dense keys. `rows` is None where a slot or a place is the row itself.
 
-    Without `starts`, `rows` has a row or −1 for each slot. With them, it has all rows in the order of their slots.
+    Without `starts`, `rows` has a row or −1 for each slot. With them, it has all rows, slot by slot.
     """
 
     strategy: str
@@ -131,7 +131,7 @@ class Joining:
         self.table = table
 
     def _stored_keys(self) -> list[Column] | None:
-        """The right keys, if they are the columns of a stored table and an index of all its rows will serve."""
+        """The right keys, if they are a stored table's columns and an index of all its rows will serve."""
         entries = [self.table.entries.get(key.right, (None, None)) for key in self.keys]
         columns = [one for one, selection in entries if one and one.statistics and selection is None]
         if not columns or len(columns) < len(entries) or any(key.nulls_match for key in self.keys):

@@ -1,4 +1,4 @@
-"""Keys as few integer words, and three ways to tell which rows share one: by value, by hashing, by sorting."""
+"""Keys as few integer words, and three ways to tell which rows share one: by value, hash or order."""
 
 from __future__ import annotations
 

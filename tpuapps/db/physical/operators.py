@@ -38,7 +38,7 @@ class Operators:
         self._shared: dict[plan.Node, Rows] = {}
 
     def rows(self, node: plan.Node, needed: Names, *, whole: bool = False) -> Rows:
-        """The node's rows, with at least the `needed` columns. With `whole`, a table is better than a loop."""
+        """The node's rows, with at least the `needed` columns. `whole` asks for no loop over blocks."""
         if node in self._shared:
             return self._shared[node]
         below = needed | plan.reads(node)

@@ -50,6 +50,9 @@ class _Side:
     groups: Callable[[Term], Mapping[Expression, tuple[Column, Selection | None]]]
 
 
+Layouts = dict[str, tuple[Shape, Callable[[], list[_Side]]]]  # by strategy
+
+
 def _work(shape: Shape, channels: int, rows: float) -> Work:
     blocks, height, depth, width = shape
     cells = blocks * (height * depth + depth * width + height * width)
@@ -69,39 +72,35 @@ def product(operators: Operators, node: Aggregate) -> Rows | None:
     listing = Work(scanned=2, scattered=1 + channels, gathered=4 + 2 * channels) * (pairs + rows)
     listed = "sort" if query.strategy == "sort" else "gather"
 
-    def choose(shapes: Mapping[str, Shape]) -> str:
-        most = min(query.memory // (16 * channels), _MOST_CELLS)
-        fitting = {
-            name: s
-            for name, s in shapes.items()
-            if s[0] * max(s[1] * s[2], s[2] * s[3], s[1] * s[3]) <= most and s[2] <= _MOST_KEYS
-        }
-        options = {name: _work(shape, channels, rows) for name, shape in fitting.items()} | {listed: listing}
-        sizes = "".join(
-            f"; {name} is {' × '.join(f'{n:,}' for n in s[s[0] == 1 :])}" for name, s in shapes.items()
-        )
-        return query.choose("db.join_aggregate", lambda: f"about {pairs:,.0f} pairs{sizes}", options)
+    def fits(shape: Shape) -> bool:
+        blocks, height, depth, width = shape
+        cells = blocks * max(height * depth, depth * width, height * width)
+        return cells <= min(query.memory // (16 * channels), _MOST_CELLS) and depth <= _MOST_KEYS
 
-    if query.strategy in ("gather", "scatter", "sort"):
-        choose({})
+    def pays(shape: Shape) -> bool:
+        return query.target.seconds(_work(shape, channels, rows)) <= query.target.seconds(listing)
+
+    layouts: Layouts = {}
+    is_forced = query.strategy in ("matmul", "blocked")
+    if query.strategy in ("auto", "host", "matmul"):
+        dense = _dense_sides(operators, node, join).items()
+        layouts = {name: one for name, one in dense if fits(one[0]) and (is_forced or pays(one[0]))}
+    may_pay = query.strategy in ("auto", "host") and pairs > _PAIRS_PER_NUMBERED_ROW * rows
+    if not layouts and (is_forced or may_pay):
+        layouts = {name: one for name, one in _numbered_sides(operators, node, join).items() if fits(one[0])}
+
+    def subject() -> str:
+        sizes = {name: " × ".join(f"{n:,}" for n in one[0][one[0][0] == 1 :]) for name, one in layouts.items()}
+        return "; ".join([f"about {pairs:,.0f} pairs", *(f"{name} is {size}" for name, size in sizes.items())])
+
+    options = {name: _work(shape, channels, rows) for name, (shape, _) in layouts.items()}
+    strategy = query.choose("db.join_aggregate", subject, options | {listed: listing})
+    if strategy == listed:
         return None
-    found = _dense_sides(operators, node, join) if query.strategy != "blocked" else None
-    if found is not None:
-        is_large = query.target.seconds(_work(found[0], channels, rows)) > query.target.seconds(listing)
-        found = None if is_large and query.strategy != "matmul" or found[0][2] > _MOST_KEYS else found
-    if found is not None:
-        shapes, make = {"matmul": found[0]}, {"matmul": found[1]}
-    elif query.strategy in ("matmul", "blocked") or pairs > _PAIRS_PER_NUMBERED_ROW * rows:
-        shapes, make = _numbered_sides(operators, node, join)
-    else:
-        shapes, make = {}, {}
-    strategy = choose(shapes)
-    if (
-        strategy == listed
-        or (groups := _multiplied(node, make[strategy](), shapes[strategy], estimates.rows(node))) is None
-    ):
+    shape, make_sides = layouts[strategy]
+    if (groups := _multiplied(node, make_sides(), shape, estimates.rows(node))) is None:
         return None
-    if shapes[strategy][0] == 1 and node.keys:
+    if shape[0] == 1 and node.keys:
         return groups
     again = {ref: Measure("sum", ref) for ref in node.measures}
     return aggregate(groups, Aggregate(join, {ref: ref for ref in node.keys}, again), estimates)
@@ -111,13 +110,11 @@ def _own_groups(node: Aggregate, side: plan.Node) -> dict[Ref, Expression]:
     return {ref: key for ref, key in node.keys.items() if key in plan.outputs(side)}
 
 
-def _dense_sides(
-    operators: Operators, node: Aggregate, join: plan.Join
-) -> tuple[Shape, Callable[[], list[_Side]]] | None:
-    """The matrices straight from the rows below both aggregates, with keys and groups as their own numbers."""
+def _dense_sides(operators: Operators, node: Aggregate, join: plan.Join) -> Layouts:
+    """The matrices straight from the rows below both aggregates. Keys and groups are their own numbers."""
     below = [side for side in plan.children(join) if isinstance(side, Aggregate)]
     if len(below) < 2 or any(key.type.kind == "float" for side in below for key in side.keys):
-        return None
+        return {}
     rows, values = [], {}
     for side in below:
         own, columns = operators.input_of(side, frozenset()).evaluate(list(side.keys.values()))
@@ -140,7 +137,7 @@ def _dense_sides(
         cells = packing.words(group_keys[place])[0] * depth.slots + depth.words(own)[0]
         return _Side(kept, cells, below[place].measures, decoded)  # type: ignore[arg-type]
 
-    return (1, packings[0].slots, depth.slots, packings[1].slots), lambda: [side(0), side(1)]
+    return {"matmul": ((1, packings[0].slots, depth.slots, packings[1].slots), lambda: [side(0), side(1)])}
 
 
 def _ranks(table: Rows, key_values: Sequence[Integers]) -> tuple[Term, Term, Term]:
@@ -152,12 +149,10 @@ def _ranks(table: Rows, key_values: Sequence[Integers]) -> tuple[Term, Term, Ter
     return keys.scattered(table.size, 0, order, numbers - 1), firsts, terms.apply(core.max, numbers)
 
 
-def _numbered_sides(
-    operators: Operators, node: Aggregate, join: plan.Join
-) -> tuple[dict[str, Shape], dict[str, Callable[[], list[_Side]]]]:
+def _numbered_sides(operators: Operators, node: Aggregate, join: plan.Join) -> Layouts:
     """The matrices from both aggregates' results, over only the keys and groups that occur.
 
-    For "blocked", each block of neighbouring keys has matrices of its own, over only the groups that it touches.
+    For "blocked", each block of neighbouring keys has matrices of its own, over only its groups.
     """
     tables = [collecting.packed(operators.shared(side), ()) for side in plan.children(join)]
     pairs = [
@@ -209,11 +204,14 @@ def _numbered_sides(
 
         return _Side(table, cells, {name: Measure("sum", name) for name in table.entries}, decoded)
 
-    return shapes, {name: lambda name=name: [side(name, 0), side(name, 1)] for name in shapes}  # type: ignore[misc]
+    def sides(name: str) -> list[_Side]:
+        return [side(name, 0), side(name, 1)]
+
+    return {name: (shape, functools.partial(sides, name)) for name, shape in shapes.items()}
 
 
 def _longest_row(matrix: Array, depth: int) -> Array:
-    """The greatest Euclidean length. By Cauchy and Schwarz, two of those bound every partial sum of a product."""
+    """The greatest Euclidean length. By Cauchy and Schwarz, two of those bound any partial sum."""
     lengths = core.sum((matrix * matrix).reshape(-1, depth), axis=1)
     return core.sqrt(core.max(lengths))
 
@@ -238,7 +236,7 @@ def _digits(matrix: Integers) -> list[Term]:
 def _exact_product(
     left: Integers, right: Integers, bound: int, shape: Shape, *, has_floats: bool
 ) -> Integers:
-    """`bound` is at least the sum of the magnitudes of any result's terms. Floats count exactly up to theirs."""
+    """`bound` is at least the sum of the magnitudes of any result's terms, so a float may be exact."""
 
     def times(one: Term, other: Term, bound: int) -> Integers:
         whole = dtype_for(0, bound)

@@ -74,7 +74,7 @@ def flatten(
 
 
 def run(numbers: Array, *arrays: Array, program: Program, dtypes: tuple[np.dtype | None, ...]) -> list[Array]:
-    """The kernel of every query. An input with a dtype is the next of `numbers`, and one without of `arrays`."""
+    """The kernel of every query. An input with a dtype is the next of `numbers`, any other of `arrays`."""
     next_number, next_array = iter(range(len(dtypes))), iter(arrays)
     return program([next(next_array) if x is None else numbers[next(next_number)].astype(x) for x in dtypes])
 

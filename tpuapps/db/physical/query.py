@@ -96,7 +96,7 @@ class Query:
         return name
 
     def note(self, operation: str, strategy: str, reason: Any) -> None:
-        """List an operator. Its time is in the next program's step. `reason` may be a function that gives it."""
+        """List an operator. Its time is in the next program's step. `reason` may be a function."""
         self._operators += 1
         if self.explanation:
             self._plan_step(operation, strategy, reason() if callable(reason) else reason)
@@ -167,7 +167,11 @@ class Query:
     ) -> list[np.ndarray]:
         """Wait for some terms and bring them to the host. Those in `also` are computed too, and stay."""
         faults, self._faults = self._faults, []
-        fetched = [*wanted, *(fault.rows for fault in faults)]
+        # A constant may be shared with other queries, so a copy of it takes the value.
+        fetched = [
+            terms.apply(core.asarray, term) if term.function is core.full else term
+            for term in (*wanted, *(fault.rows for fault in faults))
+        ]
         self.compute([*fetched, *also], keeps=not is_last)
         if self.explanation:
             self.explanation.after_stand_in = True
@@ -198,7 +202,7 @@ class Query:
 
 
 class BeyondDevice(BaseException):
-    """A float64 has left the range in which the planned device computes, so the query starts again on the CPU."""
+    """A float64 has left the range of the planned device's arithmetic. The query starts again on the CPU."""
 
 
 def _resident(term: Term) -> Any:

@@ -46,7 +46,7 @@ def _last(values: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Some `rows`, or with a `size` that many from the row `rows` on. Rows that are not `present` are null."""
+    """Some `rows`, or with a `size` that many from the row `rows` on. Those not `present` are null."""
 
     rows: Term
     size: int | None = None
@@ -83,7 +83,7 @@ def selected(entries: Entries, selection: Selection) -> Entries:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Each trip of the `loops` has `size` rows, of which those in the `mask` count. Without loops it is a table.
+    """Each trip of the `loops` has `size` rows, and those in the `mask` count. A *table* has no loops.
 
     A table whose rows are its first ones has their `count`. Over all trips there are at most `bound` rows,
     and about `estimate` among about `places`. `faults` are those that the loops must still gather.
@@ -278,7 +278,7 @@ class Rows:
     def fold(
         self, initial: Sequence[Term], step: Step, shares: int = 1, most: int | None = None
     ) -> list[list[Term]]:
-        """The last state of each share of all the loops. They stop once its first array is more than `most`."""
+        """The last state of each share of all the loops. They stop once its first array passes `most`."""
         if not self.loops:
             return [list(step(list(initial)))]
         limit, trips = None if most is None else parameter(most, INT64), self.loops[0].trips

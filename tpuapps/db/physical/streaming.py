@@ -1,7 +1,7 @@
-"""Tables that are larger than the memory limit, or that several workers share: the same plan on each partition.
+"""Tables past the memory limit, or that several workers share: the same plan on each partition.
 
-Filters and lookups run partition by partition. An aggregate merges their partial results. Where the other side
-of a join, or the groups, do not fit either, the rows are dealt out by key through the host's memory.
+Filters and lookups run partition by partition. An aggregate merges their partial results. Where the other
+side of a join, or the groups, do not fit either, the rows are dealt out by key through the host's memory.
 """
 
 from __future__ import annotations
