@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from tpuapps.db.lazy.frame import LazyFrame
-from tpuapps.db.lazy.state import State
 from tpuapps.storage.tables import Source, open_table
 
 __all__ = ["LazyFrame", "lazy"]
@@ -33,7 +32,7 @@ def lazy(
         source, pd.DataFrame | pd.Series
     )
     if is_arrow or isinstance(source, str | os.PathLike | Source):
-        return LazyFrame(State.read(open_table(source, like_pandas=True, **options)))
+        return LazyFrame(open_table(source, like_pandas=True, **options))
     if options:
         raise TypeError(f"db.lazy: the options {sorted(options)} apply only to a file.")
-    return LazyFrame.of(source, "db.lazy")
+    return source if isinstance(source, LazyFrame) else LazyFrame(pd.DataFrame(source))
