@@ -24,7 +24,7 @@ import pytest
 
 import tpuapps as ta
 from tpuapps import db
-from tpuapps.db import _routing
+from tpuapps.db.pandas import routing
 
 Job = Findings = dict[str, Any]
 
@@ -58,14 +58,14 @@ class Recorder:
         with contextlib.ExitStack() as stack:
             if self.job["accelerate"]:
                 stack.enter_context(ta.config(backend=self.job["backend"], plan_for=self.job["plan_for"]))
-                stack.enter_context(_routing.observed(self.count))
+                stack.enter_context(routing.observed(self.count))
                 stack.enter_context(db.accelerate(min_rows=0))
             return (yield)
 
-    def count(self, step: _routing.Request | _routing.Refusal) -> None:
+    def count(self, step: routing.Request | routing.Refusal) -> None:
         if step.operation not in LISTED:
             return
-        if isinstance(step, _routing.Refusal):
+        if isinstance(step, routing.Refusal):
             self.host_calls[step.operation] += 1
             self.reasons[step.reason] += 1
         else:

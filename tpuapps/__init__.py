@@ -78,8 +78,8 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext tpuapps` calls: pandas' merges and group-bys are accelerated from then on."""
-    importlib.import_module("tpuapps.db.acceleration").load_ipython_extension(shell)
+    importlib.import_module("tpuapps.db.pandas.acceleration").load_ipython_extension(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    importlib.import_module("tpuapps.db.acceleration").unload_ipython_extension(shell)
+    importlib.import_module("tpuapps.db.pandas.acceleration").unload_ipython_extension(shell)

@@ -13,7 +13,7 @@ import pandas as pd
 from benchmarks.groupby import same
 from benchmarks.sweeps import Draw, Point
 from tpuapps import db
-from tpuapps.db.sorting import argsort
+from tpuapps.db.pandas.sorting import argsort
 
 _SHORT = 20_000
 _NEED_ORDER = ("median", "nunique", "cumsum")

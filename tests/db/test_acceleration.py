@@ -10,7 +10,7 @@ import pytest
 import tpuapps as ta
 from tests.db.helpers import check
 from tpuapps import backends, cli, db
-from tpuapps.db._routing import observed
+from tpuapps.db.pandas.routing import observed
 from tpuapps.runtime import explainable
 from tpuapps.runtime.planning import planner
 

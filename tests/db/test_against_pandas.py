@@ -9,7 +9,7 @@ import tpuapps as ta
 from tests.db import calls
 from tests.db.helpers import check, examples
 from tpuapps import db
-from tpuapps.db._routing import Request, observed
+from tpuapps.db.pandas.routing import Request, observed
 
 
 @pytest.mark.exhaustive

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 import tpuapps as ta
-from tpuapps.db.pairs import join_rows, join_size
-from tpuapps.db.reductions import cumulative, reduce
-from tpuapps.db.sorting import order_rows
+from tpuapps.db.pandas.groups.reductions import cumulative, reduce
+from tpuapps.db.pandas.joins.pairs import join_rows, join_size
+from tpuapps.db.pandas.sorting import order_rows
 
 ROWS, GROUPS = 1000, 37
 ADDING = ["count", "sum", "mean", "var", "all"]

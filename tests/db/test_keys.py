@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tpuapps.db import keys
+from tpuapps.db.pandas import keys
 
 POOLS = {
     "int8": pd.Series([-128, -1, 0, 127], dtype="int8"),

@@ -14,11 +14,12 @@ from pandas.core.groupby.generic import DataFrameGroupBy, SeriesGroupBy
 from pandas.core.groupby.groupby import GroupBy
 from pandas.core.groupby.ops import BaseGrouper
 
-from tpuapps.db import _columns, _group_costs, keys
-from tpuapps.db._grouped_blocks import Reduction, accumulate_block, reduce_block
-from tpuapps.db._grouped_rows import GroupedRows, first_rows
-from tpuapps.db._routing import PANDAS_VERSION, Refusal, Request, Steps, seam
-from tpuapps.db.reductions import cumulative
+from tpuapps.db.pandas import keys
+from tpuapps.db.pandas.groups import costs, dtypes
+from tpuapps.db.pandas.groups.blocks import Reduction, accumulate_block, reduce_block
+from tpuapps.db.pandas.groups.reductions import cumulative
+from tpuapps.db.pandas.groups.rows import GroupedRows, first_rows
+from tpuapps.db.pandas.routing import PANDAS_VERSION, Refusal, Request, Steps, hook
 
 _ARITHMETIC = ("sum", "prod", "mean", "median", "var", "std", "min", "max")
 _REDUCTIONS = (*_ARITHMETIC, "first", "last", "any", "all", "idxmin", "idxmax")
@@ -27,11 +28,13 @@ _INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 
 def _request(how: str, grouper: Any, blocks: Sequence[Any], run: Callable[[GroupedRows], Any]) -> Request:
     def obstacle() -> str | None:
-        return next(filter(None, (_columns.why_unsupported(how, block) for block in blocks)), None)
+        return next(filter(None, (dtypes.why_unsupported(how, block) for block in blocks)), None)
 
     rows = len(grouper.axis) if hasattr(grouper, "axis") else int(grouper.bins.max(initial=0))  # time bins
-    costs = _group_costs.estimate_step(how, rows, blocks, grouper)
-    return Request(f"db.groupby.{how}", rows, *costs, lambda name: run(GroupedRows(grouper, name)), obstacle)
+    times = costs.estimate_step(how, rows, blocks, grouper)
+    return Request(
+        f"db.groupby.{how}", rows, *times, lambda name: run(GroupedRows(grouper, name)), obstacle
+    )
 
 
 def _blocks(manager: Any) -> list[Any]:
@@ -68,8 +71,8 @@ def _reduction(
     return _request(how, groupby._grouper, blocks, run)
 
 
-@seam("agg", SeriesGroupBy, DataFrameGroupBy)
-@seam("aggregate", SeriesGroupBy, DataFrameGroupBy)
+@hook("agg", SeriesGroupBy, DataFrameGroupBy)
+@hook("aggregate", SeriesGroupBy, DataFrameGroupBy)
 def _aggregate_several(groupby: Any, /, func: Any = None, *args: Any, **named: Any) -> Steps:
     if func is None:
         steps = [item[-1] if isinstance(item, tuple) and item else item for item in named.values()]
@@ -80,18 +83,18 @@ def _aggregate_several(groupby: Any, /, func: Any = None, *args: Any, **named: A
         steps = [*func] * math.prod(groupby._obj_with_exclusions.shape[1:])
     else:
         steps = [func]
-    _group_costs.expect(groupby._grouper, steps)
-    return Steps(_group_costs.most_host_seconds(groupby.obj.size))
+    costs.expect(groupby._grouper, steps)
+    return Steps(costs.most_host_seconds(groupby.obj.size))
 
 
-@seam("_transform", GroupBy)
+@hook("_transform", GroupBy)
 def _transform(groupby: Any, /, *args: Any, **kwargs: Any) -> Steps:
     """pandas spreads the groups' results over the rows with its own codes."""
-    _group_costs.expect(groupby._grouper, ["transform"])
-    return Steps(_group_costs.most_host_seconds(groupby.obj.size))
+    costs.expect(groupby._grouper, ["transform"])
+    return Steps(costs.most_host_seconds(groupby.obj.size))
 
 
-@seam("_cython_agg_general", GroupBy)
+@hook("_cython_agg_general", GroupBy)
 def _aggregate(
     groupby: Any, how: str, alt: Any = None, numeric_only: Any = False, min_count: Any = -1, **options: Any
 ) -> Request | Refusal:
@@ -119,17 +122,17 @@ def _label_counts(labeller: Any, result: Any) -> Any:
     return labeller._reindex_output(result, fill_value=0)
 
 
-@seam("count", GroupBy)
+@hook("count", GroupBy)
 def count(groupby: Any) -> Request | Refusal:
     return _reduction(groupby, Reduction("count"), False, _label_counts)
 
 
-@seam("nunique", SeriesGroupBy)
+@hook("nunique", SeriesGroupBy)
 def nunique(groupby: Any, dropna: Any = True) -> Request | Refusal:
     return _reduction(groupby, Reduction("nunique", keeps_nulls=not dropna), False, _label_counts)
 
 
-@seam("quantile", GroupBy)
+@hook("quantile", GroupBy)
 def quantile(groupby: Any, q: Any = 0.5, interpolation: Any = "linear", numeric_only: Any = False) -> Any:
     levels = np.atleast_1d(q)
     is_usual = levels.ndim == 1 and len(levels) > 0 and levels.dtype.kind in "iuf"
@@ -146,7 +149,7 @@ def quantile(groupby: Any, q: Any = 0.5, interpolation: Any = "linear", numeric_
     return _reduction(groupby, reduction, numeric_only, label)
 
 
-@seam("size", BaseGrouper)
+@hook("size", BaseGrouper)
 def _size(grouper: Any) -> Request | Refusal:
     def run(rows: GroupedRows) -> pd.Series:
         return pd.Series(rows.sizes[rows.order], index=rows.labelled_grouper.result_index)
@@ -154,7 +157,7 @@ def _size(grouper: Any) -> Request | Refusal:
     return _request("size", grouper, [], run)
 
 
-@seam("_cython_transform", SeriesGroupBy, DataFrameGroupBy)
+@hook("_cython_transform", SeriesGroupBy, DataFrameGroupBy)
 def _accumulate(groupby: Any, how: str, numeric_only: Any = False, axis: int = 0, **options: Any) -> Any:
     operation = f"db.groupby.{how}"
     if how != "cumsum":
@@ -168,7 +171,7 @@ def _accumulate(groupby: Any, how: str, numeric_only: Any = False, axis: int = 0
         else groupby._get_data_to_aggregate(numeric_only=numeric_only, name=how)
     )
 
-    has_masks = any(_columns.family(block) in ("nullable", "arrow") for block in _blocks(manager))
+    has_masks = any(dtypes.family(block) in ("nullable", "arrow") for block in _blocks(manager))
     if has_masks and PANDAS_VERSION < (3, 1) and groupby._grouper.has_dropped_na:
         return Refusal(operation, "this pandas gives nullable rows without a group a NaN, not a null")
 
@@ -183,7 +186,7 @@ def _accumulate(groupby: Any, how: str, numeric_only: Any = False, axis: int = 0
     return _request(how, groupby._grouper, _blocks(manager), run)
 
 
-@seam("_cumcount_array", GroupBy)
+@hook("_cumcount_array", GroupBy)
 def _number_rows(groupby: Any, ascending: Any = True) -> Request | Refusal:
     def run(rows: GroupedRows) -> np.ndarray:
         direction = slice(None, None, 1 if ascending else -1)
@@ -195,7 +198,7 @@ def _number_rows(groupby: Any, ascending: Any = True) -> Request | Refusal:
     return _request("cumcount", groupby._grouper, [], run)
 
 
-@seam("_python_agg_general", SeriesGroupBy, DataFrameGroupBy)
+@hook("_python_agg_general", SeriesGroupBy, DataFrameGroupBy)
 def _aggregate_with_callable(groupby: Any, func: Any, /, *args: Any, **kwargs: Any) -> Request | Refusal:
     """`len`, with which `crosstab` counts, is the size of each group. Any other callable needs Python."""
     source = groupby._obj_with_exclusions
@@ -212,12 +215,12 @@ def _aggregate_with_callable(groupby: Any, func: Any, /, *args: Any, **kwargs: A
     return _request("size", groupby._grouper, [], run)
 
 
-@seam("_transform_general", SeriesGroupBy, DataFrameGroupBy)
+@hook("_transform_general", SeriesGroupBy, DataFrameGroupBy)
 def _transform_with_callable(*args: Any, **kwargs: Any) -> Refusal:
     return Refusal("db.groupby.transform", "a Python callable runs once for each group")
 
 
-@seam("value_counts", IndexOpsMixin)
+@hook("value_counts", IndexOpsMixin)
 def value_counts(
     series: Any,
     normalize: Any = False,
@@ -229,7 +232,7 @@ def value_counts(
     if not isinstance(series, pd.Series):
         return None
     values = series._values
-    reason = _columns.why_unsupported("nunique", values)
+    reason = dtypes.why_unsupported("nunique", values)
     if bins is not None:
         reason = "bins have no tensor program"
     if values.dtype == object and not dropna:
@@ -245,8 +248,8 @@ def value_counts(
             )
         return (result / result.sum()).rename("proportion") if normalize else result
 
-    costs = _group_costs.estimate_value_counts(series)
-    return Request("db.value_counts", len(series), *costs, run)
+    times = costs.estimate_value_counts(series)
+    return Request("db.value_counts", len(series), *times, run)
 
 
 def _count_values(series: pd.Series, dropna: bool, strategy: str) -> pd.Series:

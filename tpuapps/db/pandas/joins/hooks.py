@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpuapps.db import keys
-from tpuapps.db._join_blocks import RowPairs
-from tpuapps.db._join_lookups import join_seconds
-from tpuapps.db._routing import CALL_SECONDS, Refusal, Request, seam
-from tpuapps.db.keys import PairCodes
-from tpuapps.db.pairs import PAIR_BYTES, join_rows, join_size, refuse_if_too_large
-from tpuapps.db.sorting import argsort, sort_seconds
+from tpuapps.db.pandas import keys
+from tpuapps.db.pandas.joins.blocks import RowPairs
+from tpuapps.db.pandas.joins.lookups import join_seconds
+from tpuapps.db.pandas.joins.pairs import PAIR_BYTES, join_rows, join_size, refuse_if_too_large
+from tpuapps.db.pandas.keys import PairCodes
+from tpuapps.db.pandas.routing import CALL_SECONDS, Refusal, Request, hook
+from tpuapps.db.pandas.sorting import argsort, sort_seconds
 from tpuapps.runtime import Target, host_memory
 
 pandas_merge: Any = importlib.import_module("pandas.core.reshape.merge")
@@ -73,7 +73,7 @@ def _request(
     finish: Callable[..., Any],
     row_bytes: int = 0,
 ) -> Request:
-    """A join of two lists of key arrays. `finish(left_rows, right_rows)` gives what the seam returns."""
+    """A join of two lists of key arrays. `finish(left_rows, right_rows)` gives what the hook returns."""
     probe, build = (right, left) if how == "right" else (left, right)
     probe_rows, build_rows = len(probe[0]), len(build[0])
     rows = probe_rows + build_rows
@@ -140,7 +140,7 @@ def _unless_all(rows: np.ndarray, length: int) -> np.ndarray | None:
     return None if pandas_merge.is_range_indexer(rows, length) else rows
 
 
-@seam("_get_join_indexers", pandas_merge._MergeOperation)
+@hook("_get_join_indexers", pandas_merge._MergeOperation)
 def _join_on_keys(operation: Any) -> Request:
     left, right, how = operation.left_join_keys, operation.right_join_keys, operation.how
     left_length, right_length = len(left[0]), len(right[0])
@@ -170,7 +170,7 @@ def _comparable(key: Any, empty: Any) -> Any:
     return key if is_alike else np.asarray(key, dtype=object)
 
 
-@seam("_left_join_on_index", pandas_merge)
+@hook("_left_join_on_index", pandas_merge)
 def _join_keys_to_index(
     left_ax: pd.Index, right_ax: pd.Index, join_keys: list[Any], sort: bool = False
 ) -> Any:
@@ -189,7 +189,7 @@ def _levels(index: pd.Index) -> list[Any]:
     return [index.get_level_values(level)._values for level in range(index.nlevels)]
 
 
-@seam("_get_join_info", pandas_merge._MergeOperation)
+@hook("_get_join_info", pandas_merge._MergeOperation)
 def _join_indexes(operation: Any) -> Request | Refusal | None:
     if not (operation.left_index and operation.right_index) or operation.how == "asof":
         return None
@@ -245,4 +245,4 @@ def _join_all(operation: Any) -> Request:
 
 
 if hasattr(pandas_merge, "_CrossMergeOperation"):  # older versions join on a constant column
-    seam("_get_join_indexers", pandas_merge._CrossMergeOperation)(_join_all)
+    hook("_get_join_indexers", pandas_merge._CrossMergeOperation)(_join_all)

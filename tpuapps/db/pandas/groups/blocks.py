@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.db import _columns
-from tpuapps.db._columns import Block
-from tpuapps.db._grouped_rows import GroupedRows
-from tpuapps.db.reductions import cumulative, reduce, sum_alone
+from tpuapps.db.pandas.groups import dtypes
+from tpuapps.db.pandas.groups.dtypes import Block
+from tpuapps.db.pandas.groups.reductions import cumulative, reduce, sum_alone
+from tpuapps.db.pandas.groups.rows import GroupedRows
 
 _NEVER_MISSING = frozenset({"count", "nunique", "any", "all"})
 # On a longer column, looking for cancellation would cost as much as the sum.
@@ -44,19 +44,19 @@ class Reduction:
 def reduce_block(block: Block, reduction: Reduction, rows: GroupedRows) -> Block:
     """The reduction of each column, with one result for each row of the result index (and each quantile)."""
     how = reduction.how
-    if _columns.family(block) == "arrow" and how != "count":
-        return _columns.to_arrow(reduce_block(_columns.from_arrow(block), reduction, rows))
+    if dtypes.family(block) == "arrow" and how != "count":
+        return dtypes.to_arrow(reduce_block(dtypes.from_arrow(block), reduction, rows))
     if block.dtype == object and how in ("min", "max"):
         reduction = replace(reduction, min_count=-1)  # pandas compares objects in Python, and ignores it
-    results = [_reduce_by_parts(column, reduction, rows) for column in _columns.columns_of(block)]
+    results = [_reduce_by_parts(column, reduction, rows) for column in dtypes.columns_of(block)]
     values, missing = (
         np.stack([array[rows.order].ravel() for array in arrays]) for arrays in zip(*results, strict=True)
     )
     shape = (*block.shape[:-1], values.shape[-1])
     values, missing = values.reshape(shape), missing.reshape(shape)
     if how == "quantile":
-        values = _columns.quantile_values(block, values, missing, reduction.interpolation)
-    return _columns.restore(how, block, values, missing)
+        values = dtypes.quantile_values(block, values, missing, reduction.interpolation)
+    return dtypes.restore(how, block, values, missing)
 
 
 def _summands(column: Block) -> list[Block]:
@@ -86,8 +86,8 @@ def _reduce_by_parts(column: Block, reduction: Reduction, rows: GroupedRows) -> 
 def _reduce_column(column: Block, reduction: Reduction, rows: GroupedRows) -> tuple[np.ndarray, np.ndarray]:
     """A value for each code, and where it is missing."""
     how = reduction.how
-    values, valid = _columns.to_numbers(how, column)
-    is_label = _columns.family(column) == "other"
+    values, valid = dtypes.to_numbers(how, column)
+    is_label = dtypes.family(column) == "other"
     if how == "sum" and reduction.fewest_rows == 0 and reduction.skipna:
         assert values is not None
         totals = sum_alone(values, rows.codes, rows.count, valid=valid, strategy=rows.strategy)
@@ -121,14 +121,14 @@ def _reduce_column(column: Block, reduction: Reduction, rows: GroupedRows) -> tu
 
 def accumulate_block(block: Block, rows: GroupedRows) -> Block:
     """The running sum of each column within its groups."""
-    family = _columns.family(block)
+    family = dtypes.family(block)
     if family == "arrow":
-        return _columns.to_arrow(accumulate_block(_columns.from_arrow(block), rows))
+        return dtypes.to_arrow(accumulate_block(dtypes.from_arrow(block), rows))
     # pandas makes room for the NaN of a row without a group by adding in float64.
     as_floats = rows.drops_rows and family != "nullable"
     totals, gaps = [], []
-    for column in _columns.columns_of(block):
-        values, valid = _columns.to_numbers("cumsum", column)
+    for column in dtypes.columns_of(block):
+        values, valid = dtypes.to_numbers("cumsum", column)
         assert values is not None
         if as_floats and values.dtype.kind != "f":
             values = values.astype(np.float64)
@@ -139,6 +139,4 @@ def accumulate_block(block: Block, rows: GroupedRows) -> Block:
             for part in _summands(values)
         ]
         totals.append(functools.reduce(np.add, running))
-    return _columns.restore(
-        "cumsum", block, *(np.stack(part).reshape(block.shape) for part in (totals, gaps))
-    )
+    return dtypes.restore("cumsum", block, *(np.stack(part).reshape(block.shape) for part in (totals, gaps)))

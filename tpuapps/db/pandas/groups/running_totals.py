@@ -10,8 +10,8 @@ import pandas as pd
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.db._host import host_cost
-from tpuapps.db._ordering import ends_run, scan_runs, scan_steps, sort_codes
+from tpuapps.db.pandas.ordering import ends_run, scan_runs, scan_steps, sort_codes
+from tpuapps.db.pandas.routing import host_cost
 from tpuapps.runtime import Budget, HostStrategy, Operation, Outputs, Piece, Strategy, Target, Tile, spans
 
 _ROW_BYTES = 80

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from tpuapps.db import _group_seams  # noqa: F401 (registers the seams)
-from tpuapps.db._errors import naming_missing_columns, require_table
-from tpuapps.db._group_costs import most_host_seconds
-from tpuapps.db._routing import Refusal, Route, check_strategy, hand_to_pandas, routed
+from tpuapps.db.pandas.errors import naming_missing_columns, require_table
+from tpuapps.db.pandas.groups import hooks  # noqa: F401 (registers the hooks)
+from tpuapps.db.pandas.groups.costs import most_host_seconds
+from tpuapps.db.pandas.routing import Refusal, Route, check_strategy, hand_to_pandas, routed
 from tpuapps.runtime import explainable
 
 GROUP_STRATEGIES = ("matmul", "scatter", "sort")

@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.db import keys
-from tpuapps.db._aggregate import Aggregate, aggregate_seconds
-from tpuapps.db._grouped_rows import own_code_count, unhashed_keys
-from tpuapps.db._routing import CALL_SECONDS
-from tpuapps.db._running import running_seconds
-from tpuapps.db._statistics import STATISTICS
-from tpuapps.db.reductions import NEEDS_SORTING
-from tpuapps.db.sorting import sort_seconds
+from tpuapps.db.pandas import keys
+from tpuapps.db.pandas.groups.aggregation import Aggregate, aggregate_seconds
+from tpuapps.db.pandas.groups.reductions import NEEDS_SORTING
+from tpuapps.db.pandas.groups.rows import own_code_count, unhashed_keys
+from tpuapps.db.pandas.groups.running_totals import running_seconds
+from tpuapps.db.pandas.groups.statistics import STATISTICS
+from tpuapps.db.pandas.routing import CALL_SECONDS
+from tpuapps.db.pandas.sorting import sort_seconds
 from tpuapps.runtime import Target
 
 Estimate = tuple[float, Callable[[Target], float]]

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from tpuapps.db._errors import naming_missing_columns, require_table
-from tpuapps.db._routing import Route, check_strategy, routed
-from tpuapps.db.grouping import GROUP_STRATEGIES
+from tpuapps.db.pandas.errors import naming_missing_columns, require_table
+from tpuapps.db.pandas.grouping import GROUP_STRATEGIES
+from tpuapps.db.pandas.routing import Route, check_strategy, routed
 from tpuapps.runtime import explainable
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 from pandas.core.dtypes.cast import maybe_downcast_to_dtype
 
 from tpuapps.core.optional import require
-from tpuapps.db._routing import PANDAS_VERSION
+from tpuapps.db.pandas.routing import PANDAS_VERSION
 
 Block = Any
 Family = Literal["plain", "nullable", "time", "arrow", "other"]

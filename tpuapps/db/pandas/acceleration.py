@@ -7,8 +7,8 @@ from typing import Any
 
 from pandas.api.types import is_integer
 
-from tpuapps.db import _group_seams, _merge_seams  # noqa: F401 (registers the seams)
-from tpuapps.db._routing import Route, routed_everywhere
+from tpuapps.db.pandas import grouping, merging  # noqa: F401 (registers their hooks)
+from tpuapps.db.pandas.routing import Route, routed_everywhere
 
 _extension = contextlib.ExitStack()
 

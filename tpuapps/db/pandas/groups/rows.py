@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpuapps.db import keys
-from tpuapps.db.reductions import reduce
+from tpuapps.db.pandas import keys
+from tpuapps.db.pandas.groups.reductions import reduce
 
 _SMALL_SPAN = 1024
 

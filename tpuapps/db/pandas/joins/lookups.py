@@ -9,8 +9,8 @@ import numpy as np
 import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.db._join_blocks import BlockJoin, Join, expand_matches
-from tpuapps.db._ordering import sort_codes
+from tpuapps.db.pandas.joins.blocks import BlockJoin, Join, expand_matches
+from tpuapps.db.pandas.ordering import sort_codes
 from tpuapps.runtime import (
     Budget,
     Target,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from pandas._libs import join as pandas_join
 
-from tpuapps.db._host import host_cost
-from tpuapps.db._join_blocks import Join, RowPairs
-from tpuapps.db._join_lookups import Gather, Sort
-from tpuapps.db._join_products import Matmul
+from tpuapps.db.pandas.joins.blocks import Join, RowPairs
+from tpuapps.db.pandas.joins.lookups import Gather, Sort
+from tpuapps.db.pandas.joins.products import Matmul
+from tpuapps.db.pandas.routing import host_cost
 from tpuapps.runtime import (
     HostStrategy,
     MemoryLimitError,

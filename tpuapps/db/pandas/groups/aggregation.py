@@ -12,8 +12,8 @@ import numpy as np
 
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.db._ordering import as_bits, ends_run, order_key, scan_runs, scan_steps, sort_codes
-from tpuapps.db._statistics import STATISTICS, Part
+from tpuapps.db.pandas.groups.statistics import STATISTICS, Part
+from tpuapps.db.pandas.ordering import as_bits, ends_run, order_key, scan_runs, scan_steps, sort_codes
 from tpuapps.ops.segments import parts
 from tpuapps.runtime import (
     Budget,

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.db._aggregate import AGGREGATE, Aggregate
-from tpuapps.db._ordering import from_order_key
-from tpuapps.db._running import RUNNING_TOTALS, RunningTotals
-from tpuapps.db._statistics import STATISTICS, Part
-from tpuapps.db.sorting import order_rows
+from tpuapps.db.pandas.groups.aggregation import AGGREGATE, Aggregate
+from tpuapps.db.pandas.groups.running_totals import RUNNING_TOTALS, RunningTotals
+from tpuapps.db.pandas.groups.statistics import STATISTICS, Part
+from tpuapps.db.pandas.ordering import from_order_key
+from tpuapps.db.pandas.sorting import order_rows
 from tpuapps.runtime import UnsupportedError, config
 
 NEEDS_SORTING = frozenset({"median", "quantile", "nunique", "cumsum", "cumcount"})

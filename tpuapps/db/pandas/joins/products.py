@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.db._join_blocks import BlockJoin, Join, expand_matches
+from tpuapps.db.pandas.joins.blocks import BlockJoin, Join, expand_matches
 from tpuapps.runtime import (
     Budget,
     Target,

@@ -9,8 +9,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.db._host import host_cost
-from tpuapps.db._ordering import as_bits, order_key, sort_codes, starts_run
+from tpuapps.db.pandas.ordering import as_bits, order_key, sort_codes, starts_run
+from tpuapps.db.pandas.routing import host_cost
 from tpuapps.runtime import Budget, HostStrategy, Operation, Outputs, Piece, Strategy, Target, Tile
 
 _PIVOT_SAMPLE = 255

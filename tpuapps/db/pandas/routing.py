@@ -1,7 +1,7 @@
 """Sends the heavy steps of pandas' own calls to tensor programs, or back to pandas with a reason.
 
 pandas validates the arguments and labels the result, so both are its own. Only the step in between is
-replaced, at a *seam*: one of its functions, swapped for a wrapper while any route is open.
+replaced, by a *hook*: one of its functions, swapped for a wrapper while any route is open.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
 from pandas.util import _exceptions
 
 from tpuapps.core.dispatch import current_trace
-from tpuapps.db._host import is_tensor_only, tensor_programs_only
 from tpuapps.runtime import (
     Budget,
     HostStrategy,
@@ -41,7 +41,7 @@ PANDAS_VERSION = tuple(int(part) for part in pd.__version__.split(".")[:2])
 # No step takes less as tensor programs: planning, threads, padding and labelling.
 CALL_SECONDS = 5e-3
 
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE_FOLDER = str(Path(__file__).parents[2]) + os.sep
 
 Describer = TypeVar("Describer", bound=Callable[..., Any])
 
@@ -87,23 +87,24 @@ class Steps:
 Description = Request | Refusal | Steps | None
 
 _PLANNED = Route()
-_seams: list[tuple[Any, str, Callable[..., Description]]] = []
+_hooks: list[tuple[Any, str, Callable[..., Description]]] = []
 _originals: list[tuple[Any, str, Any]] = []
 _lock = threading.Lock()
 _users = 0
 _process_routes: list[Route] = []
 _observers: list[Callable[[Request | Refusal], None]] = []
 _local_route: ContextVar[Route | None] = ContextVar("tpuapps.db.route")
+_tensor_only: ContextVar[bool] = ContextVar("tpuapps.db.tensor_only", default=False)
 
 
-def seam(name: str, *owners: Any) -> Callable[[Describer], Describer]:
+def hook(name: str, *owners: Any) -> Callable[[Describer], Describer]:
     """Register a function that describes a call of `owner.name`, or gives None to let it pass unseen.
 
-    A seam that the installed pandas lacks is left out, and such calls stay on pandas.
+    A hook that the installed pandas lacks is left out, and such calls stay on pandas.
     """
 
     def register(describe: Describer) -> Describer:
-        _seams.extend((owner, name, describe) for owner in owners if name in vars(owner))
+        _hooks.extend((owner, name, describe) for owner in owners if name in vars(owner))
         return describe
 
     return register
@@ -116,14 +117,14 @@ def routed(route: Route, most_seconds: float = math.inf) -> Iterator[None]:
         with _local(None):
             yield
     else:
-        with _seams_in_place(), _local(route):
+        with _hooks_in_place(), _local(route):
             yield
 
 
 @contextlib.contextmanager
 def routed_everywhere(route: Route) -> Iterator[None]:
     """Route the pandas calls of all threads: a notebook's cells do not share a context."""
-    with _seams_in_place():
+    with _hooks_in_place():
         _process_routes.append(route)
         try:
             yield
@@ -152,11 +153,11 @@ def _local(route: Route | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _seams_in_place() -> Iterator[None]:
+def _hooks_in_place() -> Iterator[None]:
     global _users
     with _lock:
         if _users == 0:
-            for owner, name, describe in _seams:
+            for owner, name, describe in _hooks:
                 _replace(owner, name, _wrapper(vars(owner)[name], describe))
             _hide_from_warnings()
         _users += 1
@@ -186,7 +187,7 @@ def _wrapper(original: Callable[..., Any], describe: Callable[..., Description])
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         route = _local_route.get(next(reversed(_process_routes), None))
-        step = None if route is None or is_tensor_only() else describe(*args, **kwargs)
+        step = None if route is None or _tensor_only.get() else describe(*args, **kwargs)
         if route is None or step is None:
             return original(*args, **kwargs)
         if not isinstance(step, Refusal) and _needs_no_plan(route, step.host_seconds):
@@ -201,10 +202,20 @@ def _wrapper(original: Callable[..., Any], describe: Callable[..., Description])
             observe(step)
         if isinstance(step, Refusal):
             return hand_to_pandas(step, route.strategy, lambda: original(*args, **kwargs))
-        with tensor_programs_only():
+        token = _tensor_only.set(True)
+        try:
             return step.run(route.strategy)
+        finally:
+            _tensor_only.reset(token)
 
     return wrapper
+
+
+def host_cost(seconds: float) -> float:
+    """What a host strategy's `cost` returns. It steps aside once a step is bound for a tensor program."""
+    if _tensor_only.get():
+        raise UnsupportedError("the call is bound for a tensor program")
+    return seconds
 
 
 def hand_to_pandas(refusal: Refusal, strategy: str, call: Callable[[], Any]) -> Any:

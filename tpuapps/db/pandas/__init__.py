@@ -1,0 +1,1 @@
+"""pandas' own merges, group-bys and value counts, with their heavy steps as tensor programs."""

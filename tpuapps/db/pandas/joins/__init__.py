@@ -1,0 +1,1 @@
+"""The step of a merge that finds which rows go together."""
