@@ -63,6 +63,13 @@ class Type:
             (-(1 << self.bits - 1), (1 << self.bits - 1) - 1) if self.is_signed else (0, (1 << self.bits) - 1)
         )
 
+    def widens_to(self, other: Type) -> bool:
+        """Whether both are exact numbers, and the other type holds every value of this one."""
+        if not (self.is_exact_number and other.is_exact_number and other.scale >= self.scale):
+            return False
+        low, high = (limit * 10 ** (other.scale - self.scale) for limit in self.limits)
+        return other.limits[0] <= low and high <= other.limits[1]
+
     def to_arrow(self) -> pa.DataType:
         match self.kind:
             case "integer" if self.bits > 64:

@@ -7,7 +7,7 @@ only if it `is_ordered`. Computed columns may stay expressions until something n
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -256,26 +256,29 @@ def with_children(node: Node, new: Iterable[Node]) -> Node:
     return replace(node, **changes)
 
 
-def bottom_up(node: Node, rule: Callable[[Node], Node]) -> Node:
+def children_first(root: Node) -> list[Node]:
+    """Every distinct node, each after its children."""
+    found: dict[Node, None] = {}
+    waiting = [root]
+    while waiting:
+        if missing := [child for child in children(waiting[-1]) if child not in found]:
+            waiting += reversed(missing)
+        else:
+            found[waiting.pop()] = None
+    return list(found)
+
+
+def bottom_up(root: Node, rule: Callable[[Node], Node]) -> Node:
     """Apply `rule` to every node after its children. What was shared stays shared."""
     done: dict[Node, Node] = {}
-
-    def visit(part: Node) -> Node:
-        if part not in done:
-            done[part] = rule(with_children(part, map(visit, children(part))))
-        return done[part]
-
-    return visit(node)
+    for node in children_first(root):
+        done[node] = rule(with_children(node, [done[child] for child in children(node)]))
+    return done[root]
 
 
-def nodes_in(node: Node) -> Iterator[Node]:
+def nodes_in(root: Node) -> list[Node]:
     """Every distinct node, each before its children."""
-    seen, waiting = set(), [node]
-    while waiting:
-        if (part := waiting.pop()) not in seen:
-            seen.add(part)
-            yield part
-            waiting.extend(reversed(children(part)))
+    return children_first(root)[::-1]
 
 
 def made_by(node: Node) -> list[Ref]:

@@ -13,9 +13,6 @@ from tpuapps.db.logical import plan, rules
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Expression, refs_of
 from tpuapps.db.logical.plan import Node
-from tpuapps.db.logical.rules.eager_aggregation import push_aggregate
-from tpuapps.db.logical.rules.host_joins import lift_host_calls
-from tpuapps.db.logical.rules.join_order import order_joins, push_semi_joins
 from tpuapps.db.physical import collecting, streaming
 from tpuapps.db.physical.operators import Operators
 from tpuapps.db.physical.query import STRATEGIES, BeyondDevice, Query, budget_for
@@ -84,14 +81,7 @@ def prepare(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -
             memory = budget_for(sum(scan.source.rows * len(scan.columns) for scan in scans)).nbytes
         opened = _opened(scans, memory)
         node = plan.bottom_up(node, lambda part: opened.get(part, part))
-        node = plan.bottom_up(node, push_semi_joins)
-        estimates = Estimates(node)
-        node = order_joins(node, estimates)
-        is_forced = strategy in ("matmul", "blocked")
-        node = plan.bottom_up(
-            node, functools.partial(push_aggregate, estimates=estimates, is_forced=is_forced)
-        )
-        node = plan.bottom_up(node, lift_host_calls)
+        node = rules.optimized(node, forces_products=strategy in ("matmul", "blocked"))
         return Prepared(node, outputs, strategy, Estimates(node), memory)
 
 

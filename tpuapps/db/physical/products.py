@@ -90,8 +90,12 @@ def product(operators: Operators, node: Aggregate) -> Rows | None:
         layouts = {name: one for name, one in _numbered_sides(operators, node, join).items() if fits(one[0])}
 
     def subject() -> str:
-        sizes = {name: " × ".join(f"{n:,}" for n in one[0][one[0][0] == 1 :]) for name, one in layouts.items()}
-        return "; ".join([f"about {pairs:,.0f} pairs", *(f"{name} is {size}" for name, size in sizes.items())])
+        sizes = {
+            name: " × ".join(f"{n:,}" for n in one[0][one[0][0] == 1 :]) for name, one in layouts.items()
+        }
+        return "; ".join(
+            [f"about {pairs:,.0f} pairs", *(f"{name} is {size}" for name, size in sizes.items())]
+        )
 
     options = {name: _work(shape, channels, rows) for name, (shape, _) in layouts.items()}
     strategy = query.choose("db.join_aggregate", subject, options | {listed: listing})

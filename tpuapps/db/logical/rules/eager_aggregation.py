@@ -86,7 +86,7 @@ def _expanded(expression: Expression, sides: Sequence[_Side]) -> _Polynomial | N
             tuple(itertools.chain(*choice))
             for choice in itertools.islice(itertools.product(*factors), _MOST_TERMS + 1)
         ]
-    elif function in ("add", "sub", "neg") or (function == "cast" and _is_widening(types[0], type_)):
+    elif function in ("add", "sub", "neg") or (function == "cast" and types[0].widens_to(type_)):
         signs = {"sub": (1, -1), "neg": (-1,)}.get(function, (1, 1))
         scales = [sign * 10 ** (type_.scale - own.scale) for sign, own in zip(signs, types, strict=False)]
         terms = [
@@ -97,15 +97,6 @@ def _expanded(expression: Expression, sides: Sequence[_Side]) -> _Polynomial | N
     else:
         return None
     return _Polynomial(terms, leaves) if len(terms) <= _MOST_TERMS else None
-
-
-def _is_widening(old: Type, new: Type) -> bool:
-    factor = 10 ** max(new.scale - old.scale, 0)
-    return (
-        new.scale >= old.scale
-        and new.limits[0] <= old.limits[0] * factor
-        and old.limits[1] * factor <= new.limits[1]
-    )
 
 
 def push_aggregate(node: Node, estimates: Estimates, *, is_forced: bool) -> Node:

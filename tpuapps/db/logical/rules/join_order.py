@@ -13,27 +13,15 @@ from tpuapps.db.logical.expressions import Call, Expression
 from tpuapps.db.logical.plan import Join, JoinKey, Node
 
 
-def _is_free(node: Node) -> bool:
+def is_free(node: Node) -> bool:
     return isinstance(node, Join) and node.kind == "inner" and not node.is_ordered
-
-
-def push_semi_joins(node: Node) -> Node:
-    """A semi or anti join on keys alone is a cheap filter, so it goes to the one table that it tests."""
-    if not (isinstance(node, Join) and node.kind in ("semi", "anti") and node.keys and not node.conditions):
-        return node
-    tested = frozenset().union(*(key.left.refs for key in node.keys))
-    if isinstance(node.left, Join) and _is_free(node.left):
-        for side in ("left", "right"):
-            if tested <= plan.outputs(below := getattr(node.left, side)):
-                return replace(node.left, **{side: push_semi_joins(replace(node, left=below))})  # type: ignore[arg-type]
-    return node
 
 
 def order_joins(root: Node, estimates: Estimates) -> Node:
     done: dict[Node, Node] = {}
 
     def visit(node: Node) -> Node:
-        if node not in done and _is_free(node):
+        if node not in done and is_free(node):
             tables, predicates = _flattened(node)
             done[node] = _ordered(list(map(visit, tables)), predicates, estimates)
         elif node not in done:
@@ -49,7 +37,7 @@ def _flattened(node: Node) -> tuple[list[Node], list[Expression]]:
     waiting = [node]
     while waiting:
         part = waiting.pop()
-        if isinstance(part, Join) and _is_free(part):
+        if isinstance(part, Join) and is_free(part):
             keys = [
                 Call("same" if key.nulls_match else "eq", (key.left, key.right), BOOLEAN) for key in part.keys
             ]
@@ -60,22 +48,27 @@ def _flattened(node: Node) -> tuple[list[Node], list[Expression]]:
     return tables, predicates
 
 
-def _joined(left: Node, right: Node, predicates: Sequence[Expression]) -> Join:
-    keys, conditions = [], []
-    for predicate in predicates:
-        sides = (
-            predicate.arguments
-            if isinstance(predicate, Call) and predicate.function in ("eq", "same")
-            else ()
+def with_keys(node: Join) -> Join:
+    """The join with a key for each condition that equates something of one side with something of the other."""
+    keys, conditions = list(node.keys), []
+    left, right = map(plan.outputs, plan.children(node))
+    for condition in node.conditions:
+        found = (
+            [
+                JoinKey(one, other, condition.function == "same")
+                for one, other in itertools.permutations(condition.arguments, 2)
+                if one.refs
+                and other.refs
+                and one.type == other.type
+                and one.refs <= left
+                and other.refs <= right
+            ]
+            if isinstance(condition, Call) and condition.function in ("eq", "same")
+            else []
         )
-        for one, other in itertools.permutations(sides, 2):
-            is_key = one.refs and other.refs and one.type == other.type
-            if is_key and one.refs <= plan.outputs(left) and other.refs <= plan.outputs(right):
-                keys.append(JoinKey(one, other, predicate.function == "same"))  # type: ignore[union-attr]
-                break
-        else:
-            conditions.append(predicate)
-    return Join(left, right, "inner", tuple(keys), tuple(conditions))
+        keys += found
+        conditions += [] if found else [condition]
+    return replace(node, keys=tuple(keys), conditions=tuple(conditions))
 
 
 def _stored_rows(node: Node, estimates: Estimates) -> float:
@@ -92,7 +85,8 @@ def _best_sides(one: Node, other: Node, predicates: Sequence[Expression], estima
         is_unique = estimates.is_unique(join.right, [key.right for key in join.keys])
         return not is_unique, _stored_rows(join.right, estimates) + estimates.rows(join.right)
 
-    return min(_joined(one, other, predicates), _joined(other, one, predicates), key=cost)
+    sides = (one, other), (other, one)
+    return min((with_keys(Join(*pair, "inner", (), tuple(predicates))) for pair in sides), key=cost)
 
 
 def _ordered(tables: list[Node], predicates: list[Expression], estimates: Estimates) -> Node:
