@@ -50,7 +50,7 @@ def test_every_strategy_agrees_on_a_cpu(name):
     assert [outcome.strategy for outcome in outcomes] == list(OPERATIONS[name].strategies)
 
 
-@pytest.mark.parametrize("name", ["bio.scores", "db.part_sums", "linalg.invariants", "ops.semiring_matmul"])
+@pytest.mark.parametrize("name", ["bio.scores", "db.aggregate", "linalg.invariants", "ops.semiring_matmul"])
 def test_a_kernel_that_is_wrong_on_every_backend_is_reported(name, monkeypatch):
     def one_more(kernel):
         return lambda *args, **options: core.tree.map_leaves(lambda x: x + 1, kernel(*args, **options))
@@ -90,7 +90,7 @@ def test_rounded_products_are_reported(name, bits, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        *("db.aggregate", "db.dense_product", "db.part_sums", "db.running_totals", "db.sort", "map_batches"),
+        *("db.aggregate", "db.running_totals", "db.sort", "map_batches"),
         *("graph.minimum_spanning_tree", "graph.pagerank", "graph.shortest_path", "linalg.solve"),
         *(
             "physics.derivatives",

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import tpuapps as ta
 from tpuapps.bench.limits import MinimumWork, roofline
 from tpuapps.core.optional import is_available
@@ -76,7 +78,7 @@ class Case:
     name: str
     run: Callable[[], Any]
     peers: Sequence[Peer]
-    check: Callable[[Any, Any], None]
+    check: Callable[[Any, Any], None] = np.testing.assert_array_equal
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     work: MinimumWork | None = None
     reference: Reference | None = None
@@ -243,6 +245,27 @@ def time_peer(case: Case, peer: Peer, ours: Row, timing: Timing) -> tuple[Row, A
     row, answers = _measure(row, peer.prepare(), timing, True)
     ratio = row.seconds / ours.seconds if row.seconds and ours.seconds else None
     return dataclasses.replace(row, ratio=ratio), answers[-1]
+
+
+def checked(row: Row, against: str, check: Callable[[], None]) -> Row:
+    try:
+        check()
+    except AssertionError as difference:
+        note = f"differs from {against}: {one_line(difference)}"
+        return dataclasses.replace(row, status="wrong", ratio=None, note=note)
+    return dataclasses.replace(row, check=f"matches {against}")
+
+
+def verified(row: Row, case: Case, answers: Sequence[Any]) -> Row:
+    """A warm call can go wrong by itself, as it may use what an earlier one left on the device."""
+    reference = case.reference
+    assert reference is not None
+
+    def check() -> None:
+        for answer in answers:
+            reference.verify(answer)
+
+    return checked(row, reference.name, check)
 
 
 def run_case(case: Case, repeats: int = 5, watts: float | None = None) -> list[Row]:

@@ -159,27 +159,6 @@ class Run:
             return dataclasses.replace(row, status="failed", note=note)
 
 
-def _checked(row: Row, against: str, check: Callable[[], None]) -> Row:
-    try:
-        check()
-    except AssertionError as difference:
-        note = f"differs from {against}: {harness.one_line(difference)}"
-        return dataclasses.replace(row, status="wrong", ratio=None, note=note)
-    return dataclasses.replace(row, check=f"matches {against}")
-
-
-def _verified(row: Row, case: Case, answers: Sequence[Any]) -> Row:
-    """A warm call can go wrong by itself, as it may use what an earlier one left on the device."""
-    reference = case.reference
-    assert reference is not None
-
-    def check() -> None:
-        for answer in answers:
-            reference.verify(answer)
-
-    return _checked(row, reference.name, check)
-
-
 def _ours(state: _Progress, timing: Timing) -> Row:
     state.sample = functools.partial(state.job.case, *state.job.inputs())
     state.case = state.sample()
@@ -188,7 +167,7 @@ def _ours(state: _Progress, timing: Timing) -> Row:
     strategies = {step.strategy for step in profile.steps}
     is_compiled = any(step.backend != "numpy" for step in profile.steps) and strategies != {HOST}
     state.lacks_tensor_row = current_device().backend != "numpy" and (NATIVE in strategies or not is_compiled)
-    return _verified(row, state.case, answers)
+    return harness.verified(row, state.case, answers)
 
 
 def _tensor_program(state: _Progress, timing: Timing) -> Row:
@@ -197,7 +176,7 @@ def _tensor_program(state: _Progress, timing: Timing) -> Row:
     row, answers, _ = harness.time_ours(case, timing)
     ratio = row.seconds / state.ours.seconds if row.seconds and state.ours.seconds else None
     row = dataclasses.replace(row, case=state.ours.case, contender=_TENSOR_PROGRAM, ratio=ratio)
-    return _verified(row, case, answers)
+    return harness.verified(row, case, answers)
 
 
 def _peer(state: _Progress, peer: Peer, timing: Timing) -> Row:
@@ -209,7 +188,7 @@ def _peer(state: _Progress, peer: Peer, timing: Timing) -> Row:
         (peer,) = case.against({peer.name: None}).peers
     row, theirs = harness.time_peer(case, peer, state.ours, timing)
     answer = state.answer if case.share == 1 else case.run()
-    return _checked(row, "tpuapps", lambda: (peer.check or case.check)(answer, theirs))
+    return harness.checked(row, "tpuapps", lambda: (peer.check or case.check)(answer, theirs))
 
 
 def _largest_sample(sample: Callable[..., Case], peer: str, seconds: float) -> Case:

@@ -13,9 +13,11 @@ from typing import Any
 
 import tpuapps as ta
 from tpuapps.bench.harness import Row, format_roofline, format_seconds, format_share
+from tpuapps.bench.queries import FILES, PERSISTED, PLANS, Measured
 from tpuapps.bench.reproduction import Estimate, Options, Result
 from tpuapps.bench.suites import PAPERS
 from tpuapps.core.optional import require
+from tpuapps.runtime import format_bytes
 
 FORMAT_VERSION = 1
 _METHOD = (
@@ -25,6 +27,17 @@ _METHOD = (
     "of tpuapps. The host's share is the time outside compiled tensor programs. The roofline is the least "
     "time that the device's arithmetic or memory allows, over the warm time."
 )
+_QUERY_METHOD = (
+    "Warm is the median of the calls after the first, which compiles whatever is not cached. The ratio is "
+    "DuckDB's warm time over ours. Host is our time outside compiled programs, apart from text, which is the "
+    "time in functions of nearly unique text. Under an accelerator's plan the programs still run on this "
+    "machine's device, so no ratio is given. The first and the last answer were compared with DuckDB's: "
+    "exact types digit for digit, doubles within 1e-12, and tied rows in any order."
+)
+_MODE_TITLES = {
+    PERSISTED: "Persisted tables, against DuckDB's own tables",
+    FILES: "Parquet files, against DuckDB on the same files",
+}
 _ONLY_A_CHECK = "At this size the run checks answers; its times are mostly overhead."
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 80rem; padding: 0 1rem }
@@ -120,7 +133,7 @@ class HeadlineReport(Report):
         return [
             f"{state} Rows after {self.seconds:.0f} s: {outcome}.",
             _machine(self.hardware, self.size),
-            f"Versions: {', '.join(f'{name} {version}' for name, version in self.versions.items())}.",
+            _versions(self.versions),
             _METHOD,
             *([_ONLY_A_CHECK] if self.size == "small" else []),
         ]
@@ -196,9 +209,91 @@ class PapersReport(Report):
         return [header, *(row + [""] * (len(header) - len(row)) for row in rows)]
 
 
-def _machine(hardware: Mapping[str, Any], size: str) -> str:
+@dataclasses.dataclass(frozen=True)
+class QueriesReport(Report):
+    hardware: Mapping[str, Any]
+    versions: Mapping[str, str]
+    title: str
+    memory_limit: int | None
+    results: Sequence[Measured]
+
+    def _records(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def _preamble(self) -> list[str]:
+        counts = collections.Counter(result.ours.status for result in self.results)
+        limit = self.memory_limit
+        return [
+            f"{self.title}: {', '.join(f'{count} {status}' for status, count in counts.items())}."
+            + (f" The memory limit is {format_bytes(limit)}, and DuckDB has none." if limit else ""),
+            _machine(self.hardware),
+            _versions(self.versions),
+            _QUERY_METHOD,
+        ]
+
+    def _sections(self) -> list[Section]:
+        sections = []
+        for mode in dict.fromkeys(result.mode for result in self.results):
+            results = [result for result in self.results if result.mode == mode]
+            right = [result for result in results if result.ours.status == "ok"]
+            ratios = {} if mode in PLANS else {f"Q{one.ours.case}": _duckdb(one).ratio or 1 for one in right}
+            header = ["query", "DuckDB", "first call", "warm", "ratio", "host", "text", "fetches"]
+            table = [[*header, "to device", "answer"], *map(_query_cells, results)]
+            title = _MODE_TITLES.get(mode, f"Persisted tables, planned for {mode}")
+            sections.append(Section(title, _query_summary(right, ratios) if right else [], table, ratios))
+        return sections
+
+
+def _duckdb(result: Measured) -> Row:
+    assert result.duckdb is not None
+    return result.duckdb
+
+
+def _query_cells(result: Measured) -> list[str]:
+    ours = result.ours
+    if result.duckdb is None:
+        return [ours.case, *[""] * 8, f"{ours.status}: {ours.note}"]
+    times = map(format_seconds, (result.duckdb.seconds, ours.first_call, ours.seconds))
+    ratio = f"{result.duckdb.ratio:.2f}×" if ours.status == "ok" and result.mode not in PLANS else ""
+    host = map(format_seconds, (result.host_seconds, result.text_seconds or None))
+    traffic = str(result.fetches), format_bytes(result.bytes_to_device)
+    return [ours.case, *times, ratio, *host, *traffic, ours.check or ours.note]
+
+
+def _query_summary(results: Sequence[Measured], ratios: Mapping[str, float]) -> list[str]:
+    """The figures of the queries whose answers are right."""
+    theirs = sum(_duckdb(one).seconds or 0 for one in results)
+    host, text = sum(one.host_seconds for one in results), sum(one.text_seconds for one in results)
+    first_call = statistics.median(one.ours.first_call or 0 for one in results)
+    uploads = [
+        f"{format_bytes(max(sizes))} {label}"
+        for label, has_text in (("without a function of such text", False), ("with one", True))
+        if (sizes := [one.bytes_to_device for one in results if bool(one.text_seconds) == has_text])
+    ]
+    paragraphs = [
+        f"Work on the host takes {format_seconds(host)} in all, which is {host / theirs:.1%} of DuckDB's "
+        f"{format_seconds(theirs)}. Functions of nearly unique text take {format_seconds(text)} more.",
+        f"The median first call takes {format_seconds(first_call)}. A warm query makes at most "
+        f"{max(one.fetches for one in results)} fetches, and sends at most {' and '.join(uploads)}.",
+    ]
+    if not ratios:
+        return paragraphs
+    ours, worst = sum(one.ours.seconds or 0 for one in results), min(ratios, key=ratios.__getitem__)
+    speed = (
+        f"{statistics.geometric_mean(ratios.values()):.2f}× DuckDB, as the geometric mean of {len(ratios)} "
+        f"right answers, which take {format_seconds(ours)} in all. "
+        f"The lowest is {worst}, at {ratios[worst]:.2f}×."
+    )
+    return [speed, *paragraphs]
+
+
+def _versions(versions: Mapping[str, str]) -> str:
+    return f"Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}."
+
+
+def _machine(hardware: Mapping[str, Any], size: str = "") -> str:
     machine = ", ".join(f"{name}: {value}" for name, value in hardware.items())
-    return f"Measured with tpuapps {ta.__version__} at size {size!r}. {machine}."
+    return f"Measured with tpuapps {ta.__version__}{size and f' at size {size!r}'}. {machine}."
 
 
 def _provenance(results: Sequence[Result]) -> str:

@@ -1,11 +1,20 @@
-"""The 22 queries of TPC-H, with the specification's validation parameters.
+"""TPC-H: its tables from `tpchgen-cli`, and its 22 queries with the specification's validation parameters.
 
 The workload is derived from TPC-H. Its timings are not audited TPC results.
 """
 
 from __future__ import annotations
 
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Mapping
 from decimal import Decimal
+from pathlib import Path
+
+from tpuapps.core.optional import require
 
 TABLES = (
     "region",
@@ -17,6 +26,47 @@ TABLES = (
     "orders",
     "lineitem",
 )
+_SUPPLIERS_PER_SCALE = 10_000
+
+
+def generator() -> str | None:
+    """The path of `tpchgen-cli`, which pip may have put beside a Python that is not on the PATH."""
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    return shutil.which("tpchgen-cli", path=os.pathsep.join(folders))
+
+
+def generate(scale: float, parent: Path) -> Path:
+    """A folder under `parent` with the tables in Parquet. One that an earlier call has finished is kept."""
+    folder = parent / f"tpch-scale-{scale:g}"
+    if folder.is_dir():
+        return folder
+    if (program := generator()) is None:
+        raise FileNotFoundError(
+            "TPC-H needs tpchgen-cli to make its tables. Run: pip install tpchgen-cli, or give --data."
+        )
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:
+        draft = Path(scratch, "tables")
+        command = [program, "parquet", f"--scale-factor={scale}", f"--output-dir={draft}"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise OSError(f"tpchgen-cli could not write the tables under {parent}: {done.stderr.strip()}")
+        draft.rename(folder)
+    return folder
+
+
+def tables_in(folder: Path) -> dict[str, Path]:
+    """Each table's Parquet file, or its folder of parts."""
+    tables = {name: folder / (name if (folder / name).is_dir() else f"{name}.parquet") for name in TABLES}
+    if absent := [path.name for path in tables.values() if not path.exists()]:
+        raise FileNotFoundError(
+            f"{folder} lacks {', '.join(absent)}. Make the tables with: tpchgen-cli parquet -o {folder}"
+        )
+    return tables
+
+
+def scale_of(tables: Mapping[str, Path]) -> float:
+    return require("pyarrow.dataset").dataset(tables["supplier"]).count_rows() / _SUPPLIERS_PER_SCALE
 
 
 def important_stock(scale: float) -> str:

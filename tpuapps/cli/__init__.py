@@ -23,7 +23,7 @@ _COMMANDS = {
     "search": "search a sequence database, with BLAST's tabular output",
     "map": "map reads to a reference, with SAM output",
     "simulate": "run a physics simulation",
-    "bench": "run the headline jobs or the papers' benchmarks, and write a report",
+    "bench": "run the headline jobs, TPC-H or the papers' benchmarks, and write a report",
 }
 _SETTINGS = ("backend", "device", "memory_limit")
 _BAD_INPUT = (

@@ -1,11 +1,10 @@
-"""The steps of joins, group-bys and queries, by pandas and SciPy. A code of -1 stands for a missing key."""
+"""The steps of merges and group-bys, by pandas. A code of -1 stands for a missing key."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from tpuapps.bench.references.known import Known, noise, widened
 
@@ -14,29 +13,6 @@ def _sums(values: np.ndarray | None, problem: Any) -> np.ndarray:
     """The sum for each code, or with no values, the count."""
     terms = pd.Series(np.ones(len(problem.codes), int) if values is None else widened(values))
     return terms.groupby(problem.codes).sum().reindex(range(problem.count), fill_value=0).to_numpy()
-
-
-def _dense_product(problem: Any) -> list[np.ndarray]:
-    left, right = (
-        sparse.coo_array((side.channels[0], (side.rows, side.columns)), side.shape)
-        for side in (problem.left, problem.right)
-    )
-    return [(left @ right).toarray()]
-
-
-def _with_terms(problem: Any, *bits: int) -> Any:
-    left, right = (
-        replace(side, channels=[noise("i8", len(side.rows), seed=width) >> 51 - width])
-        for width, side in zip(bits, (problem.left, problem.right), strict=True)
-    )
-    return replace(problem, left=left, right=right)
-
-
-def _evaluate(problem: Any) -> list[np.ndarray]:
-    """The example's formula, whose table of 64 flags ends in a true one."""
-    (numbers,) = problem.columns
-    chosen = (numbers > 40) & (np.minimum(numbers, 63) % 3 == 0)
-    return [chosen, np.where(chosen, numbers**2, 0)]
 
 
 def _join(problem: Any) -> list[np.ndarray]:
@@ -68,19 +44,7 @@ REFERENCES = {
         lambda problem: replace(problem, values=noise("i8", len(problem.codes))),
         lambda problem: replace(problem, values=noise("f8", len(problem.codes))),
     ),
-    "db.dense_product": Known(
-        _dense_product,
-        lambda problem: _with_terms(problem, 13, 5),
-        lambda problem: _with_terms(problem, 35, 12),
-    ),
-    "db.evaluate": Known(_evaluate),
     "db.join": Known(_join),
-    "db.part_sums": Known(
-        lambda problem: [_sums(channel, problem) for channel in problem.channels],
-        lambda problem: replace(
-            problem, channels=[noise(dtype, len(problem.codes)) for dtype in ("i8", "f8")]
-        ),
-    ),
     "db.running_totals": Known(
         _running_totals, lambda problem: replace(problem, terms=noise("i8", len(problem.codes)))
     ),
