@@ -9,13 +9,15 @@ from sqlglot import exp
 _OPERATORS = {
     **{exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.IntDiv: "//", exp.Mod: "%"},
     **{exp.EQ: "=", exp.NEQ: "!=", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="},
-    **{exp.And: "AND", exp.Or: "OR", exp.DPipe: "||"},
+    exp.DPipe: "||",
 }
 
 
 def default_name(node: exp.Expression) -> str:
     """DuckDB's name for plain aggregates and arithmetic; the SQL text for the rest."""
     node = node.unnest() if isinstance(node, exp.Paren) else node
+    if isinstance(node, exp.And | exp.Or):
+        return "(" + f" {node.key.upper()} ".join(map(default_name, node.flatten())) + ")"
     if type(node) in _OPERATORS:
         return f"({default_name(node.this)} {_OPERATORS[type(node)]} {default_name(node.expression)})"
     if isinstance(node, exp.Count) and isinstance(node.this, exp.Star | None):

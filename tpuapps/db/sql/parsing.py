@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import datetime
 import decimal
 import functools
@@ -16,11 +17,13 @@ from sqlglot import exp
 from sqlglot.errors import ParseError, TokenError
 from sqlglot.tokens import TokenType
 
+from tpuapps.db import functions
 from tpuapps.db.errors import UnsupportedQueryError
-from tpuapps.db.query.expressions import Expression, Literal, call
+from tpuapps.db.logical.expressions import Literal
 
 MAX_QUERY_CHARACTERS = 1_000_000
 _QUERY_STARTS = {TokenType.SELECT, TokenType.WITH, TokenType.FROM, TokenType.L_PAREN, TokenType.VALUES}
+_SCALARS = int | float | str | decimal.Decimal | datetime.date | datetime.time | datetime.timedelta | None
 _LISTS = (list, tuple, set, frozenset, np.ndarray, pd.Series, pd.Index)
 
 
@@ -30,6 +33,7 @@ class Statement:
 
     tree: exp.Expression
     parameters: frozenset[str]
+    table_uses: Mapping[str, int]
 
 
 @functools.lru_cache(maxsize=128)
@@ -57,7 +61,10 @@ def parse(query: str) -> Statement:
         raise ValueError(f"expected one query but found {len(trees)}. Run them one at a time.")
     (tree,) = trees
     assert isinstance(tree, exp.Expression)
-    return Statement(tree, frozenset(mark.name.lower() for mark in tree.find_all(exp.Placeholder)))
+    parameters = frozenset(mark.name.lower() for mark in tree.find_all(exp.Placeholder))
+    return Statement(
+        tree, parameters, collections.Counter(one.name.lower() for one in tree.find_all(exp.Table))
+    )
 
 
 def _checked_and_numbered(query: str) -> str:
@@ -99,20 +106,18 @@ def is_list(value: Any) -> bool:
     return isinstance(value, _LISTS)
 
 
-def constant(value: Any) -> Expression:
+def constant(value: Any) -> Literal:
     """A parameter's value as an expression. It is never read as SQL."""
     if not is_list(value) and pd.isna(value) is True:
-        return Literal(None)
-    if isinstance(value, datetime.datetime | np.datetime64):
-        return Literal(pd.Timestamp(value))
-    if isinstance(value, datetime.date):
-        return call("cast", Literal(pd.Timestamp(value)), option="date")
-    if isinstance(value, datetime.timedelta | np.timedelta64):
-        return Literal(pd.Timedelta(value))
-    if isinstance(value, np.generic):
+        value = None
+    elif isinstance(value, np.datetime64):
+        value = pd.Timestamp(value)
+    elif isinstance(value, np.timedelta64):
+        value = pd.Timedelta(value)
+    elif isinstance(value, np.generic):
         value = value.item()
-    if not isinstance(value, bool | int | float | str | decimal.Decimal):
+    if not isinstance(value, _SCALARS):
         raise TypeError(
             f"parameters are a number, text, a date, None or a list after IN, not {type(value).__name__}."
         )
-    return Literal(value)
+    return functions.literal(value)

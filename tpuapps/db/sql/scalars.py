@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import operator
+import functools
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-import pandas as pd
 from sqlglot import exp
 
-from tpuapps.db.query.arithmetic import within_limit
-from tpuapps.db.query.dates import PARTS
-from tpuapps.db.query.expressions import Call, Expression, Literal, call
-from tpuapps.db.query.plan import Relation
+from tpuapps.db.columns import types
+from tpuapps.db.columns.types import BOOLEAN, DATE, DOUBLE, INTERVAL, MONTHS, TEXT, TIMESTAMP, Type
+from tpuapps.db.functions import call, cast, folded, literal
+from tpuapps.db.logical.expressions import Expression, Literal
 from tpuapps.db.sql import parsing
-from tpuapps.db.sql.scope import check_clauses, is_date, unsupported
+from tpuapps.db.sql.scope import Relation, check_clauses, unsupported
+from tpuapps.db.sql.subqueries import Subqueries
 
 _BINARY = {
     **{"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "truediv", "IntDiv": "floordiv", "Mod": "mod"},
     **{"EQ": "eq", "NEQ": "ne", "LT": "lt", "LTE": "le", "GT": "gt", "GTE": "ge", "NullSafeEQ": "same"},
-    **{"Pow": "pow", "DPipe": "join_text", "StartsWith": "starts_with", "EndsWith": "ends_with"},
+    **{"Pow": "pow", "DPipe": "||", "StartsWith": "starts_with", "EndsWith": "ends_with"},
     **{"Contains": "contains", "Left": "left", "Right": "right", "RegexpLike": "regexp_matches"},
 }
 _UNARY = {
@@ -52,15 +53,23 @@ _PART_FUNCTIONS = {
 }
 _PART_SPELLINGS = {"dayofweek": "dow", "weekday": "dow", "dayofyear": "doy", "dayofmonth": "day"}
 _TYPES = {
-    **{"TINYINT": "int8", "SMALLINT": "int16", "INT": "int32", "BIGINT": "int64", "INT128": "int64"},
-    **{"UTINYINT": "uint8", "USMALLINT": "uint16", "UINT": "uint32", "FLOAT": "float32", "DOUBLE": "float64"},
-    **{"BOOLEAN": "bool", "TEXT": "text", "VARCHAR": "text", "CHAR": "text", "DATE": "date"},
-    **{"TIMESTAMP": "timestamp", "TIMESTAMPNTZ": "timestamp", "DATETIME": "timestamp"},
-    "TIMESTAMPTZ": "timestamptz",
+    **{
+        name: Type("integer", 8 << size) for size, name in enumerate(("TINYINT", "SMALLINT", "INT", "BIGINT"))
+    },
+    **{
+        f"U{name}": Type("integer", 8 << size, False)
+        for size, name in enumerate(("TINYINT", "SMALLINT", "INT", "BIGINT"))
+    },
+    **{"INT128": types.HUGEINT, "FLOAT": types.FLOAT, "DOUBLE": DOUBLE, "BOOLEAN": BOOLEAN},
+    **{"TEXT": TEXT, "VARCHAR": TEXT, "CHAR": TEXT, "DATE": DATE, "TIME": types.TIME, "INTERVAL": INTERVAL},
+    **{"TIMESTAMP": TIMESTAMP, "TIMESTAMPNTZ": TIMESTAMP, "DATETIME": TIMESTAMP},
+    "TIMESTAMPTZ": Type("timestamp", zone="UTC"),
 }
-_EXACT_FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
-_DURATIONS = ("week", "day", "hour", "minute", "second", "millisecond", "microsecond")
+_MICROSECONDS = {"microsecond": 1, "millisecond": 10**3, "second": 10**6, "minute": 60 * 10**6}
+_MICROSECONDS |= {"hour": 3600 * 10**6, "day": 86_400 * 10**6, "week": 7 * 86_400 * 10**6}
+_COMPARISONS = exp.EQ | exp.NEQ | exp.LT | exp.LTE | exp.GT | exp.GTE
+_OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,8 @@ class Binder:
 
     column: Callable[[exp.Column], Expression]
     parameters: Mapping[str, Any]
-    subquery: Callable[[exp.Expression], Relation]
+    query: Callable[[exp.Expression, Binder], Relation]
+    subqueries: Subqueries
     special: Callable[[Binder, exp.Expression], Expression | None]
 
     def with_columns(self, column: Callable[[exp.Column], Expression]) -> Binder:
@@ -82,45 +92,68 @@ class Binder:
             return self.column(node)
         if isinstance(node, exp.Paren):
             return self.bind(node.this)
-        result = self.special(self, node) or self._constant(node) or self._predicate(node)
-        result = result or self._function(node) or self._date_function(node)
+        result = self.special(self, node) or self._constant(node) or self._subquery(node)
+        result = result or self._predicate(node) or self._function(node) or self._date_function(node)
         if result is None:
             raise unsupported(node, "* in an expression" if node.is_star else None)
         return result
 
+    def condition(self, node: exp.Expression) -> Expression:
+        return cast(self.bind(node), BOOLEAN)
+
+    def constant(self, node: exp.Expression | None) -> Any:
+        """The Python value of an expression, or None if it is null or reads a column."""
+        value = folded(self.bind(node))
+        return value.to_python() if isinstance(value, Literal) and value.type.is_number else None
+
     def whole_number(self, node: exp.Expression, what: str) -> int:
-        value = self.bind(node)
-        if not (isinstance(value, Literal) and type(value.value) is int):
+        value = self.constant(node)
+        if type(value) is not int:
             raise ValueError(f"{what} must be a whole number, not {node.sql(dialect='duckdb')}.")
-        return value.value
+        return value
 
     def _constant(self, node: exp.Expression) -> Expression | None:
         match node:
             case exp.Literal() if node.is_string:
-                return Literal(node.this)
+                return literal(node.this)
             case exp.Literal():
-                return _number(node.this.replace("_", ""))
+                return _number(node.this)
+            case exp.Neg() if isinstance(node.this, exp.Literal) and not node.this.is_string:
+                return _number(f"-{node.this.this}")
             case exp.Boolean():
-                return Literal(bool(node.this))
+                return literal(bool(node.this))
             case exp.Null():
-                return Literal(None)
+                return literal(None)
             case exp.Pi():
-                return Literal(3.141592653589793)
+                return literal(math.pi)
             case exp.Placeholder():
                 return parsing.constant(self.parameters[node.name.lower()])
             case exp.Interval():
-                return self._interval(node)
-            case exp.Subquery():
-                return Call("subquery", (), self._one_column(node))
-            case exp.Exists():
-                return Call("exists", (), self.subquery(node.this))
+                first, *others = self._intervals(node)
+                if others:
+                    raise unsupported(node, "an INTERVAL of months and days that is not added to a time")
+                return first
         return None
 
-    def _one_column(self, node: exp.Expression) -> Relation:
-        relation = self.subquery(node)
-        if len(relation.columns) != 1:
-            raise ValueError(f"a subquery used as a value must give one column, not {len(relation.columns)}.")
-        return relation
+    def _subquery(self, node: exp.Expression) -> Expression | None:
+        match node:
+            case exp.Subquery() | exp.Select() | exp.SetOperation():
+                return self.subqueries.value(self.query(node, self))
+            case exp.Exists():
+                return self.subqueries.exists(self.query(node.this, self))
+            case exp.In() if node.args.get("query"):
+                check_clauses(node, "this", "query", "negate")
+                found = self._any("eq", node.this, node.args["query"])
+                return call("not", found) if node.args.get("negate") else found
+        if isinstance(node, _COMPARISONS) and isinstance(node.expression, exp.Any | exp.All):
+            name, query = _BINARY[type(node).__name__], node.expression.this
+            if isinstance(node.expression, exp.Any):
+                return self._any(name, node.this, query)
+            return call("not", self._any(_OPPOSITES[name], node.this, query))
+        return None
+
+    def _any(self, comparison: str, value: exp.Expression, query: exp.Expression) -> Expression:
+        return self.subqueries.any(comparison, self.bind(value), self.query(query, self))
 
     def _predicate(self, node: exp.Expression) -> Expression | None:
         result: Expression
@@ -132,7 +165,7 @@ class Binder:
             case exp.Is() if isinstance(node.expression, exp.Null):
                 result = call("is_null", self.bind(node.this))
             case exp.Is() if isinstance(node.expression, exp.Boolean):
-                result = call("same", self.bind(node.this), self.bind(node.expression))
+                result = call("same", self.condition(node.this), self.bind(node.expression))
             case exp.Between():
                 check_clauses(node, "this", "low", "high")
                 value, low, high = (self.bind(node.args[key]) for key in ("this", "low", "high"))
@@ -140,22 +173,20 @@ class Binder:
             case exp.In():
                 result = self._membership(node)
             case exp.Like() | exp.ILike():
-                return self._like(node, Literal(""))
+                return self._like(node)
             case exp.Escape() if isinstance(node.this, exp.Like | exp.ILike):
                 return self._like(node.this, self.bind(node.expression))
             case _:
                 return None
         return call("not", result) if node.args.get("negate") else result
 
-    def _like(self, node: exp.Expression, escape: Expression) -> Expression:
-        result = call(node.key, self.bind(node.this), self.bind(node.expression), escape)
+    def _like(self, node: exp.Expression, *escape: Expression) -> Expression:
+        result = call(node.key, self.bind(node.this), self.bind(node.expression), *escape)
         return call("not", result) if node.args.get("negate") else result
 
     def _membership(self, node: exp.In) -> Expression:
-        check_clauses(node, "this", "expressions", "query", "field", "negate")
+        check_clauses(node, "this", "expressions", "field", "negate")
         value = self.bind(node.this)
-        if node.args.get("query"):
-            return Call("in_query", (value,), self._one_column(node.args["query"]))
         options: list[Expression] = []
         for item in node.expressions or [node.args.get("field")]:
             given = self.parameters[item.name.lower()] if isinstance(item, exp.Placeholder) else None
@@ -169,30 +200,30 @@ class Binder:
 
     def _function(self, node: exp.Expression) -> Expression | None:
         kind = type(node).__name__
+        if isinstance(node, exp.Add | exp.Sub) and isinstance(node.expression, exp.Interval):
+            steps = self._intervals(node.expression)
+            return functools.reduce(functools.partial(call, node.key), steps, self.bind(node.this))
         if kind in _FUNCTIONS:
             name, *keys = _FUNCTIONS[kind]
             flags = [key for key, value in node.args.items() if isinstance(value, bool)]
             check_clauses(node, *keys, *flags)
             parts = [node.args[key] for key in keys if node.args.get(key)]
             nodes = [item for part in parts for item in (part if isinstance(part, list) else [part])]
-            return _simplified(call(name, *map(self.bind, nodes)))
+            return call(name, *map(self.bind, nodes))
         match node:
             case exp.Neg():
-                value = self.bind(node.this)
-                return Literal(-value.value) if _is_exact(value) else call("neg", value)  # type: ignore[union-attr]
+                return call("neg", self.bind(node.this))
             case exp.Case():
                 return self._case(node)
             case exp.If():
                 return call("case", *(self.bind(node.args.get(key) or exp.Null()) for key in node.arg_types))
             case exp.Nullif():
                 value = self.bind(node.this)
-                return call("case", call("eq", value, self.bind(node.expression)), Literal(None), value)
+                return call("case", call("eq", value, self.bind(node.expression)), literal(None), value)
             case exp.Log():
-                base, value = (node.this, node.expression) if node.expression else (None, node.this)
-                return _logarithm(self.bind(value), self.bind(base) if base else Literal(10))
+                return call("log", *map(self.bind, filter(None, (node.this, node.expression))))
             case exp.Concat() if not isinstance(node, exp.ConcatWs):
-                texts = (call("cast", self.bind(part), option="text") for part in node.expressions)
-                return call("join_text", *(call("coalesce", text, Literal("")) for text in texts))
+                return call("concat", *map(self.bind, node.expressions))
             case exp.Trim():
                 side = {"LEADING": "ltrim", "TRAILING": "rtrim"}.get(str(node.args.get("position")), "trim")
                 return call(side, self.bind(node.this), self.bind(node.expression or exp.Literal.string(" ")))
@@ -212,19 +243,17 @@ class Binder:
         return call("case", *arguments, self.bind(node.args.get("default") or exp.Null()))
 
     def _cast(self, node: exp.Cast) -> Expression:
-        function = "try_cast" if isinstance(node, exp.TryCast) else "cast"
-        value, target = self.bind(node.this), node.to.this.name
-        if target == "DECIMAL":
+        name = node.to.this.name
+        if name == "DECIMAL":
             sizes = [int(size.name) for size in node.to.expressions] or [18, 3]
-            return call("round", call(function, value, option="float64"), Literal([*sizes, 0][1]))
-        if target not in _TYPES:
+            target = types.decimal(sizes[0], [*sizes, 0][1])
+            if not 0 <= target.scale <= target.precision <= types.MOST_DIGITS or not target.precision:
+                raise ValueError(
+                    f"there is no {target}. It has 1 to 38 digits, counting those after the point."
+                )
+        elif (target := _TYPES.get(name)) is None:  # type: ignore[assignment]
             raise unsupported(node, f"the type {node.to.sql(dialect='duckdb')}")
-        if _TYPES[target] == "text" and is_date(value):
-            return call("strftime", value, Literal("%Y-%m-%d"))
-        if "int" in _TYPES[target] and isinstance(value, Literal) and isinstance(value.value, Decimal):
-            # Exact decimals round away from zero, floats to the even neighbour.
-            value = call("round", value)
-        return call(function, value, option=_TYPES[target])
+        return cast(self.bind(node.this), target, is_try=isinstance(node, exp.TryCast))
 
     def _date_function(self, node: exp.Expression) -> Expression | None:
         kind = type(node).__name__
@@ -242,75 +271,61 @@ class Binder:
             ):
                 return call("part", self.bind(node.expressions[0]), option=self._part(exp.var(node.name)))
             case exp.TimestampTrunc() | exp.DateTrunc():
-                return call("truncate", self.bind(node.this), option=self._part(node.args["unit"]))
+                return call("date_trunc", self.bind(node.this), option=self._part(node.args["unit"]))
             case exp.DateDiff():
                 start, end = self.bind(node.expression), self.bind(node.this)
                 return call("date_diff", start, end, option=self._part(node.args["unit"]))
             case exp.Date() if not node.expressions and not node.args.get("zone"):
-                return call("cast", self.bind(node.this), option="date")
+                return cast(self.bind(node.this), DATE)
         return None
 
     def _part(self, node: exp.Expression) -> str:
         text = self.parameters[node.name.lower()] if isinstance(node, exp.Placeholder) else node.name
         name = str(text).lower().removesuffix("s")
-        name = _PART_SPELLINGS.get(name, name)
-        if name not in PARTS:
-            raise unsupported(node, f"the date part {str(text).upper()}")
-        return name
+        return _PART_SPELLINGS.get(name, name)
 
-    def _interval(self, node: exp.Interval) -> Literal:
-        amount = self.bind(node.this)
+    def _intervals(self, node: exp.Interval) -> list[Expression]:
+        """Months have no fixed length, so they are apart from the rest."""
+        amount = folded(self.bind(node.this))
+        unit = node.text("unit").lower().removesuffix("s")
         if not isinstance(amount, Literal):
-            raise unsupported(node, "an INTERVAL that is not constant")
-        text = f"{amount.value} {node.text('unit')}".lower().strip()
+            if unit not in _MONTHS | _MICROSECONDS or amount.type.kind != "integer":
+                raise unsupported(node, "this form of INTERVAL")
+            step = (
+                Literal(_MONTHS[unit], MONTHS) if unit in _MONTHS else Literal(_MICROSECONDS[unit], INTERVAL)
+            )
+            return [call("mul", step, amount)]
+        if amount.value is None:
+            return [Literal(None, INTERVAL)]
+        text = f"{amount.to_python()} {unit}".lower().strip()
         pattern = r"(-?\d+(?:\.\d+)?)\s*([a-z]+?)s?\b\s*"
-        months, duration = 0, pd.Timedelta(0, "us")
+        months = ticks = 0
         if not re.fullmatch(f"(?:{pattern})+", text):
             raise unsupported(node, "this form of INTERVAL")
         for number, unit in re.findall(pattern, text):
             if unit in _MONTHS and "." not in number:
                 months += int(number) * _MONTHS[unit]
-            elif unit in _DURATIONS:
-                duration += pd.Timedelta(**{unit + "s": float(number)}).as_unit("us")
+            elif unit in _MICROSECONDS:
+                ticks += round(Decimal(number) * _MICROSECONDS[unit])
             else:
                 raise unsupported(node, f"an INTERVAL of {number} {unit}")
-        microseconds = duration // pd.Timedelta(1, "us")
-        return Literal(pd.DateOffset(months=months, microseconds=microseconds) if months else duration)
-
-
-def _logarithm(value: Expression, base: Expression) -> Expression:
-    """Powers of the base give whole numbers, though ln(1000) / ln(10) falls just short of 3."""
-    value, base = (call("cast", operand, option="float64") for operand in (value, base))
-    quotient = call("truediv", call("ln", value), call("ln", base))
-    nearest = call("round", quotient)
-    return call("case", call("eq", call("pow", base, nearest), value), nearest, quotient)
+        parts = [Literal(months, MONTHS), Literal(ticks, INTERVAL)]
+        if any(abs(part.value) > part.type.limits[1] for part in parts):
+            raise OverflowError(f"INTERVAL {text}")
+        return [part for part in parts if part.value] or [parts[1]]
 
 
 def _number(text: str) -> Literal:
-    """As in DuckDB, a number too long for a DECIMAL or a HUGEINT is a DOUBLE."""
+    """As in DuckDB, a number with an exponent, or too long for a DECIMAL or a HUGEINT, is a DOUBLE."""
+    text = text.replace("_", "")
     try:
         rounded = float(text)
     except ValueError:
         raise ValueError(f"cannot read {text} as a number.") from None
-    if text.isdigit() and rounded <= 2.0**128:
-        return Literal(int(text))
-    return Literal(Decimal(text) if 1e-38 < rounded < 1e38 or not text.strip("0.") else rounded)
-
-
-def _is_exact(value: Expression) -> bool:
-    return isinstance(value, Literal) and type(value.value) in (int, Decimal)
-
-
-def _simplified(function: Call) -> Expression:
-    arguments: Any = function.arguments
-    if function.function in _EXACT_FOLDS and all(map(_is_exact, arguments)):
-        # `0.06 + 0.01` is 0.07 in SQL's decimals, but not in floats.
-        value = _EXACT_FOLDS[function.function](arguments[0].value, arguments[1].value)
-        if isinstance(value, Decimal) and value and not 1e-38 < abs(value) < 1e38:
-            return Literal(float(value))
-        return Literal(within_limit(value))
-    if function.function == "sub" and all(map(is_date, arguments)):
-        return call("date_diff", arguments[1], arguments[0], option="day")
-    if function.function == "join_text":
-        return call("join_text", *(call("cast", part, option="text") for part in arguments))
-    return function
+    whole, point, fraction = text.lstrip("-").partition(".")
+    digits = whole + fraction
+    if digits.isdigit() and not point and abs(rounded) < 2.0**127:
+        return literal(int(text))
+    if digits.isdigit() and point and len(digits) <= types.MOST_DIGITS:
+        return Literal(int(text.replace(".", "")), types.decimal(len(digits), len(fraction)))
+    return literal(rounded)

@@ -8,8 +8,31 @@ from dataclasses import dataclass
 
 from sqlglot import exp
 
+from tpuapps.db.columns.sources import Table
 from tpuapps.db.errors import UnsupportedQueryError
-from tpuapps.db.query.expressions import Call, Expression, Literal, Ref
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import Expression, column_for
+
+ONE_ROW = Table("one row", 1, {})
+
+
+@dataclass(frozen=True)
+class Relation:
+    """A bound query: a plan, and the names and expressions of its columns."""
+
+    node: plan.Node
+    names: Sequence[str]
+    values: Sequence[Expression]
+
+    def computed(self) -> Relation:
+        """With a column of its own plan for each value, which an outer join can make null."""
+        refs = {value: column_for(value) for value in self.values if value not in plan.outputs(self.node)}
+        node = plan.Compute(self.node, {ref: value for value, ref in refs.items()}) if refs else self.node
+        return Relation(node, self.names, [refs.get(value, value) for value in self.values])
+
+
+def one_row() -> plan.Node:
+    return plan.Scan(ONE_ROW, {})
 
 
 @dataclass(frozen=True)
@@ -62,18 +85,3 @@ def check_clauses(node: exp.Expression, *known: str) -> None:
             is_named = isinstance(part, exp.Expression) and part.key not in ("identifier", "alias")
             name = part.key if is_named else key
             raise unsupported(node, name.strip("_").replace("_", " ").upper())
-
-
-def is_date(expression: Expression) -> bool:
-    """Dates are stored as timestamps, but the difference of two dates is a number of days."""
-    if isinstance(expression, Call):
-        if expression.function in ("add", "sub"):
-            days = expression.arguments[1]
-            return is_date(expression.arguments[0]) and isinstance(days, Literal) and type(days.value) is int
-        return expression.function == "cast" and expression.option == "date"
-    return isinstance(expression, Ref) and expression.is_date
-
-
-def column_for(expression: Expression) -> Ref:
-    """A new column to hold the values of an expression."""
-    return Ref(str(expression), is_date(expression))

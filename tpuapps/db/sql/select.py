@@ -8,13 +8,15 @@ from dataclasses import replace
 
 from sqlglot import exp
 
-from tpuapps.db.query import plan
-from tpuapps.db.query.expressions import Expression, Literal, Ref, call, substitute
-from tpuapps.db.query.plan import Measure, Node, Relation, SortKey
+from tpuapps.db.functions import call, cast, common_type, literal
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import Expression, Ref, column_for, refs_of, substitute
+from tpuapps.db.logical.plan import Measure, Node, SortKey
+from tpuapps.db.logical.rules.decorrelation import free_refs, rebound
 from tpuapps.db.sql.naming import default_name
 from tpuapps.db.sql.scalars import Binder
-from tpuapps.db.sql.scope import Entry, check_clauses, column_for, find, unknown, unsupported, visible
-from tpuapps.db.sql.sources import Context, bind_from, one_row, renamed
+from tpuapps.db.sql.scope import Entry, Relation, check_clauses, find, one_row, unknown, unsupported, visible
+from tpuapps.db.sql.sources import Context, bind_from, renamed
 from tpuapps.db.sql.summaries import Summaries, sort_key
 
 _WITH = ("with_", "with")  # sqlglot renamed its keys in version 28
@@ -40,12 +42,11 @@ def bind_query(node: exp.Expression, context: Context) -> Relation:
             relation = _values(node, context)
         case _:
             raise unsupported(node)
-    outputs = [(str(name), expression) for name, expression in relation.columns]
+    outputs = list(zip(relation.names, relation.values, strict=True))
     binder = context.binder([Entry(None, *output) for output in outputs])
     order = _order(node, outputs, binder)
-    return replace(
-        relation, plan=_limited(plan.Sort(relation.plan, order) if order else relation.plan, node, binder)
-    )
+    result = binder.subqueries.attached(relation.node, refs_of(key.expression for key in order))
+    return replace(relation, node=_limited(plan.Sort(result, order) if order else result, node, binder))
 
 
 def _clause(node: exp.Expression, keys: Sequence[str]) -> exp.Expression | None:
@@ -54,34 +55,55 @@ def _clause(node: exp.Expression, keys: Sequence[str]) -> exp.Expression | None:
 
 def _with_definitions(definitions: exp.Expression, context: Context) -> Context:
     check_clauses(definitions, "expressions")
-
-    def bind(definition: exp.Expression, earlier: Context) -> Relation:
-        return renamed(bind_query(definition.this, earlier), definition.args["alias"])
-
     for definition in definitions.expressions:
         tables = {
             name: table for name, table in context.tables.items() if name.lower() != definition.alias.lower()
         }
-        tables[definition.alias] = functools.partial(bind, definition, context)
+        tables[definition.alias] = _definition(definition, context)
         context = replace(context, tables=tables)
     return context
 
 
+def _definition(definition: exp.Expression, context: Context) -> Callable[[], Relation]:
+    """Gives a plan for each use of a WITH name. One with several uses runs once, unless it is correlated."""
+
+    def bind() -> Relation:
+        return renamed(bind_query(definition.this, context), definition.args["alias"])
+
+    @functools.cache
+    def once() -> Relation:
+        return bind().computed()
+
+    def share() -> Relation:
+        if free_refs(once().node):
+            return bind()
+        refs = {inner: column_for(inner) for inner in once().values}
+        node = plan.Shared(once().node, {ref: inner for inner, ref in refs.items()})  # type: ignore[misc]
+        return Relation(node, once().names, [refs[inner] for inner in once().values])
+
+    return share if context.statement.table_uses.get(definition.alias.lower(), 0) > 1 else bind
+
+
 def _stacked(parts: Sequence[Relation]) -> Relation:
-    widths = {len(part.columns) for part in parts}
+    widths = {len(part.values) for part in parts}
     if len(widths) > 1:
         raise ValueError(
             f"the parts of a UNION or VALUES must be equally wide, not {sorted(widths)} columns."
         )
-    columns = tuple((name, column_for(expression)) for name, expression in parts[0].columns)
-    return Relation(plan.Stack(tuple(parts), tuple(ref for _, ref in columns)), columns)
+    columns = {}
+    for name, *values in zip(parts[0].names, *(part.values for part in parts), strict=True):
+        type_ = common_type(*dict.fromkeys(value.type for value in values))
+        columns[Ref(name, type_)] = tuple(cast(value, type_) for value in values)
+    return Relation(plan.Stack(tuple(part.node for part in parts), columns), parts[0].names, list(columns))
 
 
 def _values(node: exp.Values, context: Context) -> Relation:
-    binder = context.binder([])
-    rows = [row.expressions if isinstance(row, exp.Tuple) else [row] for row in node.expressions]
-    named = [tuple((f"col{index}", binder.bind(cell)) for index, cell in enumerate(row)) for row in rows]
-    return _stacked([Relation(one_row(), columns) for columns in named])
+    binder, parts = context.binder([]), []
+    for row in node.expressions:
+        cells = list(map(binder.bind, row.expressions if isinstance(row, exp.Tuple) else [row]))
+        names = [f"col{place}" for place in range(len(cells))]
+        parts.append(Relation(binder.subqueries.attached(one_row(), refs_of(cells)), names, cells))
+    return _stacked(parts)
 
 
 def _set_operation(node: exp.SetOperation, context: Context) -> Relation:
@@ -92,21 +114,23 @@ def _set_operation(node: exp.SetOperation, context: Context) -> Relation:
         raise unsupported(node, f"{node.key.upper()} ALL")
     # Mark each row with its side, and keep the distinct rows by the sides that they occur on.
     both = _stacked(
-        [replace(part, columns=(*part.columns, ("", Literal(side)))) for side, part in enumerate(parts)]
+        [
+            Relation(one.node, [*one.names, "side"], [*one.values, literal(side)])
+            for side, one in enumerate(parts)
+        ]
     )
-    *values, side = both.expressions
+    *values, side = both.values
     keys = {column_for(value): value for value in values}
-    lowest, highest = Ref("first side"), Ref("last side")
-    grouped = plan.Aggregate(both.plan, keys, {lowest: Measure("min", side), highest: Measure("max", side)})
-    keep = call("lt", lowest, highest) if isinstance(node, exp.Intersect) else call("eq", highest, Literal(0))
-    names = [name for name, _ in parts[0].columns]
-    return Relation(plan.Filter(grouped, (keep,)), tuple(zip(names, keys, strict=True)))
+    lowest, highest = Ref("first side", side.type), Ref("last side", side.type)
+    grouped = plan.Aggregate(both.node, keys, {lowest: Measure("min", side), highest: Measure("max", side)})
+    keep = call("lt", lowest, highest) if isinstance(node, exp.Intersect) else call("eq", highest, literal(0))
+    return Relation(plan.Filter(grouped, (keep,)), parts[0].names, list(keys))
 
 
 def _distinct(relation: Relation) -> Relation:
-    refs = {expression: column_for(expression) for expression in relation.expressions}
-    node = plan.Aggregate(relation.plan, {ref: expression for expression, ref in refs.items()}, {})
-    return Relation(node, tuple((name, refs[expression]) for name, expression in relation.columns))
+    refs = {value: column_for(value) for value in relation.values}
+    node = plan.Aggregate(relation.node, {ref: value for value, ref in refs.items()}, {})
+    return Relation(node, relation.names, [refs[value] for value in relation.values])
 
 
 def _named(outputs: Outputs, name: str) -> Expression | None:
@@ -170,8 +194,15 @@ class _Select:
         self.summaries = Summaries(
             self.rows, {one.name.lower(): one for one in node.args.get("windows") or []}
         )
-        self.binder = replace(self.rows, special=self.summaries.bind)
+        self.binder = replace(
+            self.rows,
+            special=lambda binder, node: (
+                context.outer_aggregate(self.scope, node) or self.summaries.bind(binder, node)
+            ),
+        )
+        self.subqueries = self.rows.subqueries
         self.keys: dict[Expression, Ref] = {}
+        self.ungrouped: frozenset[Ref] = frozenset()
 
     def bind(self) -> Relation:
         node, summaries = self.node, self.summaries
@@ -180,40 +211,80 @@ class _Select:
         for item in node.expressions:
             self._add_outputs(item)
         if where := node.args.get("where"):
-            self.plan = plan.Filter(self.plan, (self._row_wise(self.rows.bind(where.this), "WHERE"),))
+            self.plan = self.subqueries.filtered(
+                self.plan, self._row_wise(self.rows.condition(where.this), "WHERE")
+            )
         if group := node.args.get("group"):
             self.keys = {key: column_for(key) for key in self._group_keys(group)}
 
         late = self.binder.with_columns(self._late_column)
-        having, qualify = (late.bind(node.args[key].this) if node.args.get(key) else None for key in _FILTERS)
+        having, qualify = (
+            late.condition(node.args[key].this) if node.args.get(key) else None for key in _FILTERS
+        )
         order = _order(node, self.outputs, late)
         distinct = node.args.get("distinct")
         distinct_on = distinct.args["on"].expressions if distinct and distinct.args.get("on") else []
         unique_keys = [_output_or_expression(key, self.outputs, late) for key in distinct_on]
 
-        lift: Callable[[Expression], Expression] = lambda expression: expression  # noqa: E731
         # GROUP BY ALL finds no key among constants, and without an aggregate then groups nothing.
         if (group and not group.args.get("all")) or self.keys or having or summaries.measures:
-            measures = {ref: measure for measure, ref in summaries.measures.items()}
-            self.plan = plan.Aggregate(self.plan, {ref: key for key, ref in self.keys.items()}, measures)
-            lift = self._over_groups
+            self._group()
         if having:
-            if having.refs & set(summaries.windows.values()):
+            if having.refs & summaries.window_results:
                 raise ValueError("HAVING cannot filter on a window function. Use QUALIFY.")
-            self.plan = plan.Filter(self.plan, (lift(having),))
-        for window, ref in summaries.windows.items():
-            self.plan = window.node(self.plan, ref, lift)
+            self._filter(having)
+        for (partition, keys), functions in summaries.windows.items():
+            own = {
+                ref: replace(one, argument=one.argument and self._lifted(one.argument))
+                for one, ref in functions.items()
+            }
+            ordering = tuple(map(self._lifted, partition)), self._lifted_order(keys)
+            self.plan = plan.Window(self.plan, own, *ordering)
         if qualify:
-            self.plan = plan.Filter(self.plan, (lift(qualify),))
-        relation = Relation(self.plan, tuple((name, lift(value)) for name, value in self.outputs))
-        order = tuple(replace(key, expression=lift(key.expression)) for key in order)
+            self._filter(qualify)
+        values = [self._lifted(value) for _, value in self.outputs]
+        order, unique_keys = self._lifted_order(order), list(map(self._lifted, unique_keys))
+        relation = Relation(self.plan, [name for name, _ in self.outputs], values)
         if distinct and not unique_keys:
             relation, order, unique_keys = _apply_distinct(relation, order)
-        else:
-            unique_keys = [lift(key) for key in unique_keys]
-        result = plan.Sort(relation.plan, order) if order else relation.plan
+        result = plan.Sort(relation.node, order) if order else relation.node
         result = plan.Unique(result, tuple(unique_keys)) if unique_keys else result
-        return replace(relation, plan=_limited(result, node, self.rows))
+        return replace(relation, node=_limited(result, node, self.rows))
+
+    def _group(self) -> None:
+        measures = {ref: measure for measure, ref in self.summaries.measures.items()}
+        read = refs_of([*self.keys, *(part for one in measures.values() for part in one.expressions)])
+        rows = self.subqueries.attached(self.plan, read)
+        self.plan = plan.Aggregate(rows, {ref: key for key, ref in self.keys.items()}, measures)
+        self.ungrouped = refs_of(entry.expression for entry in self.scope) & plan.outputs(rows)
+        self.keys = {key: ref for key, ref in self.keys.items() if key.refs}
+
+    def _filter(self, predicate: Expression) -> None:
+        predicate = self._lifted(predicate)
+        self.plan = plan.Filter(self.plan, (predicate,))
+
+    def _lifted(self, expression: Expression) -> Expression:
+        """The expression over the groups, if there are any. Its subqueries are added to the plan."""
+
+        def check(refs: frozenset[Ref]) -> None:
+            if stray := refs & self.ungrouped:
+                name = min(ref.name for ref in stray)
+                raise ValueError(
+                    f"column {name!r} must appear in GROUP BY or inside an aggregate such as MIN."
+                )
+
+        def over_groups(join: plan.Join) -> plan.Join:
+            join = rebound(join, self.keys) if self.keys else join  # type: ignore[assignment]
+            check(free_refs(join))
+            return join
+
+        lifted = substitute(expression, self.keys) if self.keys else expression
+        check(lifted.refs)
+        self.plan = self.subqueries.attached(self.plan, lifted.refs, over_groups)
+        return lifted
+
+    def _lifted_order(self, keys: Sequence[SortKey]) -> tuple[SortKey, ...]:
+        return tuple(replace(key, expression=self._lifted(key.expression)) for key in keys)
 
     def _add_outputs(self, item: exp.Expression) -> None:
         if isinstance(item, exp.Star) or (isinstance(item, exp.Column) and item.is_star):
@@ -245,7 +316,8 @@ class _Select:
         self.outputs.extend((entry.name, entry.expression) for entry in entries)
 
     def _row_wise(self, expression: Expression, clause: str) -> Expression:
-        if used := expression.refs & self.summaries.results:
+        joins = self.subqueries.needed(self.plan, expression.refs)
+        if used := expression.refs.union(*map(free_refs, joins)) & self.summaries.results:
             raise ValueError(f"{clause} cannot use {next(iter(used))}. Use HAVING, QUALIFY or a subquery.")
         return expression
 
@@ -273,13 +345,6 @@ class _Select:
         grouped = self.keys or self.summaries.measures
         return columns[0] if len(columns) == 1 and (columns[0] in self.keys or not grouped) else output
 
-    def _over_groups(self, expression: Expression) -> Expression:
-        lifted = substitute(expression, self.keys)
-        if stray := lifted.refs - self.summaries.results - set(self.keys.values()):
-            name = min(ref.name for ref in stray)
-            raise ValueError(f"column {name!r} must appear in GROUP BY or inside an aggregate such as MIN.")
-        return lifted
-
 
 _FILTERS = ("having", "qualify")
 
@@ -289,8 +354,8 @@ def _apply_distinct(
 ) -> tuple[Relation, tuple[SortKey, ...], list[Expression]]:
     """DISTINCT is a grouping, unless the order reads other columns: then each row's first copy is kept."""
     grouped = _distinct(relation)
-    refs = dict(zip(relation.expressions, grouped.expressions, strict=True))
+    refs = {value: ref for value, ref in zip(relation.values, grouped.values, strict=True) if value.refs}
     keys = tuple(replace(key, expression=substitute(key.expression, refs)) for key in order)
-    if all(key.expression.refs <= plan.outputs(grouped.plan) for key in keys):
+    if all(key.expression.refs <= plan.outputs(grouped.node) for key in keys):
         return grouped, keys, []
-    return relation, order, relation.expressions
+    return relation, order, list(relation.values)

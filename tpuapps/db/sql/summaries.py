@@ -1,43 +1,35 @@
 """Bind aggregates and window functions.
 
-Each becomes a new column at once, and the caller adds the nodes that compute those columns.
+Each becomes an expression of new columns at once, and the caller adds the nodes that compute those columns.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from sqlglot import exp
 
-from tpuapps.db.query.expressions import Expression, Literal, Ref, call, refs_of
-from tpuapps.db.query.plan import Frame, Measure, Node, SortKey, Window
+from tpuapps.db.columns.types import BOOLEAN, DOUBLE, INTEGER, TIMESTAMP
+from tpuapps.db.functions import call, cast, literal
+from tpuapps.db.logical.expressions import Expression, Ref, refs_of
+from tpuapps.db.logical.plan import Frame, Measure, SortKey, WindowFunction
 from tpuapps.db.sql.scalars import Binder
-from tpuapps.db.sql.scope import check_clauses, is_date, unsupported
+from tpuapps.db.sql.scope import check_clauses, unsupported
 
+# DuckDB's name for each of sqlglot's.
 _AGGREGATES = {
-    **{"sum": "sum", "count": "count", "avg": "mean", "mean": "mean", "min": "min", "max": "max"},
-    **{"median": "median", "product": "prod", "logicaland": "all", "logicalor": "any", "anyvalue": "first"},
-    **{"stddev": "std", "stddevsamp": "std", "stddevpop": "std", "variance": "var", "variancepop": "var"},
-    **{"percentilecont": "quantile", "argmax": "idxmax", "argmin": "idxmin", "countif": "sum"},
+    **{name: name for name in ("sum", "count", "avg", "min", "max", "median", "product")},
+    **{"mean": "avg", "logicaland": "bool_and", "logicalor": "bool_or", "anyvalue": "any_value"},
+    **{"stddev": "stddev_samp", "stddevsamp": "stddev_samp", "stddevpop": "stddev_pop"},
+    **{"variance": "var_samp", "variancepop": "var_pop", "percentilecont": "quantile_cont"},
+    **{"argmax": "arg_max", "argmin": "arg_min", "countif": "count_if"},
 }
 _RANKINGS = {"rownumber": "row_number", "rank": "rank", "denserank": "dense_rank"}
-_FRAMED = ("sum", "count", "size", "mean", "min", "max")
-
-
-@dataclass(frozen=True)
-class WindowCall:
-    function: str
-    arguments: tuple[Expression, ...]
-    partition: tuple[Expression, ...]
-    order: tuple[SortKey, ...]
-    frame: Frame
-
-    def node(self, child: Node, ref: Ref, lift: Callable[[Expression], Expression]) -> Window:
-        arguments, partition = tuple(map(lift, self.arguments)), tuple(map(lift, self.partition))
-        order = tuple(replace(key, expression=lift(key.expression)) for key in self.order)
-        return Window(child, ref, self.function, arguments, partition, order, self.frame)
+_ENDS = {"firstvalue": "first_value", "lastvalue": "last_value"}
+Measuring = Callable[[Measure], Expression]
+Ordering = tuple[tuple[Expression, ...], tuple[SortKey, ...]]  # a window's partition and order
 
 
 def sort_key(node: exp.Expression, expression: Expression) -> SortKey:
@@ -45,15 +37,14 @@ def sort_key(node: exp.Expression, expression: Expression) -> SortKey:
     return SortKey(expression, bool(node.args.get("desc")), bool(node.args.get("nulls_first")))
 
 
-def _aggregate_name(node: exp.Expression) -> str | None:
+def aggregate_name(node: exp.Expression) -> str | None:
     if isinstance(node, exp.Filter) or (isinstance(node, exp.IgnoreNulls) and node.this.key == "anyvalue"):
-        return _aggregate_name(node.this)
-    name = node.name.lower() if isinstance(node, exp.Anonymous) else node.key
-    return name if name in _AGGREGATES else None
+        return aggregate_name(node.this)
+    return _AGGREGATES.get(node.name.lower() if isinstance(node, exp.Anonymous) else node.key)
 
 
 def refuse_summaries(binder: Binder, node: exp.Expression) -> None:
-    if isinstance(node, exp.Window) or _aggregate_name(node):
+    if isinstance(node, exp.Window) or aggregate_name(node):
         raise ValueError(
             f"{node.sql(dialect='duckdb')} cannot stand in WHERE, ON, GROUP BY or inside an aggregate. "
             "Filter aggregates with HAVING and windows with QUALIFY, or use a subquery."
@@ -67,51 +58,71 @@ class Summaries:
     rows: Binder
     named_windows: Mapping[str, exp.Window]
     measures: dict[Measure, Ref] = field(default_factory=dict)
-    windows: dict[WindowCall, Ref] = field(default_factory=dict)
+    windows: dict[Ordering, dict[WindowFunction, Ref]] = field(default_factory=dict)
 
     def bind(self, binder: Binder, node: exp.Expression) -> Expression | None:
         if isinstance(node, exp.Window):
-            window = self._window(binder, node)
-            keeps_type = window.function in ("lag", "lead", "min", "max")
-            ref = Ref(window.function, keeps_type and is_date(window.arguments[0]))
-            return self.windows.setdefault(window, ref)
-        if _aggregate_name(node) is None:
+            return self._window(binder, node)
+        if aggregate_name(node) is None:
             return None
-        measure = _measure(self.rows, node)
-        if refs_of(measure.expressions) & self.results:
-            raise ValueError(f"aggregates cannot be nested, in {node.sql(dialect='duckdb')}. Use a subquery.")
-        keeps_type = measure.function in ("min", "max", "first", "idxmin", "idxmax")
-        ref = Ref(str(measure), keeps_type and is_date(measure.expressions[0]))
-        return self.measures.setdefault(measure, ref)
+
+        def measured(measure: Measure) -> Ref:
+            if refs_of(measure.expressions) & self.results:
+                raise ValueError(
+                    f"aggregates cannot be nested, in {node.sql(dialect='duckdb')}. Use a subquery."
+                )
+            return self.measures.setdefault(measure, Ref(str(measure), measure.type))
+
+        return _aggregate(self.rows, node, measured)
+
+    @property
+    def window_results(self) -> frozenset[Ref]:
+        return frozenset(ref for functions in self.windows.values() for ref in functions.values())
 
     @property
     def results(self) -> frozenset[Ref]:
-        return frozenset([*self.measures.values(), *self.windows.values()])
+        return self.window_results.union(self.measures.values())
 
-    def _window(self, binder: Binder, node: exp.Window) -> WindowCall:
+    def _window(self, binder: Binder, node: exp.Window) -> Expression:
         check_clauses(node, "this", "partition_by", "order", "spec", "alias", "over")
         clauses = self._clauses(node, seen=())
         partition = tuple(map(binder.bind, clauses.get("partition_by", [])))
         ordering = clauses["order"].expressions if "order" in clauses else []
         order = tuple(sort_key(item, binder.bind(item.this)) for item in ordering)
-        function = node.this
+        function, frame = node.this, _frame(binder, clauses.get("spec"))
+
+        def over(name: str, argument: Expression | None = None, frame: Frame = frame) -> Ref:
+            if refs_of([argument, *partition, *(key.expression for key in order)]) & self.window_results:
+                raise ValueError(
+                    f"windows cannot be nested, in {node.sql(dialect='duckdb')}. Use a subquery."
+                )
+            one = WindowFunction(name, argument, frame)
+            return self.windows.setdefault((partition, order), {}).setdefault(one, Ref(str(one), one.type))
+
+        def measured(measure: Measure) -> Ref:
+            if not measure.is_mergeable:
+                raise unsupported(node, f"the window function {function.sql(dialect='duckdb')}")
+            return over(measure.function, measure.argument)
+
         if function.key in _RANKINGS:
             check_clauses(function)
-            return WindowCall(_RANKINGS[function.key], (), partition, order, Frame())
+            return over(_RANKINGS[function.key])
+        if function.key in _ENDS:
+            check_clauses(function, "this")
+            return over(_ENDS[function.key], binder.bind(function.this))
         if isinstance(function, exp.Lag | exp.Lead):
-            offset = function.args.get("offset")
+            offset, default = function.args.get("offset"), function.args.get("default")
             steps = binder.whole_number(offset, f"the offset of {function.key.upper()}") if offset else 1
             steps *= -1 if isinstance(function, exp.Lag) else 1
-            arguments = (binder.bind(function.this), binder.bind(function.args.get("default") or exp.Null()))
-            return WindowCall(function.key, arguments, partition, order, Frame(steps, steps, peers=False))
-        measure = _measure(binder, function) if _aggregate_name(function) else None
-        if measure is None or measure.function not in _FRAMED or measure.distinct:
+            row = Frame(steps, steps, peers=False)
+            value = over("first_value", binder.bind(function.this), row)
+            if default is None:
+                return value
+            is_inside = call("gt", over("count", None, row), literal(0))
+            return call("case", is_inside, value, cast(binder.bind(default), value.type))
+        if not aggregate_name(function):
             raise unsupported(node, f"the window function {function.sql(dialect='duckdb')}")
-        argument = measure.argument or Literal(1)
-        if measure.where is not None:
-            argument = call("case", measure.where, argument, Literal(None))
-        name = "count" if measure.function == "size" else measure.function
-        return WindowCall(name, (argument,), partition, order, _frame(binder, clauses.get("spec")))
+        return _aggregate(binder, function, measured)
 
     def _clauses(self, node: exp.Window, seen: tuple[str, ...]) -> dict[str, Any]:
         own = {key: value for key, value in node.args.items() if value}
@@ -123,14 +134,13 @@ class Summaries:
         return self._clauses(self.named_windows[name], (*seen, name)) | own
 
 
-def _measure(binder: Binder, node: exp.Expression) -> Measure:
-    if isinstance(node, exp.Filter):
-        return replace(_measure(binder, node.this), where=binder.bind(node.expression.this))
-    if isinstance(node, exp.IgnoreNulls):
-        return _measure(binder, node.this)
-    name = _aggregate_name(node)
+def _aggregate(binder: Binder, node: exp.Expression, measured: Measuring) -> Expression:
+    """An aggregate of SQL in terms of the plan's measures."""
+    name, where = aggregate_name(node), None
     assert name is not None
-    function = _AGGREGATES[name]
+    if isinstance(node, exp.Filter):
+        node, where = node.this, binder.condition(node.expression.this)
+    node = node.this if isinstance(node, exp.IgnoreNulls) else node
     if isinstance(node, exp.Anonymous):
         if len(node.expressions) != 1:
             raise ValueError(f"{name} takes one argument, not {len(node.expressions)}.")
@@ -138,24 +148,69 @@ def _measure(binder: Binder, node: exp.Expression) -> Measure:
     else:
         check_clauses(node, "this", "expression", "big_int")
         argument = node.this
-    if name == "count" and isinstance(argument, exp.Star | None):
-        return Measure("size")
-    distinct = isinstance(argument, exp.Distinct)
-    if distinct:
+    if distinct := isinstance(argument, exp.Distinct):
         if len(argument.expressions) != 1:
             raise unsupported(node, "DISTINCT over several arguments")
         argument = argument.expressions[0]
-    measure = Measure(function, binder.bind(argument), distinct and function not in ("min", "max"))
-    if function in ("std", "var"):
-        return replace(measure, options=(("ddof", 0 if name.endswith("pop") else 1),))
-    if function in ("idxmin", "idxmax"):
-        return replace(measure, by=binder.bind(node.expression))
-    if function == "quantile":
-        share = binder.bind(node.expression) if node.expression else None
-        if not isinstance(share, Literal) or isinstance(share.value, str | None) or not 0 <= share.value <= 1:
-            raise ValueError(f"{node.sql(dialect='duckdb')} needs a constant between 0 and 1.")
-        return replace(measure, options=(("q", float(share.value)),))
-    return measure
+    counts_rows = name == "count" and isinstance(argument, exp.Star | None)
+    if counts_rows and where is None:
+        return measured(Measure("count"))
+    value = literal(1) if counts_rows else binder.bind(argument)
+
+    def measure(function: str, of: Expression, **options: Any) -> Expression:
+        of = of if where is None else call("case", where, of, literal(None))
+        return measured(Measure(function, of, distinct and function not in ("min", "max"), **options))
+
+    match name:
+        case "count" | "min" | "max":
+            return measure(name, value)
+        case "any_value":
+            return measure("first", value)
+        case "arg_min" | "arg_max":
+            return measure("first" if name == "arg_min" else "last", value, by=binder.bind(node.expression))
+        case "bool_and" | "bool_or" | "count_if":
+            if value.type.kind not in ("boolean", "null") and not (
+                name == "count_if" and value.type.is_number
+            ):
+                raise TypeError(f"{name.upper()} needs true or false, but {value} is {value.type}.")
+            flags = cast(value, BOOLEAN)
+            if name == "count_if":
+                return measure("sum", cast(flags, INTEGER))
+            return measure("min" if name == "bool_and" else "max", flags)
+        case "median" | "quantile_cont":
+            share = 0.5 if name == "median" else binder.constant(node.expression or exp.Null())
+            if share is None or not 0 <= share <= 1:
+                raise ValueError(f"{node.sql(dialect='duckdb')} needs a constant between 0 and 1.")
+            return _quantile(name, value, float(share), measure)
+    if value.type.kind in ("null", "boolean"):
+        value = cast(value, INTEGER)
+    if not value.type.is_number and not (name in ("sum", "avg") and value.type.kind == "interval"):
+        raise TypeError(f"{name.upper()} needs numbers, but {value} is {value.type}. Use CAST.")
+    if value.type.kind == "float" or name not in ("sum", "avg"):
+        value = cast(value, DOUBLE)
+    if name in ("sum", "product"):
+        return measure(name, value)
+    count = measure("count", value)
+    if name == "avg":
+        return call("truediv", measure("sum", value), count)
+    if name.endswith("_samp"):
+        count = call("case", call("gt", count, literal(1)), call("sub", count, literal(1)), literal(None))
+    variance = call("truediv", measure("squares", value), count)
+    return call("sqrt", variance) if name.startswith("stddev") else variance
+
+
+def _quantile(name: str, value: Expression, share: float, measure: Callable[..., Expression]) -> Expression:
+    kind = value.type.kind
+    if kind in ("text", "boolean", "other", "months", "null"):
+        if name != "median" and kind != "null":
+            raise TypeError(f"{name.upper()} needs numbers or times, but {value} is {value.type}. Use CAST.")
+        return measure("quantile", value, share=share)
+    result = {"integer": DOUBLE, "date": TIMESTAMP}.get(kind, value.type)
+    low, high = (cast(measure("quantile", value, share=share, is_upper=up), result) for up in (False, True))
+    rank = call("mul", call("sub", measure("count", value), literal(1)), literal(share))
+    step = call("mul", call("sub", high, low), call("sub", rank, call("floor", rank)))
+    between = call("add", low, cast(step, result) if result.is_number else step)
+    return call("case", call("eq", low, high), low, cast(between, result))
 
 
 def _frame(binder: Binder, spec: exp.WindowSpec | None) -> Frame:

@@ -1,0 +1,40 @@
+"""The result of a query as a DataFrame, in memory of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tpuapps.db.columns.chunks import Chunk
+
+
+def frame(names: Sequence[str], chunks: Sequence[Chunk]) -> pd.DataFrame:
+    columns = dict(zip(names, map(_values, chunks), strict=True))
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(chunks[0])), copy=False)
+
+
+def _values(chunk: Chunk) -> Any:
+    """As in DuckDB, integers are nullable only if they hold a null, and a date is a time at midnight."""
+    values, kind = chunk.to_arrow(), chunk.type.kind
+    if kind == "decimal":
+        return pd.arrays.ArrowExtensionArray(values)
+    if kind == "months":
+        return np.array([None if n is None else pd.DateOffset(months=n) for n in values.to_pylist()], object)
+    if pa.types.is_decimal(values.type) and kind == "integer":
+        return np.array([None if n is None else int(n) for n in values.to_pylist()], object)
+    if kind in ("integer", "boolean") and values.null_count:
+        masked = pd.arrays.BooleanArray if kind == "boolean" else pd.arrays.IntegerArray
+        data = values.fill_null(False if kind == "boolean" else 0).to_numpy(
+            zero_copy_only=False, writable=True
+        )
+        return masked(data, values.is_null().to_numpy(zero_copy_only=False, writable=True))
+    if kind == "date":
+        values = values.cast(pa.timestamp("us"))
+    if kind == "text" or chunk.type.zone:
+        return values.to_pandas().copy()
+    array = values.to_numpy(zero_copy_only=False, writable=True)
+    return pd.Series(array, dtype=object) if array.dtype == object else array

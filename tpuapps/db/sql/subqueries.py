@@ -1,0 +1,157 @@
+"""Subqueries in expressions. Each is a join, which may depend on its left side until it is decorrelated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from tpuapps.db.columns.sources import Table
+from tpuapps.db.columns.types import BIGINT, BOOLEAN
+from tpuapps.db.functions import call, literal
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, operands_of, substitute
+from tpuapps.db.logical.plan import Join, Measure, Node
+from tpuapps.db.logical.rules.decorrelation import free_refs, joined, used_twice
+from tpuapps.db.sql.scope import ONE_ROW, Relation, one_row
+
+_TOO_MANY_ROWS = "a subquery used as a value gave more than one row. Add an aggregate, or LIMIT 1."
+
+
+class Subqueries:
+    """Those of one SELECT. Each gives columns at once, and is joined where they are first read."""
+
+    def __init__(self) -> None:
+        self.joins: list[Join] = []
+        # For the result of each IN: the mark of a partner, and the condition that it is unknown without one.
+        self._memberships: dict[Expression, tuple[Ref, Expression]] = {}
+
+    def _mark(self, node: Node, *conditions: Expression) -> Ref:
+        mark = Ref("exists", BOOLEAN)
+        self.joins.append(Join(one_row(), node, "mark", conditions=conditions, mark=mark))
+        return mark
+
+    def _measured(self, node: Node, *measures: Measure) -> list[Ref]:
+        named = {Ref(str(measure), measure.type): measure for measure in measures}
+        self.joins.append(Join(one_row(), plan.Aggregate(node, {}, named), "inner"))
+        return list(named)
+
+    def exists(self, relation: Relation) -> Expression:
+        node = relation.node
+        while isinstance(node, plan.Sort) or (isinstance(node, plan.Limit) and node.stop and not node.start):
+            node = node.child
+        return self._mark(node if free_refs(node) else plan.Limit(node, 0, 1))
+
+    def value(self, relation: Relation) -> Expression:
+        node, value = relation.node, _only_value(relation)
+        if isinstance(node, plan.Scan) and node.source is ONE_ROW:
+            return value if value.refs else self._measured(node, Measure("min", value))[0]
+        if isinstance(node, plan.Aggregate) and not node.keys:
+            self.joins.append(Join(one_row(), node, "inner"))
+            return value
+        pick = Measure("first" if value.type.is_coded else "min", value)
+        count, picked = self._measured(node, Measure("count"), pick)
+        return call("case", call("gt", count, literal(1)), call("error", literal(_TOO_MANY_ROWS)), picked)
+
+    def any(self, comparison: str, value: Expression, relation: Relation) -> Expression:
+        """True if the comparison holds for some row, else null if it is null for some row."""
+        item, node = _only_value(relation), relation.node
+        if not item.refs:
+            relation = relation.computed()
+            item, node = relation.values[0], relation.node
+        compared = call(comparison, value, item)
+        if comparison == "eq":
+            is_whole = _has_no_nulls(node, item)
+            first, node, copies = used_twice(node)
+            if is_whole:
+                first, node, copies = relation.node, *plan.with_new_refs(relation.node)
+            found: Expression = self._mark(first, compared)
+            rows, known = self._measured(node, Measure("count"), Measure("count", substitute(item, copies)))
+        else:
+            # Only the least and the greatest item matter, in the type in which they are compared.
+            if isinstance(compared, Call) and compared.function == comparison:
+                value, item = compared.arguments
+            ends = {"lt": ["max"], "le": ["max"], "ne": ["min", "max"]}.get(comparison, ["min"])
+            measures = [Measure("count"), Measure("count", item), *(Measure(end, item) for end in ends)]
+            rows, known, *extremes = self._measured(node, *measures)
+            found, is_whole = call("or", *(call(comparison, value, one) for one in extremes)), False
+        is_unknown = call("and", call("is_null", value), call("gt", rows, Literal(0, BIGINT)))
+        if not is_whole:
+            is_unknown = call("or", is_unknown, call("lt", known, rows))
+        result = call("case", found, literal(True), is_unknown, literal(None), literal(False))
+        if isinstance(found, Ref):
+            self._memberships[result] = found, is_unknown
+        return result
+
+    def needed(
+        self, node: Node, refs: Iterable[Ref], change: Callable[[Join], Join] | None = None
+    ) -> list[Join]:
+        """The joins that `node` lacks for some columns, each after those that it reads."""
+        wanted, found = set(refs) - plan.outputs(node), []
+        for join in reversed(self.joins):
+            if wanted & plan.outputs(join):
+                found.append(change(join) if change else join)
+                wanted |= free_refs(found[-1]) - plan.outputs(node)
+        return found[::-1]
+
+    def attached(self, node: Node, refs: Iterable[Ref], change: Callable[[Join], Join] | None = None) -> Node:
+        for join in self.needed(node, refs, change):
+            node = onto(node, join)
+        return node
+
+    def filtered(self, node: Node, predicate: Expression) -> Node:
+        """The rows of a WHERE. Its plain terms come first, and EXISTS and IN become semi and anti joins."""
+        terms = operands_of("and", predicate)
+        late = [term for term in terms if self.needed(node, term.refs)]
+        if len(late) < len(terms):
+            node = plan.Filter(node, tuple(term for term in terms if term not in late))
+        for term in late:
+            node = self._tested(node, term)
+        return node
+
+    def _tested(self, node: Node, term: Expression) -> Node:
+        tested, is_negated = term, False
+        while isinstance(tested, Call) and tested.function == "not":
+            tested, is_negated = tested.arguments[0], not is_negated
+        mark, is_unknown = self._memberships.get(tested, (tested, None))
+        *earlier, join = self.needed(node, mark.refs) or [None]
+        if join is None or join.mark is not mark:
+            return plan.Filter(self.attached(node, term.refs), (term,))
+        for one in earlier:
+            node = onto(node, one)
+        # The select list may read the mark as well, so this test has a copy.
+        test, _ = plan.with_new_refs(replace(join, kind="anti" if is_negated else "semi", mark=None))
+        node = onto(node, test)
+        if not is_negated or is_unknown is None or _is_never_unknown(node, is_unknown):
+            return node
+        return plan.Filter(self.attached(node, is_unknown.refs), (call("not", is_unknown),))
+
+
+def onto(node: Node, join: Join) -> Node:
+    return joined(node, join.right, join.kind, join.conditions, join.mark)
+
+
+def _only_value(relation: Relation) -> Expression:
+    if len(relation.values) != 1:
+        raise ValueError(f"a subquery used as a value must give one column, not {len(relation.values)}.")
+    return relation.values[0]
+
+
+def _is_never_unknown(node: Node, is_unknown: Expression) -> bool:
+    return any(
+        isinstance(term, Call) and term.function == "is_null" and _has_no_nulls(node, term.arguments[0])
+        for term in operands_of("and", is_unknown)
+    )
+
+
+def _has_no_nulls(node: Node, value: Expression) -> bool:
+    """Whether it is a stored column without nulls, and no outer join adds any."""
+    match node:
+        case plan.Scan(source=Table() as table) if isinstance(value, Ref) and value in node.columns:
+            return table.columns[node.columns[value]].valid is None
+        case plan.Filter() | plan.Compute() | plan.Sort() | plan.Limit():
+            return _has_no_nulls(node.child, value)
+        case Join():
+            return _has_no_nulls(node.left, value) or (
+                node.kind == "inner" and _has_no_nulls(node.right, value)
+            )
+    return False
