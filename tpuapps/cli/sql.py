@@ -11,6 +11,7 @@ from typing import Any
 import tpuapps as ta
 from tpuapps import db
 from tpuapps.core.optional import require
+from tpuapps.db.sql import result_of
 from tpuapps.storage.files import reading
 from tpuapps.storage.outputs import check_output, format_suffix, open_output
 from tpuapps.storage.table_writers import BINARY_FORMATS, WRITERS
@@ -80,13 +81,13 @@ def run(arguments: argparse.Namespace) -> int:
     check_output(arguments.output, inputs)
     output_format = _output_format(arguments)
     tables = {name: db.file(path, **_reading_options(arguments, name, paths)) for name, path in paths.items()}
-    options = {"params": _parameters(query, arguments.param), "strategy": arguments.strategy}
+    options: dict[str, Any] = {"params": _parameters(query, arguments.param), "strategy": arguments.strategy}
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"tpuapps sql: {message}", file=sys.stderr)  # type: ignore[assignment]
         if arguments.explain:
             print(ta.explain(db.sql, query, tables, **options))
             return 0
-        result = db.sql(query, tables, **options)
+        result = result_of(query, tables, **options, is_exact=True)
     with open_output(arguments.output, "wb" if output_format in BINARY_FORMATS else "w") as output:
         WRITERS[output_format](result, output)
     return 0

@@ -1,6 +1,8 @@
 """Comparing queries with DuckDB and pandas."""
 
+import datetime
 import math
+from decimal import Decimal
 
 import pandas as pd
 import pytest
@@ -29,9 +31,7 @@ def plain_rows(rows):
     def plain(value):
         if pd.isna(value):
             return None
-        if hasattr(value, "isoformat") and not isinstance(value, pd.Timedelta):
-            return pd.Timestamp(value)
-        return float(value) if hasattr(value, "as_tuple") else value
+        return pd.Timestamp(value) if isinstance(value, datetime.date) else value
 
     return [tuple(map(plain, row)) for row in rows]
 
@@ -42,6 +42,12 @@ def _sort_key(row):
 
 
 def _is_close(ours, theirs):
+    """Decimals must be decimals, digit for digit."""
+    if isinstance(theirs, Decimal):
+        return isinstance(ours, Decimal) and (ours, ours.as_tuple().exponent) == (
+            theirs,
+            theirs.as_tuple().exponent,
+        )
     if isinstance(theirs, float) and ours is not None:
         return math.isclose(ours, theirs, rel_tol=1e-11, abs_tol=1e-11)
     return ours == theirs
@@ -71,10 +77,11 @@ def assert_same_rows(result, expected, ordered):
         assert len(ours) == len(theirs) and all(map(_is_close, ours, theirs)), f"{ours} is not {theirs}"
 
 
-def assert_like_duckdb(query, tables, strategies=("auto",), params=None, ordered=False):
+def assert_like_duckdb(query, tables, strategies=("auto",), params=None, ordered=False, ours=None):
+    """`ours` are the same tables in another form, for tpuapps."""
     _, expected = in_duckdb(query, tables, params)
     for strategy in strategies:
-        result = db.sql(query, tables, params=params, strategy=strategy)
+        result = db.sql(query, ours or tables, params=params, strategy=strategy)
         assert_same_rows(result, expected, ordered)
     return result
 

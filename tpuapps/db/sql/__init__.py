@@ -37,10 +37,17 @@ def sql(
     >>> db.sql(query, a=a, b=b, params=[3]).to_dict("list")
     {'g': ['x', 'y'], 'total': [4, 5]}
     """
+    if not isinstance(tables, Mapping | None):
+        raise TypeError(f"db.sql: tables must be a dict from names to tables, not {type(tables).__name__}.")
+    return result_of(query, {**(tables or {}), **named}, params, strategy)
+
+
+def result_of(
+    query: str, tables: Mapping[str, Any], params: Any, strategy: str, *, is_exact: bool = False
+) -> pd.DataFrame:
+    """`db.sql`, with the option of `results.frame`."""
     require("sqlglot")
     from tpuapps.db.sql import results, statements
 
     with reported_as("db.sql"):
-        if not isinstance(tables, Mapping | None):
-            raise TypeError(f"tables must be a dict from names to tables, not {type(tables).__name__}.")
-        return results.frame(*statements.run(query, {**(tables or {}), **named}, params, strategy))
+        return results.frame(*statements.run(query, tables, params, strategy), is_exact=is_exact)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from sqlglot import exp
 
 _OPERATORS = {
@@ -27,17 +25,3 @@ def default_name(node: exp.Expression) -> str:
     if isinstance(node, exp.Column) and not any(part.args.get("quoted") for part in node.parts):
         return ".".join(part.name for part in node.parts)
     return node.sql(dialect="duckdb", normalize_functions="lower")
-
-
-def without_repeats(names: Iterable[str]) -> list[str]:
-    """`v, v` becomes `v, v_1`."""
-    taken: set[str] = set()
-    result = []
-    for name in names:
-        candidate, number = name, 0
-        while candidate.lower() in taken:
-            number += 1
-            candidate = f"{name}_{number}"
-        taken.add(candidate.lower())
-        result.append(candidate)
-    return result

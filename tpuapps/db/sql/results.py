@@ -8,19 +8,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tpuapps.db.columns.chunks import Chunk
 
 
-def frame(names: Sequence[str], chunks: Sequence[Chunk]) -> pd.DataFrame:
-    columns = dict(zip(names, map(_values, chunks), strict=True))
+def frame(names: Sequence[str], chunks: Sequence[Chunk], *, is_exact: bool = False) -> pd.DataFrame:
+    """With `is_exact`, dates stay dates and NaN stays apart from null, as a file needs."""
+    columns = {name: _values(chunk, is_exact) for name, chunk in zip(names, chunks, strict=True)}
     return pd.DataFrame(columns, index=pd.RangeIndex(len(chunks[0])), copy=False)
 
 
-def _values(chunk: Chunk) -> Any:
+def _values(chunk: Chunk, is_exact: bool) -> Any:
     """As in DuckDB, integers are nullable only if they hold a null, and a date is a time at midnight."""
     values, kind = chunk.to_arrow(), chunk.type.kind
-    if kind == "decimal":
+    if kind == "decimal" or (is_exact and (kind == "date" or (kind == "float" and _has_nan(values)))):
         return pd.arrays.ArrowExtensionArray(values)
     if kind == "months":
         return np.array([None if n is None else pd.DateOffset(months=n) for n in values.to_pylist()], object)
@@ -38,3 +40,7 @@ def _values(chunk: Chunk) -> Any:
         return values.to_pandas().copy()
     array = values.to_numpy(zero_copy_only=False, writable=True)
     return pd.Series(array, dtype=object) if array.dtype == object else array
+
+
+def _has_nan(values: pa.Array) -> bool:
+    return bool(pc.any(pc.is_nan(values)).as_py())

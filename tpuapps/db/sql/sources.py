@@ -9,16 +9,16 @@ from typing import Any
 
 from sqlglot import exp
 
+from tpuapps.db.columns.frames import distinct_names
 from tpuapps.db.functions import call
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Literal, column_for, refs_of, substitute
 from tpuapps.db.logical.plan import Node
-from tpuapps.db.logical.rules.decorrelation import free_refs, joined, used_twice
-from tpuapps.db.sql.naming import without_repeats
+from tpuapps.db.logical.rules.decorrelation import free_refs, used_twice
 from tpuapps.db.sql.parsing import Statement
 from tpuapps.db.sql.scalars import Binder
 from tpuapps.db.sql.scope import Entry, Relation, check_clauses, find, unknown, unsupported, visible
-from tpuapps.db.sql.subqueries import Subqueries, onto
+from tpuapps.db.sql.subqueries import Subqueries
 from tpuapps.db.sql.summaries import aggregate_name, refuse_summaries
 
 MAX_TABLES = 1000
@@ -140,7 +140,7 @@ def _bind_source(node: exp.Expression, context: Context) -> Side:
     relation = renamed(relation, node.args.get("alias"))
     names = list(relation.names)
     if not isinstance(node, exp.Table) or len(set(names)) < len(names):
-        names = without_repeats(names)
+        names = distinct_names(names)
     table = node.alias or (
         node.name if isinstance(node, exp.Table) else f"subquery_{len(context.tables_read)}"
     )
@@ -194,11 +194,11 @@ def _bind_join(left: Side, right: Side, join: exp.Join, context: Context) -> Sid
         left_node, right_node, kind = right_node, left_node, "left"
     for subquery in binder.subqueries.needed(left_node, refs_of(conditions)):
         if free_refs(subquery) & plan.outputs(right_node):
-            right_node = onto(right_node, subquery)
+            right_node = replace(subquery, left=right_node)
         else:
-            left_node = onto(left_node, subquery)
+            left_node = replace(subquery, left=left_node)
     if kind != "outer":
-        return joined(left_node, right_node, kind, conditions), left_scope if kind in (
+        return plan.Join(left_node, right_node, kind, (), tuple(conditions)), left_scope if kind in (
             "semi",
             "anti",
         ) else scope
@@ -210,11 +210,13 @@ def _bind_join(left: Side, right: Side, join: exp.Join, context: Context) -> Sid
 def _full_join(left: Node, right: Node, conditions: list[Expression], scope: list[Entry]) -> Side:
     """The rows of a left join, and then the right rows without a partner."""
     (left, left_copy, lefts), (right, right_copy, rights) = used_twice(left), used_twice(right)
-    rest = joined(right_copy, left_copy, "anti", [substitute(one, lefts | rights) for one in conditions])
+    rest = plan.Join(
+        right_copy, left_copy, "anti", (), tuple(substitute(one, lefts | rights) for one in conditions)
+    )
     unmatched = {**{ref: Literal(None, ref.type) for ref in lefts}, **rights}
     refs = {entry.expression: column_for(entry.expression) for entry in scope}
     columns = {ref: (value, substitute(value, unmatched)) for value, ref in refs.items()}
-    node = plan.Stack((joined(left, right, "left", conditions), rest), columns)
+    node = plan.Stack((plan.Join(left, right, "left", (), tuple(conditions)), rest), columns)
     return node, [replace(entry, expression=refs[entry.expression]) for entry in scope]
 
 

@@ -4,22 +4,38 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from tpuapps.db.columns import frames
 from tpuapps.db.columns.chunks import Chunk
-from tpuapps.db.columns.sources import File, Source
+from tpuapps.db.columns.sources import File, Source, Table
 from tpuapps.db.lazy import LazyFrame
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Ref
 from tpuapps.db.logical.rules.decorrelation import decorrelate
 from tpuapps.db.physical import execution
-from tpuapps.db.sql import naming, parsing, select, sources
+from tpuapps.db.sql import parsing, select, sources
 from tpuapps.db.sql.scope import Relation
+from tpuapps.runtime import settings
+from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.storage import tables as storage
+
+_MOST_PLANS = 64
+
+
+class _Plan(NamedTuple):
+    """A plan holds its tables' memory, so each of the `watchers` drops it when a frame is gone."""
+
+    names: list[str]
+    prepared: execution.Prepared
+    watchers: tuple[weakref.ref, ...] = ()
+
+
+_plans: dict[Hashable, _Plan] = {}  # the least recently used comes first
 
 
 def run(query: str, tables: Mapping[str, Any], params: Any, strategy: str) -> tuple[list[str], list[Chunk]]:
@@ -27,32 +43,69 @@ def run(query: str, tables: Mapping[str, Any], params: Any, strategy: str) -> tu
         raise TypeError(f"the query must be text, not {type(query).__name__}.")
     statement = parsing.parse(query)
     parameters = parsing.bind_parameters(statement, params)
-    scans = {name: _scanner(name, table, strategy) for name, table in tables.items()}
-    relation = select.bind_query(
-        statement.tree, sources.Context(statement, scans, parameters, select.bind_query, [])
+    openers = {name: _opener(name, table, strategy) for name, table in tables.items()}
+    named = {name: table for name, table in tables.items() if name.lower() in statement.table_uses}
+    is_kept = all(
+        isinstance(table, LazyFrame) and _is_persisted(openers[name]()) for name, table in named.items()
     )
+    if not named or not is_kept or current_explanation() or settings().cluster is not None:
+        found = _planned(statement, openers, parameters, strategy)
+        return found.names, found.prepared.run()
+
+    values = tuple((name, _constants(value)) for name, value in parameters.items())
+    key = query, values, strategy, settings(), tuple((name, openers[name]()) for name in named)
+    if (found := _plans.pop(key, None)) is None:  # type: ignore[assignment]
+        watchers = tuple(weakref.ref(table, functools.partial(_plans.pop, key)) for table in named.values())
+        found = _planned(statement, openers, parameters, strategy)._replace(watchers=watchers)
+    _plans[key] = found
+    for oldest in list(_plans)[:-_MOST_PLANS]:
+        _plans.pop(oldest, None)
+    return found.names, found.prepared.run()
+
+
+def _is_persisted(source: Source) -> bool:
+    return isinstance(source, Table) and source.is_persisted
+
+
+def _constants(value: Any) -> Hashable:
+    """Unlike Python's values, these tell 1 from 1.0 and True."""
+    return tuple(map(parsing.constant, value)) if parsing.is_list(value) else parsing.constant(value)
+
+
+def _planned(
+    statement: parsing.Statement,
+    openers: Mapping[str, Callable[[], Source]],
+    parameters: Mapping[str, Any],
+    strategy: str,
+) -> _Plan:
+    scans = {name: functools.partial(_scan, opener) for name, opener in openers.items()}
+    context = sources.Context(statement, scans, parameters, select.bind_query, [])
+    relation = select.bind_query(statement.tree, context)
     prepared = execution.prepare(decorrelate(relation.node), relation.values, strategy)
-    return naming.without_repeats(relation.names), prepared.run()
+    return _Plan(frames.distinct_names(relation.names), prepared)
 
 
-def _scanner(name: str, table: Any, strategy: str) -> Callable[[], Relation]:
-    """Gives a new plan for each use of a table. A file is read only if the query names it."""
-    is_arrow = hasattr(type(table), "__arrow_c_stream__") and not isinstance(table, pd.Series)
-    if not (is_arrow or isinstance(table, pd.DataFrame | LazyFrame | str | os.PathLike | storage.Source)):
+def _opener(name: str, table: Any, strategy: str) -> Callable[[], Source]:
+    """A file is opened only if the query names it."""
+    if isinstance(table, LazyFrame):
+        opener = functools.partial(table._source, strategy)
+    elif isinstance(table, pd.DataFrame):
+        opener = functools.partial(frames.source_of, table, name)
+    elif isinstance(table, str | os.PathLike | storage.Source) or (
+        hasattr(type(table), "__arrow_c_stream__") and not isinstance(table, pd.Series)
+    ):
+        opener = functools.partial(_file, table, name)
+    else:
         raise TypeError(
             f"table {name!r} must be a DataFrame or the path of a file, not {type(table).__name__}."
         )
+    return functools.cache(opener)
 
-    @functools.cache
-    def source() -> Source:
-        if isinstance(table, pd.DataFrame):
-            return frames.source_of(table, name)
-        if isinstance(table, LazyFrame):
-            return table._source(strategy)
-        return File.of(name, storage.open_table(table))
 
-    def scan() -> Relation:
-        columns = {Ref(label, type_): label for label, type_ in source().types.items()}
-        return Relation(plan.Scan(source(), columns), list(columns.values()), list(columns))
+def _file(table: Any, name: str) -> Source:
+    return File.of(name, storage.open_table(table))
 
-    return scan
+
+def _scan(opener: Callable[[], Source]) -> Relation:
+    columns = {Ref(name, type_): name for name, type_ in opener().types.items()}
+    return Relation(plan.Scan(opener(), columns), list(columns.values()), list(columns))

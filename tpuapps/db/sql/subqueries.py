@@ -11,7 +11,7 @@ from tpuapps.db.functions import call, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, operands_of, substitute
 from tpuapps.db.logical.plan import Join, Measure, Node
-from tpuapps.db.logical.rules.decorrelation import free_refs, joined, used_twice
+from tpuapps.db.logical.rules.decorrelation import free_refs, used_twice
 from tpuapps.db.sql.scope import ONE_ROW, Relation, one_row
 
 _TOO_MANY_ROWS = "a subquery used as a value gave more than one row. Add an aggregate, or LIMIT 1."
@@ -95,7 +95,7 @@ class Subqueries:
 
     def attached(self, node: Node, refs: Iterable[Ref], change: Callable[[Join], Join] | None = None) -> Node:
         for join in self.needed(node, refs, change):
-            node = onto(node, join)
+            node = replace(join, left=node)
         return node
 
     def filtered(self, node: Node, predicate: Expression) -> Node:
@@ -117,17 +117,13 @@ class Subqueries:
         if join is None or join.mark is not mark:
             return plan.Filter(self.attached(node, term.refs), (term,))
         for one in earlier:
-            node = onto(node, one)
+            node = replace(one, left=node)
         # The select list may read the mark as well, so this test has a copy.
         test, _ = plan.with_new_refs(replace(join, kind="anti" if is_negated else "semi", mark=None))
-        node = onto(node, test)
+        node = replace(test, left=node)  # type: ignore[call-arg]
         if not is_negated or is_unknown is None or _is_never_unknown(node, is_unknown):
             return node
         return plan.Filter(self.attached(node, is_unknown.refs), (call("not", is_unknown),))
-
-
-def onto(node: Node, join: Join) -> Node:
-    return joined(node, join.right, join.kind, join.conditions, join.mark)
 
 
 def _only_value(relation: Relation) -> Expression:

@@ -2,20 +2,19 @@
 
 Most often the predicates that read those columns can move up into the join. Otherwise the right side runs
 once for all their distinct values, the *domain* (Neumann and Kemper's method). The outermost join goes
-first, so a left side never depends on anything.
+first, so a left side never depends on anything. Joins have no keys yet: `push_filters` finds them later.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tpuapps.db.columns.types import BIGINT, BOOLEAN
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, column_for, operands_of, substitute
 from tpuapps.db.logical.plan import Aggregate, Join, Node
-from tpuapps.db.logical.rules.join_order import _joined
 
 Columns = dict[Ref, Ref]
 Pulled = tuple[Node, list[Expression]]
@@ -58,18 +57,6 @@ def used_twice(node: Node) -> tuple[Node, Node, Columns]:
     return first, plan.Shared(copy, {new[ref]: inner[ref] for ref in given}), new
 
 
-def joined(
-    left: Node, right: Node, kind: str, predicates: Sequence[Expression], mark: Ref | None = None
-) -> Join:
-    """A join whose keys are the equalities among the predicates."""
-    return replace(_joined(left, right, operands_of("and", *predicates)), kind=kind, mark=mark)
-
-
-def _predicates(join: Join) -> list[Expression]:
-    keys = (Call("same" if key.nulls_match else "eq", (key.left, key.right), BOOLEAN) for key in join.keys)
-    return [*keys, *join.conditions]
-
-
 def _filtered(node: Node, predicates: Sequence[Expression]) -> Node:
     return plan.Filter(node, tuple(predicates)) if predicates else node
 
@@ -89,8 +76,8 @@ def _independent(join: Join) -> Node:
         right, columns = _pushed(right, domain, keys, is_top=join.kind == "inner")
         predicates = _same(columns)
     if join.kind == "inner" and _is_one_group(join.right):
-        return _filtered(_with_empty_groups(left, right, predicates), _predicates(join))
-    return joined(left, right, join.kind, [*predicates, *_predicates(join)], join.mark)
+        return _filtered(_with_empty_groups(left, right, predicates), join.conditions)
+    return replace(join, left=left, right=right, conditions=(*predicates, *join.conditions))
 
 
 def _same(columns: Columns) -> list[Expression]:
@@ -102,7 +89,7 @@ def _with_empty_groups(left: Node, groups: Node, predicates: Sequence[Expression
     assert isinstance(groups, Aggregate)
     counts = {ref: replace(ref) for ref, measure in groups.measures.items() if measure.function == "count"}
     groups = replace(groups, measures={counts.get(ref, ref): one for ref, one in groups.measures.items()})
-    join = joined(left, groups, "left", predicates)
+    join = Join(left, groups, "left", conditions=tuple(predicates))
     zeros = {ref: Call("coalesce", (count, Literal(0, BIGINT)), BIGINT) for ref, count in counts.items()}
     return plan.Compute(join, zeros) if zeros else join
 
@@ -131,7 +118,7 @@ def _pulled(node: Node, outer: frozenset[Ref], *, is_top: bool = False) -> Pulle
         if not (second := _pulled(node.right, outer)):
             return None
         predicates.extend(second[1])
-        return joined(child, second[0], "inner", kept(_predicates(node))), predicates
+        return Join(child, second[0], "inner", conditions=tuple(kept(node.conditions))), predicates
     if plan.reads(node) & outer or (isinstance(node, Join) and free_refs(node.right) & outer):
         return None
     if isinstance(node, Join | plan.Compute | plan.Sort):
@@ -190,9 +177,6 @@ def _pushed(node: Node, domain: Node, keys: Columns, *, is_top: bool = False) ->
         columns = {ref: replace(ref) for ref in keys}
         return plan.Shared(domain, {columns[ref]: key for ref, key in keys.items()}), columns
 
-    def change(columns: Columns) -> Callable[[Expression], Expression]:
-        return functools.partial(substitute, replacements=columns)
-
     if not free_refs(node):
         values, columns = use()
         return Join(values, node, "inner"), columns
@@ -203,11 +187,11 @@ def _pushed(node: Node, domain: Node, keys: Columns, *, is_top: bool = False) ->
         stacked |= {new: tuple(one[ref] for one in own) for ref, new in columns.items()}
         return plan.Stack(inputs, stacked), columns
     child, columns = _pushed(plan.children(node)[0], domain, keys)
+    node = plan.with_expressions(node, lambda one: substitute(one, columns))
     if isinstance(node, Join):
         # The right side now depends on the left alone, and has its own turn.
-        predicates = list(map(change(columns), _predicates(node)))
-        return joined(child, rebound(node.right, columns), node.kind, predicates, node.mark), columns
-    result, new = _partitioned(plan.with_expressions(node, change(columns)), child, list(columns.values()))
+        return plan.with_children(node, [child, rebound(node.right, columns)]), columns
+    result, new = _partitioned(node, child, list(columns.values()))
     columns = {ref: new.get(column, column) for ref, column in columns.items()}
     if _is_one_group(node) and not is_top:
         values, own_columns = use()
