@@ -1,6 +1,8 @@
 """Any text gives a result or a clear error, and text that would fill the memory is refused at once."""
 
 import contextlib
+import cProfile
+import pstats
 
 import pandas as pd
 import pytest
@@ -118,3 +120,26 @@ def test_a_condition_past_a_limit_is_refused(text, words):
 )
 def test_constants_act_as_in_duckdb(query):
     assert_like_duckdb(query, {"t": TABLE})
+
+
+@pytest.mark.parametrize(
+    ("first", "term", "last"),
+    [("k < 0", " OR k + 1 = {0}", ""), ("CASE", " WHEN k + 1 = {0} THEN -{0}", " END")],
+    ids=["or", "case"],
+)
+def test_a_long_expression_takes_work_in_proportion(first, term, last):
+    def calls(count):
+        query = f"SELECT {first}{''.join(map(term.format, range(count)))}{last} FROM t"
+        with cProfile.Profile() as profile:
+            result = db.sql(query, t=TABLE)
+        assert result.iloc[:, 0].tolist() in ([True] * 3, [-2, -2, -3])
+        return pstats.Stats(profile).total_calls
+
+    with ta.config(backend="numpy"):
+        calls(4)
+        assert calls(1200) < 4.5 * calls(300)
+
+
+def test_too_many_tables_are_refused():
+    with pytest.raises(ValueError, match="more than 1000 tables"):
+        db.sql(f"SELECT {', '.join(['(SELECT MAX(k) FROM t)'] * 1001)}", t=TABLE)

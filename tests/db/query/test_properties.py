@@ -1,9 +1,12 @@
 """Random tables and queries against pandas and DuckDB, on every strategy."""
 
+import datetime
 import os
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,16 +46,16 @@ def column(draw, pool, dtype, rows):
 
 
 @st.composite
-def two_tables(draw, values=VALUES):
-    key = draw(st.sampled_from(sorted(KEYS)))
+def two_tables(draw, values=VALUES, keys=KEYS):
+    key = draw(st.sampled_from(list(keys)))
 
     def table(group, value):
         rows = draw(st.sampled_from([7, 8, 5, 1, 0]))
         return pd.DataFrame(
             {
-                "k": column(draw, KEYS, key, rows),
-                group: column(draw, KEYS, draw(st.sampled_from(sorted(KEYS))), rows),
-                value: column(draw, values, draw(st.sampled_from(sorted(values))), rows),
+                "k": column(draw, keys, key, rows),
+                group: column(draw, keys, draw(st.sampled_from(list(keys))), rows),
+                value: column(draw, values, draw(st.sampled_from(list(values))), rows),
             }
         )
 
@@ -106,6 +109,28 @@ def test_join_and_aggregate_equals_pandas(tables, described, plan_for):
 
 SQL_VALUES = {**{name: VALUES[name] for name in ("int64", "Int64", "float64")}, "Float64": [None, 0.25, -3.0]}
 SQL_VALUES["int64"] = [0, 1, -1, 7, 2**30]
+SQL_VALUES[pd.ArrowDtype(pa.decimal128(9, 2))] = [
+    None,
+    Decimal("0.10"),
+    Decimal("-7.05"),
+    Decimal("99999.99"),
+]
+SQL_VALUES[pd.ArrowDtype(pa.decimal128(24, 4))] = [
+    None,
+    Decimal("0.0001"),
+    Decimal("1"),
+    Decimal("-1234567890.5"),
+]
+SQL_KEYS = {
+    **KEYS,
+    pd.ArrowDtype(pa.decimal128(38, 0)): [None, Decimal(10**30), Decimal(10**30 + 1), Decimal(-1)],
+    pd.ArrowDtype(pa.date32()): [
+        None,
+        datetime.date(2024, 2, 29),
+        datetime.date(2024, 3, 1),
+        datetime.date(1900, 1, 1),
+    ],
+}
 NUMBERS = st.recursive(
     st.sampled_from(["v", "w", "v", "w", "2", "0.5"]),
     lambda inner: st.one_of(
@@ -153,7 +178,7 @@ def for_duckdb(tables):
 
 
 @examples(EXAMPLES)
-@given(two_tables(SQL_VALUES), queries(), st.sampled_from(["cpu", "tpu-v5e"]))
+@given(two_tables(SQL_VALUES, SQL_KEYS), queries(), st.sampled_from(["cpu", "tpu-v5e"]))
 def test_sql_equals_duckdb(tables, query, plan_for):
     with ta.config(backend="numpy", plan_for=plan_for):
         assert_like_duckdb(query, for_duckdb(tables), STRATEGIES)

@@ -1,14 +1,24 @@
 """Each part of the SQL dialect against DuckDB, on small tables with nulls."""
 
 import datetime
+import gc
+import weakref
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import tpuapps as ta
 from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, in_duckdb
+from tests.processes import run_python
 from tpuapps import db
+from tpuapps.cli import main
+from tpuapps.db.physical import execution
+
+arrow = pd.ArrowDtype
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +53,12 @@ def tables():
         }
     )
     c = pd.DataFrame({"j": [0, 1, 2], "name": pd.Categorical(["one", "two", "two"]), "u": [0.5, 2.0, 4.0]})
+    a["m"] = some_null(
+        [Decimal(int(n)) / 100 for n in random.integers(-9999, 9999, 40)], arrow(pa.decimal128(15, 2))
+    )
+    a["d"] = some_null(
+        pa.array(random.integers(18_000, 20_000, 40, np.int32), pa.date32()), arrow(pa.date32())
+    )
     return {"a": a, "b": b, "c": c}
 
 
@@ -80,6 +96,9 @@ EXPRESSIONS = [
        '2020-02-29')""",
     "i::varchar, v::varchar, flag::varchar, t::varchar, '12'::int + 1, i::varchar::double, v::decimal(9, 1)",
     "NULL, 1, 'x', 1.5, TRUE, NULL + i, NULL = NULL, 9223372036854775807 - 1",
+    "m + 1, m * m, m * (1 - 0.05), m / 3, m - i, m * v, round(m, 1), m::int, m::varchar, m = 1.5, -m, -0.50, 1e2",
+    """d + 1, d - DATE '2020-01-01', d < t, d + INTERVAL '1 month 2 days', d + INTERVAL (g) DAY, year(d),
+       'on ' || d, d >= '2022-01-01', coalesce(d, t)""",
 ]
 
 
@@ -188,6 +207,12 @@ def test_fused_join_as_tensor_programs(tables, framework, target, strategy):
         "SELECT * FROM (VALUES (1, 'one'), (2, NULL)) AS names(j, label) JOIN c USING (j)",
         "select G, Count(*) from A group by g; -- a comment",
         "FROM c",
+        "SELECT g, SUM(m), SUM(m * m), AVG(m), MIN(m), MAX(d), median(m), stddev(m), SUM(DISTINCT m) FROM a GROUP BY g",
+        "SELECT g, median(i), median(d), median(t), median(s), quantile_cont(m, 0.3), AVG(DISTINCT i) FROM a GROUP BY g",
+        "SELECT g, AVG(t), AVG(d), SUM(flag), stddev(v) FILTER (id < 2), count_if(flag) FILTER (id < 0) FROM a GROUP BY g",
+        "SELECT m, d FROM a UNION SELECT j, NULL FROM b",
+        "SELECT x.id, y.id FROM a x FULL JOIN a y ON x.m = y.i OR x.d = y.t::date",
+        "SELECT 1, substr(s, 1), COUNT(*) FROM a GROUP BY 1, 2",
         "SELECT 1 + 1",
     ],
 )
@@ -225,6 +250,7 @@ WINDOWS = [
        COUNT(s) OVER w""",
     """MIN(s) OVER w, MAX(v) OVER (w ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING), SUM(i)
        FILTER (flag) OVER w""",
+    "SUM(m) OVER w, AVG(m) OVER w, lag(d) OVER w, first_value(m) OVER w, last_value(s) OVER (w ROWS 2 PRECEDING)",
 ]
 
 
@@ -347,7 +373,10 @@ def test_times_with_a_zone_are_read_in_that_zone():
         ("SELECT * FROM a ASOF JOIN b ON a.k >= b.k", ta.UnsupportedError, "ASOF"),
         ("SELECT * FROM read_csv('a.csv')", ta.UnsupportedError, "table function"),
         ("WITH RECURSIVE r AS (SELECT 1) SELECT * FROM r", ta.UnsupportedError, "RECURSIVE"),
-        ("SELECT (SELECT MAX(w) FROM b WHERE b.k = a.k) FROM a", ta.UnsupportedError, "correlated"),
+        ("SELECT (SELECT k, w FROM b) FROM a", ValueError, "one column, not 2"),
+        ("SELECT * FROM a RIGHT JOIN (SELECT a.id) ON true", ValueError, "cannot read the tables before"),
+        ("SELECT SUM(rank() OVER ()) OVER () FROM a", ValueError, "windows cannot be nested"),
+        ("SELECT 1::decimal(39, 2)", ValueError, "1 to 38 digits"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
@@ -357,10 +386,9 @@ def test_errors_name_the_cause(tables, query, error, words):
     assert caught.value.args[0].startswith("db.sql: ")
 
 
-def test_a_query_that_doubles_its_tables_is_refused(tables):
+def test_a_name_that_is_used_twice_runs_once(tables):
     steps = ", ".join(f"t{n + 1} AS (SELECT x.j FROM t{n} x JOIN t{n} y USING (j))" for n in range(30))
-    with pytest.raises(ValueError, match="more than 1000 tables"):
-        db.sql(f"WITH t0 AS (SELECT j FROM c), {steps} SELECT * FROM t30", tables)
+    assert sorted(db.sql(f"WITH t0 AS (SELECT j FROM c), {steps} SELECT * FROM t30", tables).j) == [0, 1, 2]
 
 
 def test_like_does_not_backtrack():
@@ -368,3 +396,106 @@ def test_like_does_not_backtrack():
     assert db.sql("SELECT s LIKE ? AS found FROM t", t=t, params=["%a" * 200 + "%b"]).found.tolist() == [
         False
     ]
+
+
+def test_long_decimal_keys_stay_apart():
+    t = pa.table({"id": pa.array([10**18 + n for n in range(5)], pa.decimal128(38, 0))})
+    assert db.sql("SELECT COUNT(DISTINCT id) AS n FROM t", t=t).n.item() == 5
+    assert db.sql("SELECT COUNT(*) AS n FROM t JOIN t u USING (id)", t=t).n.item() == 5
+
+
+def test_decimals_are_exact():
+    t = pd.DataFrame({"x": [Decimal("0.10"), Decimal("0.20"), Decimal("-0.30")]})
+    result = db.sql("SELECT SUM(x) AS total, round(1.005, 2) AS rounded FROM t", t=t)
+    assert result.iloc[0].tolist() == [Decimal("0.00"), Decimal("1.01")]
+    assert result.total.dtype == arrow(pa.decimal128(38, 2))
+
+
+def test_dates_are_not_times():
+    t = pd.DataFrame({"d": [datetime.date(2024, 3, 1)]})
+    result = db.sql("SELECT 'on ' || d, d - DATE '2024-01-01' > 30, d FROM t", t=t)
+    assert result.iloc[0].tolist() == ["on 2024-03-01", True, pd.Timestamp("2024-03-01")]
+
+
+def test_nan_is_null_only_in_a_frame(tmp_path):
+    pq.write_table(pa.table({"x": [1, float("nan"), None]}), path := tmp_path / "t.parquet")
+    query = "SELECT COUNT(x), COUNT(x * 'inf'::double * 0) FROM t"
+    assert db.sql(query, t=path).iloc[0].tolist() == [2, 2]
+    assert db.sql(query, t=pd.read_parquet(path)).iloc[0].tolist() == [1, 1]
+
+
+def test_a_written_file_keeps_decimals_dates_and_nan(tmp_path):
+    columns = {
+        "m": pa.array([Decimal("0.10"), None], pa.decimal128(9, 2)),
+        "d": [datetime.date(1, 1, 1), None],
+    }
+    pq.write_table(t := pa.table({**columns, "x": [float("nan"), None]}), tmp_path / "t.parquet")
+    assert (
+        main(["sql", "FROM t", str(tmp_path / "t.parquet"), "-o", str(out := tmp_path / "out.parquet")]) == 0
+    )
+    assert pq.read_schema(out).types == t.schema.types
+    assert repr(pq.read_table(out).to_pylist()) == repr(t.to_pylist())
+    assert pd.read_parquet(out).m[0] == Decimal("0.10")
+
+
+def test_a_key_in_each_branch_of_an_or_is_a_key_of_the_join(tables):
+    query = "SELECT id, w FROM a, b WHERE (a.g = b.j AND i > 0 AND w < 9) OR (a.g = b.j AND i < 0 AND w > 9)"
+    assert_like_duckdb(query, tables)
+    (join,) = (step for step in ta.explain(db.sql, query, tables).steps if step.operation == "db.join")
+    assert join.reason.startswith(("inner join on g = j", "inner join on j = g"))
+
+
+def test_a_count_past_64_bits_is_exact_or_an_error():
+    t = pd.DataFrame({"k": np.zeros(2**16, int)})
+    query = "SELECT COUNT(*) AS n FROM t JOIN t u USING (k) JOIN t v USING (k)"
+    with ta.config(backend="numpy"):
+        assert db.sql(query, t=t).n.item() == 2**48
+        with pytest.raises(ValueError, match="does not fit"):
+            db.sql(f"{query} JOIN t w USING (k)", t=t)
+
+
+@pytest.mark.parametrize("is_persisted", [False, True])
+def test_a_result_can_be_changed_without_changing_anything_else(tables, is_persisted):
+    a = tables["a"].copy()
+    table = db.lazy(a).persist() if is_persisted else a
+    query = "SELECT *, id AS again FROM a"
+    first = db.sql(query, a=table)
+    expected = first.copy()
+    for name in first.columns[:-1]:
+        first.loc[0, name] = first[name].dropna().iloc[-1]
+    assert first.again[0] == 0
+    pd.testing.assert_frame_equal(db.sql(query, a=table), expected)
+    pd.testing.assert_frame_equal(a, tables["a"])
+
+
+def test_a_plan_on_persisted_tables_is_kept_while_they_are(monkeypatch):
+    plans, prepare = [], execution.prepare
+
+    def recorded(*arguments):
+        plans.append(weakref.ref(prepared := prepare(*arguments)))
+        return prepared
+
+    def total(table, factor):
+        return db.sql("SELECT SUM(x) * ? AS n FROM t", t=table, params=[factor]).n.item()
+
+    one, other = (db.lazy(pd.DataFrame({"x": [1, n]})).persist() for n in (2, 3))
+    monkeypatch.setattr(execution, "prepare", recorded)
+    assert [total(one, 1), total(one, 1), total(other, 1), total(one, 2)] == [3, 3, 4, 6]
+    assert len(plans) == 3
+    assert type(total(one, 1.0)) is float
+    with ta.config(memory_limit="64MB"):
+        assert total(one, 1) == 3
+    del one
+    gc.collect()
+    assert [plan() is not None for plan in plans] == [False, True, False, False, False]
+
+
+def test_a_small_query_loads_no_framework():
+    script = """
+        import sys, pandas as pd
+        from tpuapps import db
+        t = pd.DataFrame({"k": [1, 1, 2], "s": ["a", "b", "c"]})
+        query = "SELECT k, MAX(s) FROM t WHERE k < (SELECT COUNT(*) FROM t u WHERE u.k = t.k) GROUP BY k"
+        print(len(db.sql(query, t=t)), "jax" in sys.modules, "tensorflow" in sys.modules)
+    """
+    assert run_python(script).split() == ["1", "False", "False"]

@@ -153,7 +153,10 @@ class Binder:
         return None
 
     def _any(self, comparison: str, value: exp.Expression, query: exp.Expression) -> Expression:
-        return self.subqueries.any(comparison, self.bind(value), self.query(query, self))
+        if comparison != "eq":
+            return self.subqueries.any(comparison, self.bind(value), self.query(query, self))
+        values = value.expressions if isinstance(value, exp.Tuple) else [value]
+        return self.subqueries.contains(list(map(self.bind, values)), self.query(query, self))
 
     def _predicate(self, node: exp.Expression) -> Expression | None:
         result: Expression

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tpuapps.db.columns.sources import Table
-from tpuapps.db.columns.types import BIGINT, BOOLEAN
+from tpuapps.db.columns.types import BOOLEAN
 from tpuapps.db.functions import call, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, operands_of, substitute
@@ -31,9 +31,11 @@ class Subqueries:
         return mark
 
     def _measured(self, node: Node, *measures: Measure) -> list[Ref]:
-        named = {Ref(str(measure), measure.type): measure for measure in measures}
-        self.joins.append(Join(one_row(), plan.Aggregate(node, {}, named), "inner"))
-        return list(named)
+        refs = {measure: Ref(str(measure), measure.type) for measure in measures}
+        self.joins.append(
+            Join(one_row(), plan.Aggregate(node, {}, {refs[one]: one for one in refs}), "inner")
+        )
+        return [refs[measure] for measure in measures]
 
     def exists(self, relation: Relation) -> Expression:
         node = relation.node
@@ -52,35 +54,40 @@ class Subqueries:
         count, picked = self._measured(node, Measure("count"), pick)
         return call("case", call("gt", count, literal(1)), call("error", literal(_TOO_MANY_ROWS)), picked)
 
-    def any(self, comparison: str, value: Expression, relation: Relation) -> Expression:
-        """True if the comparison holds for some row, else null if it is null for some row."""
-        item, node = _only_value(relation), relation.node
-        if not item.refs:
-            relation = relation.computed()
-            item, node = relation.values[0], relation.node
-        compared = call(comparison, value, item)
-        if comparison == "eq":
-            is_whole = _has_no_nulls(node, item)
-            first, node, copies = used_twice(node)
-            if is_whole:
-                first, node, copies = relation.node, *plan.with_new_refs(relation.node)
-            found: Expression = self._mark(first, compared)
-            rows, known = self._measured(node, Measure("count"), Measure("count", substitute(item, copies)))
+    def contains(self, values: Sequence[Expression], relation: Relation) -> Expression:
+        """IN: true if some row is equal, else null if some row may be."""
+        if len(values) != len(relation.values):
+            raise ValueError(f"IN needs a subquery of {len(values)} column(s), not {len(relation.values)}.")
+        # A constant must be a column, for its nulls to be counted.
+        relation = relation if all(item.refs for item in relation.values) else relation.computed()
+        equal = [call("eq", *pair) for pair in zip(values, relation.values, strict=True)]
+        node, copy, copies = used_twice(relation.node)
+        found = self._mark(node, *equal)
+        if len(values) > 1:
+            is_unknown: Expression = self._mark(
+                copy, call("is_null", substitute(call("and", *equal), copies))
+            )
         else:
-            # Only the least and the greatest item matter, in the type in which they are compared.
-            if isinstance(compared, Call) and compared.function == comparison:
-                value, item = compared.arguments
-            ends = {"lt": ["max"], "le": ["max"], "ne": ["min", "max"]}.get(comparison, ["min"])
-            measures = [Measure("count"), Measure("count", item), *(Measure(end, item) for end in ends)]
-            rows, known, *extremes = self._measured(node, *measures)
-            found, is_whole = call("or", *(call(comparison, value, one) for one in extremes)), False
-        is_unknown = call("and", call("is_null", value), call("gt", rows, Literal(0, BIGINT)))
-        if not is_whole:
-            is_unknown = call("or", is_unknown, call("lt", known, rows))
-        result = call("case", found, literal(True), is_unknown, literal(None), literal(False))
-        if isinstance(found, Ref):
-            self._memberships[result] = found, is_unknown
+            (item,) = relation.values
+            counted = None if _has_no_nulls(relation.node, item) else substitute(item, copies)
+            is_unknown = _is_unknown(
+                values[0], *self._measured(copy, Measure("count"), Measure("count", counted))
+            )
+        result = _three_valued(found, is_unknown)
+        self._memberships[result] = found, is_unknown
         return result
+
+    def any(self, comparison: str, value: Expression, relation: Relation) -> Expression:
+        """For a comparison other than "eq", only the least and the greatest item matter."""
+        item = _only_value(relation)
+        if item.type.kind == "text" and not isinstance(value, Literal):
+            item = cast(item, value.type if value.type.kind != "null" else item.type)
+        ends = {"lt": ["max"], "le": ["max"], "ne": ["min", "max"]}.get(comparison, ["min"])
+        extremes = self._measured(
+            relation.node, Measure("count"), *(Measure(one, item) for one in ("count", *ends))
+        )
+        found = call("or", *(call(comparison, value, extreme) for extreme in extremes[2:]))
+        return _three_valued(found, _is_unknown(value, *extremes[:2]))
 
     def needed(
         self, node: Node, refs: Iterable[Ref], change: Callable[[Join], Join] | None = None
@@ -130,6 +137,16 @@ def _only_value(relation: Relation) -> Expression:
     if len(relation.values) != 1:
         raise ValueError(f"a subquery used as a value must give one column, not {len(relation.values)}.")
     return relation.values[0]
+
+
+def _three_valued(found: Expression, is_unknown: Expression) -> Expression:
+    return call("case", found, literal(True), is_unknown, literal(None), literal(False))
+
+
+def _is_unknown(value: Expression, rows: Ref, known: Ref) -> Expression:
+    """Whether a comparison is null for some of so many rows, of which `known` are not null."""
+    is_null = call("and", call("is_null", value), call("gt", rows, literal(0)))
+    return is_null if known is rows else call("or", is_null, call("lt", known, rows))
 
 
 def _is_never_unknown(node: Node, is_unknown: Expression) -> bool:
