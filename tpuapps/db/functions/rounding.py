@@ -1,0 +1,81 @@
+"""`round`, `floor`, `ceil` and `trunc`. Decimals stay exact, and halves round away from zero."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.db.columns.column import Column
+from tpuapps.db.columns.terms import apply, where
+from tpuapps.db.columns.types import BIGINT, DOUBLE, MOST_DIGITS, decimal
+from tpuapps.db.functions import numbers
+from tpuapps.db.functions.arithmetic import as_number, exact
+from tpuapps.db.functions.binding import call, cast, common_type, literal
+from tpuapps.db.functions.registry import Typed, function
+from tpuapps.db.logical.expressions import Call, Expression, Literal
+
+_ON_FLOATS = {
+    "floor": functools.partial(apply, core.floor),
+    "ceil": functools.partial(apply, core.ceil),
+    "trunc": numbers.toward_zero,
+}
+_ON_DECIMALS = {
+    "floor": numbers.floored,
+    "ceil": lambda values, divisor: numbers.floored(values + (divisor - 1), divisor),
+    "trunc": numbers.truncated,
+}
+
+
+def _whole_rule(name: str, value: Expression) -> Typed:
+    value = as_number(value)
+    if value.type.kind == "integer":
+        return value if name == "trunc" else cast(value, DOUBLE)
+    if value.type.kind == "decimal":
+        return [value], decimal(value.type.precision, 0)
+    return ([value], value.type) if value.type.kind == "float" else None
+
+
+def _whole(call: Call, value: Column) -> Column:
+    if call.type.kind == "float":
+        return Column.of_floats(_ON_FLOATS[call.function](value.floats))
+    return Column(call.type, _ON_DECIMALS[call.function](value.data, 10**value.type.scale))
+
+
+for _name in _ON_FLOATS:
+    function(_name, functools.partial(_whole_rule, _name))(_whole)
+
+
+def _round_rule(value: Expression, digits: Expression = literal(0)) -> Typed:  # noqa: B008
+    value, digits = as_number(value), as_number(digits)
+    type_ = value.type
+    if not type_.is_number or digits.type.kind != "integer":
+        return None
+    if type_.kind == "float":
+        places = [call(name, cast(digits, DOUBLE), literal(0)) for name in ("greatest", "least")]
+        return [value, *(call("pow", literal(10), call("abs", one)) for one in places)], type_
+    if not isinstance(digits, Literal):
+        raise TypeError("ROUND of an exact number needs a constant whole number of digits.")
+    if not type_.is_signed:
+        type_ = common_type(type_, BIGINT)
+    if digits.value is None:
+        return Literal(None, type_)
+    if digits.value >= type_.scale:
+        return cast(value, type_)
+    if type_.kind == "decimal":
+        type_ = decimal(type_.precision, max(digits.value, 0))
+    return Call("round", (value,), type_, max(digits.value, -MOST_DIGITS - 2))
+
+
+@function("round", _round_rule, can_fail=lambda call: call.option is not None and call.option < 0)
+def _round(call: Call, value: Column, *scales: Column) -> Column:
+    """A float comes with the powers of ten to multiply and to divide it by, one of which is 1."""
+    if isinstance(call.option, int):
+        steps = numbers.rounded(value.data, 10 ** (value.type.scale - call.option))
+        return exact(call.type, numbers.times(steps, 10 ** max(-call.option, 0)))
+    floats, (up, down) = value.floats.astype(np.float64), (scale.floats for scale in scales)
+    whole = numbers.half_away(numbers.quotient(floats * up, down))
+    result = numbers.product(numbers.quotient(whole, up), down)
+    result = where(apply(core.isfinite, result, dtype=bool), result, where(down > 1, 0.0, floats))
+    return Column.of_floats(result.astype(call.type.float_dtype))
