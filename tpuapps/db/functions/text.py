@@ -161,13 +161,11 @@ _simple("split_part", _split_part, TEXT, BIGINT, gives=TEXT)
 def _join_rule(first: Expression, *others: Expression) -> Typed:
     parts = [cast(one, TEXT) for one in (first, *others)]
     # A chain of || is one call, and so one pass of the host.
-    nested = [
-        one.arguments if isinstance(one, Call) and one.function == "join_text" else [one] for one in parts
-    ]
+    nested = [one.arguments if isinstance(one, Call) and one.function == "||" else [one] for one in parts]
     return parts if sum(map(len, nested)) > 64 else [one for own in nested for one in own], TEXT
 
 
-@host_function("join_text", _join_rule, arrays=None)
+@host_function("||", _join_rule, arrays=None)
 def _join_text(call: Call, *texts: pa.Array) -> pa.Array:
     """The operator ||, which gives null if any part is null."""
     _check_length(functools.reduce(pc.add, map(pc.binary_length, texts)))
@@ -176,4 +174,4 @@ def _join_text(call: Call, *texts: pa.Array) -> pa.Array:
 
 @macro("concat")
 def _concat(first: Expression, *others: Expression) -> Typed:
-    return call("join_text", *(call("coalesce", cast(one, TEXT), literal("")) for one in (first, *others)))
+    return call("||", *(call("coalesce", cast(one, TEXT), literal("")) for one in (first, *others)))

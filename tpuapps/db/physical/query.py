@@ -10,7 +10,6 @@ import numpy as np
 
 from tpuapps import backends, core
 from tpuapps.backends import Device
-from tpuapps.core import Array
 from tpuapps.core.dispatch import Trace, with_room
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Fault
@@ -243,12 +242,3 @@ def _run_on_this_thread(device: Device, compiled: list[bool], flat: Any) -> None
     """A framework runs one thread's programs one after another, so each thread sees its own through."""
     compiled.append(_launch(*flat, device))
     backends.load(device.backend).wait([term.value.raw for term in flat[2]])
-
-
-def values_of(wanted: Sequence[Term]) -> list[np.ndarray]:
-    """Work out a few small terms with NumPy, apart from any query, plan or profile."""
-    program, inputs, _ = programs.flatten(wanted)
-    host = devices.host_device()
-    with core.dispatch.placing(host), core.dispatch.tracing(Trace(host)):
-        results: list[Array] = program([core.asarray(np.asarray(term.value, term.dtype)) for term in inputs])
-        return [np.asarray(result.raw) for result in results]
