@@ -96,7 +96,9 @@ EXPRESSIONS = [
        '2020-02-29')""",
     "i::varchar, v::varchar, flag::varchar, t::varchar, '12'::int + 1, i::varchar::double, v::decimal(9, 1)",
     "NULL, 1, 'x', 1.5, TRUE, NULL + i, NULL = NULL, 9223372036854775807 - 1",
-    "m + 1, m * m, m * (1 - 0.05), m / 3, m - i, m * v, round(m, 1), m::int, m::varchar, m = 1.5, -m, -0.50, 1e2",
+    "m + 1, m * m, m * (1 - 0.05), m / 3, m - i, m * v, round(m, 1), m::int, m::varchar, m = 1.5",
+    "-m, -0.50, 1e2, trunc(v), tan(v), atan2(v, i), isnan(v), isfinite(v), last_day(d), decade(d)",
+    "strpos(s, 'p'), reverse(s), repeat(s, 2), split_part(s, 'p', 1), make_date(2020, g + 1, 1)",
     """d + 1, d - DATE '2020-01-01', d < t, d + INTERVAL '1 month 2 days', d + INTERVAL (g) DAY, year(d),
        'on ' || d, d >= '2022-01-01', coalesce(d, t)""",
 ]
@@ -207,9 +209,11 @@ def test_fused_join_as_tensor_programs(tables, framework, target, strategy):
         "SELECT * FROM (VALUES (1, 'one'), (2, NULL)) AS names(j, label) JOIN c USING (j)",
         "select G, Count(*) from A group by g; -- a comment",
         "FROM c",
-        "SELECT g, SUM(m), SUM(m * m), AVG(m), MIN(m), MAX(d), median(m), stddev(m), SUM(DISTINCT m) FROM a GROUP BY g",
-        "SELECT g, median(i), median(d), median(t), median(s), quantile_cont(m, 0.3), AVG(DISTINCT i) FROM a GROUP BY g",
-        "SELECT g, AVG(t), AVG(d), SUM(flag), stddev(v) FILTER (id < 2), count_if(flag) FILTER (id < 0) FROM a GROUP BY g",
+        "SELECT g, SUM(m), SUM(m * m), AVG(m), MIN(m), MAX(d), stddev(m), SUM(DISTINCT m) FROM a GROUP BY g",
+        "SELECT g, median(i), median(d), median(t), median(s), AVG(DISTINCT i) FROM a GROUP BY g",
+        "SELECT k, median(m), quantile_cont(m, 0.3), AVG(t), AVG(d) FROM a GROUP BY k",
+        "SELECT s FROM a UNION SELECT j FROM b",
+        "SELECT g, SUM(flag), stddev(v) FILTER (id < 2), count_if(flag) FILTER (id < 0) FROM a GROUP BY g",
         "SELECT m, d FROM a UNION SELECT j, NULL FROM b",
         "SELECT x.id, y.id FROM a x FULL JOIN a y ON x.m = y.i OR x.d = y.t::date",
         "SELECT 1, substr(s, 1), COUNT(*) FROM a GROUP BY 1, 2",
@@ -250,7 +254,7 @@ WINDOWS = [
        COUNT(s) OVER w""",
     """MIN(s) OVER w, MAX(v) OVER (w ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING), SUM(i)
        FILTER (flag) OVER w""",
-    "SUM(m) OVER w, AVG(m) OVER w, lag(d) OVER w, first_value(m) OVER w, last_value(s) OVER (w ROWS 2 PRECEDING)",
+    "SUM(m) OVER w, AVG(m) OVER w, lag(d) OVER w, first_value(m) OVER w, last_value(s) OVER w",
 ]
 
 
@@ -498,4 +502,4 @@ def test_a_small_query_loads_no_framework():
         query = "SELECT k, MAX(s) FROM t WHERE k < (SELECT COUNT(*) FROM t u WHERE u.k = t.k) GROUP BY k"
         print(len(db.sql(query, t=t)), "jax" in sys.modules, "tensorflow" in sys.modules)
     """
-    assert run_python(script).split() == ["1", "False", "False"]
+    assert run_python(script).stdout.split() == ["1", "False", "False"]

@@ -344,3 +344,9 @@ def _nullif(value: Expression, other: Expression) -> Typed:
 @macro("between")
 def _between(value: Expression, low: Expression, high: Expression) -> Typed:
     return call("and", call("ge", value, low), call("le", value, high))
+
+
+@function("error", can_fail=True, folds=False)
+def _error(call: Call) -> Column:
+    """Fails in every row that reaches it, with the message `option`."""
+    return replace(Column.constant(None, call.type), faults=(Fault(TRUE, str(call.option)),))

@@ -23,7 +23,17 @@ from tpuapps.db.logical.expressions import Literal
 
 MAX_QUERY_CHARACTERS = 1_000_000
 _QUERY_STARTS = {TokenType.SELECT, TokenType.WITH, TokenType.FROM, TokenType.L_PAREN, TokenType.VALUES}
-_SCALARS = int | float | str | decimal.Decimal | datetime.date | datetime.time | datetime.timedelta | None
+_SCALARS = (
+    np.generic
+    | int
+    | float
+    | str
+    | decimal.Decimal
+    | datetime.date
+    | datetime.time
+    | datetime.timedelta
+    | None
+)
 _LISTS = (list, tuple, set, frozenset, np.ndarray, pd.Series, pd.Index)
 
 
@@ -110,12 +120,6 @@ def constant(value: Any) -> Literal:
     """A parameter's value as an expression. It is never read as SQL."""
     if not is_list(value) and pd.isna(value) is True:
         value = None
-    elif isinstance(value, np.datetime64):
-        value = pd.Timestamp(value)
-    elif isinstance(value, np.timedelta64):
-        value = pd.Timedelta(value)
-    elif isinstance(value, np.generic):
-        value = value.item()
     if not isinstance(value, _SCALARS):
         raise TypeError(
             f"parameters are a number, text, a date, None or a list after IN, not {type(value).__name__}."

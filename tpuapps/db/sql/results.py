@@ -24,8 +24,6 @@ def _values(chunk: Chunk, is_exact: bool) -> Any:
     values, kind = chunk.to_arrow(), chunk.type.kind
     if kind == "decimal" or (is_exact and (kind == "date" or (kind == "float" and _has_nan(values)))):
         return pd.arrays.ArrowExtensionArray(values)
-    if kind == "months":
-        return np.array([None if n is None else pd.DateOffset(months=n) for n in values.to_pylist()], object)
     if pa.types.is_decimal(values.type) and kind == "integer":
         return np.array([None if n is None else int(n) for n in values.to_pylist()], object)
     if kind in ("integer", "boolean") and values.null_count:

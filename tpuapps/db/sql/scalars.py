@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from typing import Any
 
 from sqlglot import exp
 
 from tpuapps.db.columns import types
-from tpuapps.db.columns.types import BOOLEAN, DATE, DOUBLE, INTERVAL, MONTHS, TEXT, TIMESTAMP, Type
-from tpuapps.db.functions import call, cast, folded, literal
+from tpuapps.db.columns.types import BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP, Type
+from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical.expressions import Expression, Literal
 from tpuapps.db.sql import parsing
 from tpuapps.db.sql.scope import Relation, check_clauses, unsupported
@@ -25,11 +22,14 @@ _BINARY = {
     **{"EQ": "eq", "NEQ": "ne", "LT": "lt", "LTE": "le", "GT": "gt", "GTE": "ge", "NullSafeEQ": "same"},
     **{"Pow": "pow", "DPipe": "||", "StartsWith": "starts_with", "EndsWith": "ends_with"},
     **{"Contains": "contains", "Left": "left", "Right": "right", "RegexpLike": "regexp_matches"},
+    **{"Nullif": "nullif", "Log": "log", "Atan2": "atan2"},
 }
 _UNARY = {
     **{"Not": "not", "Abs": "abs", "Floor": "floor", "Ceil": "ceil", "Sqrt": "sqrt", "Exp": "exp"},
     **{"Ln": "ln", "Sign": "sign", "Sin": "sin", "Cos": "cos", "Lower": "lower", "Upper": "upper"},
-    "Length": "length",
+    **{name: name.lower() for name in ("Length", "Reverse", "Trunc", "Tan", "Asin", "Acos", "Atan")},
+    **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "IsNan", "IsInf")},
+    **{"Neg": "neg", "LastDay": "last_day"},
 }
 # Each function with the keys under which sqlglot keeps its arguments.
 _FUNCTIONS = {
@@ -41,6 +41,10 @@ _FUNCTIONS = {
     "Round": ("round", "this", "decimals"),
     "Substring": ("substring", "this", "start", "length"),
     "Replace": ("replace", "this", "expression", "replacement"),
+    "StrPosition": ("strpos", "this", "substr"),
+    "Repeat": ("repeat", "this", "times"),
+    "SplitPart": ("split_part", "this", "delimiter", "part_index"),
+    "DateFromParts": ("make_date", "year", "month", "day"),
     "TimeToStr": ("strftime", "this", "format"),
     "StrToTime": ("strptime", "this", "format"),
 }
@@ -51,7 +55,8 @@ _PART_FUNCTIONS = {
     **{"WeekOfYear": "week", "DayOfMonth": "day", "DayOfWeek": "dow", "DayOfWeekIso": "isodow"},
     **{"DayOfYear": "doy", "TimeToUnix": "epoch", "Monthname": "monthname", "Dayname": "dayname"},
 }
-_PART_SPELLINGS = {"dayofweek": "dow", "weekday": "dow", "dayofyear": "doy", "dayofmonth": "day"}
+# sqlglot has no class for these.
+_UNKNOWN_TO_PARSER = ("weekday", "isoyear", "millisecond", "microsecond", "decade", "century", "millennium")
 _TYPES = {
     **{
         name: Type("integer", 8 << size) for size, name in enumerate(("TINYINT", "SMALLINT", "INT", "BIGINT"))
@@ -65,9 +70,6 @@ _TYPES = {
     **{"TIMESTAMP": TIMESTAMP, "TIMESTAMPNTZ": TIMESTAMP, "DATETIME": TIMESTAMP},
     "TIMESTAMPTZ": Type("timestamp", zone="UTC"),
 }
-_MONTHS = {"month": 1, "quarter": 3, "year": 12}
-_MICROSECONDS = {"microsecond": 1, "millisecond": 10**3, "second": 10**6, "minute": 60 * 10**6}
-_MICROSECONDS |= {"hour": 3600 * 10**6, "day": 86_400 * 10**6, "week": 7 * 86_400 * 10**6}
 _COMPARISONS = exp.EQ | exp.NEQ | exp.LT | exp.LTE | exp.GT | exp.GTE
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
@@ -103,7 +105,7 @@ class Binder:
 
     def constant(self, node: exp.Expression | None) -> Any:
         """The Python value of an expression, or None if it is null or reads a column."""
-        value = folded(self.bind(node))
+        value = self.bind(node)
         return value.to_python() if isinstance(value, Literal) and value.type.is_number else None
 
     def whole_number(self, node: exp.Expression, what: str) -> int:
@@ -129,10 +131,7 @@ class Binder:
             case exp.Placeholder():
                 return parsing.constant(self.parameters[node.name.lower()])
             case exp.Interval():
-                first, *others = self._intervals(node)
-                if others:
-                    raise unsupported(node, "an INTERVAL of months and days that is not added to a time")
-                return first
+                return call("interval", self.bind(node.this), option=node.text("unit") or None)
         return None
 
     def _subquery(self, node: exp.Expression) -> Expression | None:
@@ -171,8 +170,7 @@ class Binder:
                 result = call("same", self.condition(node.this), self.bind(node.expression))
             case exp.Between():
                 check_clauses(node, "this", "low", "high")
-                value, low, high = (self.bind(node.args[key]) for key in ("this", "low", "high"))
-                return call("and", call("ge", value, low), call("le", value, high))
+                return call("between", *(self.bind(node.args[key]) for key in ("this", "low", "high")))
             case exp.In():
                 result = self._membership(node)
             case exp.Like() | exp.ILike():
@@ -203,9 +201,6 @@ class Binder:
 
     def _function(self, node: exp.Expression) -> Expression | None:
         kind = type(node).__name__
-        if isinstance(node, exp.Add | exp.Sub) and isinstance(node.expression, exp.Interval):
-            steps = self._intervals(node.expression)
-            return functools.reduce(functools.partial(call, node.key), steps, self.bind(node.this))
         if kind in _FUNCTIONS:
             name, *keys = _FUNCTIONS[kind]
             flags = [key for key, value in node.args.items() if isinstance(value, bool)]
@@ -214,17 +209,12 @@ class Binder:
             nodes = [item for part in parts for item in (part if isinstance(part, list) else [part])]
             return call(name, *map(self.bind, nodes))
         match node:
-            case exp.Neg():
-                return call("neg", self.bind(node.this))
+            case exp.Anonymous() if node.name.lower() == "isfinite":
+                return call("isfinite", *map(self.bind, node.expressions))
             case exp.Case():
                 return self._case(node)
             case exp.If():
                 return call("case", *(self.bind(node.args.get(key) or exp.Null()) for key in node.arg_types))
-            case exp.Nullif():
-                value = self.bind(node.this)
-                return call("case", call("eq", value, self.bind(node.expression)), literal(None), value)
-            case exp.Log():
-                return call("log", *map(self.bind, filter(None, (node.this, node.expression))))
             case exp.Concat() if not isinstance(node, exp.ConcatWs):
                 return call("concat", *map(self.bind, node.expressions))
             case exp.Trim():
@@ -256,7 +246,10 @@ class Binder:
                 )
         elif (target := _TYPES.get(name)) is None:  # type: ignore[assignment]
             raise unsupported(node, f"the type {node.to.sql(dialect='duckdb')}")
-        return cast(self.bind(node.this), target, is_try=isinstance(node, exp.TryCast))
+        value = self.bind(node.this)
+        if target.zone and value.type.zone:
+            return value
+        return cast(value, target, is_try=isinstance(node, exp.TryCast))
 
     def _date_function(self, node: exp.Expression) -> Expression | None:
         kind = type(node).__name__
@@ -269,10 +262,8 @@ class Binder:
                 node.name.lower() in ("date_part", "datepart") and len(node.expressions) == 2
             ):
                 return call("part", self.bind(node.expressions[1]), option=self._part(node.expressions[0]))
-            case exp.Anonymous() if (
-                node.name.lower() in ("weekday", "isoyear") and len(node.expressions) == 1
-            ):
-                return call("part", self.bind(node.expressions[0]), option=self._part(exp.var(node.name)))
+            case exp.Anonymous() if node.name.lower() in _UNKNOWN_TO_PARSER:
+                return call("part", *map(self.bind, node.expressions), option=node.name)
             case exp.TimestampTrunc() | exp.DateTrunc():
                 return call("date_trunc", self.bind(node.this), option=self._part(node.args["unit"]))
             case exp.DateDiff():
@@ -283,39 +274,7 @@ class Binder:
         return None
 
     def _part(self, node: exp.Expression) -> str:
-        text = self.parameters[node.name.lower()] if isinstance(node, exp.Placeholder) else node.name
-        name = str(text).lower().removesuffix("s")
-        return _PART_SPELLINGS.get(name, name)
-
-    def _intervals(self, node: exp.Interval) -> list[Expression]:
-        """Months have no fixed length, so they are apart from the rest."""
-        amount = folded(self.bind(node.this))
-        unit = node.text("unit").lower().removesuffix("s")
-        if not isinstance(amount, Literal):
-            if unit not in _MONTHS | _MICROSECONDS or amount.type.kind != "integer":
-                raise unsupported(node, "this form of INTERVAL")
-            step = (
-                Literal(_MONTHS[unit], MONTHS) if unit in _MONTHS else Literal(_MICROSECONDS[unit], INTERVAL)
-            )
-            return [call("mul", step, amount)]
-        if amount.value is None:
-            return [Literal(None, INTERVAL)]
-        text = f"{amount.to_python()} {unit}".lower().strip()
-        pattern = r"(-?\d+(?:\.\d+)?)\s*([a-z]+?)s?\b\s*"
-        months = ticks = 0
-        if not re.fullmatch(f"(?:{pattern})+", text):
-            raise unsupported(node, "this form of INTERVAL")
-        for number, unit in re.findall(pattern, text):
-            if unit in _MONTHS and "." not in number:
-                months += int(number) * _MONTHS[unit]
-            elif unit in _MICROSECONDS:
-                ticks += round(Decimal(number) * _MICROSECONDS[unit])
-            else:
-                raise unsupported(node, f"an INTERVAL of {number} {unit}")
-        parts = [Literal(months, MONTHS), Literal(ticks, INTERVAL)]
-        if any(abs(part.value) > part.type.limits[1] for part in parts):
-            raise OverflowError(f"INTERVAL {text}")
-        return [part for part in parts if part.value] or [parts[1]]
+        return str(self.parameters[node.name.lower()] if isinstance(node, exp.Placeholder) else node.name)
 
 
 def _number(text: str) -> Literal:

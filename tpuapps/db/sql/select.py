@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from sqlglot import exp
 
-from tpuapps.db.functions import call, cast, common_type, literal
+from tpuapps.db.columns.types import TEXT
+from tpuapps.db.functions import call, cast, literal
+from tpuapps.db.functions.binding import is_text, unified
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Ref, column_for, refs_of, substitute
 from tpuapps.db.logical.plan import Measure, Node, SortKey
@@ -84,7 +86,7 @@ def _definition(definition: exp.Expression, context: Context) -> Callable[[], Re
     return share if context.statement.table_uses.get(definition.alias.lower(), 0) > 1 else bind
 
 
-def _stacked(parts: Sequence[Relation]) -> Relation:
+def _stacked(parts: Sequence[Relation], *, is_values: bool = False) -> Relation:
     widths = {len(part.values) for part in parts}
     if len(widths) > 1:
         raise ValueError(
@@ -92,8 +94,10 @@ def _stacked(parts: Sequence[Relation]) -> Relation:
         )
     columns = {}
     for name, *values in zip(parts[0].names, *(part.values for part in parts), strict=True):
-        type_ = common_type(*dict.fromkeys(value.type for value in values))
-        columns[Ref(name, type_)] = tuple(cast(value, type_) for value in values)
+        # Unlike an expression, a column with text in one part is text in all.
+        has_text = any(value.type == TEXT and not (is_values and is_text(value)) for value in values)
+        same = [cast(value, TEXT) for value in values] if has_text else unified(values)
+        columns[Ref(name, same[0].type)] = tuple(same)
     return Relation(plan.Stack(tuple(part.node for part in parts), columns), parts[0].names, list(columns))
 
 
@@ -103,7 +107,7 @@ def _values(node: exp.Values, context: Context) -> Relation:
         cells = list(map(binder.bind, row.expressions if isinstance(row, exp.Tuple) else [row]))
         names = [f"col{place}" for place in range(len(cells))]
         parts.append(Relation(binder.subqueries.attached(one_row(), refs_of(cells)), names, cells))
-    return _stacked(parts)
+    return _stacked(parts, is_values=True)
 
 
 def _set_operation(node: exp.SetOperation, context: Context) -> Relation:

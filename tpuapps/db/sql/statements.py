@@ -13,6 +13,8 @@ import pandas as pd
 from tpuapps.db.columns import frames
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.sources import File, Source, Table
+from tpuapps.db.columns.types import INTERVAL, MONTHS
+from tpuapps.db.functions import cast
 from tpuapps.db.lazy import LazyFrame
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Ref
@@ -81,7 +83,9 @@ def _planned(
     scans = {name: functools.partial(_scan, opener) for name, opener in openers.items()}
     context = sources.Context(statement, scans, parameters, select.bind_query, [])
     relation = select.bind_query(statement.tree, context)
-    prepared = execution.prepare(decorrelate(relation.node), relation.values, strategy)
+    # pandas has no months, so one is 30 days there, as in DuckDB's frames.
+    values = [cast(value, INTERVAL) if value.type == MONTHS else value for value in relation.values]
+    prepared = execution.prepare(decorrelate(relation.node), values, strategy)
     return _Plan(frames.distinct_names(relation.names), prepared)
 
 

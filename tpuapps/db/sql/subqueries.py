@@ -9,7 +9,7 @@ from tpuapps.db.columns.sources import Table
 from tpuapps.db.columns.types import BOOLEAN
 from tpuapps.db.functions import call, literal
 from tpuapps.db.logical import plan
-from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, operands_of, substitute
+from tpuapps.db.logical.expressions import Call, Expression, Ref, operands_of, substitute
 from tpuapps.db.logical.plan import Join, Measure, Node
 from tpuapps.db.logical.rules.decorrelation import free_refs, used_twice
 from tpuapps.db.sql.scope import ONE_ROW, Relation, one_row
@@ -46,13 +46,15 @@ class Subqueries:
     def value(self, relation: Relation) -> Expression:
         node, value = relation.node, _only_value(relation)
         if isinstance(node, plan.Scan) and node.source is ONE_ROW:
-            return value if value.refs else self._measured(node, Measure("min", value))[0]
+            return value
         if isinstance(node, plan.Aggregate) and not node.keys:
             self.joins.append(Join(one_row(), node, "inner"))
             return value
         pick = Measure("first" if value.type.is_coded else "min", value)
         count, picked = self._measured(node, Measure("count"), pick)
-        return call("case", call("gt", count, literal(1)), call("error", literal(_TOO_MANY_ROWS)), picked)
+        return call(
+            "case", call("gt", count, literal(1)), Call("error", (), picked.type, _TOO_MANY_ROWS), picked
+        )
 
     def contains(self, values: Sequence[Expression], relation: Relation) -> Expression:
         """IN: true if some row is equal, else null if some row may be."""
@@ -80,8 +82,8 @@ class Subqueries:
     def any(self, comparison: str, value: Expression, relation: Relation) -> Expression:
         """For a comparison other than "eq", only the least and the greatest item matter."""
         item = _only_value(relation)
-        if item.type.kind == "text" and not isinstance(value, Literal):
-            item = cast(item, value.type if value.type.kind != "null" else item.type)
+        if isinstance(compared := call(comparison, value, item), Call):
+            value, item = compared.arguments
         ends = {"lt": ["max"], "le": ["max"], "ne": ["min", "max"]}.get(comparison, ["min"])
         extremes = self._measured(
             relation.node, Measure("count"), *(Measure(one, item) for one in ("count", *ends))

@@ -6,14 +6,14 @@ Each becomes an expression of new columns at once, and the caller adds the nodes
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sqlglot import exp
 
-from tpuapps.db.columns.types import BOOLEAN, DOUBLE, INTEGER, TIMESTAMP
+from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, TIMESTAMP
 from tpuapps.db.functions import call, cast, literal
-from tpuapps.db.logical.expressions import Expression, Ref, refs_of
+from tpuapps.db.logical.expressions import Expression, Literal, Ref, refs_of
 from tpuapps.db.logical.plan import Frame, Measure, SortKey, WindowFunction
 from tpuapps.db.sql.scalars import Binder
 from tpuapps.db.sql.scope import check_clauses, unsupported
@@ -182,6 +182,8 @@ def _aggregate(binder: Binder, node: exp.Expression, measured: Measuring) -> Exp
             if share is None or not 0 <= share <= 1:
                 raise ValueError(f"{node.sql(dialect='duckdb')} needs a constant between 0 and 1.")
             return _quantile(name, value, float(share), measure)
+    if name == "avg" and value.type.kind in ("date", "timestamp"):
+        return _mean_time(cast(value, replace(TIMESTAMP, zone=value.type.zone)), measure)
     if value.type.kind in ("null", "boolean"):
         value = cast(value, INTEGER)
     if not value.type.is_number and not (name in ("sum", "avg") and value.type.kind == "interval"):
@@ -197,6 +199,15 @@ def _aggregate(binder: Binder, node: exp.Expression, measured: Measuring) -> Exp
         count = call("case", call("gt", count, literal(1)), call("sub", count, literal(1)), literal(None))
     variance = call("truediv", measure("squares", value), count)
     return call("sqrt", variance) if name.startswith("stddev") else variance
+
+
+def _mean_time(value: Expression, measure: Callable[..., Expression]) -> Expression:
+    """The microseconds are summed as integers, since their total would soon overflow an interval."""
+    start, in_utc = Literal(0, value.type), Literal(0, TIMESTAMP)
+    ticks = call("date_diff", in_utc, call("add", in_utc, call("sub", value, start)), option="microsecond")
+    count = measure("count", ticks)
+    mean = call("floordiv", call("add", measure("sum", ticks), call("floordiv", count, literal(2))), count)
+    return call("add", start, call("interval", cast(mean, BIGINT), option="microsecond"))
 
 
 def _quantile(name: str, value: Expression, share: float, measure: Callable[..., Expression]) -> Expression:
