@@ -22,6 +22,7 @@ from tpuapps.runtime import cores, spans
 from tpuapps.runtime.report import profiling
 
 _FEWEST_SHARED_VALUES = 1 << 16
+_FEWEST_LISTED_VALUES = 1 << 10  # a profile would only be cluttered by the time for fewer
 
 
 def _varying(call: Call) -> list[Expression]:
@@ -133,8 +134,8 @@ def on_host(call: Call, arrays: Sequence[pa.Array]) -> Column:
 def _timed(call: Call, count: int) -> Iterator[None]:
     with profiling.step() as step:
         yield
-        if step and call.refs:
-            step.describe("db.dictionary", "host", f"{call.function} on {count:,} texts")
+        if step and count >= _FEWEST_LISTED_VALUES:
+            step.describe("db.text", "host", f"{call.function} on {count:,} texts")
 
 
 def on_dictionary(call: Call, *operands: Column) -> Column:
