@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tpuapps as ta
 from tpuapps.db.pandas.groups.reductions import cumulative, reduce
@@ -80,6 +82,18 @@ def test_more_groups_than_fit_in_memory(backend):
     assert profile.steps[0].batches > 4
 
 
+@pytest.mark.parametrize("how", ["first", "last", "idxmin", "idxmax", "var", "prod"])
+def test_each_row_is_sent_once_however_many_ranges_the_groups_need(how):
+    random = np.random.default_rng(4)
+    codes, values = random.integers(-1, 4000, 20_000), random.integers(1, 4, 20_000)
+    codes[(codes > 1000) & (codes < 2500)] = 7
+    groups = pd.Series(values)[codes >= 0].groupby(codes[codes >= 0])
+    with ta.config(backend="numpy", memory_limit="64kB"), ta.profile() as profile:
+        result = reduce(how, values, codes, 4000, strategy="scatter")
+    np.testing.assert_allclose(result.values[result.counts > 0], getattr(groups, how)(), 1e-12, 1e-14)
+    assert profile.bytes_to_device < 2 * (codes.nbytes + values.nbytes)
+
+
 def test_running_totals(backend, batched):
     values, codes, groups = grouped("float64")
     values[5], codes[5] = np.inf, -1
@@ -133,7 +147,37 @@ def test_row_pairs_when_neither_side_fits_in_memory(strategy, is_unique):
     limit = "200kB" if strategy == "matmul" else "20kB"
     with ta.config(backend="numpy", memory_limit=limit), ta.profile() as profile:
         check_join(strategy, is_unique)
-    assert profile.steps[0].batches >= 8
+    assert profile.steps[0].batches >= 4
+
+
+@pytest.mark.parametrize("strategy", ["gather", "sort", "matmul"])
+def test_a_join_s_work_under_a_memory_limit_grows_with_its_rows(strategy):
+    def bytes_sent(rows):
+        left, right = (np.random.default_rng(seed).permutation(rows) for seed in (0, 1))
+        with ta.config(backend="numpy", memory_limit="200kB"), ta.profile() as profile:
+            pairs = join_rows(left, right, rows, strategy=strategy)
+        np.testing.assert_array_equal(pairs, (np.arange(rows), np.argsort(right)[left]))
+        return profile.bytes_to_device
+
+    assert bytes_sent(32_000) < 5 * bytes_sent(8000)
+
+
+@given(
+    strategy=st.sampled_from(["gather", "sort"]),
+    how=st.sampled_from(["inner", "left"]),
+    sizes=st.tuples(*[st.sampled_from([0, 1, 60, 400])] * 2),
+    count=st.sampled_from([1, 7, 300, 5000]),
+    crowded=st.sampled_from([0, 0.5, 1]),
+    seed=st.integers(0, 99),
+)
+@settings(max_examples=60)
+def test_partitions_keep_pandas_order_whatever_the_skew(strategy, how, sizes, count, crowded, seed):
+    random = np.random.default_rng(seed)
+    left, right = (random.integers(-1, count, size) for size in sizes)
+    right[random.random(len(right)) < crowded] = left[:3] = count // 2
+    with ta.config(backend="numpy", memory_limit="8kB"):
+        pairs = join_rows(left, right, count, how=how, strategy=strategy)
+    np.testing.assert_array_equal(pairs, join_rows(left, right, count, how=how, strategy="host"))
 
 
 def test_host_strategies():

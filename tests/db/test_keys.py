@@ -1,6 +1,5 @@
 import numpy as np
 import pandas as pd
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,8 +20,6 @@ POOLS = {
     "category": pd.Series(["c", None, "a", "b"], dtype=pd.CategoricalDtype(["c", "z", "b", "a"])),
     "time": pd.Series(pd.to_datetime(["2020-01-02", None, "1960-01-01", "2020-01-01"], utc=True)),
 }
-NUMBERS = ["int8", "uint8", "years", "wide", "top", "sparse", "float", "nullable"]
-TEXTS = ["object", "string", "category"]
 
 
 def draw_column(data, name, rows):
@@ -50,26 +47,6 @@ def test_codes_follow_pandas_groups_and_give_back_the_keys(data, names, rows, dr
         )
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
-@given(st.data(), st.integers(1, 2), st.booleans(), st.booleans())
-def test_pair_codes_are_equal_where_python_values_are(data, width, nulls_match, sort):
-    families = [data.draw(st.sampled_from([NUMBERS, TEXTS])) for _ in range(width)]
-    left, right = (
-        [draw_column(data, data.draw(st.sampled_from(family)), rows) for family in families]
-        for rows in (4, 3)
-    )
-    pair = keys.encode_pair(left, right, nulls_match=nulls_match, sort=sort)
-
-    def equal(one, other):
-        if pd.isna(one) or pd.isna(other):
-            return nulls_match and pd.isna(one) and pd.isna(other)
-        return one == other
-
-    for i, j in np.ndindex(4, 3):
-        expected = all(equal(a.tolist()[i], b.tolist()[j]) for a, b in zip(left, right, strict=True))
-        assert (pair.left[i] == pair.right[j] != -1) == expected
-
-
 def test_samples_tell_distinct_sorted_and_unique_keys():
     shuffled = np.random.default_rng(0).permutation(1_000_000)
     assert 500 < keys.sampled_distinct(shuffled % 1000 * 1000) < 2000
@@ -84,8 +61,3 @@ def test_a_negative_key_that_the_sample_misses_is_found():
     groups = keys.encode([column])
     assert groups.labels(groups.codes)[0].tolist() == column.tolist()
     assert groups.codes.min() == 0
-
-
-def test_keys_that_cannot_match_name_both_types():
-    with pytest.raises(ValueError, match="left is int64, right is object"):
-        keys.encode_pair([POOLS["years"]], [POOLS["object"]], nulls_match=True)

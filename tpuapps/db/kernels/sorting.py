@@ -12,14 +12,25 @@ from tpuapps.core import Array
 from tpuapps.runtime import current_target
 
 
-def sorted_rows(words: Sequence[Array], span: int | None) -> Array:
-    """The rows in ascending order, with ties as they were. A `span` says that one word is in [0, span)."""
+def sort_with_rows(words: Sequence[Array], span: int | None = None) -> tuple[Array, ...]:
+    """The words in ascending order, with ties as they were, and then the row that each came from.
+
+    A `span` says that there is one word, which is in [0, span).
+    """
     rows = core.iota(len(words[0]))
     shift = (len(rows) - 1).bit_length()
-    if span is None or span << shift > 2**63 or not current_target().has_native_64_bit:
-        return core.sort_together(*words, rows, keys=len(words))[-1]
+    is_narrow = len(words) == 1 and (
+        words[0].dtype.itemsize <= 4 or (span is not None and span << shift <= 2**63)
+    )
+    if not is_narrow or not current_target().has_native_64_bit:
+        return tuple(core.sort_together(*words, rows, keys=len(words)))
     # On a CPU, XLA sorts one array five times as fast as it sorts two together.
-    return (core.sort((words[0].astype(np.int64) << shift) | rows) & ((1 << shift) - 1)).astype(np.int32)
+    packed = core.sort((words[0].astype(np.int64) << shift) | rows)
+    return (packed >> shift).astype(words[0].dtype), (packed & ((1 << shift) - 1)).astype(np.int32)
+
+
+def sorted_rows(words: Sequence[Array], span: int | None) -> Array:
+    return sort_with_rows(words, span)[-1]
 
 
 def starts_run(words: Sequence[Array]) -> Array:
@@ -28,11 +39,16 @@ def starts_run(words: Sequence[Array]) -> Array:
     return core.concat([core.ones((1,), bool), differs])
 
 
+def ends_run(is_new: Array) -> Array:
+    """Which rows are the last of their run."""
+    return core.concat([is_new[1:], core.ones((1,), bool)])
+
+
 def run_bounds(is_new: Array) -> tuple[Array, Array]:
     """Where the run of each row starts, and where the next one does."""
     size = len(is_new)
     rows = core.iota(size)
-    ends = core.where(core.concat([is_new[1:], core.ones((1,), bool)]), rows + 1, size)
+    ends = core.where(ends_run(is_new), rows + 1, size)
     stop = core.flip(core.accumulate(core.flip(ends, 0), "min"), 0)
     return core.accumulate(core.where(is_new, rows, 0), "max"), stop
 

@@ -1,4 +1,4 @@
-"""Merging values into a total for each slot, and over the frames of a window."""
+"""Totals over stretches of ordered rows. `ops.segments.totals` has those by group."""
 
 from __future__ import annotations
 
@@ -6,40 +6,30 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.ops.segments.adders import OneHotAdder, ScatterAdder
-from tpuapps.ops.segments.fixed_point import float_sums
-
-MERGES = {"add": core.add, "min": core.minimum, "max": core.maximum, "mul": core.multiply}
+from tpuapps.ops.segments.totals import MERGES, identity
 
 
-def identity(how: str, dtype: np.dtype) -> int:
-    return (
-        {"add": 0, "mul": 1}[how]
-        if how in ("add", "mul")
-        else getattr(np.iinfo(dtype), "min" if how == "max" else "max")
-    )
+def running_sums(values: Array, is_new: Array) -> Array:
+    """The running sum of `values`, which starts afresh at each row that `is_new`.
 
-
-def merge_into(totals: Array, slots: Array, values: Array, how: str, strategy: str) -> Array:
-    """`totals` after merging each value into its slot, or into none for the slot −1.
-
-    `how` is one of `MERGES`, or "add bits" for float64s that are held as their bits. `strategy` is "scatter",
-    "matmul" for sums of integers or bits, or "reduce", which makes a masked pass for each slot.
+    Each step doubles the reach. No value ever meets one of another run, so a NaN or a huge total stays
+    in its own run, as it would not in a difference of global running totals.
     """
-    values = core.broadcast_to(values, slots.shape)
-    adder = OneHotAdder() if strategy == "matmul" else ScatterAdder()
-    if how == "add bits":
-        slots, values = core.concat([slots, core.iota(len(totals))]), core.concat([values, totals])
-        return float_sums(values[None], slots[None], len(totals), adder, False)[0]
-    if strategy == "matmul":
-        return totals + adder.add_integers(values[None], slots[None], len(totals))[0].astype(totals.dtype)
-    values = values.astype(totals.dtype)
-    if strategy == "scatter":
-        return core.scatter(totals, slots, values, how)
-    own = core.where(slots == core.iota(len(totals))[:, None], values, identity(how, totals.dtype))
-    if how in ("min", "max"):
-        return MERGES[how](totals, getattr(core, how)(own, axis=1))
-    return MERGES[how](totals, (core.sum if how == "add" else core.prod)(own, axis=1, dtype=totals.dtype))
+    size = len(values)
+    rows = core.iota(size)
+    rank = rows - core.accumulate(core.where(is_new, rows, 0), "max")
+
+    def widen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        running, reach = state
+        earlier = core.dynamic_slice(core.concat([running, running]), [size - reach], [size])
+        return core.where(rank >= reach, earlier + running, running), reach * 2
+
+    return core.fori_loop(0, doublings(size), widen, (values, core.ones((), np.int32)))[0]
+
+
+def doublings(rows: int) -> int:
+    """The steps of `running_sums`."""
+    return max(rows - 1, 1).bit_length()
 
 
 def over_frames(values: Array, start: Array, stop: Array, how: str) -> Array:

@@ -6,7 +6,6 @@ follows. Some codes may therefore belong to no row. The code -1 marks a row that
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,23 +18,18 @@ Column = Any  # a Series, an Index, a NumPy array or an ExtensionArray
 
 _ALWAYS_DENSE = 65_536
 _SAMPLE_ROWS = 1024
-_RANDOM_ROWS = 2048
-# A plain float64 sum of more terms than this can drift by more than 3e-13.
-_LONGEST_PLAIN_SUM = 16384
 
 
 @dataclass(frozen=True)
 class Groups:
     """One code below `count` for each row. `codes` may share memory with the key: never write to it.
 
-    `labels(codes)` gives the keys behind some codes, as one Index per key column. If integers are their own
-    codes, `ranges` has the bounds of each column. Two sets of rows with equal ranges have the same codes.
+    `labels(codes)` gives the keys behind some codes, as one Index per key column.
     """
 
     codes: np.ndarray
     count: int
     labels: Callable[[np.ndarray], list[pd.Index]]
-    ranges: tuple[tuple[int, int], ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,22 +52,6 @@ def encode(columns: Sequence[Column], *, sort: bool = True, dropna: bool = True)
     for column in columns[1:]:
         groups = _refine(groups, _encode_column(column, sort, dropna), sort)
     return groups
-
-
-def encode_pair(
-    left: Sequence[Column], right: Sequence[Column], *, nulls_match: bool, sort: bool = False
-) -> PairCodes:
-    """Encode the join keys of two tables together. Numbers of different types are compared exactly.
-
-    >>> pair = encode_pair([np.array([2**53 + 1, 2**53])], [np.array([2**53], "uint64")], nulls_match=False)
-    >>> (pair.left == pair.right[0]).tolist()
-    [False, True]
-    """
-    pairs = [
-        _encode_column_pair(_array(one), _array(other), nulls_match, sort)
-        for one, other in zip(left, right, strict=True)
-    ]
-    return combine_pairs(pairs, sort=sort)
 
 
 def combine_pairs(pairs: Sequence[PairCodes], *, sort: bool) -> PairCodes:
@@ -132,21 +110,6 @@ def seems_sorted(column: Column) -> bool:
     """Whether a sample of an integer column ascends."""
     sample = _sample(_array(column))
     return bool((sample[:-1] <= sample[1:]).all())
-
-
-@functools.cache
-def _random_places() -> np.ndarray:
-    return np.sort(np.random.default_rng(0).random(_RANDOM_ROWS))
-
-
-def random_rows(size: int) -> np.ndarray:
-    """A fixed sample of the numbers below `size`, which no period in the data falls into step with."""
-    return (_random_places() * size).astype(np.intp)
-
-
-def seems_crowded(sampled_codes: np.ndarray, size: int) -> bool:
-    """Whether a code has so many of `size` rows that a plain float64 sum over them would drift."""
-    return bool(np.bincount(sampled_codes).max() / len(sampled_codes) * size > _LONGEST_PLAIN_SUM)
 
 
 def dense_limit(rows: int) -> int:
@@ -212,7 +175,7 @@ def _encode_column(column: Column, sort: bool, dropna: bool) -> Groups:
         def integer_labels(codes: np.ndarray) -> list[pd.Index]:
             return [pd.Index((codes.astype(wide) + wide(low)).astype(dtype))]
 
-        return Groups(_shifted(values, low, high - low + 1), high - low + 1, integer_labels, (bounds,))
+        return Groups(_shifted(values, low, high - low + 1), high - low + 1, integer_labels)
 
     if isinstance(values, pd.Categorical):
         row_codes = values.codes
@@ -259,69 +222,4 @@ def _refine(major: Groups, minor: Groups, sort: bool) -> Groups:
         high, low = np.divmod(codes.astype(np.int64) if numbers is None else numbers[codes], radix)
         return major_labels(high) + minor_labels(low)
 
-    if numbers is None and major.ranges and minor.ranges:
-        return Groups(row_codes, count, labels, major.ranges + minor.ranges)
     return Groups(row_codes, count, labels)
-
-
-def _encode_column_pair(left: Any, right: Any, nulls_match: bool, sort: bool) -> PairCodes:
-    own = own_pair_codes(left, right)
-    if own is not None:
-        return own
-    left_codes, left_uniques = _factorize(left)
-    right_codes, right_uniques = _factorize(right)
-    joint, uniques = _joint_index(left_uniques, right_uniques).factorize(sort=sort)
-    keeps_nulls = nulls_match and (_has_nulls(left_codes) or _has_nulls(right_codes))
-    # The last entry of each table is the one that the code -1 reads.
-    null_code = len(uniques) if keeps_nulls else -1
-    left_table = np.append(joint[: len(left_uniques)], null_code)
-    right_table = np.append(joint[len(left_uniques) :], null_code)
-    return PairCodes(left_table[left_codes], right_table[right_codes], len(uniques) + keeps_nulls)
-
-
-def _factorize(values: Any) -> tuple[np.ndarray, pd.Index]:
-    if isinstance(values, pd.Categorical):
-        return values.codes, values.categories
-    codes, uniques = pd.factorize(values)
-    return codes, pd.Index(uniques, dtype=object if uniques.dtype == object else None, tupleize_cols=False)
-
-
-def _joint_index(left: pd.Index, right: pd.Index) -> pd.Index:
-    """Both sides' distinct keys, one after the other, in a type that loses no digit."""
-    if len(left) == 0 or len(right) == 0:
-        return left if len(left) else right
-    families = {_family(left), _family(right)}
-    if len(families) == 2 and None not in families:
-        raise ValueError(
-            f"cannot compare keys: left is {left.dtype}, right is {right.dtype}. "
-            "Cast one column so that they match."
-        )
-    kinds = {left.dtype.kind, right.dtype.kind}
-    if left.dtype == right.dtype or kinds in ({"i"}, {"u"}, {"f"}):
-        return left.append(right) if left.dtype != object else _as_objects(left, right)
-    if families == {"number"}:
-        largest = max(abs(float(bound)) for side in (left, right) for bound in (side.min(), side.max()))
-        if largest < 2**53:
-            return pd.Index(np.concatenate([left.to_numpy(np.float64), right.to_numpy(np.float64)]))
-    return _as_objects(left, right)
-
-
-def _as_objects(left: pd.Index, right: pd.Index) -> pd.Index:
-    """Python compares an int with a float exactly, and instants across units and time zones."""
-    objects = np.concatenate([left.astype(object).to_numpy(), right.astype(object).to_numpy()])
-    return pd.Index(objects, dtype=object, tupleize_cols=False)
-
-
-def _family(keys: pd.Index) -> str | None:
-    """Keys of different families never match. None is for mixed or unknown objects, which might."""
-    kind = keys.dtype.kind
-    if kind in "iufb":
-        return "number"
-    if kind == "M":
-        return "instant" if getattr(keys[0], "tzinfo", None) else "local time"
-    if kind == "m":
-        return "duration"
-    inferred = pd.api.types.infer_dtype(keys)
-    if inferred in ("integer", "floating", "mixed-integer-float", "boolean"):
-        return "number"
-    return "text" if inferred == "string" else None

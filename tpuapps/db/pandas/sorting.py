@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.db.pandas.ordering import as_bits, order_key, sort_codes, starts_run
+from tpuapps.db.kernels.sorting import sort_with_rows, starts_run
+from tpuapps.db.pandas.order_keys import as_bits, order_key
 from tpuapps.db.pandas.routing import host_cost
 from tpuapps.runtime import Budget, HostStrategy, Operation, Outputs, Piece, Strategy, Target, Tile
 
@@ -101,14 +101,8 @@ class Sort(Strategy[SortKeys, Ordering]):
     @staticmethod
     def kernel(*columns: Array, kinds: tuple[str, ...]) -> tuple[Array, Array]:
         keys = [order_key(bits, kind) for bits, kind in zip(columns, kinds, strict=True)]
-        if len(keys) == 1:
-            *ordered, order = sort_codes(keys[0])
-        else:
-            *ordered, order = core.sort_together(*keys, core.iota(len(keys[0])), keys=len(keys))
-        is_new = starts_run(ordered[0])
-        for key in ordered[1:]:
-            is_new = is_new | starts_run(key)
-        return order, is_new
+        *ordered, order = sort_with_rows(keys)
+        return order, starts_run(ordered)
 
     def combine(self, problem: SortKeys, outputs: Outputs) -> Ordering:
         result = Ordering(np.empty(len(problem), np.int64), np.empty(len(problem), bool))

@@ -18,7 +18,6 @@ from tpuapps.db.columns.integers import Integers, bits_for, dtype_for
 from tpuapps.db.columns.statistics import ROW_NUMBERS
 from tpuapps.db.columns.terms import INT32, INT64, Term, all_of, or_true, positions, where
 from tpuapps.db.columns.types import BIGINT, DOUBLE, HUGEINT
-from tpuapps.db.kernels import totals
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Expression, Ref
@@ -26,13 +25,12 @@ from tpuapps.db.logical.plan import Measure
 from tpuapps.db.physical import collecting, keys, ranges
 from tpuapps.db.physical.keys import Packing
 from tpuapps.db.physical.rows import Rows
+from tpuapps.ops.segments import totals
 from tpuapps.runtime import Work
 
 FLOAT64 = np.dtype(np.float64)
 _MOST_ONE_HOT_SLOTS = 1 << 14
 _MOST_REDUCED_SLOTS = 256
-# A float64 sum of more terms than this can drift by more than 3e-13.
-_LONGEST_PLAIN_SUM = 16384
 _MOST_LIMB_ROWS = 1 << 33
 Result = Callable[[], Column]
 
@@ -96,21 +94,14 @@ class Totals:
         return joined
 
     def _float_sums(self, column: Column) -> Callable[[], Integers]:
-        if (
-            not self.rows.query.target.has_native_64_bit
-            or self.rows.query.strategy in ("matmul", "blocked")
-            and self.count <= _MOST_ONE_HOT_SLOTS
+        if not self.rows.query.target.has_native_64_bit or (
+            self.rows.query.strategy in ("matmul", "blocked") and self.count <= _MOST_ONE_HOT_SLOTS
         ):
             bits = self._channel(column.data.term, column.valid, "add bits", INT64)
             return lambda: Integers((bits(),), *column.type.limits)
         parts = [column.floats]
-        if self.rows.bound > _LONGEST_PLAIN_SUM:
-            # The leading halves of values of like size add up without any rounding.
-            leading = (column.data.term & -(2**27)).bitcast(FLOAT64)
-            parts = [
-                leading,
-                where(terms.apply(core.isfinite, parts[0], dtype=bool), parts[0] - leading, parts[0]),
-            ]
+        if self.rows.bound > totals.LONGEST_PLAIN_SUM:
+            parts = [terms.apply(half, parts[0]) for half in (totals.leading_half, totals.trailing_half)]
         sums = [self._channel(part, column.valid, "add", FLOAT64) for part in parts]
         return lambda: Column.of_floats(functools.reduce(Term.__add__, [total() for total in sums])).data
 
@@ -336,7 +327,7 @@ def aggregate(rows: Rows, node: plan.Aggregate, estimates: Estimates) -> Rows:
     places = positions(size)
     fitted: Callable[[Term], Term] = (
         (lambda term: term) if sums.count == size else lambda term: term.take(places)
-    )  # noqa: E731
+    )
     mask = fitted(exists()) if sums.count == size else fitted(exists()) & (places < sums.count)
     groups = replace(
         slot_rows(rows, size, mask, estimates.rows(node)), bound=min(packing.slots, max(rows.bound, 1))

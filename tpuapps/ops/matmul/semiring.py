@@ -14,7 +14,7 @@ from tpuapps.core import Array, ceil_divide
 from tpuapps.ops.matmul.arithmetic import Arithmetic, arithmetic_for
 from tpuapps.ops.matmul.blocks import BlockStrategy, Product, as_matrices, elements
 from tpuapps.ops.operands import deliver, loaded, namespace, operand, resolve_precision, working_dtype
-from tpuapps.ops.segments.extremes import identity
+from tpuapps.ops.segments.totals import identity
 from tpuapps.ops.tiling import Shape
 from tpuapps.runtime import Budget, Operation, Target, UnsupportedError, Work, explainable
 
@@ -51,7 +51,7 @@ class Semiring:
     def identity(self, dtype: Any) -> np.ndarray:
         """The value that `add` ignores."""
         selects = self.addition in ("min", "max")
-        return identity(self.addition, np.dtype(dtype)) if selects else np.zeros((), dtype)
+        return np.array(identity(self.addition, np.dtype(dtype)) if selects else 0, dtype)
 
 
 def _apply(name: str, x: Any, y: Any) -> Any:

@@ -4,7 +4,6 @@ Floats are compared as integers of the same order. Frameworks differ on NaN in a
 would lose the range of float64.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,23 +25,12 @@ from tpuapps.ops.segments.problem import (
     narrow_ids,
     reduce_in_blocks,
 )
+from tpuapps.ops.segments.totals import MERGES, identity, merge_into
 from tpuapps.runtime import HostStrategy, Operation, Target, Work, bucket, current_target, explainable
 
 SEGMENT_EXTREME: Operation[Segments, Columns] = Operation(
     "ops.segment_extreme", example=lambda: example("max")
 )
-
-# (keys, ids, segments, how, the key of an empty segment)
-_Reducer = Callable[[Array, Array, int, str, Array], Array]
-
-
-def identity(how: str, dtype: np.dtype) -> np.ndarray:
-    """The value that "min" or "max" gives for no values."""
-    if kind(dtype) == "f":
-        low, high = -np.inf, np.inf
-    else:
-        low, high = (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.array(high if how == "min" else low, dtype)
 
 
 def _to_keys(x: Array, dtype: np.dtype) -> Array:
@@ -59,7 +47,7 @@ def _from_keys(keys: Array, dtype: np.dtype) -> Array:
 
 
 def _extremes(
-    reducer: _Reducer,
+    strategy: str,
     ids: Array,
     columns: Columns,
     segments: int,
@@ -68,31 +56,21 @@ def _extremes(
     skip_nan: bool,
 ) -> Columns:
     def reduce_one(column: Array, dtype: np.dtype, ids: Array) -> Array:
-        start = identity(how, dtype)
+        start = np.array(identity(how, dtype), dtype)
         empty = _to_keys(core.asarray(start.view(np.int64) if dtype == np.float64 else start), dtype)
         keys = _to_keys(column, dtype)
         if kind(dtype) == "f":
             # The outermost integers are the keys of NaNs.
-            winner = identity("min" if how == "max" else "max", keys.dtype)
+            winner = np.array(identity("min" if how == "max" else "max", keys.dtype), keys.dtype)
             keys = core.where(is_nan(flip_order(keys)), empty if skip_nan else winner, keys)
-        return reducer(keys, ids, segments, how, empty)
+        return merge_into(core.full((segments, *keys.shape[1:]), empty), ids, keys, how, strategy)
 
     def reduce(columns: Columns, ids: Array) -> Columns:
         return tuple(reduce_one(x, dtype, ids) for x, dtype in zip(columns, dtypes, strict=True))
 
     block = bucket(8 * segments, 8192) if current_target().prefers_cached_blocks else len(ids)
-    keys = reduce_in_blocks(reduce, core.minimum if how == "min" else core.maximum, columns, ids, block)
+    keys = reduce_in_blocks(reduce, MERGES[how], columns, ids, block)
     return tuple(map(_from_keys, keys, dtypes))
-
-
-def _by_scatter(keys: Array, ids: Array, segments: int, how: str, empty: Array) -> Array:
-    return core.scatter(core.full((segments, *keys.shape[1:]), empty), ids, keys, how)
-
-
-def _by_comparison(keys: Array, ids: Array, segments: int, how: str, empty: Array) -> Array:
-    belongs = narrow_ids(ids, segments) == core.iota(segments).reshape(segments, *[1] * keys.ndim)
-    candidates = core.where(belongs, core.moveaxis(keys, 0, -1), empty)
-    return (core.min if how == "min" else core.max)(candidates, axis=-1)
 
 
 class _Extremes(SegmentStrategy):
@@ -107,7 +85,7 @@ class Scatter(_Extremes):
 
     @staticmethod
     def kernel(ids: Array, *columns: Array, **options: Any) -> Columns:
-        return _extremes(_by_scatter, ids, columns, **options)
+        return _extremes("scatter", ids, columns, **options)
 
     def work(self, problem: Segments, target: Target) -> Work:
         return Work(scattered=problem.rows * sum(problem.widths), transferred=problem.transferred)
@@ -121,7 +99,7 @@ class Compare(_Extremes):
 
     @staticmethod
     def kernel(ids: Array, *columns: Array, **options: Any) -> Columns:
-        return _extremes(_by_comparison, ids, columns, **options)
+        return _extremes("reduce", narrow_ids(ids, options["segments"]), columns, **options)
 
     def scratch_bytes(self, problem: Segments, segments: int) -> int:
         return 10 * segments * sum(problem.widths)
@@ -142,7 +120,9 @@ class Host(HostStrategy[Segments, Columns]):
     def run(self, problem: Segments) -> Columns:
         ids, columns = host_rows(problem)
         ufuncs = (np.fmin, np.fmax) if problem.skip_nan else (np.minimum, np.maximum)
-        results = [np.full((problem.count, *x.shape[1:]), identity(problem.how, x.dtype)) for x in columns]
+        results = [
+            np.full((problem.count, *x.shape[1:]), identity(problem.how, x.dtype), x.dtype) for x in columns
+        ]
         with np.errstate(invalid="ignore"):
             for result, column in zip(results, columns, strict=True):
                 ufuncs[problem.how == "max"].at(result, ids, column)

@@ -10,8 +10,9 @@ from tpuapps.core import Array
 from tpuapps.core.dtypes import kind
 from tpuapps.ops.float_bits import as_values, is_nan, to_bits
 from tpuapps.ops.operands import deliver, working_dtype
-from tpuapps.ops.segments.adders import Adder, OneHotAdder, ScatterAdder, one_hot_shape
-from tpuapps.ops.segments.fixed_point import band_count, float_sums, word_count
+from tpuapps.ops.segments import totals
+from tpuapps.ops.segments.adders import one_hot_shape
+from tpuapps.ops.segments.fixed_point import band_count, word_count
 from tpuapps.ops.segments.problem import (
     Columns,
     Segments,
@@ -29,8 +30,6 @@ from tpuapps.runtime import HostStrategy, Operation, Target, Work, bucket, curre
 SEGMENT_SUM: Operation[Segments, Columns] = Operation("ops.segment_sum", example=lambda: example("add"))
 
 _SHORTEST_BLOCK = 2048
-# A float64 sum of more terms than this can drift by more than 3e-13.
-_LONGEST_PLAIN_SUM = 16384
 
 
 def _wide_dtype(dtype: np.dtype) -> np.dtype:
@@ -38,7 +37,7 @@ def _wide_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def _narrow_sums(
-    column: Array | None, dtype: np.dtype, ids: Array, segments: int, adder: Adder, skip_nan: bool
+    column: Array | None, dtype: np.dtype, ids: Array, segments: int, strategy: str, skip_nan: bool
 ) -> Array:
     """One column's sums without 64-bit arithmetic units. Float sums come as the bits of float64s."""
     values = core.ones(len(ids), bool) if column is None else column
@@ -47,15 +46,10 @@ def _narrow_sums(
             values = core.stack([core.real(values), core.imag(values)], -1)
         if skip_nan:
             values = core.where(core.any(is_nan(values), axis=-1, keepdims=True), 0, values)
-    shape = (segments, *values.shape[1:])
-    if values.size == 0:
-        return core.zeros(shape, np.int64)
-    values = values.reshape(len(ids), -1).T
-    ids = core.broadcast_to(ids, values.shape)
-    if kind(dtype) in "fc":
+    is_float = kind(dtype) in "fc"
+    if is_float:
         values = to_bits(values) if values.dtype.itemsize == 8 else values.astype(np.float32)
-        return float_sums(values, ids, segments, adder, skip_nan).T.reshape(shape)
-    return adder.add_integers(values, ids, segments).T.reshape(shape)
+    return totals.narrow_sums(values, ids, segments, strategy, is_float=is_float, skip_nan=skip_nan)
 
 
 def _wide_sums(column: Array | None, ids: Array, segments: int, skip_nan: bool) -> Array:
@@ -65,15 +59,15 @@ def _wide_sums(column: Array | None, ids: Array, segments: int, skip_nan: bool) 
         values = core.where(core.isnan(values), 0, values)
 
     def add(terms: Array) -> Array:
-        sums = core.scatter(core.zeros((segments, *terms.shape[1:]), terms.dtype), ids, terms, "add")
+        sums = totals.merge_into(
+            core.zeros((segments, *terms.shape[1:]), terms.dtype), ids, terms, "add", "scatter"
+        )
         # XLA would turn total + scatter(zeros) into scatter(total), which is one long sum again.
         return core.barrier(sums)[0] if terms.dtype.kind in "fc" else sums
 
-    if column is None or column.dtype != np.float64 or len(ids) <= _LONGEST_PLAIN_SUM:
+    if column is None or column.dtype != np.float64 or len(ids) <= totals.LONGEST_PLAIN_SUM:
         return add(values)
-    # The leading halves of values of like size add up without any rounding.
-    leading = core.bitcast(core.bitcast(values, np.int64) & -(2**27), np.float64)
-    return add(leading) + add(core.where(core.isfinite(values), values - leading, values))
+    return add(totals.leading_half(values)) + add(totals.trailing_half(values))
 
 
 class _Sums(SegmentStrategy):
@@ -94,7 +88,7 @@ class Scatter(_Sums):
         if not target.has_native_64_bit:
             ids = narrow_ids(ids, segments)
             return tuple(
-                _narrow_sums(column, dtype, ids, segments, ScatterAdder(), skip_nan)
+                _narrow_sums(column, dtype, ids, segments, "scatter", skip_nan)
                 for column, dtype in zip(columns, dtypes, strict=True)
             )
 
@@ -141,7 +135,7 @@ class OneHotProduct(_Sums):
     ) -> Columns:
         ids = narrow_ids(ids, segments)
         return tuple(
-            _narrow_sums(column, dtype, ids, segments, OneHotAdder(), skip_nan)
+            _narrow_sums(column, dtype, ids, segments, "matmul", skip_nan)
             for column, dtype in zip(columns, dtypes, strict=True)
         )
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tpuapps import core, ops
 from tpuapps.core import Array
-from tpuapps.db.pandas.groups.statistics import STATISTICS, Part
-from tpuapps.db.pandas.ordering import as_bits, ends_run, order_key, scan_runs, scan_steps, sort_codes
-from tpuapps.ops.segments import parts
+from tpuapps.db.pandas.groups.statistics import STATISTICS, Part, Segments
+from tpuapps.db.pandas.order_keys import as_bits, order_key
+from tpuapps.db.pandas.partitions import rows_by_range
+from tpuapps.ops.segments import problem as segment_problem
+from tpuapps.ops.segments.sums import SEGMENT_SUM, OneHotProduct
 from tpuapps.runtime import (
     Budget,
     Operation,
@@ -54,10 +55,11 @@ class Aggregate:
         )
 
     @property
-    def like_columns(self) -> tuple[np.ndarray | None, ...]:
-        """Columns whose segment sums are about as much work."""
+    def like_sums(self) -> segment_problem.Segments:
+        """Segment sums that are about as much work."""
         passes = STATISTICS[self.statistic].passes
-        return (self.values,) if passes == 1 else (None, *[self.values] * (passes - 1))
+        columns = (self.values,) if passes == 1 else (None, *[self.values] * (passes - 1))
+        return segment_problem.Segments(columns, self.codes, self.count)
 
 
 AGGREGATE: Operation[Aggregate, Part] = Operation(
@@ -67,12 +69,12 @@ AGGREGATE: Operation[Aggregate, Part] = Operation(
 
 
 class _Aggregation(Strategy[Aggregate, Part]):
-    """A piece is a batch of rows and, if the groups do not all fit in memory, a window of the groups."""
+    """A piece is a batch of rows, all from one range of the groups if those do not all fit in memory."""
 
     temporary_bytes = 24
 
     def most_rows(self, problem: Aggregate, budget: Budget, slots: int) -> int:
-        return parts.cpu_piece_rows(slots) if budget.target.kind == "cpu" else _MOST_ROWS
+        return segment_problem.cpu_piece_rows(slots) if budget.target.kind == "cpu" else _MOST_ROWS
 
     def split(self, problem: Aggregate, budget: Budget) -> Sequence[Piece]:
         statistic = STATISTICS[problem.statistic]
@@ -88,17 +90,27 @@ class _Aggregation(Strategy[Aggregate, Part]):
             values, kind = as_bits(values)
         windows = spans(problem.count, slots)
         options = {"strategy": self.name, "statistic": problem.statistic, "slots": slots, "kind": kind}
+        if len(windows) == 1:
+            arrays = (problem.codes, values) if budget.device.kind == "cpu" else ()
+            cuts = segment_problem.row_batches(len(problem.codes), size, arrays, repeatable=True)
+            batches: list[tuple[slice, Any, int]] = [(windows[0], *cut) for cut in cuts]
+        else:
+            ranges = rows_by_range(problem.codes, [0, *(window.stop for window in windows)])
+            size = min(size, budget.bucket(max(map(len, ranges))))
+            batches = [
+                (window, rows[batch], size)
+                for window, rows in zip(windows, ranges, strict=True)
+                for batch in spans(len(rows), size)
+            ]
         pieces = []
-        arrays = (problem.codes, values) if budget.device.kind == "cpu" else ()
-        for rows, length in parts.row_batches(len(problem.codes), size, arrays, repeatable=True):
+        for window, rows, length in batches:
             tiles = [
                 None if column is None else Tile(column, (rows,), (length,), fill)
                 for column, fill in ((problem.codes, -1), (values, 0), (problem.valid, False))
             ]
-            for window in windows:
-                first_code = np.int32(window.start) if len(windows) > 1 else None
-                nbytes = size * row_bytes + slots * slot_bytes
-                pieces.append(Piece([*tiles, first_code], options, nbytes, where=(rows, window)))
+            first_code = np.int32(window.start) if len(windows) > 1 else None
+            nbytes = size * row_bytes + slots * slot_bytes
+            pieces.append(Piece([*tiles, first_code], options, nbytes, where=(rows, window)))
         return pieces
 
     @staticmethod
@@ -119,7 +131,7 @@ class _Aggregation(Strategy[Aggregate, Part]):
             return ops.segment_sum((values,), codes, slots, skip_nan=True, strategy=strategy)
         ids = codes.astype(np.int32)
         if first_code is not None:
-            ids = core.where((ids >= first_code) & (ids < first_code + slots), ids - first_code, -1)
+            ids = core.maximum(ids - first_code, -1)
         if valid is not None:
             ids = core.where(valid, ids, -1)
         if kind is not None:
@@ -127,11 +139,11 @@ class _Aggregation(Strategy[Aggregate, Part]):
             if kind == "f":
                 ids = core.where(keys == np.iinfo(keys.dtype).max, -1, ids)
             if not STATISTICS[statistic].compares:
-                return STATISTICS[statistic].find(_SegmentsOfBits(ids, slots, strategy), values)
+                return STATISTICS[statistic].find(Segments(ids, slots, strategy, adds_bits=True), values)
             values = keys.astype(np.promote_types(keys.dtype, np.int32))
         elif values is not None and values.dtype.kind == "f":
             ids = core.where(core.isnan(values), -1, ids)
-        return tuple(STATISTICS[statistic].find(_SEGMENTS[strategy](ids, slots, strategy), values))
+        return tuple(STATISTICS[statistic].find(Segments(ids, slots, strategy), values))
 
     def combine(self, problem: Aggregate, outputs: Outputs) -> Part:
         statistic = STATISTICS[problem.statistic]
@@ -141,8 +153,10 @@ class _Aggregation(Strategy[Aggregate, Part]):
             part = [_widened(np.asarray(array)[: window.stop - window.start]) for array in output]
             if problem.adds_float64:
                 part[-1] = part[-1].view(np.float64)
-            if statistic.gives_rows:
+            if statistic.gives_rows and isinstance(rows, slice):
                 part[-1] = part[-1] + rows.start
+            elif statistic.gives_rows and len(rows):
+                part[-1] = rows.take(part[-1], mode="clip")
             with np.errstate(all="ignore"):
                 earlier = merged.get(window.start)
                 merged[window.start] = (
@@ -153,73 +167,6 @@ class _Aggregation(Strategy[Aggregate, Part]):
 
 def _widened(array: np.ndarray) -> np.ndarray:
     return array.astype(f"{array.dtype.kind}8", copy=False)
-
-
-@dataclass
-class _UnsortedSegments:
-    ids: Array
-    slots: int
-    strategy: str
-
-    def add(self, *columns: Array | None) -> tuple[Array, ...]:
-        return ops.segment_sum(columns, self.ids, self.slots, strategy=self.strategy)
-
-    def reduce(self, how: str, column: Array) -> Array:
-        if how == "mul":
-            return core.scatter(core.ones((self.slots,), column.dtype), self.ids, column, "mul")
-        return (ops.segment_min if how == "min" else ops.segment_max)(column, self.ids, self.slots)
-
-
-class _SegmentsOfBits(_UnsortedSegments):
-    """Adds float64 values that are given as their bits, and gives the bits of the sums."""
-
-    def add(self, *columns: Array | None) -> tuple[Array, ...]:
-        return parts.sum_float64_bits(columns, self.ids, self.slots, self.strategy)
-
-
-@dataclass
-class _SortedSegments:
-    ids: Array
-    slots: int
-    strategy: str
-
-    @cached_property
-    def _sorted(self) -> tuple[Array, Array, Array]:
-        """The ids in order, the row of each, and where each group ends among them (-1 if it is empty)."""
-        ordered, order = sort_codes(self.ids)
-        closing = core.where(ends_run(ordered), ordered, -1)
-        return (
-            ordered,
-            order,
-            core.scatter(core.full((self.slots,), -1, np.int32), closing, core.iota(len(order))),
-        )
-
-    def add(self, *columns: Array | None) -> tuple[Array, ...]:
-        terms = [
-            core.ones(self.ids.shape, np.int32) if column is None else _summable(column) for column in columns
-        ]
-        return tuple(self.reduce("add", term) for term in terms)
-
-    def reduce(self, how: str, column: Array) -> Array:
-        ordered, order, ends = self._sorted
-        merge = {"add": core.add, "mul": core.multiply, "min": core.minimum, "max": core.maximum}[how]
-        running = scan_runs(ordered, core.gather(column, order), merge)
-        return core.where(ends >= 0, core.gather(running, ends), 0)
-
-
-def _summable(column: Array) -> Array:
-    return (
-        column
-        if column.dtype.kind == "f"
-        else column.astype(np.uint64 if column.dtype.kind == "u" else np.int64)
-    )
-
-
-_SEGMENTS: dict[str, Any] = {
-    "scatter": _UnsortedSegments,
-    "matmul": _UnsortedSegments,
-    "sort": _SortedSegments,
-}
 
 
 def _transfer_seconds(problem: Aggregate, target: Target) -> float:
@@ -245,7 +192,7 @@ class Scatter(_Aggregation):
 
     def cost(self, problem: Aggregate, target: Target) -> float:
         if target.kind != "cpu":
-            return parts.sum_seconds(problem.like_columns, problem.codes, problem.count, self.name, target)
+            return SEGMENT_SUM.strategies[self.name].cost(problem.like_sums, target)
         rows, passes = len(problem.codes), STATISTICS[problem.statistic].passes
         slowdown = 3 if problem.count > _SLOTS_IN_CACHE else 1
         return target.seconds(scattered=rows * passes * slowdown) + _transfer_seconds(problem, target)
@@ -260,30 +207,23 @@ class Matmul(_Aggregation):
     def cost(self, problem: Aggregate, target: Target) -> float:
         if not STATISTICS[problem.statistic].only_adds:
             raise UnsupportedError(f"{problem.statistic} is not a sum of products")
-        return parts.sum_seconds(problem.like_columns, problem.codes, problem.count, self.name, target)
+        return SEGMENT_SUM.strategies[self.name].cost(problem.like_sums, target)
 
     def most_rows(self, problem: Aggregate, budget: Budget, slots: int) -> int:
         if budget.device.kind == "tpu":  # it never stores the one-hot operands
             return _MOST_ROWS
-        scratch = parts.one_hot_bytes(problem.like_columns, problem.codes, slots)
+        scratch = OneHotProduct().scratch_bytes(problem.like_sums, slots)
         return max(min(budget.nbytes // 2, _MOST_SCRATCH) // scratch, 1)
 
 
 @AGGREGATE.register
 class Sort(_Aggregation):
-    """Sorts the rows by group and scans each run. Its time does not depend on the number of groups."""
+    """Sorts the rows by group first. It serves a call that also wants statistics which need that order."""
 
     name = "sort"
     uses_one_core = True
     temporary_bytes = 48
 
     def cost(self, problem: Aggregate, target: Target) -> float:
-        if problem.adds_float64 and not target.has_native_64_bit:
-            raise UnsupportedError("this device cannot add float64 values directly at their full accuracy")
         rows, passes = len(problem.codes), STATISTICS[problem.statistic].passes
-        moved = 32 * rows * passes * scan_steps(rows)
-        kernel = target.seconds(sorted=rows, scattered=rows, gathered=rows * passes, bytes_moved=moved)
-        return kernel + _transfer_seconds(problem, target)
-
-    def loop_steps(self, problem: Aggregate) -> float:
-        return STATISTICS[problem.statistic].passes * scan_steps(len(problem.codes))
+        return target.seconds(sorted=rows, gathered=rows * passes) + Scatter().cost(problem, target)

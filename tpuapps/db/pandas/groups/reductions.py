@@ -11,7 +11,7 @@ import numpy as np
 from tpuapps.db.pandas.groups.aggregation import AGGREGATE, Aggregate
 from tpuapps.db.pandas.groups.running_totals import RUNNING_TOTALS, RunningTotals
 from tpuapps.db.pandas.groups.statistics import STATISTICS, Part
-from tpuapps.db.pandas.ordering import from_order_key
+from tpuapps.db.pandas.order_keys import from_order_key
 from tpuapps.db.pandas.sorting import order_rows
 from tpuapps.runtime import UnsupportedError, config
 

@@ -10,7 +10,8 @@ import pandas as pd
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.db.pandas.ordering import ends_run, scan_runs, scan_steps, sort_codes
+from tpuapps.db.kernels.sorting import ends_run, sort_with_rows, starts_run
+from tpuapps.db.kernels.totals import doublings, running_sums
 from tpuapps.db.pandas.routing import host_cost
 from tpuapps.runtime import Budget, HostStrategy, Operation, Outputs, Piece, Strategy, Target, Tile, spans
 
@@ -32,7 +33,7 @@ RUNNING_TOTALS: Operation[RunningTotals, np.ndarray] = Operation(
 
 
 def running_seconds(target: Target, rows: int) -> float:
-    moved = 32 * rows * scan_steps(rows)
+    moved = 32 * rows * doublings(rows)
     return target.seconds(
         sorted=rows, gathered=rows, scattered=2 * rows, bytes_moved=moved, transferred=21 * rows
     )
@@ -49,7 +50,7 @@ class Sort(Strategy[RunningTotals, np.ndarray]):
         return running_seconds(target, len(problem.codes))
 
     def loop_steps(self, problem: RunningTotals) -> float:
-        return scan_steps(len(problem.codes))
+        return doublings(len(problem.codes))
 
     def split(self, problem: RunningTotals, budget: Budget) -> Sequence[Piece]:
         size = budget.batch(len(problem.codes), _ROW_BYTES, at_most=1 << 30)
@@ -65,9 +66,10 @@ class Sort(Strategy[RunningTotals, np.ndarray]):
     @staticmethod
     def kernel(codes: Array, terms: Array) -> tuple[Array, Array]:
         """The running totals, and which rows are the last of their group."""
-        ordered, order = sort_codes(codes)
-        running = scan_runs(ordered, core.where(ordered >= 0, core.gather(terms, order), 0), core.add)
-        is_last = ends_run(ordered) & (ordered >= 0)
+        ordered, order = sort_with_rows([codes])
+        is_new = starts_run([ordered])
+        running = running_sums(core.where(ordered >= 0, core.gather(terms, order), 0), is_new)
+        is_last = ends_run(is_new) & (ordered >= 0)
         return core.scatter(terms, order, running), core.scatter(is_last, order, is_last)
 
     def combine(self, problem: RunningTotals, outputs: Outputs) -> np.ndarray:

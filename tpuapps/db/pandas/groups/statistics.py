@@ -8,27 +8,48 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from tpuapps import core
+from tpuapps import core, ops
 from tpuapps.core import Array
+from tpuapps.db.kernels.sorting import sort_with_rows
+from tpuapps.ops.segments import totals
 
 Part = tuple[Any, ...]
 NO_ROW = np.iinfo(np.int32).max
 
 
-class Segments(Protocol):
-    """Reduces columns by group, in some strategy's way. `ids` is -1 for a row that takes no part."""
+class Segments:
+    """Reduces columns by group. `ids` is -1 for a row that takes no part.
 
-    ids: Array
+    "sort" puts the rows in order, and then scatters. With `adds_bits`, float64s and their sums are bits.
+    """
+
+    def __init__(self, ids: Array, slots: int, strategy: str, *, adds_bits: bool = False) -> None:
+        self.ids, self._slots, self._adds_bits = ids, slots, adds_bits
+        self._ordered, self._order = sort_with_rows([ids]) if strategy == "sort" else (ids, None)
+        self._strategy = "scatter" if strategy == "sort" else strategy
+
+    def _in_order(self, column: Array | None) -> Any:
+        return column if column is None or self._order is None else core.gather(column, self._order)
 
     def add(self, *columns: Array | None) -> tuple[Array, ...]:
         """The sum of each column; None counts the rows."""
+        *counted, last = columns = tuple(map(self._in_order, columns))
+        if not self._adds_bits:
+            return ops.segment_sum(columns, self._ordered, self._slots, strategy=self._strategy)
+        counts = [ops.segment_count(self._ordered, self._slots, strategy=self._strategy) for _ in counted]
+        return *counts, totals.narrow_sums(last, self._ordered, self._slots, self._strategy, is_float=True)
 
     def reduce(self, how: str, column: Array) -> Array:
-        """The "min", "max" or "mul" of a column. The slots of empty groups hold anything."""
+        """The "min", "max" or "mul" of a column."""
+        column = self._in_order(column)
+        if how == "mul":
+            ones = core.ones((self._slots,), column.dtype)
+            return totals.merge_into(ones, self._ordered, column, how, "scatter")
+        return (ops.segment_min if how == "min" else ops.segment_max)(column, self._ordered, self._slots)
 
 
 @dataclass(frozen=True)
@@ -66,8 +87,8 @@ def _find_nonzero(segments: Segments, keys: Array) -> Part:
 def _find_moments(segments: Segments, values: Array) -> Part:
     """The count, an estimate of the mean, and the sums of the deviations from it and of their squares."""
     values = values if values.dtype.kind == "f" else values.astype(np.float64)
-    counts, totals = segments.add(None, values)
-    centres = totals / core.maximum(counts, 1).astype(values.dtype)
+    counts, sums = segments.add(None, values)
+    centres = sums / core.maximum(counts, 1).astype(values.dtype)
     deviations = values - core.gather(centres, segments.ids)
     return counts, centres, *segments.add(deviations, deviations * deviations)
 
@@ -121,8 +142,7 @@ def _end(how: str) -> Statistic:
 def _find_product(segments: Segments, values: Array) -> Part:
     # Signed and unsigned products have the same bits.
     factors = values if values.dtype.kind == "f" else values.astype(np.int64)
-    (counts,) = segments.add(None)
-    return counts, core.where(counts > 0, segments.reduce("mul", factors), 1)
+    return *segments.add(None), segments.reduce("mul", factors)
 
 
 STATISTICS = {

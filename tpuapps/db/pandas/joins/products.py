@@ -8,7 +8,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.db.pandas.joins.blocks import BlockJoin, Join, expand_matches
+from tpuapps.db.kernels.expansion import expand
+from tpuapps.db.pandas.joins.blocks import BlockJoin, Join
 from tpuapps.runtime import (
     Budget,
     Target,
@@ -44,15 +45,17 @@ class Matmul(BlockJoin):
     def pair_bytes(self, budget: Budget) -> int:
         return 32 + 6 * _chunk(budget.target)
 
-    def blocks(self, problem: Join, budget: Budget) -> tuple[int, int, int, dict[str, Any]]:
+    def right_block(self, problem: Join, budget: Budget) -> int:
+        return budget.batch(len(problem.right), 16 * (_digits(problem.count) << _DIGIT_BITS), at_most=1 << 16)
+
+    def left_block(self, problem: Join, budget: Budget, right_size: int) -> tuple[int, int, dict[str, Any]]:
         digits = _digits(problem.count)
         row_bytes = 4 * (digits << _DIGIT_BITS)
-        right_size = budget.batch(len(problem.right), 4 * row_bytes, at_most=1 << 16)
         left_bytes = row_bytes + 6 * right_size
         most_rows = _MOST_CELLS_IN_A_BLOCK * (8 if budget.target.has_matrix_unit else 1) // left_bytes * 6
         left_size = budget.batch(len(problem.left), 3 * left_bytes, at_most=most_rows)
         options = {"digits": digits, "chunk": min(_chunk(budget.target), right_size & -right_size)}
-        return left_size, right_size, right_size * row_bytes + left_size * left_bytes, options
+        return left_size, right_size * row_bytes + left_size * left_bytes, options
 
     @staticmethod
     def kernel(
@@ -64,7 +67,8 @@ class Matmul(BlockJoin):
             return core.max(core.where(match, core.iota(len(right))[None, :], -1), axis=1)
         # Matches are counted by chunks of a row, and only the chunks that hold one are searched.
         chunks = core.reshape(match, (-1, chunk))
-        item, rank = expand_matches(core.sum(chunks, axis=1, dtype=np.int32), start, window)
+        matches = core.sum(chunks, axis=1, dtype=np.int32)
+        item, rank = expand(matches, core.accumulate(matches, "add"), start, window)
         seen = core.accumulate(core.gather(chunks, item).astype(np.int32), "add", axis=1)
         cell = item * chunk + core.sum(seen <= rank[:, None], axis=1, dtype=np.int32)
         return cell // len(right), cell % len(right)
