@@ -70,6 +70,7 @@ _TYPES = {
     **{"TIMESTAMP": TIMESTAMP, "TIMESTAMPNTZ": TIMESTAMP, "DATETIME": TIMESTAMP},
     "TIMESTAMPTZ": Type("timestamp", zone="UTC"),
 }
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "neg", "abs")
 _COMPARISONS = exp.EQ | exp.NEQ | exp.LT | exp.LTE | exp.GT | exp.GTE
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
@@ -140,9 +141,9 @@ class Binder:
                 return self.subqueries.value(self.query(node, self))
             case exp.Exists():
                 return self.subqueries.exists(self.query(node.this, self))
-            case exp.In() if node.args.get("query"):
-                check_clauses(node, "this", "query", "negate")
-                found = self._any("eq", node.this, node.args["query"])
+            case exp.In() if query := node.args.get("query") or _listed_values(node):
+                check_clauses(node, "this", "query", "expressions", "negate")
+                found = self._any("eq", node.this, query)
                 return call("not", found) if node.args.get("negate") else found
         if isinstance(node, _COMPARISONS) and isinstance(node.expression, exp.Any | exp.All):
             name, query = _BINARY[type(node).__name__], node.expression.this
@@ -207,7 +208,7 @@ class Binder:
             check_clauses(node, *keys, *flags)
             parts = [node.args[key] for key in keys if node.args.get(key)]
             nodes = [item for part in parts for item in (part if isinstance(part, list) else [part])]
-            return call(name, *map(self.bind, nodes))
+            return _in_64_bits(name, list(map(self.bind, nodes)))
         match node:
             case exp.Anonymous() if node.name.lower() == "isfinite":
                 return call("isfinite", *map(self.bind, node.expressions))
@@ -275,6 +276,18 @@ class Binder:
 
     def _part(self, node: exp.Expression) -> str:
         return str(self.parameters[node.name.lower()] if isinstance(node, exp.Placeholder) else node.name)
+
+
+def _listed_values(node: exp.In) -> exp.Expression | None:
+    return node.expressions[0] if [item.key for item in node.expressions] == ["values"] else None
+
+
+def _in_64_bits(name: str, arguments: list[Expression]) -> Expression:
+    """Unlike DuckDB's, arithmetic on narrow integers is done on BIGINTs: frames are often downcast."""
+    if name in _ARITHMETIC and all(one.type.kind == "integer" for one in arguments):
+        is_wide = any(one.type.bits >= 64 for one in arguments)
+        arguments = arguments if is_wide else [cast(one, types.BIGINT) for one in arguments]
+    return call(name, *arguments)
 
 
 def _number(text: str) -> Literal:

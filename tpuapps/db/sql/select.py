@@ -172,6 +172,8 @@ def _limited(child: Node, node: exp.Expression, binder: Binder) -> Node:
                 check_clauses(options, "rows")
             check_clauses(clause, "expression", "count", "direction", "limit_options")
             amount = clause.expression or clause.args.get("count") or exp.Literal.number(1)
+            if isinstance(amount, exp.Null) or (isinstance(amount, exp.Var) and amount.name.upper() == "ALL"):
+                continue
             numbers[key] = binder.whole_number(amount, key.upper())
             if numbers[key] < 0:
                 raise ValueError(f"{key.upper()} must not be negative, but is {numbers[key]}.")
@@ -194,6 +196,8 @@ class _Select:
         joins = node.args.get("joins") or []
         self.plan, self.scope = bind_from(source.this, joins, context) if source else (one_row(), [])
         self.outputs: Outputs = []
+        # A subquery has new columns each time it is bound, so GROUP BY looks for it in the select list.
+        self.selected: dict[exp.Expression, Expression] = {}
         self.rows = context.binder(self.scope, functools.partial(_named, self.outputs))
         self.summaries = Summaries(
             self.rows, {one.name.lower(): one for one in node.args.get("windows") or []}
@@ -214,6 +218,8 @@ class _Select:
             raise ValueError("SELECT names no columns.")
         for item in node.expressions:
             self._add_outputs(item)
+            if node.args.get("group") and item.find(exp.Select):
+                self.selected[item.unalias()] = self.outputs[-1][1]
         if where := node.args.get("where"):
             self.plan = self.subqueries.filtered(
                 self.plan, self._row_wise(self.rows.condition(where.this), "WHERE")
@@ -335,7 +341,9 @@ class _Select:
             for item in group.expressions
             for part in (item.expressions if item.key == "tuple" else [item])
         ]
-        keys = (_by_position(node, self.outputs) or self.rows.bind(node) for node in nodes)
+        keys = (
+            _by_position(one, self.outputs) or self.selected.get(one) or self.rows.bind(one) for one in nodes
+        )
         return [self._row_wise(key, "GROUP BY") for key in keys]
 
     def _late_column(self, node: exp.Column) -> Expression:

@@ -164,7 +164,8 @@ def _bind_join(left: Side, right: Side, join: exp.Join, context: Context) -> Sid
         raise unsupported(join, "this kind of JOIN")
     left_node, left_scope = _computed(*left) if kind in ("right", "outer") else left
     right_node, right_scope = _computed(*right) if kind in ("left", "outer") else right
-    if kind in ("right", "outer") and free_refs(right_node) & plan.outputs(left_node):
+    read = free_refs(right_node) | refs_of(entry.expression for entry in right_scope)
+    if kind in ("right", "outer") and read & plan.outputs(left_node):
         raise ValueError("the table after RIGHT JOIN or FULL JOIN cannot read the tables before it.")
 
     shared = [name.name for name in join.args.get("using") or []]

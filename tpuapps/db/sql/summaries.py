@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlglot import exp
 
-from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, TIMESTAMP
+from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, NULL, TIMESTAMP
 from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical.expressions import Expression, Literal, Ref, refs_of
 from tpuapps.db.logical.plan import Frame, Measure, SortKey, WindowFunction
@@ -119,7 +119,8 @@ class Summaries:
             if default is None:
                 return value
             is_inside = call("gt", over("count", None, row), literal(0))
-            return call("case", is_inside, value, cast(binder.bind(default), value.type))
+            other = binder.bind(default)
+            return call("case", is_inside, value, other if value.type == NULL else cast(other, value.type))
         if not aggregate_name(function):
             raise unsupported(node, f"the window function {function.sql(dialect='duckdb')}")
         return _aggregate(binder, function, measured)
@@ -219,9 +220,19 @@ def _quantile(name: str, value: Expression, share: float, measure: Callable[...,
     result = {"integer": DOUBLE, "date": TIMESTAMP}.get(kind, value.type)
     low, high = (cast(measure("quantile", value, share=share, is_upper=up), result) for up in (False, True))
     rank = call("mul", call("sub", measure("count", value), literal(1)), literal(share))
-    step = call("mul", call("sub", high, low), call("sub", rank, call("floor", rank)))
-    between = call("add", low, cast(step, result) if result.is_number else step)
-    return call("case", call("eq", low, high), low, cast(between, result))
+    span, part = call("sub", high, low), call("sub", rank, call("floor", rank))
+    if kind != "decimal":
+        return call(
+            "case", call("eq", low, high), low, cast(call("add", low, call("mul", span, part)), result)
+        )
+    # DuckDB cuts the digits that do not fit, towards zero.
+    scale = literal(10.0**result.scale)
+    units = call("mul", call("round", call("mul", span, scale)), part)
+    down, up = (
+        cast(call("add", low, cast(call("truediv", call(way, units), scale), span.type)), result)
+        for way in ("floor", "ceil")
+    )
+    return call("case", call("lt", down, literal(0)), up, down)
 
 
 def _frame(binder: Binder, spec: exp.WindowSpec | None) -> Frame:
