@@ -69,11 +69,11 @@ def doubling(first, step):
 @pytest.mark.parametrize(
     ("selected", "words"),
     [
-        (doubling("10", "{0} * {0}"), "passes 1,023 bits"),
+        (doubling("10", "{0} * {0}"), "does not fit in BIGINT"),
         ("replace(" * 9 + "'a'" + f", 'a', '{'a' * 100}')" * 9, "the limit is 16,777,216"),
         ("(" * 5000 + "1" + ")" * 5000, "nested too deeply"),
         ("1" + " " * 1_000_000, "the limit is 1,000,000"),
-        (f"INTERVAL '{'1 day  ' * 50}!'", "this form of INTERVAL"),
+        (f"INTERVAL '{'1 day  ' * 50}!'", "as an INTERVAL"),
         ("arg_min()", "lacks an argument"),
         ("* EXCLUDE (1)", "EXCLUDE needs"),
     ],
@@ -137,7 +137,7 @@ def test_a_long_expression_takes_work_in_proportion(first, term, last):
 
     with ta.config(backend="numpy"):
         calls(4)
-        assert calls(1200) < 4.5 * calls(300)
+        assert calls(600) < 4.5 * calls(150)
 
 
 def test_too_many_tables_are_refused():

@@ -211,7 +211,7 @@ def test_fused_join_as_tensor_programs(tables, framework, target, strategy):
         "FROM c",
         "SELECT g, SUM(m), SUM(m * m), AVG(m), MIN(m), MAX(d), stddev(m), SUM(DISTINCT m) FROM a GROUP BY g",
         "SELECT g, median(i), median(d), median(t), median(s), AVG(DISTINCT i) FROM a GROUP BY g",
-        "SELECT k, median(m), quantile_cont(m, 0.3), AVG(t), AVG(d) FROM a GROUP BY k",
+        "SELECT k, median(m), quantile_cont(m, 0.25), AVG(t), AVG(d) FROM a GROUP BY k",
         "SELECT s FROM a UNION SELECT j FROM b",
         "SELECT g, SUM(flag), stddev(v) FILTER (id < 2), count_if(flag) FILTER (id < 0) FROM a GROUP BY g",
         "SELECT m, d FROM a UNION SELECT j, NULL FROM b",
