@@ -78,7 +78,7 @@ def test_a_warm_query_on_persisted_tables_leaves_them_on_the_device(on, number, 
     assert warm.bytes_to_device < 2 * 15_000
 
 
-@cases(jax=[1, 5, 17], tensorflow=[12])
+@cases(numpy=tpch.QUERIES, jax=[1, 5, 17], tensorflow=[12])
 def test_on_the_plan_of_a_tpu(on, number, suite, persisted, checked):
     with ta.config(plan_for="tpu-v5e"):
         checked(suite.queries[number], persisted)

@@ -104,8 +104,7 @@ def measure(suite: Suite, modes: Sequence[str], timing: Timing) -> Iterator[Meas
 
 def _with_duckdb(connection: Any, text: str) -> Callable[[], Any]:
     """Its result stays in Arrow, which is its quickest way out with exact decimals."""
-    fetch = "to_arrow_table" if hasattr(connection, "to_arrow_table") else "fetch_arrow_table"  # DuckDB 1.4
-    return lambda: getattr(connection.execute(text), fetch)()
+    return lambda: connection.sql(text).to_arrow_table()
 
 
 def _text_seconds(profile: ta.Profile) -> float:
