@@ -22,11 +22,26 @@ from tpuapps.storage.csv.layout import find_layout
 from tpuapps.storage.files import File, reading
 from tpuapps.storage.options import Options
 from tpuapps.storage.parquet import ParquetFile
-from tpuapps.storage.parts import Bound, Request, spare_bytes
+from tpuapps.storage.parts import Bound, Request, spare_bytes, united
 from tpuapps.storage.tables import Source
 
 _WHOLE_FILE_OPTIONS = {"skipfooter", "engine", "converters", "parse_dates", "nrows", "dtype_backend"}
 _BYTES_PER_FIELD = 64  # while pandas parses it
+
+
+@dataclass(frozen=True, eq=False)
+class Columnar:
+    """A table in Arrow's types, and what pandas makes of it.
+
+    `names` are the fields behind `header`'s columns, then behind its index unless that is the `range`.
+    `visible` are those that SQL sees.
+    """
+
+    source: Source
+    header: pd.DataFrame
+    names: Sequence[str]
+    visible: Sequence[str]
+    range: pd.RangeIndex | None
 
 
 class PandasSource(Source):
@@ -47,18 +62,35 @@ class PandasSource(Source):
         return sum(file.size for file in self._files) < files.SMALL_FILE_BYTES
 
     @property
-    def _is_whole(self) -> bool:
+    def is_whole(self) -> bool:
         """Whether all the rows are read at once, and kept."""
         return self.is_small or not (self._csv_parts or self.format in ("Parquet", "Arrow"))
 
     @cached_property
     def header(self) -> pd.DataFrame:
-        if self._is_whole:
+        if self.is_whole:
             return self.frame().iloc[:0]
         return (
             self._csv_parts.header
             if self._csv_parts
             else self._widened(self._noted.empty_table().to_pandas())
+        )
+
+    @cached_property
+    def columnar(self) -> Columnar | None:
+        """For Parquet or Arrow that is read without options."""
+        if self.given or self.format not in ("Parquet", "Arrow"):
+            return None
+        source = Source(self.origin, Options())
+        vars(source).update(_files=self._files, _contents=self._contents)
+        visible, levels = source.schema.names, [one for one in self._indexes if isinstance(one, str)]
+        source.schema = united([source.schema, source._stored])
+        header = self._widened(self._noted.empty_table().to_pandas())
+        numbers = next((one for one in self._indexes if isinstance(one, dict)), None)
+        index = numbers and pd.RangeIndex(*map(numbers.get, ("start", "stop", "step")), name=numbers["name"])
+        names = [*(name for name in self._noted.names if name not in levels), *levels]
+        return Columnar(
+            source, header if index is None else header.set_axis(index[:0]), names, visible, index
         )
 
     @cached_property
@@ -80,7 +112,7 @@ class PandasSource(Source):
         *,
         dictionaries: Sequence[str] = (),
     ) -> Sequence[Any]:
-        if self._is_whole:
+        if self.is_whole:
             frame, step = self.frame()[list(columns)], max(nbytes // (16 * len(columns) + 8), 256)
             return [_Slice(frame.iloc[start : start + step]) for start in range(0, len(frame), step)]
         if self._csv_parts:

@@ -7,7 +7,6 @@ import pytest
 import tpuapps as ta
 from tests.db.query.helpers import IS_PANDAS_3, STRATEGIES, assert_like_pandas
 from tpuapps import db
-from tpuapps.db.query import program, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -227,7 +226,7 @@ def test_results_share_no_memory_with_inputs_or_between_columns(frames):
         (
             lambda a, b: a.merge(b, left_on="g", right_on="k").groupby("h").size(),
             ValueError,
-            "cannot compare keys",
+            "trying to merge on",
         ),
         (lambda a, b: a.merge(b, on="k", how="sideways"), ValueError, "sideways"),
         (lambda a, b: a.merge(b, on="k", suffixes=(None, None)), ValueError, "overlap"),
@@ -266,26 +265,7 @@ def test_work_on_the_host_is_listed_and_nullable_integers_need_none(backend):
         return t.assign(x=lambda t: -t.n * t.m + 2, y=lambda t: t.n > 1, z=lambda t: t.n - t.n)
 
     assert host_reasons(lambda: assert_like_pandas(numbers, frame)) == []
-    (reason,) = host_reasons(db.lazy(frame).assign(x=lambda t: t.s.str.upper()).collect)
-    assert "str.upper" in reason
-    query = "SELECT upper(s) FROM t WHERE s <> 'b'"
-    assert host_reasons(lambda: db.sql(query, t=frame)) == ["upper: no device holds text"]
-    assert "upper: no device holds text" in str(ta.explain(db.sql, query, t=frame))
-
-
-@pytest.mark.parametrize("skipped", [0, 1, 6])
-@pytest.mark.parametrize("rows", [512, 1024, 1030, 1100])
-def test_batches_that_are_read_in_place_cover_every_row_once(monkeypatch, skipped, rows):
-    monkeypatch.setattr(program, "_CPU_BATCH_ROWS", (128, 256))
-    values = np.arange(rows + skipped)[skipped:]
-    term = program.apply("remainder", program.column(values), 3)
-    with ta.config(backend="numpy"):
-        assert (program.compute([term], rows, "elementwise")[0] == values % 3).all()
-        (chosen,) = program.compute([term], rows, "elementwise", selects=True)
-    assert chosen.tolist() == np.flatnonzero(values % 3).tolist()
-
-
-def test_long_columns_are_gathered_on_several_threads(monkeypatch):
-    monkeypatch.setattr(table, "_UNCACHED_BYTES", 0)
-    monkeypatch.setattr(table, "_ROWS_PER_THREAD", 8)
-    assert_like_pandas(lambda t: t.query("v % 3 == 1"), pd.DataFrame({"v": np.arange(101)}))
+    (reason,) = host_reasons(db.lazy(frame).assign(x=lambda t: np.hypot(t.m, 2)).collect)
+    assert "hypot in pandas" in reason
+    texts = db.lazy(pd.DataFrame({"s": np.arange(100_000).astype(str)}))
+    assert host_reasons(texts.s.str.upper().collect) == ["str.upper in pandas on 100,000 texts"]

@@ -135,7 +135,7 @@ def _timed(call: Call, count: int) -> Iterator[None]:
     with profiling.step() as step:
         yield
         if step and count >= _FEWEST_LISTED_VALUES:
-            step.describe("db.text", "host", f"{call.function} on {count:,} texts")
+            step.describe("db.text", "host", f"{call.label} on {count:,} texts")
 
 
 def on_dictionary(call: Call, *operands: Column) -> Column:

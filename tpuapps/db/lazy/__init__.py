@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from tpuapps.db.lazy.files import table_of
 from tpuapps.db.lazy.frame import LazyFrame
 from tpuapps.storage.tables import Source, open_table
 
@@ -32,7 +33,7 @@ def lazy(
         source, pd.DataFrame | pd.Series
     )
     if is_arrow or isinstance(source, str | os.PathLike | Source):
-        return LazyFrame(open_table(source, like_pandas=True, **options))
+        return LazyFrame._scanning(*table_of(open_table(source, like_pandas=True, **options)))
     if options:
         raise TypeError(f"db.lazy: the options {sorted(options)} apply only to a file.")
-    return source if isinstance(source, LazyFrame) else LazyFrame(pd.DataFrame(source))
+    return LazyFrame.of(source, "db.lazy")

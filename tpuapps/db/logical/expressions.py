@@ -83,6 +83,11 @@ class Call:
     def __hash__(self) -> int:
         return self._hash
 
+    @property
+    def label(self) -> str:
+        """The function's name in plans and profiles. An option may have a better one."""
+        return getattr(self.option, "label", self.function)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The stored hash would be wrong in another process.
         return Call, (self.function, self.arguments, self.type, self.option)
@@ -96,7 +101,7 @@ class Call:
         if self.function == "cast":
             return f"{parts[0]}::{self.type}"
         return (
-            f"{self.function}({', '.join([*parts, self.option] if isinstance(self.option, str) else parts)})"
+            f"{self.label}({', '.join([*parts, self.option] if isinstance(self.option, str) else parts)})"
         )
 
 

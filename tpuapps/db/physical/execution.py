@@ -36,7 +36,7 @@ class Prepared:
 
     def run(self) -> list[Chunk]:
         """The output columns. Under `explain` this lists the physical plan, and ends the call."""
-        with _configured(self.strategy):
+        with configured(self.strategy):
             streams = streaming.streams(self.node)
             if (explanation := current_explanation()) is not None:
                 for one in streams:
@@ -62,7 +62,7 @@ class Prepared:
             return list(batches[0].columns.values())
 
 
-def _configured(strategy: str) -> contextlib.AbstractContextManager[object]:
+def configured(strategy: str) -> contextlib.AbstractContextManager[object]:
     if strategy not in STRATEGIES:
         known = ", ".join(f'"{name}"' for name in STRATEGIES)
         raise ValueError(f"there is no strategy {strategy!r}. Choose one of {known}.")
@@ -74,7 +74,7 @@ def _configured(strategy: str) -> contextlib.AbstractContextManager[object]:
 
 
 def prepare(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> Prepared:
-    with _configured(strategy):
+    with configured(strategy):
         node, outputs = rules.simplified(node, outputs)
         scans = [part for part in plan.nodes_in(node) if isinstance(part, plan.Scan)]
         with config(cluster=None):

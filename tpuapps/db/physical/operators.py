@@ -152,14 +152,14 @@ class Operators:
         operands = [table.evaluator.value(argument) for argument in call.arguments]
         count, fetched = collecting.fetched(table, operands)
         if self.query.explanation:
-            self.query.note("db.evaluate", "host", f"{call.function}: no device holds text")
+            self.query.note("db.evaluate", "host", f"{call.label}: no device holds text")
             return chunks.encode(pa.nulls(1, call.type.to_arrow()), call.type).map(
                 lambda x: x.take(positions(table.size))
             )
         with profiling.step() as step:
             column = functions.on_host(call, [chunk.to_arrow() for chunk in fetched])
             if step and count:
-                step.describe("db.evaluate", "host", f"{call.function}: no device holds text")
+                step.describe("db.evaluate", "host", f"{call.label}: no device holds text")
         places = positions(table.size)
         own = [fault._replace(rows=fault.rows.take(places)) for fault in column.faults]
         faults = (*(fault for operand in operands for fault in operand.faults), *own)

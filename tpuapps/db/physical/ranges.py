@@ -27,6 +27,7 @@ _ON_BITS = {
     "coalesce",
     "greatest",
     "least",
+    "nan_as_null",
 }
 _MAY_VANISH = {"exp", "pow"}
 _REASON = "float64 values beyond the range of the device's arithmetic"

@@ -1,0 +1,235 @@
+"""Files as tables with pandas' dtypes. Parquet and Arrow reach the engine without passing through pandas."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tpuapps.db.columns import frames, sources
+from tpuapps.db.columns.sources import Arrays, File
+from tpuapps.db.columns.types import Type
+from tpuapps.db.functions.like_pandas import as_type, nan_as_null
+from tpuapps.db.lazy import kinds
+from tpuapps.db.lazy.kinds import Kind
+from tpuapps.db.lazy.state import Binder, Rebind, State, Value
+from tpuapps.db.lazy.tables import ROW, FrameTable, Persisted, Table, arrays_of, names_of, scanned
+from tpuapps.db.logical.expressions import Ref
+from tpuapps.storage.like_pandas import Columnar, PandasSource
+from tpuapps.storage.parts import Bound, Load, Part, Request
+from tpuapps.storage.tables import Source
+
+_ROW_FIELD = pa.field(ROW, pa.int64())
+_BYTES_PER_VALUE = 16
+_BYTES_PER_LOOK = 1 << 24
+
+
+def table_of(file: Source) -> tuple[Table, pd.DataFrame]:
+    """The table, and a frame with its names."""
+    if not isinstance(file, PandasSource):
+        return _SqlFile(Columnar(file, file.header, file.schema.names, file.schema.names, None)), file.header
+    if file.columnar is None and not file.is_whole:
+        return _TextFile(file), file.header
+    if file.columnar is not None:
+        header = file.columnar.header
+        # The categories of an index, and what Arrow has no type of its own for, are left to pandas.
+        is_plain = not any(isinstance(one, pd.CategoricalDtype) for one in header.index.to_frame().dtypes)
+        if is_plain and not any(kinds.kind_of(x).is_opaque for x in arrays_of(header).values()):
+            return _ArrowFile(file.columnar), header
+    return FrameTable(file.frame()), file.frame()
+
+
+@dataclass(frozen=True, eq=False)
+class _Numbered:
+    """An opened file with one more column, its row numbers."""
+
+    opened: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "opened"), name)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.opened.schema.append(_ROW_FIELD)
+
+    def parts(self, names: Sequence[str], bounds: Sequence[Bound], nbytes: int, **options: Any) -> list[Part]:
+        own = [name for name in names if name != ROW]
+        parts = self.opened.parts(own, [one for one in bounds if one[0] != ROW], nbytes, **options)
+        return [
+            replace(
+                part,
+                load=functools.partial(_with_rows, part.load, part.start),
+                request=replace(part.request, schema=part.request.schema.append(_ROW_FIELD)),
+            )
+            if ROW in names
+            else part
+            for part in parts
+        ]
+
+
+def _with_rows(load: Load, start: int) -> Iterator[pa.Table]:
+    for table in load():
+        yield table.append_column(_ROW_FIELD, pa.array(np.arange(start, start := start + len(table))))
+
+
+class _ArrowFile(Table):
+    def __init__(self, file: Columnar) -> None:
+        self._file = file
+        opened = file.source
+        self._source: sources.Source = File.of(opened.name, _Numbered(opened))
+        if opened.is_small:  # read now, as pandas would, so that the file may be replaced
+            table = opened.table().append_column(_ROW_FIELD, pa.array(np.arange(opened.rows)))
+            self._source = Arrays(opened.name, opened.rows, self._source.types, table.column)
+
+    @cached_property
+    def _dtypes(self) -> list[Any]:
+        return [array.dtype for array in arrays_of(self._file.header).values()]
+
+    def _value(self, ref: Ref, dtype: Any) -> Value:
+        if dtype.kind == "f" and isinstance(dtype, np.dtype):  # integers too, if any of them is null
+            kind = kinds.kind_of(np.zeros(0, dtype))
+        else:
+            kind = Kind(dtype, ref.type, None)
+        skips_nan = ref.type.kind == "float" and not kind.keeps_nan and not isinstance(dtype, pd.ArrowDtype)
+        return Value(kind, nan_as_null(ref) if skips_nan else as_type(ref, kind.type))
+
+    def scan(self, binder: Binder, source: sources.Source | None = None) -> State:
+        file, source = self._file, source or self._source
+        is_stored = len(file.names) > file.header.shape[1]
+        index = None if is_stored else pd.RangeIndex(source.rows) if file.range is None else file.range
+
+        def values(refs: Mapping[str, Ref]) -> list[Value]:
+            return list(map(self._value, map(refs.__getitem__, file.names), self._dtypes))
+
+        return scanned(source, {name: name for name in file.names}, values, file.header.shape[1], index)
+
+    def for_sql(self) -> sources.Source:
+        types = {name: self._source.types[name] for name in self._file.visible}
+        return replace(self._source, types=types)  # type: ignore[type-var]
+
+    def persisted(self, binder: Binder) -> Persisted:
+        table = sources.persisted(self._source)
+        visible = {name: table.columns[name] for name in self._file.visible}
+        return Persisted(self.scan(binder, table), replace(table, columns=visible))
+
+
+class _SqlFile(_ArrowFile):
+    """What `db.file` reads. As in a result of SQL, integers and booleans are nullable only if one is null."""
+
+    @cached_property
+    def _dtypes(self) -> list[Any]:
+        opened = self._file.source
+        names = [name for name, dtype in opened.header.dtypes.items() if dtype.kind in "biu"]
+        tables = (table for part in opened.parts(names, (), _BYTES_PER_LOOK) for table in part.read())
+        nullable = {name for table in tables for name in names if table[name].null_count}
+        empty = pa.schema(
+            (one.name, Type.from_arrow(one.type).to_arrow()) for one in opened.schema
+        ).empty_table()
+        return [
+            pd.array(column.to_numpy()).dtype if name in nullable else column.to_pandas().dtype
+            for name, column in zip(empty.column_names, empty.columns, strict=True)
+        ]
+
+
+class _TextFile(Table):
+    """A text file that pandas parses piece by piece. Its objects are taken for text until others are met."""
+
+    files = ()  # a cluster's workers cannot start in the middle of it
+
+    def __init__(self, file: PandasSource) -> None:
+        self._file, self.rows = file, file.rows
+        self._kinds = {
+            name: kinds.kind_of(np.array([""], object) if array.dtype == object else array)
+            for name, array in arrays_of(file.header).items()
+        }
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema((name, kind.type.to_arrow()) for name, kind in self._kinds.items())
+
+    def scan(self, binder: Binder) -> State:
+        header, known = self._file.header, dict(self._kinds)
+        if any(kind.is_opaque for kind in known.values()):
+            return binder.once(self, lambda: FrameTable(self._file.frame())).scan(binder)
+        return scanned(
+            File.of(self._file.name, _Numbered(self)),
+            names_of(header),
+            lambda refs: [Value(kind, refs[name]) for name, kind in known.items()],
+            header.shape[1],
+            pd.RangeIndex(self.rows) if isinstance(header.index, pd.RangeIndex) else None,
+        )
+
+    def for_sql(self) -> sources.Source:
+        return frames.source_of(self._file.frame(), self._file.name)
+
+    def _tables(self, names: Sequence[str], nbytes: int) -> Iterator[pa.Table]:
+        (part,) = self._file.parts(list(self._file.header), (), nbytes)
+        for frame in part.frames():
+            arrays, table = arrays_of(frame), pa.table({"": pa.nulls(len(frame))})
+            for name in names:
+                kind, array = kinds.encoded(arrays[name])
+                if kind.is_opaque or (kind.type != self._kinds[name].type and kind.type.kind != "null"):
+                    self._kinds[name] = replace(kind, is_opaque=kind.type.kind != "boolean")
+                    raise Rebind
+                table = table.append_column(name, array)
+            yield table
+
+    def parts(self, names: Sequence[str], bounds: Sequence[Bound], nbytes: int, **options: Any) -> list[Part]:
+        rows = max(nbytes // (_BYTES_PER_VALUE * (len(names) + 1)), 1)
+        cursor, request = (
+            _Cursor(self._tables(names, nbytes), rows),
+            Request(pa.schema(map(self.schema.field, names)), nbytes),
+        )
+        return [
+            Part(self._file.name, start, min(rows, self.rows - start), _Turn(cursor, start), request)
+            for start in range(0, self.rows, rows)
+        ]
+
+
+class _Cursor:
+    """Cuts one pass over a file into stretches of so many rows, which threads may ask for out of turn."""
+
+    def __init__(self, tables: Iterator[pa.Table], rows: int) -> None:
+        self._tables, self._rows, self._read = tables, rows, 0
+        self._waiting: dict[int, list[pa.Table]] = {}
+        self._error: Exception | None = None
+        self._lock = threading.Lock()
+
+    def stretch(self, start: int) -> list[pa.Table]:
+        with self._lock:
+            while self._read < start + self._rows:
+                if self._error:
+                    raise self._error
+                try:
+                    table = next(self._tables)
+                except StopIteration:
+                    break
+                except Exception as error:  # the other threads must not take it for the file's end
+                    self._error = error
+                    raise
+                while len(table):
+                    before = self._read % self._rows
+                    piece, table = table[: self._rows - before], table[self._rows - before :]
+                    self._waiting.setdefault(self._read - before, []).append(piece)
+                    self._read += len(piece)
+            return self._waiting.pop(start)
+
+
+@dataclass(frozen=True)
+class _Turn:
+    cursor: _Cursor
+    start: int
+
+    def __call__(self) -> Iterator[pa.Table]:
+        return iter(self.cursor.stretch(self.start))
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """A worker is sent the rows themselves."""
+        return functools.partial, (iter, list(self()))
