@@ -15,7 +15,7 @@ from tpuapps import db
 from tpuapps.bench import harness, ssb, tpch
 from tpuapps.bench.answers import Answer
 from tpuapps.bench.harness import Case, Peer, Reference, Row, Timing
-from tpuapps.core.optional import require
+from tpuapps.bench.jobs.tables import connect_duckdb
 from tpuapps.runtime import settings
 
 PERSISTED, FILES = "persisted", "files"
@@ -53,7 +53,7 @@ class Suite:
 
     def in_duckdb(self, *, is_stored: bool) -> Any:
         """A connection that has the tables as its own, or as views."""
-        connection = require("duckdb", "A suite of queries").connect()
+        connection = connect_duckdb()
         for name, table in self.tables.items():
             if isinstance(table, Path):
                 relation = connection.read_parquet(str(table / "*.parquet" if table.is_dir() else table))
@@ -103,8 +103,7 @@ def measure(suite: Suite, modes: Sequence[str], timing: Timing) -> Iterator[Meas
 
 
 def _with_duckdb(connection: Any, text: str) -> Callable[[], Any]:
-    """Its result stays in Arrow, which is its quickest way out with exact decimals."""
-    return lambda: connection.sql(text).to_arrow_table()
+    return lambda: connection.execute(text).df()
 
 
 def _text_seconds(profile: ta.Profile) -> float:

@@ -28,6 +28,7 @@ _METHOD = (
     "time that the device's arithmetic or memory allows, over the warm time."
 )
 _QUERY_METHOD = (
+    "Both programs end with a DataFrame, though DuckDB's holds its decimals as doubles. "
     "Warm is the median of the calls after the first, which compiles whatever is not cached. The ratio is "
     "DuckDB's warm time over ours. Host is our time outside compiled programs, apart from text, which is the "
     "time in functions of nearly unique text. Under an accelerator's plan the programs still run on this "

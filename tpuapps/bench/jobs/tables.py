@@ -12,6 +12,7 @@ from tpuapps import db
 from tpuapps.bench.harness import Case, Peer, Reference
 from tpuapps.bench.jobs import gpu_peers, portion
 from tpuapps.bench.limits import MinimumWork
+from tpuapps.core.optional import require
 
 QUERY = "SELECT g, h, SUM(v * w) AS total FROM a JOIN b USING (k) GROUP BY g, h"
 KEYS = 1024
@@ -38,13 +39,16 @@ def keyed_values(rows: int) -> pd.DataFrame:
     return pd.DataFrame({"key": keys, "float64": random.random(rows), "int64": integers})
 
 
-def with_duckdb(query: str, tables: Mapping[str, pd.DataFrame]) -> Callable[[], pd.DataFrame]:
-    import duckdb
-
-    connection = duckdb.connect()
+def connect_duckdb() -> Any:
+    connection = require("duckdb", "This benchmark").connect()
     # In a notebook without ipywidgets the bar is off already, and DuckDB refuses to set it at all.
     if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
         connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def with_duckdb(query: str, tables: Mapping[str, pd.DataFrame]) -> Callable[[], pd.DataFrame]:
+    connection = connect_duckdb()
     for name, table in tables.items():
         connection.register(name, table)
     return lambda: connection.execute(query).df()
