@@ -153,5 +153,9 @@ class Backend(ABC):
     def wait(self, raws: Sequence[Raw]) -> None:
         """Return once these arrays have been computed."""
 
+    def is_watched(self, value: Any) -> bool:
+        """Whether the user's own differentiation is recording what is done with this value."""
+        return False
+
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)

@@ -90,9 +90,7 @@ def divided(total: Array, count: Any) -> Array:
     """`total` over a real `count`, in the dtype of `total`."""
     if total.dtype.kind == "c":
         return core.complex(divided(core.real(total), count), divided(core.imag(total), count))
-    if isinstance(count, Array):
-        return total / core.astype(count, total.dtype)
-    return core.exact_divide(total, count)
+    return total / (core.astype(count, total.dtype) if isinstance(count, Array) else count)
 
 
 def lost_degrees(correction: float, ddof: float) -> float:

@@ -10,12 +10,14 @@ import jax
 import numpy as np
 
 from tpuapps.backends import hardware
+from tpuapps.backends.as_written import AsWritten
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
 from tpuapps.backends.jax import cpu_faults, disk_cache, internals, platforms, sharding
 from tpuapps.backends.jax.internals import enable_x64
 from tpuapps.backends.jax.primitives import PRIMITIVES
 
 _PRIMITIVE_PROGRAMS = 1024
+_as_written = AsWritten(lambda raw: isinstance(raw, jax.core.Tracer), lambda raw: raw.dtype)
 
 
 class JaxBackend(Backend):
@@ -89,7 +91,7 @@ class JaxBackend(Backend):
 
     def _bind(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
         with enable_x64(True), jax.default_device(self._handles[device]), jax.numpy_rank_promotion("allow"):
-            return PRIMITIVES[name](*operands, **parameters)
+            return _as_written.apply(_run, name, operands, device.kind, **parameters)
 
     def apply_now(
         self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device
@@ -197,6 +199,10 @@ class JaxBackend(Backend):
         reported = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
         from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
         return (from_jax and reported) or super().is_out_of_memory(error)
+
+
+def _run(name: str, /, *operands: Raw, **parameters: Any) -> Any:
+    return PRIMITIVES[name](*operands, **parameters)
 
 
 def _can_run_alone(operands: Sequence[Raw], device: Device) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpuapps.backends import environment_default, hardware
+from tpuapps.backends.as_written import AsWritten
 from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
 from tpuapps.backends.tensorflow import internals, linalg, sessions
 from tpuapps.backends.tensorflow.primitives import CPU_PRIMITIVES, PRIMITIVES, XLA_ONLY
@@ -18,6 +19,7 @@ from tpuapps.backends.tensorflow.primitives import CPU_PRIMITIVES, PRIMITIVES, X
 _NO_EAGER_KERNEL = (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
 # A program that is exported or lowered may go to a TPU, whose compiler refuses the CPU's form of a sum.
 _runs_here: ContextVar[bool] = ContextVar("tpuapps.runs_here", default=False)
+_as_written = AsWritten(tf.is_symbolic_tensor, lambda raw: np.dtype(tf.as_dtype(raw.dtype).as_numpy_dtype))
 
 
 class TensorFlowBackend(Backend):
@@ -68,9 +70,11 @@ class TensorFlowBackend(Backend):
 
     def apply(self, name: str, operands: Sequence[Raw], parameters: Mapping[str, Any], device: Device) -> Any:
         is_for_cpu = device.kind == "cpu" and (_runs_here.get() or tf.executing_eagerly())
-        primitive = (CPU_PRIMITIVES if is_for_cpu else PRIMITIVES)[name]
+        table = CPU_PRIMITIVES if is_for_cpu else PRIMITIVES
         if not tf.executing_eagerly():
-            return primitive(*_tensors(operands), **parameters)
+            return _as_written.apply(
+                functools.partial(_run, table), name, operands, device.kind, **parameters
+            )
         with tf.device(self._names[device]):
             tensors = _tensors(operands)
             if name not in XLA_ONLY:
@@ -79,7 +83,7 @@ class TensorFlowBackend(Backend):
                 except _NO_EAGER_KERNEL:
                     pass
             specs = tuple(Spec(*self.describe(tensor)) for tensor in tensors)
-            return _compiled_primitive(primitive, specs, tuple(parameters.items()), device.kind)(*tensors)
+            return _compiled_primitive(table[name], specs, tuple(parameters.items()), device.kind)(*tensors)
 
     def while_loop(
         self, test: Callable[..., Raw], body: FlatFunction, state: Sequence[Raw], device: Device
@@ -129,8 +133,15 @@ class TensorFlowBackend(Backend):
         if any("CPU" not in raw.device for raw in raws):
             tf.test.experimental.sync_devices()
 
+    def is_watched(self, value: Any) -> bool:
+        return internals.is_on_a_tape(tf.convert_to_tensor(value))  # reading a variable starts its watch
+
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError) or super().is_out_of_memory(error)
+
+
+def _run(table: Mapping[str, Callable[..., Any]], name: str, /, *operands: Raw, **parameters: Any) -> Any:
+    return table[name](*_tensors(operands), **parameters)
 
 
 def _start_tpu() -> None:

@@ -9,14 +9,20 @@ from typing import Any
 
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
+from tensorflow.python.ops import gradients_util
 
-__all__ = ["has_started_tpu", "litert_parts", "stablehlo", "xla", "xla_data_pb2"]
+__all__ = ["has_started_tpu", "is_on_a_tape", "litert_parts", "stablehlo", "xla", "xla_data_pb2"]
 
 TPU_REGISTRY = "tensorflow.python.tpu.tpu_strategy_util"
 
 
 def has_started_tpu() -> bool:
     return bool(getattr(sys.modules.get(TPU_REGISTRY), "get_initialized_tpu_systems", dict)())
+
+
+def is_on_a_tape(tensor: Any) -> bool:
+    """Whether a `GradientTape` or a `ForwardAccumulator` would record an operation on `tensor`."""
+    return gradients_util.PossibleTapeGradientTypes([tensor]) != gradients_util.POSSIBLE_GRADIENT_TYPES_NONE
 
 
 def stablehlo(function: Any, placeholders: Sequence[Any]) -> str:

@@ -5,6 +5,7 @@ written in square roots, as Kahan does, so that the sign of a zero picks the sid
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -38,9 +39,10 @@ def quotient(numerator: Array, x: Array, y: Array) -> Array:
     return core.complex(core.real(product) / size, core.imag(product) / size)
 
 
-def power(base: Array, exponent: Array) -> Array:
-    general = core.exp(exponent * core.log(base))
-    of_zero = core.where(core.real(exponent) > 0, 0, complex(np.nan, np.nan))
+def power_at_zeros(general: Array, base: Any, exponent: Any) -> Array:
+    """The `general` power, which comes from a logarithm, with NumPy's answers where an operand is zero."""
+    zero = np.zeros((), general.dtype)
+    of_zero = core.where(exponent.real > 0, zero, complex(np.nan, np.nan))
     return core.where(exponent == 0, 1, core.where(base == 0, of_zero, general))
 
 

@@ -16,7 +16,6 @@ from tpuapps.core.primitives.conversion import (
     as_operand,
     asarray,
     astype,
-    barrier,
     bitcast,
     full_like,
     is_weak,
@@ -219,7 +218,7 @@ def _special(name: str) -> Callable[[Any], Array]:
     return function
 
 
-negative, sign, invert, conj = map(_unary, ("negative", "sign", "invert", "conjugate"))
+negative, _sign, invert, conj = map(_unary, ("negative", "sign", "invert", "conjugate"))
 sqrt, exp, expm1, log, log1p = map(_unary, ("sqrt", "exp", "expm1", "log", "log1p"))
 sin, cos, tan, sinh, cosh, tanh = map(_unary, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
 asin, acos, atan = map(_unary, ("arcsin", "arccos", "arctan"))
@@ -244,6 +243,12 @@ greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
 
 def abs(x: Any) -> Array:
     return complex_parts.magnitude(real(x), imag(x)) if _needs_parts(x) else apply_ufunc("absolute", x)
+
+
+def sign(x: Any) -> Array:
+    signs = _sign(x)
+    is_float = dtypes.kind(signs.dtype) == "f"  # XLA keeps the sign of a zero
+    return _keeping_weakness(where(signs == 0, 0, signs), x) if is_float else signs
 
 
 def divide(x1: Any, x2: Any) -> Array:
@@ -274,8 +279,7 @@ def nextafter(x1: Any, x2: Any) -> Array:
 
 
 def exact_divide(x: Array, divisor: float) -> Array:
-    """`x / divisor`, correctly rounded. Left alone, XLA multiplies by the rounded reciprocal."""
-    return x / barrier(full_like(x, divisor))[0]
+    return x / divisor
 
 
 def _by_squaring(base: Array, exponent: int) -> Array:
@@ -311,8 +315,9 @@ def power(x1: Any, x2: Any) -> Array:
         result = _by_squaring(asarray(base), int(x2))  # much cheaper than a general power
     elif type(x2) is float and x2 == 0.5 and base.dtype.kind != "c":
         result = sqrt(base)  # as in NumPy; a general power differs at −0 and −inf
-    elif _needs_parts(base):
-        result = complex_parts.power(asarray(base), asarray(exponent))
+    elif base.dtype.kind == "c":
+        general = exp(exponent * log(base)) if _needs_parts(base) else bind("power", base, exponent)
+        result = complex_parts.power_at_zeros(general, base, exponent)
     else:
         result = bind("power", base, exponent)
     return _keeping_weakness(result, x1, x2)
