@@ -105,6 +105,20 @@ def test_stablehlo_runs_elsewhere(framework, tmp_path):
     assert_mixture(*elsewhere(tmp_path, RUN_STABLEHLO, INPUTS, without="tensorflow"))
 
 
+def test_exported_sums_are_right_without_compiler_options(framework, tmp_path):
+    pytest.importorskip("jax")
+    column, matrix, points = np.arange(1024.0)[:, None] % 3, RANDOM.random((3, 3)), RANDOM.random((16385, 3))
+
+    def sums(xp, column, matrix, points):
+        wide = xp.broadcast_to(column, (2, 1024, 1024))
+        return xp.sum(wide), wide.ravel() @ (wide + 1).ravel(), xp.sum((matrix @ points.T) ** 2, axis=0)
+
+    ta.export(lambda *arrays: sums(tnp, *arrays), column, matrix, points, path=tmp_path / "f.mlir")
+    results = elsewhere(tmp_path, RUN_STABLEHLO, [column, matrix, points], without="tensorflow")
+    for ours, theirs in zip(results, sums(np, column, matrix, points), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-12)
+
+
 def test_stablehlo_follows_the_plan_for_a_tpu(framework, tmp_path):
     texts = {}
     for target in ("cpu", "tpu-v5e"):

@@ -14,6 +14,7 @@ from tpuapps import backends
 from tpuapps.core import dtypes, tree
 from tpuapps.core.dispatch import Trace
 from tpuapps.core.errors import MissingBackendError, UnsupportedError
+from tpuapps.core.primitives.reductions import fencing_reductions
 from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import Compiled, jit
 from tpuapps.runtime.configuration import config, settings
@@ -80,7 +81,8 @@ def _sample(compiled: Compiled, args: Any) -> Call:
 
 def _stablehlo(call: Call) -> str:
     device = compilers.tracing_device()
-    return call.stablehlo(device, compilers.PLATFORMS[devices.target_for(device, settings()).kind])
+    with fencing_reductions():
+        return call.stablehlo(device, compilers.PLATFORMS[devices.target_for(device, settings()).kind])
 
 
 def _load_tensorflow(format: str) -> None:
@@ -97,7 +99,7 @@ def _write_savedmodel(call: Call, folder: Path) -> None:
 
     structures: list[Hashable] = []
     # The model is only traced here, so the CPU can stand for the device that `plan_for` names.
-    with config(backend="tensorflow", device="cpu"):
+    with config(backend="tensorflow", device="cpu"), fencing_reductions():
         function = call.flat_function(Trace(devices.current_device()), structures)
         savedmodel.write(
             function, call.specs, lambda results: tree.unflatten(structures[0], results), str(folder)

@@ -3,6 +3,7 @@
 These are the hardware's own products. `tpuapps.ops` builds exact and 64-bit ones from them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from tpuapps.core import dtypes
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import ambient, bind, emulates_bf16
 from tpuapps.core.primitives.conversion import asarray, astype, barrier, promote, zeros
+from tpuapps.core.primitives.reductions import fenced
 from tpuapps.core.primitives.shapes import Axes, broadcast_to
 
 
@@ -59,6 +61,8 @@ def dot(
         return zeros([a.shape[axis] for axis in paired[0]] + free_a + free_b, dtype)
     if a.dtype == bool:
         return astype(dot(astype(a, np.int8), astype(b, np.int8), summed, paired, dtype=np.int32), dtype)
+    if a.size == b.size == math.prod(a.shape[axis] for axis in summed[0] + paired[0]):
+        a, b = fenced(a), fenced(b)  # XLA turns a product of vectors into a sum
     return bind("dot", a, b, contract=summed, batch=paired, dtype=dtype, highest=highest)
 
 

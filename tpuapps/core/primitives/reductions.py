@@ -1,6 +1,9 @@
 """Sums, extremes, running totals and sorting along axes."""
 
 import builtins
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,29 @@ _IDENTITIES = {"add": 0, "mul": 1}
 _MERGES = {"add": add, "mul": multiply, "min": minimum, "max": maximum}
 # A TPU's compiler takes tens of seconds over its own running total of so many 64-bit values.
 _LONG_ON_A_TPU = 1 << 16
+_is_fencing: ContextVar[bool] = ContextVar("tpuapps.is_fencing", default=False)
+
+
+@contextlib.contextmanager
+def fencing_reductions() -> Iterator[None]:
+    """For a program that will be compiled elsewhere, without the options that keep XLA's sums right."""
+    token = _is_fencing.set(True)
+    try:
+        yield
+    finally:
+        _is_fencing.reset(token)
+
+
+def fenced(x: Array) -> Array:
+    """`x` as the operand of a reduction.
+
+    On a CPU, XLA gives a reduction and the steps before it to YNNPACK, which gets broadcasts and some
+    products wrong there. It takes no choice, so one that is never made leaves it the reduction alone.
+    """
+    if not _is_fencing.get() or x.dtype.kind in "bc":
+        return x
+    ramp = reshape(iota(x.size, x.dtype), x.shape)  # without it, the choice moves before a broadcast
+    return where((x < ramp) & (x > ramp), 0, x)
 
 
 def _reduce(x: Array, how: str, axis: Axes | None, keepdims: bool) -> Array:
@@ -31,7 +57,7 @@ def _reduce(x: Array, how: str, axis: Axes | None, keepdims: bool) -> Array:
     if how in _IDENTITIES and (x.dtype == bool or (dtypes.kind(x.dtype) == "f" and x.itemsize == 2)):
         # 16 bits stop counting at 2,048 or sooner.
         return astype(_reduce(astype(x, np.float32), how, axis, keepdims), x.dtype)
-    return reshape(bind("reduce", x, how=how, axes=axes), kept) if axes else x
+    return reshape(bind("reduce", fenced(x), how=how, axes=axes), kept) if axes else x
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
