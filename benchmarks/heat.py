@@ -43,7 +43,7 @@ def cases() -> Iterator[Case | Figure]:
         loop = Peer("ndimage loop", lambda: _rodinia_loop(1000))
         yield Case(
             "HotSpot 512², 1,000 steps",
-            lambda: physics.hotspot(*_chip(), steps=1000),
+            lambda: physics.hotspot(*_chip(), steps=1000, ambient=80),
             [loop],
             agree(1e-4),
             STRICT,

@@ -8,6 +8,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.core.tapes import require_unwatched
 from tpuapps.core.tiles import Source
 from tpuapps.ops.factor.batches import check_matrices
 from tpuapps.ops.operands import cast, is_tracing, namespace
@@ -16,6 +17,7 @@ from tpuapps.ops.operands import cast, is_tracing, namespace
 def as_numbers(function: str, name: str, value: Any) -> Any:
     if isinstance(value, Array):
         return value
+    require_unwatched(value)
     if hasattr(value, "toarray"):
         raise ValueError(f"{function}: {name} is a sparse matrix. Make it dense with toarray().")
     try:

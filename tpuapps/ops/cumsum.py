@@ -156,7 +156,7 @@ class Triangles(_Tiled):
         work += Work(
             elementwise=30 * size, rearranged=6 * problem.x.nbytes, transferred=2 * transferred(problem.x)
         )
-        # Split floats share one scale in each block, so small totals before a large value lose accuracy.
+        # Split floats share one scale in each block, so small totals before a large value are summed again.
         return work * (2 if arithmetic.splits_floats(target) else 1)
 
 

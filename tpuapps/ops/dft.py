@@ -142,7 +142,7 @@ class _Tiled(Strategy[Transform, Any]):
     """Cuts the axes that are not transformed."""
 
     def split(self, problem: Transform, budget: Budget) -> Sequence[Piece]:
-        x, arithmetic = problem.x, Arithmetic(problem.dtype, settings().precision)
+        x, arithmetic = problem.x, Arithmetic(problem.dtype, settings().precision, is_normwise=True)
         stretch = 4 if any(n > 1 and _radix(n) == 1 for n in problem.lengths) else 1
 
         def footprint(tile: Shape) -> int:

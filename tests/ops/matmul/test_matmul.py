@@ -91,6 +91,17 @@ def test_float64_error_is_relative_to_the_norms(inner, spread, bound):
     assert np.all(error <= bound * np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=0)))
 
 
+@pytest.mark.parametrize("shapes", [((5, 4), (4, 3)), ((2, 2, 1100), (2, 1100, 3))])
+def test_float64_error_is_relative_to_the_terms(backend, shapes):
+    random = np.random.default_rng(0)
+    grades = 10.0 ** np.linspace(0, 21 if shapes[0][-1] == 4 else 250, shapes[0][-1])
+    a, b = random.normal(size=shapes[0]) * grades, random.normal(size=shapes[1]) / grades[:, None]
+    a[..., 0, :], b[..., 0], b[..., 0, 1] = grades, 1 / grades, 0
+    with ta.config(plan_for="tpu-v5e"):
+        product = ops.matmul(a, b, strategy="matmul")
+    assert (abs(product - a @ b) <= 2e-15 * (abs(a) @ abs(b))).all()
+
+
 def test_float32_is_rounded_to_bfloat16_only_on_request(backend, target, monkeypatch):
     monkeypatch.setenv("TPUAPPS_EMULATE_BF16", "1")
     a, b = np.float32([257, 2049]), np.float32([1, 1])

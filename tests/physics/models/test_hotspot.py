@@ -29,7 +29,8 @@ def rodinia(temp, power, steps, dt=RODINIA_STEP):
 def test_matches_rodinia(strategy, shape):
     temp, power = 320 + 5 * noise(shape), noise(shape, seed=1) ** 2
     assert_close(
-        physics.hotspot(temp, power, steps=21, dt=1e-4, strategy=strategy), rodinia(temp, power, 21, 1e-4)
+        physics.hotspot(temp, power, steps=21, ambient=80, dt=1e-4, strategy=strategy),
+        rodinia(temp, power, 21, 1e-4),
     )
 
 
@@ -43,28 +44,37 @@ def chip_512(data):
 def test_rodinias_512_chip(chip_512, framework, target):
     temp, power, theirs = chip_512
     assert np.abs(theirs - temp).max() > 0.1
-    assert_close(physics.hotspot(temp, power, steps=40), theirs, roundings=60)
+    assert_close(physics.hotspot(temp, power, steps=40, ambient=80), theirs, roundings=60)
 
 
 def test_rodinias_3d_chip(data, framework):
     files = (data / "grids/hotspot3d" / f"{name}_64x8" for name in ("temp", "power"))
     temp, power = (physics.read_grid(file, shape=(64, 64, 8)) for file in files)
-    assert_close(physics.hotspot(temp, power, steps=30), rodinia(temp, power, 30), roundings=200)
+    assert_close(physics.hotspot(temp, power, steps=30, ambient=80), rodinia(temp, power, 30), roundings=200)
 
 
 @pytest.mark.parametrize("strategy", ["spectral", "matmul", "host"])
 @pytest.mark.parametrize("shape", [(9, 14), (6, 5, 4)])
 def test_the_steady_state_is_where_stepping_ends(strategy, shape):
     power = noise(shape) ** 2
-    steady = physics.hotspot_steady(power, strategy=strategy)
+    steady = physics.hotspot_steady(power, ambient=80, strategy=strategy)
     assert_close(rodinia(steady, power, 1, 1e-4), steady)
-    np.testing.assert_allclose(physics.hotspot(np.full(shape, 300), power, steps=10**7), steady, rtol=1e-9)
+    np.testing.assert_allclose(
+        physics.hotspot(np.full(shape, 300), power, steps=10**7, ambient=80), steady, rtol=1e-9
+    )
+
+
+def test_a_chip_without_power_settles_at_45_degrees_celsius():
+    idle = np.zeros((4, 4))
+    np.testing.assert_allclose(physics.hotspot_steady(idle), 273.15 + 45)
+    np.testing.assert_allclose(physics.hotspot(idle + 330, idle, steps=10**7), 273.15 + 45)
 
 
 def test_int8_stays_close(backend):
     temp, power = 320 + 5 * noise((16, 16), np.float32), noise((16, 16), np.float32) ** 2
     error = np.abs(
-        physics.hotspot(temp, power, steps=1, dt=1e-4, precision="int8") - rodinia(temp, power, 1, 1e-4)
+        physics.hotspot(temp, power, steps=1, dt=1e-4, ambient=80, precision="int8")
+        - rodinia(temp, power, 1, 1e-4)
     )
     assert 1e-3 < error.max() < 0.3
 

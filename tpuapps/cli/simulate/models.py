@@ -139,7 +139,7 @@ def _hotspot(arguments: argparse.Namespace, frames: int) -> Outcome:
     else:
         power = cases.four_cores(_case_shape(arguments, (128, 128)))
         start = np.full(power.shape, 318.0)
-    options = {"dt": arguments.dt, "ambient": _given(arguments, "ambient", 80.0 if arguments.grid else 318.0)}
+    options = {"dt": arguments.dt, "ambient": _given(arguments, "ambient", 318.15)}
 
     def advance(field: np.ndarray, steps: int) -> np.ndarray:
         return physics.hotspot(field, power, steps=steps, **options, strategy=arguments.strategy)

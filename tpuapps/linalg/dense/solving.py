@@ -15,6 +15,7 @@ from tpuapps.linalg.inputs import as_matrices, as_numbers, float_dtype, require_
 from tpuapps.ops.factor import systems
 from tpuapps.ops.factor.batches import Parts, name_matrices, over_right_sides, refuse
 from tpuapps.ops.factor.stacks import is_emulated
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import is_tracing
 from tpuapps.runtime import Budget, Operation, explainable
 
@@ -136,6 +137,7 @@ def solve(
     >>> linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
     array([1., 2.])
     """
+    require_aligned("linalg.solve", {"a": -1 if transposed else -2, "b": -2}, a=a, b=b)
     a = as_matrices("linalg.solve", "a", a, square=True, check_finite=check_finite)
     b = as_numbers("linalg.solve", "b", b)
     if check_finite:

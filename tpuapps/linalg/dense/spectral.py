@@ -13,6 +13,7 @@ from tpuapps.linalg.dense.batched import Batched, BySciPy, Degrees, Stacks, exam
 from tpuapps.linalg.inputs import as_matrices, as_numbers, float_dtype
 from tpuapps.ops.factor import decompositions
 from tpuapps.ops.factor.batches import Parts, check_rank_tolerances, refuse
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import cast
 from tpuapps.runtime import Operation, explainable, like_inputs
 from tpuapps.runtime.devices import planned_target
@@ -114,6 +115,7 @@ def eigh(
     >>> linalg.eigh([[2.0, 1.0], [1.0, 2.0]], eigvals_only=True)
     array([1., 3.])
     """
+    require_aligned("linalg.eigh", a=a, b=b)
     given = {"a": a} if b is None else {"a": a, "b": b}
     arrays = [
         as_matrices("linalg.eigh", *item, square=True, check_finite=check_finite) for item in given.items()

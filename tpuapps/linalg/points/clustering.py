@@ -14,6 +14,7 @@ from tpuapps.core.tiles import Source
 from tpuapps.linalg.inputs import as_numbers, as_points, real_dtype, require_finite
 from tpuapps.linalg.points.lloyd_kernel import lloyd_step
 from tpuapps.linalg.points.seeding import draw_seeds, example_points
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import whole_number
 from tpuapps.runtime import (
     Budget,
@@ -224,6 +225,7 @@ def kmeans(
     (array([[ 1.],
            [11.]]), array([0, 0, 1, 1], dtype=int32))
     """
+    require_aligned("linalg.kmeans", {"points": -1, "init": -1}, points=points, init=init)
     points = as_points("linalg.kmeans", "points", points)
     dtype = real_dtype("linalg.kmeans", points)
     k = whole_number("linalg.kmeans", "k", k, most=points.shape[0], of="the number of points")

@@ -20,6 +20,7 @@ from tpuapps.linalg.points.neighbor_kernel import (
     SPARE_GROUPS,
     nearest,
 )
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import is_tracing, whole_number
 from tpuapps.runtime import (
     Budget,
@@ -267,6 +268,7 @@ def knn(points: Any, queries: Any, k: int = 1, *, out: Any = None, strategy: str
     >>> linalg.knn([[0.0, 0.0], [3.0, 4.0], [9.0, 9.0]], [[3.0, 4.0]], k=2)
     Neighbors(distances=array([[0., 5.]]), indices=array([[1, 0]]))
     """
+    require_aligned("linalg.knn", {"points": -1, "queries": -1}, points=points, queries=queries)
     points, queries = as_points("linalg.knn", "points", points), as_points("linalg.knn", "queries", queries)
     if points.shape[1] != queries.shape[1]:
         raise ValueError(

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tpuapps import ops
 from tpuapps.linalg.inputs import as_numbers, real_dtype, require_finite
 from tpuapps.linalg.tensors.alternating import CpIteration, Fit, Model, TuckerIteration, khatri_rao
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import namespace, whole_number
 from tpuapps.runtime import Operation, explainable, like_inputs
 
@@ -75,9 +76,10 @@ def mode_product(tensor: Any, matrix: Any, mode: int, *, strategy: str = "auto")
     >>> linalg.mode_product(np.ones((2, 3, 4)), np.ones((5, 3)), 1).shape
     (2, 5, 4)
     """
+    mode = normalize_axis_index(mode, np.ndim(tensor), "linalg.mode_product")
+    require_aligned("linalg.mode_product", {"tensor": mode, "matrix": -1}, tensor=tensor, matrix=matrix)
     tensor = as_numbers("linalg.mode_product", "tensor", tensor)
     matrix = as_numbers("linalg.mode_product", "matrix", matrix)
-    mode = normalize_axis_index(mode, tensor.ndim, "linalg.mode_product")
     size = tensor.shape[mode]
     if matrix.ndim not in (1, 2) or matrix.shape[-1] != size:
         raise ValueError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.numpy import products
 from tpuapps.numpy.linalg.arguments import as_floats, as_matrices, compiled
 from tpuapps.numpy.linalg.decompositions import svd, svdvals
 from tpuapps.ops.factor import decompositions, systems
@@ -91,9 +92,9 @@ def matrix_power(a: Any, n: int) -> Array:
         return core.broadcast_to(core.to_device(np.eye(a.shape[-1], dtype=a.dtype), a.device), a.shape)
     result = base = a if n > 0 else inv(a)
     for bit in f"{abs(n):b}"[1:]:
-        result = matmul(result, result)
+        result = products.matmul(result, result)
         if bit == "1":
-            result = matmul(result, base)
+            result = products.matmul(result, base)
     return result
 
 

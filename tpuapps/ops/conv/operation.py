@@ -8,6 +8,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.ops.conv.strategies import CONV, Correlation
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.matmul.arithmetic import arithmetic_for
 from tpuapps.ops.operands import deliver, operand, resolve_precision, whole_number
 from tpuapps.ops.tiling import Shape
@@ -73,6 +74,7 @@ def conv(
     >>> ops.conv([1, 2, 4, 8], [-1, 1])
     array([1, 2, 4])
     """
+    require_aligned(_NAME, {"x": -1, "weights": -2} if channels else None, x=x, weights=weights)
     x, weights, channels = operand(_NAME, "x", x), operand(_NAME, "weights", weights), bool(channels)
     rank = _window_rank(x, weights, channels)
     dtype = core.result_type(x.dtype, weights.dtype)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps import core, ops
+from tpuapps import core
 from tpuapps.core import Array, ceil_divide
+from tpuapps.ops.matmul.operation import normwise_matmul
 from tpuapps.runtime import Target, current_target
 
 # Columns that a blocked factorisation finishes between two matrix products: the side of a matrix unit.
@@ -25,7 +26,7 @@ def is_emulated(dtype: np.dtype, target: Target) -> bool:
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision. `ops` builds those that the matrix unit lacks from narrower ones."""
     if a.dtype.kind in "iu" or (a.dtype.kind in "fc" and is_emulated(a.dtype, current_target())):
-        return ops.matmul(a, b, precision="highest")
+        return normwise_matmul(a, b, "highest")
     return core.matmul(a, b, precision="highest")
 
 

@@ -57,6 +57,7 @@ class Arithmetic:
     precision: str = "highest"
     bits: Bits = (64, 64)
     is_finite: bool = False
+    is_normwise: bool = False  # an error relative to the row and the column will do, as in a transform
 
     def splits_floats(self, target: Target) -> bool:
         return travels_as_bits(self.dtype, target) and self.precision != "int8"
@@ -93,7 +94,7 @@ class Arithmetic:
         """As `product`, but where floats are split, operands may be bits and the result is."""
         if self.splits_floats(current_target()):
             split = ozaki.complex128_product if self.dtype.kind == "c" else ozaki.float64_product
-            return split(to_bits(a), to_bits(b), self.is_finite)
+            return split(to_bits(a), to_bits(b), self.is_finite, self.is_normwise)
         a, b = (as_values(x, self.dtype).astype(working_dtype(self.dtype)) for x in (a, b))
         if self.dtype.kind in "biu":
             return integer_product(a, b, self.bits)

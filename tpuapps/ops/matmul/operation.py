@@ -10,6 +10,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tiles import Region, Sink
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.matmul.arithmetic import Arithmetic, arithmetic_for
 from tpuapps.ops.matmul.blocks import BlockStrategy, Product, as_matrices, elements
 from tpuapps.ops.matmul.limbs import Bits, magnitude_bits
@@ -167,11 +168,24 @@ def matmul(
     >>> ops.matmul([[2**40, 1]], [[2**20], [1]], strategy="matmul")
     array([[1152921504606846977]])
     """
+    require_aligned(_NAME, {"a": -1, "b": -2}, a=a, b=b)
+    return _multiply(a, b, precision, bits, out, strategy, is_normwise=False)
+
+
+def normwise_matmul(a: Any, b: Any, precision: str | None) -> Any:
+    """`matmul` for transforms and factorisations, whose error is relative to whole rows anyway."""
+    return _multiply(a, b, precision, None, None, "auto", is_normwise=True)
+
+
+def _multiply(
+    a: Any, b: Any, precision: str | None, bits: Any, out: Any, strategy: str, *, is_normwise: bool
+) -> Any:
     a, b = operand(_NAME, "a", a, streamed=True), operand(_NAME, "b", b, streamed=True)
     left, right, shape = as_matrices(_NAME, a, b)
     dtype = core.result_type(a.dtype, b.dtype)
     precision = resolve_precision(_NAME, precision, dtype)
     arithmetic = arithmetic_for(a, b, dtype, precision, _promised_bits(bits, a, b))
+    arithmetic = replace(arithmetic, is_normwise=is_normwise)
     matrix_shape = (*left.shape[:-1], right.shape[-1])
     with open_sink(_NAME, out, shape, dtype, inputs=(a, b)) as sink:
         problem = Product(left, right, arithmetic, out=_as_matrix_sink(sink, matrix_shape))

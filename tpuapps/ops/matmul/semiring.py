@@ -11,6 +11,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, ceil_divide
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.matmul.arithmetic import Arithmetic, arithmetic_for
 from tpuapps.ops.matmul.blocks import BlockStrategy, Product, as_matrices, elements
 from tpuapps.ops.operands import deliver, loaded, namespace, operand, resolve_precision, working_dtype
@@ -241,6 +242,9 @@ def semiring_matmul(a: Any, b: Any, semiring: str, c: Any = None, *, strategy: s
     """
     if not isinstance(semiring, str) or semiring not in SEMIRINGS:
         raise ValueError(f"{_NAME}: there is no semiring {semiring!r}. Choose one of {', '.join(SEMIRINGS)}.")
+    require_aligned(_NAME, {"a": -1, "b": -2}, a=a, b=b)
+    require_aligned(_NAME, {"a": -2, "c": -2}, a=a, c=c)
+    require_aligned(_NAME, {"b": -1, "c": -1}, b=b, c=c)
     given = {"a": a, "b": b} | ({} if c is None else {"c": c})
     operands = [operand(_NAME, name, value, streamed=True) for name, value in given.items()]
     left, right, shape = as_matrices(_NAME, *operands[:2])

@@ -15,6 +15,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.core.tapes import require_unwatched
+from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
@@ -118,6 +120,8 @@ def _as_field(values: Any, operation: str) -> Any:
     parts = values if isinstance(values, (tuple, list)) else [values]
     if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
         raise TypeError(f"{operation}: the field has masked values. Replace them first, with `filled`.")
+    require_aligned(operation, field=values)
+    require_unwatched(values)
     is_stack = isinstance(values, (tuple, list)) and any(isinstance(part, Array) for part in values)
     field = core.stack(values) if is_stack else values if isinstance(values, Array) else np.asarray(values)
     if field.dtype.kind not in "biufc":

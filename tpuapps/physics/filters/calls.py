@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tpuapps.core.tapes import require_unwatched
 from tpuapps.core.tiles import Sink
+from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.filters.problem import Filter, Pass
 from tpuapps.physics.filters.strategies import FILTER
 from tpuapps.physics.grid.checks import MaxNorm
@@ -37,6 +39,8 @@ class FilterCall:
     ) -> None:
         self.name = name
         self.operation = f"physics.{name}"
+        require_aligned(self.operation, input=input, output=output)
+        self._input = input
         self.field = as_source(input)
         if self.field.dtype.kind not in "biufc" or self.field.dtype == np.float16:
             raise TypeError(
@@ -59,6 +63,9 @@ class FilterCall:
         return values
 
     def weights(self, weights: Any, ndim: int) -> np.ndarray:
+        if ndim == self.ndim > 1:
+            require_aligned(self.operation, input=self._input, weights=weights)
+        require_unwatched(weights)
         array = np.asarray(weights)
         if array.dtype.kind not in "biufc":
             raise TypeError(

@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps.core.tapes import require_unwatched
+
 
 def _checked_values(values: Any, description: str) -> Any:
     """``values`` as a float, or as a private float64 array."""
+    require_unwatched(values)
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{description} must be a number or an array of numbers, not {values!r}.")

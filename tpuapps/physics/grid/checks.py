@@ -11,6 +11,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.core.tapes import require_unwatched
 from tpuapps.ops.tiling import regions
 from tpuapps.runtime import Target, UnsupportedError, as_source
 from tpuapps.runtime.planning.targets import target_of
@@ -63,6 +64,7 @@ def is_traced(value: Any) -> bool:
 
 
 def finite_number(value: Any, name: str, operation: str) -> float:
+    require_unwatched(value)
     if isinstance(value, (str, bytes)) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
         raise TypeError(f"{operation}: {name} must be a number, not {value!r}.")
     if not math.isfinite(value):

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 import tpuapps.numpy as tnp
-from tpuapps import core, ops
+from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.ops.matmul.operation import normwise_matmul
 from tpuapps.ops.tiling import LANES
 from tpuapps.physics.grid.correlation import fft_work
 from tpuapps.physics.grid.edges import Edge
@@ -133,7 +134,7 @@ def _product(left: Array, right: Array, precision: str | None) -> Array:
     """A TPU's compiler takes a quarter of the time over a loop of float32 products with few rows."""
 
     def multiply(rows: Array) -> Array:
-        return ops.matmul(rows, right, precision=precision)
+        return normwise_matmul(rows, right, precision)
 
     loops = current_target().compiles_slowly and left.dtype == np.float32 and len(left) >= _LEAST_LOOPED_ROWS
     return core.map_row_blocks(multiply, LANES, left) if loops else multiply(left)

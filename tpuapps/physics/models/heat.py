@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
+from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Robin, parse_boundary
 from tpuapps.physics.grid.correlation import check_precision, refuse_int8
@@ -77,6 +78,7 @@ def heat(
     >>> heat([0, 0, 16, 0, 0], diffusivity=1, dx=1, dt=0.25, steps=2, boundary="periodic")
     array([1., 4., 6., 4., 1.])
     """
+    require_aligned(_NAME, u=u, diffusivity=diffusivity, source=source, out=out)
     problem = _encode(u, diffusivity, dx, boundary, steps, duration, dt, source, precision, strategy)
     return advance(HEAT, problem, strategy, None if out is None else (out,), checkpoint, checkpoint_every)[0]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import parse_mode
@@ -76,7 +77,7 @@ def hotspot(
     *,
     steps: int,
     dt: float | None = None,
-    ambient: float = 80.0,
+    ambient: float = 318.15,
     chip_size: Sequence[float] = (0.016, 0.016),
     thickness: float = 0.0005,
     conductivity: float = 100.0,
@@ -87,14 +88,15 @@ def hotspot(
     """A chip's temperature after ``steps`` steps, from that at the start and each cell's ``power`` in watts.
 
     The grids are (rows, columns), or (rows, columns, layers) for HotSpot3D. The defaults, in SI units, are
-    Rodinia's, with the time step of its CUDA version. Its ambient of 80 is not physical beside temperatures
-    in kelvin: give your own for a real chip.
+    Rodinia's, with the time step of its CUDA version. The ambient is 45 °C in kelvin; give ``ambient=80`` for
+    Rodinia's own results.
 
     >>> hotspot(np.full((2, 2), 300.0), np.full((2, 2), 5.0), steps=1000, ambient=300).round(3)
     array([[300.025, 300.025],
            [300.025, 300.025]])
     """
     name = "physics.hotspot"
+    require_aligned(name, temp=temp, power=power)
     temp = checks.as_grid(temp, "temp", name)
     power = checks.as_coefficient(power, "power", tuple(temp.shape), name)
     chip = Chip.of(tuple(temp.shape), chip_size, thickness, conductivity, name)
@@ -145,7 +147,7 @@ def _encode(
 def hotspot_steady(
     power: Any,
     *,
-    ambient: float = 80.0,
+    ambient: float = 318.15,
     chip_size: Sequence[float] = (0.016, 0.016),
     thickness: float = 0.0005,
     conductivity: float = 100.0,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
 from tpuapps.physics.grid.edges import edges_of
@@ -155,6 +156,7 @@ def _encode(
     initial: Any,
     initial_rate: Any,
 ) -> Shot:
+    require_aligned(_NAME, velocity=velocity, initial=initial, initial_rate=initial_rate)
     model = np.asarray(checks.as_grid(velocity, "velocity", _NAME))
     dtype = checks.solver_dtype(model.dtype)
     spacing = checks.spacing_of(dx, model.ndim, _NAME)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
+from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid.checks import as_grid, broadcasts_to, is_traced, solver_dtype, whole_number
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import Edge, parse_mode
@@ -102,6 +103,7 @@ def evolve(
     >>> evolve([0, 0, 16, 0, 0], [0.25, 0.5, 0.25], steps=2, mode="wrap")
     array([1., 4., 6., 4., 1.])
     """
+    require_aligned("physics.evolve", u=u, out=out)
     problem = _encode("physics.evolve", u, weights, steps, mode, cval, args, precision, strategy)
     if _is_coupled(u, weights):
         return advance(EVOLVE, problem, strategy, out, checkpoint, checkpoint_every)
@@ -162,6 +164,7 @@ def _encode(
     precision: str | None,
     strategy: str,
 ) -> Evolution:
+    require_aligned(operation, u=u, weights=weights, args=args)
     is_coupled = _is_coupled(u, weights)
     fields = [as_grid(field, "u", operation, complex_allowed=True) for field in (u if is_coupled else [u])]
     if len({tuple(field.shape) for field in fields}) != 1:

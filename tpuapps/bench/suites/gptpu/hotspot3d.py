@@ -18,6 +18,6 @@ def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
     if files[0] and files[1]:
         temp, power = (np.loadtxt(path, np.float32).reshape(64, 64, 8) for path in files if path)
     side = 0.016 * len(temp) / 1024  # GPTPU keeps the cell of a 1024² chip at every size
-    step = functools.partial(physics.hotspot, steps=1, chip_size=(side, side))
+    step = functools.partial(physics.hotspot, steps=1, ambient=80, chip_size=(side, side))
     numpy = Baseline("NumPy", functools.partial(rodinia_step, side=side, dt=RODINIA_DT))
     yield Workload(f"HotSpot3D, {len(temp)}² × 8", (temp, power), step, numpy, quantised(step), 7 * temp.size)

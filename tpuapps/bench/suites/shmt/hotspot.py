@@ -17,6 +17,6 @@ def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
     files = [inputs.file(f"{name}_512") for name in ("temp", "power")]
     if files[0] and files[1]:
         temp, power = (np.loadtxt(path, np.float32).reshape(512, 512) for path in files if path)
-    step = functools.partial(physics.hotspot, steps=1, dt=RODINIA_DT / 1000)
+    step = functools.partial(physics.hotspot, steps=1, ambient=80, dt=RODINIA_DT / 1000)
     numpy = Baseline("NumPy", functools.partial(rodinia_step, side=0.016, dt=RODINIA_DT / 1000))
     yield Workload(f"HotSpot, {len(temp)}²", (temp, power), step, numpy, quantised(step), 5 * temp.size, 5e-7)
