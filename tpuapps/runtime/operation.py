@@ -1,12 +1,13 @@
 """`Operation`: a named piece of work with the strategies that can do it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import UnsupportedError
-from tpuapps.runtime import executors
+from tpuapps.runtime import executors, ranges
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.planning import planner
 from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
@@ -99,16 +100,21 @@ class Operation(Generic[Problem, Result]):
     def _solve(
         self, problem: Problem, strategy: str, stand_in: Callable[[], Result] | None, step: OpenStep | None
     ) -> Result:
-        decision = planner.decide(self.name, self._strategies, problem, strategy)
-        explanation = current_explanation()
-        if explanation is not None and not decision.budget.inline:
-            self._describe(problem, decision, explanation)
-            return _continue_plan(explanation, stand_in)
-        executor = executors.executor_for(decision)
-        result = executors.execute(self.name, problem, decision, executor)
-        if step and not decision.budget.inline:
-            self._record(decision, executor, step)
-        return result
+        def attempt(beyond_range: str) -> Result:
+            decision = planner.decide(self.name, self._strategies, problem, strategy, bool(beyond_range))
+            if beyond_range:
+                decision = dataclasses.replace(decision, reason=f"{beyond_range}; {decision.reason}")
+            explanation = current_explanation()
+            if explanation is not None and not decision.budget.inline:
+                self._describe(problem, decision, explanation)
+                return _continue_plan(explanation, stand_in)
+            executor = executors.executor_for(decision)
+            result = executors.execute(self.name, problem, decision, executor)
+            if step and not decision.budget.inline:
+                self._record(decision, executor, step)
+            return result
+
+        return ranges.in_range(attempt)
 
     def _record(self, decision: planner.Decision, executor: executors.Executor, step: OpenStep) -> None:
         device = decision.budget.device
@@ -121,13 +127,15 @@ class Operation(Generic[Problem, Result]):
 
     def _describe(self, problem: Problem, decision: planner.Decision, explanation: Explanation) -> None:
         strategy, budget, pieces = decision.strategy, decision.budget, decision.pieces
+        executor = executors.executor_for(decision)
+        executor.range_check(budget).foresee(pieces)
         rounds = strategy.rounds(problem, budget)
         planned = settings().plan_for if strategy.is_tensor_program else None
-        device = planned or executors.executor_for(decision).device or budget.device.label
+        device = planned or executor.device or budget.device.label
         sizes = len(pieces) * rounds, int(max((piece.nbytes for piece in pieces), default=0))
         step = PlanStep(self.name, strategy.name, device, decision.reason, *sizes, explanation.after_stand_in)
         explanation.plan.steps.append(step)
-        if explanation.compile and strategy.is_tensor_program:
+        if explanation.compile and strategy.is_tensor_program and budget.target.kind != "cpu":
             calls = (
                 (Call(strategy.kernel, piece.load(), piece.options), piece.iterations) for piece in pieces
             )

@@ -29,6 +29,10 @@ class Strategy(ABC, Generic[Problem, Result]):
     name: str
     uses_one_core = False
     """Whether the kernel is serial on a CPU, as loops and scatters are. Pieces then run on all cores."""
+    has_tails = False
+    """Whether the input may fade to nothing, as a field does, so that a device may flush its faint end."""
+    may_overflow = False
+    """Whether results can be of any size, as a user's formula's can. Their range is then checked too."""
     kernel: Callable[..., Any]
     """`kernel(*piece.inputs, **piece.options)`: a pure function of arrays. Define it as a static method."""
 

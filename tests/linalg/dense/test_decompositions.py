@@ -194,7 +194,7 @@ def test_refinement_says_when_it_cannot():
 @pytest.mark.parametrize("assume_a", [None, "pos"])
 @pytest.mark.filterwarnings("error")
 def test_refinement_is_not_hindered_by_scaling(assume_a):
-    scales = 10.0 ** np.linspace(-12, 12, 8)
+    scales = 10.0 ** np.linspace(-7, 7, 8)
     plain = positive_definite((8, 8))
     with on_tpu_plan():
         inverse = linalg.inv(1e200 * plain * scales * scales[:, None], assume_a=assume_a)

@@ -76,6 +76,7 @@ def filter_window(
     field: Array,
     ghosts: Any,
     numbers: Sequence[Any],
+    limits: tuple[Array, Array] | None,
     *,
     layouts: tuple[Layout, ...],
     has_corners: bool,
@@ -102,7 +103,7 @@ def filter_window(
             values = correlate_valid(values, weights, method, precision)
         values = _cast(values, dtype, divisor, scale)
         result = result + values if adds and index else values
-    return result
+    return result if limits is None else core.clip(result, *limits)
 
 
 def total_widths(passes: Sequence[Widths]) -> Widths:

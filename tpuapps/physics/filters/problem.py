@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps.physics.filters.kernel import Term
-from tpuapps.physics.grid.checks import MaxNorm, is_traced
+from tpuapps.physics.grid.checks import MaxNorm, as_limits, hull, is_traced
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.ghosts import Widths
 
@@ -88,6 +88,16 @@ class Filter:
                 bound = 256.0**self.dtype.itemsize  # a negative result has wrapped round
             bound *= max(np.abs(one.weights).sum() * scale, 1)
         return bound if bound < 2**44 else math.inf
+
+    def kept_range(self) -> tuple[Any, Any] | None:
+        """The range of a float result if no weight is negative, which an FFT's rounding must not leave."""
+        if self.adds or self.dtype.kind != "f" or any(one.weights.min() < 0 for one in self.passes):
+            return None
+        ends = self.max_norm.ranges()[0]
+        for one in self.passes:
+            walls = [pair[0].value.real for pair in one.edges if pair[0].mode == "constant"]
+            ends = hull([end * one.weights.sum() / one.divisor for end in (*ends, *walls)])
+        return as_limits(ends, self.dtype)
 
     def work_dtype(self, method: str) -> np.dtype:
         if self.dtype.kind in "biu":

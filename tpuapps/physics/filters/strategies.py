@@ -65,6 +65,7 @@ class Shift(Strategy[Filter, Any]):
 
     name = "shift"
     kernel = staticmethod(filter_window)
+    has_tails = True
     working_arrays = 4
 
     def work(self, problem: Filter, target: Target) -> Work:
@@ -101,10 +102,11 @@ class Shift(Strategy[Filter, Any]):
         options = {"layouts": tuple(layouts), "adds": problem.adds, "dtype": problem.dtype, "work": work}
         options |= {"method": self.name, "precision": precision, "has_corners": has_corners}
         exact = {**options, "precision": "highest"} if precision == "int8" else None
+        limits = problem.kept_range() if self.name == "spectral" else None
         nbytes = held_bytes(shape, halo, point_bytes)
         return [
             Piece(
-                [window.tile(problem.field, problem.field.dtype, shape), ghosts, numbers],
+                [window.tile(problem.field, problem.field.dtype, shape), ghosts, numbers, limits],
                 options,
                 nbytes,
                 window,
@@ -174,6 +176,8 @@ class Conv(Shift):
         if not must_run and target.seconds(passes) > target.seconds(_shift_work(problem)):
             raise UnsupportedError("slower than shift here")  # which spares the scan below
         problem.max_norm.require_finite(work, target)
+        if self.name == "spectral" and not problem.is_forced_strategy and problem.dtype.kind == "f":
+            problem.max_norm.require_above_noise(0, work)
         return passes + _setup_work(problem)
 
     def loop_steps(self, problem: Filter) -> float:

@@ -15,7 +15,11 @@ from tpuapps.core.tapes import require_unwatched
 from tpuapps.ops.tiling import regions
 from tpuapps.runtime import Target, UnsupportedError, as_source
 from tpuapps.runtime.planning.targets import target_of
+from tpuapps.runtime.ranges import has_background, sample_of
 
+Range = tuple[float, float]
+
+_FAINT = 2.0**-52
 _SCAN_POINTS = 1 << 18
 # A step at the very limit, typed as a decimal or worked out from float32 data, is still accepted.
 _STABILITY_SLACK = 1 + 2e-7
@@ -135,7 +139,21 @@ def _blocks(array: Any) -> Iterator[np.ndarray]:
     return (np.asarray(array[region]) for region in regions(array.shape, block))
 
 
-def value_range(array: Any) -> tuple[float, float]:
+def hull(values: Sequence[float]) -> Range:
+    """The least and the greatest of some numbers. NaN if one is."""
+    return (math.nan, math.nan) if any(map(math.isnan, values)) else (min(values), max(values))
+
+
+def as_limits(ends: Range, dtype: np.dtype) -> tuple[Any, Any]:
+    """Bounds for a kernel to clip to. An unknown one is infinite, and the faint end of a tail is zero."""
+    low, high = ends
+    low = -math.inf if math.isnan(low) else 0.0 if 0 < low < high * _FAINT < math.inf else low
+    high = math.inf if math.isnan(high) else 0.0 if 0 > high > low * _FAINT > -math.inf else high
+    with np.errstate(over="ignore"):
+        return dtype.type(low), dtype.type(high)
+
+
+def value_range(array: Any) -> Range:
     """The least and greatest value of a real array or number. NaN if it holds one, or is being traced."""
     if is_traced(array):
         return math.nan, math.nan
@@ -156,17 +174,38 @@ class MaxNorm:
     def __init__(self, values: Sequence[Any], trusts_traced: bool) -> None:
         self._values = values
         self._trusts_traced = trusts_traced
-        self._largest: float | None = None
+        self._ranges: list[Range] | None = None
+        self._backgrounds: dict[tuple[int, float], bool] = {}
 
     def starting_with(self, values: Sequence[Any]) -> MaxNorm:
         """The same, with ``values`` in place of as many of the first."""
         return MaxNorm([*values, *self._values[len(values) :]], self._trusts_traced)
 
+    def ranges(self) -> list[Range]:
+        """The `value_range` of each."""
+        if self._ranges is None:
+            self._ranges = list(map(value_range, self._values))
+        return self._ranges
+
     def largest(self) -> float:
-        if self._largest is None:
-            seen = [value for value in self._values if not (self._trusts_traced and is_traced(value))]
-            self._largest = float(np.abs([(0.0, 0.0), *map(value_range, seen)]).max())
-        return self._largest
+        pairs = zip(self._values, self.ranges(), strict=True)
+        seen = [ends for value, ends in pairs if not (self._trusts_traced and is_traced(value))]
+        return float(np.abs([(0.0, 0.0), *seen]).max())
+
+    def require_above_noise(self, index: int, dtype: np.dtype, scale: float = 0.0) -> None:
+        """A transform spreads the rounding of the largest value everywhere. A background must stand clear.
+
+        `scale` is the largest value of the work, if that exceeds the array's own.
+        """
+        array, (low, high) = self._values[index], self.ranges()[index]
+        level = max(scale, -low, high) * math.sqrt(np.finfo(dtype).eps)
+        if low >= level or high <= -level:
+            return
+        if (index, level) not in self._backgrounds:
+            parts = [array] if isinstance(array, np.ndarray | Array) else _blocks(array)
+            self._backgrounds[index, level] = any(has_background(sample_of(part), level) for part in parts)
+        if self._backgrounds[index, level]:
+            raise UnsupportedError("the rounding of its largest values would drown the input's background")
 
     def require_finite(self, dtype: np.dtype, target: Target) -> None:
         """A product multiplies far cells by zero, which spreads a NaN or an infinity too far."""

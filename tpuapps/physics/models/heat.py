@@ -13,12 +13,12 @@ import numpy as np
 from tpuapps import core
 from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid import checks
-from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Robin, parse_boundary
+from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Neumann, Robin, Sides, parse_boundary
 from tpuapps.physics.grid.correlation import check_precision, refuse_int8
-from tpuapps.physics.grid.edges import Edge, Edges, boundary_source, map_sides, unforced_edges
+from tpuapps.physics.grid.edges import Edge, Edges, boundary_data, boundary_source, map_sides, unforced_edges
 from tpuapps.physics.grid.ghosts import neighbour_offsets
 from tpuapps.physics.models.bands import on_host, require_2d, row_bands
-from tpuapps.physics.stepping.evolution import Evolution, encode
+from tpuapps.physics.stepping.evolution import Evolution, Walls, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
 from tpuapps.physics.stepping.shifts import Host
 from tpuapps.physics.stepping.stepper import TimeStepper
@@ -192,7 +192,21 @@ def _encode(
         strategy=strategy,
         precision=precision,
         details=material if varies else None,
+        walls=_walls(sides, spacing, inflow is not None) if all(shape) else None,
     )
+
+
+def _walls(sides: Sides, spacing: Sequence[float], has_inflow: bool) -> Walls:
+    levels: list[float] = []
+    flux = np.zeros(2)
+    for pair, dx in zip(sides, spacing, strict=True):
+        for condition in pair:
+            low, high = checks.value_range(boundary_data(condition))
+            if isinstance(condition, Neumann):
+                flux += min(low, 0) / dx, max(high, 0) / dx
+            elif isinstance(condition, Dirichlet | Robin):
+                levels += low, high
+    return Walls(tuple(levels), (flux[0], flux[1]) if has_inflow else None)
 
 
 def _face(first: Any, second: Any) -> Any:

@@ -10,11 +10,19 @@ from typing import Any
 import numpy as np
 
 from tpuapps.ops.operands import stays_on_device
-from tpuapps.physics.grid.checks import MaxNorm
+from tpuapps.physics.grid.checks import MaxNorm, Range
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.stepping.linear import Affine, Linear, affine_form
 from tpuapps.physics.stepping.rules import Rule, record
 from tpuapps.physics.stepping.stepper import InitialValueProblem
+
+
+@dataclass(frozen=True)
+class Walls:
+    """The edges of a solver that passes their data as its last coefficient, and not in ghost cells."""
+
+    levels: tuple[float, ...]  # what they draw the field towards
+    flux: Range | None  # the part of that coefficient that no level explains; None without the coefficient
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,6 +37,8 @@ class Evolution(InitialValueProblem):
     precision: str | None = None
     is_forced_strategy: bool = False
     details: Any = None  # what a solver's own strategy needs to know
+    walls: Walls | None = None
+    start: Evolution | None = None  # the run that this is a part of
 
 
 def encode(
@@ -73,4 +83,5 @@ def encode(
 def continued(problem: Evolution, fields: Sequence[Any], steps: int) -> Evolution:
     """The same rule, from other fields."""
     max_norm = problem.max_norm.starting_with(fields)
-    return dataclasses.replace(problem, fields=tuple(fields), steps=steps, max_norm=max_norm)
+    start = problem.start or problem
+    return dataclasses.replace(problem, fields=tuple(fields), steps=steps, max_norm=max_norm, start=start)

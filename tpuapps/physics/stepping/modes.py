@@ -17,7 +17,7 @@ from tpuapps.physics.grid.eigenbasis import Axis, Basis
 from tpuapps.physics.grid.ghosts import along
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.linear import Linear
-from tpuapps.physics.stepping.products import LinearStepper, forcing_of, if_finite, linear_of
+from tpuapps.physics.stepping.products import LinearStepper, forcing_of, if_safe, linear_of
 from tpuapps.physics.stepping.rules import Program
 from tpuapps.runtime import Budget, Piece, Target, Work, current_target
 from tpuapps.runtime.tiling.windows import Window
@@ -151,8 +151,11 @@ class Spectral(LinearStepper):
         if not methods:
             return super().work(problem, target)
         transforms = (2 + linear_of(problem).has_forcing) * min(methods.values(), key=target.seconds)
-        return if_finite(
-            transforms + Work(host_calls=40, host_steps=20 * max(problem.shape)), problem, target
+        return if_safe(
+            transforms + Work(host_calls=40, host_steps=20 * max(problem.shape)),
+            problem,
+            target,
+            spreads_rounding=True,
         )
 
     def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:

@@ -18,6 +18,7 @@ from tpuapps.core import Array
 from tpuapps.ops.tiling import LANES
 from tpuapps.physics.grid.correlation import correlate_valid, correlation_work
 from tpuapps.physics.grid.ghosts import even_widths, ghost_tables, pad, without_offsets
+from tpuapps.physics.stepping.bounds import kept_range, require_no_faint_background
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.linear import Linear
 from tpuapps.physics.stepping.rules import Program
@@ -36,11 +37,13 @@ def linear_of(problem: Evolution) -> Linear:
     return problem.linear
 
 
-def if_finite(work: Work, problem: Evolution, target: Target) -> Work:
-    """``work``, once the input is known to be finite. A strategy that cannot win spares the scan."""
+def if_safe(work: Work, problem: Evolution, target: Target, *, spreads_rounding: bool) -> Work:
+    """``work``, once the input is known to suit it. A strategy that cannot win spares the scan."""
     may_run = problem.is_forced_strategy or problem.precision == "int8" or problem.past.done
     if may_run or target.seconds(work) < 4 * problem.steps * target.seconds(step_work(problem)):
         problem.max_norm.require_finite(problem.dtype, target)
+        if spreads_rounding and not problem.is_forced_strategy:
+            require_no_faint_background(problem, linear_of(problem))
         return work
     raise UnsupportedError("much slower than shift here")
 
@@ -83,7 +86,13 @@ class LinearStepper(RuleStepper):
 
     @staticmethod
     def kernel(*inputs: Any, form: Any, **options: Any) -> Any:
-        return (form(*inputs, **options),), None
+        return (core.clip(form(*inputs[:-2], **options), *inputs[-2:]),), None
+
+    def rule_inputs(
+        self, problem: Evolution, window: Window, shape: tuple[int, ...] | None = None
+    ) -> list[Any]:
+        """With the range that stepping keeps, which rounding must not leave."""
+        return [*super().rule_inputs(problem, window, shape), *kept_range(problem, linear_of(problem))]
 
     def options(self, problem: Evolution) -> dict[str, Any]:
         has_forcing = linear_of(problem).has_forcing
@@ -92,7 +101,7 @@ class LinearStepper(RuleStepper):
     def work(self, problem: Evolution, target: Target) -> Work:
         footprint = linear_of(problem).weights.shape
         step = correlation_work(problem.shape, footprint, self.name, problem.dtype, target)
-        return if_finite(problem.steps * step, problem, target)
+        return if_safe(problem.steps * step, problem, target, spreads_rounding=self.name == "spectral")
 
     def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         inputs = [
@@ -205,7 +214,7 @@ class Matmul(LinearStepper):
         rank = min(_USUAL_RANK, first, math.prod(others))
         singles = problem.steps % fused + fused * linear_of(problem).has_forcing
         work = problem.steps // fused * rank * (down + across) + singles * step_work(problem)
-        return if_finite(work + Work(host_calls=50), problem, target)
+        return if_safe(work + Work(host_calls=50), problem, target, spreads_rounding=True)
 
     def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         linear = linear_of(problem)

@@ -72,6 +72,7 @@ class TimeStepper(Strategy[Problem, Solution]):
     """
 
     most_steps = 2**31 - 1
+    has_tails = may_overflow = True
 
     @abstractmethod
     def point_bytes(self, problem: Problem) -> float:

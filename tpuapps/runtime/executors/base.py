@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpuapps.core import activity
+from tpuapps.runtime.ranges import RangeCheck
 from tpuapps.runtime.strategy import Outputs, Strategy
 from tpuapps.runtime.tiling.pieces import Budget, Piece
 
@@ -29,6 +30,9 @@ class Executor(ABC):
     @abstractmethod
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         """Yield each piece with its finished output, in order."""
+
+    def range_check(self, budget: Budget) -> RangeCheck:
+        return RangeCheck(budget.target, self.strategy.has_tails, self.strategy.may_overflow)
 
     def notes(self) -> list[str]:
         return []

@@ -1,5 +1,6 @@
 """Running pieces one after another on one device."""
 
+import dataclasses
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from tpuapps.core.dispatch import library_kernel
 from tpuapps.runtime.executors.base import Executor
 from tpuapps.runtime.executors.read_ahead import read_ahead
 from tpuapps.runtime.programs import Call, as_traced
+from tpuapps.runtime.ranges import RangeCheck
 from tpuapps.runtime.strategy import Outputs
 from tpuapps.runtime.tiling.pieces import Budget, Piece
 from tpuapps.runtime.tiling.resident import Resident, Residents, make_room
@@ -34,7 +36,9 @@ class BatchExecutor(Executor):
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         with read_ahead(pieces) as prefetching:
-            yield from self._overlapped(pieces, InputLoader(prefetching, budget, at_once=2), budget)
+            yield from self._overlapped(
+                pieces, InputLoader(prefetching, budget, self.range_check(budget), at_once=2), budget
+            )
 
     def _overlapped(self, pieces: Sequence[Piece], loader: "InputLoader", budget: Budget) -> Outputs:
         running: tuple[Piece, Any] | None = None
@@ -43,7 +47,7 @@ class BatchExecutor(Executor):
                 yield running[0], core.block_until_ready(running[1])
                 running = None
             call = Call(self.strategy.kernel, loader.inputs(index, budget.device), piece.options)
-            output, compiled = start(piece, call, budget.device)
+            output, compiled = start(piece, call, budget.device, loader.check)
             self.compiled |= compiled
             if running is not None:
                 yield running[0], core.block_until_ready(running[1])
@@ -52,9 +56,9 @@ class BatchExecutor(Executor):
             yield running[0], core.block_until_ready(running[1])
 
 
-def start(piece: Piece, call: Call, device: Device) -> tuple[Any, bool]:
+def start(piece: Piece, call: Call, device: Device, check: RangeCheck) -> tuple[Any, bool]:
     """`call.run(device)`, with the way back to the host queued behind it."""
-    output, compiled = call.run(device)
+    output, compiled = check.run(call, device)
     if piece.fetched is not None:
         core.dispatch.start_fetching(piece.fetched(output))
     return output, compiled
@@ -67,7 +71,8 @@ class InputLoader:
     may take the memory that the running pieces leave.
     """
 
-    def __init__(self, pieces: Sequence[Piece], budget: Budget, at_once: int) -> None:
+    def __init__(self, pieces: Sequence[Piece], budget: Budget, check: RangeCheck, at_once: int) -> None:
+        self.check = check
         largest = max((piece.nbytes for piece in pieces), default=0)
         running = min(at_once, len(pieces), max(budget.nbytes // max(largest, 1), 1))
         self._spare_bytes = max(budget.nbytes - running * largest, 0)
@@ -87,11 +92,20 @@ class InputLoader:
             }
             yield [shared.get(id(x), x) for x in piece.inputs]
 
+    def _checked(self, value: Resident) -> Resident:
+        """Once a value is on the device, what that could not hold is gone."""
+
+        def load() -> Any:
+            self.check.inputs(loaded := value.load())
+            return loaded
+
+        return dataclasses.replace(value, load=load)
+
     def inputs(self, index: int, device: Device) -> list[Any]:
         items = self._inputs[index]
         kept = [x for x in items if isinstance(x, Resident)]
         make_room(device, self._spare_bytes, in_use=kept, wanted=self._uses_left)
-        loaded = [x.on(device) if isinstance(x, Resident) else _loaded(x) for x in items]
+        loaded = [self._checked(x).on(device) if isinstance(x, Resident) else _loaded(x) for x in items]
         with self._lock:
             self._uses_left.subtract(kept)
             for value in kept:

@@ -26,13 +26,13 @@ def _unpickled(job: bytes) -> Any:
 
 def _run_piece(job: bytes, *items: Any) -> tuple[Any, bool, str]:
     """Give the kernel's output as host arrays, whether it was compiled, and the backend that ran it."""
-    strategy, options = _unpickled(job)
+    strategy, options, check = _unpickled(job)
     inputs = Piece(items).load()
     if not strategy.is_tensor_program:
         return strategy.kernel(*inputs, **options), False, "numpy"
     device = devices.current_device()
     try:
-        output, compiled = Call(strategy.kernel, inputs, options).run(device)
+        output, compiled = check.run(Call(strategy.kernel, inputs, options), device)
         return tree.map_leaves(core.to_host, output), compiled, device.backend
     except Exception as error:
         if backends.load(device.backend).is_out_of_memory(error):
@@ -64,7 +64,8 @@ class DaskExecutor(Executor):
             return shared[id(item)] if uses_left[id(item)] else shared.pop(id(item))
 
         def submit(index: int) -> Any:
-            job = cluster.Literal(cloudpickle.dumps((self.strategy, dict(pieces[index].options))))
+            parts = self.strategy, dict(pieces[index].options), self.range_check(budget)
+            job = cluster.Literal(cloudpickle.dumps(parts))
             return cluster.submit(self.client, _run_piece, job, *map(argument, pieces[index].inputs))
 
         host = devices.host_device()

@@ -70,13 +70,13 @@ class QueueExecutor(Executor):
         with self._idle_device(self._exact if is_critical else None) as device:
             options = piece.exact_options if may_suffer and device == self._exact else piece.options
             call = Call(self.strategy.kernel, loader.inputs(index, device), options or {})
-            output, compiled = start(piece, call, device)
+            output, compiled = start(piece, call, device, loader.check)
             self.compiled = self.compiled or compiled
             return core.block_until_ready(output)
 
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         threads = Counter(self._workers)
-        loader = InputLoader(pieces, budget, at_once=max(threads.values()))
+        loader = InputLoader(pieces, budget, self.range_check(budget), at_once=max(threads.values()))
         with TaskGroup(len(self._workers)) as tasks:
 
             def submit(index: int) -> Any:

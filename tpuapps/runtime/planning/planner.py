@@ -37,13 +37,16 @@ class Decision:
     on_cluster: bool = False
 
 
-def decide(operation: str, strategies: Mapping[str, Strategy], problem: Any, requested: str) -> Decision:
+def decide(
+    operation: str, strategies: Mapping[str, Strategy], problem: Any, requested: str, may_move: bool = False
+) -> Decision:
     """Choose how to solve `problem`. The rules, in order:
 
     1. A strategy that the caller names is the only candidate. `strict` rules out "host", "native" and the
        NumPy backend; so does being inside a traced function.
-    2. Arrays that are already on a device stay there. They get a tensor program if one applies, and so does
-       work for several devices, or for an accelerator that `plan_for` names.
+    2. Arrays that are already on a device stay there, unless they `may_move` to the configured one. They get
+       a tensor program if one applies, and so does work for several devices, or for an accelerator that
+       `plan_for` names.
     3. With a cluster, its workers get the cheapest strategy other than "host", if one applies.
     4. Small work, by its estimated time, runs without a framework: on the host or on the NumPy backend.
     5. Otherwise the cheapest strategy for the configured device wins, if its smallest piece fits in memory.
@@ -53,6 +56,8 @@ def decide(operation: str, strategies: Mapping[str, Strategy], problem: Any, req
     search = _Search(operation, problem, config)
     candidates = search.permitted(strategies, requested, tensor_only=config.strict or trace is not None)
     device = trace.device if trace is not None else _resident_device(problem)
+    if may_move and device is not None and device.kind != "cpu":
+        device = devices.current_device()
     is_spread = config.device == "all" or isinstance(config.device, tuple)
     prefers_tensor = device is not None or is_spread or config.plan_for not in (None, "cpu")
 
