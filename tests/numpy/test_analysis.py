@@ -85,6 +85,11 @@ def test_matches_numpy(backend, dtype, compiled):
     assert_same(evaluate(cases, [x, gaps], compiled), expected)
 
 
+def test_traced_values_are_checked_too():
+    with ta.config(backend="numpy"), pytest.raises(ValueError, match="All-NaN"):
+        ta.jit(lambda x: tnp.nanargmax(x))(np.full(2, np.nan))
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import signal
+from scipy import ndimage, signal
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
@@ -66,3 +66,37 @@ def test_a_rule_that_overflows_runs_again_on_the_cpu():
     with ta.config(backend="numpy"):
         result, has_moved = moved(lambda: physics.evolve([2.0, 1.0], lambda u: u[0] * u[0], 8))
     assert has_moved and result.tolist() == [2.0**256, 1]
+
+
+def test_integers_are_truncated_as_by_scipy():
+    image = (X * 100).astype(np.uint8)
+    with ta.config(backend="numpy"), ta.profile() as profile:
+        np.testing.assert_array_equal(physics.gaussian_filter(image, 1), ndimage.gaussian_filter(image, 1))
+    assert "too short to truncate" in profile.steps[0].reason
+
+
+@pytest.mark.parametrize(
+    ("function", "scale", "leaves"),
+    [
+        (lambda xp, x: xp.var(x), 1, False),
+        (lambda xp, x: xp.var(x), 1e-40, True),
+        (lambda xp, x: xp.linalg.det(x[:4]), 1, False),
+        (lambda xp, x: x * 6e42 / 3e42, 1, True),
+        (lambda xp, x: xp.exp(x), 100, True),
+    ],
+)
+def test_compiled_functions_are_checked_for_arguments_constants_and_results(function, scale, leaves):
+    with ta.config(backend="numpy"):
+        result, has_moved = moved(lambda: ta.jit(lambda x: function(tnp, x))(X * scale))
+    np.testing.assert_allclose(result, function(np, X * scale), rtol=1e-12)
+    assert has_moved == leaves
+
+
+def test_an_update_that_overflows_is_made_once(framework):
+    @ta.jit
+    def grow(x):
+        x **= 10
+
+    x = tnp.asarray([1e10, 2.0]) + 0
+    assert moved(lambda: grow(x))[1]
+    np.testing.assert_allclose(x, [1e100, 1024])

@@ -18,6 +18,7 @@ from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.operation import fall_back
 from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
 from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call, as_traced, exact_types
+from tpuapps.runtime.ranges import RangeCheck, in_range
 from tpuapps.runtime.report import profiling
 from tpuapps.runtime.tiling import blocks
 from tpuapps.runtime.tracing.arguments import Arguments, require_aligned
@@ -37,13 +38,17 @@ def peak_bytes(sizes: list[int], inputs: int) -> int:
     return sum(sizes[:inputs]) + sum(sorted(sizes[inputs:])[-3:])
 
 
-def _how(in_blocks: blocks.Blocks | None) -> tuple[str, int]:
+def _range(device: Device) -> RangeCheck:
+    return RangeCheck(devices.target_for(device, settings()), may_overflow=True)
+
+
+def _how(in_blocks: blocks.Blocks | None, moved: str) -> tuple[str, int]:
     """The reason and the number of batches, for plans and profiles."""
-    return (blocks.REASON, in_blocks.count) if in_blocks else (_REASON, 1)
+    return (blocks.REASON, in_blocks.count) if in_blocks else (moved or _REASON, 1)
 
 
 def _run(call: Call, in_blocks: blocks.Blocks | None, device: Device) -> tuple[Any, bool]:
-    result, compiled = in_blocks.run(call.leaves, device) if in_blocks else call.run(device)
+    result, compiled = in_blocks.run(call.leaves, device) if in_blocks else _range(device).run(call, device)
     # A device may read a host argument in place, so the caller must wait before it can write to one.
     if any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in call.leaves):
         core.block_until_ready(result)
@@ -54,6 +59,8 @@ def _call(graph: Graph, arguments: Arguments, numbers: Any, device: Device) -> C
     """Device arrays that are written give their buffers to the program, unless that may fail a check."""
     arrays, donated = dict(arguments.arrays), []
     donates = backends.load(device.backend).donates and device.backend != "numpy" and device.count == 1
+    _range(device).constants(graph.replay.block)
+    donates = donates and not _range(device).may_refuse(graph.replay.block.outputs)
     for index, (position, x) in enumerate(arguments.arrays.items()):
         if position not in graph.written:
             continue
@@ -188,16 +195,20 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:
             return self._join(*self._separate(args, kwargs))
+        return in_range(lambda moved: self._attempt(args, dict(kwargs), moved))
+
+    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], moved: str) -> Any:
+        """`moved` says why the call has left a device that lacks the range, if it has."""
         if self._is_kernel:
             call = self.prepare(*args, **kwargs)
             resident = next((leaf.device for leaf in call.leaves if isinstance(leaf, Array)), None)
             with profiling.step() as step:
-                result = self._launch(call, self._device(resident), step)
+                result = self._launch(call, self._device(resident, moved), step, moved)
                 return result if resident else tree.map_leaves(core.to_host, result)
         inputs, static = self._separate(args, kwargs)
         function, arguments = functools.partial(self._invoke, static=static), Arguments(inputs)
         require_aligned(self.__name__, arguments.leaves)
-        device = self._device(arguments.device)
+        device = self._device(arguments.device, moved)
         with profiling.step() as step:
             verdict, numbers = self._verdict(function, arguments, static, device)
             graph = verdict.graph
@@ -205,7 +216,7 @@ class Compiled:
                 arguments.overlaps(n, verdict.watch.arrays) for n in graph.written
             ):
                 call = _call(graph, arguments, numbers, device)
-                return _finish(graph, arguments, self._launch(call, device, step))
+                return _finish(graph, arguments, self._launch(call, device, step, moved))
             if graph is not None and not verdict.watch.is_current():
                 verdict.watch.undo()
             reason = (verdict.reason or _OVERLAP).rstrip(".")
@@ -216,8 +227,8 @@ class Compiled:
             run = functools.partial(run_on_host, function, inputs, arguments, verdict.watch)
             return fall_back(self.__name__, reason, run)
 
-    def _device(self, resident: Device | None) -> Device:
-        device = resident or devices.current_device()
+    def _device(self, resident: Device | None, moved: str) -> Device:
+        device = resident if resident and (resident.kind == "cpu" or not moved) else devices.current_device()
         if device.backend == "numpy" and settings().strict:
             raise UnsupportedError(
                 f'{self.__name__}: strict=True rules out the NumPy backend. Use "jax" or "tensorflow".'
@@ -263,24 +274,25 @@ class Compiled:
         _verdicts.add((kind, fixed, arguments.values_of(fixed)), verdict)
         return verdict, verdict.graph and verdict.graph.numbers.evaluate(arguments.numbers)
 
-    def _launch(self, call: Call, device: Device, step: profiling.OpenStep | None) -> Any:
+    def _launch(self, call: Call, device: Device, step: profiling.OpenStep | None, moved: str) -> Any:
         if (explanation := current_explanation()) is not None:
-            self._describe(call, device, explanation)
+            self._describe(call, device, explanation, moved)
             raise PlanEnds
         in_blocks = blocks.blocks_for(call, device)
         result, compiled = with_room(lambda: _run(call, in_blocks, device), device)
         if step:
-            reason, batches = _how(in_blocks)
+            reason, batches = _how(in_blocks, moved)
             step.describe(self.__name__, "jit", reason, device.label, device.backend, compiled, batches)
         return result
 
-    def _describe(self, call: Call, device: Device, explanation: Explanation) -> None:
+    def _describe(self, call: Call, device: Device, explanation: Explanation, moved: str) -> None:
+        _range(device).inputs(call.leaves)
         peak = peak_bytes(call.array_sizes(device), len(call.leaves))
-        reason, batches = _how(blocks.blocks_for(call, device))
+        reason, batches = _how(blocks.blocks_for(call, device), moved)
         explanation.plan.steps.append(
             PlanStep(self.__name__, "jit", settings().plan_for or device.label, reason, batches, peak)
         )
-        if explanation.compile:
+        if explanation.compile and not moved:
             explanation.add_programs([(call, 1)], 1)
 
 

@@ -135,7 +135,7 @@ class Operation(Generic[Problem, Result]):
         sizes = len(pieces) * rounds, int(max((piece.nbytes for piece in pieces), default=0))
         step = PlanStep(self.name, strategy.name, device, decision.reason, *sizes, explanation.after_stand_in)
         explanation.plan.steps.append(step)
-        if explanation.compile and strategy.is_tensor_program and budget.target.kind != "cpu":
+        if explanation.compile and strategy.is_tensor_program and settings().plan_for != "cpu":
             calls = (
                 (Call(strategy.kernel, piece.load(), piece.options), piece.iterations) for piece in pieces
             )

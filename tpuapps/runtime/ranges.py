@@ -15,12 +15,15 @@ import numpy as np
 from tpuapps import backends, core
 from tpuapps.backends import Device
 from tpuapps.core import Array, tree
+from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import UnsupportedError
 from tpuapps.runtime.configuration import config
 from tpuapps.runtime.planning.targets import Target
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.tiling.pieces import Piece, Tile
 from tpuapps.runtime.tiling.resident import Resident
+from tpuapps.runtime.tracing.graphs import Block
+from tpuapps.runtime.tracing.rolling import Table
 
 Value = TypeVar("Value")
 
@@ -28,13 +31,14 @@ Value = TypeVar("Value")
 _LEAST, _MOST = 2.0**-102, float(np.finfo(np.float32).max)
 # An array's largest magnitude must leave room for sums of products.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-50, 2.0**50
+_WIDE = (np.float64, np.complex128)
 _SCAN_VALUES = 1 << 16
 _SAMPLE_VALUES = 1 << 12
 _BAND_BITS = 4
 
 
 class OutOfRangeError(UnsupportedError):
-    """The planned device cannot hold these values. The message is the reason for a plan."""
+    """The planned device cannot hold these values. The message becomes the reason in a plan."""
 
 
 class _Magnitudes(NamedTuple):
@@ -73,6 +77,7 @@ def _scan(x: Any) -> _Magnitudes:
 
 
 _known: dict[int, _Magnitudes] = {}
+_passed: weakref.WeakSet[Block] = weakref.WeakSet()
 
 
 def _magnitudes(x: Any) -> _Magnitudes:
@@ -89,7 +94,7 @@ def _magnitudes(x: Any) -> _Magnitudes:
 def _wide_floats(values: Any) -> list[Any]:
     leaves = (np.asarray(x) if isinstance(x, float | complex) else x for x in tree.flatten(values)[0])
     arrays = (x for x in leaves if isinstance(x, np.ndarray | Array))
-    return [x for x in arrays if x.dtype in (np.float64, np.complex128) and x.size]
+    return [x for x in arrays if x.dtype in _WIDE and x.size]
 
 
 def sample_of(x: Any) -> np.ndarray:
@@ -124,7 +129,7 @@ class RangeCheck:
     may_overflow: bool = False
 
     def _refuse(self, found: str) -> OutOfRangeError:
-        return OutOfRangeError(f"on the CPU, since float64 on {self.target.name} has no room for {found}")
+        return OutOfRangeError(f"float64 on {self.target.name} has no room for {found}")
 
     def inputs(self, values: Any) -> bool:
         """Check nested arrays and numbers that will go to the device as float64. Tells if all are finite."""
@@ -157,6 +162,20 @@ class RangeCheck:
                 if found.most > _MOST or (from_finite and not found.is_finite):
                     raise self._refuse("the results")
 
+    def may_refuse(self, results: Sequence[Any]) -> bool:
+        """Whether a program with results of these dtypes may have to run again, on the same inputs."""
+        return not self.target.has_native_64_bit and any(x.dtype in _WIDE for x in results)
+
+    def constants(self, block: Block) -> None:
+        """Check the numbers that a user's function builds into its program."""
+        if not self.target.has_native_64_bit and block not in _passed:
+            for step in block.instructions:
+                if not step.place:  # the library's kernels know the device's range
+                    self.inputs([x.values if isinstance(x, Table) else x for x in step.operands])
+                    for inner in step.blocks:
+                        self.constants(inner)
+            _passed.add(block)
+
     def foresee(self, pieces: Sequence[Piece]) -> None:
         """The check of inputs for a plan. It leaves out those that must be computed or read from disk."""
         if self.target.has_native_64_bit:
@@ -174,6 +193,8 @@ def in_range(attempt: Callable[[str], Value]) -> Value:
     try:
         return attempt("")
     except OutOfRangeError as error:
-        reason = str(error)
+        if current_trace() is not None:  # only a whole program can move
+            raise
+        reason = f"on the CPU, since {error}"
     with config(device="cpu", plan_for="cpu"):
         return attempt(reason)

@@ -29,6 +29,7 @@ from tpuapps.runtime import (
     Work,
     assemble,
 )
+from tpuapps.runtime.ranges import OutOfRangeError
 from tpuapps.runtime.tiling.windows import assemble_windows, bucket_shape, cut, held_bytes
 
 # Windows of this size and their temporaries stay in a CPU's cache.
@@ -74,6 +75,9 @@ class Shift(Strategy[Filter, Any]):
 
     def split(self, problem: Filter, budget: Budget) -> Sequence[Piece]:
         work = problem.work_dtype(self.name)
+        is_truncated = problem.dtype.kind in "biu" and math.isinf(problem.exact_bound)
+        if is_truncated and not budget.target.has_native_64_bit:
+            raise OutOfRangeError(f"float64 on {budget.target.name} is too short to truncate as SciPy does")
         widths = total_widths([one.widths for one in problem.passes])
         halo = list(map(max, widths))
         edges = tuple(
