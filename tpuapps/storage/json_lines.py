@@ -8,7 +8,8 @@ import re
 import pyarrow as pa
 
 from tpuapps.core.optional import require
-from tpuapps.storage.csv.records import BadRow, end_of_lines
+from tpuapps.storage.csv.layout import Layout
+from tpuapps.storage.csv.records import BadRow, Types, end_of_lines
 from tpuapps.storage.files import File
 
 _MAX_DEPTH = 100
@@ -25,28 +26,27 @@ def as_lines(file: File, text: bytes) -> File:
 
 
 class JsonLines:
-    names = unnamed = notes = ()
-    sep = ""
+    layout, names = Layout("", "", ""), ()
     end_of = staticmethod(end_of_lines)
 
     def is_blank(self, text: bytes) -> bool:
         return not text or text.isspace()
 
-    def parse(
-        self, text: bytes, is_last: bool, stored: pa.Schema | None = None
-    ) -> tuple[pa.Table, list[str]]:
+    def parse(self, text: bytes, is_last: bool, types: Types) -> tuple[pa.Table, list[str]]:
         arrow = require("pyarrow.json")
 
-        def read(schema: pa.Schema | None) -> pa.Table:
+        def read(schema: pa.Schema) -> pa.Table:
             whole = arrow.ReadOptions(use_threads=False, block_size=len(text) + 1)
             return arrow.read_json(pa.py_buffer(text), whole, arrow.ParseOptions(explicit_schema=schema))
 
         _refuse_crashes(text)
         try:
-            table = read(stored)
+            table = read(pa.schema(types))
             # Arrow takes some texts for times, and drops their zones. The whole file decides that later.
             if times := [one.name for one in table.schema if pa.types.is_timestamp(one.type)]:
-                table = read(pa.schema(dict.fromkeys(times, pa.string()))).select(table.column_names)
+                table = read(pa.schema({**types, **dict.fromkeys(times, pa.string())})).select(
+                    table.column_names
+                )
         except pa.ArrowInvalid as error:
             cause, _, row = str(error).rpartition(" in row ")
             lines = [line.start() for line in re.finditer(rb"(?m)^[ \t]*\S", text)]

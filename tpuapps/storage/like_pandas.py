@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from tpuapps.core.optional import require
 from tpuapps.storage import files, text
-from tpuapps.storage.csv import scanning
+from tpuapps.storage.csv import chunks
 from tpuapps.storage.csv.layout import find_layout
 from tpuapps.storage.files import File, reading
 from tpuapps.storage.options import Options
@@ -249,13 +249,13 @@ def _as_frame(
 @contextmanager
 def _parsing(file: File, given: Mapping[str, Any], *, is_whole: bool) -> Iterator[Any]:
     """`pd.read_csv` for the file's text, with what `given` leaves open filled in."""
-    blocks = scanning.unfenced(file, given.get("encoding"), given.get("encoding_errors", "strict"))
+    blocks = chunks.unfenced(file, given.get("encoding"), given.get("encoding_errors", "strict"))
     # pandas would cut a value at its first NUL, with which fixed-width exports pad.
     blocks = (block.replace(b"\0", b"") for block in (file.limited(blocks) if is_whole else blocks))
     if line_end := given.get("lineterminator"):
         sample, found, top = next(blocks), {}, 0
     else:
-        sample = scanning.opening(blocks)
+        sample = chunks.opening(blocks)
         if b"\n" not in sample:
             sample, blocks = sample.replace(b"\r", b"\n"), (block.replace(b"\r", b"\n") for block in blocks)
         found, top = _detected(sample, given)

@@ -62,11 +62,18 @@ class Part:
 
     def read(self) -> Iterator[pa.Table]:
         with reading(self.name):
+            held: list[pa.Table] = []
             for table in map(self._conformed, self.load()):
-                size = sum(column.nbytes for column in table.columns)
-                step = max(len(table) * self.request.nbytes // max(size, 1), 1)
+                size = max(sum(column.nbytes for column in table.columns), 1)
+                step = max(len(table) * self.request.nbytes // size, 1)
                 for start in range(0, len(table), step):
-                    yield table.slice(start, min(step, len(table) - start))
+                    held.append(table.slice(start, min(step, len(table) - start)))
+                    # Small tables are joined, except that those without columns would lose their rows.
+                    if size * (len(held) + 1) > self.request.nbytes or not table.num_columns:
+                        yield pa.concat_tables(held) if len(held) > 1 else held[0]
+                        held = []
+            if held:
+                yield pa.concat_tables(held)
 
     def frames(self) -> Iterator[pd.DataFrame]:
         """The same rows, with the dtypes and the index that they have in the source's `frame()`."""
@@ -89,7 +96,7 @@ class Part:
         return pa.table(columns) if columns else table.select([])
 
 
-def runs(sizes: Mapping[int, float], nbytes: int) -> Iterator[list[int]]:
+def runs(sizes: Mapping[int, float], nbytes: float) -> Iterator[list[int]]:
     """The numbers, in runs of neighbours whose sizes add up to `nbytes` at most, or alone."""
     run: list[int] = []
     filled = 0.0

@@ -19,7 +19,7 @@ import pyarrow as pa
 from tpuapps.runtime import cores, host_memory
 from tpuapps.storage import files, parquet
 from tpuapps.storage.arrow import InMemory, open_arrow
-from tpuapps.storage.csv import scanning, values
+from tpuapps.storage.csv import chunks, scanning, values
 from tpuapps.storage.files import File, reading
 from tpuapps.storage.json_lines import as_lines
 from tpuapps.storage.options import Options
@@ -119,14 +119,14 @@ class Source:
                 case "Arrow":
                     return each(lambda file: open_arrow(file.unpacked()))
                 case "JSON":
-                    return scanning.scan(each(self._as_json_lines), self.options, is_json=True)
+                    return scanning.scan(each(self._as_json_lines), self.options)
                 case "xlsx":
                     options = replace(self.options, sep=",", quote='"', escape="", encoding="utf-8")
                     return scanning.scan(each(partial(sheet_as_csv, sheet=options.sheet)), options)
             return scanning.scan(self._files, self.options)
 
     def _as_json_lines(self, file: File) -> File:
-        blocks = scanning.unfenced(file, self.options.encoding)
+        blocks = chunks.unfenced(file, self.options.encoding)
         first = next(blocks)
         if not (start := re.match(rb"\s*(```.*\n)?\s*(?=(\[|\{\s*\n)|)", first)) or not any(start.groups()):
             return file

@@ -13,7 +13,7 @@ from tests.db.query.helpers import assert_same_rows, in_duckdb
 from tpuapps import db
 from tpuapps.db.query import streaming
 from tpuapps.storage import files, parts, text
-from tpuapps.storage.csv import records
+from tpuapps.storage.csv import chunks
 
 distributed = pytest.importorskip("distributed")
 pytest.importorskip("pyarrow")
@@ -48,7 +48,8 @@ def folder(tmp_path, monkeypatch):
         raise AssertionError("the caller read rows")
 
     monkeypatch.setattr(files, "SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(records, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(chunks, "SAMPLE_BYTES", 4000)
     monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(parts.Part, "read", refuse)
     return tmp_path

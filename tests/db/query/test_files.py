@@ -15,7 +15,7 @@ from tpuapps.db.query.dense_totals import DenseTotals
 from tpuapps.runtime import cores
 from tpuapps.storage import files as table_files
 from tpuapps.storage import text
-from tpuapps.storage.csv import records, scanning
+from tpuapps.storage.csv import chunks
 
 parquet = pytest.importorskip("pyarrow.parquet")
 ROWS = 3000
@@ -52,8 +52,8 @@ def files(tmp_path_factory):
 def in_parts(monkeypatch):
     monkeypatch.setattr(table_files, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(records, "CHUNK_BYTES", 4000)
-    monkeypatch.setattr(scanning, "SAMPLE_BYTES", 2000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(chunks, "SAMPLE_BYTES", 2000)
     with ta.config(backend="numpy", memory_limit="100kB"):
         yield
 

@@ -108,6 +108,7 @@ def _name_columns(layout: Layout, rows: list[_Row], options: Options) -> _Row | 
     header, body, sep = rows[0], rows[1:], layout.sep.encode()
     layout.quotes_all = header.is_quoted or len(header.cells) == 1
     layout.is_padded = all(0 < row.text.count(sep + b" ") >= len(row.cells) - 1 for row in rows[:2])
+    layout.is_padded |= len(rows) > 1 and all(row.text.rstrip(b"\r\n").endswith(b" ") for row in rows)
     names = [unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip() for cell in header.cells]
     has_header = bool(options.header) or (options.header is None and options.names is None)
     if has_header and not options.header and _is_data(header, body):

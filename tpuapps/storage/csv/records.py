@@ -1,9 +1,10 @@
-"""Cut a CSV file between its records, and have Arrow split them into fields of text."""
+"""Find where the records of a CSV file end, and have Arrow split them into fields."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,11 +14,12 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from tpuapps.storage.csv.layout import Layout
+from tpuapps.storage.csv.values import PLACEHOLDERS
 from tpuapps.storage.options import Options
 from tpuapps.storage.parts import unique_names
 
-CHUNK_BYTES = 1 << 20
-MAX_RECORD_BYTES = 1 << 24
+Types = Mapping[str, pa.DataType]
+
 _BLANK = b" \t\r\n\0\x1a"
 _TOTALS = re.compile(
     r"\W*((grand|sub|overall)[ -]?)?(totals?|totale|totaal|totalt|sums?|summe|somme|suma|soma|gesamt(summe)?"
@@ -38,31 +40,25 @@ class Malformed(BadRow):
     """The text does not fit its dialect. Another way of quoting may."""
 
 
-def chunks(blocks: Iterable[bytes], end_of: Callable[[bytes], int]) -> Iterator[tuple[int, bytes]]:
-    """Runs of whole records, each after its offset. `end_of` finds where the last whole record ends."""
-    offset, held, size, wanted = 0, [], 0, CHUNK_BYTES
-    for block in blocks:
-        held.append(block)
-        if (size := size + len(block)) >= wanted:
-            text = b"".join(held)
-            if end := end_of(text):
-                yield offset, text[:end]
-            elif size > MAX_RECORD_BYTES:
-                cause = f"is longer than {MAX_RECORD_BYTES >> 20} MB, or has a quote that is never closed."
-                raise Malformed(cause, offset)
-            offset, held, size = offset + end, [text[end:]], size - end
-            wanted = max(CHUNK_BYTES, min(2 * size, MAX_RECORD_BYTES + 1))
-    text = b"".join([*held, b"\n"])
-    if (end := end_of(text)) < len(text):
-        cause = "has a quote that is never closed, or is closed inside a field. The file may be cut off; "
-        raise Malformed(
-            cause + 'if not, give quote="none", or the character that escapes (escape).', offset + end
-        )
-    yield offset, text[:-1]
-
-
 def end_of_lines(text: bytes) -> int:
     return text.rfind(b"\n") + 1 or text.rfind(b"\r") + 1
+
+
+def _filled_rows(table: pa.Table) -> np.ndarray | None:
+    """Which rows hold anything, unless they all do."""
+    if not all(column.null_count for column in table.columns):
+        return None
+    is_filled = np.any([column.is_valid() for column in table.columns], axis=0)
+    return None if is_filled.all() else is_filled
+
+
+def _nulled(table: pa.Table, spellings: Sequence[str]) -> pa.Table:
+    for position, column in enumerate(table.columns):
+        if column.type == pa.string():
+            is_null = pc.equal(column, "") if spellings == [""] else pc.is_in(column, pa.array(spellings))
+            if pc.any(is_null).as_py():
+                table = table.set_column(position, table.field(position), pc.if_else(is_null, None, column))
+    return table
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,18 +70,6 @@ class Records:
     @cached_property
     def names(self) -> list[str]:
         return unique_names(self.layout.names)
-
-    @property
-    def unnamed(self) -> list[str]:
-        return [name for name, given in zip(self.names, self.layout.names, strict=True) if not given]
-
-    @property
-    def sep(self) -> str:
-        return self.layout.sep
-
-    @property
-    def notes(self) -> list[str]:
-        return self.layout.notes
 
     @cached_property
     def _sep(self) -> bytes:
@@ -124,31 +108,34 @@ class Records:
             letters, is_edge = np.frombuffer(text, np.uint8, end), np.zeros(256, bool)
             is_edge[[*self._sep, *quote, *b"\r\n"]] = True
             quotes = np.flatnonzero(letters == quote[0])
-            if len(quotes) % 2 == 0 and is_edge[letters[quotes + np.resize([-1, 1], len(quotes))]].all():
+            quotes[::2] -= 1
+            quotes[1::2] += 1
+            if len(quotes) % 2 == 0 and is_edge.take(letters.take(quotes)).all():
                 return end
         return re.match(rb"(?:%s[\r\n])*+" % self._record, text).end()  # type: ignore[union-attr]
 
     def is_blank(self, text: bytes) -> bool:
         return re.search(b"[^%s]" % re.escape(_BLANK + self._sep), text) is None
 
-    def parse(
-        self, text: bytes, is_last: bool, stored: pa.Schema | None = None
-    ) -> tuple[pa.Table, list[str]]:
-        """The rows as text, with notes."""
+    def parse(self, text: bytes, is_last: bool, types: Types) -> tuple[pa.Table, list[str]]:
+        """The rows as text, with notes. Columns may come as their `types`, which is faster."""
         notes: list[str] = []
         if self._sep != self.layout.sep.encode():
             sep = self.layout.sep.encode()
             text = b"\n".join(re.sub(sep, self._sep, line.strip(b" ")) for line in text.splitlines())
-        try:
-            table = self._split(text)
-        except pa.ArrowInvalid:
-            table = self._split(b"\n".join(self._filled(text, notes)))
+        table = self._typed(text, types) if types else None
+        if table is None:
+            try:
+                table = self._split(text, {}, [""])
+            except pa.ArrowInvalid:
+                table = self._split(b"\n".join(self._filled(text, notes)), {}, [""])
         if self._sep == b"\t" and self.options.quote is None and self.layout.quote and b'"' in text:
             self._refuse_joined_lines(text, len(table))
-        if table.num_columns > 1 and all(column.null_count for column in table.columns):
-            table = table.filter(np.any([column.is_valid() for column in table.columns], axis=0))
+        if table.num_columns > 1 and (is_filled := _filled_rows(table)) is not None:
+            table = table.filter(is_filled)
         if is_last and len(table) and table.num_columns > 1 and self.options.totals != "keep":
-            labels = [cell for column in table.columns if _TOTALS.fullmatch(cell := column[-1].as_py() or "")]
+            cells = (column[-1].as_py() or "" for column in table.columns if column.type == pa.string())
+            labels = list(filter(_TOTALS.fullmatch, cells))
             if labels and self.options.totals is None:
                 raise BadRow(
                     f"is the last, and is labelled {labels[0]!r}, so it may hold totals. "
@@ -156,13 +143,42 @@ class Records:
                     text.rfind(labels[0].encode()),
                 )
             table = table[:-1] if labels else table
-        if self.options.na_values:
-            nulls = pa.array(self.options.na_values)
-            columns = [pc.if_else(pc.is_in(column, nulls), None, column) for column in table.columns]
-            table = pa.table(columns, self.names)
-        return table, notes
+        return (_nulled(table, self.options.na_values) if self.options.na_values else table), notes
 
-    def _split(self, text: bytes) -> pa.Table:
+    def _typed(self, text: bytes, types: Types) -> pa.Table | None:
+        """None wherever Arrow's own conversion might differ from that of `values`."""
+        if self._may_hold_codes(text):
+            return None
+        nulls = PLACEHOLDERS if self.options.na_values is None else ["", *self.options.na_values]
+        try:
+            table = self._split(text, types, nulls)
+        except pa.ArrowInvalid:
+            return None
+        if any(math.isnan(pc.sum(one).as_py() or 0) for one in table.columns if one.type == pa.float64()):
+            return None
+        nulled, quotes = _nulled(table, [""]), 2 * self.layout.quote.encode()
+        has_empty_texts = nulled is not table and not self.layout.quotes_all and quotes and quotes in text
+        return None if has_empty_texts or _filled_rows(nulled) is not None else nulled
+
+    def _may_hold_codes(self, text: bytes) -> bool:
+        """Whether a field may begin as +49, 007 and 0x1F do."""
+        letters = np.frombuffer(text, np.uint8)
+        is_edge = letters <= ord(",")
+        if self._sep > b",":
+            is_edge |= letters == self._sep[0]
+        is_code = letters[1:-1] == ord("0")
+        is_code &= letters[2:] >= ord("0")
+        if self._sep > b",":
+            is_code &= ~is_edge[2:]
+        if b"+" in text:
+            is_code |= letters[1:-1] == ord("+")
+        is_code &= is_edge[:-2]
+        before = np.flatnonzero(is_code)
+        # After a word and a space, as in a time of day, no field begins.
+        is_start = (letters[before] != ord(" ")) | is_edge[before - 1] | (self._sep == b" ")
+        return bool(re.match(rb"\+|0\w", text) or is_start.any())
+
+    def _split(self, text: bytes, types: Types, nulls: Sequence[str]) -> pa.Table:
         layout, sep = self.layout, re.escape(self._sep)
         quoted = self._quoted if layout.quote else b"(?!)"
         if layout.is_padded:
@@ -185,10 +201,10 @@ class Records:
             ),
             csv.ConvertOptions(
                 check_utf8=False,
-                column_types=dict.fromkeys(self.names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                quoted_strings_can_be_null=layout.quotes_all,
+                column_types={**dict.fromkeys(self.names, pa.string()), **types},
+                null_values=nulls,
+                strings_can_be_null=not types,
+                quoted_strings_can_be_null=layout.quotes_all or bool(types),
             ),
         )
 
