@@ -13,7 +13,7 @@ from tpuapps import versions
 DOCUMENTS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SETUP = configparser.ConfigParser()
 SETUP.read(ROOT / "setup.cfg")
-# `.ci/run` installs these at their lower bounds. The extra "test" holds "storage", "cluster" and "bench".
+# `.ci/run` installs these at their lower bounds. The extra "test" holds those that add features.
 EXTRAS = ("test", "energy", "docs")
 
 
@@ -32,7 +32,8 @@ def lower_bounds(*extras):
 
 def test_the_code_checks_the_declared_bounds():
     assert versions.OLDEST.items() <= lower_bounds(*EXTRAS, "cuda", "tpu").items()
-    assert lower_bounds().items() - versions.OLDEST.items() == {("tqdm", "4.66")}  # any release draws a bar
+    unchecked = {name for name, _ in lower_bounds().items() - versions.OLDEST.items()}
+    assert unchecked == {"beautifulsoup4", "tqdm"}  # what is used of these has not changed in years
 
 
 @pytest.mark.skipif(not os.environ.get("TPUAPPS_TEST_LOWEST"), reason="for CI's environment of lower bounds")

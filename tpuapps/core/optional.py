@@ -8,6 +8,7 @@ from typing import Any
 from tpuapps import versions
 
 _DISTRIBUTIONS = {
+    "bs4": "beautifulsoup4",
     "google_crc32c": "google-crc32c",
     "pynvml": "nvidia-ml-py",
     "scoring_matrices": "scoring-matrices",
