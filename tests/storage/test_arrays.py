@@ -85,7 +85,12 @@ def cube(tmp_path_factory, request):
         return values, storage.save(path, values, tile_shape=(3, 4, 2))
     options = {2: {"order": "F"}, 3: {"shards": (6, 8, 4)}}[request.param]
     zarr.create_array(
-        path, data=values.astype(">f8"), chunks=(3, 4, 2), fill_value=-1, zarr_format=request.param, **options
+        path,
+        data=values.astype(">f8" if request.param == 2 else "<f8"),
+        chunks=(3, 4, 2),
+        fill_value=-1,
+        zarr_format=request.param,
+        **options,
     )
     return values, storage.open(path)
 
