@@ -61,7 +61,7 @@ def open_output(
 
 @contextlib.contextmanager
 def replacing(target: Target) -> Iterator[Path]:
-    """The step beneath `open_output`, for a library that must be given a path. It compresses nothing."""
+    """The step beneath `open_output`, for a folder, or a library that needs a path. It compresses nothing."""
     named = Path(target).expanduser()
     path = Path(os.path.realpath(named))  # a symbolic link stays one
     with _naming(named):
@@ -76,7 +76,14 @@ def replacing(target: Target) -> Iterator[Path]:
             sync(draft)
             if path.exists():
                 _copy_permissions(path, draft)
-            os.replace(draft, path)
+            old = draft.with_name("old" if draft.name != "old" else "older")
+            try:
+                if draft.is_dir() and path.is_dir():  # a folder cannot be renamed over a full one
+                    path.rename(old)
+                os.replace(draft, path)
+            finally:
+                if old.exists() and not path.exists():
+                    old.rename(path)
 
 
 def check_output(target: Target | None, inputs: Iterable[Any] = ()) -> None:

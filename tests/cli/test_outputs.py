@@ -2,8 +2,10 @@
 
 import gzip
 import os
+import re
 import resource
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ COMMANDS = [
     "search in.txt genome.fa",
     "map in.txt genome.fa",
     "simulate heat grid.txt --steps 1",
+    "sql @q.sql t=tables",
 ]
 
 
@@ -25,6 +28,9 @@ def files(tmp_path, monkeypatch):
     Path("in.txt").write_text(f">read\n{GENOME[3:28]}\n")
     Path("genome.fa").write_text(f">chr\n{GENOME}\n")
     Path("grid.txt").write_text("1 2 3\n4 5 6\n")
+    Path("q.sql").write_text("SELECT * FROM t")
+    os.mkdir("tables")
+    Path("tables/a.csv").write_text("k,v\na,1\n")
     os.link("in.txt", "hard.txt")
 
 
@@ -56,11 +62,24 @@ def test_the_output_is_compressed_as_named_and_outlasts_a_full_disk(command, cap
         "map - genome.fa -o in.txt",
         "simulate hotspot grid.txt --power in.txt -o hard.txt",
         "simulate wave in.txt --traces hard.txt",
+        "sql @in.txt t=tables -o hard.txt",
+        "sql @q.sql t=- -o in.txt",
+        "sql @q.sql t=i*.txt -o in.txt",
+        "sql @q.sql t=. -o in.txt",
     ],
 )
 def test_an_input_is_never_written_over(command, capsys, monkeypatch):
-    with open("in.txt") as redirected:
+    with open("in.txt") as redirected, open(os.dup(0)) as usual:
         monkeypatch.setattr(sys, "stdin", redirected)
-        assert run(command) == 2
-    assert "one of the inputs" in capsys.readouterr().err
+        os.dup2(redirected.fileno(), 0)
+        try:
+            assert run(command) == 2
+        finally:
+            os.dup2(usual.fileno(), 0)
+    assert re.search("one of the inputs|in the input folder", capsys.readouterr().err)
     assert Path("in.txt").read_text().startswith(">read")
+
+
+def test_a_zip_member_and_the_format_follow_the_name():
+    assert run("sql @q.sql t=tables -o x.tsv.zip") == 0
+    assert zipfile.Path("x.tsv.zip", "x.tsv").read_text() == "k\tv\na\t1\n"

@@ -162,6 +162,15 @@ def test_out_may_share_a_file_or_memory_with_an_input(tmp_path, kind):
     np.testing.assert_allclose(out[...], values @ values)
 
 
+def test_out_may_be_captured_by_the_function():
+    rows, out = random(300, 8), random(300, 8, seed=1)
+    first = out[0]
+    expected = rows + first
+    with ta.config(backend="numpy", memory_limit=4096):
+        ta.map_batches(lambda x: x + first, rows, out=out)
+    np.testing.assert_array_equal(out, expected)
+
+
 def test_two_results_may_share_a_file_but_not_its_bytes(tmp_path):
     np.zeros(8).tofile(tmp_path / "a")
     halves = [np.memmap(tmp_path / "a", float, "r+", offset, (4,)) for offset in (0, 32, 24)]

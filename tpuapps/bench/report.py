@@ -16,6 +16,7 @@ from tpuapps.bench.harness import Row, format_roofline, format_seconds, format_s
 from tpuapps.bench.reproduction import Estimate, Options, Result
 from tpuapps.bench.suites import PAPERS
 from tpuapps.core.optional import require
+from tpuapps.outputs import open_output
 
 FORMAT_VERSION = 1
 _METHOD = (
@@ -61,9 +62,8 @@ class Report(abc.ABC):
     def write(self, folder: Path) -> None:
         """Each file is replaced whole, so a run that is killed leaves none half written."""
         for suffix, text in (("md", self.markdown), ("json", self.json), ("html", self.html)):
-            draft = folder / f".report.{suffix}.partial"
-            draft.write_text(text(), encoding="utf-8")
-            draft.replace(folder / f"report.{suffix}")
+            with open_output(folder / f"report.{suffix}") as stream:
+                stream.write(text())
 
     def json(self) -> str:
         header = {"version": FORMAT_VERSION, "tpuapps": ta.__version__}

@@ -7,7 +7,7 @@ from tpuapps import bio
 from tpuapps.bio.scoring.scheme import MODES
 from tpuapps.bio.sequences.inputs import is_path
 from tpuapps.cli import sequences
-from tpuapps.storage.outputs import check_output, open_output
+from tpuapps.outputs import check_output, open_output
 
 _COLUMNS = (
     *("query_id", "target_id", "score", "query_start", "query_end", "target_start", "target_end"),

@@ -5,7 +5,7 @@ import sys
 
 from tpuapps import bio
 from tpuapps.cli import sequences
-from tpuapps.storage.outputs import check_output, format_suffix, open_output
+from tpuapps.outputs import check_output, format_suffix, open_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

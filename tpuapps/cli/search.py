@@ -6,7 +6,7 @@ from typing import Any
 
 from tpuapps import bio
 from tpuapps.cli import sequences
-from tpuapps.storage.outputs import check_output, open_output
+from tpuapps.outputs import check_output, open_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

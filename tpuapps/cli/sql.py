@@ -12,8 +12,8 @@ import tpuapps as ta
 from tpuapps import db
 from tpuapps.cli.table_formats import BINARY_FORMATS, WRITERS
 from tpuapps.core.optional import require
+from tpuapps.outputs import check_output, format_suffix, open_output
 from tpuapps.storage.files import reading
-from tpuapps.storage.outputs import check_output, format_suffix, open_output
 from tpuapps.storage.text import line_blocks
 
 _ENDINGS = {".pq": "parquet", ".jsonl": "json", ".ndjson": "json", ".feather": "arrow", ".ipc": "arrow"}

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps.outputs import COMPRESSIONS
 from tpuapps.storage import text
-from tpuapps.storage.outputs import COMPRESSIONS
 
 MAX_BYTES = 1 << 31
 MAX_LINE_LENGTH = 1 << 28  # `tofile` writes a whole grid on one line

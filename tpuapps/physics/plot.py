@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps.core.optional import require
+from tpuapps.outputs import check_output, format_suffix, open_output, replacing
 from tpuapps.physics.grid.checks import positive_number, spacing_of
 
 MAX_FRAME_SIDE = 1024  # an animation keeps every n-th cell of a longer axis: a screen shows no more
@@ -41,7 +42,12 @@ def plot(
     axes = ax if ax is not None else _new_axes(values.shape, spacing)
     _draw(axes, values, spacing, label, axis_labels, cmap, limits or _limits([values]))
     axes.set_title(title or "")
-    if path is not None:
+    if isinstance(path, str | os.PathLike):
+        if not format_suffix(path):  # as matplotlib does
+            path = f"{os.fspath(path)}.{require('matplotlib').rcParams['savefig.format']}"
+        with open_output(path, "wb") as stream:
+            axes.figure.savefig(stream, format=format_suffix(path)[1:])
+    elif path is not None:  # an open file
         axes.figure.savefig(path)
     return axes.figure
 
@@ -98,7 +104,9 @@ def animate(
         axes.figure, show, len(pictures), interval=1000 / fps
     )
     if path is not None:
-        movie.save(path, writer="pillow" if os.fspath(path).lower().endswith(".gif") else None, fps=fps)
+        check_output(path)
+        with replacing(path) as draft:
+            movie.save(draft, writer="pillow" if draft.suffix.lower() == ".gif" else None, fps=fps)
     return movie
 
 

@@ -1,10 +1,8 @@
 """`export`: a function as a file that runs without tpuapps."""
 
-import contextlib
 import os
-import tempfile
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from tpuapps.core import dtypes, tree
 from tpuapps.core.dispatch import Trace
 from tpuapps.core.errors import MissingBackendError, UnsupportedError
 from tpuapps.core.primitives.reductions import fencing_reductions
+from tpuapps.outputs import format_suffix, open_output, replacing
 from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import Compiled, jit
 from tpuapps.runtime.configuration import config, settings
@@ -54,20 +53,21 @@ def export(
     compiled = function if isinstance(function, Compiled) else jit(function)
     target = Path(path).expanduser().resolve()
     if format is None:
-        format = _FORMAT_OF_SUFFIX.get(target.suffix.lower(), "savedmodel")
+        format = _FORMAT_OF_SUFFIX.get(format_suffix(target), "savedmodel")
     if format not in _FORMATS:
         raise ValueError(f'export: format must be "savedmodel", "litert" or "stablehlo", not {format!r}.')
     calls = [compiled.prepare(*example_args), *(_sample(compiled, args) for args in calibration)]
     if len(calls) > 1 and format != "litert":
         raise ValueError(f'export: calibration is for format="litert", but "{format}" is not quantised.')
     _require_replaceable(target, is_folder=format == "savedmodel")
-    with _replacing(target) as draft:
-        if format == "savedmodel":
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if format == "savedmodel":
+        with replacing(target) as draft:
             _write_savedmodel(calls[0], draft)
-        elif format == "litert":
-            draft.write_bytes(_litert(compiled.__name__, calls))
-        else:
-            draft.write_text(_stablehlo(calls[0]), encoding="utf-8")
+    else:
+        content = _litert(compiled.__name__, calls) if format == "litert" else _stablehlo(calls[0]).encode()
+        with open_output(target, "wb") as stream:
+            stream.write(content)
     return Path(path).expanduser()
 
 
@@ -165,19 +165,3 @@ def _require_replaceable(target: Path, is_folder: bool) -> None:
         raise FileExistsError(
             f"export: {target} exists and is not a file. Give the name of the file to write."
         )
-
-
-@contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """A place to write, which takes that of `target` only once the writing has succeeded."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
-        draft, old = Path(folder, "new"), Path(folder, "old")
-        yield draft
-        try:
-            if target.is_dir():
-                target.rename(old)
-            draft.replace(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)

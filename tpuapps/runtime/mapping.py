@@ -200,7 +200,7 @@ def map_batches(
     known = _watches.get(function)
     is_new = known is None or not known[0].is_current()
     watch, version = (Watch(function), next(_versions)) if is_new else known
-    result = _run(RowMap(function, sources, tuple(shared), version=version), out, strategy)
+    result = _run(RowMap(function, sources, tuple(shared), version=version), out, strategy, watch.arrays)
     if is_new:
         watch.require_no_draws(
             "The function of map_batches", "Pass noise in, or a key of ta.random for each row."
@@ -209,7 +209,7 @@ def map_batches(
     return result
 
 
-def _run(problem: RowMap, out: Any, strategy: str) -> Any:
+def _run(problem: RowMap, out: Any, strategy: str, captured: Sequence[Any]) -> Any:
     if out is None:
         return MAP_BATCHES.run(problem, strategy)
     results, structure = _result_specs(problem)
@@ -219,9 +219,8 @@ def _run(problem: RowMap, out: Any, strategy: str) -> Any:
         raise TypeError(
             f"map_batches: the function returns {wanted}, so out needs a path or an array in each such place."
         )
-    with open_sinks(
-        "map_batches", places, results, inputs=[*problem.arrays, *tree.flatten(problem.shared)[0]]
-    ) as sinks:
+    inputs = [*problem.arrays, *tree.flatten(problem.shared)[0], *captured]
+    with open_sinks("map_batches", places, results, inputs=inputs) as sinks:
         MAP_BATCHES.run(dataclasses.replace(problem, out=sinks), strategy)
     return tree.unflatten(structure, sinks or ())
 

@@ -15,8 +15,9 @@ from typing import Any
 import jax
 
 from tpuapps.backends import hardware
-from tpuapps.backends.caches import cache_folder, write_atomically
+from tpuapps.backends.caches import cache_folder
 from tpuapps.backends.jax import internals
+from tpuapps.outputs import open_output
 
 _FORMAT = "programs-v1"
 _REVISION = 2  # of what a file holds. Files of another revision are never read, and age out.
@@ -70,7 +71,9 @@ def write(path: Path | None, executable: Any) -> None:
     if len(payload) > _SLACK_BYTES:  # mostly a user's data, built in as constants
         return
     with contextlib.suppress(OSError):  # a read-only or full disk only costs a compilation
-        write_atomically(path, hashlib.sha256(payload).digest() + payload)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open_output(path, "wb") as stream:
+            stream.write(hashlib.sha256(payload).digest() + payload)
         _trim(path.parent, len(payload))
 
 
@@ -81,7 +84,8 @@ def _trim(folder: Path, added: int) -> None:
     if _bytes_until_trim > 0:
         return
     _bytes_until_trim = _SLACK_BYTES
-    files = sorted(((entry.stat(), entry.path) for entry in os.scandir(folder)), key=lambda f: -f[0].st_mtime)
+    programs = filter(os.DirEntry.is_file, os.scandir(folder))  # the folders are writers' drafts
+    files = sorted(((entry.stat(), entry.path) for entry in programs), key=lambda f: -f[0].st_mtime)
     total = 0
     for status, path in files:
         total += status.st_size

@@ -14,7 +14,7 @@ import tpuapps
 from tpuapps.bio.sequences.alphabets import other_strand
 from tpuapps.bio.sequences.inputs import SequenceInput, as_sequences
 from tpuapps.bio.sequences.records import Sequences
-from tpuapps.storage.outputs import open_output
+from tpuapps.outputs import open_output
 
 _COLUMNS = ("read", "mapped", "target", "start", "strand", "score", "mapq", "cigar")
 _UNMAPPED, _REVERSE = 4, 16

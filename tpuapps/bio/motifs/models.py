@@ -13,7 +13,7 @@ import pandas as pd
 
 from tpuapps.bio.sequences.inputs import is_file
 from tpuapps.bio.sequences.textfile import numbered_lines, spaced, text_blocks
-from tpuapps.storage.outputs import COMPRESSIONS
+from tpuapps.outputs import COMPRESSIONS
 from tpuapps.storage.text import Source, source_name
 
 BASES = "ACGT"

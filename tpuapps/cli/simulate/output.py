@@ -9,7 +9,7 @@ import numpy as np
 
 from tpuapps import physics
 from tpuapps.core.optional import require
-from tpuapps.storage.outputs import check_output, format_suffix, open_output, replacing
+from tpuapps.outputs import check_output, format_suffix, open_output
 
 FORMATS: tuple[str, ...] = (".npy", ".png", ".gif", ".txt", ".csv")
 _PICTURES = (".png", ".gif")
@@ -24,7 +24,7 @@ def check_outputs(arguments: argparse.Namespace) -> None:
         outputs.append((arguments.traces, tuple(kind for kind in FORMATS if kind != ".gif")))
     for name, formats in outputs:
         suffix = format_suffix(name)
-        if suffix not in formats or (suffix in _PICTURES and not name.lower().endswith(suffix)):
+        if suffix not in formats or (suffix == ".gif" and not name.lower().endswith(suffix)):
             raise ValueError(f"cannot write {name}: the name must end in one of {', '.join(formats)}.")
         if suffix in _PICTURES:
             require("matplotlib", "Drawing")
@@ -54,8 +54,7 @@ def write(
             frames = [frame.T for frame in frames]
             names = style.get("axis_labels", ("axis 0", "axis 1"))
             style = {**style, "axis_labels": names[::-1], "dx": np.broadcast_to(style.get("dx", 1), 2)[::-1]}
-        with replacing(path or "") as draft:
-            if suffix == ".gif":
-                physics.animate(frames, draft, **style)
-            else:
-                physics.plot(frames[-1], draft, **style)
+        if suffix == ".gif":
+            physics.animate(frames, path, **style)
+        else:
+            physics.plot(frames[-1], path, **style)

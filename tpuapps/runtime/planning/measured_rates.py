@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuapps.backends.caches import cache_folder, write_atomically
+from tpuapps.backends.caches import cache_folder
+from tpuapps.outputs import open_output
 
 _VERSION = 1
 
@@ -33,6 +34,7 @@ def read(device: str) -> dict[str, float]:
 
 def write(device: str, rates: Mapping[str, Any]) -> Path | None:
     if (path := path_for(device)) is not None:
-        stored = {"version": _VERSION, "device": device, "rates": rates}
-        write_atomically(path, json.dumps(stored, indent=1).encode())
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open_output(path) as stream:
+            json.dump({"version": _VERSION, "device": device, "rates": rates}, stream, indent=1)
     return path

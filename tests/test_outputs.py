@@ -5,14 +5,20 @@ import errno
 import gzip
 import lzma
 import os
+import signal
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
-from tpuapps.storage.outputs import open_output
+import tpuapps as ta
+from tests import processes
+from tpuapps import bio, physics
+from tpuapps.outputs import open_output
 
 
 def write(target, text="São\n", **options):
@@ -113,3 +119,48 @@ def test_writes_devices_pipes_and_descriptors_directly(capfd):
         print("first", file=log, flush=True)
         write(f"/dev/fd/{log.fileno()}", "second")
     assert Path("log").read_text() == "first\nsecond"
+
+
+def sam(path):
+    genome = "CCGATTACAGGCTTAACCGTAGCATTGGCAT"
+    reads, reference = {"r": genome[3:28]}, {"chr": genome}
+    bio.write_sam(bio.map_reads(reads, reference), reads, reference, path)
+
+
+def trace(path):
+    with ta.profile() as profile:
+        ta.ops.matmul(np.eye(2), np.eye(2))
+    profile.write_trace(path)
+
+
+WRITERS = {
+    "x.sam": sam,
+    "x.json": trace,
+    "x.png": lambda path: physics.plot(np.eye(2), path),
+    "x.gif": lambda path: physics.animate([np.eye(2), -np.eye(2)], path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_writer_replaces_in_one_step(name):
+    write(name, "old")
+    os.chmod(name, 0o640)
+    with open(name) as old, ta.config(backend="numpy"):
+        WRITERS[name](name)
+        assert old.read() == "old"
+    assert os.listdir() == [name] and os.stat(name).st_size > 50 and os.stat(name).st_mode & 0o777 == 0o640
+
+
+def test_a_killed_writer_leaves_the_old_file():
+    write("old.txt", "old")
+    script = f"""
+        import os, signal
+        from tpuapps.outputs import open_output
+        with open_output({os.path.abspath("old.txt")!r}) as stream:
+            print("new", file=stream, flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert (
+        subprocess.run(processes.command(script), env=processes.environment()).returncode == -signal.SIGKILL
+    )
+    assert Path("old.txt").read_text() == "old"
