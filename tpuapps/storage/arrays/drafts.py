@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import operator
 import os
 import shutil
 import tempfile
@@ -44,15 +45,16 @@ class Draft(UnpublishedArray):
 
     def __setitem__(self, key: Any, values: Any) -> None:
         positions, finish = tiles.resolve(key, self.shape)
-        is_plain = all(isinstance(entry, slice) or entry is ... for entry in finish)
+        is_plain = all(entry is ... or (isinstance(entry, slice) and entry.step == 1) for entry in finish)
         if not is_plain or any(along.step != 1 for along in positions):  # type: ignore[union-attr]
             raise IndexError(f"A stored array is written in slices without a step, not at {key!r}.")
         block = np.broadcast_to(values, tuple(map(len, positions)))
         with self._lock, _explained(self._path):
             try:
-                for part in tiles.overlaps(positions, _block_shape(self)):
-                    spans = (along[span] for along, span in zip(positions, part.in_block, strict=True))
-                    self._zarr[tuple(slice(span[0], span[-1] + 1) for span in spans)] = block[part.in_block]
+                for _, _, part in tiles.overlaps(positions, _block_shape(self)):
+                    self._zarr[tuple(map(tiles.as_index, map(operator.getitem, positions, part)))] = block[
+                        part
+                    ]
             except KeyboardInterrupt:
                 self._zarr.store.has_failed = True
                 raise

@@ -140,21 +140,20 @@ class _OrdinaryArray(StoredArray):
     """One that another program wrote. There a missing tile stands for the fill value."""
 
     def _read(self, positions: Sequence[tiles.Positions], block: np.ndarray) -> None:
-        key = tuple(
-            slice(x.start, x.stop, x.step) if isinstance(x, range) and x.step > 0 else np.asarray(x)
-            for x in positions
-        )
         try:
-            block[...] = self._zarr.oindex[key] if key else self._zarr[()]
+            block[...] = (
+                self._zarr.oindex[tuple(map(tiles.as_index, positions))] if positions else self._zarr[()]
+            )
         except (ValueError, RuntimeError, EOFError, OSError, zlib.error) as error:
             if getattr(error, "errno", None) is not None:  # the system's failure, and not a codec's
                 raise
             raise layout.damaged(f"A tile of {self._path}", error) from error
-        if not any(os.path.exists(os.path.join(self._path, name)) for name in _ZARR_FILES):
+        if not _is_zarr(self._path):
             raise StaleArrayError(f"{self._path} is no longer there, or cannot be seen from this machine.")
 
 
-_ZARR_FILES = (layout.METADATA, ".zarray", ".zgroup")
+def _is_zarr(path: str) -> bool:
+    return any(Path(path, name).exists() for name in (layout.METADATA, ".zarray", ".zgroup"))
 
 
 def current(path: str) -> StoredArray | None:
@@ -192,7 +191,7 @@ def open(path: str | os.PathLike[str]) -> StoredArray:
 
 def _open_ordinary(path: str) -> StoredArray:
     zarr = require("zarr", "Storage")
-    if not any(os.path.exists(os.path.join(path, name)) for name in _ZARR_FILES):
+    if not _is_zarr(path):
         raise ValueError(
             f"{path} is not a Zarr array. Open a .npy file with np.load(..., mmap_mode='r'); operations and "
             "storage.save accept that."
