@@ -35,7 +35,8 @@ def sequences(path):
 
 def their_sequences(path):
     kind = {b">": "fasta", b"@": "fastq"}[path.read_bytes()[:1]]
-    return [(r.id, str(r.seq), r.letter_annotations.get("phred_quality")) for r in SeqIO.parse(path, kind)]
+    found = [(r.id, str(r.seq), r.letter_annotations.get("phred_quality")) for r in SeqIO.parse(path, kind)]
+    return None if any(">" in record[1] for record in found) else found  # they miss an indented title
 
 
 def their_motifs(path):

@@ -96,6 +96,20 @@ def test_a_gzip_bomb_is_refused_without_being_kept(tmp_path, monkeypatch):
     assert peak < 30 << 20
 
 
+@pytest.mark.parametrize("start", [b"", b"1 2\n" * 9])
+def test_a_flood_of_lines_without_values_is_refused(tmp_path, start):
+    with pytest.raises(ValueError, match="lines hold no values"):
+        read(tmp_path, gzip.compress(start + b"\n" * (1 << 22)))
+
+
+@pytest.mark.parametrize("space", " \t")
+def test_a_first_row_with_a_stray_word_is_no_title(tmp_path, space):
+    rows = "1.5 2 3\n4 5 6\n7 8 9\n".replace(" ", space)
+    assert read(tmp_path, "size 3 x 3\n" + rows).shape == (3, 3)
+    with pytest.raises(ValueError, match="line 1 has 4"):
+        read(tmp_path, "about " + rows)
+
+
 def test_endless_lines_and_too_many_values_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("tpuapps.physics.io.MAX_LINE_LENGTH", 1 << 20)
     with pytest.raises(ValueError, match="line 2 is past the limit of 1,048,576 characters"):

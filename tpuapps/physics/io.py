@@ -21,6 +21,7 @@ from tpuapps.storage import text
 
 MAX_BYTES = 1 << 31
 MAX_LINE_LENGTH = 1 << 28  # `tofile` writes a whole grid on one line
+MAX_EMPTY_LINES = 1 << 20
 _HEADING_LINES = 8
 # Spreadsheets write errors such as #DIV/0!, which must not pass for a comment or a heading.
 _ERROR = r"#(?:N/A|[A-Z/0]+[!?])"
@@ -31,6 +32,7 @@ _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dD](?=[-+]?\d)")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
 _QUOTED = re.compile(r'"[^"]*"')
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_TOO_MANY_VALUES = "its values take more than 2 GiB. Save the grid as .npy, and map that."
 _PLAIN_NUMBERS = "Save the numbers with a decimal point and no grouping."
 
 Line = tuple[int, str]
@@ -105,13 +107,16 @@ def _content(path: str, raw: np.dtype | None) -> Generator[bytes, None, None]:
     """Raw values may start with any bytes, so only their file's name shows that they are compressed."""
     is_plain = raw is not None and not path.lower().endswith(COMPRESSIONS)
     with open(path, "rb") if is_plain else text.open_bytes(path) as stream:
-        size = 0
+        size = lines = 0
+        is_text = raw is None and not stream.peek().startswith(np.lib.format.MAGIC_PREFIX)
         while block := stream.read(text.BLOCK_BYTES):
-            size += len(block)
+            size, lines = size + len(block), lines + (is_text and block.count(b"\n"))
             if size > MAX_BYTES:
                 raise ValueError(
                     "it holds more than 2 GiB. Open it with numpy.load(path, mmap_mode='r') instead."
                 )
+            if 8 * lines > MAX_BYTES:
+                raise ValueError(_TOO_MANY_VALUES)
             yield block
 
 
@@ -128,6 +133,7 @@ def _parse_text(blocks: Iterator[tuple[int, list[str]]]) -> np.ndarray:
     """Text comes a block at a time, since its cells as strings take many times the room of their values."""
     head: list[Line] = []
     for first_number, lines in blocks:
+        _require_values(first_number, len(head))
         head += _with_values(lines, first_number)
         if len(head) >= _HEADING_LINES:
             break
@@ -138,8 +144,9 @@ def _parse_text(blocks: Iterator[tuple[int, list[str]]]) -> np.ndarray:
     first_row = rows[0][0], rows[0][1][labels:]
     marks: set[str] = set()  # the decimal marks seen so far
     parts = [_parse_rows(rows, labels, first_row, separator, marks)]
-    nbytes = parts[0].nbytes
+    height = len(parts[0])
     for first_number, lines in blocks:
+        _require_values(first_number, height)
         part = None if labels else _parse_plain(lines, separator)
         if part is None or part.shape[1] != parts[0].shape[1]:
             rows = [(number, _split(line, separator)) for number, line in _with_values(lines, first_number)]
@@ -149,11 +156,17 @@ def _parse_text(blocks: Iterator[tuple[int, list[str]]]) -> np.ndarray:
         if len(marks) > 1:
             raise ValueError(f"it has both commas and points in its numbers. {_PLAIN_NUMBERS}")
         parts.append(part)
-        nbytes += part.nbytes
-        if nbytes > MAX_BYTES:
-            raise ValueError("its values take more than 2 GiB. Save the grid as .npy, and map that.")
+        height += len(part)
+        if height * part.shape[1] * part.itemsize > MAX_BYTES:
+            raise ValueError(_TOO_MANY_VALUES)
     grid = np.concatenate(parts)
     return grid.ravel() if 1 in grid.shape else grid
+
+
+def _require_values(number: int, rows: int) -> None:
+    """Lines without values cost time too. A few may stand between any two rows."""
+    if number > MAX_EMPTY_LINES + 4 * rows:
+        raise ValueError(f"over {MAX_EMPTY_LINES:,} of its lines hold no values. Is it the right file?")
 
 
 def _with_values(lines: list[str], first_number: int) -> list[Line]:
@@ -239,7 +252,11 @@ def _drop_heading(rows: list[Row]) -> tuple[list[Row], int]:
         names_positions = (
             len(cells) == width > 2 and cells[0] == "" and cells[1:] == [str(n) for n in range(width - 1)]
         )
-        worded = any(re.search(r"[^\W\d_]{2}", cell) and not _is_number(cell) for cell in cells)
+        # A whole row of numbers beside a stray word is no title.
+        is_row = numeric == width > len(cells) - numeric
+        worded = not is_row and any(
+            re.search(r"[^\W\d_]{2}", cell) and not _is_number(cell) for cell in cells
+        )
         if not (names_positions or (worded and len(cells) != width) or numeric == 0):
             break
         labelled = len(cells) == width and cells[0] == ""
