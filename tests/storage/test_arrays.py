@@ -83,15 +83,10 @@ def cube(tmp_path_factory, request):
     values[:3, :4] = -1
     if request.param == "ours":
         return values, storage.save(path, values, tile_shape=(3, 4, 2))
-    options = {2: {"order": "F"}, 3: {"shards": (6, 8, 4)}}[request.param]
+    options = {2: {"order": "F", "dtype": ">f8"}, 3: {"shards": (6, 8, 4), "dtype": "<f8"}}[request.param]
     zarr.create_array(
-        path,
-        data=values.astype(">f8" if request.param == 2 else "<f8"),
-        chunks=(3, 4, 2),
-        fill_value=-1,
-        zarr_format=request.param,
-        **options,
-    )
+        path, shape=values.shape, chunks=(3, 4, 2), fill_value=-1, zarr_format=request.param, **options
+    )[...] = values  # with data=, zarr 3.1.0 loses parts of a shard
     return values, storage.open(path)
 
 
