@@ -8,6 +8,7 @@ import pytest
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.numpy.helpers import assert_same, combinations, evaluate, sample
+from tpuapps import linalg
 
 METHODS = [
     *("linear", "lower", "higher", "nearest", "midpoint", "inverted_cdf", "averaged_inverted_cdf", "hazen"),
@@ -118,3 +119,15 @@ def test_raises_what_numpy_raises(call):
         call(np)
     with ta.config(backend="numpy"), pytest.raises(theirs.type):
         call(tnp)
+
+
+def test_compiled_code_raises_for_bad_values(backend):
+    bad = np.array([[1, 0], [np.nan, 1]])
+    for function, argument, message in (
+        (lambda x: x**x, np.array([2, -1]), "negative integer powers"),
+        (lambda x: linalg.inv(x), bad, r"NaNs, but has one at index \[1, 0\]"),
+        (lambda x: linalg.solve(x, x), np.ones((2, 2)), "singular"),
+        (lambda x: linalg.knn(x, x), bad, "NaN"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ta.jit(function)(argument)

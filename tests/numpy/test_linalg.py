@@ -160,11 +160,12 @@ def test_singular_and_indefinite_matrices_raise(backend):
     assert [float(part[1]) for part in (linalg.det(a), *linalg.slogdet(a))] == [0, 0, -np.inf]
 
 
-def test_compiled_code_gives_nan_for_only_the_failed_matrices(backend):
-    a = np.array([[[4.0, 0], [0, 1]], [[1, 1], [1, 1]]])
-    inverse, factor = ta.jit(lambda a: (linalg.inv(a), linalg.cholesky(a)))(a)
-    np.testing.assert_array_equal(inverse, [[[0.25, 0], [0, 1]], np.full((2, 2), np.nan)])
-    np.testing.assert_array_equal(factor, [[[2, 0], [0, 1]], np.full((2, 2), np.nan)])
+@pytest.mark.parametrize("function", [linalg.inv, linalg.cholesky])
+def test_compiled_code_names_the_failed_matrix(backend, function):
+    a, compiled = np.array([[[4.0, 0], [0, 1]], [[1, 1], [1, 1]]]), ta.jit(lambda a: function(a))
+    assert_near(np.asarray(compiled(a + np.eye(2))), getattr(np.linalg, function.__name__)(a + np.eye(2)))
+    with pytest.raises(np.linalg.LinAlgError, match=r"at index \[1\]"):
+        compiled(a)
 
 
 def test_a_non_finite_matrix_gives_nan_and_spoils_no_other(backend):

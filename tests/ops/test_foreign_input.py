@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import tpuapps as ta
+import tpuapps.numpy as tnp
 from tests.conftest import BACKENDS
 from tpuapps import UnsupportedError, linalg, ops, physics
 
@@ -46,6 +48,7 @@ def test_a_tensor_whose_gradient_would_be_lost_is_refused():
     variable, constant = tf.Variable(VALUES), tf.constant(VALUES)
     calls = [physics.laplace, physics.gradient, linalg.inv, ops.cumsum, physics.Dirichlet]
     calls += [lambda x: physics.correlate(VALUES, x), lambda x: physics.curl([x, x])]
+    calls += [tnp.sum, tnp.asarray, ta.jit(lambda x: 2 * x)]
     with tf.GradientTape():
         for call in calls:
             for watched in (variable, 2 * variable):
@@ -55,3 +58,10 @@ def test_a_tensor_whose_gradient_would_be_lost_is_refused():
     np.testing.assert_array_equal([*inside, physics.laplace(variable)], [physics.laplace(VALUES)] * 3)
     with tf.autodiff.ForwardAccumulator(constant, constant), pytest.raises(UnsupportedError):
         physics.laplace(constant)
+
+
+def test_ufuncs_refuse_what_pandas_would_align():
+    series = pd.Series([1.0, 2.0], ["p", "q"])
+    with pytest.raises(ValueError, match="by position"):
+        tnp.subtract(series, series[::-1])
+    assert tnp.subtract(series, series).tolist() == [0, 0]

@@ -100,3 +100,11 @@ def test_an_update_that_overflows_is_made_once(framework):
     x = tnp.asarray([1e10, 2.0]) + 0
     assert moved(lambda: grow(x))[1]
     np.testing.assert_allclose(x, [1e100, 1024])
+
+
+@pytest.mark.parametrize("scale", [1, 1e-40, 6e42])
+def test_single_calls_are_checked(backend, scale):
+    result, has_moved = moved(lambda: tnp.var(X * scale))
+    np.testing.assert_allclose(result, np.var(X * scale), rtol=1e-12)
+    assert has_moved == (scale != 1)
+    assert moved(lambda: tnp.exp(tnp.asarray(X) * 100))[1]

@@ -44,7 +44,6 @@ from tpuapps.core.primitives.elementwise import (
     equal,
     erf,
     erfc,
-    exact_divide,
     exp,
     expm1,
     floor,

@@ -310,9 +310,9 @@ class Array:
         order = axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None
         return core.views.transpose(self, order)
 
-    def sort(self, axis: int = -1) -> None:
+    def sort(self, axis: int = -1, **options: Any) -> None:
         """Sort in place, as NumPy's method does."""
-        self[...] = core.dispatch.ambient.namespace.sort(self, axis)
+        self[...] = core.dispatch.ambient.namespace.sort(self, axis, **options)
 
     def __getitem__(self, key: Any, /) -> Array:
         return core.views.getitem(self, key)

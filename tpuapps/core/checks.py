@@ -31,6 +31,12 @@ class FirstCheck(BaseException):
     """A loop or a branch turned out to hold a check, so it starts again with the status in its state."""
 
 
+def is_checking() -> bool:
+    """Whether `require` has any effect here."""
+    trace = current_trace()
+    return trace is not None and trace.is_checked
+
+
 def require(holds: Any, value: Any, fail: Callable[..., Any], *details: Any) -> None:
     """Have `fail(*details, value)` raise once the program has run, unless the traced scalar `holds` is true.
 

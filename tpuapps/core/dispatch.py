@@ -20,6 +20,7 @@ from tpuapps.backends.base import ALIGNMENT
 from tpuapps.core import activity, donation, dtypes, tree
 from tpuapps.core.array import Array
 from tpuapps.core.errors import TracedValueError
+from tpuapps.core.tapes import require_unwatched
 
 # From this size on, the C library maps fresh pages for every allocation.
 _MAPPED_BYTES = 32 << 20
@@ -54,6 +55,8 @@ class Ambient:
     # Whether profiles count the NumPy backend as a device, and not as the host's way to do small work.
     numpy_is_device: Callable[[], bool] = field(default=lambda: False)
     release_residents: Callable[[], bool] = field(default=lambda: False)  # tells whether there were any
+    # `in_range(name, operands, device, work)` gives `work(device)`, or uses the CPU if that lacks the range.
+    in_range: Callable[..., Any] = field(default=lambda name, operands, device, work: work(device))
     # These come from `tpuapps.numpy`: the module itself, a way to find a device by its name, the runtime's
     # `fall_back`, and whether the device that is planned for only emulates 64-bit types.
     namespace: Any = None
@@ -193,22 +196,33 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
     if trace is not None and trace.recorder is not None:
         return trace.recorder(name, operands, parameters)
     device = device_for(*operands)
-    if trace is not None and (name == "constant" or trace.builder or device.backend != "numpy"):
+    if trace is None:
+        return ambient.in_range(
+            name, operands, device, functools.partial(_at_once, name, operands, parameters)
+        )
+    if name == "constant" or trace.builder or device.backend != "numpy":
         operands = tuple(_snapshot(x) if isinstance(x, np.ndarray) else x for x in operands)
     raws = [raw_on(operand, device) for operand in operands]
+    backend = trace.builder or backends.load(device.backend)
+    return _wrap_all(backend.apply(name, raws, parameters, device), device)
+
+
+def _at_once(name: str, operands: tuple[Any, ...], parameters: dict[str, Any], device: Device) -> Any:
+    raws = [raw_on(operand, device) for operand in operands]
     backend = backends.load(device.backend)
-    if trace is None:
-        offered = donation.offered.get() if name in donation.UPDATES and backend.donates else None
-        apply = backend.overwrite if offered == id(raws[0] if raws else None) else backend.apply_now
-        start = functools.partial(apply, name, raws, parameters, device)
-        compiles = device.backend != "numpy" and not next(
-            _earlier_runs(name, device.backend, *parameters.values(), *[(x.shape, x.dtype) for x in operands])
-        )
-        result = with_room(lambda: activity.launch(start, device, operands, compiles=compiles), device)
-        if offered is not None:
-            donation.keep_private(result)
-    else:
-        result = (trace.builder or backend).apply(name, raws, parameters, device)
+    offered = donation.offered.get() if name in donation.UPDATES and backend.donates else None
+    apply = backend.overwrite if offered == id(raws[0] if raws else None) else backend.apply_now
+    start = functools.partial(apply, name, raws, parameters, device)
+    compiles = device.backend != "numpy" and not next(
+        _earlier_runs(name, device.backend, *parameters.values(), *[(x.shape, x.dtype) for x in operands])
+    )
+    result = with_room(lambda: activity.launch(start, device, operands, compiles=compiles), device)
+    if offered is not None:
+        donation.keep_private(result)
+    return _wrap_all(result, device)
+
+
+def _wrap_all(result: Any, device: Device) -> Any:
     if isinstance(result, tuple | list):
         return tuple(wrap(raw, device) for raw in result)
     return wrap(result, device)
@@ -240,6 +254,7 @@ def as_host(value: Any, dtype: Any = None) -> np.ndarray:
     """`value` as a NumPy array of a dtype that devices have. Copies only if it must."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError("Arrays have no mask. Replace the masked values first, with `filled`.")
+    require_unwatched(value)
     host = np.asarray(value, dtype=None if dtype is None else dtypes.as_dtype(dtype))
     return host.astype(dtypes.as_dtype(host.dtype), copy=False)
 
@@ -274,7 +289,14 @@ def to_device(value: Any, device: Device | None = None) -> Array:
     host = as_host(value)
     if _trace.get() is not None:
         return bind("constant", host)
-    device = device or default_device()
+    if device is None or isinstance(value, Array):  # the runtime checks what it sends itself
+        return ambient.in_range(
+            "to_device", [host], device or default_device(), functools.partial(_put, host)
+        )
+    return _put(host, device)
+
+
+def _put(host: np.ndarray, device: Device) -> Array:
     staged = _staged(host, device, _HUGE_PAGE_BYTES)
     put = functools.partial(backends.load(device.backend).put, staged, device)
     return wrap(with_room(lambda: activity.upload(put, device, host.nbytes), device), device)

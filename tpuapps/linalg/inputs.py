@@ -11,7 +11,7 @@ from tpuapps.core import Array
 from tpuapps.core.tapes import require_unwatched
 from tpuapps.core.tiles import Source
 from tpuapps.ops.factor.batches import check_matrices
-from tpuapps.ops.operands import cast, is_tracing, namespace
+from tpuapps.ops.operands import cast, namespace
 
 
 def as_numbers(function: str, name: str, value: Any) -> Any:
@@ -40,10 +40,22 @@ def real_dtype(function: str, *arrays: Any) -> np.dtype:
     return float_dtype(*arrays) if any(array.dtype.kind not in "biu" for array in arrays) else np.dtype(float)
 
 
+def _refuse_entry(function: str, name: str, shape: tuple[int, ...], position: float) -> None:
+    where = list(map(int, np.unravel_index(int(position), shape)))
+    raise ValueError(f"{function}: {name} must not contain infs or NaNs, but has one at index {where}.")
+
+
 def require_finite(function: str, name: str, array: Any) -> None:
-    if not is_tracing() and not namespace(array).all(namespace(array).isfinite(array)):
-        where = np.argwhere(~np.isfinite(np.asarray(array)))[0].tolist()
-        raise ValueError(f"{function}: {name} must not contain infs or NaNs, but has one at index {where}.")
+    """Under `ta.jit`, the error comes once the program has run."""
+    if not array.size:
+        return
+    xp = namespace(array)
+    is_finite = xp.isfinite(array)
+    if isinstance(is_finite, Array) and is_finite.traced:
+        first = core.astype(core.argmax(core.reshape(~is_finite, (-1,)), 0), np.float64)
+        core.checks.require(core.all(is_finite), first, _refuse_entry, function, name, array.shape)
+    elif not xp.all(is_finite):
+        _refuse_entry(function, name, array.shape, np.argmin(np.asarray(is_finite)).item())
 
 
 def as_matrices(function: str, name: str, value: Any, *, square: bool, check_finite: bool) -> Any:

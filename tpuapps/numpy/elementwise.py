@@ -9,7 +9,9 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, dtypes, views
+from tpuapps.core.primitives.complex_parts import is_negative
 from tpuapps.core.primitives.elementwise import into_range, ufunc_operands
+from tpuapps.numpy.complex_functions import also_complex
 from tpuapps.numpy.support import placed
 
 
@@ -49,9 +51,7 @@ def _like(ufunc: np.ufunc) -> Callable[[Callable[..., Array]], Callable[..., Arr
     return decorate
 
 
-@_like(np.signbit)
-def _signbit(x: Array) -> Array:
-    return core.bitcast(x, f"int{8 * x.dtype.itemsize}") < 0
+_signbit = _like(np.signbit)(is_negative)
 
 
 @_like(np.copysign)
@@ -67,7 +67,7 @@ def _logaddexp(x1: Array, x2: Array) -> Array:
 
 @_like(np.log)
 def _log(x: Array) -> Array:
-    return core.log(x)
+    return log(x)
 
 
 def _logarithm(x: Any, base: int) -> Array:
@@ -109,29 +109,29 @@ def _logical_xor(x1: Any, x2: Any) -> Array:
 
 
 abs = _unary(core.abs, "abs([-1, 2])", "[1 2]")
-acos = _unary(core.acos, "acos([1.0])", "[0.]")
-acosh = _unary(core.acosh, "acosh([1.0])", "[0.]")
-asin = _unary(core.asin, "asin([1.0])", "[1.57079633]")
-asinh = _unary(core.asinh, "asinh([1.0])", "[0.88137359]")
-atan = _unary(core.atan, "atan([1.0])", "[0.78539816]")
-atanh = _unary(core.atanh, "atanh([0.5])", "[0.54930614]")
+acos = _unary(also_complex(core.acos, "arccos"), "acos([1.0])", "[0.]")
+acosh = _unary(also_complex(core.acosh, "arccosh"), "acosh([1.0])", "[0.]")
+asin = _unary(also_complex(core.asin, "arcsin"), "asin([1.0])", "[1.57079633]")
+asinh = _unary(also_complex(core.asinh, "arcsinh"), "asinh([1.0])", "[0.88137359]")
+atan = _unary(also_complex(core.atan, "arctan"), "atan([1.0])", "[0.78539816]")
+atanh = _unary(also_complex(core.atanh, "arctanh"), "atanh([0.5])", "[0.54930614]")
 bitwise_invert = _unary(core.invert, "bitwise_invert([0, 5])", "[-1 -6]")
 ceil = _unary(core.ceil, "ceil([1.2])", "[2.]")
 conj = _unary(core.conj, "conj([1 + 2j])", "[1.-2.j]")
-cos = _unary(core.cos, "cos([0.0])", "[1.]")
-cosh = _unary(core.cosh, "cosh([1.0])", "[1.54308063]")
+cos = _unary(also_complex(core.cos, "cos"), "cos([0.0])", "[1.]")
+cosh = _unary(also_complex(core.cosh, "cosh"), "cosh([1.0])", "[1.54308063]")
 erf = _unary(core.erf, "erf([1.0])", "[0.84270079]")
 erfc = _unary(core.erfc, "erfc([1.0])", "[0.15729921]")
-exp = _unary(core.exp, "exp([1.0])", "[2.71828183]")
-expm1 = _unary(core.expm1, "expm1([1e-20])", "[1.e-20]")
+exp = _unary(also_complex(core.exp, "exp"), "exp([1.0])", "[2.71828183]")
+expm1 = _unary(also_complex(core.expm1, "expm1"), "expm1([1e-20])", "[1.e-20]")
 floor = _unary(core.floor, "floor([-1.2])", "[-2.]")
 imag = _unary(_component("imag"), "imag([1 + 2j])", "[2.]")
 isfinite = _unary(core.isfinite, "isfinite([1, np.inf])", "[ True False]")
 isinf = _unary(core.isinf, "isinf([1, np.inf])", "[False  True]")
 isnan = _unary(core.isnan, "isnan([1, np.nan])", "[False  True]")
-log = _unary(core.log, "log([1.0])", "[0.]")
+log = _unary(also_complex(core.log, "log"), "log([1.0])", "[0.]")
 log10 = _unary(lambda x: _logarithm(x, 10), "log10([1000.0])", "[3.]")
-log1p = _unary(core.log1p, "log1p([1e-20])", "[1.e-20]")
+log1p = _unary(also_complex(core.log1p, "log1p"), "log1p([1e-20])", "[1.e-20]")
 log2 = _unary(lambda x: _logarithm(x, 2), "log2([8.0])", "[3.]")
 logical_not = _unary(core.logical_not, "logical_not([0, 2])", "[ True False]")
 negative = _unary(core.negative, "negative([1, -2])", "[-1  2]")
@@ -139,14 +139,14 @@ positive = _unary(_positive, "positive([1, -2])", "[ 1 -2]")
 real = _unary(_component("real"), "real([1 + 2j])", "[1.]")
 reciprocal = _unary(_reciprocal, "reciprocal([4.0])", "[0.25]")
 rint = _unary(_like(np.rint)(core.rint), "rint([0.5, 1.5])", "[0. 2.]")
-sign = _unary(core.sign, "sign([-3, 0, 3])", "[-1  0  1]")
+sign = _unary(also_complex(core.sign, "sign"), "sign([-3, 0, 3])", "[-1  0  1]")
 signbit = _unary(_signbit, "signbit([-0.0, 0.0])", "[ True False]")
-sin = _unary(core.sin, "sin([1.0])", "[0.84147098]")
-sinh = _unary(core.sinh, "sinh([1.0])", "[1.17520119]")
-sqrt = _unary(core.sqrt, "sqrt([4.0])", "[2.]")
+sin = _unary(also_complex(core.sin, "sin"), "sin([1.0])", "[0.84147098]")
+sinh = _unary(also_complex(core.sinh, "sinh"), "sinh([1.0])", "[1.17520119]")
+sqrt = _unary(also_complex(core.sqrt, "sqrt"), "sqrt([4.0])", "[2.]")
 square = _unary(_square, "square([3])", "[9]")
-tan = _unary(core.tan, "tan([1.0])", "[1.55740772]")
-tanh = _unary(core.tanh, "tanh([1.0])", "[0.76159416]")
+tan = _unary(also_complex(core.tan, "tan"), "tan([1.0])", "[1.55740772]")
+tanh = _unary(also_complex(core.tanh, "tanh"), "tanh([1.0])", "[0.76159416]")
 trunc = _unary(_trunc, "trunc([-1.7, 1.7])", "[-1.  1.]")
 
 add = _binary(core.add, "add([1, 2], 10)", "[11 12]")
@@ -193,10 +193,7 @@ def round(x: Any, /, decimals: int = 0) -> Array:
         return core.complex(round(core.real(x), decimals), round(core.imag(x), decimals))
     scale = 10.0 ** math.fabs(decimals)
     values = core.astype(x, core.result_type(x, 1.0))
-    if decimals > 0:
-        rounded = core.exact_divide(core.rint(values * scale), scale)
-    else:
-        rounded = core.rint(core.exact_divide(values, scale)) * scale
+    rounded = core.rint(values * scale) / scale if decimals > 0 else core.rint(values / scale) * scale
     return core.astype(rounded, x.dtype)
 
 

@@ -13,6 +13,7 @@ from tpuapps import core
 from tpuapps.core import Array, numbers, views
 from tpuapps.core.dispatch import current_trace, on_numpy, running_on_numpy
 from tpuapps.core.selected import Selected
+from tpuapps.runtime.tracing.arguments import require_aligned
 
 _UPDATES = {"add": "add", "subtract": "subtract", "multiply": "multiply", "minimum": "min", "maximum": "max"}
 _OUR_KEYWORDS = frozenset(("size", "length", "device"))
@@ -43,6 +44,8 @@ def _published(function: Callable[..., Any], name: str, original: Any) -> Callab
         trace = current_trace()
         if trace and trace.builder and out is None and not kwargs and numbers.are_numbers(args):
             return numbers.calculate(original, *args)
+        if len(args) > 1 and type(args[0]) is not Array:
+            require_aligned(name, args)
         if len(args) == original.nin + 1 and out is None:
             args, out = args[:-1], args[-1]
         (out,), where = out if isinstance(out, tuple) else (out,), kwargs.pop("where", True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 from tpuapps.core import Array
-from tpuapps.core.dispatch import as_device, current_trace, device_for, library_kernel, placing
+from tpuapps.core.dispatch import ambient, as_device, current_trace, device_for, library_kernel, placing
 from tpuapps.runtime import Device, config, current_target
 from tpuapps.runtime.devices import current_device
 from tpuapps.runtime.programs import Call
@@ -54,7 +54,8 @@ def run_fused(function: Callable[..., Result], *inputs: Any, **options: Hashable
     if current_trace() is not None:
         with library_kernel():
             return function(*inputs, **options)
-    return Call(function, inputs, options).run(device_for(*inputs))[0]
+    call, name = Call(function, inputs, options), function.__name__.lstrip("_")
+    return ambient.in_range(name, inputs, device_for(*inputs), lambda device: call.run(device)[0])
 
 
 def require_values(x: Array, caller: str, remedy: str) -> None:

@@ -14,12 +14,14 @@ import numpy as np
 
 from tpuapps import backends, core
 from tpuapps.backends import Device
-from tpuapps.core import Array, tree
-from tpuapps.core.dispatch import current_trace
+from tpuapps.core import Array, donation, tree
+from tpuapps.core.dispatch import ambient, current_trace
 from tpuapps.core.errors import UnsupportedError
-from tpuapps.runtime.configuration import config
+from tpuapps.runtime import devices
+from tpuapps.runtime.configuration import config, settings
 from tpuapps.runtime.planning.targets import Target
 from tpuapps.runtime.programs import Call
+from tpuapps.runtime.report import profiling
 from tpuapps.runtime.tiling.pieces import Piece, Tile
 from tpuapps.runtime.tiling.resident import Resident
 from tpuapps.runtime.tracing.graphs import Block
@@ -198,3 +200,27 @@ def in_range(attempt: Callable[[str], Value]) -> Value:
         reason = f"on the CPU, since {error}"
     with config(device="cpu", plan_for="cpu"):
         return attempt(reason)
+
+
+def _single_call(name: str, operands: Any, device: Device, work: Callable[[Device], Value]) -> Value:
+    """The same for a primitive outside any program. Its result stays where it was computed."""
+    if device.kind != "tpu" and settings().plan_for is None:
+        return work(device)
+    # An update may overwrite its operand, so it cannot run twice. Within range, it cannot overflow either.
+    check = RangeCheck(devices.target_for(device, settings()), may_overflow=name not in donation.UPDATES)
+
+    def attempt(reason: str) -> Value:
+        if not reason:
+            are_finite = check.inputs(operands)
+            check.outputs(result := work(device), are_finite)
+            return result
+        host = device if device.kind == "cpu" else devices.current_device()
+        with profiling.step() as step:
+            if step:
+                step.describe(name, "eager", reason, host.label, host.backend)
+            return work(host)
+
+    return in_range(attempt)
+
+
+ambient.in_range = _single_call

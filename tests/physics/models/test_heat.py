@@ -208,13 +208,14 @@ def test_bad_input(error, message, changes):
         physics.heat(np.eye(3), **{"diffusivity": 1, "dx": 1, "boundary": "neumann", "steps": 2, **changes})
 
 
-@pytest.mark.filterwarnings("ignore:physics.poisson")
 @pytest.mark.parametrize("way", ["spectral", "fft", "matmul", "auto"])
 @given(grid=grids())
 @examples(60)
 def test_poisson_at_every_boundary(way, grid):
     field, dx, boundary = grid
     matrix, constant = conduction(field.shape, 1.0, dx, boundary)
+    if np.abs(matrix.sum(axis=0)).max() < 1e-9:  # nothing drains an excess
+        field = field - (field.ravel() - constant).mean()
     theirs = (np.linalg.pinv(matrix, 1e-11) @ (field.ravel() - constant)).reshape(field.shape)
     if np.abs(matrix).max() < 1e-9:
         theirs[...] = 0
@@ -251,11 +252,13 @@ def test_poisson_converges_at_second_order_with_data_along_the_sides():
     assert np.log2(error(40) / error(80)) == pytest.approx(2, abs=0.1)
 
 
-def test_poisson_warns_of_a_source_that_nothing_drains():
-    field = noise((8, 8))
-    with pytest.warns(UserWarning, match="balance"):
-        ours = physics.poisson(field + 1, dx=1, boundary="periodic")
-    assert_close(ours, physics.poisson(field - field.mean(), dx=1, boundary="periodic"))
+def test_poisson_refuses_a_source_that_nothing_drains(backend):
+    field, solve = np.arange(8.0), lambda f: physics.poisson(f, dx=1, boundary="periodic")
+    for call in (solve, lambda f: solve(tnp.asarray(f)), ta.jit(solve)):
+        with pytest.raises(ValueError, match=r"mean is 3\.5 too high"):
+            call(field)
+        u = np.asarray(call(field - 3.5))
+        assert_close(np.roll(u, 1) - 2 * u + np.roll(u, -1), field - 3.5)
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((2052, 520), "f4"), ((6, 24, 22), "f8")])

@@ -77,3 +77,11 @@ def test_a_wide_filter_keeps_them_too():
     np.testing.assert_allclose(
         physics.correlate(field, weights), ndimage.correlate(field, weights), rtol=1e-12
     )
+
+
+@pytest.mark.parametrize("spike", [1e21, np.nan, np.inf])
+def test_a_mean_over_a_box_forgets_what_has_left_the_box(spike):
+    field = spiked(100, spike)
+    with ta.config(backend="auto"):
+        means = physics.uniform_filter(field, 9)
+    np.testing.assert_allclose(means, ndimage.correlate(field, np.full((9, 9), 1 / 81)), rtol=1e-12)

@@ -1,4 +1,4 @@
-"""complex128 functions built from real ones, since the TPU compiler aborts on its own.
+"""Complex functions built from real ones. The TPU compiler aborts on its own in complex128.
 
 Each takes the real and imaginary parts, x and y, and gives those of the result. The inverse functions are
 written in square roots, as Kahan does, so that the sign of a zero picks the side of a branch cut.
@@ -17,8 +17,13 @@ Parts = tuple[Array, Array]
 _TANH_SATURATION = 20
 
 
+def is_negative(x: Array) -> Array:
+    """The sign bit, which a zero has too."""
+    return core.bitcast(x, f"int{8 * x.itemsize}") < 0
+
+
 def _with_sign(size: Array, signed: Array) -> Array:
-    return core.where(core.bitcast(signed, np.int64) < 0, -size, size)
+    return core.where(is_negative(signed), -size, size)
 
 
 def _scaled(x: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -47,9 +52,9 @@ def power_at_zeros(general: Array, base: Any, exponent: Any) -> Array:
 
 
 def _sign(x: Array, y: Array) -> Parts:
-    size = magnitude(x, y)
-    size = core.where(size == 0, 1, size)
-    return x / size, y / size
+    _, a, b = _scaled(x, y)
+    size = core.where((x == 0) & (y == 0), 1, core.sqrt(a * a + b * b))
+    return a / size, b / size
 
 
 def _sqrt(x: Array, y: Array) -> Parts:
@@ -75,6 +80,10 @@ def _log1p(x: Array, y: Array) -> Parts:
 def _times_sine(size: Array, y: Array) -> Array:
     """On the real axis this is zero, even where `size` has overflowed."""
     return core.where(y == 0, core.sign(size), size) * core.sin(y)
+
+
+def _exp(x: Array, y: Array) -> Parts:
+    return core.exp(x) * core.cos(y), _times_sine(core.exp(x), y)
 
 
 def _expm1(x: Array, y: Array) -> Parts:
@@ -112,7 +121,8 @@ def _acosh(x: Array, y: Array) -> Parts:
 
 
 def _atanh(x: Array, y: Array) -> Parts:
-    size = 0.25 * core.log1p(4 * abs(x) / ((1 - abs(x)) ** 2 + y * y))
+    gap = magnitude(1 - abs(x), y)  # from the nearer pole; its square may underflow
+    size = core.where(gap < 1e-17, -0.5 * core.log(0.5 * gap), 0.25 * core.log1p(abs(x) / gap / gap * 4))
     return _with_sign(size, x), 0.5 * core.atan2(2 * y, (1 - x) * (1 + x) - y * y)
 
 
@@ -128,8 +138,8 @@ def _turned(function: Callable[[Array, Array], Parts]) -> Callable[[Array, Array
 
 # By the names of the primitives that they replace.
 FUNCTIONS: dict[str, Callable[[Array, Array], Parts]] = {
-    **{"sign": _sign, "sqrt": _sqrt, "log": _log, "log1p": _log1p, "expm1": _expm1},
-    **{"sinh": _sinh, "cosh": _cosh, "tanh": _tanh},
+    **{"sign": _sign, "sqrt": _sqrt, "log": _log, "log1p": _log1p},
+    **{"exp": _exp, "expm1": _expm1, "sinh": _sinh, "cosh": _cosh, "tanh": _tanh},
     **{"sin": _turned(_sinh), "cos": lambda x, y: _cosh(-y, x), "tan": _turned(_tanh)},
     **{"arcsin": _asin, "arccos": _acos, "arctan": _turned(_atanh)},
     **{"arcsinh": _turned(_asin), "arccosh": _acosh, "arctanh": _atanh},

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import dtypes
+from tpuapps import core
+from tpuapps.core import checks, dtypes
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import ambient, bind, builds_xla_program, device_for, to_device
 from tpuapps.core.errors import UnsupportedError
@@ -242,7 +243,10 @@ greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
 
 
 def abs(x: Any) -> Array:
-    return complex_parts.magnitude(real(x), imag(x)) if _needs_parts(x) else apply_ufunc("absolute", x)
+    size = complex_parts.magnitude(real(x), imag(x)) if _needs_parts(x) else apply_ufunc("absolute", x)
+    if result_type(x).kind == "c" and (size.device.backend == "jax" or _needs_parts(x)):
+        return _keeping_weakness(where(isinf(x), np.inf, size), x)  # even beside NaN, as in 1 / 0j
+    return size
 
 
 def sign(x: Any) -> Array:
@@ -278,10 +282,6 @@ def nextafter(x1: Any, x2: Any) -> Array:
     return apply_ufunc("nextafter", x1, x2)
 
 
-def exact_divide(x: Array, divisor: float) -> Array:
-    return x / divisor
-
-
 def _by_squaring(base: Array, exponent: int) -> Array:
     if exponent <= 1:
         return base if exponent else full_like(base, 1)
@@ -289,14 +289,20 @@ def _by_squaring(base: Array, exponent: int) -> Array:
     return half * half * base if exponent % 2 else half * half
 
 
+def _refuse_exponent(_: float = 0) -> None:
+    raise ValueError("Integers to negative integer powers are not allowed.")
+
+
 def _integer_power(base: Array, exponent: Operand) -> Array:
     """Square and multiply over every bit. XLA's own power reads only the six lowest."""
     if isinstance(exponent, Array) and exponent.traced:
         bits = 8 * exponent.itemsize
+        if exponent.dtype.kind == "i" and checks.is_checking():
+            checks.require(core.all(exponent >= 0), 0.0, _refuse_exponent)
     else:
         known = np.asarray(exponent)
         if (known < 0).any():
-            raise ValueError("Integers to negative integer powers are not allowed.")
+            _refuse_exponent()
         if known.ndim == 0:
             return _by_squaring(base, int(known))
         bits = int(known.max(initial=1)).bit_length()

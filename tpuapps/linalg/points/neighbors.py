@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tpuapps.core import ceil_divide, round_up
+from tpuapps.core import ceil_divide, checks, round_up
 from tpuapps.core.tiles import Sink, Source
 from tpuapps.linalg.inputs import as_points, real_dtype
 from tpuapps.linalg.points.neighbor_kernel import (
@@ -84,7 +84,7 @@ class Search:
             for rows in spans(table.shape[0], _VALUES_PER_SCAN // table.shape[1] + 1):
                 magnitudes = np.abs(table[rows], dtype=np.float64)
                 if not np.isfinite(largest := magnitudes.max()):
-                    raise _not_finite()
+                    _refuse_not_finite()
                 magnitudes[magnitudes == 0] = np.inf
                 least, greatest = min(least, magnitudes.min()), max(greatest, largest)
         return math.frexp(least)[1], math.frexp(greatest)[1]
@@ -107,10 +107,8 @@ def _example() -> Search:
 KNN: Operation[Search, Neighbors] = Operation("linalg.knn", example=_example)
 
 
-def _not_finite() -> ValueError:
-    return ValueError(
-        "linalg.knn: points and queries must not contain infs or NaNs. Drop or fill those rows."
-    )
+def _refuse_not_finite(_: float = 0) -> NoReturn:
+    raise ValueError("linalg.knn: points and queries must not contain infs or NaNs. Drop or fill those rows.")
 
 
 @KNN.register
@@ -197,13 +195,14 @@ class ByProducts(Strategy[Search, Neighbors]):
 
     def combine(self, problem: Search, outputs: Outputs) -> Neighbors:
         if is_tracing():
-            distances, indices, _ = next(outputs)[1]
+            distances, indices, is_finite = next(outputs)[1]
+            checks.require(is_finite, 0.0, _refuse_not_finite)
             return Neighbors(distances, indices.astype(np.int64))
         result = problem.destination()
         best: list[np.ndarray] = []
         for piece, (distances, indices, is_finite) in outputs:
             if not is_finite:
-                raise _not_finite()
+                _refuse_not_finite()
             rows, among = piece.where
             real = slice(rows.stop - rows.start), slice(among.stop - among.start)
             found = [np.asarray(distances)[real], np.asarray(indices)[real].astype(np.int64) + among.start]

@@ -34,7 +34,7 @@ class SVDResult(NamedTuple):
 def cholesky(a: Any, /, *, upper: bool = False) -> Array:
     """The triangular `L` with `a = L @ Lᴴ`, or `Lᴴ` if `upper`. Only that triangle of `a` is read.
 
-    A matrix that is not positive definite raises `LinAlgError`; inside `ta.jit` it gives NaN.
+    A matrix that is not positive definite raises `LinAlgError`.
 
     >>> import numpy as np, tpuapps.numpy as tnp
     >>> np.asarray(tnp.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]]))

@@ -33,7 +33,7 @@ def _solve(a: Array, b: Array) -> Parts:
 def solve(a: Any, b: Any) -> Array:
     """The `x` with `a @ x = b`. `b` is one vector, or matrices whose leading axes broadcast with `a`'s.
 
-    A singular matrix raises `LinAlgError`; inside `ta.jit` it gives NaN.
+    A singular matrix raises `LinAlgError`.
 
     >>> import tpuapps.numpy as tnp
     >>> np.asarray(tnp.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0]))
@@ -46,7 +46,7 @@ def solve(a: Any, b: Any) -> Array:
 
 
 def inv(a: Any) -> Array:
-    """The inverse. A singular matrix raises `LinAlgError`; inside `ta.jit` it gives NaN.
+    """The inverse. A singular matrix raises `LinAlgError`.
 
     >>> import tpuapps.numpy as tnp
     >>> np.asarray(tnp.linalg.inv([[2.0, 0.0], [0.0, 4.0]])).diagonal()

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from tpuapps import core
 from tpuapps.ops.operands import cast, is_tracing, namespace
 
 # Results by name, each with one entry for each matrix.
@@ -71,9 +72,17 @@ def over_right_sides(function: str, solve: Callable[[Any, Any], Parts], a: Any, 
 
 
 def refuse(function: str, failed: Any, fault: str, remedy: str) -> None:
-    """Raise if any matrix failed. Compiled code cannot raise, so there the result's NaN must tell."""
-    if not is_tracing() and np.asarray(failed).any():
-        raise LinAlgError(f"{function}: {name_matrices(np.asarray(failed))} {fault}. {remedy}")
+    """Raise if any matrix failed. Under `ta.jit`, once the program has run."""
+    if not is_tracing():
+        if np.asarray(failed).any():
+            raise LinAlgError(f"{function}: {name_matrices(np.asarray(failed))} {fault}. {remedy}")
+    elif failed.size:
+        first = core.astype(core.argmax(core.reshape(failed, (-1,)), 0), np.float64)
+        core.checks.require(~core.any(failed), first, _refuse_later, function, failed.shape, fault, remedy)
+
+
+def _refuse_later(function: str, shape: tuple[int, ...], fault: str, remedy: str, first: float) -> None:
+    refuse(function, np.arange(math.prod(shape)).reshape(shape) == first, fault, remedy)
 
 
 def name_matrices(chosen: np.ndarray) -> str:

@@ -183,7 +183,7 @@ def _traced_edges(x: Array, bins: int) -> Array:
     low, high = core.min(x).astype(dtype), core.max(x).astype(dtype)
     low, high = core.where(low == high, low - 0.5, low), core.where(low == high, high + 0.5, high)
     # The cap changes no value. It keeps XLA from fusing the multiply and the add, which NumPy rounds apart.
-    steps = core.minimum(core.iota(bins, dtype) * core.exact_divide(high - low, bins), high - low)
+    steps = core.minimum(core.iota(bins, dtype) * ((high - low) / bins), high - low)
     return core.concat([low + steps, high[None]])
 
 

@@ -208,7 +208,12 @@ class Host(HostStrategy[Filter, Any]):
         refuse_int8(problem.precision)
         if not isinstance(problem.field, (np.ndarray, Array)):
             raise UnsupportedError("SciPy would load the whole stored array")
-        # A uniform filter keeps a running sum, whatever its width.
+        # A uniform filter keeps a running sum, whatever its width. What that once held leaves its rounding.
+        if any(one.divisor > 1 for one in problem.passes) and not problem.is_forced_strategy:
+            if problem.field.dtype.kind in "fc":
+                problem.max_norm.require_finite(np.dtype(float), target)
+            if problem.field.dtype.kind == "f":
+                problem.max_norm.require_above_noise(0, np.dtype(float))
         taps = (2 if one.divisor > 1 else len(one.terms[0]) for one in problem.passes)
         return sum((ndimage_work(math.prod(problem.shape), count) for count in taps), Work())
 

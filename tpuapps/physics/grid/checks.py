@@ -139,6 +139,12 @@ def _blocks(array: Any) -> Iterator[np.ndarray]:
     return (np.asarray(array[region]) for region in regions(array.shape, block))
 
 
+def mean_value(array: Any) -> float:
+    if isinstance(array, np.ndarray | Array):
+        return float(array.mean(dtype=np.float64))
+    return sum(float(block.sum(dtype=np.float64)) for block in _blocks(array)) / math.prod(array.shape)
+
+
 def hull(values: Sequence[float]) -> Range:
     """The least and the greatest of some numbers. NaN if one is."""
     return (math.nan, math.nan) if any(map(math.isnan, values)) else (min(values), max(values))
