@@ -19,8 +19,8 @@ def test_special_points(framework, dtype):
     results = ta.jit(lambda z: {name: getattr(tnp, name)(z) for name in NAMES})(z)
     for name, ours in results.items():
         with np.errstate(all="ignore"):
-            theirs = getattr(np, name)(z)
-        least = name in ("log1p", "expm1")  # NumPy's lose small arguments
+            theirs = np.exp(z) - 1 if name == "expm1" else getattr(np, name)(z)
+        least = name in ("log1p", "expm1")  # the references lose small arguments
         slack = 30 * np.finfo(dtype).eps * (np.nan_to_num(abs(theirs), posinf=0) + least)
         # C99 leaves the sign of an infinity beside NaN open.
         ours, theirs = (np.where(np.isnan(w), abs(w.real) + 0j, w) for w in (ours, theirs))

@@ -27,7 +27,9 @@ def _limits(name: str, part: str) -> dict[str, int]:
     for bit, (reals, imaginaries) in enumerate(itertools.product(_REALS, _SIZES)):
         points = np.array([complex(x, y) for x in reals for y in imaginaries])
         with np.errstate(all="ignore"):
-            values = set(map(float.hex, getattr(getattr(np, name)(points), part)))
+            # NumPy's own expm1 has NaN where there is a limit.
+            results = np.exp(points) - 1 if name == "expm1" else getattr(np, name)(points)
+        values = set(map(float.hex, getattr(results, part)))
         if len(values) == 1 and not (np.isfinite(points).all() and points.any()):
             classes[values.pop()] |= 1 << bit
     return classes
