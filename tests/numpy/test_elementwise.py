@@ -120,7 +120,7 @@ def test_a_tpus_plan_leaves_only_plain_complex128_primitives():
             with contextlib.suppress(TypeError):  # not defined for complex numbers
                 getattr(tnp, name)(*[z] * arity)
     used = {name for name, operands in steps if any(x.dtype == z.dtype for x in operands)}
-    arithmetic = {"add", "subtract", "multiply", "negative", "conjugate", "exp", "equal", "not_equal"}
+    arithmetic = {"add", "subtract", "multiply", "negative", "conjugate", "equal", "not_equal"}
     assert used == {"constant", "real", "imag", "where", *arithmetic}
 
 
