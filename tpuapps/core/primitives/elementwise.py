@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import dtypes
+from tpuapps import core
+from tpuapps.core import checks, dtypes
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import ambient, bind, builds_xla_program, device_for, to_device
 from tpuapps.core.errors import UnsupportedError
@@ -16,7 +17,6 @@ from tpuapps.core.primitives.conversion import (
     as_operand,
     asarray,
     astype,
-    barrier,
     bitcast,
     full_like,
     is_weak,
@@ -219,7 +219,7 @@ def _special(name: str) -> Callable[[Any], Array]:
     return function
 
 
-negative, sign, invert, conj = map(_unary, ("negative", "sign", "invert", "conjugate"))
+negative, _sign, invert, conj = map(_unary, ("negative", "sign", "invert", "conjugate"))
 sqrt, exp, expm1, log, log1p = map(_unary, ("sqrt", "exp", "expm1", "log", "log1p"))
 sin, cos, tan, sinh, cosh, tanh = map(_unary, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
 asin, acos, atan = map(_unary, ("arcsin", "arccos", "arctan"))
@@ -243,7 +243,16 @@ greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
 
 
 def abs(x: Any) -> Array:
-    return complex_parts.magnitude(real(x), imag(x)) if _needs_parts(x) else apply_ufunc("absolute", x)
+    size = complex_parts.magnitude(real(x), imag(x)) if _needs_parts(x) else apply_ufunc("absolute", x)
+    if result_type(x).kind == "c" and (size.device.backend == "jax" or _needs_parts(x)):
+        return _keeping_weakness(where(isinf(x), np.inf, size), x)  # even beside NaN, as in 1 / 0j
+    return size
+
+
+def sign(x: Any) -> Array:
+    signs = _sign(x)
+    is_float = dtypes.kind(signs.dtype) == "f"  # XLA keeps the sign of a zero
+    return _keeping_weakness(where(signs == 0, 0, signs), x) if is_float else signs
 
 
 def divide(x1: Any, x2: Any) -> Array:
@@ -273,11 +282,6 @@ def nextafter(x1: Any, x2: Any) -> Array:
     return apply_ufunc("nextafter", x1, x2)
 
 
-def exact_divide(x: Array, divisor: float) -> Array:
-    """`x / divisor`, correctly rounded. Left alone, XLA multiplies by the rounded reciprocal."""
-    return x / barrier(full_like(x, divisor))[0]
-
-
 def _by_squaring(base: Array, exponent: int) -> Array:
     if exponent <= 1:
         return base if exponent else full_like(base, 1)
@@ -285,14 +289,20 @@ def _by_squaring(base: Array, exponent: int) -> Array:
     return half * half * base if exponent % 2 else half * half
 
 
+def _refuse_exponent(_: float = 0) -> None:
+    raise ValueError("Integers to negative integer powers are not allowed.")
+
+
 def _integer_power(base: Array, exponent: Operand) -> Array:
     """Square and multiply over every bit. XLA's own power reads only the six lowest."""
     if isinstance(exponent, Array) and exponent.traced:
         bits = 8 * exponent.itemsize
+        if exponent.dtype.kind == "i" and checks.is_checking():
+            checks.require(core.all(exponent >= 0), 0.0, _refuse_exponent)
     else:
         known = np.asarray(exponent)
         if (known < 0).any():
-            raise ValueError("Integers to negative integer powers are not allowed.")
+            _refuse_exponent()
         if known.ndim == 0:
             return _by_squaring(base, int(known))
         bits = int(known.max(initial=1)).bit_length()
@@ -311,8 +321,9 @@ def power(x1: Any, x2: Any) -> Array:
         result = _by_squaring(asarray(base), int(x2))  # much cheaper than a general power
     elif type(x2) is float and x2 == 0.5 and base.dtype.kind != "c":
         result = sqrt(base)  # as in NumPy; a general power differs at −0 and −inf
-    elif _needs_parts(base):
-        result = complex_parts.power(asarray(base), asarray(exponent))
+    elif base.dtype.kind == "c":
+        general = exp(exponent * log(base)) if _needs_parts(base) else bind("power", base, exponent)
+        result = complex_parts.power_at_zeros(general, base, exponent)
     else:
         result = bind("power", base, exponent)
     return _keeping_weakness(result, x1, x2)

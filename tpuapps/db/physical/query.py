@@ -46,6 +46,9 @@ STRATEGIES = {
 }
 _CACHED_BLOCK_ROWS = 1 << 16
 _BLOCK_ROWS = 1 << 22
+# Each new query takes a second or two to compile. NumPy works through so many values in a twentieth of that.
+_FEWEST_COMPILED_VALUES = 1 << 20
+_GATHERS_PER_VALUE = 50
 
 
 class _Programs(Strategy[Work, None]):
@@ -65,7 +68,8 @@ class _Programs(Strategy[Work, None]):
 
 def budget_for(values: float) -> Budget:
     """The device and the memory for a query that reads or makes about so many values."""
-    return planner.decide("db.query", {_Programs.name: _Programs()}, Work(gathered=values), "auto").budget
+    work = Work(gathered=_GATHERS_PER_VALUE * values * (values >= _FEWEST_COMPILED_VALUES))
+    return planner.decide("db.query", {_Programs.name: _Programs()}, work, "auto").budget
 
 
 class Query:

@@ -29,6 +29,7 @@ from tpuapps.runtime import (
     Work,
     assemble,
 )
+from tpuapps.runtime.ranges import OutOfRangeError
 from tpuapps.runtime.tiling.windows import assemble_windows, bucket_shape, cut, held_bytes
 
 # Windows of this size and their temporaries stay in a CPU's cache.
@@ -65,6 +66,7 @@ class Shift(Strategy[Filter, Any]):
 
     name = "shift"
     kernel = staticmethod(filter_window)
+    has_tails = True
     working_arrays = 4
 
     def work(self, problem: Filter, target: Target) -> Work:
@@ -73,6 +75,9 @@ class Shift(Strategy[Filter, Any]):
 
     def split(self, problem: Filter, budget: Budget) -> Sequence[Piece]:
         work = problem.work_dtype(self.name)
+        is_truncated = problem.dtype.kind in "biu" and math.isinf(problem.exact_bound)
+        if is_truncated and not budget.target.has_native_64_bit:
+            raise OutOfRangeError(f"float64 on {budget.target.name} is too short to truncate as SciPy does")
         widths = total_widths([one.widths for one in problem.passes])
         halo = list(map(max, widths))
         edges = tuple(
@@ -101,10 +106,11 @@ class Shift(Strategy[Filter, Any]):
         options = {"layouts": tuple(layouts), "adds": problem.adds, "dtype": problem.dtype, "work": work}
         options |= {"method": self.name, "precision": precision, "has_corners": has_corners}
         exact = {**options, "precision": "highest"} if precision == "int8" else None
+        limits = problem.kept_range() if self.name == "spectral" else None
         nbytes = held_bytes(shape, halo, point_bytes)
         return [
             Piece(
-                [window.tile(problem.field, problem.field.dtype, shape), ghosts, numbers],
+                [window.tile(problem.field, problem.field.dtype, shape), ghosts, numbers, limits],
                 options,
                 nbytes,
                 window,
@@ -174,6 +180,8 @@ class Conv(Shift):
         if not must_run and target.seconds(passes) > target.seconds(_shift_work(problem)):
             raise UnsupportedError("slower than shift here")  # which spares the scan below
         problem.max_norm.require_finite(work, target)
+        if self.name == "spectral" and not problem.is_forced_strategy and problem.dtype.kind == "f":
+            problem.max_norm.require_above_noise(0, work)
         return passes + _setup_work(problem)
 
     def loop_steps(self, problem: Filter) -> float:
@@ -200,7 +208,12 @@ class Host(HostStrategy[Filter, Any]):
         refuse_int8(problem.precision)
         if not isinstance(problem.field, (np.ndarray, Array)):
             raise UnsupportedError("SciPy would load the whole stored array")
-        # A uniform filter keeps a running sum, whatever its width.
+        # A uniform filter keeps a running sum, whatever its width. What that once held leaves its rounding.
+        if any(one.divisor > 1 for one in problem.passes) and not problem.is_forced_strategy:
+            if problem.field.dtype.kind in "fc":
+                problem.max_norm.require_finite(np.dtype(float), target)
+            if problem.field.dtype.kind == "f":
+                problem.max_norm.require_above_noise(0, np.dtype(float))
         taps = (2 if one.divisor > 1 else len(one.terms[0]) for one in problem.passes)
         return sum((ndimage_work(math.prod(problem.shape), count) for count in taps), Work())
 
