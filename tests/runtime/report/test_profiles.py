@@ -194,7 +194,7 @@ def test_a_query_s_steps_add_up(framework):
     right = pd.DataFrame({"k": np.arange(50), "y": 2.0})
     with ta.config(plan_for="tpu-v5e"), ta.profile() as profile:
         db.sql("SELECT g, sum(x * y) FROM a JOIN b USING (k) GROUP BY g", a=left, b=right)
-    assert "db.join_aggregate" in [step.operation for step in profile.steps]
+    assert {"db.read", "db.join", "db.aggregate", "db.program"} <= {step.operation for step in profile.steps}
     assert sum(step.launches for step in profile.steps) == profile.launches > 0
     assert sum(step.host_seconds for step in profile.steps) < profile.host_seconds
     assert pickle.loads(pickle.dumps(profile)) == profile
