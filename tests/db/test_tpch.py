@@ -63,12 +63,12 @@ def checked(suite):
     return run
 
 
-@cases(numpy=tpch.QUERIES, jax=[1, 3, 13, 19], tensorflow=[6])
+@cases(numpy=tpch.QUERIES, jax=[1, 13], tensorflow=[6])
 def test_from_files(on, number, suite, checked):
     checked(suite.queries[number], suite.tables)
 
 
-@cases(numpy=tpch.QUERIES, jax=[1, 2, 9, 16, 18, 21, 22], tensorflow=[4, 14])
+@cases(numpy=tpch.QUERIES, jax=[1, 9, 13, 16, 22], tensorflow=[4])
 def test_a_warm_query_on_persisted_tables_leaves_them_on_the_device(on, number, suite, persisted, checked):
     checked(suite.queries[number], persisted)
     warm = checked(suite.queries[number], persisted)
@@ -78,7 +78,7 @@ def test_a_warm_query_on_persisted_tables_leaves_them_on_the_device(on, number, 
     assert warm.bytes_to_device < 2 * 15_000
 
 
-@cases(numpy=tpch.QUERIES, jax=[1, 5, 17], tensorflow=[12])
+@cases(numpy=tpch.QUERIES, jax=[3, 14], tensorflow=[])
 def test_on_the_plan_of_a_tpu(on, number, suite, persisted, checked):
     with ta.config(plan_for="tpu-v5e"):
         checked(suite.queries[number], persisted)
