@@ -6,6 +6,8 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.core.dispatch import builds_xla_program
+from tpuapps.runtime import current_target
 
 WORD_BITS = 32
 
@@ -41,9 +43,19 @@ def pack_flags(flags: Array, size: int) -> tuple[Array, Array, Array]:
 def flagged_rows(words: Array, counts: Array, ends: Array, start: Array, size: int) -> Array:
     """The rows of `size` flags that are set, from the `start`th on, given the results of `pack_flags`."""
     item, rank = expand(counts, ends, start, size)
-    word, row = core.gather(words, item), item * WORD_BITS
+    word, rank, row = _stored(ends[-1] >= 0, core.gather(words, item), rank, item * WORD_BITS)
     for half in (16, 8, 4, 2, 1):
         below = count_bits(word & ((1 << half) - 1))
         step = core.where(rank >= below, np.int32(half), np.int32(0))
         word, row, rank = word >> step, row + step, core.where(rank >= below, rank - below, rank)
-    return row
+    return _stored(ends[-1] >= 0, row)[0]
+
+
+def _stored(always: Array, *arrays: Array) -> tuple[Array, ...]:
+    """The arrays, behind a branch that is always taken.
+
+    On a CPU, XLA drops a barrier, and would repeat the search for a bit in every gather that uses its result.
+    """
+    if not (current_target().has_serial_kernels and builds_xla_program()):
+        return arrays
+    return core.cond(always, lambda: arrays, lambda: tuple(core.zeros(x.shape, x.dtype) for x in arrays))

@@ -6,6 +6,7 @@ No estimate depends on the value of a literal, so neither do the plan and its co
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from tpuapps.db.columns.sources import Table
@@ -14,7 +15,8 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref
 from tpuapps.db.logical.plan import Node
 
-_RANGE = 1 / 3
+_RANGE = 0.51  # so that one comparison alone is no reason to compact
+_BETWEEN = 1 / 8
 _UNKNOWN = 1 / 10
 _YEARS = 16
 
@@ -82,7 +84,7 @@ class Estimates:
         parts = predicate.arguments
         match predicate.function:
             case "and":
-                return math.prod(map(self.share, parts))
+                return self._shares(parts)
             case "or":
                 return 1 - math.prod(1 - self.share(part) for part in parts)
             case "not":
@@ -96,6 +98,13 @@ class Estimates:
                     max(1 - equal, 1 / 2) if predicate.function == "ne" else min(equal * (len(parts) - 1), 1)
                 )
         return _UNKNOWN
+
+    def _shares(self, predicates: Sequence[Expression]) -> float:
+        """Two comparisons of one column are the ends of a range, which is usually narrow."""
+        shares = list(map(self.share, predicates))
+        compared = Counter(one.refs for one, share in zip(predicates, shares, strict=True) if share == _RANGE)
+        ranges = sum(count > 1 for count in compared.values())
+        return math.prod(shares) * (_BETWEEN / _RANGE**2) ** ranges
 
     def _domain(self, keys: Sequence[plan.JoinKey]) -> float:
         """About how many keys both sides draw from. The columns of a compound key are seldom independent."""
@@ -127,7 +136,7 @@ class Estimates:
             case plan.Scan():
                 return node.source.rows
             case plan.Filter():
-                return self.rows(node.child) * math.prod(map(self.share, node.predicates))
+                return self.rows(node.child) * self._shares(node.predicates)
             case plan.Join():
                 left = self.rows(node.left)
                 pairs = self.pairs(node.left, node.right, node.keys) * math.prod(
