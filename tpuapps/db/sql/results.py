@@ -28,16 +28,18 @@ def _values(chunk: Chunk, is_exact: bool) -> Any:
         return np.array([None if n is None else int(n) for n in values.to_pylist()], object)
     if kind in ("integer", "boolean") and values.null_count:
         masked = pd.arrays.BooleanArray if kind == "boolean" else pd.arrays.IntegerArray
-        data = values.fill_null(False if kind == "boolean" else 0).to_numpy(
-            zero_copy_only=False, writable=True
-        )
-        return masked(data, values.is_null().to_numpy(zero_copy_only=False, writable=True))
+        filled = values.fill_null(False if kind == "boolean" else 0)
+        return masked(_copied(filled), _copied(values.is_null()))
     if kind == "date":
         values = values.cast(pa.timestamp("us"))
     if kind == "text" or chunk.type.zone:
         return values.to_pandas().copy()
-    array = values.to_numpy(zero_copy_only=False, writable=True)
+    array = _copied(values)
     return pd.Series(array, dtype=object) if array.dtype == object else array
+
+
+def _copied(values: pa.Array) -> np.ndarray:
+    return values.to_numpy(zero_copy_only=False, writable=True)
 
 
 def _has_nan(values: pa.Array) -> bool:

@@ -214,7 +214,7 @@ def _full_join(left: Node, right: Node, conditions: list[Expression], scope: lis
     rest = plan.Join(
         right_copy, left_copy, "anti", (), tuple(substitute(one, lefts | rights) for one in conditions)
     )
-    unmatched = {**{ref: Literal(None, ref.type) for ref in lefts}, **rights}
+    unmatched: dict[Any, Expression] = {**{ref: Literal(None, ref.type) for ref in lefts}, **rights}
     refs = {entry.expression: column_for(entry.expression) for entry in scope}
     columns = {ref: (value, substitute(value, unmatched)) for value, ref in refs.items()}
     node = plan.Stack((plan.Join(left, right, "left", (), tuple(conditions)), rest), columns)

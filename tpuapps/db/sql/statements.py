@@ -56,13 +56,13 @@ def run(query: str, tables: Mapping[str, Any], params: Any, strategy: str) -> tu
 
     values = tuple((name, _constants(value)) for name, value in parameters.items())
     key = query, values, strategy, settings(), tuple((name, openers[name]()) for name in named)
-    if (found := _plans.pop(key, None)) is None:  # type: ignore[assignment]
+    if (kept := _plans.pop(key, None)) is None:
         watchers = tuple(weakref.ref(table, functools.partial(_plans.pop, key)) for table in named.values())
-        found = _planned(statement, openers, parameters, strategy)._replace(watchers=watchers)
-    _plans[key] = found
+        kept = _planned(statement, openers, parameters, strategy)._replace(watchers=watchers)
+    _plans[key] = kept
     for oldest in list(_plans)[:-_MOST_PLANS]:
         _plans.pop(oldest, None)
-    return found.names, found.prepared.run()
+    return kept.names, kept.prepared.run()
 
 
 def _is_persisted(source: Source) -> bool:
@@ -92,7 +92,7 @@ def _planned(
 def _opener(name: str, table: Any, strategy: str) -> Callable[[], Source]:
     """A file is opened only if the query names it."""
     if isinstance(table, LazyFrame):
-        opener = functools.partial(table._source, strategy)
+        opener: Callable[[], Source] = functools.partial(table._source, strategy)
     elif isinstance(table, pd.DataFrame):
         opener = functools.partial(frames.source_of, table, name)
     elif isinstance(table, str | os.PathLike | storage.Source) or (

@@ -32,9 +32,8 @@ class Subqueries:
 
     def _measured(self, node: Node, *measures: Measure) -> list[Ref]:
         refs = {measure: Ref(str(measure), measure.type) for measure in measures}
-        self.joins.append(
-            Join(one_row(), plan.Aggregate(node, {}, {refs[one]: one for one in refs}), "inner")
-        )
+        totals = plan.Aggregate(node, {}, {ref: measure for measure, ref in refs.items()})
+        self.joins.append(Join(one_row(), totals, "inner"))
         return [refs[measure] for measure in measures]
 
     def exists(self, relation: Relation) -> Expression:
@@ -52,9 +51,8 @@ class Subqueries:
             return value
         pick = Measure("first" if value.type.is_coded else "min", value)
         count, picked = self._measured(node, Measure("count"), pick)
-        return call(
-            "case", call("gt", count, literal(1)), Call("error", (), picked.type, _TOO_MANY_ROWS), picked
-        )
+        error = Call("error", (), picked.type, _TOO_MANY_ROWS)
+        return call("case", call("gt", count, literal(1)), error, picked)
 
     def contains(self, values: Sequence[Expression], relation: Relation) -> Expression:
         """IN: true if some row is equal, else null if some row may be."""
@@ -66,15 +64,13 @@ class Subqueries:
         node, copy, copies = used_twice(relation.node)
         found = self._mark(node, *equal)
         if len(values) > 1:
-            is_unknown: Expression = self._mark(
-                copy, call("is_null", substitute(call("and", *equal), copies))
-            )
+            may_be_equal = call("is_null", substitute(call("and", *equal), copies))
+            is_unknown: Expression = self._mark(copy, may_be_equal)
         else:
             (item,) = relation.values
             counted = None if _has_no_nulls(relation.node, item) else substitute(item, copies)
-            is_unknown = _is_unknown(
-                values[0], *self._measured(copy, Measure("count"), Measure("count", counted))
-            )
+            rows, known = self._measured(copy, Measure("count"), Measure("count", counted))
+            is_unknown = _is_unknown(values[0], rows, known)
         result = _three_valued(found, is_unknown)
         self._memberships[result] = found, is_unknown
         return result
@@ -122,14 +118,12 @@ class Subqueries:
         while isinstance(tested, Call) and tested.function == "not":
             tested, is_negated = tested.arguments[0], not is_negated
         mark, is_unknown = self._memberships.get(tested, (tested, None))
-        *earlier, join = self.needed(node, mark.refs) or [None]
-        if join is None or join.mark is not mark:
+        joins = self.needed(node, mark.refs)
+        if not joins or joins[-1].mark is not mark:
             return plan.Filter(self.attached(node, term.refs), (term,))
-        for one in earlier:
-            node = replace(one, left=node)
         # The select list may read the mark as well, so this test has a copy.
-        test, _ = plan.with_new_refs(replace(join, kind="anti" if is_negated else "semi", mark=None))
-        node = replace(test, left=node)  # type: ignore[call-arg]
+        test, _ = plan.with_new_refs(replace(joins[-1], kind="anti" if is_negated else "semi", mark=None))
+        node = plan.with_children(test, [self.attached(node, free_refs(test)), plan.children(test)[1]])
         if not is_negated or is_unknown is None or _is_never_unknown(node, is_unknown):
             return node
         return plan.Filter(self.attached(node, is_unknown.refs), (call("not", is_unknown),))
