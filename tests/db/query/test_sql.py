@@ -504,3 +504,32 @@ def test_a_small_query_loads_no_framework():
         print(len(db.sql(query, t=t)), "jax" in sys.modules, "tensorflow" in sys.modules)
     """
     assert run_python(script).stdout.split() == ["1", "False", "False"]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT c, c < e, c < 'mid', greatest(c, e), coalesce(c, e), coalesce(c, 'x') FROM t ORDER BY c",
+        "SELECT c::varchar AS s, upper(c), if(i > 1, c, 'x'), if(i > 1, c, NULL) FROM t ORDER BY s",
+        "SELECT min(c), max(c) FILTER (i < 2), median(c), arg_max(i, c), min(plain) FROM t",
+        "SELECT i, max(c) OVER (ORDER BY i), rank() OVER (ORDER BY c), lag(c) OVER (ORDER BY i) FROM t ORDER BY i",
+        "SELECT * FROM (SELECT c, plain, count(*) FROM t GROUP BY ALL) ORDER BY c DESC",
+        "SELECT DISTINCT c FROM t ORDER BY c",
+        "SELECT c FROM t UNION SELECT e FROM t ORDER BY 1",
+        "SELECT c FROM t UNION SELECT plain FROM t ORDER BY 1",
+    ],
+)
+def test_categories_keep_their_order_and_dtype(query):
+    levels = pd.CategoricalDtype(["lo", "mid", "hi"])
+    t = pd.DataFrame({"c": ["lo", "hi", "mid", None], "e": "mid", "plain": list("baba"), "i": range(4)})
+    t = t.astype({"c": levels, "e": levels, "plain": "category"})
+    connection = pytest.importorskip("duckdb").connect().register("t", t)
+    expected = [dtype == "category" for dtype in connection.sql(query).df().dtypes]
+    for table in (t, db.lazy(t).persist()):
+        result = assert_like_duckdb(query, {"t": t}, ordered=True, ours={"t": table})
+        assert [dtype == "category" for dtype in result.dtypes] == expected
+
+
+def test_integer_arithmetic_is_signed_and_has_64_bits():
+    t = pd.DataFrame({"small": np.int8([-128]), "large": np.uint64([1])})
+    assert db.sql("SELECT -small, small * small, large - 2 FROM t", t=t).iloc[0].tolist() == [128, 16384, -1]

@@ -7,6 +7,7 @@ import decimal
 import functools
 import itertools
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,14 @@ def source_of(frame: pd.DataFrame, name: str) -> Arrays:
     columns = dict(zip(distinct_names(one[0] for one in labelled), (one[1] for one in labelled), strict=True))
     fetch = functools.cache(lambda name: to_arrow(columns[name]))
     types = {name: _plain_type(values) or type_of(fetch(name)) for name, values in columns.items()}
+    types = {name: with_enum(type_, columns[name].dtype) for name, type_ in types.items()}
     return Arrays(name, len(frame), types, fetch)
+
+
+def with_enum(type_: Type, dtype: Any) -> Type:
+    """For SQL, categories of text are an ENUM."""
+    is_enum = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.inferred_type == "string"
+    return replace(type_, enum=dtype) if is_enum and type_ == TEXT else type_
 
 
 def values_at(frame: pd.DataFrame, place: int) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +36,7 @@ class Type:
     unit: str = "us"
     zone: str | None = None
     other: pa.DataType | None = None
+    enum: Any = field(default=None, compare=False)  # the categorical dtype of text, which only SQL reads
 
     @property
     def is_exact_number(self) -> bool:

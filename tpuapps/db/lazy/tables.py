@@ -170,7 +170,7 @@ def persisted(
     def column(value: Value) -> Any:
         name = stored[value.expression]  # type: ignore[index]
         if not value.kind.is_opaque:
-            return table.columns[name]
+            return replace(table.columns[name], type=frames.with_enum(table.types[name], value.kind.dtype))
         array = frames.to_arrow(taken(value.pool, table.read([name], ())[0].columns[name]))
         return chunks.encode(array, frames.type_of(array))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.types import Type
 
 
-def frame(names: Sequence[str], chunks: Sequence[Chunk], *, is_exact: bool = False) -> pd.DataFrame:
+def frame(types: Mapping[str, Type], chunks: Sequence[Chunk], *, is_exact: bool = False) -> pd.DataFrame:
     """With `is_exact`, dates stay dates and NaN stays apart from null, as a file needs."""
-    columns = {name: _values(chunk, is_exact) for name, chunk in zip(names, chunks, strict=True)}
+    columns = {name: _values(chunk, types[name], is_exact) for name, chunk in zip(types, chunks, strict=True)}
     return pd.DataFrame(columns, index=pd.RangeIndex(len(chunks[0])), copy=False)
 
 
-def _values(chunk: Chunk, is_exact: bool) -> Any:
+def _values(chunk: Chunk, type_: Type, is_exact: bool) -> Any:
     """As in DuckDB, integers are nullable only if they hold a null, and a date is a time at midnight."""
-    values, kind = chunk.to_arrow(), chunk.type.kind
+    values, kind = chunk.to_arrow(), type_.kind
+    if type_.enum is not None:
+        codes = pc.index_in(values, pa.array(type_.enum.categories, values.type)).fill_null(-1)
+        return pd.Categorical.from_codes(_copied(codes), dtype=type_.enum)
     if kind == "decimal" or (is_exact and (kind == "date" or (kind == "float" and _has_nan(values)))):
         return pd.arrays.ArrowExtensionArray(values)
     if pa.types.is_decimal(values.type) and kind == "integer":
@@ -32,7 +36,7 @@ def _values(chunk: Chunk, is_exact: bool) -> Any:
         return masked(_copied(filled), _copied(values.is_null()))
     if kind == "date":
         values = values.cast(pa.timestamp("us"))
-    if kind == "text" or chunk.type.zone:
+    if kind == "text" or type_.zone:
         return values.to_pandas().copy()
     array = _copied(values)
     return pd.Series(array, dtype=object) if array.dtype == object else array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from tpuapps.db.columns import types
 from tpuapps.db.columns.types import BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP, Type
 from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical.expressions import Expression, Literal
-from tpuapps.db.sql import parsing
+from tpuapps.db.sql import enums, parsing
 from tpuapps.db.sql.scope import Relation, check_clauses, unsupported
 from tpuapps.db.sql.subqueries import Subqueries
 
@@ -71,6 +72,7 @@ _TYPES = {
     "TIMESTAMPTZ": Type("timestamp", zone="UTC"),
 }
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "neg", "abs")
+_ORDERING = ("lt", "le", "gt", "ge", "greatest", "least")
 _COMPARISONS = exp.EQ | exp.NEQ | exp.LT | exp.LTE | exp.GT | exp.GTE
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
@@ -99,7 +101,7 @@ class Binder:
         result = result or self._predicate(node) or self._function(node) or self._date_function(node)
         if result is None:
             raise unsupported(node, "* in an expression" if node.is_star else None)
-        return result
+        return enums.checked(result)
 
     def condition(self, node: exp.Expression) -> Expression:
         return cast(self.bind(node), BOOLEAN)
@@ -208,7 +210,10 @@ class Binder:
             check_clauses(node, *keys, *flags)
             parts = [node.args[key] for key in keys if node.args.get(key)]
             nodes = [item for part in parts for item in (part if isinstance(part, list) else [part])]
-            return _in_64_bits(name, list(map(self.bind, nodes)))
+            arguments = list(map(self.bind, nodes))
+            if name in _ORDERING:
+                return enums.in_order(functools.partial(call, name), *arguments)
+            return call(name, *(_widened(arguments) if name in _ARITHMETIC else arguments))
         match node:
             case exp.Anonymous() if node.name.lower() == "isfinite":
                 return call("isfinite", *map(self.bind, node.expressions))
@@ -247,7 +252,7 @@ class Binder:
                 )
         elif (target := _TYPES.get(name)) is None:  # type: ignore[assignment]
             raise unsupported(node, f"the type {node.to.sql(dialect='duckdb')}")
-        value = self.bind(node.this)
+        value = enums.as_text(self.bind(node.this))
         if target.zone and value.type.zone:
             return value
         return cast(value, target, is_try=isinstance(node, exp.TryCast))
@@ -282,12 +287,12 @@ def _listed_values(node: exp.In) -> exp.Expression | None:
     return node.expressions[0] if [item.key for item in node.expressions] == ["values"] else None
 
 
-def _in_64_bits(name: str, arguments: list[Expression]) -> Expression:
-    """Unlike DuckDB's, arithmetic on narrow integers is done on BIGINTs: frames are often downcast."""
-    if name in _ARITHMETIC and all(one.type.kind == "integer" for one in arguments):
-        is_wide = any(one.type.bits >= 64 for one in arguments)
-        arguments = arguments if is_wide else [cast(one, types.BIGINT) for one in arguments]
-    return call(name, *arguments)
+def _widened(operands: list[Expression]) -> list[Expression]:
+    """Unlike DuckDB's, integer arithmetic is signed and has at least 64 bits: frames are often downcast."""
+    if any(one.type.kind != "integer" for one in operands):
+        return operands
+    fits = all(one.type.limits[1] <= types.BIGINT.limits[1] for one in operands)
+    return [cast(one, types.BIGINT if fits else types.HUGEINT) for one in operands]
 
 
 def _number(text: str) -> Literal:

@@ -15,6 +15,7 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Ref, column_for, refs_of, substitute
 from tpuapps.db.logical.plan import Measure, Node, SortKey
 from tpuapps.db.logical.rules.decorrelation import free_refs, rebound
+from tpuapps.db.sql import enums
 from tpuapps.db.sql.naming import default_name
 from tpuapps.db.sql.scalars import Binder
 from tpuapps.db.sql.scope import Entry, Relation, check_clauses, find, one_row, unknown, unsupported, visible
@@ -97,7 +98,7 @@ def _stacked(parts: Sequence[Relation], *, is_values: bool = False) -> Relation:
         # Unlike an expression, a column with text in one part is text in all.
         has_text = any(value.type == TEXT and not (is_values and is_text(value)) for value in values)
         same = [cast(value, TEXT) for value in values] if has_text else unified(values)
-        columns[Ref(name, same[0].type)] = tuple(same)
+        columns[Ref(name, enums.shared_type(same) if same[0].type == TEXT else same[0].type)] = tuple(same)
     return Relation(plan.Stack(tuple(part.node for part in parts), columns), parts[0].names, list(columns))
 
 

@@ -15,6 +15,7 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Literal, column_for, refs_of, substitute
 from tpuapps.db.logical.plan import Node
 from tpuapps.db.logical.rules.decorrelation import free_refs, used_twice
+from tpuapps.db.sql import enums
 from tpuapps.db.sql.parsing import Statement
 from tpuapps.db.sql.scalars import Binder
 from tpuapps.db.sql.scope import Entry, Relation, check_clauses, find, unknown, unsupported, visible
@@ -180,7 +181,7 @@ def _bind_join(left: Side, right: Side, join: exp.Join, context: Context) -> Sid
         one, other = _using(left_scope, name), _using(right_scope, name)
         conditions.append(call("eq", one.expression, other.expression))
         key = other.expression if kind == "right" else one.expression
-        key = call("coalesce", key, other.expression) if kind == "outer" else key
+        key = enums.checked(call("coalesce", key, other.expression)) if kind == "outer" else key
         position = left_scope.index(one)
         merged = [Entry(None, one.name, key), replace(one, hidden=True)]
         left_scope = left_scope[:position] + merged + left_scope[position + 1 :]

@@ -13,7 +13,7 @@ import pandas as pd
 from tpuapps.db.columns import frames
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.sources import File, Source, Table
-from tpuapps.db.columns.types import INTERVAL, MONTHS
+from tpuapps.db.columns.types import INTERVAL, MONTHS, Type
 from tpuapps.db.functions import cast
 from tpuapps.db.lazy import LazyFrame
 from tpuapps.db.logical import plan
@@ -32,7 +32,7 @@ _MOST_PLANS = 64
 class _Plan(NamedTuple):
     """A plan holds its tables' memory, so each of the `watchers` drops it when a frame is gone."""
 
-    names: list[str]
+    types: dict[str, Type]
     prepared: execution.Prepared
     watchers: tuple[weakref.ref, ...] = ()
 
@@ -40,7 +40,9 @@ class _Plan(NamedTuple):
 _plans: dict[Hashable, _Plan] = {}  # the least recently used comes first
 
 
-def run(query: str, tables: Mapping[str, Any], params: Any, strategy: str) -> tuple[list[str], list[Chunk]]:
+def run(
+    query: str, tables: Mapping[str, Any], params: Any, strategy: str
+) -> tuple[dict[str, Type], list[Chunk]]:
     if not isinstance(query, str):
         raise TypeError(f"the query must be text, not {type(query).__name__}.")
     statement = parsing.parse(query)
@@ -52,7 +54,7 @@ def run(query: str, tables: Mapping[str, Any], params: Any, strategy: str) -> tu
     )
     if not named or not is_kept or current_explanation() or settings().cluster is not None:
         found = _planned(statement, openers, parameters, strategy)
-        return found.names, found.prepared.run()
+        return found.types, found.prepared.run()
 
     values = tuple((name, _constants(value)) for name, value in parameters.items())
     key = query, values, strategy, settings(), tuple((name, openers[name]()) for name in named)
@@ -62,7 +64,7 @@ def run(query: str, tables: Mapping[str, Any], params: Any, strategy: str) -> tu
     _plans[key] = kept
     for oldest in list(_plans)[:-_MOST_PLANS]:
         _plans.pop(oldest, None)
-    return kept.names, kept.prepared.run()
+    return kept.types, kept.prepared.run()
 
 
 def _is_persisted(source: Source) -> bool:
@@ -86,7 +88,8 @@ def _planned(
     # pandas has no months, so one is 30 days there, as in DuckDB's frames.
     values = [cast(value, INTERVAL) if value.type == MONTHS else value for value in relation.values]
     prepared = execution.prepare(decorrelate(relation.node), values, strategy)
-    return _Plan(frames.distinct_names(relation.names), prepared)
+    types = dict(zip(frames.distinct_names(relation.names), (value.type for value in values), strict=True))
+    return _Plan(types, prepared)
 
 
 def _opener(name: str, table: Any, strategy: str) -> Callable[[], Source]:

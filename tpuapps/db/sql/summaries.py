@@ -5,6 +5,7 @@ Each becomes an expression of new columns at once, and the caller adds the nodes
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +16,7 @@ from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, NULL, TIM
 from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical.expressions import Expression, Literal, Ref, refs_of
 from tpuapps.db.logical.plan import Frame, Measure, SortKey, WindowFunction
+from tpuapps.db.sql import enums
 from tpuapps.db.sql.scalars import Binder
 from tpuapps.db.sql.scope import check_clauses, unsupported
 
@@ -34,7 +36,7 @@ Ordering = tuple[tuple[Expression, ...], tuple[SortKey, ...]]  # a window's part
 
 def sort_key(node: exp.Expression, expression: Expression) -> SortKey:
     check_clauses(node, "this", "desc", "nulls_first")
-    return SortKey(expression, bool(node.args.get("desc")), bool(node.args.get("nulls_first")))
+    return SortKey(enums.rank(expression), bool(node.args.get("desc")), bool(node.args.get("nulls_first")))
 
 
 def aggregate_name(node: exp.Expression) -> str | None:
@@ -163,16 +165,18 @@ def _aggregate(binder: Binder, node: exp.Expression, measured: Measuring) -> Exp
         return measured(Measure(function, of, distinct and function not in ("min", "max"), **options))
 
     match name:
-        case "count" | "min" | "max":
+        case "count":
             return measure(name, value)
+        case "min" | "max":
+            return enums.in_order(functools.partial(measure, name), value)
         case "any_value":
             return measure("first", value)
         case "arg_min" | "arg_max":
-            return measure("first" if name == "arg_min" else "last", value, by=binder.bind(node.expression))
+            return measure(
+                "first" if name == "arg_min" else "last", value, by=enums.rank(binder.bind(node.expression))
+            )
         case "bool_and" | "bool_or" | "count_if":
-            if value.type.kind not in ("boolean", "null") and not (
-                name == "count_if" and value.type.is_number
-            ):
+            if value.type.kind not in ("boolean", "null") and not value.type.is_number:
                 raise TypeError(f"{name.upper()} needs true or false, but {value} is {value.type}.")
             flags = cast(value, BOOLEAN)
             if name == "count_if":
@@ -216,7 +220,7 @@ def _quantile(name: str, value: Expression, share: float, measure: Callable[...,
     if kind in ("text", "boolean", "other", "months", "null"):
         if name != "median" and kind != "null":
             raise TypeError(f"{name.upper()} needs numbers or times, but {value} is {value.type}. Use CAST.")
-        return measure("quantile", value, share=share)
+        return enums.in_order(functools.partial(measure, "quantile", share=share), value)
     result = {"integer": DOUBLE, "date": TIMESTAMP}.get(kind, value.type)
     low, high = (cast(measure("quantile", value, share=share, is_upper=up), result) for up in (False, True))
     rank = call("mul", call("sub", measure("count", value), literal(1)), literal(share))
