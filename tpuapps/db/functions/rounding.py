@@ -53,8 +53,9 @@ def _round_rule(value: Expression, digits: Expression = literal(0)) -> Typed:  #
     if not type_.is_number or digits.type.kind != "integer":
         return None
     if type_.kind == "float":
-        places = [call(name, cast(digits, DOUBLE), literal(0)) for name in ("greatest", "least")]
-        return [value, *(call("pow", literal(10), call("abs", one)) for one in places)], type_
+        digits = cast(digits, DOUBLE)
+        places = [call("case", call("lt", one, literal(0)), literal(0), one) for one in (digits, call("neg", digits))]
+        return [value, *(call("pow", literal(10), one) for one in places)], type_
     if not isinstance(digits, Literal):
         raise TypeError("ROUND of an exact number needs a constant whole number of digits.")
     if not type_.is_signed:

@@ -1,0 +1,250 @@
+"""Row-wise functions against DuckDB: the same types, the same values, and errors in the same rows."""
+
+import datetime as dt
+import functools
+import math
+import random
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tpuapps as ta
+from tests.db.query.helpers import examples
+from tpuapps import db
+from tpuapps.db.sql import statements
+
+duckdb = pytest.importorskip("duckdb")
+ROWS = 48
+NAN, INF = math.nan, math.inf
+
+
+def decimals(precision, scale, *integers):
+    return pa.array([Decimal(f"{one}e-{scale}") for one in integers], pa.decimal128(precision, scale))
+
+
+def times(*texts):
+    return [dt.datetime.fromisoformat(text) for text in texts]
+
+
+MOMENTS = times(
+    *("1969-12-31 23:59:59.999999", "1970-01-01", "2024-02-29 12:30:45.5", "2021-01-03 00:00:01"),
+    *("2020-12-31 23:00", "1900-03-01 06:00", "2000-01-31 10:11:12.000123", "2100-02-28 01:02:03"),
+)
+VALUES = {
+    "t": pa.array([0, 1, -1, 7, 127, -128], pa.int8()),
+    "i": pa.array([0, 1, -1, 2, -7, 15, 25, -250, 2**31 - 1, -(2**31)], pa.int32()),
+    "n": pa.array([0, 1, 2, 3, -1, -2, 5, -6, 13], pa.int32()),
+    "b": pa.array([0, 3, -1, 2**53 + 1, 2**63 - 1, -(2**63), 10**18, -(10**10)], pa.int64()),
+    "u": pa.array([0, 1, 200, 255], pa.uint8()),
+    "ub": pa.array([0, 5, 2**63, 2**64 - 1], pa.uint64()),
+    "f": pa.array([0, 1.5, -2.5, 0.1, 123456789.0, NAN, -INF], pa.float32()),
+    "d": pa.array([0, -0.0, 0.1, 0.5, 2.5, -3.5, 1.005, 1e-5, 1e16, 1e30, -1e300, NAN, INF, 0.49999999999999994]),
+    "e": pa.array([0.1, 0.3, 0.07, -2.5, 10.0, 1000.0, 8.0, 123456.789]),
+    "m": decimals(15, 2, 0, 7, 10, 150, -250, -1, 99, 10**15 - 1, 123456),
+    "s": decimals(4, 3, 1005, -1005, 0, 9999, 500, -9999, 1),
+    "w": decimals(38, 10, 0, 1, -5 * 10**9, 10**38 - 1, -(10**30) - 7, 10**19 + 5, 3 * 10**10, 2**64),
+    "k": decimals(38, 0, 10**18, 10**18 + 1, 1 - 10**38, 10**25 + 3, 0, -7, 2**63),
+    "o": pa.array([True, False]),
+    "x": pa.array(["", "a", "abc", " a b ", "ÄßİΣ", "a%c", "a_c", "ab\nc", "abcabc", "日本語", "a.c\\", "ABC"]),
+    "y": pa.array(["", "a", "a%", "%c", "_b_", "%b%c%", "bc", "abc"]),
+    "digits": pa.array(
+        [
+            *("1", " -12 ", "+7", "2.5", "-2.5", "1.005", ".5", "1.", "1e2", "1.5E-1", "0x1f", "1_000", "1__0"),
+            *("", "abc", "nan", "-inf", "127.5", "9223372036854775808", "0" * 50 + "3", "9" * 45, "-", "TRUE", "n"),
+        ]
+    ),
+    "stamps": pa.array(
+        [
+            *("2024-02-29", "2023-02-29", "2024-1-5", "2024/01/05", " 2024-01-05 10:11 ", "2024-13-01"),
+            *("2024-01-05T10:11:12.3456789", "1969-12-31 23:59:59.5+02:30", "2024-01-05 10:11:12Z", "soon"),
+            "01/02/2024",
+        ]
+    ),
+    "day": pa.array([moment.date() for moment in MOMENTS] + [dt.date(1, 1, 1), dt.date(9000, 12, 31)]),
+    "ts": pa.array(MOMENTS),
+    "ns": pa.array(MOMENTS, pa.timestamp("ns")),
+    "sec": pa.array([moment.replace(microsecond=0) for moment in MOMENTS], pa.timestamp("s")),
+    "utc": pa.array(MOMENTS, pa.timestamp("us", "UTC")),
+    "tm": pa.array([moment.time() for moment in MOMENTS]),
+    "iv": pa.array([dt.timedelta(seconds=seconds) for seconds in (0, 1.5, -3661, 86399, 60)]),
+}
+CASES = {
+    "integers": """
+        t + 1; t + 1000; t * t; t * 100::INT; -t; abs(t); i + i; i - 1; i * n; i * b; b + 1; b - i; -b; abs(b); u + t;
+        u - 1; -u; ub + 1; ub + b; ub * ub; b::HUGEINT * b; i // n; i % n; b // n; b % i; b // 10; ub % 7; t // -1;
+        b::HUGEINT * b // (ub + 2::HUGEINT); b::HUGEINT * i % 1000; i / n; sign(b); round(i, -1); round(b, -18);
+        round(t, -2); round(i); round(u); floor(i); i + NULL; b = i; ub > b; i < 2147483648; t = 1000; o = n
+    """,
+    "decimals": """
+        m + s; m - 1; 1 - m; m * s; m * m; m * (1 - s) * (1 + s); m + b; m * i; w + m; w - w; w + w; w * s; w * w;
+        k + 1; k * n; k - m; -w; abs(w); abs(m); m % s; m % 2; w % m; w % 1234567890123.5; k % 10; k % b; m / s; m // 2;
+        w / 3; sign(w); round(s, 2); round(m); round(m, 1); round(m, 5); round(m, -2); round(w, 3); round(w); floor(m);
+        ceil(m); floor(w); ceil(w); m = 0.07; m < 0.071; m > s; w >= m; k = 1000000000000000001; k > b; m = 0.07e0;
+        m BETWEEN 0.08 - 0.01 AND 0.08 + 0.02; 0.10 + 0.20 - 0.30; round(1.005, 2); m + e; m * f; coalesce(m, s);
+        greatest(m, s, 1); CASE WHEN o THEN w ELSE n END; m IN (0.07, 1.5, 0.001)
+    """,
+    "floats": """
+        d + e; d * e; e * 10 - 1; d / e; e / 0.1 / 3; floor(e / 0.1); d / 0; f + 1.5; f * f; f / n; f + d; d % e; d % 0;
+        d // e; -d; abs(d); sign(d); floor(d); ceil(f); round(d); round(d, 2); round(e, -1); round(e, n); round(f, 1);
+        sqrt(d); ln(d); exp(e); log(e); log(2, e); pow(e, n); pow(d, 0); sin(e); cos(e); d = d; d < e; d >= f; d = 0;
+        d IS NULL; d IS DISTINCT FROM f; greatest(d, e); least(d, e, NULL); d IN (0, 'nan'::DOUBLE); nullif(d, 0.5)
+    """,
+    "casts": """
+        i::TINYINT; b::INT; i::UBIGINT; ub::BIGINT; b::DOUBLE; i::FLOAT; i::BOOLEAN; o::INT; o::DOUBLE; o::DECIMAL(3,1);
+        d::INT; d::BIGINT; d::HUGEINT; d::UTINYINT; f::INT; d::FLOAT; f::DOUBLE; d::BOOLEAN; d::DECIMAL(9,2);
+        e::DECIMAL(30,4); m::INT; w::BIGINT; w::HUGEINT; m::DOUBLE; w::DOUBLE; s::DECIMAL(3,2); w::DECIMAL(20,1);
+        m::DECIMAL(38,24); b::DECIMAL(18,0); w::BOOLEAN; TRY_CAST(b AS INT); TRY_CAST(d AS SMALLINT);
+        TRY_CAST(i * i AS TINYINT); TRY_CAST(w AS DECIMAL(5,2)); day::TIMESTAMP; ts::DATE; ts::TIME; ns::TIMESTAMP;
+        sec::DATE; utc::DATE; ts::TIMESTAMPTZ
+    """,
+    "reading": """
+        digits::TINYINT; digits::BIGINT; digits::HUGEINT; digits::DECIMAL(6,2); digits::DECIMAL(38,10); digits::DOUBLE;
+        digits::BOOLEAN; TRY_CAST(digits AS INT); stamps::DATE; stamps::TIMESTAMP; stamps::TIMESTAMPTZ;
+        TRY_CAST(stamps AS DATE); tm::VARCHAR::TIME; iv::VARCHAR::INTERVAL; strptime(stamps, '%d/%m/%Y'); i = '15';
+        day = '2024-02-29'; ts > '2021-01-03'; digits = 1
+    """,
+    "writing": """
+        b::VARCHAR; ub::VARCHAR; (b::HUGEINT * b)::VARCHAR; m::VARCHAR; w::VARCHAR; k::VARCHAR; d::VARCHAR; f::VARCHAR;
+        (s % 1)::DECIMAL(3,3)::VARCHAR; o::VARCHAR; day::VARCHAR; ts::VARCHAR; ns::VARCHAR; sec::VARCHAR; utc::VARCHAR;
+        tm::VARCHAR; iv::VARCHAR; (ts - sec)::VARCHAR; (INTERVAL 1 MONTH * n)::VARCHAR; 'on ' || day; x || n || y;
+        concat(x, NULL, m, o); strftime(ts, '%Y-%m-%d %H:%M:%S.%f %%'); strftime(ns, '%a %-d %b %y, %I %p %j %g')
+    """,
+    "logic": """
+        o AND n > 0; o OR n > 0; NOT o; o AND NULL; o IS TRUE;
+        CASE WHEN n <> 0 THEN i // n END; CASE WHEN o THEN 1 WHEN i // n > 0 THEN 2.5 ELSE t * t END;
+        CASE WHEN n > 100 THEN 1 // 0 ELSE 1 END; CASE n WHEN 1 THEN 'one' WHEN 2 THEN x ELSE y END; coalesce(i, 1 // n);
+        coalesce(x, y, 'none'); coalesce(day, ts); coalesce(NULL, t, 1); if(o, day, NULL); nullif(n, 1); nullif(x, 'a');
+        n IN (1, 2); n IN (1, NULL); n NOT IN (i, 3); x IN ('a', 'abc', 'zz'); x NOT IN ('a', NULL); x IN (y, 'a');
+        n IS NOT DISTINCT FROM i; x IS DISTINCT FROM y; x IS DISTINCT FROM 'a'; greatest(n, i, t); least(x, y, 'ab');
+        greatest(o, n > 1); o < (n > 0); n AND o
+    """,
+    "text": r"""
+        x = 'abc'; x <> 'zz'; x < 'abc'; x <= 'abc'; 'ab' < x; x >= 'b'; x = y; x > y; lower(x) = 'abc'; lower(x) < 'abc';
+        x LIKE 'a%'; x LIKE '%c'; x LIKE '%b%'; x LIKE 'a_c'; x LIKE '%a%c%'; x LIKE 'a%b%c'; x LIKE '%'; x LIKE '';
+        x LIKE 'a.c\'; x LIKE '_本_'; x LIKE 'a!%c' ESCAPE '!'; x LIKE 'abc%abc'; x LIKE 'ab%bc'; x NOT LIKE y;
+        'abc' LIKE y; x ILIKE 'A%C'; x LIKE NULL; length(x); upper(x); lower(x); trim(x); ltrim(x, 'a '); rtrim(x, y);
+        substr(x, 2); substr(x, 0, 2); substr(x, -2, 1); substr(x, n); substr(x, n, 2); substr(x, 3, n); substr(x, -2, n);
+        left(x, n); right(x, n); left('hello', n); replace(x, 'a', 'xy'); replace(x, y, '-'); starts_with(x, y);
+        ends_with(x, 'c'); contains(x, '.'); contains(x, y); regexp_matches(x, '^a.*c$'); x || '!' || x; x || y
+    """,
+    "dates": """
+        year(day); quarter(day); month(day); day(day); week(day); dayofweek(day); isodow(day); dayofyear(day);
+        isoyear(day); monthname(day); dayname(ts); epoch(day); epoch(ts); year(ns); day(utc); hour(ts); minute(ns);
+        second(sec); hour(day); minute(tm); epoch(tm); epoch(iv); minute(iv); extract(millisecond FROM ts);
+        extract(microsecond FROM ns); extract(century FROM day); extract(decade FROM day); date_trunc('year', day);
+        date_trunc('quarter', ts); date_trunc('month', utc); date_trunc('week', ts); date_trunc('day', sec);
+        date_trunc('hour', ts); date_trunc('second', utc); date_diff('year', day, ts); date_diff('quarter', sec, ts);
+        date_diff('month', day, DATE '2000-01-31'); date_diff('week', day, ts::DATE); date_diff('day', sec, ts);
+        date_diff('hour', day, ts)
+    """,
+    "intervals": """
+        day + 1; n + day; day - DATE '2024-01-01'; day - DATE '2024-01-01' > 30; day + INTERVAL 1 DAY; day + tm;
+        ts + INTERVAL 1 MONTH; ts - INTERVAL 1 YEAR; utc + INTERVAL (n) MONTH; sec + INTERVAL (n) HOUR; ns + iv;
+        ts + INTERVAL '1 month 2 days 3 hours'; ts - INTERVAL '1 year 1 day'; INTERVAL 2 MONTH + ts; ts - sec; ts - day;
+        tm + iv; tm - INTERVAL 90 MINUTE; iv + iv; -iv; iv * n; iv * 1.5; iv / 2; iv < INTERVAL 1 MINUTE;
+        INTERVAL 1 MONTH = INTERVAL 30 DAY; day < ts; ns = ts; utc > sec; day <= DATE '2024-03-01' - INTERVAL 1 DAY;
+        day < TIMESTAMP '2024-02-29 00:00:01'; sec < TIMESTAMP '1970-01-01 00:00:00.25'; tm > TIME '10:00:00';
+        ts - sec > INTERVAL 1 YEAR
+    """,
+}
+
+
+def expressions_of(kind):
+    return [" ".join(text.split()) for text in CASES[kind].split(";")]
+
+
+@functools.cache
+def mixed_table():
+    """Every value and a null in each column, paired with the others' at random."""
+    columns = {"row": np.arange(ROWS)}
+    for name, values in VALUES.items():
+        picks = [*range(len(values)), None] * ROWS
+        columns[name] = values.take(random.Random(name).sample(picks[:ROWS], ROWS))
+    return pa.table(columns)
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    with duckdb.connect(config={"threads": 1}) as connection:
+        connection.execute("SET TimeZone = 'UTC'")
+        yield connection
+
+
+def in_duckdb(oracle, expression, table):
+    """The type, and the value in each row that has one."""
+    oracle.register("given", table)
+    query = f"SELECT row, {expression} FROM given"
+    type_ = str(oracle.sql(query).types[1])
+    try:
+        parts = [oracle.sql(query).to_arrow_table()]
+    except duckdb.Error:
+        parts = []
+        for row in range(len(table)):
+            oracle.register("given", table.slice(row, 1))
+            try:
+                parts.append(oracle.sql(query).to_arrow_table())
+            except (duckdb.DataError, duckdb.InvalidInputException):
+                continue
+    return type_, {row: value for part in parts for row, value in zip(*map(plain, part.columns), strict=True)}
+
+
+def plain(values):
+    if pa.types.is_interval(values.type):
+        return [one and dt.timedelta(one.days, microseconds=one.nanoseconds // 1000) for one in values.to_pylist()]
+    if pa.types.is_timestamp(values.type):
+        return values.cast(pa.timestamp("us", values.type.tz)).cast(pa.int64()).to_pylist()
+    return (values.cast(pa.int32()) if pa.types.is_date(values.type) else values).to_pylist()
+
+
+def ours(expressions, table, where="true", strategy="auto"):
+    query = f"SELECT {', '.join(expressions)} FROM given WHERE {where}"
+    return statements.run(query, {"given": table}, None, strategy)[1]
+
+
+def is_same(one, other, tolerance):
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=tolerance) or (math.isnan(one) and math.isnan(other))
+    if isinstance(one, str) and other == "-nan":
+        return one == "nan"
+    return one == other
+
+
+def assert_like_duckdb(oracle, expressions, table, strategy="auto", *, checks_errors=False):
+    """All in one query. CASE keeps each from the rows in which DuckDB has no answer."""
+    answers = [in_duckdb(oracle, expression, table) for expression in expressions]
+    guarded = []
+    for number, (expression, (_, values)) in enumerate(zip(expressions, answers, strict=True)):
+        failing = [row for row in range(len(table)) if row not in values]
+        if failing:
+            table = table.append_column(f"ok{number}", pa.array([row in values for row in range(len(table))]))
+        guarded.append(f"CASE WHEN ok{number} THEN {expression} END" if failing else expression)
+        for row in failing[:3] if checks_errors else ():
+            with pytest.raises(ValueError, match=r"^(overflow|division by zero|a value|cannot read|the text)"):
+                ours([expression], table, f"row = {row}")
+    wrong = []
+    for expression, (type_, values), chunk in zip(expressions, answers, ours(guarded, table, strategy=strategy), strict=True):
+        if str(chunk.type) != type_.removesuffix("_NS").removesuffix("_S"):
+            wrong.append(f"{expression} is {chunk.type}, not {type_}")
+        found, tolerance = plain(chunk.to_arrow()), 2e-7 if type_ == "FLOAT" else 1e-14
+        wrong += [
+            f"{expression} in row {row} is {found[row]!r}, not {value!r}"
+            for row, value in values.items()
+            if not is_same(found[row], value, tolerance)
+        ][:3]
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_types_values_and_errors(oracle, kind):
+    with ta.config(backend="numpy"):
+        assert_like_duckdb(oracle, expressions_of(kind), mixed_table(), checks_errors=True)
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_as_tensor_programs(oracle, framework, target, kind):
+    assert_like_duckdb(oracle, expressions_of(kind), mixed_table(), "gather")
