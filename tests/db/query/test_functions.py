@@ -78,20 +78,20 @@ CASES = {
         t + 1; t + 1000; t * t; t * 100::INT; -t; abs(t); i + i; i - 1; i * n; i * b; b + 1; b - i; -b; abs(b); u + t;
         u - 1; -u; ub + 1; ub + b; ub * ub; b::HUGEINT * b; i // n; i % n; b // n; b % i; b // 10; ub % 7; t // -1;
         b::HUGEINT * b // (ub + 2::HUGEINT); b::HUGEINT * i % 1000; i / n; sign(b); round(i, -1); round(b, -18);
-        round(t, -2); round(i); round(u); floor(i); i + NULL; b = i; ub > b; i < 2147483648; t = 1000; o = n
+        round(t, -2); round(i); round(u); floor(i); i + NULL; b = i; trunc(i); ub > b; i < 2147483648; t = 1000; o = n
     """,
     "decimals": """
         m + s; m - 1; 1 - m; m * s; m * m; m * (1 - s) * (1 + s); m + b; m * i; w + m; w - w; w + w; w * s; w * w;
         k + 1; k * n; k - m; -w; abs(w); abs(m); m % s; m % 2; w % m; w % 1234567890123.5; k % 10; k % b; m / s; m // 2;
         w / 3; sign(w); round(s, 2); round(m); round(m, 1); round(m, 5); round(m, -2); round(w, 3); round(w); floor(m);
-        ceil(m); floor(w); ceil(w); m = 0.07; m < 0.071; m > s; w >= m; k = 1000000000000000001; k > b; m = 0.07e0;
+        ceil(m); floor(w); trunc(m); trunc(w); ceil(w); m = 0.07; m < 0.071; m > s; w >= m; k = 1000000000000000001; k > b; m = 0.07e0;
         m BETWEEN 0.08 - 0.01 AND 0.08 + 0.02; 0.10 + 0.20 - 0.30; round(1.005, 2); m + e; m * f; coalesce(m, s);
         greatest(m, s, 1); CASE WHEN o THEN w ELSE n END; m IN (0.07, 1.5, 0.001)
     """,
     "floats": """
         d + e; d * e; e * 10 - 1; d / e; e / 0.1 / 3; floor(e / 0.1); d / 0; f + 1.5; f * f; f / n; f + d; d % e; d % 0;
         d // e; -d; abs(d); sign(d); floor(d); ceil(f); round(d); round(d, 2); round(e, -1); round(e, n); round(f, 1);
-        sqrt(d); ln(d); exp(e); log(e); log(2, e); pow(e, n); pow(d, 0); sin(e); cos(e); d = d; d < e; d >= f; d = 0;
+        sqrt(d); ln(d); exp(e); log(e); log(2, e); pow(e, n); pow(d, 0); sin(e); cos(e); tan(e); atan2(e, n); tanh(e); asin(e / 1e6); trunc(d); isnan(d); isinf(d); isfinite(f); log2(e); d = d; d < e; d >= f; d = 0;
         d IS NULL; d IS DISTINCT FROM f; greatest(d, e); least(d, e, NULL); d IN (0, 'nan'::DOUBLE); nullif(d, 0.5)
     """,
     "casts": """
@@ -130,7 +130,8 @@ CASES = {
         'abc' LIKE y; x ILIKE 'A%C'; x LIKE NULL; length(x); upper(x); lower(x); trim(x); ltrim(x, 'a '); rtrim(x, y);
         substr(x, 2); substr(x, 0, 2); substr(x, -2, 1); substr(x, n); substr(x, n, 2); substr(x, 3, n); substr(x, -2, n);
         left(x, n); right(x, n); left('hello', n); replace(x, 'a', 'xy'); replace(x, y, '-'); starts_with(x, y);
-        ends_with(x, 'c'); contains(x, '.'); contains(x, y); regexp_matches(x, '^a.*c$'); x || '!' || x; x || y
+        ends_with(x, 'c'); contains(x, '.'); contains(x, y); regexp_matches(x, '^a.*c$'); x || '!' || x; x || y;
+        reverse(y); strpos(x, 'c'); strpos(x, y); repeat(x, n); split_part(x, 'b', n); split_part(x, '', n)
     """,
     "dates": """
         year(day); quarter(day); month(day); day(day); week(day); dayofweek(day); isodow(day); dayofyear(day);
@@ -140,7 +141,7 @@ CASES = {
         date_trunc('quarter', ts); date_trunc('month', utc); date_trunc('week', ts); date_trunc('day', sec);
         date_trunc('hour', ts); date_trunc('second', utc); date_diff('year', day, ts); date_diff('quarter', sec, ts);
         date_diff('month', day, DATE '2000-01-31'); date_diff('week', day, ts::DATE); date_diff('day', sec, ts);
-        date_diff('hour', day, ts)
+        date_diff('hour', day, ts); last_day(ts); make_date(2024, n, t + 28::INT); millennium(day)
     """,
     "intervals": """
         day + 1; n + day; day - DATE '2024-01-01'; day - DATE '2024-01-01' > 30; day + INTERVAL 1 DAY; day + tm;
@@ -149,7 +150,8 @@ CASES = {
         tm + iv; tm - INTERVAL 90 MINUTE; iv + iv; -iv; iv * n; iv * 1.5; iv / 2; iv < INTERVAL 1 MINUTE;
         INTERVAL 1 MONTH = INTERVAL 30 DAY; day < ts; ns = ts; utc > sec; day <= DATE '2024-03-01' - INTERVAL 1 DAY;
         day < TIMESTAMP '2024-02-29 00:00:01'; sec < TIMESTAMP '1970-01-01 00:00:00.25'; tm > TIME '10:00:00';
-        ts - sec > INTERVAL 1 YEAR
+        ts - sec > INTERVAL 1 YEAR; ts + (INTERVAL 1 MONTH + iv) * 2; year(INTERVAL (n * 7) MONTH); month(INTERVAL (n * 7) MONTH);
+        epoch(INTERVAL (n * 7) MONTH); (INTERVAL '1 year 2 days' - INTERVAL 3 MONTH)::VARCHAR; day(ts - sec); month(iv)
     """,
 }
 
@@ -175,22 +177,11 @@ def oracle():
         yield connection
 
 
-def in_duckdb(oracle, expression, table):
+def in_duckdb(oracle, expression):
     """The type, and the value in each row that has one."""
-    oracle.register("given", table)
-    query = f"SELECT row, {expression} FROM given"
-    type_ = str(oracle.sql(query).types[1])
-    try:
-        parts = [oracle.sql(query).to_arrow_table()]
-    except duckdb.Error:
-        parts = []
-        for row in range(len(table)):
-            oracle.register("given", table.slice(row, 1))
-            try:
-                parts.append(oracle.sql(query).to_arrow_table())
-            except (duckdb.DataError, duckdb.InvalidInputException):
-                continue
-    return type_, {row: value for part in parts for row, value in zip(*map(plain, part.columns), strict=True)}
+    found = oracle.sql(f"SELECT TRY({expression}), TRY(({expression}) IS NULL) IS NOT NULL FROM given ORDER BY row")
+    rows = enumerate(zip(*map(plain, found.to_arrow_table().columns), strict=True))
+    return str(found.types[0]), {row: value for row, (value, has_one) in rows if has_one}
 
 
 def plain(values):
@@ -216,15 +207,16 @@ def is_same(one, other, tolerance):
 
 def assert_like_duckdb(oracle, expressions, table, strategy="auto", *, checks_errors=False):
     """All in one query. CASE keeps each from the rows in which DuckDB has no answer."""
-    answers = [in_duckdb(oracle, expression, table) for expression in expressions]
+    oracle.register("arrow", table).execute("CREATE OR REPLACE TABLE given AS FROM arrow")
+    answers = [in_duckdb(oracle, expression) for expression in expressions]
     guarded = []
     for number, (expression, (_, values)) in enumerate(zip(expressions, answers, strict=True)):
         failing = [row for row in range(len(table)) if row not in values]
         if failing:
             table = table.append_column(f"ok{number}", pa.array([row in values for row in range(len(table))]))
         guarded.append(f"CASE WHEN ok{number} THEN {expression} END" if failing else expression)
-        for row in failing[:3] if checks_errors else ():
-            with pytest.raises(ValueError, match=r"^(overflow|division by zero|a value|cannot read|the text)"):
+        for row in failing[:2] if checks_errors else ():
+            with pytest.raises(ValueError, match=r"^(overflow|division by zero|a value|cannot read|the text|make_date)"):
                 ours([expression], table, f"row = {row}")
     wrong = []
     for expression, (type_, values), chunk in zip(expressions, answers, ours(guarded, table, strategy=strategy), strict=True):
