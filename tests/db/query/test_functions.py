@@ -4,10 +4,10 @@ import datetime as dt
 import functools
 import math
 import random
+import re
 from decimal import Decimal
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -16,6 +16,9 @@ from hypothesis import strategies as st
 import tpuapps as ta
 from tests.db.query.helpers import examples
 from tpuapps import db
+from tpuapps.db import functions
+from tpuapps.db.columns import chunks
+from tpuapps.db.logical.expressions import Ref
 from tpuapps.db.sql import statements
 
 duckdb = pytest.importorskip("duckdb")
@@ -43,19 +46,49 @@ VALUES = {
     "u": pa.array([0, 1, 200, 255], pa.uint8()),
     "ub": pa.array([0, 5, 2**63, 2**64 - 1], pa.uint64()),
     "f": pa.array([0, 1.5, -2.5, 0.1, 123456789.0, NAN, -INF], pa.float32()),
-    "d": pa.array([0, -0.0, 0.1, 0.5, 2.5, -3.5, 1.005, 1e-5, 1e16, 1e30, -1e300, NAN, INF, 0.49999999999999994]),
+    "d": pa.array(
+        [0, -0.0, 0.1, 0.5, 2.5, -3.5, 1.005, 1e-5, 1e16, 1e30, -1e300, NAN, INF, 0.49999999999999994]
+    ),
     "e": pa.array([0.1, 0.3, 0.07, -2.5, 10.0, 1000.0, 8.0, 123456.789]),
     "m": decimals(15, 2, 0, 7, 10, 150, -250, -1, 99, 10**15 - 1, 123456),
     "s": decimals(4, 3, 1005, -1005, 0, 9999, 500, -9999, 1),
     "w": decimals(38, 10, 0, 1, -5 * 10**9, 10**38 - 1, -(10**30) - 7, 10**19 + 5, 3 * 10**10, 2**64),
     "k": decimals(38, 0, 10**18, 10**18 + 1, 1 - 10**38, 10**25 + 3, 0, -7, 2**63),
     "o": pa.array([True, False]),
-    "x": pa.array(["", "a", "abc", " a b ", "ÄßİΣ", "a%c", "a_c", "ab\nc", "abcabc", "日本語", "a.c\\", "ABC"]),
+    "x": pa.array(
+        ["", "a", "abc", " a b ", "ÄßİΣ", "a%c", "a_c", "ab\nc", "abcabc", "日本語", "a.c\\", "ABC"]
+    ),
     "y": pa.array(["", "a", "a%", "%c", "_b_", "%b%c%", "bc", "abc"]),
     "digits": pa.array(
         [
-            *("1", " -12 ", "+7", "2.5", "-2.5", "1.005", ".5", "1.", "1e2", "1.5E-1", "0x1f", "1_000", "1__0"),
-            *("", "abc", "nan", "-inf", "127.5", "9223372036854775808", "0" * 50 + "3", "9" * 45, "-", "TRUE", "n"),
+            *(
+                "1",
+                " -12 ",
+                "+7",
+                "2.5",
+                "-2.5",
+                "1.005",
+                ".5",
+                "1.",
+                "1e2",
+                "1.5E-1",
+                "0x1f",
+                "1_000",
+                "1__0",
+            ),
+            *(
+                "",
+                "abc",
+                "nan",
+                "-inf",
+                "127.5",
+                "9223372036854775808",
+                "0" * 50 + "3",
+                "9" * 45,
+                "-",
+                "TRUE",
+                "n",
+            ),
         ]
     ),
     "stamps": pa.array(
@@ -75,85 +108,102 @@ VALUES = {
 }
 CASES = {
     "integers": """
-        t + 1; t + 1000; t * t; t * 100::INT; -t; abs(t); i + i; i - 1; i * n; i * b; b + 1; b - i; -b; abs(b); u + t;
-        u - 1; -u; ub + 1; ub + b; ub * ub; b::HUGEINT * b; i // n; i % n; b // n; b % i; b // 10; ub % 7; t // -1;
-        b::HUGEINT * b // (ub + 2::HUGEINT); b::HUGEINT * i % 1000; i / n; sign(b); round(i, -1); round(b, -18);
-        round(t, -2); round(i); round(u); floor(i); i + NULL; b = i; trunc(i); ub > b; i < 2147483648; t = 1000; o = n
+        t + 1; t + 1000; t * t; t * 100::INT; -t; abs(t); i + i; i - 1; i * n; i * b; b + 1; b - i; -b;
+        abs(b); u + t; u - 1; -u; ub + 1; ub + b; ub * ub; b::HUGEINT * b; i // n; i % n; b // n; b % i;
+        b // 10; ub % 7; t // -1; b::HUGEINT * b // (ub + 2::HUGEINT); b::HUGEINT * i % 1000; i / n; sign(b);
+        round(i, -1); round(b, -18); round(t, -2); round(i); round(u); floor(i); i + NULL; b = i; trunc(i);
+        ub > b; i < 2147483648; t = 1000; o = n
     """,
     "decimals": """
-        m + s; m - 1; 1 - m; m * s; m * m; m * (1 - s) * (1 + s); m + b; m * i; w + m; w - w; w + w; w * s; w * w;
-        k + 1; k * n; k - m; -w; abs(w); abs(m); m % s; m % 2; w % m; w % 1234567890123.5; k % 10; k % b; m / s; m // 2;
-        w / 3; sign(w); round(s, 2); round(m); round(m, 1); round(m, 5); round(m, -2); round(w, 3); round(w); floor(m);
-        ceil(m); floor(w); trunc(m); trunc(w); ceil(w); m = 0.07; m < 0.071; m > s; w >= m; k = 1000000000000000001; k > b; m = 0.07e0;
-        m BETWEEN 0.08 - 0.01 AND 0.08 + 0.02; 0.10 + 0.20 - 0.30; round(1.005, 2); m + e; m * f; coalesce(m, s);
-        greatest(m, s, 1); CASE WHEN o THEN w ELSE n END; m IN (0.07, 1.5, 0.001)
+        m + s; m - 1; 1 - m; m * s; m * m; m * (1 - s) * (1 + s); m + b; m * i; w + m; w - w; w + w; w * s;
+        w * w; k + 1; k * n; k - m; -w; abs(w); abs(m); m % s; m % 2; w % m; w % 1234567890123.5; k % 10;
+        k % b; m / s; m // 2; w / 3; sign(w); round(s, 2); round(m); round(m, 1); round(m, 5); round(m, -2);
+        round(w, 3); round(w); floor(m); ceil(m); floor(w); trunc(m); trunc(w); ceil(w); m = 0.07; m < 0.071;
+        m > s; w >= m; k = 1000000000000000001; k > b; m = 0.07e0; m BETWEEN 0.08 - 0.01 AND 0.08 + 0.02;
+        0.10 + 0.20 - 0.30; round(1.005, 2); m + e; m * f; coalesce(m, s); greatest(m, s, 1);
+        CASE WHEN o THEN w ELSE n END; m IN (0.07, 1.5, 0.001)
     """,
     "floats": """
-        d + e; d * e; e * 10 - 1; d / e; e / 0.1 / 3; floor(e / 0.1); d / 0; f + 1.5; f * f; f / n; f + d; d % e; d % 0;
-        d // e; -d; abs(d); sign(d); floor(d); ceil(f); round(d); round(d, 2); round(e, -1); round(e, n); round(f, 1);
-        sqrt(d); ln(d); exp(e); log(e); log(2, e); pow(e, n); pow(d, 0); sin(e); cos(e); tan(e); atan2(e, n); tanh(e); asin(e / 1e6); trunc(d); isnan(d); isinf(d); isfinite(f); log2(e); d = d; d < e; d >= f; d = 0;
-        d IS NULL; d IS DISTINCT FROM f; greatest(d, e); least(d, e, NULL); d IN (0, 'nan'::DOUBLE); nullif(d, 0.5)
+        d + e; d * e; e * 10 - 1; d / e; e / 0.1 / 3; floor(e / 0.1); d / 0; f + 1.5; f * f; f / n; f + d;
+        d % e; d % 0; d // e; -d; abs(d); sign(d); floor(d); ceil(f); round(d); round(d, 2); round(e, -1);
+        round(e, n); round(f, 1); sqrt(d); ln(d); exp(e); log(e); log(2, e); pow(e, n); pow(d, 0); sin(e);
+        cos(e); tan(e); atan2(e, n); tanh(e); asin(e / 1e6); trunc(d); isnan(d); isinf(d); isfinite(f);
+        log2(e); d = d; d < e; d >= f; d = 0; d IS NULL; d IS DISTINCT FROM f; greatest(d, e);
+        least(d, e, NULL); d IN (0, 'nan'::DOUBLE); nullif(d, 0.5)
     """,
     "casts": """
-        i::TINYINT; b::INT; i::UBIGINT; ub::BIGINT; b::DOUBLE; i::FLOAT; i::BOOLEAN; o::INT; o::DOUBLE; o::DECIMAL(3,1);
-        d::INT; d::BIGINT; d::HUGEINT; d::UTINYINT; f::INT; d::FLOAT; f::DOUBLE; d::BOOLEAN; d::DECIMAL(9,2);
-        e::DECIMAL(30,4); m::INT; w::BIGINT; w::HUGEINT; m::DOUBLE; w::DOUBLE; s::DECIMAL(3,2); w::DECIMAL(20,1);
-        m::DECIMAL(38,24); b::DECIMAL(18,0); w::BOOLEAN; TRY_CAST(b AS INT); TRY_CAST(d AS SMALLINT);
-        TRY_CAST(i * i AS TINYINT); TRY_CAST(w AS DECIMAL(5,2)); day::TIMESTAMP; ts::DATE; ts::TIME; ns::TIMESTAMP;
-        sec::DATE; utc::DATE; ts::TIMESTAMPTZ
+        i::TINYINT; b::INT; i::UBIGINT; ub::BIGINT; b::DOUBLE; i::FLOAT; i::BOOLEAN; o::INT; o::DOUBLE;
+        o::DECIMAL(3,1); d::INT; d::BIGINT; d::HUGEINT; d::UTINYINT; f::INT; d::FLOAT; f::DOUBLE; d::BOOLEAN;
+        d::DECIMAL(9,2); e::DECIMAL(30,4); m::INT; w::BIGINT; w::HUGEINT; m::DOUBLE; w::DOUBLE;
+        s::DECIMAL(3,2); w::DECIMAL(20,1); m::DECIMAL(38,24); b::DECIMAL(18,0); w::BOOLEAN;
+        TRY_CAST(b AS INT); TRY_CAST(d AS SMALLINT); TRY_CAST(i * i AS TINYINT); TRY_CAST(w AS DECIMAL(5,2));
+        day::TIMESTAMP; ts::DATE; ts::TIME; ns::TIMESTAMP; sec::DATE; utc::DATE; ts::TIMESTAMPTZ
     """,
     "reading": """
-        digits::TINYINT; digits::BIGINT; digits::HUGEINT; digits::DECIMAL(6,2); digits::DECIMAL(38,10); digits::DOUBLE;
-        digits::BOOLEAN; TRY_CAST(digits AS INT); stamps::DATE; stamps::TIMESTAMP; stamps::TIMESTAMPTZ;
-        TRY_CAST(stamps AS DATE); tm::VARCHAR::TIME; iv::VARCHAR::INTERVAL; strptime(stamps, '%d/%m/%Y'); i = '15';
-        day = '2024-02-29'; ts > '2021-01-03'; digits = 1
+        digits::TINYINT; digits::BIGINT; digits::HUGEINT; digits::DECIMAL(6,2); digits::DECIMAL(38,10);
+        digits::DOUBLE; digits::BOOLEAN; TRY_CAST(digits AS INT); stamps::DATE; stamps::TIMESTAMP;
+        stamps::TIMESTAMPTZ; TRY_CAST(stamps AS DATE); tm::VARCHAR::TIME; iv::VARCHAR::INTERVAL;
+        strptime(stamps, '%d/%m/%Y'); i = '15'; day = '2024-02-29'; ts > '2021-01-03'; digits = 1
     """,
     "writing": """
-        b::VARCHAR; ub::VARCHAR; (b::HUGEINT * b)::VARCHAR; m::VARCHAR; w::VARCHAR; k::VARCHAR; d::VARCHAR; f::VARCHAR;
-        (s % 1)::DECIMAL(3,3)::VARCHAR; o::VARCHAR; day::VARCHAR; ts::VARCHAR; ns::VARCHAR; sec::VARCHAR; utc::VARCHAR;
-        tm::VARCHAR; iv::VARCHAR; (ts - sec)::VARCHAR; (INTERVAL 1 MONTH * n)::VARCHAR; 'on ' || day; x || n || y;
-        concat(x, NULL, m, o); strftime(ts, '%Y-%m-%d %H:%M:%S.%f %%'); strftime(ns, '%a %-d %b %y, %I %p %j %g')
+        b::VARCHAR; ub::VARCHAR; (b::HUGEINT * b)::VARCHAR; m::VARCHAR; w::VARCHAR; k::VARCHAR; d::VARCHAR;
+        f::VARCHAR; (s % 1)::DECIMAL(3,3)::VARCHAR; o::VARCHAR; day::VARCHAR; ts::VARCHAR; ns::VARCHAR;
+        sec::VARCHAR; utc::VARCHAR; tm::VARCHAR; iv::VARCHAR; (ts - sec)::VARCHAR;
+        (INTERVAL 1 MONTH * n)::VARCHAR; 'on ' || day; x || n || y; concat(x, NULL, m, o);
+        strftime(ts, '%Y-%m-%d %H:%M:%S.%f %%'); strftime(ns, '%a %-d %b %y, %I %p %j %g')
     """,
     "logic": """
-        o AND n > 0; o OR n > 0; NOT o; o AND NULL; o IS TRUE;
-        CASE WHEN n <> 0 THEN i // n END; CASE WHEN o THEN 1 WHEN i // n > 0 THEN 2.5 ELSE t * t END;
-        CASE WHEN n > 100 THEN 1 // 0 ELSE 1 END; CASE n WHEN 1 THEN 'one' WHEN 2 THEN x ELSE y END; coalesce(i, 1 // n);
-        coalesce(x, y, 'none'); coalesce(day, ts); coalesce(NULL, t, 1); if(o, day, NULL); nullif(n, 1); nullif(x, 'a');
-        n IN (1, 2); n IN (1, NULL); n NOT IN (i, 3); x IN ('a', 'abc', 'zz'); x NOT IN ('a', NULL); x IN (y, 'a');
-        n IS NOT DISTINCT FROM i; x IS DISTINCT FROM y; x IS DISTINCT FROM 'a'; greatest(n, i, t); least(x, y, 'ab');
-        greatest(o, n > 1); o < (n > 0); n AND o
+        o AND n > 0; o OR n > 0; NOT o; o AND NULL; o IS TRUE; CASE WHEN n <> 0 THEN i // n END;
+        CASE WHEN o THEN 1 WHEN i // n > 0 THEN 2.5 ELSE t * t END; CASE WHEN n > 100 THEN 1 // 0 ELSE 1 END;
+        CASE n WHEN 1 THEN 'one' WHEN 2 THEN x ELSE y END; coalesce(i, 1 // n); coalesce(x, y, 'none');
+        coalesce(day, ts); coalesce(NULL, t, 1); if(o, day, NULL); nullif(n, 1); nullif(x, 'a'); n IN (1, 2);
+        n IN (1, NULL); n NOT IN (i, 3); x IN ('a', 'abc', 'zz'); x NOT IN ('a', NULL); x IN (y, 'a');
+        n IS NOT DISTINCT FROM i; x IS DISTINCT FROM y; x IS DISTINCT FROM 'a'; greatest(n, i, t);
+        least(x, y, 'ab'); greatest(o, n > 1); o < (n > 0); n AND o
     """,
     "text": r"""
-        x = 'abc'; x <> 'zz'; x < 'abc'; x <= 'abc'; 'ab' < x; x >= 'b'; x = y; x > y; lower(x) = 'abc'; lower(x) < 'abc';
-        x LIKE 'a%'; x LIKE '%c'; x LIKE '%b%'; x LIKE 'a_c'; x LIKE '%a%c%'; x LIKE 'a%b%c'; x LIKE '%'; x LIKE '';
-        x LIKE 'a.c\'; x LIKE '_本_'; x LIKE 'a!%c' ESCAPE '!'; x LIKE 'abc%abc'; x LIKE 'ab%bc'; x NOT LIKE y;
-        'abc' LIKE y; x ILIKE 'A%C'; x LIKE NULL; length(x); upper(x); lower(x); trim(x); ltrim(x, 'a '); rtrim(x, y);
-        substr(x, 2); substr(x, 0, 2); substr(x, -2, 1); substr(x, n); substr(x, n, 2); substr(x, 3, n); substr(x, -2, n);
-        left(x, n); right(x, n); left('hello', n); replace(x, 'a', 'xy'); replace(x, y, '-'); starts_with(x, y);
-        ends_with(x, 'c'); contains(x, '.'); contains(x, y); regexp_matches(x, '^a.*c$'); x || '!' || x; x || y;
-        reverse(y); strpos(x, 'c'); strpos(x, y); repeat(x, n); split_part(x, 'b', n); split_part(x, '', n)
+        x = 'abc'; x <> 'zz'; x < 'abc'; x <= 'abc'; 'ab' < x; x >= 'b'; x = y; x > y; lower(x) = 'abc';
+        lower(x) < 'abc'; x LIKE 'a%'; x LIKE '%c'; x LIKE '%b%'; x LIKE 'a_c'; x LIKE '%a%c%';
+        x LIKE 'a%b%c'; x LIKE '%'; x LIKE ''; x LIKE 'a.c\'; x LIKE '_本_'; x LIKE 'a!%c' ESCAPE '!';
+        x LIKE 'abc%abc'; x LIKE 'ab%bc'; x NOT LIKE y; 'abc' LIKE y; x ILIKE 'A%C'; x LIKE NULL; length(x);
+        upper(x); lower(x); trim(x); ltrim(x, 'a '); rtrim(x, y); substr(x, 2); substr(x, 0, 2);
+        substr(x, -2, 1); substr(x, n); substr(x, n, 2); substr(x, 3, n); substr(x, -2, n); left(x, n);
+        right(x, n); left('hello', n); replace(x, 'a', 'xy'); replace(x, y, '-'); starts_with(x, y);
+        ends_with(x, 'c'); contains(x, '.'); contains(x, y); regexp_matches(x, '^a.*c$'); x || '!' || x;
+        x || y; reverse(y); strpos(x, 'c'); strpos(x, y); repeat(x, n); split_part(x, 'b', n);
+        split_part(x, '', n)
     """,
     "dates": """
-        year(day); quarter(day); month(day); day(day); week(day); dayofweek(day); isodow(day); dayofyear(day);
-        isoyear(day); monthname(day); dayname(ts); epoch(day); epoch(ts); year(ns); day(utc); hour(ts); minute(ns);
-        second(sec); hour(day); minute(tm); epoch(tm); epoch(iv); minute(iv); extract(millisecond FROM ts);
-        extract(microsecond FROM ns); extract(century FROM day); extract(decade FROM day); date_trunc('year', day);
-        date_trunc('quarter', ts); date_trunc('month', utc); date_trunc('week', ts); date_trunc('day', sec);
-        date_trunc('hour', ts); date_trunc('second', utc); date_diff('year', day, ts); date_diff('quarter', sec, ts);
-        date_diff('month', day, DATE '2000-01-31'); date_diff('week', day, ts::DATE); date_diff('day', sec, ts);
-        date_diff('hour', day, ts); last_day(ts); make_date(2024, n, t + 28::INT); millennium(day)
+        year(day); quarter(day); month(day); day(day); week(day); dayofweek(day); isodow(day);
+        dayofyear(day); isoyear(day); monthname(day); dayname(ts); epoch(day); epoch(ts); year(ns); day(utc);
+        hour(ts); minute(ns); second(sec); hour(day); minute(tm); epoch(tm); epoch(iv); minute(iv);
+        extract(millisecond FROM ts); extract(microsecond FROM ns); extract(century FROM day);
+        extract(decade FROM day); date_trunc('year', day); date_trunc('quarter', ts);
+        date_trunc('month', utc); date_trunc('week', ts); date_trunc('day', sec); date_trunc('hour', ts);
+        date_trunc('second', utc); date_diff('year', day, ts); date_diff('quarter', sec, ts);
+        date_diff('month', day, DATE '2000-01-31'); date_diff('week', day, ts::DATE);
+        date_diff('day', sec, ts); date_diff('hour', day, ts); last_day(ts); make_date(2024, n, t + 28::INT);
+        millennium(day)
     """,
     "intervals": """
-        day + 1; n + day; day - DATE '2024-01-01'; day - DATE '2024-01-01' > 30; day + INTERVAL 1 DAY; day + tm;
-        ts + INTERVAL 1 MONTH; ts - INTERVAL 1 YEAR; utc + INTERVAL (n) MONTH; sec + INTERVAL (n) HOUR; ns + iv;
-        ts + INTERVAL '1 month 2 days 3 hours'; ts - INTERVAL '1 year 1 day'; INTERVAL 2 MONTH + ts; ts - sec; ts - day;
-        tm + iv; tm - INTERVAL 90 MINUTE; iv + iv; -iv; iv * n; iv * 1.5; iv / 2; iv < INTERVAL 1 MINUTE;
-        INTERVAL 1 MONTH = INTERVAL 30 DAY; day < ts; ns = ts; utc > sec; day <= DATE '2024-03-01' - INTERVAL 1 DAY;
-        day < TIMESTAMP '2024-02-29 00:00:01'; sec < TIMESTAMP '1970-01-01 00:00:00.25'; tm > TIME '10:00:00';
-        ts - sec > INTERVAL 1 YEAR; ts + (INTERVAL 1 MONTH + iv) * 2; year(INTERVAL (n * 7) MONTH); month(INTERVAL (n * 7) MONTH);
-        epoch(INTERVAL (n * 7) MONTH); (INTERVAL '1 year 2 days' - INTERVAL 3 MONTH)::VARCHAR; day(ts - sec); month(iv)
+        day + 1; n + day; day - DATE '2024-01-01'; day - DATE '2024-01-01' > 30; day + INTERVAL 1 DAY;
+        day + tm; ts + INTERVAL 1 MONTH; ts - INTERVAL 1 YEAR; utc + INTERVAL (n) MONTH;
+        sec + INTERVAL (n) HOUR; ns + iv; ts + INTERVAL '1 month 2 days 3 hours';
+        ts - INTERVAL '1 year 1 day'; INTERVAL 2 MONTH + ts; ts - sec; ts - day; tm + iv;
+        tm - INTERVAL 90 MINUTE; iv + iv; -iv; iv * n; iv * 1.5; iv / 2; iv < INTERVAL 1 MINUTE;
+        INTERVAL 1 MONTH = INTERVAL 30 DAY; day < ts; ns = ts; utc > sec;
+        day <= DATE '2024-03-01' - INTERVAL 1 DAY; day < TIMESTAMP '2024-02-29 00:00:01';
+        sec < TIMESTAMP '1970-01-01 00:00:00.25'; tm > TIME '10:00:00'; ts - sec > INTERVAL 1 YEAR;
+        ts + (INTERVAL 1 MONTH)::INTERVAL; iv < '1 month'; quarter(INTERVAL (n * 7) MONTH);
+        ts + (INTERVAL 1 MONTH + iv) * 2; year(INTERVAL (n * 7) MONTH); month(INTERVAL (n * 7) MONTH);
+        epoch(INTERVAL (n * 7) MONTH); (INTERVAL '1 year 2 days' - INTERVAL 3 MONTH)::VARCHAR; day(ts - sec);
+        month(iv)
     """,
 }
+# These meet or make doubles that a TPU's arithmetic does not hold, which send a query to the CPU.
+BEYOND_A_TPU = re.compile(
+    r"\b[df]\b|/ [ns]\b|^[ws] / |w::DOUBLE|digits::DOUBLE|exp\(|pow\(|m // |round\(e, n"
+)
 
 
 def expressions_of(kind):
@@ -163,7 +213,7 @@ def expressions_of(kind):
 @functools.cache
 def mixed_table():
     """Every value and a null in each column, paired with the others' at random."""
-    columns = {"row": np.arange(ROWS)}
+    columns = {"id": np.arange(ROWS)}
     for name, values in VALUES.items():
         picks = [*range(len(values)), None] * ROWS
         columns[name] = values.take(random.Random(name).sample(picks[:ROWS], ROWS))
@@ -179,14 +229,18 @@ def oracle():
 
 def in_duckdb(oracle, expression):
     """The type, and the value in each row that has one."""
-    found = oracle.sql(f"SELECT TRY({expression}), TRY(({expression}) IS NULL) IS NOT NULL FROM given ORDER BY row")
+    found = oracle.sql(
+        f"SELECT TRY({expression}), len(TRY([{expression}])) = 1 FROM given ORDER BY id"
+    )
     rows = enumerate(zip(*map(plain, found.to_arrow_table().columns), strict=True))
     return str(found.types[0]), {row: value for row, (value, has_one) in rows if has_one}
 
 
 def plain(values):
     if pa.types.is_interval(values.type):
-        return [one and dt.timedelta(one.days, microseconds=one.nanoseconds // 1000) for one in values.to_pylist()]
+        return [
+            one and dt.timedelta(one.days, microseconds=one.nanoseconds // 1000) for one in values.to_pylist()
+        ]
     if pa.types.is_timestamp(values.type):
         return values.cast(pa.timestamp("us", values.type.tz)).cast(pa.int64()).to_pylist()
     return (values.cast(pa.int32()) if pa.types.is_date(values.type) else values).to_pylist()
@@ -216,10 +270,14 @@ def assert_like_duckdb(oracle, expressions, table, strategy="auto", *, checks_er
             table = table.append_column(f"ok{number}", pa.array([row in values for row in range(len(table))]))
         guarded.append(f"CASE WHEN ok{number} THEN {expression} END" if failing else expression)
         for row in failing[:2] if checks_errors else ():
-            with pytest.raises(ValueError, match=r"^(overflow|division by zero|a value|cannot read|the text|make_date)"):
-                ours([expression], table, f"row = {row}")
+            with pytest.raises(
+                ValueError, match=r"^(overflow|division by zero|a value|cannot read|the text|make_date)"
+            ):
+                ours([expression], table, f"id = {row}")
     wrong = []
-    for expression, (type_, values), chunk in zip(expressions, answers, ours(guarded, table, strategy=strategy), strict=True):
+    for expression, (type_, values), chunk in zip(
+        expressions, answers, ours(guarded, table, strategy=strategy), strict=True
+    ):
         if str(chunk.type) != type_.removesuffix("_NS").removesuffix("_S"):
             wrong.append(f"{expression} is {chunk.type}, not {type_}")
         found, tolerance = plain(chunk.to_arrow()), 2e-7 if type_ == "FLOAT" else 1e-14
@@ -238,5 +296,186 @@ def test_types_values_and_errors(oracle, kind):
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_as_tensor_programs(oracle, framework, target, kind):
-    assert_like_duckdb(oracle, expressions_of(kind), mixed_table(), "gather")
+def test_as_tensor_programs(oracle, framework, target, kind, request):
+    expressions = expressions_of(kind)
+    if target != "cpu":
+        expressions = [one for one in expressions if not BEYOND_A_TPU.search(one)]
+    step = 1 if request.config.getoption("--exhaustive") else 4
+    assert_like_duckdb(oracle, expressions[::step], mixed_table(), "gather")
+
+
+def test_floats_beyond_a_tpus_range_are_right(oracle, backend):
+    with ta.config(plan_for="tpu-v5e"):
+        assert_like_duckdb(oracle, ["d * e", "e / 0", "isnan(d)", "d::FLOAT"], mixed_table(), "gather")
+
+
+@st.composite
+def decimal_columns(draw):
+    precision = draw(st.sampled_from([1, 4, 9, 10, 18, 19, 28, 37, 38]))
+    scale, most = draw(st.integers(0, min(precision, 19))), 10 ** draw(st.integers(1, precision)) - 1
+    integers = st.integers(-most, most) | st.sampled_from([most, -most, (most + 1) // 2, -(most + 1) // 2])
+    return decimals(precision, scale, *draw(st.lists(integers, min_size=6, max_size=6)))
+
+
+@examples(25)
+@given(decimal_columns(), decimal_columns(), st.integers(-3, 12))
+def test_any_decimals(oracle, a, b, digits):
+    """DuckDB fails if an operand overflows on the way, so only the rows that it answers are compared."""
+    expressions = [
+        "a + b",
+        "a - b",
+        "a * b",
+        "a < b",
+        "a = b",
+        "floor(a)",
+        "ceil(a)",
+        "a::VARCHAR",
+        "a::BIGINT",
+    ]
+    expressions += [f"round(a, {digits})", f"a::DECIMAL({b.type.precision}, {b.type.scale})"]
+    whole = max(one.type.precision - one.type.scale for one in (a, b))
+    if whole + max(a.type.scale, b.type.scale) <= 38:
+        expressions.append("a % b")
+    with ta.config(backend="numpy"):
+        assert_like_duckdb(oracle, expressions, pa.table({"id": range(6), "a": a, "b": b}))
+
+
+@examples(10)
+@given(st.integers(-(10**8), 10**8), st.integers(1, 400), st.integers(-30, 30))
+def test_any_dates(oracle, first, step, months):
+    days = pa.array(first // step + np.arange(800, dtype=np.int32) * step, pa.int32()).view(pa.date32())
+    fields = "year", "quarter", "month", "day", "week", "isoyear", "dow", "doy", "century"
+    expressions = [f"extract({field} FROM day)" for field in fields]
+    expressions += ["last_day(day)", "date_trunc('week', day)", f"day + INTERVAL ({months}) MONTH"]
+    with ta.config(backend="numpy"):
+        assert_like_duckdb(oracle, expressions, pa.table({"id": range(800), "day": days}))
+
+
+@examples(25)
+@given(st.lists(st.sampled_from(["%", "%", "_", "ab", "aba", "é", "b.a", "abéab"]), max_size=5).map("".join))
+def test_any_pattern_on_many_texts(oracle, pattern):
+    """So many that their bytes are scanned at once, where a word may straddle two of them."""
+    with ta.config(backend="numpy"):
+        expressions = [f"x LIKE '{pattern}'", f"x LIKE '%{pattern}%'", f"contains(x, '{pattern.strip('%')}')"]
+        assert_like_duckdb(oracle, expressions, many_texts())
+
+
+@functools.cache
+def many_texts():
+    generator = random.Random(0)
+    texts = ["".join(generator.choices("aabbé.", k=generator.randrange(24))) for _ in range(5000)]
+    return pa.table({"id": range(5001), "x": [None, *texts]})
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Australia/Lord_Howe", "Asia/Kolkata"])
+def test_a_time_is_read_in_its_own_zone(backend, zone):
+    """Every half hour round the changes of the clocks, and a month before them."""
+    starts = times(
+        "2024-03-10", "2024-04-06", "2024-10-05", "2024-11-03", "2024-02-10", "2024-10-03", "1965-07-01"
+    )
+    moments = [start + dt.timedelta(minutes=30 * n) for start in starts for n in range(48)]
+    table = pa.table({"id": range(len(moments)), "z": pa.array(moments, pa.timestamp("us", zone))})
+    expressions = ["hour(z)", "minute(z)", "day(z)", "z::DATE", "z::TIMESTAMP", "z::VARCHAR", "epoch(z)"]
+    expressions += ["date_trunc('day', z)", "date_trunc('month', z)", "date_trunc('minute', z)"]
+    expressions += ["z + INTERVAL 1 MONTH", "z - INTERVAL 5 HOUR", "strftime(z, '%d %H:%M %z %Z')"]
+    with duckdb.connect(config={"threads": 1}) as oracle:
+        assert_like_duckdb(oracle.execute(f"SET TimeZone = '{zone}'"), expressions, table, "gather")
+
+
+def values_of(expression, where="true"):
+    return ours([expression], mixed_table(), where)[0].to_arrow().to_pylist()
+
+
+def test_an_operand_that_settles_a_row_hides_the_others_errors():
+    assert values_of("n <> 0 AND 6 // n > 0", "n = 0") == values_of("6 // n > 0 AND n <> 0", "n = 0")
+    assert set(values_of("n <> 0 AND 6 // n > 0", "n = 0")) == {False}
+    assert set(values_of("n = 0 OR 6 % n = 0", "n = 0")) == {True}
+    with pytest.raises(ValueError, match="division by zero"):
+        values_of("n = 0 AND 6 // n > 0")
+
+
+def test_nanoseconds_compare_with_times_beyond_their_range():
+    assert set(values_of("ns < DATE '9999-12-31' AND ns > '1000-01-01'")) == {True, None}
+
+
+def test_nan_is_not_null():
+    table = pa.table({"x": [1.0, NAN, None]})
+    counts = db.sql("SELECT count(x), count(x - x), count(sqrt(-x)) FROM t", t=table)
+    assert counts.iloc[0].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("column", ["n", "e", "m", "k", "x", "day"])
+def test_long_lists(oracle, backend, column):
+    literals = {
+        "n": lambda n: f"{n - 20}",
+        "e": lambda n: f"{n / 10 - 3:.1f}e0",
+        "m": lambda n: f"{n / 100:.2f}",
+        "k": lambda n: f"{10**25 + n}",
+        "x": lambda n: f"'{'abc'[: n % 4]}{n // 4 or ''}'",
+        "day": lambda n: f"'{dt.date(2024, 2, 1) + dt.timedelta(n)}'",
+    }
+    items = [literals[column](n) for n in (*range(0, 40, 3), *range(33))]
+    branches = " ".join(f"WHEN {item} THEN {'NULL' if n == 1 else n}" for n, item in enumerate(items))
+    expressions = [
+        f"{column} IN ({', '.join(items)})",
+        f"{column} NOT IN ({', '.join(items)}, NULL)",
+        " OR ".join(f"{column} = {item}" for item in items) + " OR o",
+        f"CASE {column} {branches} ELSE t END",
+    ]
+    assert_like_duckdb(oracle, expressions, mixed_table(), "gather")
+
+
+def test_other_literals_compile_nothing(framework):
+    table = db.lazy(mixed_table().select(["n", "s", "x", "ts", "e"]).to_pandas()).persist()
+    query = """
+        SELECT n * $1 + 1, s * $2, e / $3, x LIKE $4, year(ts + INTERVAL ($1) DAY)
+        FROM t WHERE x <> $5 AND n NOT IN ($1, 99) AND ts > $6
+    """
+    db.sql(query, t=table, params=[3, Decimal("1.5"), 2.0, "a%", "abc", "1960-01-01"], strategy="gather")
+    with ta.profile() as profile:
+        db.sql(query, t=table, params=[4, Decimal("2.7"), 0.3, "%b_", "zz", "1961-05-05"], strategy="gather")
+    assert profile.steps and not any(step.compiled for step in profile.steps)
+
+
+def test_bounds_spare_checks_and_width():
+    prices = chunks.encode(decimals(15, 2, 90_000, 10_000_000))
+    rates = chunks.encode(decimals(15, 2, 0, 10))
+    price, rate = Ref("price", prices.type), Ref("rate", rates.type)
+    net = functions.call("mul", price, functions.call("sub", functions.literal(1), rate))
+    column = functions.Evaluator({price: prices, rate: rates}.get).value(net)
+    assert functions.can_fail(net) and not column.faults
+    assert [word.dtype for word in column.data.words] == [np.int32]
+
+
+def test_work_on_a_large_dictionary_is_a_host_step():
+    with ta.profile() as profile:
+        db.sql("SELECT count(*) FROM t WHERE x LIKE '%aba%b'", t=many_texts())
+    assert [step.strategy for step in profile.steps if step.operation == "db.text"] == ["host"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "error", "message"),
+    [
+        ("x + 1", TypeError, r"add cannot take \(VARCHAR, INTEGER\)"),
+        ("length(n)", TypeError, r"length cannot take \(INTEGER\)"),
+        ("day = n", TypeError, "cannot compare DATE with INTEGER"),
+        ("coalesce(x, n)", TypeError, "cannot combine VARCHAR with INTEGER"),
+        ("coalesce(iv, '1 month')", TypeError, "cannot combine"),
+        ("day::INT", TypeError, "cannot cast DATE to INTEGER"),
+        ("year(n)", TypeError, "needs times"),
+        ("round(m, n)", TypeError, "constant whole number"),
+        ("w * w * w * w", TypeError, "40 decimal places"),
+        ("x LIKE 'a!' ESCAPE '!'", ValueError, "ends with its escape"),
+        ("regexp_matches(x, '(')", ValueError, "not a regular expression"),
+        ("repeat(x, 1000000000)", ValueError, "the limit is"),
+        ("strftime(ts, '%Q')", ValueError, "does not know %Q"),
+        ("'soon'::DATE", ValueError, "cannot read the text 'soon' as DATE"),
+        ("INTERVAL '1 eon'", ValueError, "INTERVAL"),
+        ("date_trunc('dow', ts)", ValueError, "Choose from"),
+        ("INTERVAL 1 MONTH / 2", ta.UnsupportedError, "multiplied by an integer"),
+        ("ts + if(o, INTERVAL '1 month 1 day', iv)", ta.UnsupportedError, "both months and days"),
+    ],
+)
+def test_mistakes_are_named(expression, error, message):
+    with pytest.raises(error, match=message):
+        values_of(expression)

@@ -98,7 +98,10 @@ def call(name: str, *arguments: Expression, option: Hashable = None) -> Expressi
 
 
 def cast(expression: Expression, type_: Type, *, is_try: bool = False) -> Expression:
-    """With `is_try`, a value that cannot be converted is null and not an error."""
+    """With `is_try`, a value that cannot be converted is null and not an error.
+
+    A text literal that is cast to INTERVAL keeps its months, and then has the type for those.
+    """
     source, option = expression.type, "try" if is_try else None
     if source == type_:
         return Literal(expression.value, type_) if isinstance(expression, Untyped) else expression
@@ -184,7 +187,9 @@ def types_of(expressions: Sequence[Expression]) -> list[Type]:
 def unified(expressions: Sequence[Expression]) -> list[Expression]:
     """All of them in their common type."""
     type_ = common_type(*types_of(expressions))
-    return [cast(expression, type_) for expression in expressions]
+    results = [cast(expression, type_) for expression in expressions]
+    # Text that is read as an interval may give months.
+    return results if all(one.type == type_ for one in results) else unified(results)
 
 
 def _passes_for(argument: Expression, wanted: Type) -> bool:

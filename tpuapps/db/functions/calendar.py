@@ -60,7 +60,7 @@ def first_days(months: Integers) -> Integers:
     return _ascending(_first_day, months, 64)
 
 
-def _offsets_at(seconds: np.ndarray, zone: str) -> np.ndarray:
+def offsets_at(seconds: np.ndarray, zone: str) -> np.ndarray:
     times = pd.DatetimeIndex(seconds.view("M8[s]"), tz="UTC").tz_convert(zone).tz_localize(None)
     return (times.to_numpy("M8[s]").view(np.int64) - seconds).astype(np.int32)
 
@@ -69,14 +69,14 @@ def _offsets_at(seconds: np.ndarray, zone: str) -> np.ndarray:
 def _changes(zone: str, first: int, stop: int) -> tuple[Term, Term] | int:
     """The offset as each day starts and the second at which it changes, or else the only offset."""
     starts = np.arange(first, stop + 1) * SECONDS_PER_DAY
-    offsets = _offsets_at(starts, zone)
+    offsets = offsets_at(starts, zone)
     days = np.flatnonzero(np.diff(offsets))
     if not len(days):
         return int(offsets[0])
     unchanged = np.zeros(len(days), np.int32)
     for bit in reversed(range(SECONDS_PER_DAY.bit_length())):
         later = np.minimum(unchanged + (1 << bit), SECONDS_PER_DAY)
-        unchanged = np.where(_offsets_at(starts[days] + later, zone) == offsets[days], later, unchanged)
+        unchanged = np.where(offsets_at(starts[days] + later, zone) == offsets[days], later, unchanged)
     changes = np.full(len(offsets), SECONDS_PER_DAY, np.int32)
     changes[days] = unchanged + 1
     return terms.array(offsets), terms.array(changes)

@@ -13,15 +13,16 @@ from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.dictionaries import Dictionary
 from tpuapps.db.columns.integers import Integers, choose
-from tpuapps.db.columns.types import BIGINT, DATE, DOUBLE, INTERVAL, MONTHS, TEXT, TIMESTAMP, Type
+from tpuapps.db.columns.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP, Type
 from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.functions import calendar, intervals
 from tpuapps.db.functions.arithmetic import exact
-from tpuapps.db.functions.binding import TICKS_PER_SECOND, call, cast, takes, unified
+from tpuapps.db.functions.binding import TICKS_PER_SECOND, call, cast, literal, takes, unified
+from tpuapps.db.functions.evaluation import folded
 from tpuapps.db.functions.intervals import MICROSECONDS_IN, MONTHS_IN, unit_named
 from tpuapps.db.functions.numbers import floored, quotient, remainder, times, truncated
 from tpuapps.db.functions.registry import Typed, function, macro
-from tpuapps.db.logical.expressions import Call, Expression, Literal
+from tpuapps.db.logical.expressions import Call, Expression
 
 _DAY = MICROSECONDS_IN["day"]
 _MONTH_NAMES = "January February March April May June July August September October November December"
@@ -127,32 +128,30 @@ def _part_rule(value: Expression, option: str) -> Typed:
 
 
 def _part_of_interval(name: str, months: Expression | None, ticks: Expression | None) -> Expression:
-    def counted(value: Expression, step: int, wrap: int | None = None) -> Expression:
-        number = call(
-            "floordiv", Call("floordiv", (value, Literal(1, BIGINT)), BIGINT), Literal(step, BIGINT)
+    def counted(value: Expression | None, step: int, wrap: int | None = None) -> Expression:
+        # A part that the interval lacks is 0, or null.
+        function, operands = (
+            ("floordiv", (value, literal(step))) if value else ("mul", (months or ticks, literal(0)))
         )
-        return call("mod", number, Literal(wrap, BIGINT)) if wrap else number
+        number = folded(Call(function, operands, BIGINT))  # type: ignore[arg-type]
+        return call("mod", number, literal(wrap)) if wrap else number
 
-    zero = Literal(0, BIGINT)
     if name == "epoch":
-        # A whole year has 365¼ days here.
-        seconds = [
-            Call("part", (cast(one, INTERVAL) if one.type == MONTHS else one,), DOUBLE, name)
-            for one in (months, ticks)
-            if one
-        ]
-        if months:
-            seconds.append(call("mul", counted(months, 12), Literal(5.25 * calendar.SECONDS_PER_DAY, DOUBLE)))  # type: ignore[arg-type]
-        return functools.reduce(functools.partial(call, "add"), seconds)
+        # A month has 30 days here, but a whole year 365¼.
+        days = call(
+            "add",
+            call("mul", counted(months, 1), literal(30)),
+            call("mul", counted(months, 12), literal(5.25)),
+        )
+        seconds = call("mul", days, literal(calendar.SECONDS_PER_DAY))
+        return call("add", seconds, folded(Call("part", (ticks,), DOUBLE, name))) if ticks else seconds
+    if name == "quarter":
+        return call("add", counted(months, 3, 4), literal(1))
     if name in MONTHS_IN:
-        own = months or Call("mul", (ticks, zero), BIGINT)  # type: ignore[arg-type]
-        if name == "quarter":
-            return call("add", call("floordiv", counted(own, 1, 12), Literal(3, BIGINT)), Literal(1, BIGINT))
-        return counted(own, MONTHS_IN[name], 12 if name == "month" else None)
+        return counted(months, MONTHS_IN[name], 12 if name == "month" else None)
     if name != "day" and name not in _CLOCK:
         raise TypeError(f"an INTERVAL has no {name}.")
-    own = cast(ticks, INTERVAL) if ticks else Call("mul", (months, zero), BIGINT)  # type: ignore[arg-type]
-    return counted(own, MICROSECONDS_IN[name], _CLOCK.get(name))
+    return counted(ticks and cast(ticks, INTERVAL), MICROSECONDS_IN[name], _CLOCK.get(name))
 
 
 @function("part", _part_rule)

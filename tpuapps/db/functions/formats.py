@@ -206,27 +206,34 @@ def _to_text(call: Call, values: pa.Array, ticks: pa.Array | None = None) -> pa.
         return pa.array(doubles.to_numpy().astype(str), mask=to_flags(values.is_null()))
     if type_.kind not in ("timestamp", "time"):
         return values
-    texts = _text(pc.local_timestamp(values) if type_.zone else values)
+    texts = _text(_on_clocks(values) if type_.zone else values)
     texts = texts if type_.unit == "s" else _without_last_zeros(texts)
     return joined(texts, _offset(values)) if type_.zone else texts
 
 
+def _seconds_ahead(times: pa.Array) -> np.ndarray:
+    seconds = times.view(pa.int64()).fill_null(0).to_numpy() // TICKS_PER_SECOND[times.type.unit]
+    return calendar.offsets_at(seconds, times.type.tz or "UTC").astype(np.int64)
+
+
+def _on_clocks(times: pa.Array) -> pa.Array:
+    ahead = _seconds_ahead(times) * TICKS_PER_SECOND[times.type.unit]
+    return pc.add(times.view(pa.int64()), ahead).view(pa.timestamp(times.type.unit))
+
+
 def _offset(times: pa.Array) -> pa.Array:
-    if not times.type.tz:
-        return pc.if_else(times.is_valid(), scalar("+00"), None)
-    return _text(
-        pc.replace_substring_regex(
-            pc.replace_substring_regex(pc.strftime(times, "%z"), r"(\d\d)$", r":\1"), ":00$", ""
-        )
-    )
+    seconds = _seconds_ahead(times)
+    hours, minutes = np.divmod(abs(seconds) // 60, 60)
+    rest = pc.if_else(minutes > 0, joined(":", _padded(minutes, 2)), scalar(""))
+    return joined(pc.if_else(seconds < 0, scalar("-"), scalar("+")), _padded(hours, 2), rest)
 
 
 def _formatted(times: pa.Array, code: str) -> pa.Array | str:
     if code[0] != "%" or code == "%%":
         return code.replace("%%", "%")
     if code in ("%z", "%Z"):
-        return _offset(times) if code == "%z" else _text(pc.strftime(times, "%Z")) if times.type.tz else ""
-    clock = pc.local_timestamp(times) if times.type.tz else times
+        return _offset(times) if code == "%z" else times.type.tz or ""
+    clock = _on_clocks(times) if times.type.tz else times
     seconds = pc.floor_temporal(clock, unit="second")
     if digits := {"%g": 3, "%f": 6, "%n": 9}.get(code):
         nanoseconds = pc.subtract(clock, seconds).cast(pa.duration("ns")).view(pa.int64())

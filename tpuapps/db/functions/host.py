@@ -22,6 +22,7 @@ from tpuapps.runtime import cores, spans
 from tpuapps.runtime.report import profiling
 
 _FEWEST_SHARED_VALUES = 1 << 16
+_FEWEST_ROWS_PER_RUN = 64
 _FEWEST_LISTED_VALUES = 1 << 10  # a profile would only be cluttered by the time for fewer
 
 
@@ -92,6 +93,11 @@ def _run(call: Call, given: Sequence[pa.Array | None], count: int) -> pa.Array:
     groups = (
         pa.table({**varying, "rows": np.arange(count)}).group_by(list(varying)).aggregate([("rows", "list")])
     )
+    if entry.of_row and len(groups) * _FEWEST_ROWS_PER_RUN > count and len(varying) == len(given) - split:
+        columns = zip(*(array.to_pylist() for array in (*arrays, *varying.values())), strict=True)
+        return pa.array(
+            [None if None in row else entry.of_row(*row) for row in columns], call.type.to_arrow()
+        )
     rows = groups["rows_list"].combine_chunks()
     keys = zip(*(groups[name].to_pylist() for name in varying), strict=True)
     results = [
@@ -131,7 +137,7 @@ def on_host(call: Call, arrays: Sequence[pa.Array]) -> Column:
 
 
 @contextlib.contextmanager
-def _timed(call: Call, count: int) -> Iterator[None]:
+def timed(call: Call, count: int) -> Iterator[None]:
     with profiling.step() as step:
         yield
         if step and count >= _FEWEST_LISTED_VALUES:
@@ -149,7 +155,7 @@ def on_dictionary(call: Call, *operands: Column) -> Column:
         assert coded.dictionary is not None
         codes, values, count = coded.data.term, coded.dictionary.values, len(coded.dictionary)
     given = [None if is_literal else values for is_literal in are_literals]
-    with _timed(call, count):
+    with timed(call, count):
         result = _run(call, given, count)
         valid = terms.look_up(to_flags(result.is_valid()), codes) if result.null_count else None
         if call.type.is_coded:
@@ -169,5 +175,5 @@ def on_dictionary(call: Call, *operands: Column) -> Column:
 def tested(call: Call, column: Column, test: Callable[[pa.Array], pa.Array]) -> Term:
     """Which rows of a coded column have a value that passes the test."""
     assert column.dictionary is not None
-    with _timed(call, len(column.dictionary)):
+    with timed(call, len(column.dictionary)):
         return terms.look_up(to_flags(_on_cores(test, [column.dictionary.values])), column.data.term)

@@ -34,7 +34,7 @@ from tpuapps.db.functions.registry import Typed, function, macro
 from tpuapps.db.logical.expressions import Call, Expression, Literal, operands_of
 
 # A longer list of literals is searched, so that its program does not grow with it.
-LONGEST_UNROLLED_LIST = 16
+_LONGEST_UNROLLED_LIST = 16
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _ARROW_ORDERS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
 
@@ -59,9 +59,16 @@ def _compared_type(operands: Sequence[Expression], is_ordered: bool) -> Type:
     return decimal(min(whole + scale, MOST_DIGITS), scale)
 
 
+def _is_beyond(operand: Expression, type_: Type) -> bool:
+    """Whether it is a literal that the type cannot hold, such as the year 9999 in nanoseconds."""
+    return isinstance(operand, Literal) and not isinstance(cast(operand, type_), Literal)
+
+
 def _comparable(*operands: Expression, is_ordered: bool = False) -> list[Expression]:
     """In one type: if possible that of the only column, which a scan can then test as it is stored."""
     type_ = _compared_type(operands, is_ordered)
+    if type_.unit == "ns" and len(operands) == 2 and any(_is_beyond(one, type_) for one in operands):
+        type_ = replace(type_, unit="us")
     own, *others = [one.type for one in operands if not isinstance(one, Literal)] or [type_]
     is_exact = type_.is_exact_number or (type_.kind == "timestamp" and own.zone == type_.zone)
     if own != type_ and not others and is_exact and own.kind not in ("text", "null", "boolean"):
@@ -69,7 +76,7 @@ def _comparable(*operands: Expression, is_ordered: bool = False) -> list[Express
         narrowed = {one: cast(wide, own, is_try=True) for one, wide in literals.items()}
         if all(cast(narrowed[one], type_) == wide for one, wide in literals.items()):
             return [narrowed.get(one, one) for one in operands]  # type: ignore[call-overload]
-    # Text is read at once, since a column of text could not hold an interval's months.
+    # Text that is read as an interval may give months, which the second cast counts as 30 days.
     return [cast(cast(one, type_), type_) if is_text(one) else cast(one, type_) for one in operands]
 
 
@@ -84,7 +91,8 @@ def _beside_text(call: Call, name: str, column: Column, text: str) -> Term:
     assert dictionary is not None
     if name in ("eq", "ne"):
         if dictionary.is_distinct:
-            return _holds(name, column.data, pc.index(dictionary.values, value).as_py())
+            with host.timed(call, len(dictionary)):
+                return _holds(name, column.data, pc.index(dictionary.values, value).as_py())
         is_equal = host.tested(call, column, lambda values: pc.equal(values, value))
         return is_equal if name == "eq" else ~is_equal
     if not dictionary.is_sorted:
@@ -174,7 +182,7 @@ def _or_rule(*operands: Expression) -> Typed:
     lists: dict[Expression, list[Literal]] = {}
     for value, item in filter(None, map(_tested_for, parts)):
         lists.setdefault(value, []).append(item)
-    long = {value: items for value, items in lists.items() if len(items) > LONGEST_UNROLLED_LIST}
+    long = {value: items for value, items in lists.items() if len(items) > _LONGEST_UNROLLED_LIST}
     parts = [part for part in parts if not (sides := _tested_for(part)) or sides[0] not in long]
     parts += [Call("in", (value, *items), BOOLEAN) for value, items in long.items()]
     return (parts, BOOLEAN) if len(parts) > 1 else parts[0]
@@ -227,10 +235,11 @@ def _in(call: Call, value: Column, *items: Column) -> Column:
     subject, *listed = call.arguments
     literals = [item for item in listed if isinstance(item, Literal) and item.value is not None]
     matches = []
-    if value.type == TEXT:
+    is_long = len(literals) > _LONGEST_UNROLLED_LIST
+    if value.type == TEXT and (is_long or not value.dictionary.is_distinct):  # type: ignore[union-attr]
         texts = pa.array([item.value for item in literals], pa.large_string())
         matches.append(host.tested(call, value, lambda values: pc.is_in(values, texts)))
-    elif len(literals) > LONGEST_UNROLLED_LIST:
+    elif is_long:
         matches.append(_searched(value, literals) >= 0)
     else:
         literals = []
@@ -287,7 +296,7 @@ def _case_rule(*arguments: Expression) -> Typed:
         arguments += (literal(None),)
     conditions = [cast(one, BOOLEAN) for one in arguments[:-1:2]]
     *values, last = unified([*arguments[1::2], arguments[-1]])
-    if len(values) > LONGEST_UNROLLED_LIST and all(isinstance(value, Literal) for value in values):
+    if len(values) > _LONGEST_UNROLLED_LIST and all(isinstance(value, Literal) for value in values):
         tests = list(filter(None, map(_tested_for, conditions)))
         if len(tests) == len(values) and len({subject for subject, _ in tests}) == 1:
             pairs = [one for (_, item), value in zip(tests, values, strict=True) for one in (item, value)]

@@ -44,6 +44,7 @@ class Function:
     folds: bool = True
     arrays: int | None = 1
     failure: Callable[[Call, str], str] | None = None
+    of_row: Callable[..., object] | None = None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -84,14 +85,18 @@ def host_function(
     *,
     arrays: int | None = 1,
     failure: Callable[[Call, str], str] | None = None,
+    of_row: Callable[..., object] | None = None,
 ) -> Callable[[Decorated], Decorated]:
     """Add `kernel(call, *arrays, *constants)`, which is strict.
 
     The first `arrays` arguments, or with None all, come as Arrow arrays, and the others as Python's values.
     With `failure(call, example)` for its message, a null from arguments that are not null is a fault.
+    `of_row` is the same function on one row's Python values, for when the constants hardly repeat.
     """
     fails = False if failure is None else lambda call: call.option != "try"
-    return _adding(name, lambda kernel: Function(rule, None, kernel, True, fails, True, arrays, failure))
+    return _adding(
+        name, lambda kernel: Function(rule, None, kernel, True, fails, True, arrays, failure, of_row)
+    )
 
 
 def macro(name: str) -> Callable[[Decorated], Decorated]:

@@ -54,7 +54,10 @@ def _round_rule(value: Expression, digits: Expression = literal(0)) -> Typed:  #
         return None
     if type_.kind == "float":
         digits = cast(digits, DOUBLE)
-        places = [call("case", call("lt", one, literal(0)), literal(0), one) for one in (digits, call("neg", digits))]
+        places = [
+            call("case", call("lt", one, literal(0)), literal(0), one)
+            for one in (digits, call("neg", digits))
+        ]
         return [value, *(call("pow", literal(10), one) for one in places)], type_
     if not isinstance(digits, Literal):
         raise TypeError("ROUND of an exact number needs a constant whole number of digits.")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuapps.db.columns.types import BIGINT, BOOLEAN, TEXT
+from tpuapps.db.columns.types import BIGINT, BOOLEAN, TEXT, Type
 from tpuapps.db.functions.binding import call, cast, literal, takes
 from tpuapps.db.functions.host import to_flags
 from tpuapps.db.functions.registry import Typed, host_function, macro
@@ -17,6 +18,9 @@ from tpuapps.db.logical.expressions import Call, Expression
 
 MOST_CHARACTERS = 1 << 24
 _FAR = 1 << 40  # beyond any text, and far from overflow in Arrow
+_FEWEST_SCANNED_TEXTS = 1 << 12
+_BYTES_PER_SCAN = 1 << 18
+_MOST_JOINED_PARTS = 64
 _LIKE = takes(TEXT, TEXT, TEXT, gives=BOOLEAN, defaults=[""])
 
 
@@ -59,21 +63,51 @@ def _matches(texts: pa.Array, pattern: str) -> pa.Array:
         raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
 
 
+def _contains(texts: pa.Array, part: str) -> pa.Array:
+    """Arrow steps through each text. NumPy compares all their bytes at once, four times as fast."""
+    wanted = part.encode()
+    if len(wanted) < 3 or len(texts) < _FEWEST_SCANNED_TEXTS:
+        return pc.match_substring(texts, part)
+    texts = texts.cast(pa.large_string())
+    starts = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset : texts.offset + len(texts) + 1]
+    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+    counts = np.bincount(data[starts[0] :][: 1 << 14], minlength=256)
+    rarest = sorted(range(len(wanted)), key=lambda place: counts[wanted[place]])
+    found, stop = np.zeros(len(texts), bool), starts[-1] - len(wanted) + 1
+    for first in range(starts[0], stop, _BYTES_PER_SCAN):
+        block = data[first:]
+        size = min(_BYTES_PER_SCAN, stop - first)
+        fits = functools.reduce(operator.iand, (block[at : at + size] == wanted[at] for at in rarest[:3]))
+        places = np.flatnonzero(fits)
+        for at in rarest[3:]:
+            places = places[block[places + at] == wanted[at]]
+        rows = np.searchsorted(starts, places + first, "right") - 1
+        found[rows[places + first + len(wanted) <= starts[rows + 1]]] = True
+    return pa.array(found, mask=to_flags(texts.is_null()) if texts.null_count else None)
+
+
 @host_function("like", _LIKE)
 def _like(call: Call, texts: pa.Array, pattern: str, escape: str) -> pa.Array:
     stretches = _stretches(pattern, escape)
-    if not any(None in stretch for stretch in stretches):
-        match ["".join(stretch) for stretch in stretches]:  # type: ignore[arg-type]
-            case [whole]:
-                return pc.equal(texts, scalar(whole))
-            case [start, ""]:
-                return pc.starts_with(texts, start)
-            case ["", end]:
-                return pc.ends_with(texts, end)
-    body = ".*".join(
-        "".join("." if one is None else _quoted(one) for one in stretch) for stretch in stretches
-    )
-    return _matches(texts, "(?s)" + f"^{body}$".removeprefix("^.*").removesuffix(".*$"))
+    words = ["".join(stretch) for stretch in stretches if None not in stretch]  # type: ignore[arg-type]
+    match words if len(words) == len(stretches) else []:
+        case [whole]:
+            return pc.equal(texts, scalar(whole))
+        case [start, ""]:
+            return pc.starts_with(texts, start)
+        case ["", end]:
+            return pc.ends_with(texts, end)
+        case ["", part, ""]:
+            return _contains(texts, part)
+    body = ".*".join("".join("." if one is None else _quoted(one) for one in own) for own in stretches)
+    expression = "(?s)" + f"^{body}$".removeprefix("^.*").removesuffix(".*$")
+    word = max(words, key=len, default="")
+    if len(word) < 3 or len(texts) < _FEWEST_SCANNED_TEXTS:
+        return _matches(texts, expression)
+    # The regular expression is slow, so it sees only the texts that have the longest word.
+    has_word = _contains(texts, word)
+    chosen = has_word.fill_null(False)
+    return pc.replace_with_mask(has_word, chosen, _matches(texts.filter(chosen), expression))
 
 
 @macro("ilike")
@@ -81,8 +115,16 @@ def _ilike(text: Expression, pattern: Expression, *escape: Expression) -> Typed:
     return call("like", *(call("lower", one) for one in (text, pattern, *escape)))
 
 
-def _simple(name: str, kernel: Callable[..., pa.Array], *types: object, **keywords: object) -> None:
-    host_function(name, takes(TEXT, *types, **keywords))(lambda call, *arguments: kernel(*arguments))  # type: ignore[arg-type]
+def _simple(
+    name: str,
+    kernel: Callable[..., pa.Array],
+    *others: Type,
+    gives: Type = TEXT,
+    defaults: Sequence[object] = (),
+    of_row: Callable[..., object] | None = None,
+) -> None:
+    rule = takes(TEXT, *others, gives=gives, defaults=defaults)
+    host_function(name, rule, of_row=of_row)(lambda call, *arguments: kernel(*arguments))
 
 
 def _sliced(texts: pa.Array, start: int, stop: int) -> pa.Array:
@@ -139,30 +181,32 @@ def _split_part(texts: pa.Array, separator: str, place: int) -> pa.Array:
 
 
 _simple("length", pc.utf8_length, gives=BIGINT)
-_simple("lower", pc.utf8_lower, gives=TEXT)
-_simple("upper", pc.utf8_upper, gives=TEXT)
-_simple("reverse", pc.utf8_reverse, gives=TEXT)
-_simple("trim", pc.utf8_trim, TEXT, gives=TEXT, defaults=[" "])
-_simple("ltrim", pc.utf8_ltrim, TEXT, gives=TEXT, defaults=[" "])
-_simple("rtrim", pc.utf8_rtrim, TEXT, gives=TEXT, defaults=[" "])
-_simple("starts_with", pc.starts_with, TEXT, gives=BOOLEAN)
-_simple("ends_with", pc.ends_with, TEXT, gives=BOOLEAN)
-_simple("contains", lambda texts, part: _matches(texts, "".join(map(_quoted, part))), TEXT, gives=BOOLEAN)
+_simple("lower", pc.utf8_lower)
+_simple("upper", pc.utf8_upper)
+_simple("reverse", pc.utf8_reverse)
+_simple("trim", pc.utf8_trim, TEXT, defaults=[" "])
+_simple("ltrim", pc.utf8_ltrim, TEXT, defaults=[" "])
+_simple("rtrim", pc.utf8_rtrim, TEXT, defaults=[" "])
+_simple("starts_with", pc.starts_with, TEXT, gives=BOOLEAN, of_row=str.startswith)
+_simple("ends_with", pc.ends_with, TEXT, gives=BOOLEAN, of_row=str.endswith)
+_simple("contains", _contains, TEXT, gives=BOOLEAN, of_row=operator.contains)
 _simple("regexp_matches", _matches, TEXT, gives=BOOLEAN)
-_simple("strpos", _position, TEXT, gives=BIGINT)
-_simple("substring", _substring, BIGINT, BIGINT, gives=TEXT, defaults=[_FAR])
-_simple("left", lambda texts, count: _sliced(texts, 0, count), BIGINT, gives=TEXT)
-_simple("right", lambda texts, count: _sliced(texts, -count, _FAR if count else 0), BIGINT, gives=TEXT)
-_simple("replace", _replace, TEXT, TEXT, gives=TEXT)
-_simple("repeat", _repeat, BIGINT, gives=TEXT)
-_simple("split_part", _split_part, TEXT, BIGINT, gives=TEXT)
+_simple("strpos", _position, TEXT, gives=BIGINT, of_row=lambda text, part: text.find(part) + 1)
+_simple("substring", _substring, BIGINT, BIGINT, defaults=[_FAR])
+_simple("left", lambda texts, count: _sliced(texts, 0, count), BIGINT)
+_simple("right", lambda texts, count: _sliced(texts, -count, _FAR if count else 0), BIGINT)
+_simple("replace", _replace, TEXT, TEXT)
+_simple("repeat", _repeat, BIGINT)
+_simple("split_part", _split_part, TEXT, BIGINT)
 
 
 def _join_rule(first: Expression, *others: Expression) -> Typed:
     parts = [cast(one, TEXT) for one in (first, *others)]
     # A chain of || is one call, and so one pass of the host.
     nested = [one.arguments if isinstance(one, Call) and one.function == "||" else [one] for one in parts]
-    return parts if sum(map(len, nested)) > 64 else [one for own in nested for one in own], TEXT
+    return parts if sum(map(len, nested)) > _MOST_JOINED_PARTS else [
+        one for own in nested for one in own
+    ], TEXT
 
 
 @host_function("||", _join_rule, arrays=None)

@@ -24,6 +24,7 @@ _ON_BITS = {
     "in",
     "is_null",
     "case",
+    "switch",
     "coalesce",
     "greatest",
     "least",

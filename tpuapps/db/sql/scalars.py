@@ -253,7 +253,8 @@ class Binder:
         elif (target := _TYPES.get(name)) is None:  # type: ignore[assignment]
             raise unsupported(node, f"the type {node.to.sql(dialect='duckdb')}")
         value = enums.as_text(self.bind(node.this))
-        if target.zone and value.type.zone:
+        is_interval = target == INTERVAL and value.type.kind in ("interval", "months")
+        if is_interval or (target.zone and value.type.zone):
             return value
         return cast(value, target, is_try=isinstance(node, exp.TryCast))
 
