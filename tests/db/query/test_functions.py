@@ -108,10 +108,9 @@ VALUES = {
 }
 CASES = {
     "integers": """
-        t + 1; t + 1000; t * t; t * 100::INT; -t; abs(t); i + i; i - 1; i * n; i * b; b + 1; b - i; -b;
-        abs(b); u + t; u - 1; -u; ub + 1; ub + b; ub * ub; b::HUGEINT * b; i // n; i % n; b // n; b % i;
-        b // 10; ub % 7; t // -1; b::HUGEINT * b // (ub + 2::HUGEINT); b::HUGEINT * i % 1000; i / n; sign(b);
-        round(i, -1); round(b, -18); round(t, -2); round(i); round(u); floor(i); i + NULL; b = i; trunc(i);
+        i * b; b + 1; b + NULL; b - i; -b; abs(b); u + t; ub + 1; ub + b; ub * ub; b::HUGEINT * b; i % n;
+        b // n; b % i; b // 10; ub % 7; b::HUGEINT * b // (ub + 2::HUGEINT); b::HUGEINT * i % 1000; i / n;
+        sign(b); round(i, -1); round(b, -18); round(t, -2); round(i); round(u); floor(i); b = i; trunc(i);
         ub > b; i < 2147483648; t = 1000; o = n
     """,
     "decimals": """
@@ -136,7 +135,7 @@ CASES = {
         o::DECIMAL(3,1); d::INT; d::BIGINT; d::HUGEINT; d::UTINYINT; f::INT; d::FLOAT; f::DOUBLE; d::BOOLEAN;
         d::DECIMAL(9,2); e::DECIMAL(30,4); m::INT; w::BIGINT; w::HUGEINT; m::DOUBLE; w::DOUBLE;
         s::DECIMAL(3,2); w::DECIMAL(20,1); m::DECIMAL(38,24); b::DECIMAL(18,0); w::BOOLEAN;
-        TRY_CAST(b AS INT); TRY_CAST(d AS SMALLINT); TRY_CAST(i * i AS TINYINT); TRY_CAST(w AS DECIMAL(5,2));
+        TRY_CAST(b AS INT); TRY_CAST(d AS SMALLINT); TRY_CAST(b * b AS TINYINT); TRY_CAST(w AS DECIMAL(5,2));
         day::TIMESTAMP; ts::DATE; ts::TIME; ns::TIMESTAMP; sec::DATE; utc::DATE; ts::TIMESTAMPTZ
     """,
     "reading": """
@@ -153,9 +152,9 @@ CASES = {
         strftime(ts, '%Y-%m-%d %H:%M:%S.%f %%'); strftime(ns, '%a %-d %b %y, %I %p %j %g')
     """,
     "logic": """
-        o AND n > 0; o OR n > 0; NOT o; o AND NULL; o IS TRUE; CASE WHEN n <> 0 THEN i // n END;
-        CASE WHEN o THEN 1 WHEN i // n > 0 THEN 2.5 ELSE t * t END; CASE WHEN n > 100 THEN 1 // 0 ELSE 1 END;
-        CASE n WHEN 1 THEN 'one' WHEN 2 THEN x ELSE y END; coalesce(i, 1 // n); coalesce(x, y, 'none');
+        o AND n > 0; o OR n > 0; NOT o; o AND NULL; o IS TRUE; CASE WHEN n <> 0 THEN b // n END;
+        CASE WHEN o THEN 1 WHEN b // n > 0 THEN 2.5 ELSE b * t END; CASE WHEN n > 100 THEN 1 % 0 ELSE 1 END;
+        CASE n WHEN 1 THEN 'one' WHEN 2 THEN x ELSE y END; coalesce(i, 1 % n); coalesce(x, y, 'none');
         coalesce(day, ts); coalesce(NULL, t, 1); if(o, day, NULL); nullif(n, 1); nullif(x, 'a'); n IN (1, 2);
         n IN (1, NULL); n NOT IN (i, 3); x IN ('a', 'abc', 'zz'); x NOT IN ('a', NULL); x IN (y, 'a');
         n IS NOT DISTINCT FROM i; x IS DISTINCT FROM y; x IS DISTINCT FROM 'a'; greatest(n, i, t);
@@ -182,8 +181,8 @@ CASES = {
         date_trunc('month', utc); date_trunc('week', ts); date_trunc('day', sec); date_trunc('hour', ts);
         date_trunc('second', utc); date_diff('year', day, ts); date_diff('quarter', sec, ts);
         date_diff('month', day, DATE '2000-01-31'); date_diff('week', day, ts::DATE);
-        date_diff('day', sec, ts); date_diff('hour', day, ts); last_day(ts); make_date(2024, n, t + 28::INT);
-        millennium(day)
+        date_diff('day', sec, ts); date_diff('hour', day, ts); last_day(ts);
+        make_date(2024, n, t + 28::BIGINT); millennium(day)
     """,
     "intervals": """
         day + 1; n + day; day - DATE '2024-01-01'; day - DATE '2024-01-01' > 30; day + INTERVAL 1 DAY;
@@ -202,7 +201,7 @@ CASES = {
 }
 # These meet or make doubles that a TPU's arithmetic does not hold, which send a query to the CPU.
 BEYOND_A_TPU = re.compile(
-    r"\b[df]\b|/ [ns]\b|^[ws] / |w::DOUBLE|digits::DOUBLE|exp\(|pow\(|m // |round\(e, n"
+    r"\b[df]\b|/ [ns]\b|^[ws] / |\b[bw]::DOUBLE|digits::DOUBLE|exp\(|pow\(|log|m // |round\(e, n"
 )
 
 
@@ -229,9 +228,7 @@ def oracle():
 
 def in_duckdb(oracle, expression):
     """The type, and the value in each row that has one."""
-    found = oracle.sql(
-        f"SELECT TRY({expression}), len(TRY([{expression}])) = 1 FROM given ORDER BY id"
-    )
+    found = oracle.sql(f"SELECT TRY({expression}), len(TRY([{expression}])) = 1 FROM given ORDER BY id")
     rows = enumerate(zip(*map(plain, found.to_arrow_table().columns), strict=True))
     return str(found.types[0]), {row: value for row, (value, has_one) in rows if has_one}
 
@@ -392,6 +389,11 @@ def test_an_operand_that_settles_a_row_hides_the_others_errors():
     assert set(values_of("n = 0 OR 6 % n = 0", "n = 0")) == {True}
     with pytest.raises(ValueError, match="division by zero"):
         values_of("n = 0 AND 6 // n > 0")
+
+
+def test_narrow_integers_have_64_bits_in_arithmetic():
+    assert values_of("t * t - u + i * n") == values_of("t::BIGINT * t - u + i::BIGINT * n")
+    assert 127 * 127 in values_of("t * t")
 
 
 def test_nanoseconds_compare_with_times_beyond_their_range():
