@@ -181,7 +181,8 @@ def _sign(call: Call, value: Column) -> Column:
 @function("product")
 def _product(call: Call, *operands: Column) -> Column:
     """Of the first `option` operands, unchecked. The others only lend their nulls."""
-    factors = operands[: call.option]  # type: ignore[misc]
+    assert isinstance(call.option, int)
+    factors = operands[: call.option]
     if call.type.kind == "float":
         return Column.of_floats(functools.reduce(operator.mul, map(to_floats, factors)))
     return Column(call.type, functools.reduce(operator.mul, [factor.data for factor in factors]))

@@ -75,7 +75,7 @@ def _comparable(*operands: Expression, is_ordered: bool = False) -> list[Express
         literals = {one: cast(one, type_) for one in operands if isinstance(one, Literal)}
         narrowed = {one: cast(wide, own, is_try=True) for one, wide in literals.items()}
         if all(cast(narrowed[one], type_) == wide for one, wide in literals.items()):
-            return [narrowed.get(one, one) for one in operands]  # type: ignore[call-overload]
+            return [narrowed[one] if isinstance(one, Literal) else one for one in operands]
     # Text that is read as an interval may give months, which the second cast counts as 30 days.
     return [cast(cast(one, type_), type_) if is_text(one) else cast(one, type_) for one in operands]
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from tpuapps import core
 from tpuapps.db.columns.column import Column
-from tpuapps.db.columns.terms import apply, where
+from tpuapps.db.columns.integers import Integers
+from tpuapps.db.columns.terms import Term, apply, where
 from tpuapps.db.columns.types import BIGINT, DOUBLE, MOST_DIGITS, decimal
 from tpuapps.db.functions import numbers
 from tpuapps.db.functions.arithmetic import as_number, exact
@@ -16,12 +18,12 @@ from tpuapps.db.functions.binding import call, cast, common_type, literal
 from tpuapps.db.functions.registry import Typed, function
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 
-_ON_FLOATS = {
+_ON_FLOATS: dict[str, Callable[[Term], Term]] = {
     "floor": functools.partial(apply, core.floor),
     "ceil": functools.partial(apply, core.ceil),
     "trunc": numbers.toward_zero,
 }
-_ON_DECIMALS = {
+_ON_DECIMALS: dict[str, Callable[[Integers, int], Integers]] = {
     "floor": numbers.floored,
     "ceil": lambda values, divisor: numbers.floored(values + (divisor - 1), divisor),
     "trunc": numbers.truncated,
@@ -72,7 +74,7 @@ def _round_rule(value: Expression, digits: Expression = literal(0)) -> Typed:  #
     return Call("round", (value,), type_, max(digits.value, -MOST_DIGITS - 2))
 
 
-@function("round", _round_rule, can_fail=lambda call: call.option is not None and call.option < 0)
+@function("round", _round_rule, can_fail=lambda call: isinstance(call.option, int) and call.option < 0)
 def _round(call: Call, value: Column, *scales: Column) -> Column:
     """A float comes with the powers of ten to multiply and to divide it by, one of which is 1."""
     if isinstance(call.option, int):
