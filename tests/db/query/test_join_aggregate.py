@@ -12,7 +12,6 @@ import pytest
 import tpuapps as ta
 from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, assert_like_pandas
 from tpuapps import db
-from tpuapps.db.query import float_product
 
 PRODUCT = "SELECT g, h, SUM(v * w) AS total FROM a JOIN b USING (k) GROUP BY g, h"
 

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 _BYTES_PER_READ = 1 << 26
 _BYTES_PER_VALUE = 16
-_ROWS_FOR_THREADS = 1 << 16
+_ROWS_FOR_THREADS = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)

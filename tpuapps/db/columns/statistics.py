@@ -48,7 +48,10 @@ class Statistics:
 
     @cached_property
     def distinct(self) -> float:
-        counts = np.unique(self._sample, return_counts=True)[1]
+        if self._span <= _SLOTS_PER_ROW * len(self._sample):
+            counts = np.bincount(np.subtract(self._sample, self._low, dtype=np.intp))
+        else:
+            counts = np.unique(self._sample, return_counts=True)[1]
         return min(distinct_values(counts, len(self._values)), self._span)
 
     @cached_property

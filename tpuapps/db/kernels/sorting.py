@@ -33,6 +33,16 @@ def sorted_rows(words: Sequence[Array], span: int | None) -> Array:
     return sort_with_rows(words, span)[-1]
 
 
+def bound_of_least(values: Array, count: int) -> Array:
+    """A number that the `count` least values do not pass, and that few others are below.
+
+    The values are dealt into four times as many heaps, of which `count` have a value at or below it.
+    """
+    heaps = 4 * count
+    values = core.pad_constant(values, [(0, -len(values) % heaps)], np.iinfo(values.dtype).max)
+    return core.sort(core.min(values.reshape(-1, heaps), axis=0))[count - 1]
+
+
 def starts_run(words: Sequence[Array]) -> Array:
     """Which rows differ from the one before."""
     differs = functools.reduce(core.logical_or, [word[1:] != word[:-1] for word in words])

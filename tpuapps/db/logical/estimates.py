@@ -203,9 +203,7 @@ class Estimates:
 
     def is_sorted(self, node: Node, expression: Expression) -> bool:
         """Whether it is certain that a column's integers ascend."""
-        while isinstance(node, plan.Filter | plan.Compute | plan.Join):
-            node = plan.children(node)[0]
-        statistics = self._statistics(expression)
+        node, statistics = plan.first_of_pipeline(node), self._statistics(expression)
         return (
             isinstance(node, plan.Scan)
             and expression in node.columns

@@ -100,9 +100,7 @@ class Call:
             return "(" + f" {_SYMBOLS[self.function]} ".join(parts) + ")"
         if self.function == "cast":
             return f"{parts[0]}::{self.type}"
-        return (
-            f"{self.label}({', '.join([*parts, self.option] if isinstance(self.option, str) else parts)})"
-        )
+        return f"{self.label}({', '.join([*parts, self.option] if isinstance(self.option, str) else parts)})"
 
 
 Expression = Ref | Literal | Call

@@ -281,6 +281,13 @@ def nodes_in(root: Node) -> list[Node]:
     return children_first(root)[::-1]
 
 
+def first_of_pipeline(node: Node) -> Node:
+    """Where the rows come from that filters and lookups pass on to this node."""
+    while isinstance(node, Filter | Compute | Join):
+        node = children(node)[0]
+    return node
+
+
 def made_by(node: Node) -> list[Ref]:
     """The columns that start at this node."""
     match node:

@@ -279,7 +279,7 @@ def aggregate(rows: Rows, node: plan.Aggregate, estimates: Estimates) -> Rows:
     has_floats = any(column.type.kind == "float" for column in own_keys)
     is_dense = len(deciding) == len(own_keys) and not has_floats and rows.query.strategy != "sort"
     is_dense = not own_keys or (
-        is_dense and packing.is_dense(rows.query, rows.estimate, 16 * (1 + len(arguments)))
+        is_dense and packing.is_dense(rows.query, rows.scanned, 16 * (1 + len(arguments)))
     )
     needs_table = any(
         not one.is_mergeable

@@ -63,11 +63,11 @@ def _arrays(column: Column) -> list[Term]:
     return [*column.data.words, *([] if column.valid is None else [column.valid])]
 
 
-def _most_rows(columns: int) -> int:
+def most_rows(columns: int) -> int:
     return min(host_memory() // (_BYTES_PER_VALUE * max(columns, 1)), _MOST_TABLE_ROWS)
 
 
-def _too_large(count: int, columns: int, *, is_all: bool) -> MemoryLimitError:
+def too_large(count: int, columns: int, *, is_all: bool) -> MemoryLimitError:
     return MemoryLimitError(
         f"a step gives {'' if is_all else 'at least '}{count:,} rows, which need "
         f"{format_bytes(count * _BYTES_PER_VALUE * max(columns, 1))}, and this machine has "
@@ -77,13 +77,13 @@ def _too_large(count: int, columns: int, *, is_all: bool) -> MemoryLimitError:
 
 def _refuse_large_join(rows: Rows) -> None:
     """The pairs of a join can be counted without listing them."""
-    if rows.total is None or rows.estimate <= _most_rows(len(rows.entries)) / 16:
+    if rows.total is None or rows.estimate <= most_rows(len(rows.entries)) / 16:
         return
     outer, total = replace(rows, loops=rows.loops[:-1], faults=()), rows.total
     ((counted,),) = outer.fold([terms.constant(0, INT64)], lambda state: [state[0] + total])
     (count,) = rows.query.sizes([counted], [0])
-    if count > _most_rows(len(rows.entries)):
-        raise _too_large(count, len(rows.entries), is_all=True)
+    if count > most_rows(len(rows.entries)):
+        raise too_large(count, len(rows.entries), is_all=True)
 
 
 def _collected(rows: Rows, limit: int | None) -> Rows:
@@ -93,7 +93,7 @@ def _collected(rows: Rows, limit: int | None) -> Rows:
     names = list(rows.entries)
     rows, columns = rows.evaluate(names)
     arrays = list(dict.fromkeys(array for column in columns for array in _arrays(column)))
-    added, most = total_of(rows.mask, INT64), _most_rows(len(names))
+    added, most = total_of(rows.mask, INT64), most_rows(len(names))
     shares = rows.shares() if limit is None else 1
 
     def append(state: list[Term]) -> list[Term]:
@@ -114,7 +114,7 @@ def _collected(rows: Rows, limit: int | None) -> Rows:
             [state[0] for state in states], [min(rows.estimate / shares, room)] * len(states)
         )
         if sum(counts) > most:
-            raise _too_large(sum(counts), len(names), is_all=False)
+            raise too_large(sum(counts), len(names), is_all=False)
         if max(counts) <= size - rows.size:
             break
         room = max(counts)

@@ -82,7 +82,9 @@ def prepare(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -
         opened = _opened(scans, memory)
         node = plan.bottom_up(node, lambda part: opened.get(part, part))
         node = rules.optimized(node, forces_products=strategy in ("matmul", "blocked"))
-        return Prepared(node, outputs, strategy, Estimates(node), memory)
+        estimates = Estimates(node)
+        node = streaming.with_large_joins_split(node, estimates, memory)
+        return Prepared(node, outputs, strategy, estimates, memory)
 
 
 def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> list[Chunk]:

@@ -31,6 +31,7 @@ from tpuapps.runtime import Work
 # A key with no more rows than this to a value finds partners by itself, and the other keys are only compared.
 _SELECTIVE_KEY_ROWS = 8
 _MOST_ONE_HOT_SLOTS = 1 << 14
+_MOST_SPARSE_ROWS = 1 << 18
 _LOOKUP = Work(gathered=3)
 _EXPANSION = Work(scanned=2, scattered=1, gathered=4)
 
@@ -159,7 +160,7 @@ class Joining:
     def _strategy(self, packing: Packing, is_stored: bool) -> str:
         rows, probes = 0 if is_stored else self.table.size, self.left.places
         options = keys.numbering_work(rows, probes)
-        if packing.is_dense(self.query, self.table.size + self.left.estimate, 8):
+        if packing.is_dense(self.query, self.table.size + self.left.scanned, 8):
             options = {"gather": Work(gathered=probes, scattered=rows), "sort": options["sort"]}
             if packing.slots <= _MOST_ONE_HOT_SLOTS and (self.is_unique or self.only_tests):
                 one_hot = Work(
@@ -181,7 +182,8 @@ class Joining:
             self.only_tests and (not stored or self.table.count is not None)
         )
         is_sorted = len(self.keys) == 1 and self.estimates.is_sorted(self.node.right, self.keys[0].right)
-        if not stored and (lists_all or self.table.estimate < self.table.size / 64):
+        is_sparse = self.table.estimate < self.table.size / 64 and self.table.size > _MOST_SPARSE_ROWS
+        if not stored and (lists_all or is_sparse):
             self.table = collecting.packed(self.table, ())
         own, own_valid, theirs, their_valid = self._keys()
         packing, table, still = Packing(theirs), self.table.where(their_valid), None

@@ -136,6 +136,13 @@ def sorted_rows(rows: Rows, keys: Sequence[Integers]) -> Term:
     return order
 
 
+def may_lead(rows: Rows, key: Integers, count: int) -> Term:
+    """Which rows of a table may be among the first `count` in an order that starts with this key."""
+    word = key.words[-1] if key.is_wide else key.term
+    word = where(rows.mask, word, np.iinfo(word.dtype).max)
+    return word <= terms.apply(sorting.bound_of_least, word, options=(1 << (count - 1).bit_length(),))
+
+
 def starts_run(rows: Rows, keys: Sequence[Integers], order: Term) -> Term:
     """Which rows, in this order of a table, have other keys than the one before."""
     words = [rows.mask, *Packing(keys).words(keys)]

@@ -30,6 +30,8 @@ from tpuapps.runtime.report import profiling
 Names = frozenset[Expression]
 # A table with a smaller share of its rows left is quicker to collect than to work on whole.
 _SPARSE = 1 / 256
+_FEW_ROWS = 1 << 18
+_MOST_TOP_ROWS = 1024
 
 
 class Operators:
@@ -77,6 +79,8 @@ class Operators:
                 return self._stack(node)
             case plan.Limit():
                 return self._limit(node, needed)
+            case plan.Sort():
+                return self._sorted(node, needed)
         table = self.input_of(node, needed, is_table=True)
         self.query.note(f"db.{type(node).__name__.lower()}", "fused", lambda: plan.title(node))
         match node:
@@ -91,17 +95,30 @@ class Operators:
                 )
             case plan.Window():
                 return with_windows(table, node)
-            case plan.Unique():
-                table, values = table.evaluate(node.keys)
-                flags = unique_flags(
-                    table, list(map(keys.group_key, values)), node.keep, lambda: plan.title(node)
-                )
-                return self._estimated(table.where(flags), node)
-        table, values = table.evaluate([key.expression for key in node.keys])
-        ranks = [
-            keys.sort_key(column, descending=key.descending, nulls_first=key.nulls_first)
-            for column, key in zip(values, node.keys, strict=True)
-        ]
+        table, values = table.evaluate(node.keys)
+        flags = unique_flags(table, list(map(keys.group_key, values)), node.keep, lambda: plan.title(node))
+        return self._estimated(table.where(flags), node)
+
+    def _sorted(self, node: plan.Sort, needed: Names, limit: int | None = None) -> Rows:
+        """Rows after `limit` may be left out."""
+        below = needed | plan.reads(node)
+        table = self.table(node.child, below)
+        self.query.note("db.sort", "fused", lambda: plan.title(node))
+
+        def ranked(table: Rows, wanted: Sequence[plan.SortKey]) -> tuple[Rows, list[Integers]]:
+            expressions = [key.expression for key in wanted]
+            table, values = self.with_host_calls(table, expressions, below).evaluate(expressions)
+            return table, [
+                keys.sort_key(column, descending=key.descending, nulls_first=key.nulls_first)
+                for column, key in zip(values, wanted, strict=True)
+            ]
+
+        if table.size > collecting.SMALL_TABLE_ROWS:
+            if limit and limit <= _MOST_TOP_ROWS and node.keys:
+                table, (rank,) = ranked(table, node.keys[:1])
+                table = table.where(keys.may_lead(table, rank, limit), min(table.estimate, 2 * limit))
+            table = collecting.packed(table, below)
+        table, ranks = ranked(table, node.keys)
         count = total_of(table.mask) if table.count is None else table.count
         return table.first(Selection(keys.sorted_rows(table, ranks)), table.size, count)
 
@@ -110,15 +127,17 @@ class Operators:
 
     def _is_masked_table(self, node: plan.Node) -> bool:
         """Whether the node's rows are best found as a mask on its first table."""
-        first = node
+        first, has_lookups = node, False
         while isinstance(first, plan.Filter | plan.Compute | plan.Join):
             if isinstance(first, plan.Join):
                 found_by = [key.right for key in lookup_keys(first, self.estimates)[0]]
                 only_tests = first.kind not in ("inner", "left") and not first.conditions
                 if not only_tests and not self.estimates.is_unique(first.right, found_by):
                     return False
+                has_lookups = True
             first = plan.children(first)[0]
-        return self.estimates.rows(node) >= _SPARSE * self.estimates.rows(first) or node is first
+        rows = self.estimates.rows(first)
+        return not has_lookups or rows <= _FEW_ROWS or self.estimates.rows(node) >= _SPARSE * rows
 
     def table(self, node: plan.Node, needed: Names, limit: int | None = None) -> Rows:
         """The node's rows without loops. Those after `limit` may be left out."""
@@ -173,7 +192,10 @@ class Operators:
 
     def _limit(self, node: plan.Limit, needed: Names) -> Rows:
         limit = node.stop if node.stop is not None and min(node.start, node.stop) >= 0 else None
-        table = collecting.packed(self.table(node.child, needed, limit), needed, limit)
+        if isinstance(node.child, plan.Sort):
+            table = self._sorted(node.child, needed, limit)
+        else:
+            table = collecting.packed(self.table(node.child, needed, limit), needed, limit)
         self.query.note("db.limit", "fused", lambda: plan.title(node))
         if isinstance(table.count, int):
             kept = range(table.count)[node.start : node.stop]

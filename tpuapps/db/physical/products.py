@@ -10,20 +10,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tpuapps import core, ops
-from tpuapps.core import Array, ceil_divide
+from tpuapps import core
+from tpuapps.core import ceil_divide
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Column
-from tpuapps.db.columns.integers import Integers, dtype_for
+from tpuapps.db.columns.integers import Integers
 from tpuapps.db.columns.terms import INT32, Term, all_of, positions, where
 from tpuapps.db.columns.types import DOUBLE
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Ref
 from tpuapps.db.logical.plan import Aggregate, Measure
-from tpuapps.db.physical import collecting, keys
-from tpuapps.db.physical.aggregates import FLOAT64, Totals, aggregate, slot_rows, with_results
+from tpuapps.db.physical import collecting, keys, matrices
+from tpuapps.db.physical.aggregates import Totals, aggregate, slot_rows, with_results
 from tpuapps.db.physical.joins import comparable
 from tpuapps.db.physical.keys import Packing, rounded
+from tpuapps.db.physical.matrices import Shape
 from tpuapps.db.physical.rows import Rows, Selection, selected
 from tpuapps.runtime import Work
 
@@ -31,13 +32,10 @@ if TYPE_CHECKING:
     from tpuapps.db.physical.operators import Operators
 
 _BLOCK_BITS = 8
-_DIGIT_BITS = 15
 _MOST_CELLS = 1 << 28
 _MOST_KEYS = 1 << 23  # so that sums of products of digits are exact in float64
 # With fewer pairs to a row, listing them is quicker than numbering sparse keys to see whether a product pays.
-_PAIRS_PER_NUMBERED_ROW = 32
-_FLOAT32 = np.dtype(np.float32)
-Shape = tuple[int, int, int, int]  # blocks of keys, left groups, keys and right groups
+_PAIRS_PER_NUMBERED_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -214,58 +212,13 @@ def _numbered_sides(operators: Operators, node: Aggregate, join: plan.Join) -> L
     return {name: (shape, functools.partial(sides, name)) for name, shape in shapes.items()}
 
 
-def _longest_row(matrix: Array, depth: int) -> Array:
-    """The greatest Euclidean length. By Cauchy and Schwarz, two of those bound any partial sum."""
-    lengths = core.sum((matrix * matrix).reshape(-1, depth), axis=1)
-    return core.sqrt(core.max(lengths))
-
-
-def _matmul(left: Array, right: Array, shape: Shape, dtype: np.dtype) -> Array:
-    blocks, height, depth, width = shape
-    batch = (blocks,) * (blocks > 1)
-    left, right = (
-        left.astype(dtype).reshape(*batch, height, depth),
-        right.astype(dtype).reshape(*batch, width, depth),
-    )
-    result = ops.matmul(left, core.swapaxes(right, -1, -2), precision="highest").reshape(-1)
-    return core.pad_constant(result, [(0, terms.padded_size(len(result)) - len(result))], 0)
-
-
-def _digits(matrix: Integers) -> list[Term]:
-    return [
-        half for limb in matrix.limbs() for half in (limb & ((1 << _DIGIT_BITS) - 1), limb >> _DIGIT_BITS)
-    ]
-
-
-def _exact_product(
-    left: Integers, right: Integers, bound: int, shape: Shape, *, has_floats: bool
-) -> Integers:
-    """`bound` is at least the sum of the magnitudes of any result's terms, so a float may be exact."""
-
-    def times(one: Term, other: Term, bound: int) -> Integers:
-        whole = dtype_for(0, bound)
-        working = whole if not has_floats else _FLOAT32 if bound <= 2**24 else FLOAT64
-        return Integers(
-            (terms.kept(Term(_matmul, (one, other), working, (shape, working))).astype(whole),), -bound, bound
-        )
-
-    if bound <= 2**53:
-        return times(*(side.within(-bound, bound).words[0] for side in (left, right)), bound)  # type: ignore[call-arg, arg-type]
-    parts = [
-        times(one, other, shape[2] << 2 * _DIGIT_BITS) * (1 << _DIGIT_BITS * (high + low))
-        for high, one in enumerate(_digits(left))
-        for low, other in enumerate(_digits(right))
-    ]
-    return functools.reduce(Integers.__add__, parts).within(-bound, bound)
-
-
 def _multiplied(node: Aggregate, sides: Sequence[_Side], shape: Shape, estimate: float) -> Rows | None:
     """None if a float is not finite, since zero times it would spoil other groups."""
     query, (blocks, height, depth, width) = sides[0].rows.query, shape
     factors = {
         ref: one.argument.arguments for ref, one in node.measures.items() if isinstance(one.argument, Call)
     }
-    matrices: list[dict[Expression | None, Column]] = []
+    filled: list[dict[Expression | None, Column]] = []
     for place, side in enumerate(sides):
         measures = {own[place]: side.measures[own[place]] for own in factors.values()}
         arguments = [one.argument for one in measures.values() if one.argument is not None]
@@ -275,54 +228,42 @@ def _multiplied(node: Aggregate, sides: Sequence[_Side], shape: Shape, estimate:
         results = {name: sums.measure(one, values.get(one.argument)) for name, one in measures.items()}  # type: ignore[arg-type]
         present = sums.present()
         sums.run(lambda: "the matrices of a product")
-        matrices.append(
+        filled.append(
             {None: Column.of_flags(present()), **{name: result() for name, result in results.items()}}
         )
 
-    def floats(column: Column) -> Term:
-        return column.floats if column.type == DOUBLE else column.data.to_float()
-
     used = list(
-        dict.fromkeys(matrices[place][name] for own in factors.values() for place, name in enumerate(own))
+        dict.fromkeys(side[name] for own in factors.values() for side, name in zip(filled, own, strict=True))
     )
-    found = query.fetch([terms.apply(_longest_row, floats(column), options=(depth,)) for column in used])
-    lengths = {column: float(length) * (1 + 1e-6) for column, length in zip(used, found, strict=True)}
+    lengths = dict(zip(used, query.fetch([matrices.longest_rows(one, depth) for one in used]), strict=True))
     has_floats = query.target.has_native_64_bit
-    if not all(length < (math.inf if has_floats else 2.0**60) for length in lengths.values()):
+    if not all(np.all(own < (math.inf if has_floats else 2.0**60)) for own in lengths.values()):
         query.note("db.join_aggregate", "gather", "a product cannot take values that are not finite")
         return None
 
-    def any_pair(left: Term, right: Term) -> Term:
-        return (
-            _exact_product(
-                Integers((left,), 0, 1), Integers((right,), 0, 1), depth, shape, has_floats=has_floats
-            ).term
-            > 0
-        )
-
     size = terms.padded_size(blocks * height * width)
-    cells, everywhere = positions(size), [side[None].flags for side in matrices]
-    results = {}
+    cells, everywhere = positions(size), [side[None].flags for side in filled]
+    any_pair = functools.partial(matrices.any_pair, shape=shape, has_floats=has_floats)
+    results, has_pairs = {}, terms.FALSE
     for ref, names in factors.items():
-        left, right = (side[name] for side, name in zip(matrices, names, strict=True))
-        valid = None
-        if left.valid is not None or right.valid is not None:
-            valid = any_pair(
-                *(
-                    flags if one.valid is None else one.valid
-                    for one, flags in zip((left, right), everywhere, strict=True)
-                )
-            )
+        left, right = (side[name] for side, name in zip(filled, names, strict=True))
         if ref.type == DOUBLE:
-            results[ref] = Column.of_floats(
-                terms.kept(Term(_matmul, (floats(left), floats(right)), FLOAT64, (shape, FLOAT64))), valid
-            )
+            result = Column.of_floats(matrices.float_product(left, right, shape))
         else:
-            bound = 1 << math.ceil(max(lengths[left], 1) * max(lengths[right], 1)).bit_length()
-            results[ref] = Column(
-                ref.type, _exact_product(left.data, right.data, bound, shape, has_floats=has_floats), valid
+            own = [lengths[left], lengths[right]]
+            result = Column(
+                ref.type, matrices.exact_product(left.data, right.data, own, shape, has_floats=has_floats)
             )
-    groups = slot_rows(sides[0].rows, size, any_pair(*everywhere), estimate)
+        is_nonzero = ~result.key().equals(0)
+        has_pairs = has_pairs | is_nonzero
+        if left.valid is not None or right.valid is not None:
+            valid = [
+                everywhere[0] if left.valid is None else left.valid,
+                everywhere[1] if right.valid is None else right.valid,
+            ]
+            result = result.only_where(any_pair(*valid, is_nonzero))
+        results[ref] = result
+    groups = slot_rows(sides[0].rows, size, any_pair(*everywhere, has_pairs), estimate)
     right_slots = cells % width + (cells // (height * width) * width if blocks > 1 else 0)
     return with_results(
         replace(groups, entries={**sides[0].groups(cells // width), **sides[1].groups(right_slots)}), results

@@ -88,10 +88,11 @@ def variable(dtype: np.dtype, depth: int) -> Term:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """`trip` counts up to `trips`, which only the device may know."""
+    """`trip` counts up to `trips`, which only the device may know. The loop draws on an array of `rows`."""
 
     trip: Term
     trips: Term | int
+    rows: int
 
 
 class Fold:

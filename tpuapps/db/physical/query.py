@@ -46,6 +46,8 @@ STRATEGIES = {
 }
 _CACHED_BLOCK_ROWS = 1 << 16
 _BLOCK_ROWS = 1 << 22
+_FEWEST_BLOCK_ROWS = 2048
+_BYTES_PER_BLOCK_ROW = 128
 # Each new query takes a second or two to compile. NumPy works through so many values in a twentieth of that.
 _FEWEST_COMPILED_VALUES = 1 << 20
 _GATHERS_PER_VALUE = 50
@@ -80,7 +82,10 @@ class Query:
         self.device, self.target, self.memory = budget.device, budget.target, budget.nbytes
         self.explanation = current_explanation()
         self.runs_on = self.target if self.explanation else target_of(self.device)
-        self.block_rows = _CACHED_BLOCK_ROWS if self.runs_on.prefers_cached_blocks else _BLOCK_ROWS
+        fitting = 1 << max(self.memory // _BYTES_PER_BLOCK_ROW, _FEWEST_BLOCK_ROWS).bit_length() - 1
+        self.block_rows = min(
+            fitting, _CACHED_BLOCK_ROWS if self.runs_on.prefers_cached_blocks else _BLOCK_ROWS
+        )
         # Kernels on the NumPy backend hold the interpreter's lock.
         is_serial = self.target.has_serial_kernels and self.device.backend != "numpy"
         self.threads = cores() if is_serial else 1

@@ -28,6 +28,7 @@ from tpuapps.runtime import Work, spans
 # No loop would live to make more rows.
 _MOST_ROWS = 1 << 43
 _FEWEST_COMPACTED = 2048
+_SCANNED_PER_ROW = 24
 # Ctrl-C is noticed between the shares of a long loop.
 _ROWS_PER_SHARE = 1 << 26
 _MOST_SHARES = 64
@@ -107,13 +108,19 @@ class Rows:
         entries = {name: (column, None) for name, column in columns.items()}
         return Rows(query, entries, size, positions(size) < parameter(count), count, count, size, count)
 
+    @property
+    def scanned(self) -> float:
+        """The work of finding these rows, as a number of rows that a later step takes as long over."""
+        first = self.loops[0].rows if self.loops else self.size
+        return max(self.estimate, first / _SCANNED_PER_ROW)
+
     def in_blocks(self) -> Rows:
         """A stored table as a loop, so that what is computed for a block stays in the cache."""
         assert isinstance(self.count, int)
         block = min(self.query.block_rows, self.size & -self.size)
         if self.size <= self.query.block_rows:
             return self
-        loop = Loop(variable(INT32, 1), ceil_divide(self.count, block))
+        loop = Loop(variable(INT32, 1), ceil_divide(self.count, block), self.size)
         start = loop.trip * block
         mask = positions(block) < parameter(self.count) - start
         entries = selected(self.entries, Selection(start, block))
@@ -182,7 +189,9 @@ class Rows:
 
     def _inner(self, total: Term, size: int, select: Callable[[Term], Term]) -> Rows:
         """One more loop, over `total` rows. `select(start)` gives the present rows behind `size` of them."""
-        loop = Loop(variable(INT32, len(self.loops) + 1), ((total + (size - 1)) // size).astype(INT32))
+        loop = Loop(
+            variable(INT32, len(self.loops) + 1), ((total + (size - 1)) // size).astype(INT32), self.size
+        )
         start = loop.trip.astype(total.dtype) * size
         return replace(
             self,

@@ -18,11 +18,13 @@ import pandas as pd
 from tpuapps.core import ceil_divide
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.integers import LIMB_MASK
-from tpuapps.db.columns.sources import Batch, Batches, Bound, Source, persisted
+from tpuapps.db.columns.sources import Batch, Batches, Bound, Source, Table, persisted
 from tpuapps.db.columns.types import Type
 from tpuapps.db.logical import plan
+from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Call, Expression, Ref
 from tpuapps.db.logical.plan import Aggregate, Node
+from tpuapps.db.physical.collecting import most_rows, too_large
 from tpuapps.runtime import config, devices, settings
 from tpuapps.runtime.executors.partitions import map_partitions, partition_workers
 
@@ -31,6 +33,7 @@ _BYTES_PER_VALUE = 8
 # A hashed group or a row of an index takes about so many values' memory.
 _KEY_VALUES = 4
 _FEWEST_ROWS = 64
+_MOST_PARTITIONS = 4096
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _tags = itertools.count()
 
@@ -74,6 +77,31 @@ def partitioned(scan: plan.Scan, memory: int, count: int = 1) -> plan.Scan:
         scan,
         source=Partitioned(source.name, source.rows, {name: source.types[name] for name in names}, parts),
     )
+
+
+def with_large_joins_split(root: Node, estimates: Estimates, memory: int) -> Node:
+    """Where tables fit in memory but the pairs of their join do not, the first table goes in partitions."""
+    split: dict[Node, Node] = {}
+    ends = [(root, False)]  # the last node of each pipeline whose rows are held, and whether as groups
+    for node in plan.nodes_in(root):
+        if isinstance(node, Aggregate) and all(one.is_mergeable for one in node.measures.values()):
+            ends += [(node, True)] if node.keys and not node.is_product else []
+        elif not isinstance(node, plan.Filter | plan.Compute | plan.Limit):
+            ends += [(child, False) for child in plan.children(node)[isinstance(node, plan.Join) :]]
+    for node, is_grouped in ends:
+        last = plan.children(node)[0] if is_grouped else node
+        first, rows, columns = plan.first_of_pipeline(last), estimates.rows(last), len(plan.outputs(last))
+        count = ceil_divide(int(rows), rows_within(memory, columns + _KEY_VALUES))
+        is_table = isinstance(first, plan.Scan) and isinstance(first.source, Table)
+        # Rows that the host cannot hold either are better counted and refused.
+        if (
+            count > 1
+            and is_table
+            and 2 * estimates.rows(first) < rows
+            and estimates.rows(node) <= most_rows(columns)
+        ):
+            split[first] = partitioned(first, memory, min(count, _MOST_PARTITIONS))  # type: ignore[arg-type]
+    return plan.bottom_up(root, lambda node: split.get(node, node)) if split else root
 
 
 def streams(node: Node) -> list[Partitioned]:
@@ -128,12 +156,15 @@ class Streaming:
 
     def batches(self, node: Node, outputs: Sequence[Expression], limit: int | None = None) -> list[Batch]:
         """The rows of a plan that `split` has made. Those after `limit` may be left out."""
-        found = []
+        found, rows = [], 0
         with contextlib.closing(self._results(node, outputs)) as results:  # type: ignore[type-var]
             for batch in results:
                 found.append(batch)
-                if limit is not None and sum(batch.rows for batch in found) >= limit:
+                rows += batch.rows
+                if limit is not None and rows >= limit:
                     break
+                if rows > most_rows(len(outputs)):
+                    raise too_large(rows, len(outputs), is_all=False)
         return found
 
     def _results(self, node: Node, outputs: Sequence[Expression]) -> Iterator[Batch]:

@@ -49,7 +49,7 @@ def _flattened(node: Node) -> tuple[list[Node], list[Expression]]:
 
 
 def with_keys(node: Join) -> Join:
-    """The join with a key for each condition that equates something of one side with something of the other."""
+    """The join with a key for each condition that equates a value of one side with one of the other."""
     keys, conditions = list(node.keys), []
     left, right = map(plan.outputs, plan.children(node))
     for condition in node.conditions:
@@ -71,19 +71,12 @@ def with_keys(node: Join) -> Join:
     return replace(node, keys=tuple(keys), conditions=tuple(conditions))
 
 
-def _stored_rows(node: Node, estimates: Estimates) -> float:
-    """The rows of the table that a node's pipeline starts from."""
-    while isinstance(node, plan.Filter | plan.Compute | Join):
-        node = plan.children(node)[0]
-    return estimates.rows(node)
-
-
 def _best_sides(one: Node, other: Node, predicates: Sequence[Expression], estimates: Estimates) -> Join:
     """The side that is looked up has a unique key, or else is the smaller."""
 
     def cost(join: Join) -> tuple[bool, float]:
         is_unique = estimates.is_unique(join.right, [key.right for key in join.keys])
-        return not is_unique, _stored_rows(join.right, estimates) + estimates.rows(join.right)
+        return not is_unique, estimates.rows(plan.first_of_pipeline(join.right)) + estimates.rows(join.right)
 
     sides = (one, other), (other, one)
     return min((with_keys(Join(*pair, "inner", (), tuple(predicates))) for pair in sides), key=cost)
