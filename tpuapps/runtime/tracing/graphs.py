@@ -14,7 +14,10 @@ from tpuapps.backends import Device, Spec
 from tpuapps.backends.base import UFUNCS
 
 # Tracing so many primitives takes several seconds.
-MOST_TRACED = 150_000
+MOST_TRACED = 200_000
+# The compiler makes code for each shape, in about a tenth of a second.
+MOST_WINDOWS = 300
+SAME_SHAPES = "Work on whole arrays, or give every trip of a loop slices of the same length."
 _ELEMENTWISE = frozenset((*UFUNCS, "erf", "erfc", "real", "imag", "complex", "where", "astype"))
 
 
@@ -82,6 +85,7 @@ class Builder:
         self.instructions: list[Instruction] = []
         self.place: int | None = None  # counts while a kernel of the library's is traced
         self._sources: dict[Value, Instruction] = {}
+        self._windows: set[tuple[int, ...]] = set()
         self._fetched: dict[int, tuple[Any, np.ndarray]] = {}
 
     def operand(self, raw: Any) -> Value | np.ndarray:
@@ -125,6 +129,10 @@ class Builder:
     def _window(self, x: Any, starts: Sequence[int], stops: Sequence[int], steps: Sequence[int]) -> Value:
         """A slice with its starts as operands, so that a loop can move it."""
         sizes = tuple([stop - start for start, stop in zip(starts, stops, strict=True)])
+        if self.place is None:
+            self._windows.add(sizes)
+        if len(self._windows) > MOST_WINDOWS:
+            raise Untraceable(f"it takes slices of over {MOST_WINDOWS} shapes. {SAME_SHAPES}")
         operands = x, *map(index_constant, starts)
         (x,) = self.add("dynamic_slice", operands, (("sizes", sizes),), [Spec(sizes, x.dtype)])
         if max(steps) > 1:

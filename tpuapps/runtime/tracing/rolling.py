@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.runtime.tracing.graphs import Block, Instruction, Untraceable, Value, index_constant
+from tpuapps.runtime.tracing.graphs import SAME_SHAPES, Block, Instruction, Untraceable, Value, index_constant
 
 # A shorter block compiles quickly as it is, and a loop would keep the compiler from fusing across trips.
 LEAST_ROLLED = 256
-# The compiler takes about ten seconds for so many.
+# The compiler takes up to a minute for so many.
 MOST_COMPILED = 4000
 _LEAST_TRIPS, _LEAST_SAVED = 4, 32
 # Trips that swap arrays, as a leapfrog scheme does, repeat their data flow only every few times.
@@ -69,7 +69,7 @@ def _require_short(length: int) -> None:
     if length > MOST_COMPILED:
         raise Untraceable(
             f"its trace has over {MOST_COMPILED:,} operations that do not repeat with the same shapes. "
-            "Work on whole arrays, or give every trip of a loop slices of the same length."
+            + SAME_SHAPES
         )
 
 
