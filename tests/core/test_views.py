@@ -1,5 +1,7 @@
 """Views and writes, against NumPy."""
 
+import inspect
+import itertools
 import os
 
 import numpy as np
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
+from tpuapps import linalg, ops, physics
+from tpuapps.core import tree
 
 EXAMPLES = int(os.environ.get("TPUAPPS_TEST_EXAMPLES", "0"))
 SEEDED = settings(deadline=None, derandomize=True, phases=[Phase.generate])
@@ -51,6 +55,7 @@ STEPS = {
     "ravel": lambda xp, x, y, n: x.ravel(),
     "shape": set_shape,
     "broadcast": lambda xp, x, y, n: xp.broadcast_to(x, (2, *x.shape))[1, ...],
+    "einsum": lambda xp, x, y, n: xp.einsum("...ii->i..." if n % 2 else "i...->...i", x),
     "flatten": lambda xp, x, y, n: x.flatten(),
     "copy": lambda xp, x, y, n: x.copy(),
     "set": lambda xp, x, y, n: assign(x, key_for(x, n), n),
@@ -90,16 +95,23 @@ def run(xp, program, base):
 
 
 def compare(program, compiled):
-    start = np.arange(24).reshape(2, 3, 4)
-    expected, refusals = run(np, program, start.copy())
-    base = start if compiled else tnp.asarray(start)
-    found, refused = (ta.jit if compiled else lambda f: f)(lambda x: run(tnp, program, x))(base)
+    """The first number of a program also picks the layout of its argument, and where that lies."""
+    n, start = program[0][3], np.arange(24).reshape(2, 3, 4)
+    whole, ours = start.copy(), start if compiled and n % 2 else tnp.asarray(start)
+    argument = (lambda x: x, lambda x: x.T, lambda x: x[:, 1:, ::2])[n % 3]
+    expected, refusals = run(np, program, argument(whole))
+    with ta.profile() as profile:
+        found, refused = (ta.jit if compiled else lambda f: f)(lambda x: run(tnp, program, x))(argument(ours))
     assert refused == refusals
-    for ours, theirs in zip([base, *found], [expected[0], *expected], strict=True):
-        np.testing.assert_array_equal(np.asarray(ours), theirs, strict=True)
+    assert not compiled or profile.steps[-1].strategy == "jit"
+    for _ in range(2):  # the second time, after a write that views among the results must show
+        for a, b in zip([ours, *found], [whole, *expected], strict=True):
+            np.testing.assert_array_equal(np.asarray(a), b, strict=True)
+        ours += 1
+        whole += 1
 
 
-@settings(SEEDED, max_examples=EXAMPLES or 150)
+@settings(SEEDED, max_examples=EXAMPLES or 100)
 @given(programs, st.booleans())
 def test_random_views_and_writes_give_what_numpy_does(program, compiled):
     with ta.config(backend="numpy"):
@@ -170,6 +182,98 @@ def grids(xp):
 def test_a_program_gives_numpys_arrays(backend, program):
     for ours, theirs in zip(program(tnp), program(np), strict=True):
         np.testing.assert_allclose(np.asarray(ours), theirs, rtol=1e-14, strict=True)
+
+
+def sharing(xp, function, values, extra):
+    """For each result, whether a write to the argument shows in it, and whether it can be written."""
+    x = xp.asarray(values.copy())
+    results = [y for y in tree.flatten(function(x, *(x if e is ... else e for e in extra)))[0] if np.ndim(y)]
+    np.testing.assert_array_equal(np.asarray(x), values)
+    before = [np.array(y) for y in results]
+    x += 1
+    follows = [not np.array_equal(y, old, equal_nan=True) for y, old in zip(results, before, strict=True)]
+    return follows, [not refuses_writes(y) for y in results]
+
+
+def refuses_writes(x):
+    try:
+        x[...] = 0
+    except ValueError:
+        return True
+    return False
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("ours", "theirs"), [(tnp, np), (tnp.linalg, np.linalg), (tnp.fft, np.fft)])
+def test_a_function_gives_a_view_only_where_numpy_does(ours, theirs):
+    # For some arguments NumPy hands an input back, though it does not promise to. We give a new array.
+    unpromised = {"diff", "histogram", "matrix_power", "fftn", "ifftn", "broadcast_arrays"}
+    compared = set()
+    for name in set(ours.__all__) & set(dir(theirs)) - {"empty", "empty_like"}:
+        for values, extra in itertools.product((np.eye(2) + 1, np.ones(1, int)), ((), (0,), (1,), (...,))):
+            function = getattr(theirs, name)
+            if not inspect.isfunction(getattr(ours, name)) or getattr(function, "nin", 9) == len(extra):
+                continue
+            try:
+                with ta.config(backend="numpy"):
+                    found = sharing(tnp, getattr(ours, name), values, extra)
+                expected = sharing(np, function, values, extra)
+            except (TypeError, ValueError, IndexError, ZeroDivisionError, ta.UnsupportedError):
+                continue
+            assert found == expected or name in unpromised, (name, values, extra)
+            compared.add(name)
+    assert len(compared) > 0.7 * len(ours.__all__)
+
+
+ONE = np.ones((1, 1))
+LIBRARY_CALLS = {
+    "conv": lambda x: ops.conv(x, ONE),
+    "cumsum": lambda x: ops.cumsum(x[None], axis=0),
+    "dft": lambda x: ops.dft(x[..., None]),
+    "histogram": lambda x: ops.histogram(x, x[0, 1:3].cumsum()),
+    "matmul": lambda x: ops.matmul(x, x),
+    "semiring": lambda x: ops.semiring_matmul(x, x, "min-plus"),
+    "segments": lambda x: [f(x, np.arange(3), 3) for f in (ops.segment_sum, ops.segment_max)],
+    "factors": lambda x: [f(x) for f in (linalg.cholesky, linalg.eigh, linalg.lu, linalg.qr, linalg.svd)],
+    "solve": lambda x: (linalg.inv(x), linalg.solve(x, x)),
+    "tensors": lambda x: (linalg.principal_axes(x), linalg.invariants(x), linalg.mode_product(x, x, 0)),
+    "points": lambda x: (linalg.knn(x, x, k=1), linalg.kmeans(x, 3, init=x)),
+    "no steps": lambda x: (physics.evolve(x, ONE, steps=0), physics.evolve(x, lambda u: u[0, 0], steps=1)),
+    "frames": lambda x: list(physics.trajectory(x, ONE, steps=2)),
+    "heat": lambda x: [
+        physics.heat(x, diffusivity=x, dx=9, dt=1, boundary="periodic", steps=n) for n in (0, 2)
+    ],
+    "no filter": lambda x: (physics.gaussian_filter(x, 0), physics.uniform_filter(x, 1)),
+    "filters": lambda x: (physics.correlate(x, ONE), physics.laplace(x), physics.gradient(x)),
+    "poisson": lambda x: physics.poisson(x, dx=1, boundary="dirichlet"),
+    "random": lambda x: (
+        ta.random.split(ta.random.key(0)),
+        ta.random.uniform(ta.random.key(0), (3, 3), minval=x),
+    ),
+    "batches": lambda x: ta.map_batches(lambda rows: rows.__imul__(1), x),
+    "loops": lambda x: (
+        ta.while_loop(lambda u: u[0, 0] < 0, lambda u: u, x),
+        ta.scan(lambda u, _: (u, u), x, length=0),
+        ta.cond(True, lambda u: u, lambda u: u, x),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LIBRARY_CALLS)
+@pytest.mark.parametrize(("place", "compiled"), [(np.array, False), (tnp.asarray, False), (np.array, True)])
+def test_the_library_neither_writes_to_its_input_nor_shares_its_results(backend, name, place, compiled):
+    def results():
+        return [y for y in tree.flatten(call(x))[0] if np.ndim(y)]
+
+    x, call = place(np.eye(3) + 1), ta.jit(LIBRARY_CALLS[name]) if compiled else LIBRARY_CALLS[name]
+    first = results()
+    expected = [np.array(y) for y in first]
+    for y, values in zip(first, expected, strict=True):
+        np.testing.assert_array_equal(np.asarray(y), values)
+        y[...] = 7
+    np.testing.assert_array_equal(np.asarray(x), np.eye(3) + 1)
+    for y, values in zip(results(), expected, strict=True):
+        np.testing.assert_array_equal(np.asarray(y), values)
 
 
 def test_writes_that_numpy_refuses(backend):

@@ -75,9 +75,11 @@ def test_updates_do_not_order_complex_numbers(backend):
         tnp.asarray(COMPLEX).at[[0, 0]].max(1j)
 
 
-def test_a_traced_index_beyond_32_bits_is_clamped(backend):
+def test_a_traced_index_beyond_32_bits_does_not_wrap(backend):
     read = ta.jit(lambda x, index: x[index])
-    assert [read(np.arange(5), index) for index in (2**32, 2**31, -(2**32) - 3, 2)] == [4, 4, 0, 2]
+    for index in (2**32, 2**31, -(2**32) - 3):
+        with pytest.raises(IndexError, match=f"index {index} is out"):
+            read(np.arange(5), np.array(index))
 
 
 def test_a_scans_outputs_take_the_dtype_that_its_carry_ends_with(backend):

@@ -209,6 +209,6 @@ def test_bad_calls_raise_what_numpy_raises(backend, compiled):
         (np.unwrap, "NumPy's unwrap"),
     ],
 )
-def test_needing_a_traced_value_names_the_remedy(backend, call, remedy):
-    with pytest.raises(TypeError, match=remedy):
+def test_needing_a_traced_value_names_the_remedy(framework, call, remedy):
+    with pytest.raises(ta.UnsupportedError, match=remedy):
         ta.jit(call)(np.arange(3))

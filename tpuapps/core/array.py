@@ -13,7 +13,6 @@ import numpy as np
 from tpuapps import backends, core
 from tpuapps.backends import Device
 from tpuapps.core import activity, donation
-from tpuapps.core.errors import TracedValueError
 
 if TYPE_CHECKING:
     from tpuapps.core.views import View
@@ -170,7 +169,7 @@ class Array:
     def require_concrete(self, wanted: str, remedy: str = _CONTROL_FLOW_REMEDY) -> None:
         """Raise a TypeError that names what was `wanted` if this array is traced, and so has no value."""
         if self.traced:
-            raise TracedValueError(
+            raise core.dispatch.refusal(
                 f"Python asked for {wanted} from a traced {self.dtype} array of shape {self.shape}, which "
                 f"has no value until the compiled function runs. {remedy}"
             )

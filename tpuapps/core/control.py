@@ -117,7 +117,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
 
     device = device_for(*tree.flatten(init_val)[0])
     first = tree.map_leaves(lambda leaf: _placed(leaf, device), init_val)
-    start = test(first), first
+    start = test(tree.map_leaves(asarray, first)), first
     return _carrying_status(
         lambda status: _while_loop(lambda loop: loop[1][0] & (loop[0][0] == 0), trip, (status, start), device)
     )[1]
@@ -271,7 +271,9 @@ def scan(
         outputs = zip(state[1], map(asarray, tree.flatten(y)[0]), strict=True)
         return carry, [dynamic_update_axis(ys, y[None], index) for ys, y in outputs]
 
-    carry, stacks = fori_loop(0, count, step, (init, stacks)) if count else (init, stacks)
+    carry, stacks = (
+        fori_loop(0, count, step, (init, stacks)) if count else (tree.map_leaves(asarray, init), stacks)
+    )
     return carry, tree.unflatten(structure, stacks)
 
 

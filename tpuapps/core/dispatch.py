@@ -122,6 +122,13 @@ def library_kernel() -> Iterator[None]:
         builder.place = None
 
 
+def refusal(message: str) -> TracedValueError:
+    """The error for what a trace cannot do. It is noted too, since the traced function might catch it."""
+    if builder := getattr(_trace.get(), "builder", None):
+        builder.refusal = message
+    return TracedValueError(message)
+
+
 def default_device() -> Device:
     return _placement.get() or ambient.device()
 

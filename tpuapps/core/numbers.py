@@ -71,14 +71,14 @@ class Numbers:
                     return None
             for dtype, places in self._taken.items():
                 singles = [_converted(values[place], dtype) for place in places]
-                packed[dtype.name] = singles if len(singles) <= _MOST_SINGLE else np.array(singles)
+                packed[dtype.str] = singles if len(singles) <= _MOST_SINGLE else np.array(singles)
         except (ArithmeticError, ValueError):
             return None
         return packed
 
 
 def _converted(value: Any, dtype: np.dtype) -> np.ndarray:
-    if isinstance(value, float | complex) and dtype.itemsize < 16:
+    if isinstance(value, float | complex) and dtype.char not in "dD":
         with np.errstate(over="ignore"):
             return np.asarray(value, dtype)
     return np.asarray(value, dtype)

@@ -11,14 +11,13 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import checks
 from tpuapps.core.array import OPERATORS, Array
-from tpuapps.core.dispatch import ambient, current_trace
-from tpuapps.core.errors import TracedValueError
+from tpuapps.core.dispatch import ambient, current_trace, refusal
 
 _REDUCTIONS = ("sum", "prod", "any", "all", "min", "max", "mean", "var", "std", "count_nonzero")
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise TracedValueError(
+    raise refusal(
         "The length of x[mask] depends on the mask's values. A compiled function can only reduce it, "
         "compute on its elements, or assign it through the same mask. Use tnp.where."
     )
@@ -45,7 +44,11 @@ class Selected:
 
     @property
     def size(self) -> Array:
-        return core.sum(self.mask) * math.prod(self.values.shape[self.mask.ndim :])
+        return self._count() * math.prod(self.values.shape[self.mask.ndim :])
+
+    def _count(self) -> Array:
+        narrowest = np.int32 if self.mask.size < 2**31 else np.int64
+        return core.astype(core.sum(self.mask, None, narrowest), np.int64)
 
     def through(self, mask: Any, ndim: int) -> Array:
         """All the values, for use beside another selection, which has this mask and so many axes."""
@@ -75,7 +78,7 @@ class Selected:
         x, tnp = self.values, ambient.namespace
         axes = tuple(range(x.ndim if axis is None else self.mask.ndim))
         mask = core.reshape(self.mask, self.mask.shape + (1,) * (self.ndim - 1))
-        count = self.size if axis is None else core.sum(self.mask)
+        count = self.size if axis is None else self._count()
         if name in ("mean", "var", "std"):
             dtype = core.result_type(x.dtype, 1.0)
             x = core.astype(x, np.result_type(dtype, np.float32))

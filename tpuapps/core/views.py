@@ -17,8 +17,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tpuapps.core import donation, dtypes
 from tpuapps.core.array import Array
-from tpuapps.core.dispatch import Trace, current_trace, placing
-from tpuapps.core.errors import TracedValueError
+from tpuapps.core.dispatch import Trace, current_trace, placing, refusal
 from tpuapps.core.primitives import elementwise, shapes
 from tpuapps.core.primitives.conversion import Shape, astype
 from tpuapps.core.primitives.selection import Selection, Updater, is_traced_mask
@@ -26,12 +25,16 @@ from tpuapps.core.selected import Selected
 
 
 class Step(NamedTuple):
-    """`read(whole)` gives a part, and `write(whole, part)` a changed whole. `layout` is NumPy's `read`."""
+    """`read(whole)` gives a part, and `write(whole, part)` a changed whole.
+
+    `layout` is NumPy's `read`. Where that suits only a stand-in for strides, `on_host` takes real arrays.
+    """
 
     read: Callable[[Array], Array]
     write: Callable[[Array, Array], Array] | None
     layout: Callable[[np.ndarray], np.ndarray]
     key: Any = NotImplemented
+    on_host: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +44,9 @@ class Storage:
     value: Array
     scope: Trace | None
     version: int = 0
+    strides: tuple[int, ...] | None = (
+        None  # of the caller's array, if this stands for one with gaps or turned
+    )
 
 
 @dataclass(eq=False, slots=True)
@@ -70,8 +76,14 @@ def refreshed(x: Array, view: View) -> Any:
     return raw
 
 
-def _viewed(x: Array, step: Step) -> Array:
-    return step.read(x) if x.is_scalar else _attached(step.read(x), x, step)
+def viewed(x: Any, *steps: Step) -> Any:
+    """The view that these steps take of an Array, or of a NumPy array."""
+    for step in steps:
+        if isinstance(x, np.ndarray):
+            x = (step.on_host or step.layout)(x)
+        else:
+            x = step.read(x) if x.is_scalar else _attached(step.read(x), x, step)
+    return x
 
 
 def _attached(part: Array, x: Array, step: Step) -> Array:
@@ -88,8 +100,17 @@ def _with_strides(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
 
 def _layout(view: View) -> np.ndarray:
     shape = view.storage.value.shape
-    whole = _with_strides(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
-    return functools.reduce(lambda part, step: step.layout(part), view.steps, whole)
+    strides = view.storage.strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return functools.reduce(lambda part, step: step.layout(part), view.steps, _with_strides(shape, strides))
+
+
+def strides_of(x: Array | np.ndarray) -> tuple[int, ...] | None:
+    """The strides in elements, or None if `x` is contiguous in row-major order."""
+    if isinstance(x, Array):
+        if x.view is None or not (x.view.steps or x.view.storage.strides):
+            return None
+        x = _layout(x.view)
+    return None if x.flags.c_contiguous else tuple(-(-stride // x.itemsize) for stride in x.strides)
 
 
 def _strides_for(layout: np.ndarray, shape: tuple[int, ...]) -> list[int] | None:
@@ -113,7 +134,7 @@ def reshape(x: Array, shape: Shape, copy: bool | None = None) -> Array:
     result.is_scalar, sizes = False, result.shape
     if copy or (x.is_scalar and copy is None):
         return result
-    if x.view is not None and x.view.steps and _strides_for(_layout(x.view), sizes) is None:
+    if (strides := strides_of(x)) and _strides_for(_with_strides(x.shape, strides), sizes) is None:
         if copy is False:
             raise ValueError("Unable to avoid creating a copy while reshaping. Use copy=None.")
         return result
@@ -121,13 +142,13 @@ def reshape(x: Array, shape: Shape, copy: bool | None = None) -> Array:
         lambda whole: shapes.reshape(whole, sizes),
         lambda whole, part: shapes.reshape(part, whole.shape),
         lambda layout: _with_strides(sizes, _strides_for(layout, sizes) or ()),
+        on_host=lambda host: host.reshape(sizes),
     )
     return _attached(result, x, step)
 
 
 def ravel(x: Array) -> Array:
-    is_contiguous = x.view is None or not x.view.steps or _layout(x.view).flags.c_contiguous
-    return reshape(x, -1, copy=None if is_contiguous else True)
+    return reshape(x, -1, copy=True if strides_of(x) else None)
 
 
 def transpose(x: Array, axes: Sequence[int] | None = None) -> Array:
@@ -137,17 +158,17 @@ def transpose(x: Array, axes: Sequence[int] | None = None) -> Array:
         lambda whole, part: shapes.transpose(part, np.argsort(order).tolist()),
         lambda layout: layout.transpose(order),
     )
-    return _viewed(x, step)
+    return viewed(x, step)
 
 
 def read_only(x: Array, read: Callable[[Array], Array], layout: Callable[[np.ndarray], np.ndarray]) -> Array:
-    return _viewed(x, Step(read, None, layout))
+    return viewed(x, Step(read, None, layout))
 
 
 def component(x: Array, name: str) -> Array:
     """The "real" or "imag" parts."""
     if x.dtype.kind != "c":
-        return x if name == "real" else read_only(x, elementwise.imag, lambda layout: layout)
+        return x if name == "real" else read_only(elementwise.imag(x), Array.copy, np.ndarray.view)
 
     def write(whole: Array, part: Array) -> Array:
         parts = {"real": elementwise.real(whole), "imag": elementwise.imag(whole), name: part}
@@ -156,7 +177,7 @@ def component(x: Array, name: str) -> Array:
     def layout(whole: np.ndarray) -> np.ndarray:
         return _with_strides(whole.shape, [2 * stride for stride in whole.strides])
 
-    return _viewed(x, Step(getattr(elementwise, name), write, layout))
+    return viewed(x, Step(getattr(elementwise, name), write, layout, on_host=getattr(np, name)))
 
 
 def getitem(x: Array, key: Any) -> Any:
@@ -179,28 +200,32 @@ def setitem(x: Array, key: Any, values: Any, how: str = "set") -> None:
     if how == "set" and _is_at(values, view, key):
         return
     if storage.scope is not current_trace():
-        raise TracedValueError(
+        raise refusal(
             "A compiled function, loop or branch cannot assign to an array from outside it. "
             "Pass the array in as an argument or as the loop's state."
         )
     if any(step.write is None for step in view.steps):
         raise ValueError("assignment destination is read-only. Assign to a .copy().")
     x.held, view.seen = None, -1
-    with placing(x.device), donation.offering(storage.value):
-        wholes = [storage.value]
-        for step in view.steps:
-            # Of a part that is replaced whole, only the shape matters.
-            is_replaced = how == "set" and key is Ellipsis and step is view.steps[-1]
-            wholes.append(_blank(x) if is_replaced else step.read(wholes[-1]))
-        changed = getattr(Updater(wholes.pop(), key), how)(values)
-        for step in reversed(view.steps):
-            changed = step.write(wholes.pop(), changed)  # type: ignore[misc]
+    is_whole = how == "set" and key is Ellipsis and type(values) is Array
+    if is_whole and (values.shape, values.dtype, values.device) == (x.shape, x.dtype, x.device):
+        changed = _written(storage, view.steps, values) if view.steps else values
+    else:
+        changed = _written(storage, view.steps, lambda part: getattr(Updater(part, key), how)(values))
     storage.value, x.weak, x.arrival = astype(changed, changed.dtype), False, None
     storage.version += 1
 
 
-def _blank(x: Array) -> Array:
-    return Array(None, x.device, x.shape, x.dtype, traced=x.traced, weak=False)
+def _written(storage: Storage, steps: tuple[Step, ...], new: Array | Callable[[Array], Array]) -> Array:
+    """The base with a new part at the end of `steps`, which is given, or computed from the old one."""
+    with placing(storage.value.device), donation.offering(storage.value):
+        wholes = [storage.value]
+        for step in steps if callable(new) else steps[:-1]:
+            wholes.append(step.read(wholes[-1]))
+        changed = new(wholes.pop()) if callable(new) else new
+        for step in reversed(steps):
+            changed = step.write(wholes.pop(), changed)  # type: ignore[misc]
+        return changed
 
 
 def _is_at(values: Any, view: View, key: Any) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
-from tpuapps.numpy.manipulation import diagonal
+from tpuapps.core import Array, views
+from tpuapps.numpy.manipulation import writable_diagonal
 from tpuapps.numpy.products import contract
 from tpuapps.numpy.support import placed
 
@@ -71,14 +71,19 @@ def _lengths(terms: list[str], shapes: list[tuple[int, ...]]) -> dict[str, int]:
     return lengths
 
 
-def _prepared(array: Array, letters: str, lengths: dict[str, int]) -> _Term:
-    """Take the diagonal over each repeated letter, and broadcast axes of length 1."""
+def _diagonals(array: Array, letters: str) -> _Term:
+    """A view of the diagonal over each repeated letter."""
     for letter in dict.fromkeys(letters):
         while letters.count(letter) > 1:
             first = letters.index(letter)
-            array = diagonal(array, 0, first, letters.index(letter, first + 1))
+            array = writable_diagonal(array, (first, letters.index(letter, first + 1)))
             letters = letters.replace(letter, "", 2) + letter
-    return _Term(core.broadcast_to(array, [lengths[letter] for letter in letters]), letters)
+    return _Term(array, letters)
+
+
+def _prepared(array: Array, letters: str, lengths: dict[str, int]) -> _Term:
+    term = _diagonals(array, letters)
+    return _Term(core.broadcast_to(term.array, [lengths[letter] for letter in term.letters]), term.letters)
 
 
 def _multiply(left: _Term, right: _Term, needed: str) -> _Term:
@@ -110,6 +115,9 @@ def einsum(*arguments: Any, optimize: Any = "greedy") -> Array:
     shapes = [array.shape for array in arrays]
     inputs, output = _parse(subscripts, shapes)
     lengths = _lengths(inputs, shapes)
+    if len(arrays) == 1 and isinstance(operands[0], Array) and output and set(inputs[0]) == set(output):
+        term = _diagonals(operands[0], inputs[0])  # with nothing to sum, NumPy gives a view
+        return views.transpose(term.array, term.axes(output))
     dtype = core.result_type(*arrays)
     terms = [_prepared(core.astype(x, dtype), term, lengths) for x, term in zip(arrays, inputs, strict=True)]
 

@@ -1,5 +1,6 @@
 """Changing shapes, and joining and splitting arrays. As in NumPy, many results are views."""
 
+import functools
 import itertools
 import math
 import operator
@@ -320,12 +321,26 @@ def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Arra
     [1 4]
     """
     offset = operator.index(offset)
-
-    def read(whole: Array) -> Array:
-        matrices = core.moveaxis(whole, (axis1, axis2), (-2, -1))
-        return main_diagonal(matrices[..., max(-offset, 0) :, max(offset, 0) :]).copy()
-
+    read = functools.partial(_read_diagonal, offset, (axis1, axis2))
     return views.read_only(_as_array(x), read, lambda layout: layout.diagonal(offset, axis1, axis2))
+
+
+def _read_diagonal(offset: int, axes: tuple[int, int], whole: Array) -> Array:
+    matrices = core.moveaxis(whole, axes, (-2, -1))
+    return main_diagonal(matrices[..., max(-offset, 0) :, max(offset, 0) :]).copy()
+
+
+def writable_diagonal(x: Array, axes: tuple[int, int]) -> Array:
+    """The main diagonal of two axes of one length, along a new last axis, as `einsum` gives it."""
+
+    def write(whole: Array, part: Array) -> Array:
+        index, matrices = core.iota(part.shape[-1]), core.moveaxis(whole, axes, (-2, -1))
+        return core.moveaxis(core.where(index[:, None] == index, part[..., None], matrices), (-2, -1), axes)
+
+    def layout(whole: np.ndarray) -> np.ndarray:
+        return np.einsum("...ii->...i", np.moveaxis(whole, axes, (-2, -1)))
+
+    return views.viewed(x, views.Step(functools.partial(_read_diagonal, 0, axes), write, layout))
 
 
 @placed

@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuapps import backends, core
 from tpuapps.backends import Device
-from tpuapps.core import Array, checks, donation, tree
+from tpuapps.core import Array, checks, donation, tree, views
 from tpuapps.core.dispatch import current_trace, emulates_bf16, library_kernel, with_room
 from tpuapps.core.errors import TracedValueError, UnsupportedError, UntraceableError
 from tpuapps.runtime import devices
@@ -30,6 +30,10 @@ from tpuapps.runtime.tracing.watching import Watch
 _fixed_numbers, _verdicts = BoundedCache(4 * CACHE_SIZE), BoundedCache(CACHE_SIZE)
 _KERNEL_MODULES = ("tpuapps.ops.factor.", "tpuapps.numpy.linalg.")
 _OVERLAP = "it writes to an argument that overlaps another array. Pass a copy of one of them."
+_COPIES = (
+    "copying its NumPy arguments would take longer than its matrix products do. "
+    "Place them with tnp.asarray to compile it."
+)
 _REASON = "one program for these exact shapes"
 
 
@@ -55,12 +59,22 @@ def _run(call: Call, in_blocks: blocks.Blocks | None, device: Device) -> tuple[A
     return result, compiled
 
 
+def _objection(graph: Graph, arguments: Arguments, watch: Watch, device: Device) -> str:
+    """Why this call should not run as the program, if there is a reason."""
+    if any(arguments.overlaps(position, watch.arrays) for position in graph.written):
+        return _OVERLAP
+    is_on_cpu = arguments.device is None and device.kind == "cpu" and device.count == 1
+    if graph.is_bound_by_copies and is_on_cpu and device.backend != "numpy":
+        return "" if settings().strict or settings().plan_for else _COPIES
+    return ""
+
+
 def _call(graph: Graph, arguments: Arguments, numbers: Any, device: Device) -> Call:
     """Device arrays that are written give their buffers to the program, unless that may fail a check."""
-    arrays, donated = dict(arguments.arrays), []
+    arrays, donated, limits = dict(arguments.arrays), [], _range(device)
     donates = backends.load(device.backend).donates and device.backend != "numpy" and device.count == 1
-    _range(device).constants(graph.replay.block)
-    donates = donates and not _range(device).may_refuse(graph.replay.block.outputs)
+    limits.constants(graph.replay.block)
+    donates = donates and not limits.may_refuse(graph.replay.block.outputs)
     for index, (position, x) in enumerate(arguments.arrays.items()):
         if position not in graph.written:
             continue
@@ -106,11 +120,20 @@ def _finish(graph: Graph, arguments: Arguments, outputs: list[Any]) -> Any:
         target[...] = values
         if isinstance(values, Array) and values.device.backend == "jax":
             donation.keep_private(values.raw)
-    leaves = (
-        computed.pop(0) if kind == "output" else arguments.leaves[x] if kind == "argument" else x
-        for kind, x in graph.results
-    )
+    leaves = [computed.pop(0) if kind == "output" else x for kind, x in graph.results]
+    for position, (kind, x) in enumerate(graph.results):
+        if kind in ("argument", "result"):
+            base = leaves[x[0]] if kind == "result" else _base(arguments, x[0])
+            leaves[position] = views.viewed(base, *x[1])
     return tree.unflatten(graph.structure, leaves)
+
+
+def _base(arguments: Arguments, position: int) -> Any:
+    """The argument itself if the results are arrays of its kind, and else a copy of that kind."""
+    given, x = arguments.leaves[position], arguments.arrays[position]
+    if arguments.device is None:
+        return given if type(given) in (np.ndarray, np.memmap) else np.array(x)
+    return x if isinstance(x, Array) else core.to_device(x.copy(), arguments.device)
 
 
 class Compiled:
@@ -212,20 +235,21 @@ class Compiled:
         with profiling.step() as step:
             verdict, numbers = self._verdict(function, arguments, static, device)
             graph = verdict.graph
-            if graph is not None and not any(
-                arguments.overlaps(n, verdict.watch.arrays) for n in graph.written
-            ):
+            reason = verdict.reason if graph is None else _objection(graph, arguments, verdict.watch, device)
+            if graph is not None and not reason:
                 call = _call(graph, arguments, numbers, device)
                 return _finish(graph, arguments, self._launch(call, device, step, moved))
-            if graph is not None and not verdict.watch.is_current():
+            if graph is not None and verdict.acts:
                 verdict.watch.undo()
-            reason = (verdict.reason or _OVERLAP).rstrip(".")
+            reason = reason.rstrip(".")
             if settings().strict:
                 raise UntraceableError(
                     f"{self.__name__} cannot be compiled: {reason}. Turn off strict to run it on NumPy."
                 )
             run = functools.partial(run_on_host, function, inputs, arguments, verdict.watch)
-            return fall_back(self.__name__, reason, run)
+            result = fall_back(self.__name__, reason, run)
+            verdict.acts = verdict.acts or (graph is None and not verdict.watch.is_current())
+            return result
 
     def _device(self, resident: Device | None, moved: str) -> Device:
         device = resident if resident and (resident.kind == "cpu" or not moved) else devices.current_device()
@@ -260,7 +284,11 @@ class Compiled:
         kind += config.plan_for, config.precision, emulates_bf16()  # type: ignore[assignment]
         fixed = _fixed_numbers.get(kind) or ()
         verdict = _verdicts.get((kind, fixed, arguments.values_of(fixed)))
-        if verdict is not None and verdict.watch.is_current():
+        if verdict is not None and verdict.acts and verdict.graph is None and not config.strict:
+            if arguments.device is not None:  # it may overlap other arrays by now
+                verdict.watch = Watch(self._function, static, arguments.others, minds_elements=False)
+            return verdict, None
+        if verdict is not None and not verdict.acts and verdict.watch.is_current():
             if verdict.graph is None:
                 return verdict, None
             if (numbers := verdict.graph.numbers.evaluate(arguments.numbers)) is not None:
@@ -268,7 +296,7 @@ class Compiled:
         needed = set(fixed)
         verdict = verdict_on(
             function, arguments, Watch(self._function, static, arguments.others), device, needed
-        )
+        ).sharing_program_with(verdict)
         fixed = tuple(sorted(needed))
         _fixed_numbers.add(kind, fixed)
         _verdicts.add((kind, fixed, arguments.values_of(fixed)), verdict)

@@ -9,6 +9,7 @@ import types
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
@@ -103,6 +104,13 @@ def flatten_in_place(u):
     u.shape = (6,)
 
 
+def forgiving(u):
+    try:
+        return u * float(u[0, 0])
+    except TypeError:
+        return u
+
+
 def shrinking(u):
     for n in range(1, 200):
         u[:n] += u[n]
@@ -115,6 +123,9 @@ def shrinking(u):
         (lambda x: x[x > 0], X, "depends on the mask"),
         (lambda x: x[x > 0] + x[x > -0.1], X, "depends on the mask"),
         (lambda x: np.unwrap(x), X, "no version of this call"),
+        (forgiving, X, "a number"),
+        (lambda x: x + x.flat[1], X, ".flat"),
+        (lambda x: [x[:n].sum() for n in range(400)], np.ones(400), "shapes"),
         (rebind, {"u": X}, "changes a list or a dict"),
         (flatten_in_place, X, "sets the shape"),
         (shrinking, np.linspace(0, 1, 200), "do not repeat"),
@@ -241,6 +252,50 @@ def test_a_function_changes_its_surroundings_once_for_each_call(backend):
         assert (model.total, counted(np.array(1)), len(calls)) == (n, n, n)
     draw = ta.jit(lambda x: x + next(counts))
     assert [draw(1), draw(1)] == [1, 2]
+
+
+def test_an_effect_is_repeated_after_the_caller_takes_it_back(framework, monkeypatch):
+    monkeypatch.setenv("TPUAPPS_CACHE_DIR", "")
+    flags = np.zeros(1)
+    function = ta.jit(lambda x: flags.fill(1) or x + 1)
+    with ta.profile() as profile:
+        for _ in range(3):
+            flags[0] = 0
+            assert (function(np.ones(1)), flags) == (2, 1)
+    assert [step.compiled for step in profile.steps] == [True, False, False]
+
+
+def test_changes_inside_other_libraries_objects_are_seen(backend):
+    matrix, frame = scipy.sparse.eye(1, format="csr"), pd.DataFrame({"a": [1.0], "b": [2.0]})
+    function = ta.jit(lambda x: x * matrix.toarray() * frame["a"].to_numpy())
+    assert function(1.0) == 1
+    matrix.data *= 3
+    assert function(1.0) == 3
+    frame.columns = ["b", "a"]
+    assert function(1.0) == 6
+
+
+@pytest.mark.parametrize("place", [np.array, tnp.asarray])
+def test_results_that_are_views_stay_views(backend, place):
+    def function(x, i):
+        y = x + 0
+        return x[i], y, y.T, x.copy()
+
+    x, jitted = place(np.zeros((2, 2))), ta.jit(function)
+    for i in (0, 1):
+        row, y, turned, copied = jitted(x, i)
+        row[0], turned[0, 1], copied[1, 1] = i + 1, 7, 9
+        assert y[1, 0] == 7
+    assert x.tolist() == [[1, 0], [2, 0]]
+
+
+def test_thin_products_of_large_numpy_arrays_stay_on_numpy(framework):
+    a, x = np.ones((1024, 1024)), np.ones(1024)
+    with ta.config(strict=False):
+        assert "copying" in compare(lambda a, x: (a @ x) @ a, a, x, strategy="host").reason
+        compare(lambda a, x: (a @ x) @ a, a, x, on_device=True)
+        compare(lambda a, x: (a * a + a) @ x, a, x)
+    compare(lambda a, x: (a @ x) @ a, a, x)
 
 
 def test_random_numbers_are_drawn_at_each_call(backend):

@@ -16,9 +16,8 @@ def diagonal(x: Any, /, *, offset: int = 0) -> Array:
     >>> np.asarray(tnp.linalg.diagonal([[1, 2], [3, 4]]))
     array([1, 4])
     """
-    x = core.asarray(x)
-    if x.ndim < 2:
-        raise ValueError(f"linalg.diagonal needs at least two axes, but got shape {x.shape}.")
+    if manipulation.ndim(x) < 2:
+        raise ValueError(f"linalg.diagonal needs at least two axes, but got shape {manipulation.shape(x)}.")
     return manipulation.diagonal(x, offset, -2, -1)
 
 

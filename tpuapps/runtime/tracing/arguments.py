@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, tree, views
 from tpuapps.core.dispatch import as_host
 
 _NUMBERS = (int, float, complex, np.number)
@@ -46,7 +46,8 @@ class Arguments:
                 kinds.append((type(leaf), leaf))
             elif hasattr(leaf, "__array__"):
                 x = self.arrays[position] = leaf if isinstance(leaf, Array) else as_host(leaf)
-                kinds.append((x.shape, x.dtype, getattr(x, "weak", False), getattr(x, "is_scalar", False)))
+                flags = (x.weak, x.is_scalar) if isinstance(x, Array) else (False, False)
+                kinds.append((x.shape, x.dtype, flags, views.strides_of(x)))
             else:
                 self.others.append(leaf)
                 kinds.append(repr(leaf) if isinstance(leaf, slice) else Identity(leaf))

@@ -18,7 +18,7 @@ MOST_TRACED = 200_000
 # The compiler makes code for each shape, in about a tenth of a second.
 MOST_WINDOWS = 300
 SAME_SHAPES = "Work on whole arrays, or give every trip of a loop slices of the same length."
-_ELEMENTWISE = frozenset((*UFUNCS, "erf", "erfc", "real", "imag", "complex", "where", "astype"))
+ELEMENTWISE = frozenset((*UFUNCS, "erf", "erfc", "real", "imag", "complex", "where", "astype"))
 
 
 class Untraceable(BaseException):
@@ -84,6 +84,7 @@ class Builder:
         self.device = device
         self.instructions: list[Instruction] = []
         self.place: int | None = None  # counts while a kernel of the library's is traced
+        self.refusal = ""
         self._sources: dict[Value, Instruction] = {}
         self._windows: set[tuple[int, ...]] = set()
         self._fetched: dict[int, tuple[Any, np.ndarray]] = {}
@@ -200,7 +201,7 @@ def index_constant(index: int) -> np.ndarray:
 def _result_specs(name: str, operands: tuple[Any, ...], options: tuple[Any, ...], device: Device) -> Any:
     """A Spec, or a list of them. The commonest primitives have a rule, and the backend traces the others."""
     specs, parameters = [Spec(*operand) for operand in operands], dict(options)
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         host = backends.load("numpy")
         sample = host.apply(name, [np.ones((), x.dtype) for x in specs], parameters, host.devices()[0])
         return Spec(np.broadcast_shapes(*(x.shape for x in specs)), sample.dtype)

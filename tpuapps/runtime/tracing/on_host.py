@@ -1,7 +1,8 @@
-"""Running a function that cannot be compiled as it was written: on NumPy."""
+"""Running a function on NumPy, as it was written: if it cannot be compiled, or would only lose by that."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,35 @@ from tpuapps.core import Array, tree
 from tpuapps.core.dispatch import placing, running_on_numpy
 from tpuapps.runtime import devices
 from tpuapps.runtime.tracing.arguments import Arguments
+from tpuapps.runtime.tracing.graphs import ELEMENTWISE, Block
 from tpuapps.runtime.tracing.watching import Watch
+
+_VIEWS = frozenset(("reshape", "transpose", "broadcast_to", "slice", "dynamic_slice", "flip", "barrier"))
+_PASSES = ELEMENTWISE | {"dot", "reduce", "argmax", "argmin", "dynamic_update_slice", "concat", "number"}
+_LEAST_COPIED = 8 << 20
+# A call of NumPy's takes about as long as copying so many bytes, and an element's copy as so many products.
+_BYTES_PER_CALL, _PRODUCTS_PER_COPY = 8192, 64
+
+
+def is_bound_by_copies(block: Block) -> bool:
+    """Whether copying NumPy arguments for a CPU's program would take longer than NumPy's whole work.
+
+    That is so for thin matrix products: BLAS reads the arrays in place, and there is little to fuse.
+    """
+    copied = sum(math.prod(x.shape) * x.dtype.itemsize for x in block.inputs)
+    temporaries = products = 0
+    for step in block.instructions if copied >= _LEAST_COPIED else ():
+        if step.name in _VIEWS:
+            continue
+        made = step.operands[1] if step.name == "dynamic_update_slice" else step.results[0]
+        if step.name not in _PASSES or (step.name == "dot" and made.dtype.char not in "fdFD"):
+            return False
+        temporaries += _BYTES_PER_CALL + math.prod(made.shape) * made.dtype.itemsize
+        if step.name == "dot":
+            summed = (step.operands[0].shape[axis] for axis in dict(step.parameters)["contract"][0])
+            products += math.prod(made.shape) * math.prod(summed)
+    elements = sum(math.prod(x.shape) for x in block.inputs)
+    return 0 < products <= _PRODUCTS_PER_COPY * elements and temporaries <= 1.25 * copied
 
 
 def run_on_host(function: Callable[..., Any], inputs: Any, arguments: Arguments, watch: Watch) -> Any:

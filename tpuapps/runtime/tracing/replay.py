@@ -72,7 +72,7 @@ class _Scope:
             case "row":
                 return _row(*operands)
             case "number":
-                numbers = self._numbers[step.results[0].dtype.name]
+                numbers = self._numbers[step.results[0].dtype.str]
                 if isinstance(numbers, list) and isinstance(operands[0], np.ndarray):
                     return numbers[operands[0]]
                 return _row(core.stack(numbers) if isinstance(numbers, list) else numbers, operands[0])

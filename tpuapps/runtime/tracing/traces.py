@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tpuapps.backends import Device
-from tpuapps.core import checks, tree
+from tpuapps.core import Array, checks, tree, views
 from tpuapps.core.dispatch import Trace, raw_on, to_device, tracing, wrap
 from tpuapps.core.errors import TracedValueError, UnsupportedError
-from tpuapps.core.numbers import Numbers, ValueNeeded
+from tpuapps.core.numbers import Number, Numbers, ValueNeeded
 from tpuapps.runtime.tracing.arguments import Arguments
 from tpuapps.runtime.tracing.graphs import Builder, Untraceable
+from tpuapps.runtime.tracing.on_host import is_bound_by_copies
 from tpuapps.runtime.tracing.replay import Replay
 from tpuapps.runtime.tracing.rolling import rolled
 from tpuapps.runtime.tracing.watching import Watch
@@ -26,7 +27,8 @@ DRAWS = "it draws random numbers or reads a clock. Use ta.random with a key, or 
 class Graph:
     """A traced function. `replay` gives the arrays among the results, the `written` arguments, and a status.
 
-    Each of `results` is ("output", None), ("argument", its position) or ("constant", its value).
+    Each of `results` is ("output", None) or ("constant", its value), or else a view: "argument" or "result",
+    with the position of its base among those and the steps from there.
     """
 
     replay: Replay
@@ -35,19 +37,30 @@ class Graph:
     results: list[tuple[str, Any]]
     written: list[int]
     has_checks: bool
+    is_bound_by_copies: bool
 
     @property
     def key(self) -> Hashable:
         return self.replay.block.key, self.numbers.key
 
 
-@dataclass(frozen=True)
+@dataclass
 class Verdict:
-    """A graph, or the reason why there is none. It holds for as long as `watch` sees no change."""
+    """A graph, or the reason why there is none. It holds for as long as `watch` sees no change.
+
+    If the function `acts` on what is watched, it must run again for every call, traced or on NumPy.
+    """
 
     watch: Watch
     graph: Graph | None = None
     reason: str = ""
+    acts: bool = False
+    key: Hashable = None  # of the graph before rolling, if the function acts
+
+    def sharing_program_with(self, earlier: Verdict | None) -> Verdict:
+        if self.graph and earlier and earlier.graph and self.acts and self.key == earlier.key:
+            self.graph = replace(self.graph, replay=earlier.graph.replay)
+        return self
 
 
 def verdict_on(
@@ -67,12 +80,19 @@ def verdict_on(
                 watch.undo()
                 if _trace(function, arguments, watch, device, fixed | guesses).key != graph.key:
                     raise Untraceable(DRAWS)
+            acts = not watch.is_current()
+            verdict = Verdict(watch, graph, acts=acts, key=acts and graph.key)
             graph.replay.block = rolled(graph.replay.block)
         except ValueNeeded as needed:
             (guesses if guesses else fixed).update(needed.positions)
         except Untraceable as obstacle:
             watch.undo()
             return Verdict(watch, reason=str(obstacle))
+        except AttributeError as error:
+            if not (isinstance(error.obj, Array) and hasattr(np.ndarray, error.name or "")):
+                raise
+            watch.undo()
+            return Verdict(watch, reason=f"it uses .{error.name}, which only NumPy's own arrays have.")
         except (TypeError, ValueError, ArithmeticError, UnsupportedError) as error:
             # Code that refuses a traced array may take the number itself. A true mistake comes up again.
             known = fixed | guesses
@@ -85,7 +105,7 @@ def verdict_on(
                 raise
         else:
             fixed |= guesses
-            return Verdict(watch, graph)
+            return verdict
         watch.undo()
 
 
@@ -105,17 +125,18 @@ def _trace(
         for (position, given), value in zip(arguments.arrays.items(), values, strict=True):
             leaves[position] = wrap(value, device, getattr(given, "weak", False))
             leaves[position].is_scalar = getattr(given, "is_scalar", False)
+            views.view_of(leaves[position]).storage.strides = views.strides_of(given)
         for position in arguments.numbers.keys() - fixed:
             leaves[position] = numbers.argument(position, leaves[position])
         inputs = tree.unflatten(arguments.structure, leaves)
         with checks.checking() as status:
             returned, found["structure"] = tree.flatten(function(*inputs))
+        if builder.refusal and watch.has_handler:  # it went on after an error that NumPy would not raise
+            raise Untraceable(builder.refusal)
         _require_no_lost_effect(arguments, leaves, inputs, watch)
-        views = {position: leaves[position].view for position in arguments.arrays}
-        written = [position for position, view in views.items() if view and view.storage.version]
-        results = [
-            _result(leaf, {id(leaves[position]): position for position in written}) for leaf in returned
-        ]
+        storages = {position: leaves[position].view.storage for position in arguments.arrays}
+        written = [position for position, storage in storages.items() if storage.version]
+        results = _results(returned, storages)
         found.update(results=results, written=written, has_checks=bool(status))
         outputs = [leaf for leaf, (kind, _) in zip(returned, results, strict=True) if kind == "output"]
         outputs += [*(leaves[position] for position in written), *status]
@@ -123,12 +144,38 @@ def _trace(
 
     with tracing(trace):
         block = builder.block(program, list(arguments.arrays.values()))
-    return Graph(Replay(block), numbers, **found)
+    # NumPy's einsum does not call BLAS unless it is asked to.
+    is_bound = "einsum" not in watch.names and is_bound_by_copies(block)
+    return Graph(Replay(block), numbers, is_bound_by_copies=is_bound, **found)
 
 
-def _result(leaf: Any, written: dict[int, int]) -> tuple[str, Any]:
-    if id(leaf) in written:
-        return "argument", written[id(leaf)]
+def _results(returned: list[Any], arguments: dict[int, views.Storage]) -> list[tuple[str, Any]]:
+    """A view of an argument, or of an array that is returned too, stays a view for the caller."""
+    bases = {storage: ("argument", position) for position, storage in arguments.items()}
+    seen = {n: views.view_of(x) for n, x in enumerate(returned) if isinstance(x, Array) and not x.is_scalar}
+    for position, view in seen.items():
+        if not view.steps:
+            bases.setdefault(view.storage, ("result", position))
+    results = list(map(_result, returned))
+    for position, view in seen.items():
+        kind, base = bases.get(view.storage, ("result", position))
+        if (kind, base) != ("result", position) and all(map(_is_fixed, view.steps)):
+            results[position] = kind, (base, view.steps)
+    return results
+
+
+def _is_fixed(step: views.Step) -> bool:
+    """Whether a view is at the same place in every call. It is once the numbers in its key are built in."""
+    entries = step.key if isinstance(step.key, tuple) else (step.key,)
+    if any(isinstance(entry, Array) and entry.traced and not isinstance(entry, Number) for entry in entries):
+        return False
+    for entry in entries:
+        if isinstance(entry, Number):
+            entry.require_concrete()
+    return True
+
+
+def _result(leaf: Any) -> tuple[str, Any]:
     if isinstance(leaf, str | bytes | np.dtype | type) or (
         type(leaf) is int and not -(2**63) <= leaf < 2**64
     ):

@@ -53,6 +53,8 @@ def _same_items(now: list[Any], then: list[Any]) -> bool:
 def _same_elements(now: np.ndarray, then: np.ndarray) -> bool:
     if (now.shape, now.dtype) != (then.shape, then.dtype):
         return False
+    if now.dtype == object:
+        return _same_items(list(now.flat), list(then.flat))
     if now.dtype.kind in "biuf" and now.itemsize <= 8 and now.nbytes > 1 << 16:
         return np.array_equal(now.view(f"u{now.itemsize}"), then.view(f"u{now.itemsize}"))
     return now.tobytes() == then.tobytes()
@@ -96,11 +98,11 @@ def _contents(cell: types.CellType) -> Any:
     return _MISSING
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from _codes_in(constant)
 
 
 def _stream_note(source: Any) -> _Note:
@@ -124,7 +126,7 @@ class Watch:
     def __init__(self, function: Any, *others: Any, minds_elements: bool = True) -> None:
         self.names: set[str] = set()
         self.arrays: list[Any] = []
-        self.has_iterator = self._has_fresh_source = False
+        self.has_iterator = self.has_handler = self._has_fresh_source = False
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._notes: list[_Note] = []
         self._streams: list[_Note] = []
@@ -195,6 +197,8 @@ class Watch:
             self._notes.append(
                 _Note(read, read().copy(), _same_elements, lambda then: np.copyto(read(), then))
             )
+            if hasattr(type(value), "iloc"):
+                self._notes.append(_Note(lambda: value.axes, value.axes, _same_items, id))
         elif isinstance(value, np.random.Generator | np.random.RandomState) or type(value) is random.Random:
             self._streams.append(_stream_note(value))
         elif isinstance(value, types.FunctionType):
@@ -214,7 +218,9 @@ class Watch:
         self._waiting.append(getattr(function, "__wrapped__", None))
         if self._is_library(scope.get("__name__")):
             return
-        names = set(_names_in(function.__code__))
+        codes = list(_codes_in(function.__code__))
+        names = {name for code in codes for name in code.co_names}
+        self.has_handler |= any(code.co_exceptiontable for code in codes)
         self.names |= names
         # A name that is missing may be one that the function is about to set.
         for name in names:
@@ -261,6 +267,9 @@ class Watch:
             }
         elif not isinstance(holder, types.ModuleType) and not _READS_ANY_ATTRIBUTE.isdisjoint(names):
             names |= {*own, *slots}
+        elif not isinstance(holder, types.ModuleType) and self._is_library(kind.__module__):
+            # Its methods are not searched for names, as those of a sparse matrix or an interpolator.
+            names |= {name for name, x in own.items() if isinstance(x, np.ndarray)}
         for name in names - noted:
             if name in slots:
                 self._note(
