@@ -27,6 +27,14 @@ def _empty(name: str, _: float) -> NoReturn:
     raise ValueError(f"zero-size array to reduction operation {name}imum which has no identity")
 
 
+def _total(x: Array, axes: int) -> Array:
+    """The sum over so many first axes. XLA fuses a choice into a short sum, but not into a long one."""
+    length = math.prod(x.shape[:axes])
+    short = math.gcd(length, 32)
+    parts = core.reshape(x, (short, length // short, *x.shape[axes:]))
+    return core.sum(core.sum(parts, 0, x.dtype), 0, x.dtype)
+
+
 class Selected:
     """The elements of `values` where `mask`, which covers its first axes, is true."""
 
@@ -48,7 +56,7 @@ class Selected:
 
     def _count(self) -> Array:
         narrowest = np.int32 if self.mask.size < 2**31 else np.int64
-        return core.astype(core.sum(self.mask, None, narrowest), np.int64)
+        return core.astype(_total(core.astype(self.mask, narrowest), self.mask.ndim), np.int64)
 
     def through(self, mask: Any, ndim: int) -> Array:
         """All the values, for use beside another selection, which has this mask and so many axes."""
@@ -82,9 +90,9 @@ class Selected:
         if name in ("mean", "var", "std"):
             dtype = core.result_type(x.dtype, 1.0)
             x = core.astype(x, np.result_type(dtype, np.float32))
-            result = core.sum(core.where(mask, x, 0), axes) / core.astype(count, x.real.dtype)
+            result = _total(core.where(mask, x, 0), len(axes)) / core.astype(count, x.real.dtype)
             if name != "mean":
-                squares = core.sum(core.where(mask, core.abs(x - result) ** 2, 0), axes)
+                squares = _total(core.where(mask, core.abs(x - result) ** 2, 0), len(axes))
                 result = squares / core.astype(core.maximum(count - ddof, 0), squares.dtype)
                 dtype = np.empty(0, dtype).real.dtype
             return core.astype(core.sqrt(result) if name == "std" else result, dtype)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tpuapps.core import Array, checks, donation, tree, views
 from tpuapps.core.dispatch import current_trace, emulates_bf16, library_kernel, with_room
 from tpuapps.core.errors import TracedValueError, UnsupportedError, UntraceableError
 from tpuapps.runtime import devices
-from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.configuration import Settings, settings
 from tpuapps.runtime.operation import fall_back
 from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
 from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call, as_traced, exact_types
@@ -42,8 +42,13 @@ def peak_bytes(sizes: list[int], inputs: int) -> int:
     return sum(sizes[:inputs]) + sum(sorted(sizes[inputs:])[-3:])
 
 
-def _range(device: Device) -> RangeCheck:
-    return RangeCheck(devices.target_for(device, settings()), may_overflow=True)
+class _Place(NamedTuple):
+    """Where a call runs. `moved` says why it has left a device that lacks the range, if it has."""
+
+    device: Device
+    config: Settings
+    limits: RangeCheck
+    moved: str
 
 
 def _how(in_blocks: blocks.Blocks | None, moved: str) -> tuple[str, int]:
@@ -51,27 +56,32 @@ def _how(in_blocks: blocks.Blocks | None, moved: str) -> tuple[str, int]:
     return (blocks.REASON, in_blocks.count) if in_blocks else (moved or _REASON, 1)
 
 
-def _run(call: Call, in_blocks: blocks.Blocks | None, device: Device) -> tuple[Any, bool]:
-    result, compiled = in_blocks.run(call.leaves, device) if in_blocks else _range(device).run(call, device)
+def _run(call: Call, in_blocks: blocks.Blocks | None, place: _Place) -> tuple[Any, bool]:
+    device = place.device
+    result, compiled = in_blocks.run(call.leaves, device) if in_blocks else place.limits.run(call, device)
     # A device may read a host argument in place, so the caller must wait before it can write to one.
     if any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in call.leaves):
         core.block_until_ready(result)
     return result, compiled
 
 
-def _objection(graph: Graph, arguments: Arguments, watch: Watch, device: Device) -> str:
+def _objection(graph: Graph, arguments: Arguments, watch: Watch, place: _Place) -> str:
     """Why this call should not run as the program, if there is a reason."""
     if any(arguments.overlaps(position, watch.arrays) for position in graph.written):
         return _OVERLAP
-    is_on_cpu = arguments.device is None and device.kind == "cpu" and device.count == 1
-    if graph.is_bound_by_copies and is_on_cpu and device.backend != "numpy":
-        return "" if settings().strict or settings().plan_for else _COPIES
+    if (
+        graph.is_bound_by_copies
+        and arguments.device is None
+        and not (place.config.strict or place.config.plan_for)
+    ):
+        device = place.device
+        return _COPIES if device.kind == "cpu" and device.count == 1 and device.backend != "numpy" else ""
     return ""
 
 
-def _call(graph: Graph, arguments: Arguments, numbers: Any, device: Device) -> Call:
+def _call(graph: Graph, arguments: Arguments, numbers: Any, place: _Place) -> Call:
     """Device arrays that are written give their buffers to the program, unless that may fail a check."""
-    arrays, donated, limits = dict(arguments.arrays), [], _range(device)
+    arrays, donated, device, limits = dict(arguments.arrays), [], place.device, place.limits
     donates = backends.load(device.backend).donates and device.backend != "numpy" and device.count == 1
     limits.constants(graph.replay.block)
     donates = donates and not limits.may_refuse(graph.replay.block.outputs)
@@ -221,28 +231,27 @@ class Compiled:
         return in_range(lambda moved: self._attempt(args, dict(kwargs), moved))
 
     def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], moved: str) -> Any:
-        """`moved` says why the call has left a device that lacks the range, if it has."""
         if self._is_kernel:
             call = self.prepare(*args, **kwargs)
             resident = next((leaf.device for leaf in call.leaves if isinstance(leaf, Array)), None)
             with profiling.step() as step:
-                result = self._launch(call, self._device(resident, moved), step, moved)
+                result = self._launch(call, self._place(resident, moved), step)
                 return result if resident else tree.map_leaves(core.to_host, result)
         inputs, static = self._separate(args, kwargs)
         function, arguments = functools.partial(self._invoke, static=static), Arguments(inputs)
         require_aligned(self.__name__, arguments.leaves)
-        device = self._device(arguments.device, moved)
+        place = self._place(arguments.device, moved)
         with profiling.step() as step:
-            verdict, numbers = self._verdict(function, arguments, static, device)
+            verdict, numbers = self._verdict(function, arguments, static, place)
             graph = verdict.graph
-            reason = verdict.reason if graph is None else _objection(graph, arguments, verdict.watch, device)
+            reason = verdict.reason if graph is None else _objection(graph, arguments, verdict.watch, place)
             if graph is not None and not reason:
-                call = _call(graph, arguments, numbers, device)
-                return _finish(graph, arguments, self._launch(call, device, step, moved))
+                call = _call(graph, arguments, numbers, place)
+                return _finish(graph, arguments, self._launch(call, place, step))
             if graph is not None and verdict.acts:
                 verdict.watch.undo()
             reason = reason.rstrip(".")
-            if settings().strict:
+            if place.config.strict:
                 raise UntraceableError(
                     f"{self.__name__} cannot be compiled: {reason}. Turn off strict to run it on NumPy."
                 )
@@ -251,13 +260,16 @@ class Compiled:
             verdict.acts = verdict.acts or (graph is None and not verdict.watch.is_current())
             return result
 
-    def _device(self, resident: Device | None, moved: str) -> Device:
+    def _place(self, resident: Device | None, moved: str) -> _Place:
         device = resident if resident and (resident.kind == "cpu" or not moved) else devices.current_device()
-        if device.backend == "numpy" and settings().strict:
+        config = settings()
+        if device.backend == "numpy" and config.strict:
             raise UnsupportedError(
                 f'{self.__name__}: strict=True rules out the NumPy backend. Use "jax" or "tensorflow".'
             )
-        return device
+        return _Place(
+            device, config, RangeCheck(devices.target_for(device, config), may_overflow=True), moved
+        )
 
     def _join(self, inputs: Any, static: tuple[tuple[Any, Any], ...]) -> Any:
         """Become part of the program that is being traced."""
@@ -276,12 +288,12 @@ class Compiled:
         return result
 
     def _verdict(
-        self, function: Any, arguments: Arguments, static: Any, device: Device
+        self, function: Any, arguments: Arguments, static: Any, place: _Place
     ) -> tuple[Verdict, Any]:
         """The trace that serves this call, and the numbers that its program takes."""
-        config = settings()
-        kind = self, arguments.key, static, exact_types(static), device
-        kind += config.plan_for, config.precision, emulates_bf16()  # type: ignore[assignment]
+        device, config = place.device, place.config
+        plan = device, config.plan_for, config.precision, emulates_bf16()
+        kind = self, arguments.key, static, exact_types(static), plan
         fixed = _fixed_numbers.get(kind) or ()
         verdict = _verdicts.get((kind, fixed, arguments.values_of(fixed)))
         if verdict is not None and verdict.acts and verdict.graph is None and not config.strict:
@@ -302,23 +314,25 @@ class Compiled:
         _verdicts.add((kind, fixed, arguments.values_of(fixed)), verdict)
         return verdict, verdict.graph and verdict.graph.numbers.evaluate(arguments.numbers)
 
-    def _launch(self, call: Call, device: Device, step: profiling.OpenStep | None, moved: str) -> Any:
+    def _launch(self, call: Call, place: _Place, step: profiling.OpenStep | None) -> Any:
+        device = place.device
         if (explanation := current_explanation()) is not None:
-            self._describe(call, device, explanation, moved)
+            self._describe(call, place, explanation)
             raise PlanEnds
         in_blocks = blocks.blocks_for(call, device)
-        result, compiled = with_room(lambda: _run(call, in_blocks, device), device)
+        result, compiled = with_room(lambda: _run(call, in_blocks, place), device)
         if step:
-            reason, batches = _how(in_blocks, moved)
+            reason, batches = _how(in_blocks, place.moved)
             step.describe(self.__name__, "jit", reason, device.label, device.backend, compiled, batches)
         return result
 
-    def _describe(self, call: Call, device: Device, explanation: Explanation, moved: str) -> None:
-        _range(device).inputs(call.leaves)
+    def _describe(self, call: Call, place: _Place, explanation: Explanation) -> None:
+        device, config, limits, moved = place
+        limits.inputs(call.leaves)
         peak = peak_bytes(call.array_sizes(device), len(call.leaves))
         reason, batches = _how(blocks.blocks_for(call, device), moved)
         explanation.plan.steps.append(
-            PlanStep(self.__name__, "jit", settings().plan_for or device.label, reason, batches, peak)
+            PlanStep(self.__name__, "jit", config.plan_for or device.label, reason, batches, peak)
         )
         if explanation.compile and not moved:
             explanation.add_programs([(call, 1)], 1)

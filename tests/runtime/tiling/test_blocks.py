@@ -21,7 +21,7 @@ def small_blocks(monkeypatch):
 def mixture(xp, x, counts, scale):
     return {
         "share": xp.where(x > 0, xp.sqrt(abs(x)) * scale, x) / len(x),
-        "rest": (counts % 7 + x.shape[1], xp.round(x, 2), xp.signbit(x), xp.ones_like(counts), x),
+        "rest": (counts % 7 + x.shape[1], xp.round(x, 2), xp.signbit(x), xp.ones_like(counts), x.copy()),
     }
 
 

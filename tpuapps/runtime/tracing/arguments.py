@@ -13,6 +13,7 @@ from tpuapps.core import Array, tree, views
 from tpuapps.core.dispatch import as_host
 
 _NUMBERS = (int, float, complex, np.number)
+_UNLABELLED = (np.ndarray, Array, *_NUMBERS)
 _BY_VALUE = (bool, np.generic, str, bytes, range, type, np.dtype, enum.Enum, frozenset)
 
 
@@ -83,7 +84,7 @@ def _labels(x: Any) -> list[tuple[Any, Any]]:
 
 def require_aligned(name: str, leaves: Sequence[Any]) -> None:
     """Refuse arguments whose own library would pair their elements otherwise than by position."""
-    labelled = [(x, axes) for x in leaves if type(x) is not np.ndarray and (axes := _labels(x))]
+    labelled = [(x, axes) for x in leaves if not isinstance(x, _UNLABELLED) and (axes := _labels(x))]
     for (a, first), (b, second) in itertools.combinations(labelled, 2):
         for axis in range(-min(a.ndim, b.ndim), 0):
             (name_a, labels_a), (name_b, labels_b) = first[axis], second[axis]
