@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tpuapps.core.optional import require
 from tpuapps.storage.csv.layout import Layout
 from tpuapps.storage.csv.records import BadRow, Types, end_of_lines
+from tpuapps.storage.csv.values import WHOLE
 from tpuapps.storage.files import File
 
 _MAX_DEPTH = 100
@@ -43,16 +46,32 @@ class JsonLines:
         try:
             table = read(pa.schema(types))
             # Arrow takes some texts for times, and drops their zones. The whole file decides that later.
-            if times := [one.name for one in table.schema if pa.types.is_timestamp(one.type)]:
-                table = read(pa.schema({**types, **dict.fromkeys(times, pa.string())})).select(
-                    table.column_names
-                )
+            if (schema := pa.schema(_without_times(pa.struct(table.schema)))) != table.schema:
+                table = read(schema)
+            for position, column in enumerate(table.schema):
+                if column.name not in types and _was_rounded(table, column.name, text):
+                    with suppress(pa.ArrowInvalid):  # over 38 digits
+                        table = read(table.schema.set(position, column.with_type(WHOLE)))
         except pa.ArrowInvalid as error:
             cause, _, row = str(error).rpartition(" in row ")
             lines = [line.start() for line in re.finditer(rb"(?m)^[ \t]*\S", text)]
-            offset = lines[min(int(row), len(lines) - 1)] if row.isdecimal() else 0
+            offset = lines[min(int(row), len(lines) - 1) if row.isdecimal() else -1]
             raise BadRow(f"is no JSON object that fits the others ({cause or error}).", offset) from None
         return table, []
+
+
+def _without_times(type: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(type):
+        return pa.struct([one.with_type(_without_times(one.type)) for one in type])
+    if pa.types.is_list(type):
+        return pa.list_(_without_times(type.value_type))
+    return pa.string() if pa.types.is_timestamp(type) else type
+
+
+def _was_rounded(table: pa.Table, name: str, text: bytes) -> bool:
+    """Arrow reads a column of integers as floats if one of them is past 64 bits."""
+    is_large = table[name].type == pa.float64() and (pc.max(pc.abs(table[name])).as_py() or 0) >= 2**63
+    return is_large and not re.search(rb'"%s"\s*:\s*-?\d+[.eE]' % re.escape(name.encode()), text)
 
 
 def _refuse_crashes(text: bytes) -> None:

@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tpuapps.core.optional import require
-from tpuapps.storage import files, text
+from tpuapps.storage import files, text, xlsx
 from tpuapps.storage.csv import chunks
 from tpuapps.storage.csv.layout import find_layout
 from tpuapps.storage.files import File, reading
@@ -119,8 +119,8 @@ class PandasSource(Source):
     def _read(self, file: File) -> pd.DataFrame:
         with reading(file.path):
             if self.format == "xlsx":
-                require("openpyxl", "Reading a workbook")
-                return pd.read_excel(text.joined([file.content]) if file.content else file.path, **self.given)
+                with xlsx.opened(file) as workbook:
+                    return pd.read_excel(workbook, **{"engine": "openpyxl", **self.given})
             if self.format == "JSON":
                 content = b"".join(file.limited(file.blocks(self.given.get("encoding"))))
                 options = {"lines": content.lstrip().startswith(b"{"), **self.given, "encoding": "utf-8"}

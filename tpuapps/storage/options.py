@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -49,6 +50,15 @@ def _is_mark(value: Any) -> bool:
     return isinstance(value, str) and len(value) < 2 and value.isascii() and value not in ("\r", "\n", "\0")
 
 
+def _is_separator(value: Any) -> bool:
+    if not isinstance(value, str) or len(value) < 2:
+        return isinstance(value, str) and value not in ("", "\r", "\n", "\0")
+    try:
+        return not re.fullmatch(value.encode(), b"")
+    except re.error:
+        return False
+
+
 _SPELLINGS = {
     ("sep", "\\t"): "\t",
     ("sep", "tab"): "\t",
@@ -62,6 +72,7 @@ _TEXT = (lambda value: isinstance(value, str) and value != "", "text")
 _TEXTS = (lambda value: isinstance(value, list | tuple) and set(map(type, value)) <= {str}, "a list of texts")
 _ROW = (lambda value: value in ("drop", "keep"), "drop or keep")
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "sep": (_is_separator, "one character, or a regular expression that matches no empty text"),
     "quote": (_is_mark, "one ASCII character, or none"),
     "escape": (_is_mark, "one ASCII character, or none"),
     "decimal": (lambda value: value in (".", ","), "a point or a comma"),

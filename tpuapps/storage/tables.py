@@ -122,7 +122,7 @@ class Source:
                     return scanning.scan(each(self._as_json_lines), self.options)
                 case "xlsx":
                     options = replace(self.options, sep=",", quote='"', escape="", encoding="utf-8")
-                    return scanning.scan(each(partial(sheet_as_csv, sheet=options.sheet)), options)
+                    return scanning.scan(each(partial(sheet_as_csv, options=options)), options, is_sheet=True)
             return scanning.scan(self._files, self.options)
 
     def _as_json_lines(self, file: File) -> File:

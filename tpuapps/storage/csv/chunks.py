@@ -21,6 +21,7 @@ from tpuapps.storage.options import Options
 from tpuapps.storage.parts import Local
 
 CHUNK_BYTES = 1 << 21
+FIRST_CHUNK_BYTES = 1 << 18  # it is slow to read, since no type is known yet
 SAMPLE_BYTES = 1 << 18
 MAX_RECORD_BYTES = 1 << 24
 
@@ -80,7 +81,7 @@ class Text:
 
     def _cut(self) -> Iterator[tuple[int, bytes]]:
         skipped = offset = self.parser.layout.start
-        held, size, wanted = [], 0, SAMPLE_BYTES  # the first chunk is slow, since no type is known yet
+        held, size, wanted = [], 0, FIRST_CHUNK_BYTES
         for block in unfenced(self.file, self.options.encoding):
             block, skipped = block[skipped:], max(skipped - len(block), 0)
             held.append(block)

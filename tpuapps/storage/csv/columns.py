@@ -42,8 +42,8 @@ class Column:
         before, left = self.types, [name for name in self.types if name in found]
         self.types = {name: max(before[name], found[name].type, key=_WIDENING.index) for name in left}
         if not left:
-            if before.keys() & _POINTS:
-                self._note_stray_text(texts, was_numbers=set(before.values()) != {pa.null()})
+            if points := "".join(before.keys() & _POINTS):
+                self._note_stray_text(texts, points, was_numbers=set(before.values()) != {pa.null()})
             return
         read = found[left[0]]
         marks = {"placeholder"} if read.null_count > texts.null_count else set()
@@ -67,10 +67,12 @@ class Column:
             return texts.filter(pc.not_equal(found["day first"], found["month first"]).drop_null())
         return texts if list(self.types) == ["either order"] else texts[:0]
 
-    def _note_stray_text(self, texts: pa.Array, was_numbers: bool) -> None:
+    def _note_stray_text(self, texts: pa.Array, points: str, was_numbers: bool) -> None:
         head = [text for text in texts[:64].to_pylist() if text and text.strip() not in PLACEHOLDERS]
         if was_numbers or (head and sum(map(is_number, head)) >= 0.75 * len(head)):
-            strays = (text.strip() for text in texts.unique().to_pylist() if text and not is_number(text))
+            strays = (
+                text.strip() for text in texts.unique().to_pylist() if text and not is_number(text, points)
+            )
             stray = next((text for text in strays if text not in PLACEHOLDERS), "0")
             if not stray.startswith(("0", "+")):  # codes are text, as is to be expected
                 self.note = f"is read as text, because {stray!r} stands among its numbers."
@@ -131,7 +133,11 @@ class Column:
         return "," if sep == ";" else "." if "no comma" in self.marks else None
 
 
-def choose(columns: Mapping[str, Column], decimal: str | None, sep: str) -> dict[str, str | None]:
+def choose(
+    columns: Mapping[str, Column], decimal: str | None, sep: str, is_sheet: bool
+) -> dict[str, str | None]:
     """Each column's reading. What one column leaves open, the others may show."""
     shown = {point for one in columns.values() for point in one.marks & _POINTS if list(one.types) == [point]}
+    if is_sheet and shown:  # its numbers have points, whatever was typed into its cells of text
+        shown.add(".")
     return {name: one.reading(name, {decimal} if decimal else shown, sep) for name, one in columns.items()}

@@ -19,6 +19,7 @@ from tpuapps.storage.csv.chunks import CHUNK_BYTES, Chunk, Found, Text, opening,
 from tpuapps.storage.csv.columns import Column, choose
 from tpuapps.storage.csv.layout import find_layout
 from tpuapps.storage.csv.records import BadRow, Malformed, Records, Types
+from tpuapps.storage.csv.values import WHOLE
 from tpuapps.storage.files import File, reading
 from tpuapps.storage.json_lines import JsonLines
 from tpuapps.storage.options import Options
@@ -106,7 +107,7 @@ def _scan_file(file: File, options: Options, before: _Scan) -> tuple[_Scan, Text
     raise errors[0]
 
 
-def scan(files: Sequence[File], options: Options) -> list[Contents]:
+def scan(files: Sequence[File], options: Options, *, is_sheet: bool = False) -> list[Contents]:
     """The files' contents, which all have one schema."""
     state, scanned, unnamed, notes = _Scan(spare_bytes()), [], set[str](), []
     for file in files:
@@ -118,7 +119,7 @@ def scan(files: Sequence[File], options: Options) -> list[Contents]:
         notes += [f"{file.path}: {note}" for note in layout.notes]
     if unknown := set(options.text or ()).difference(known := state.stored.names):
         raise ValueError(f"text names {unknown.pop()!r}, but the columns are {', '.join(known)}.")
-    chosen = choose(state.columns, options.decimal, layout.sep)
+    chosen = choose(state.columns, options.decimal, layout.sep, is_sheet)
     notes += [f"{file.path}: column {name!r} {one.note}" for name, one in state.columns.items() if one.note]
     for note in notes:
         warnings.warn(note, stacklevel=2)
@@ -127,10 +128,8 @@ def scan(files: Sequence[File], options: Options) -> list[Contents]:
     schema = pa.schema([one for one in schema if one.type != pa.null() or one.name not in unnamed])
     for name, how in chosen.items():
         state.columns[name] = Column({how: types[name]} if how else {}, is_plain=state.columns[name].is_plain)
-    nested = {one.name: one.type for one in state.stored if one.type.num_fields}
-    return [
-        _TextFile(*one, schema, state.columns, {**nested, **state.plain_types(one[0])}) for one in scanned
-    ]
+    typed = {one.name: one.type for one in state.stored if one.type != pa.null()}
+    return [_TextFile(*one, schema, state.columns, {**typed, **state.plain_types(one[0])}) for one in scanned]
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +186,8 @@ class _TextFile:
                 array.type not in (type, pa.null()) and (type.num_fields or pa.string() in (type, array.type))
             ):
                 return None
+            if array.type == WHOLE != type:  # only by way of text does Arrow find the nearest float
+                array = array.cast(pa.string())
             if array.type != pa.null():
                 arrays[name] = array if array.type == type else array.cast(type, safe=type != pa.float64())
         return arrays
