@@ -128,6 +128,12 @@ def test_a_page_with_a_wrong_checksum_is_refused(tmp_path, like_pandas):
         ).frame()
 
 
+def test_text_that_is_not_utf_8_is_refused(tmp_path):
+    parquet.write_table(pa.table({"v": pa.array([b"S\xe3o"]).view(pa.string())}), tmp_path / "t.parquet")
+    with pytest.raises(ValueError, match=r"t\.parquet.*utf-8"):
+        read(tmp_path / "t.parquet")
+
+
 @pytest.mark.parametrize("like_pandas", [False, True])
 @pytest.mark.parametrize("pack", [bz2.compress, lzma.compress, gzip.compress])
 def test_a_damaged_second_stream_is_refused(tmp_path, pack, like_pandas):
@@ -159,6 +165,7 @@ def test_json_lines_are_typed_by_the_whole_file(tmp_path):
         ('{"a": 1}\r\n{"a": 2}\r\n'.encode("utf-16"), [1, 2]),
         ('{"a": {"t": "2024-02-01T10:00:00+02:00"}}', [{"t": "2024-02-01T10:00:00+02:00"}]),
         ('{"a": ["2024-02-01"]}\n' * 9 + '{"a": ["x"]}', [["2024-02-01"]] * 9 + [["x"]]),
+        ('{"a": NaN}\n{"a": "NaN"}', [None, "NaN"]),
         ('{"a": 18446744073709551615}\n{"a": 1}', [2**64 - 1, 1]),
     ],
 )
@@ -174,6 +181,11 @@ def test_json_values_stay_as_written(tmp_path, content, expected):
 def test_a_bad_line_of_json_is_named(tmp_path, last, words):
     with pytest.raises(ValueError, match=words):
         read(saved(tmp_path / "t.jsonl", '{"a": 1}\n\n' + last))
+
+
+def test_json_with_a_comment_is_not_taken_for_csv(tmp_path):
+    with pytest.raises(ValueError, match="line 1 is no JSON object"):
+        read(saved(tmp_path / "t.json", '// rows\n{"a": 1, "b": 2}\n{"a": 1, "b": 2}\n'))
 
 
 def workbook(path, **sheets):

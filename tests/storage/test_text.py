@@ -63,6 +63,12 @@ def test_unicode_reads_wherever_the_blocks_end(monkeypatch, encoding, block):
     assert read(lines.replace("\n", "\r\n").encode(encoding)) == lines
 
 
+def test_a_late_nul_is_no_sign_of_utf_16(monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 100)
+    lines = "a" * 100 + "\0xé.\n"
+    assert read(lines.encode()) == lines
+
+
 def test_other_encodings(monkeypatch):
     monkeypatch.setattr(text, "BLOCK_BYTES", 100)
     with pytest.warns(UserWarning, match="read as Windows-1252"):

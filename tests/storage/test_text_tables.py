@@ -124,6 +124,10 @@ def test_only_a_wholly_empty_row_is_skipped(columns):
     assert columns("a,b\n" + "1,2\n" * 99 + "NA,NA\n,\n3,4")["a"] == [1] * 99 + [None, 3]
 
 
+def test_an_empty_text_is_quoted_and_a_null_is_not(columns):
+    assert columns('a,b\n"x",y\nx,""\n"x",')["b"] == ["y", "", None]
+
+
 @pytest.mark.parametrize(
     ("content", "expected"),
     [

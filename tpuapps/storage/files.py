@@ -89,6 +89,8 @@ class File:
         if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
             return "Arrow"
         letters = start.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r\n")
+        if re.search(r"(?i)\.(nd)?jsonl?\b", self.path.name) and re.match(rb"[\[{/#]", letters):
+            return "JSON"
         return "JSON" if re.match(rb'(```\w*)?\[?\{("(\\.|[^"\\])*":|\})', letters) else "CSV"
 
     def unpacked(self) -> File:

@@ -16,6 +16,7 @@ from tpuapps.storage.csv.values import WHOLE
 from tpuapps.storage.files import File
 
 _MAX_DEPTH = 100
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
 
 
 def as_lines(file: File, text: bytes) -> File:
@@ -43,6 +44,8 @@ class JsonLines:
             return arrow.read_json(pa.py_buffer(text), whole, arrow.ParseOptions(explicit_schema=schema))
 
         _refuse_crashes(text)
+        if b"NaN" in text:  # Python writes it for a missing number, and only some versions of Arrow read it
+            text = re.sub(rb"(%s)|\bNaN\b" % _STRING, lambda found: found[1] or b"null", text)
         try:
             table = read(pa.schema(types))
             # Arrow takes some texts for times, and drops their zones. The whole file decides that later.
@@ -54,10 +57,18 @@ class JsonLines:
                         table = read(table.schema.set(position, column.with_type(WHOLE)))
         except pa.ArrowInvalid as error:
             cause, _, row = str(error).rpartition(" in row ")
-            lines = [line.start() for line in re.finditer(rb"(?m)^[ \t]*\S", text)]
-            offset = lines[min(int(row), len(lines) - 1) if row.isdecimal() else -1]
+            lines = list(re.finditer(rb"(?m)^[ \t]*\S.*", text))
+            wrong = lines[int(row) :] if row.isdecimal() else [one for one in lines if not _is_json(one[0])]
+            offset = wrong[0].start() if wrong else 0
             raise BadRow(f"is no JSON object that fits the others ({cause or error}).", offset) from None
         return table, []
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        return isinstance(json.loads(line, parse_constant=int), dict)  # `int` refuses Infinity
+    except (ValueError, RecursionError):
+        return False
 
 
 def _without_times(type: pa.DataType) -> pa.DataType:
@@ -79,7 +90,7 @@ def _refuse_crashes(text: bytes) -> None:
     if other := re.match(rb"\s*null", text):
         raise BadRow("is no JSON object.", other.end() - 1)
     for line in re.finditer(rb"[^\r\n]{1000,}", text):
-        brackets = re.sub(rb'"(?:[^"\\]++|\\.)*+"|[^][{}"]++', b"", line[0])
+        brackets = re.sub(rb'%s|[^][{}"]++' % _STRING, b"", line[0])
         for _ in range(_MAX_DEPTH):
             brackets = re.sub(rb"\[]|\{}", b"", brackets)
         if len(brackets) > _MAX_DEPTH:

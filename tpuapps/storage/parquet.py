@@ -17,6 +17,7 @@ from tpuapps.storage.files import File
 from tpuapps.storage.parts import Bound, Local, Request, Stretch, runs, starts
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, "=": operator.eq, ">=": operator.ge, ">": operator.gt}
+_TEXTS = (pa.string(), pa.large_string())
 _NANOSECOND_YEARS = [pa.scalar(datetime.datetime(year, 1, 1)).value for year in (1678, 2262)]
 
 
@@ -68,7 +69,7 @@ class ParquetFile:
         row_bytes = 8 * max(len(names), 1) + 8 * len(varying) + stored / max(self.rows, 1)
         # A power of two needs no padding, so a device on the host can read Arrow's buffers in place.
         rows = 1 << (int(min(max(request.nbytes / row_bytes, 256), 1 << 24)).bit_length() - 1)
-        texts = [name for name in names if self.schema.field(name).type in (pa.string(), pa.large_string())]
+        texts = [name for name in names if self.schema.field(name).type in _TEXTS]
         coded = [name for name in texts if name in request.dictionaries]
         sizes = {number: self.groups[number].num_rows * row_bytes for number in self._within(request.bounds)}
         chosen, first = list(runs(sizes, request.nbytes)), starts([group.num_rows for group in self.groups])
@@ -98,6 +99,10 @@ def _read(
         for run in [[number] for number in groups] if is_nested else [groups]:
             for batch in opened.iter_batches(row_groups=run, **options):
                 missing -= len(batch)
+                for column in batch.columns:
+                    texts = column.dictionary if pa.types.is_dictionary(column.type) else column
+                    if texts.type in _TEXTS:  # Arrow takes any bytes for UTF-8, and its own check is slow
+                        str(texts.buffers()[2] or b"", "utf-8")
                 yield pa.Table.from_batches([batch]).select(options["columns"])
     if missing:
         raise ValueError("it is damaged: its pages hold other rows than its footer counts.")

@@ -26,7 +26,7 @@ from tpuapps.storage.options import Options
 from tpuapps.storage.parts import Bound, Contents, Load, Part, Request, starts, united
 from tpuapps.storage.xlsx import sheet_as_csv
 
-_WHOLE_PART_BYTES = 1 << 24
+_WHOLE_PART_BYTES = 1 << 26
 _SMALL_TABLE_VALUES = 1 << 23  # Parquet can hold a billion equal values in a small file
 _NULLABLE = {
     pa.from_numpy_dtype(dtype.numpy_dtype): dtype

@@ -148,11 +148,21 @@ _FORMATS: dict[bytes, Callable[[Any], Iterator[bytes]]] = {
 }
 
 
-def _encoding_of(block: bytes) -> str:
+def _encoding_of(block: bytes, is_first: bool) -> str:
     # Latin-1 fits any bytes, which keeps the library from going on to a statistical detector.
-    candidates = [json.detect_encoding(block), "windows-1252", "latin-1"]
+    unicode = json.detect_encoding(block) if is_first and block.count(b"\0") > 1 else "utf-8"
+    candidates = [unicode, "windows-1252", "latin-1"]
     found = require("bs4").UnicodeDammit(block, user_encodings=candidates)
     return found.detector.sniffed_encoding or found.original_encoding.replace("latin-1", "utf-8")
+
+
+def _recoded(decoder: codecs.IncrementalDecoder, block: bytes) -> bytes:
+    held = decoder.getstate()[0]
+    text = decoder.decode(block)
+    if type(decoder) is not codecs.getincrementaldecoder("utf-8") or decoder.errors != "strict":
+        return text.encode()
+    # Encoding it again would take four times as long as checking it did.
+    return (held + block)[: -len(decoder.getstate()[0]) or None]
 
 
 def utf8_blocks(
@@ -173,14 +183,14 @@ def utf8_blocks(
             if decoder is None and not (block.isascii() and not (is_first and b"\0" in block[:4])):
                 # A letter that is cut in two would not pass for UTF-8.
                 block += stream.read(len(re.findall(rb"^[\x80-\xbf]{0,3}", stream.peek(3))[0]))
-                encoding = _encoding_of(block) if errors == "strict" else "utf-8"
+                encoding = _encoding_of(block, is_first) if errors == "strict" else "utf-8"
                 decoder = codecs.getincrementaldecoder(encoding)(errors)
                 if encoding == "windows-1252":
                     message = (
                         f"{name} is not UTF-8, so it is read as Windows-1252. If that is wrong: {_ADVICE}"
                     )
                     warnings.warn(message, stacklevel=2)
-            block = block if decoder is None else decoder.decode(block).encode()
+            block = block if decoder is None else _recoded(decoder, block)
             yield block.removeprefix(codecs.BOM_UTF8) if is_first else block
             is_first = False
         if decoder is not None:

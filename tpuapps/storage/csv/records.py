@@ -189,8 +189,10 @@ class Records:
             text = re.sub(
                 rb"(%s[%s])|(%s)" % (re.escape(escape), special, re.escape(escape)), rb"\1\2\2", text
             )
-        # Arrow would take a first value's U+FEFF for a byte-order mark, and refuses an empty text.
-        text = b"\n" + text if text[:1] in (b"\xef", b"") else text
+        # Arrow would take a first value's U+FEFF for a byte-order mark.
+        text = b"\n" + text if text.startswith(b"\xef") else text
+        # Without a line end, it would take an empty last field for a quoted one, if the one before was.
+        text = text if text.endswith(b"\n") else text + b"\n"
         return csv.read_csv(
             pa.py_buffer(text),
             csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=self.names),
