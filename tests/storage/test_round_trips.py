@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import random
+from functools import partial
 
 import pandas as pd
 import pyarrow as pa
@@ -143,10 +144,7 @@ def test_a_damaged_file_gives_one_table_or_a_clear_error(tmp_path, format, round
             else:
                 content[at : at + 1] = chance.randbytes(1)
         path = saved(tmp_path / "t", content)
-        for found in (
-            outcome(lambda: read(path, chunk=16)),
-            outcome(open_table(path, like_pandas=True).frame),
-        ):  # noqa: B023
+        for found in map(outcome, [partial(read, path, chunk=16), open_table(path, like_pandas=True).frame]):
             if isinstance(found, str):
                 assert found.startswith(f"cannot read {path}"), found
             elif is_text:
