@@ -30,7 +30,7 @@ class UniqueInverse(NamedTuple):
 
 def _check_kind(caller: str, kind: str | None) -> None:
     try:
-        np.sort([], kind=kind)  # type: ignore[call-overload]
+        np.sort([], kind=kind)  # type: ignore[arg-type]
     except ValueError as error:
         raise ValueError(f"{caller}: {error}") from None
 
