@@ -101,7 +101,7 @@ def heat_steps(
         )
     elif not 0 <= least <= most < math.inf:
         _refuse_diffusivity(least if least < 0 else most)
-    limit = 1 / (2 * most * sum(length**-2 for length in spacing)) if most > 0 else math.inf
+    limit: Any = 1 / (2 * most * sum(length**-2 for length in spacing)) if most > 0 else math.inf
     if steps is None and duration is None:
         raise ValueError(f"{_NAME}: give steps or duration, to say how long to run.")
     if None not in (steps, duration, dt):
