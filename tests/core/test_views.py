@@ -288,6 +288,10 @@ def test_writes_that_numpy_refuses(backend):
         tnp.reshape(x.T, -1, copy=False)
     with pytest.raises(TypeError, match="from outside"):
         ta.while_loop(lambda n: n < 2, lambda n: assign(x[0], 0, n) or n + 1, 0)
+    with pytest.raises(ValueError, match="would not reach"):
+        tnp.ravel(np.ones((2, 2)))[0] = 9
+    with pytest.raises(ValueError, match="must return"):
+        ta.map_batches(lambda rows: rows.fill(9), x)
     tnp.reshape(x, -1, copy=True)[0] = 9
     assert x.tolist() == [[0, 1, 2], [3, 4, 5]]
 

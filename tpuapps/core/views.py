@@ -19,7 +19,7 @@ from tpuapps.core import donation, dtypes
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import Trace, current_trace, placing, refusal
 from tpuapps.core.primitives import elementwise, shapes
-from tpuapps.core.primitives.conversion import Shape, astype
+from tpuapps.core.primitives.conversion import Shape, asarray, astype
 from tpuapps.core.primitives.selection import Selection, Updater, is_traced_mask
 from tpuapps.core.selected import Selected
 
@@ -47,6 +47,7 @@ class Storage:
     strides: tuple[int, ...] | None = (
         None  # of the caller's array, if this stands for one with gaps or turned
     )
+    is_copy: bool = False  # of a NumPy array, which a write should reach and cannot
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +64,17 @@ def view_of(x: Array) -> View:
     if x.view is None:
         x.view = View(Storage(x.copy(), x.scope), (), 0)
     return x.view
+
+
+def base_for(x: Any) -> Array:
+    """`x` as an Array to take views of."""
+    if isinstance(x, Array):
+        return x
+    base = asarray(x)
+    if isinstance(x, np.ndarray):
+        storage = view_of(base).storage
+        storage.strides, storage.is_copy = strides_of(x), True
+    return base
 
 
 def refreshed(x: Array, view: View) -> Any:
@@ -206,6 +218,11 @@ def setitem(x: Array, key: Any, values: Any, how: str = "set") -> None:
         )
     if any(step.write is None for step in view.steps):
         raise ValueError("assignment destination is read-only. Assign to a .copy().")
+    if storage.is_copy:
+        raise (refusal if current_trace() else ValueError)(
+            "This is a view of a NumPy array's copy on a device, so a write would not reach that array. "
+            "Take the view with NumPy, or convert the array with tpuapps.numpy.asarray first."
+        )
     x.held, view.seen = None, -1
     is_whole = how == "set" and key is Ellipsis and type(values) is Array
     if is_whole and (values.shape, values.dtype, values.device) == (x.shape, x.dtype, x.device):

@@ -115,8 +115,8 @@ def einsum(*arguments: Any, optimize: Any = "greedy") -> Array:
     shapes = [array.shape for array in arrays]
     inputs, output = _parse(subscripts, shapes)
     lengths = _lengths(inputs, shapes)
-    if len(arrays) == 1 and isinstance(operands[0], Array) and output and set(inputs[0]) == set(output):
-        term = _diagonals(operands[0], inputs[0])  # with nothing to sum, NumPy gives a view
+    if len(arrays) == 1 and output and set(inputs[0]) == set(output):
+        term = _diagonals(views.base_for(operands[0]), inputs[0])  # with nothing to sum, NumPy gives a view
         return views.transpose(term.array, term.axes(output))
     dtype = core.result_type(*arrays)
     terms = [_prepared(core.astype(x, dtype), term, lengths) for x, term in zip(arrays, inputs, strict=True)]

@@ -18,10 +18,6 @@ from tpuapps.numpy.support import placed, require_values
 from tpuapps.ops.factor.stacks import main_diagonal
 
 
-def _as_array(x: Any) -> Array:
-    return x if isinstance(x, Array) else core.asarray(x)
-
-
 def _numbered(x: Array) -> np.ndarray:
     """Each axis has its number as its length, so that NumPy can work out an order of axes."""
     return np.empty(range(x.ndim), bool)
@@ -62,7 +58,7 @@ def reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Array:
     >>> reshape([1, 2, 3, 4], (2, -1)).shape
     (2, 2)
     """
-    return views.reshape(_as_array(x), shape, copy)
+    return views.reshape(views.base_for(x), shape, copy)
 
 
 def ravel(x: Any, /) -> Array:
@@ -71,7 +67,7 @@ def ravel(x: Any, /) -> Array:
     >>> print(ravel([[1, 2], [3, 4]]))
     [1 2 3 4]
     """
-    return views.ravel(_as_array(x))
+    return views.ravel(views.base_for(x))
 
 
 def along_axis(x: Any, axis: int | None) -> tuple[Array, int]:
@@ -86,7 +82,7 @@ def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Array:
     >>> permute_dims(np.ones((2, 3, 4)), (1, 2, 0)).shape
     (3, 4, 2)
     """
-    return views.transpose(_as_array(x), axes)
+    return views.transpose(views.base_for(x), axes)
 
 
 def matrix_transpose(x: Any, /) -> Array:
@@ -95,7 +91,7 @@ def matrix_transpose(x: Any, /) -> Array:
     >>> matrix_transpose(np.ones((2, 3, 4))).shape
     (2, 4, 3)
     """
-    x = _as_array(x)
+    x = views.base_for(x)
     if x.ndim < 2:
         raise ValueError(f"matrix_transpose needs at least two axes, but got shape {x.shape}")
     return swapaxes(x, -1, -2)
@@ -107,7 +103,7 @@ def moveaxis(x: Any, /, source: Axes, destination: Axes) -> Array:
     >>> moveaxis(np.ones((2, 3, 4)), 0, -1).shape
     (3, 4, 2)
     """
-    x = _as_array(x)
+    x = views.base_for(x)
     return views.transpose(x, np.moveaxis(_numbered(x), source, destination).shape)
 
 
@@ -117,7 +113,7 @@ def swapaxes(x: Any, /, axis1: int, axis2: int) -> Array:
     >>> swapaxes(np.ones((2, 3, 4)), 0, 2).shape
     (4, 3, 2)
     """
-    x = _as_array(x)
+    x = views.base_for(x)
     return views.transpose(x, np.swapaxes(_numbered(x), axis1, axis2).shape)
 
 
@@ -127,7 +123,7 @@ def expand_dims(x: Any, /, axis: Axes = 0) -> Array:
     >>> expand_dims([1, 2], (0, 2)).shape
     (1, 2, 1)
     """
-    x = _as_array(x)
+    x = views.base_for(x)
     return views.reshape(x, np.expand_dims(stand_in(x), axis).shape)
 
 
@@ -137,7 +133,7 @@ def squeeze(x: Any, /, axis: Axes | None = None) -> Array:
     >>> squeeze([[1, 2]], 0).shape
     (2,)
     """
-    x = _as_array(x)
+    x = views.base_for(x)
     return views.reshape(x, np.squeeze(stand_in(x), axis).shape)
 
 
@@ -149,7 +145,7 @@ def broadcast_to(x: Any, /, shape: Shape) -> Array:
     """
     sizes = as_shape(shape)
     return views.read_only(
-        _as_array(x),
+        views.base_for(x),
         lambda whole: core.broadcast_to(whole, sizes),
         lambda layout: np.broadcast_to(layout, sizes),
     )
@@ -172,7 +168,7 @@ def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
     [1 2] [7 7]
     """
     common = np.broadcast_shapes(*map(shape, arrays))
-    return tuple(_as_array(x) if shape(x) == common else broadcast_to(x, common) for x in arrays)
+    return tuple(views.base_for(x) if shape(x) == common else broadcast_to(x, common) for x in arrays)
 
 
 def flip(x: Any, /, axis: Axes | None = None) -> Array:
@@ -181,7 +177,7 @@ def flip(x: Any, /, axis: Axes | None = None) -> Array:
     >>> print(flip([1, 2, 3]))
     [3 2 1]
     """
-    x = _as_array(x)
+    x = views.base_for(x)
     axes = axis_tuple(axis, x.ndim)
     return x[tuple(slice(None, None, -1 if index in axes else 1) for index in range(x.ndim))]
 
@@ -271,7 +267,7 @@ def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     >>> print(*split([1, 2, 3, 4], [1]))
     [1] [2 3 4]
     """
-    x = _as_array(x)
+    x = views.base_for(x)
     axis = normalize_axis_index(axis, x.ndim)
     length, cuts = x.shape[axis], indices_or_sections
     if np.ndim(cuts) == 0:
@@ -322,7 +318,7 @@ def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Arra
     """
     offset = operator.index(offset)
     read = functools.partial(_read_diagonal, offset, (axis1, axis2))
-    return views.read_only(_as_array(x), read, lambda layout: layout.diagonal(offset, axis1, axis2))
+    return views.read_only(views.base_for(x), read, lambda layout: layout.diagonal(offset, axis1, axis2))
 
 
 def _read_diagonal(offset: int, axes: tuple[int, int], whole: Array) -> Array:
@@ -351,7 +347,7 @@ def diag(x: Any, /, k: int = 0) -> Array:
     [[1 0]
      [0 2]]
     """
-    x, k = _as_array(x), operator.index(k)
+    x, k = views.base_for(x), operator.index(k)
     if x.ndim == 2:
         return diagonal(x, k)
     if x.ndim != 1:

@@ -84,6 +84,10 @@ class Batches(Strategy[RowMap, Any]):
         arguments = [dict(integers).get(place, x) for place, x in enumerate(inputs)]
         with contextlib.nullcontext([]) if inline else checks.checking() as status:
             result = function(*arguments)
+        if result is None:
+            raise ValueError(
+                "map_batches gives its function copies of the rows, so it must return its results."
+            )
         rows = len(inputs[0])
         for leaf in tree.flatten(result)[0]:
             if np.shape(leaf)[:1] != (rows,):

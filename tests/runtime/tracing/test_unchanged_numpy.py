@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import sys
 import time
 import types
 
@@ -263,6 +264,25 @@ def test_an_effect_is_repeated_after_the_caller_takes_it_back(framework, monkeyp
             flags[0] = 0
             assert (function(np.ones(1)), flags) == (2, 1)
     assert [step.compiled for step in profile.steps] == [True, False, False]
+
+
+def test_a_write_through_a_view_reaches_a_captured_array(backend):
+    grid = np.zeros((1, 2))
+    ta.jit(lambda x: tnp.ravel(grid).fill(x.sum()))(np.ones(3))
+    assert grid.tolist() == [[3, 3]]
+
+
+def test_indirect_reads_are_seen(backend, monkeypatch):
+    def function(x):
+        import run_settings
+
+        return x * run_settings.gain * globals()["SCALE"]
+
+    settings, jitted = types.ModuleType("run_settings"), ta.jit(function)
+    monkeypatch.setitem(sys.modules, "run_settings", settings)
+    for settings.gain, scale in ((1, 1), (2, 1), (2, 3)):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert jitted(1) == settings.gain * scale
 
 
 def test_changes_inside_other_libraries_objects_are_seen(backend):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import functools
 import operator
 import random
@@ -24,6 +25,7 @@ _MISSING = object()
 _PLAIN = (int, float, complex, str, bytes, np.generic, type(None))
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _READS_ANY_ATTRIBUTE = frozenset(("getattr", "vars", "__dict__", "asdict", "astuple"))
+_READS_ANY_GLOBAL = frozenset(("globals", "eval", "exec"))
 # Sources of values that leave no trace in any object that can be watched.
 _FRESH_NAMES = frozenset(("default_rng", "RandomState", "Generator", "Random", "SystemRandom", "urandom"))
 _DRAWING_NAMES = frozenset(("random", "rvs", "sample"))  # these may reach the global generators
@@ -220,6 +222,11 @@ class Watch:
             return
         codes = list(_codes_in(function.__code__))
         names = {name for code in codes for name in code.co_names}
+        if not _READS_ANY_GLOBAL.isdisjoint(names):
+            names |= {name for name in scope if not name.startswith("__")}
+        if any(dis.opmap["IMPORT_NAME"] in code.co_code[::2] for code in codes):
+            for name in names:  # an import cannot be taken back
+                self._note(functools.partial(sys.modules.get, name), id)
         self.has_handler |= any(code.co_exceptiontable for code in codes)
         self.names |= names
         # A name that is missing may be one that the function is about to set.
