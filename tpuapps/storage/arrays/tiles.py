@@ -79,16 +79,19 @@ def read_tiles(array: Any, positions: Sequence[Positions], block: np.ndarray) ->
     dtype = block.dtype.newbyteorder("<")
     nbytes = math.prod(sides) * dtype.itemsize
 
-    def copy_tile(tile: tuple[int, ...], in_tile: Any, in_block: Any) -> None:
+    def copy_tile(values: np.ndarray, tile: tuple[int, ...], in_tile: Any, in_block: Any) -> None:
         file = os.path.join(array.store.root, array.metadata.encode_chunk_key(tile))
         try:
             with open(file, "rb") as stream:
                 if (size := os.fstat(stream.fileno()).st_size) != nbytes + 4:
                     fault = f"has {size:,} bytes instead of {nbytes + 4:,}"
-                elif crc32c(values := stream.read(nbytes)).to_bytes(4, "little") != stream.read():
+                elif (
+                    stream.readinto(values.data) < nbytes
+                    or crc32c(values).to_bytes(4, "little") != stream.read()
+                ):
                     fault = "does not match its checksum"
                 else:
-                    block[in_block] = np.frombuffer(values, dtype).reshape(sides)[in_tile]
+                    block[in_block] = values.view(dtype).reshape(sides)[in_tile]
                     return
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             fault = "is missing"
@@ -99,13 +102,13 @@ def read_tiles(array: Any, positions: Sequence[Positions], block: np.ndarray) ->
             "Restore that file from a copy, or save the array again."
         )
 
-    def copy_pending(_: int) -> None:
+    def copy_pending(buffer: np.ndarray) -> None:
         try:
             for overlap in pending:
-                copy_tile(*overlap)
+                copy_tile(buffer, *overlap)
         finally:
             collections.deque(pending, maxlen=0)  # an error or Ctrl-C leaves nothing for the other threads
 
     pending = iter(wanted := list(overlaps(positions, sides)))
     threads = max(min(_THREADS, len(wanted), len(wanted) * nbytes // _BYTES_PER_THREAD), 1)
-    fork_join(copy_pending, range(threads))
+    fork_join(copy_pending, list(np.empty((threads, nbytes), np.uint8)))
