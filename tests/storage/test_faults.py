@@ -239,6 +239,29 @@ def test_sizes_and_nesting_past_the_limits_are_refused(tmp_path):
         storage.open(tmp_path)
 
 
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="direct reads need Linux")
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_tiles_outside_the_file_cache_are_read_directly_and_checked(tmp_path, monkeypatch, is_refused):
+    values = np.random.default_rng(0).random((400, 401))
+    stored, read, tried = storage.save(tmp_path, values, tile_shape=(200, 401)), os.preadv, []
+
+    def uncached(descriptor, buffers, offset, flags=0):
+        if flags:
+            raise BlockingIOError(errno.EAGAIN, "not cached")
+        tried.append(descriptor)
+        if is_refused:
+            raise OSError(errno.EINVAL, "no direct reads here")
+        return read(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", uncached)
+    np.testing.assert_array_equal(np.asarray(stored), values)
+    assert len(tried) == 2
+    file = tmp_path / "values/c/1/0"
+    file.write_bytes(bytes(8) + file.read_bytes()[8:])
+    with pytest.raises(storage.CorruptArrayError, match="checksum"):
+        np.asarray(stored)
+
+
 def test_an_array_with_damaged_metadata_can_be_saved_again(tmp_path):
     saved(tmp_path, times=2)
     (tmp_path / "values/zarr.json").write_text("{")

@@ -2,10 +2,12 @@
 
 import bisect
 import collections
+import contextlib
 import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
+from io import BufferedReader
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ Positions = range | np.ndarray
 # Enough to keep a disk busy while other tiles are checked and copied.
 _THREADS = 4
 _BYTES_PER_THREAD = 1 << 21
+_PAGE, _HUGE_PAGE, _DIRECT_FROM_BYTES = 1 << 12, 1 << 21, 1 << 18
 
 
 def resolve(key: Any, shape: tuple[int, ...]) -> tuple[list[Positions], tuple[Any, ...]]:
@@ -85,10 +88,7 @@ def read_tiles(array: Any, positions: Sequence[Positions], block: np.ndarray) ->
             with open(file, "rb") as stream:
                 if (size := os.fstat(stream.fileno()).st_size) != nbytes + 4:
                     fault = f"has {size:,} bytes instead of {nbytes + 4:,}"
-                elif (
-                    stream.readinto(values.data) < nbytes
-                    or crc32c(values).to_bytes(4, "little") != stream.read()
-                ):
+                elif crc32c(_filled(values, stream)).to_bytes(4, "little") != stream.read():
                     fault = "does not match its checksum"
                 else:
                     block[in_block] = values.view(dtype).reshape(sides)[in_tile]
@@ -109,6 +109,29 @@ def read_tiles(array: Any, positions: Sequence[Positions], block: np.ndarray) ->
         finally:
             collections.deque(pending, maxlen=0)  # an error or Ctrl-C leaves nothing for the other threads
 
-    pending = iter(wanted := list(overlaps(positions, sides)))
+    wanted = list(overlaps(positions, sides))
     threads = max(min(_THREADS, len(wanted), len(wanted) * nbytes // _BYTES_PER_THREAD), 1)
-    fork_join(copy_pending, list(np.empty((threads, nbytes), np.uint8)))
+    share = -(-len(wanted) // threads)  # threads work far apart: two that meet on a new page both clear it
+    pending = iter([overlap for first in range(share) for overlap in wanted[first::share]])
+    # NumPy gives a large array huge pages, which a disk fills faster than scattered small ones.
+    page, step = _HUGE_PAGE if threads > 1 else _PAGE, -(-nbytes // _PAGE) * _PAGE
+    memory = np.empty(threads * step + 2 * page, np.uint8)
+    memory = memory[-memory.ctypes.data % page :]
+    fork_join(copy_pending, [memory[n * step :][:nbytes] for n in range(threads)])
+
+
+def _filled(buffer: np.ndarray, stream: BufferedReader) -> np.ndarray:
+    """A file that is not cached is read directly, since filling the cache takes longer than a fast disk.
+
+    Its end is read as usual and stays cached, so a tile that is wanted a second time is then kept whole.
+    """
+    body = len(buffer) // _PAGE * _PAGE
+    if body >= _DIRECT_FROM_BYTES and hasattr(os, "RWF_NOWAIT"):
+        with contextlib.suppress(OSError):  # not every file system can; a true failure comes again below
+            try:
+                os.preadv(stream.fileno(), [bytearray(1)], body, os.RWF_NOWAIT)
+            except BlockingIOError:
+                with open(os.open(stream.name, os.O_RDONLY | os.O_DIRECT), "rb", 0) as direct:
+                    stream.seek(os.preadv(direct.fileno(), [buffer[:body].data], 0))
+    stream.readinto(buffer[stream.tell() :].data)
+    return buffer
