@@ -11,14 +11,13 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import checks
 from tpuapps.core.array import OPERATORS, Array
-from tpuapps.core.dispatch import ambient, current_trace
-from tpuapps.core.errors import TracedValueError
+from tpuapps.core.dispatch import ambient, current_trace, refusal
 
 _REDUCTIONS = ("sum", "prod", "any", "all", "min", "max", "mean", "var", "std", "count_nonzero")
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise TracedValueError(
+    raise refusal(
         "The length of x[mask] depends on the mask's values. A compiled function can only reduce it, "
         "compute on its elements, or assign it through the same mask. Use tnp.where."
     )
@@ -26,6 +25,14 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 
 def _empty(name: str, _: float) -> NoReturn:
     raise ValueError(f"zero-size array to reduction operation {name}imum which has no identity")
+
+
+def _total(x: Array, axes: int) -> Array:
+    """The sum over so many first axes. XLA fuses a choice into a short sum, but not into a long one."""
+    length = math.prod(x.shape[:axes])
+    short = math.gcd(length, 32)
+    parts = core.reshape(x, (short, length // short, *x.shape[axes:]))
+    return core.sum(core.sum(parts, 0, x.dtype), 0, x.dtype)
 
 
 class Selected:
@@ -45,7 +52,11 @@ class Selected:
 
     @property
     def size(self) -> Array:
-        return core.sum(self.mask) * math.prod(self.values.shape[self.mask.ndim :])
+        return self._count() * math.prod(self.values.shape[self.mask.ndim :])
+
+    def _count(self) -> Array:
+        narrowest = np.int32 if self.mask.size < 2**31 else np.int64
+        return core.astype(_total(core.astype(self.mask, narrowest), self.mask.ndim), np.int64)
 
     def through(self, mask: Any, ndim: int) -> Array:
         """All the values, for use beside another selection, which has this mask and so many axes."""
@@ -75,13 +86,13 @@ class Selected:
         x, tnp = self.values, ambient.namespace
         axes = tuple(range(x.ndim if axis is None else self.mask.ndim))
         mask = core.reshape(self.mask, self.mask.shape + (1,) * (self.ndim - 1))
-        count = self.size if axis is None else core.sum(self.mask)
+        count = self.size if axis is None else self._count()
         if name in ("mean", "var", "std"):
             dtype = core.result_type(x.dtype, 1.0)
             x = core.astype(x, np.result_type(dtype, np.float32))
-            result = core.sum(core.where(mask, x, 0), axes) / core.astype(count, x.real.dtype)
+            result = _total(core.where(mask, x, 0), len(axes)) / core.astype(count, x.real.dtype)
             if name != "mean":
-                squares = core.sum(core.where(mask, core.abs(x - result) ** 2, 0), axes)
+                squares = _total(core.where(mask, core.abs(x - result) ** 2, 0), len(axes))
                 result = squares / core.astype(core.maximum(count - ddof, 0), squares.dtype)
                 dtype = np.empty(0, dtype).real.dtype
             return core.astype(core.sqrt(result) if name == "std" else result, dtype)

@@ -4,17 +4,17 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from tpuapps import backends, core
 from tpuapps.backends import Device
-from tpuapps.core import Array, checks, donation, tree
+from tpuapps.core import Array, checks, donation, tree, views
 from tpuapps.core.dispatch import current_trace, emulates_bf16, library_kernel, with_room
 from tpuapps.core.errors import TracedValueError, UnsupportedError, UntraceableError
 from tpuapps.runtime import devices
-from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.configuration import Settings, settings
 from tpuapps.runtime.operation import fall_back
 from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
 from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call, as_traced, exact_types
@@ -30,6 +30,10 @@ from tpuapps.runtime.tracing.watching import Watch
 _fixed_numbers, _verdicts = BoundedCache(4 * CACHE_SIZE), BoundedCache(CACHE_SIZE)
 _KERNEL_MODULES = ("tpuapps.ops.factor.", "tpuapps.numpy.linalg.")
 _OVERLAP = "it writes to an argument that overlaps another array. Pass a copy of one of them."
+_COPIES = (
+    "copying its NumPy arguments would take longer than its matrix products do. "
+    "Place them with tnp.asarray to compile it."
+)
 _REASON = "one program for these exact shapes"
 
 
@@ -38,8 +42,13 @@ def peak_bytes(sizes: list[int], inputs: int) -> int:
     return sum(sizes[:inputs]) + sum(sorted(sizes[inputs:])[-3:])
 
 
-def _range(device: Device) -> RangeCheck:
-    return RangeCheck(devices.target_for(device, settings()), may_overflow=True)
+class _Place(NamedTuple):
+    """Where a call runs. `moved` says why it has left a device that lacks the range, if it has."""
+
+    device: Device
+    config: Settings
+    limits: RangeCheck
+    moved: str
 
 
 def _how(in_blocks: blocks.Blocks | None, moved: str) -> tuple[str, int]:
@@ -47,20 +56,35 @@ def _how(in_blocks: blocks.Blocks | None, moved: str) -> tuple[str, int]:
     return (blocks.REASON, in_blocks.count) if in_blocks else (moved or _REASON, 1)
 
 
-def _run(call: Call, in_blocks: blocks.Blocks | None, device: Device) -> tuple[Any, bool]:
-    result, compiled = in_blocks.run(call.leaves, device) if in_blocks else _range(device).run(call, device)
+def _run(call: Call, in_blocks: blocks.Blocks | None, place: _Place) -> tuple[Any, bool]:
+    device = place.device
+    result, compiled = in_blocks.run(call.leaves, device) if in_blocks else place.limits.run(call, device)
     # A device may read a host argument in place, so the caller must wait before it can write to one.
     if any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in call.leaves):
         core.block_until_ready(result)
     return result, compiled
 
 
-def _call(graph: Graph, arguments: Arguments, numbers: Any, device: Device) -> Call:
+def _objection(graph: Graph, arguments: Arguments, watch: Watch, place: _Place) -> str:
+    """Why this call should not run as the program, if there is a reason."""
+    if any(arguments.overlaps(position, watch.arrays) for position in graph.written):
+        return _OVERLAP
+    if (
+        graph.is_bound_by_copies
+        and arguments.device is None
+        and not (place.config.strict or place.config.plan_for)
+    ):
+        device = place.device
+        return _COPIES if device.kind == "cpu" and device.count == 1 and device.backend != "numpy" else ""
+    return ""
+
+
+def _call(graph: Graph, arguments: Arguments, numbers: Any, place: _Place) -> Call:
     """Device arrays that are written give their buffers to the program, unless that may fail a check."""
-    arrays, donated = dict(arguments.arrays), []
+    arrays, donated, device, limits = dict(arguments.arrays), [], place.device, place.limits
     donates = backends.load(device.backend).donates and device.backend != "numpy" and device.count == 1
-    _range(device).constants(graph.replay.block)
-    donates = donates and not _range(device).may_refuse(graph.replay.block.outputs)
+    limits.constants(graph.replay.block)
+    donates = donates and not limits.may_refuse(graph.replay.block.outputs)
     for index, (position, x) in enumerate(arguments.arrays.items()):
         if position not in graph.written:
             continue
@@ -106,11 +130,20 @@ def _finish(graph: Graph, arguments: Arguments, outputs: list[Any]) -> Any:
         target[...] = values
         if isinstance(values, Array) and values.device.backend == "jax":
             donation.keep_private(values.raw)
-    leaves = (
-        computed.pop(0) if kind == "output" else arguments.leaves[x] if kind == "argument" else x
-        for kind, x in graph.results
-    )
+    leaves = [computed.pop(0) if kind == "output" else x for kind, x in graph.results]
+    for position, (kind, x) in enumerate(graph.results):
+        if kind in ("argument", "result"):
+            base = leaves[x[0]] if kind == "result" else _base(arguments, x[0])
+            leaves[position] = views.viewed(base, *x[1])
     return tree.unflatten(graph.structure, leaves)
+
+
+def _base(arguments: Arguments, position: int) -> Any:
+    """The argument itself if the results are arrays of its kind, and else a copy of that kind."""
+    given, x = arguments.leaves[position], arguments.arrays[position]
+    if arguments.device is None:
+        return given if type(given) in (np.ndarray, np.memmap) else np.array(x)
+    return x if isinstance(x, Array) else core.to_device(x.copy(), arguments.device)
 
 
 class Compiled:
@@ -198,42 +231,45 @@ class Compiled:
         return in_range(lambda moved: self._attempt(args, dict(kwargs), moved))
 
     def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], moved: str) -> Any:
-        """`moved` says why the call has left a device that lacks the range, if it has."""
         if self._is_kernel:
             call = self.prepare(*args, **kwargs)
             resident = next((leaf.device for leaf in call.leaves if isinstance(leaf, Array)), None)
             with profiling.step() as step:
-                result = self._launch(call, self._device(resident, moved), step, moved)
+                result = self._launch(call, self._place(resident, moved), step)
                 return result if resident else tree.map_leaves(core.to_host, result)
         inputs, static = self._separate(args, kwargs)
         function, arguments = functools.partial(self._invoke, static=static), Arguments(inputs)
         require_aligned(self.__name__, arguments.leaves)
-        device = self._device(arguments.device, moved)
+        place = self._place(arguments.device, moved)
         with profiling.step() as step:
-            verdict, numbers = self._verdict(function, arguments, static, device)
+            verdict, numbers = self._verdict(function, arguments, static, place)
             graph = verdict.graph
-            if graph is not None and not any(
-                arguments.overlaps(n, verdict.watch.arrays) for n in graph.written
-            ):
-                call = _call(graph, arguments, numbers, device)
-                return _finish(graph, arguments, self._launch(call, device, step, moved))
-            if graph is not None and not verdict.watch.is_current():
+            reason = verdict.reason if graph is None else _objection(graph, arguments, verdict.watch, place)
+            if graph is not None and not reason:
+                call = _call(graph, arguments, numbers, place)
+                return _finish(graph, arguments, self._launch(call, place, step))
+            if graph is not None and verdict.acts:
                 verdict.watch.undo()
-            reason = (verdict.reason or _OVERLAP).rstrip(".")
-            if settings().strict:
+            reason = reason.rstrip(".")
+            if place.config.strict:
                 raise UntraceableError(
                     f"{self.__name__} cannot be compiled: {reason}. Turn off strict to run it on NumPy."
                 )
             run = functools.partial(run_on_host, function, inputs, arguments, verdict.watch)
-            return fall_back(self.__name__, reason, run)
+            result = fall_back(self.__name__, reason, run)
+            verdict.acts = verdict.acts or (graph is None and not verdict.watch.is_current())
+            return result
 
-    def _device(self, resident: Device | None, moved: str) -> Device:
+    def _place(self, resident: Device | None, moved: str) -> _Place:
         device = resident if resident and (resident.kind == "cpu" or not moved) else devices.current_device()
-        if device.backend == "numpy" and settings().strict:
+        config = settings()
+        if device.backend == "numpy" and config.strict:
             raise UnsupportedError(
                 f'{self.__name__}: strict=True rules out the NumPy backend. Use "jax" or "tensorflow".'
             )
-        return device
+        return _Place(
+            device, config, RangeCheck(devices.target_for(device, config), may_overflow=True), moved
+        )
 
     def _join(self, inputs: Any, static: tuple[tuple[Any, Any], ...]) -> Any:
         """Become part of the program that is being traced."""
@@ -252,15 +288,19 @@ class Compiled:
         return result
 
     def _verdict(
-        self, function: Any, arguments: Arguments, static: Any, device: Device
+        self, function: Any, arguments: Arguments, static: Any, place: _Place
     ) -> tuple[Verdict, Any]:
         """The trace that serves this call, and the numbers that its program takes."""
-        config = settings()
-        kind = self, arguments.key, static, exact_types(static), device
-        kind += config.plan_for, config.precision, emulates_bf16()  # type: ignore[assignment]
+        device, config = place.device, place.config
+        plan = device, config.plan_for, config.precision, emulates_bf16()
+        kind = self, arguments.key, static, exact_types(static), plan
         fixed = _fixed_numbers.get(kind) or ()
         verdict = _verdicts.get((kind, fixed, arguments.values_of(fixed)))
-        if verdict is not None and verdict.watch.is_current():
+        if verdict is not None and verdict.acts and verdict.graph is None and not config.strict:
+            if arguments.device is not None:  # it may overlap other arrays by now
+                verdict.watch = Watch(self._function, static, arguments.others, minds_elements=False)
+            return verdict, None
+        if verdict is not None and not verdict.acts and verdict.watch.is_current():
             if verdict.graph is None:
                 return verdict, None
             if (numbers := verdict.graph.numbers.evaluate(arguments.numbers)) is not None:
@@ -268,29 +308,31 @@ class Compiled:
         needed = set(fixed)
         verdict = verdict_on(
             function, arguments, Watch(self._function, static, arguments.others), device, needed
-        )
+        ).sharing_program_with(verdict)
         fixed = tuple(sorted(needed))
         _fixed_numbers.add(kind, fixed)
         _verdicts.add((kind, fixed, arguments.values_of(fixed)), verdict)
         return verdict, verdict.graph and verdict.graph.numbers.evaluate(arguments.numbers)
 
-    def _launch(self, call: Call, device: Device, step: profiling.OpenStep | None, moved: str) -> Any:
+    def _launch(self, call: Call, place: _Place, step: profiling.OpenStep | None) -> Any:
+        device = place.device
         if (explanation := current_explanation()) is not None:
-            self._describe(call, device, explanation, moved)
+            self._describe(call, place, explanation)
             raise PlanEnds
         in_blocks = blocks.blocks_for(call, device)
-        result, compiled = with_room(lambda: _run(call, in_blocks, device), device)
+        result, compiled = with_room(lambda: _run(call, in_blocks, place), device)
         if step:
-            reason, batches = _how(in_blocks, moved)
+            reason, batches = _how(in_blocks, place.moved)
             step.describe(self.__name__, "jit", reason, device.label, device.backend, compiled, batches)
         return result
 
-    def _describe(self, call: Call, device: Device, explanation: Explanation, moved: str) -> None:
-        _range(device).inputs(call.leaves)
+    def _describe(self, call: Call, place: _Place, explanation: Explanation) -> None:
+        device, config, limits, moved = place
+        limits.inputs(call.leaves)
         peak = peak_bytes(call.array_sizes(device), len(call.leaves))
         reason, batches = _how(blocks.blocks_for(call, device), moved)
         explanation.plan.steps.append(
-            PlanStep(self.__name__, "jit", settings().plan_for or device.label, reason, batches, peak)
+            PlanStep(self.__name__, "jit", config.plan_for or device.label, reason, batches, peak)
         )
         if explanation.compile and not moved:
             explanation.add_programs([(call, 1)], 1)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, tree, views
 from tpuapps.core.dispatch import as_host
 
 _NUMBERS = (int, float, complex, np.number)
+_UNLABELLED = (np.ndarray, Array, *_NUMBERS)
 _BY_VALUE = (bool, np.generic, str, bytes, range, type, np.dtype, enum.Enum, frozenset)
 
 
@@ -46,7 +47,8 @@ class Arguments:
                 kinds.append((type(leaf), leaf))
             elif hasattr(leaf, "__array__"):
                 x = self.arrays[position] = leaf if isinstance(leaf, Array) else as_host(leaf)
-                kinds.append((x.shape, x.dtype, getattr(x, "weak", False), getattr(x, "is_scalar", False)))
+                flags = (x.weak, x.is_scalar) if isinstance(x, Array) else (False, False)
+                kinds.append((x.shape, x.dtype, flags, views.strides_of(x)))
             else:
                 self.others.append(leaf)
                 kinds.append(repr(leaf) if isinstance(leaf, slice) else Identity(leaf))
@@ -82,7 +84,7 @@ def _labels(x: Any) -> list[tuple[Any, Any]]:
 
 def require_aligned(name: str, leaves: Sequence[Any]) -> None:
     """Refuse arguments whose own library would pair their elements otherwise than by position."""
-    labelled = [(x, axes) for x in leaves if type(x) is not np.ndarray and (axes := _labels(x))]
+    labelled = [(x, axes) for x in leaves if not isinstance(x, _UNLABELLED) and (axes := _labels(x))]
     for (a, first), (b, second) in itertools.combinations(labelled, 2):
         for axis in range(-min(a.ndim, b.ndim), 0):
             (name_a, labels_a), (name_b, labels_b) = first[axis], second[axis]

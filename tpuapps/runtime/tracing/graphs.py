@@ -14,8 +14,11 @@ from tpuapps.backends import Device, Spec
 from tpuapps.backends.base import UFUNCS
 
 # Tracing so many primitives takes several seconds.
-MOST_TRACED = 150_000
-_ELEMENTWISE = frozenset((*UFUNCS, "erf", "erfc", "real", "imag", "complex", "where", "astype"))
+MOST_TRACED = 200_000
+# The compiler makes code for each shape, in about a tenth of a second.
+MOST_WINDOWS = 300
+SAME_SHAPES = "Work on whole arrays, or give every trip of a loop slices of the same length."
+ELEMENTWISE = frozenset((*UFUNCS, "erf", "erfc", "real", "imag", "complex", "where", "astype"))
 
 
 class Untraceable(BaseException):
@@ -81,7 +84,9 @@ class Builder:
         self.device = device
         self.instructions: list[Instruction] = []
         self.place: int | None = None  # counts while a kernel of the library's is traced
+        self.refusal = ""
         self._sources: dict[Value, Instruction] = {}
+        self._windows: set[tuple[int, ...]] = set()
         self._fetched: dict[int, tuple[Any, np.ndarray]] = {}
 
     def operand(self, raw: Any) -> Value | np.ndarray:
@@ -125,6 +130,10 @@ class Builder:
     def _window(self, x: Any, starts: Sequence[int], stops: Sequence[int], steps: Sequence[int]) -> Value:
         """A slice with its starts as operands, so that a loop can move it."""
         sizes = tuple([stop - start for start, stop in zip(starts, stops, strict=True)])
+        if self.place is None:
+            self._windows.add(sizes)
+        if len(self._windows) > MOST_WINDOWS:
+            raise Untraceable(f"it takes slices of over {MOST_WINDOWS} shapes. {SAME_SHAPES}")
         operands = x, *map(index_constant, starts)
         (x,) = self.add("dynamic_slice", operands, (("sizes", sizes),), [Spec(sizes, x.dtype)])
         if max(steps) > 1:
@@ -192,7 +201,7 @@ def index_constant(index: int) -> np.ndarray:
 def _result_specs(name: str, operands: tuple[Any, ...], options: tuple[Any, ...], device: Device) -> Any:
     """A Spec, or a list of them. The commonest primitives have a rule, and the backend traces the others."""
     specs, parameters = [Spec(*operand) for operand in operands], dict(options)
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         host = backends.load("numpy")
         sample = host.apply(name, [np.ones((), x.dtype) for x in specs], parameters, host.devices()[0])
         return Spec(np.broadcast_shapes(*(x.shape for x in specs)), sample.dtype)
