@@ -11,7 +11,7 @@ import tpuapps as ta
 from tests import processes
 from tests.db.query.helpers import assert_same_rows, in_duckdb
 from tpuapps import db
-from tpuapps.db.query import streaming
+from tpuapps.db.physical import streaming
 from tpuapps.storage import files, parts, text
 from tpuapps.storage.csv import chunks
 
@@ -84,18 +84,15 @@ def test_workers_read_their_own_partitions(client, folder, file):
 
 def test_a_killed_worker_does_not_change_the_answer(client, folder, monkeypatch):
     victims = [next(iter(client.run(os.getpid).values()))]
-    combine = streaming.combine_partitions
+    map_partitions = streaming.map_partitions
 
-    def killing_after_the_first(results):
-        for result in results:
+    def killing_after_the_first(*arguments):
+        for result in map_partitions(*arguments):
             if victims:
                 os.kill(victims.pop(), signal.SIGKILL)
             yield result
 
-    def combining(*arguments):
-        return combine(*arguments[:-1], lambda results: arguments[-1](killing_after_the_first(results)))
-
-    monkeypatch.setattr(streaming, "combine_partitions", combining)
+    monkeypatch.setattr(streaming, "map_partitions", killing_after_the_first)
     result = on_cluster(client, db.lazy(folder / "t.parquet").groupby("k").v.sum().collect)
     pd.testing.assert_series_equal(result, FACTS.groupby("k").v.sum())
     assert not victims

@@ -14,10 +14,19 @@ from tests.db.query.helpers import examples
 from tpuapps.db.columns import chunks
 from tpuapps.db.columns.sources import Table
 from tpuapps.db.columns.types import HUGEINT
-from tpuapps.db.physical.query import values_of
+from tpuapps.db.physical.query import Query, budget_for
 
-EDGES = [sign * (2**bits + step) for bits in (0, 29, 30, 31, 60, 62, 63, 90, 120) for sign in (1, -1) for step in (-1, 0)]
+EDGES = [
+    sign * (2**bits + step)
+    for bits in (0, 29, 30, 31, 60, 62, 63, 90, 120)
+    for sign in (1, -1)
+    for step in (-1, 0)
+]
 WHOLE = st.lists(st.sampled_from(EDGES) | st.integers(-(10**37), 10**37), min_size=3, max_size=3)
+
+
+def values_of(terms):
+    return Query("auto", budget_for(0)).fetch(terms)
 
 
 def exact(values):
@@ -40,7 +49,9 @@ def test_integers_equal_pythons(left, right, divisor):
         assert in_python(function(one, right[0])) == [function(value, right[0]) for value in left]
     assert in_python(one // divisor) == [value // divisor for value in left]
     assert in_python(abs(one)) == list(map(abs, left))
-    less, equal, floats = (x[:3].tolist() for x in values_of([one < other, one.equals(other), one.to_float()]))
+    less, equal, floats = (
+        x[:3].tolist() for x in values_of([one < other, one.equals(other), one.to_float()])
+    )
     assert less == list(map(operator.lt, left, right)) and equal == list(map(operator.eq, left, right))
     assert floats == pytest.approx(list(map(float, left)), rel=1e-15)
 

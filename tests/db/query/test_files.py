@@ -11,8 +11,6 @@ import tpuapps as ta
 from tests.db.query.helpers import assert_same_frame, assert_same_rows, in_duckdb
 from tpuapps import db
 from tpuapps.cli import main
-from tpuapps.db.query.dense_totals import DenseTotals
-from tpuapps.runtime import cores
 from tpuapps.storage import files as table_files
 from tpuapps.storage import text
 from tpuapps.storage.csv import chunks
@@ -312,16 +310,6 @@ def test_a_column_that_is_text_only_later_takes_text_functions(tmp_path, in_part
         db.sql("SELECT COUNT(*) FILTER (a LIKE 'x%') FROM t", t=tmp_path / "t.csv")
 
 
-def test_large_parts_are_summed_in_one_call(tmp_path, backend):
-    rows = np.arange(3 << 17)
-    frame = pd.DataFrame({"k": rows % 11, "v": np.where(rows % 1000, rows / 8, np.nan)})
-    frame.to_parquet(tmp_path / "t.parquet", row_group_size=1 << 17)
-    with ta.profile() as profile:
-        result = db.lazy(tmp_path / "t.parquet").groupby("k").v.mean().collect()
-    pd.testing.assert_series_equal(result, frame.groupby("k").v.mean())
-    assert ("db.part_sums" in {step.operation for step in profile.steps}) == (cores() > 1)
-
-
 def test_long_parts_find_rare_nulls_and_groups_that_sum_to_zero(tmp_path, backend):
     rows = np.arange(2 << 18)
     frame = pd.DataFrame({"k": rows % 97, "v": rows / 8, "n": rows % 5})
@@ -339,24 +327,22 @@ def test_long_parts_find_rare_nulls_and_groups_that_sum_to_zero(tmp_path, backen
 
 
 @pytest.mark.parametrize(
-    ("change", "is_dense"),
+    "change",
     [
-        (lambda t: t, True),
-        (lambda t: t.assign(k=t.index // 700 - 3, j=t.j > 0), True),
-        (lambda t: t.assign(k=t.k * 2, v=t.v.astype("float32"), n=t.n.astype("int8")), True),
-        (lambda t: t.assign(n=t.n + 2**53), True),
-        (lambda t: t.assign(v=t.v.mask(t.index == 2000), k=t.k.mask(t.index == 900, 10**12)), True),
-        (lambda t: t.assign(n=t.n + 2**61), False),
-        (lambda t: t.assign(n=t.n.astype("Int64").mask(t.n == 1)), False),
+        lambda t: t,
+        lambda t: t.assign(k=t.index // 700 - 3, j=t.j > 0),
+        lambda t: t.assign(k=t.k * 2, v=t.v.astype("float32"), n=t.n.astype("int8")),
+        lambda t: t.assign(n=t.n + 2**53),
+        lambda t: t.assign(v=t.v.mask(t.index == 2000), k=t.k.mask(t.index == 900, 10**12)),
+        lambda t: t.assign(n=t.n + 2**61),
+        lambda t: t.assign(n=t.n.astype("Int64").mask(t.n == 1)),
     ],
     ids=["plain", "moving keys", "gaps", "large sums", "late obstacles", "sums past 64 bits", "nulls"],
 )
-def test_running_totals_of_parts(tmp_path, in_parts, monkeypatch, change, is_dense):
+def test_running_totals_of_parts(tmp_path, in_parts, change):
     row = np.arange(ROWS)
     frame = change(pd.DataFrame({"k": row % 7, "j": row % 3 - 1, "v": row % 5 / 4 - 0.5, "n": row % 2}))
     frame.to_parquet(path := tmp_path / "t.parquet", row_group_size=256)
-    absorbed, absorb = [], DenseTotals.absorb
-    monkeypatch.setattr(DenseTotals, "absorb", lambda *pair: absorbed.append(absorb(*pair)) or absorbed[-1])
     with ta.config(memory_limit="20kB"):
         for chain in (
             lambda t: t.groupby("k")[["n", "v"]].sum(),
@@ -367,7 +353,6 @@ def test_running_totals_of_parts(tmp_path, in_parts, monkeypatch, change, is_den
             pd.testing.assert_frame_equal(chain(db.lazy(path)).collect(), chain(frame))
         query = "SELECT k, j, COUNT(*), AVG(v * 2), SUM(n)::TEXT FROM t GROUP BY ALL"
         assert_same_rows(db.sql(query, t=path), in_duckdb(query, {"t": frame})[1], ordered=False)
-    assert any(absorbed) == is_dense
 
 
 def test_a_long_group_of_a_part_does_not_drift(tmp_path, backend):

@@ -169,7 +169,7 @@ def test_flights_with_planes(flights):
 def test_flights_with_planes_as_matrix_products(flights, framework):
     with ta.profile() as profile:
         assert_like_pandas(delays_by_maker, flights["flights"], flights["planes"], strategies=["matmul"])
-    assert {step.strategy for step in profile.steps if step.operation == "db.dense_product"} == {"matmul"}
+    assert {step.strategy for step in profile.steps if step.operation == "db.join_aggregate"} == {"matmul"}
 
 
 @pytest.mark.parametrize(

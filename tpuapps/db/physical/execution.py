@@ -88,7 +88,7 @@ def prepare(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -
 
 
 def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> list[Chunk]:
-    """The values of `outputs` in each row of a plan. They may share a table's memory: do not write to them."""
+    """The values of `outputs` in each row of a plan. They may share a table's memory, so only read them."""
     return prepare(node, outputs, strategy).run()
 
 

@@ -1,0 +1,118 @@
+"""Products of a join's matrices: exact for integers, in the cheapest arithmetic that their size allows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tpuapps import core, ops
+from tpuapps.core import Array, ceil_divide
+from tpuapps.db.columns import terms
+from tpuapps.db.columns.column import Column
+from tpuapps.db.columns.integers import Integers, dtype_for
+from tpuapps.db.columns.terms import BOOL, INT32, Term
+from tpuapps.db.columns.types import DOUBLE
+
+Shape = tuple[int, int, int, int]  # blocks of keys, left groups, keys and right groups
+_DIGIT_BITS = 15
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+# The keys may be cut into so many bands, within each of which float32 is exact.
+_BANDS = (1, 2, 4, 8)
+_NARROWEST_BAND = 64
+
+
+def _floats(column: Column) -> Term:
+    return column.floats if column.type == DOUBLE else column.data.to_float()
+
+
+def longest_rows(column: Column, depth: int) -> Term:
+    """For each of `_BANDS`, the greatest Euclidean length of a row within a band.
+
+    By Cauchy and Schwarz, the product of two such lengths bounds any partial sum.
+    """
+    return terms.apply(_longest_rows, _floats(column), options=(depth,))
+
+
+def _longest_rows(matrix: Array, depth: int) -> Array:
+    most = _BANDS[-1]
+    squares = core.pad_constant((matrix * matrix).reshape(-1, depth), [(0, 0), (0, -depth % most)], 0)
+    sums = core.sum(squares.reshape(len(squares), most, -1), axis=2)
+    longest = [core.max(core.sum(sums.reshape(len(sums), bands, -1), axis=2))[None] for bands in _BANDS]
+    return core.sqrt(core.concat(longest)) * (1 + 1e-6)
+
+
+def _matmul(left: Array, right: Array, shape: Shape, working: np.dtype, dtype: np.dtype, bands: int) -> Array:
+    blocks, height, depth, width = shape
+    batch, step = (blocks,) * (blocks > 1), ceil_divide(depth, _BANDS[-1]) * _BANDS[-1] // bands
+    left = left.astype(working).reshape(*batch, height, depth)
+    right = core.swapaxes(right.astype(working).reshape(*batch, width, depth), -1, -2)
+    parts = [
+        ops.matmul(left[..., at : at + step], right[..., at : at + step, :], precision="highest").astype(
+            dtype
+        )
+        for at in range(0, depth, step)
+    ]
+    return _padded(functools.reduce(core.add, parts))
+
+
+def _padded(matrix: Array) -> Array:
+    return core.pad_constant(matrix.reshape(-1), [(0, terms.padded_size(matrix.size) - matrix.size)], 0)
+
+
+def _times(left: Term, right: Term, shape: Shape, working: np.dtype, dtype: np.dtype, bands: int = 1) -> Term:
+    return terms.kept(Term(_matmul, (left, right), dtype, (shape, working, dtype, bands)))
+
+
+def float_product(left: Column, right: Column, shape: Shape) -> Term:
+    return _times(_floats(left), _floats(right), shape, _FLOAT64, _FLOAT64)
+
+
+def _digits(matrix: Integers) -> list[Term]:
+    return [
+        half for limb in matrix.limbs() for half in (limb & ((1 << _DIGIT_BITS) - 1), limb >> _DIGIT_BITS)
+    ]
+
+
+def exact_product(
+    left: Integers, right: Integers, lengths: Sequence[np.ndarray], shape: Shape, *, has_floats: bool
+) -> Integers:
+    """`lengths` are the `longest_rows` of both. Without `has_floats`, `ops.matmul` takes the integers."""
+    bounds = (np.maximum(lengths[0], 1) * np.maximum(lengths[1], 1)).tolist()
+    bound = 1 << math.ceil(bounds[0]).bit_length()
+
+    def times(one: Term, other: Term, bound: int, bands: int = 0) -> Integers:
+        whole = dtype_for(0, bound)
+        working = whole if not has_floats else _FLOAT32 if bands else _FLOAT64
+        return Integers((_times(one, other, shape, working, whole, bands or 1),), -bound, bound)
+
+    if bound <= 2**53:
+        most = max(shape[2] // _NARROWEST_BAND, 1) * has_floats
+        exact = [bands for bands, own in zip(_BANDS, bounds, strict=True) if own <= 2**24 and bands <= most]
+        one, other = (side.within(-bound, bound).words[0] for side in (left, right))
+        return times(one, other, bound, *exact[:1])
+    parts = [
+        times(one, other, shape[2] << 2 * _DIGIT_BITS) * (1 << _DIGIT_BITS * (high + low))
+        for high, one in enumerate(_digits(left))
+        for low, other in enumerate(_digits(right))
+    ]
+    return functools.reduce(Integers.__add__, parts).within(-bound, bound)
+
+
+def any_pair(left: Term, right: Term, is_nonzero: Term, shape: Shape, *, has_floats: bool) -> Term:
+    """Which cells of a product have a term. A sum that `is_nonzero` has one, which often settles all."""
+    return terms.kept(Term(_any_pair, (left, right, is_nonzero), BOOL, (shape, has_floats)))
+
+
+def _any_pair(left: Array, right: Array, is_nonzero: Array, shape: Shape, has_floats: bool) -> Array:
+    blocks, _, depth, _ = shape
+    rows, columns = (core.any(side.reshape(blocks, -1, depth), axis=2) for side in (left, right))
+    is_open = _padded(rows[:, :, None] & columns[:, None, :]) & ~is_nonzero
+    working = _FLOAT32 if has_floats else INT32
+    return core.cond(
+        core.any(is_open),
+        lambda: _matmul(left.astype(np.int8), right.astype(np.int8), shape, working, working, 1) > 0,
+        lambda: core.broadcast_to(is_nonzero, is_open.shape),
+    )
