@@ -107,7 +107,7 @@ def _from_objects(values: np.ndarray) -> pa.Array | pa.ChunkedArray:
     if any(issubclass(kind, str) for kind in kinds):
         return _texts(values)
     if datetime.date in kinds and any(issubclass(kind, datetime.datetime) for kind in kinds):
-        return to_arrow(pd.to_datetime(values))
+        return to_arrow(pd.to_datetime(values, utc=any(getattr(one, "tzinfo", None) for one in values)))
     if decimal.Decimal in kinds and any(issubclass(kind, float) for kind in kinds):
         return to_arrow(np.where(nulls, np.nan, values).astype(np.float64))
     present = np.where(nulls, None, values)

@@ -121,7 +121,7 @@ def _as_label(key: Value, ref: Ref) -> Value:
     if key.kind.is_opaque:
         return Value(key.kind, ref, key.pool, ref)
     is_text = key.kind.dtype == OBJECT and key.kind.type.kind == "text"
-    return Value(Kind(pd.Index([""]).dtype if is_text else key.kind.dtype, key.kind.type), ref)
+    return Value(Kind(kinds.TEXT_DTYPE if is_text else key.kind.dtype, key.kind.type), ref)
 
 
 def _narrowed(results: pd.Series, dtype: Any) -> pd.Series:
@@ -206,7 +206,7 @@ class _Measures:
             narrow, name = kind.dtype, str(kind.dtype).replace(str(kind.type.bits), "64")
             kind = Kind(pd.api.types.pandas_dtype(name), replace(kind.type, bits=64))
         total = total if kind.type.kind == "decimal" and kind.dtype == OBJECT else as_type(total, kind.type)
-        kind = replace(kind, type=total.type)
+        kind = replace(kind, type=total.type, null=None)
         if fewest <= 0:
             neutral = int(function == "prod")
             total = call(

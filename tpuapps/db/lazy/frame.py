@@ -18,7 +18,7 @@ from tpuapps.db.lazy.chain import Chain, MissingColumnError, as_list, on_frames
 from tpuapps.db.lazy.grouping import LazyGroupBy
 from tpuapps.db.lazy.merging import merged
 from tpuapps.db.lazy.query_text import parse_query
-from tpuapps.db.lazy.recording import Recorded, constant
+from tpuapps.db.lazy.recording import Method, Operation, Recorded, constant
 from tpuapps.db.lazy.series import LazySeries
 from tpuapps.db.lazy.state import Binder, NeedsRows, relaxed
 from tpuapps.db.logical import plan, rules
@@ -308,7 +308,8 @@ class LazyFrame:
         chain = self._chain
         if not drop:
             labels = chain.one_row().reset_index(names=names).columns
-            levels = tuple(zip(labels, (level for _, level in chain.index), strict=False))
+            inferred = (Operation(Method("infer_objects"), (level,)) for _, level in chain.index)
+            levels = tuple(zip(labels, inferred, strict=False))
             chain = replace(chain, columns=levels + chain.columns)
         return LazyFrame(chain.renumbered())
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
-from tpuapps.db.columns.types import BIGINT, DOUBLE, TEXT
-from tpuapps.db.functions import cast, common_type
+from tpuapps.db.columns.types import BIGINT, TEXT
 from tpuapps.db.lazy import kinds
+from tpuapps.db.lazy.kinds import Kind
 from tpuapps.db.lazy.lowering import rank, widened
+from tpuapps.db.lazy.operators import in_one_type
 from tpuapps.db.lazy.state import Binder, State, Value, relaxed
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, refs_of, substitute
@@ -78,39 +80,34 @@ def _with_column(state: State, place: int, value: Value) -> State:
 
 def _reconciled(left: Value, right: Value, how: str, is_shared: bool) -> tuple[Value, Value]:
     """Two keys, with the dtypes that they have in the result."""
-    types = left.kind.type, right.kind.type
+    dtypes, types = (left.kind.dtype, right.kind.dtype), {left.kind.type, right.kind.type}
     if left.kind.is_opaque or right.kind.is_opaque or any(one.kind in ("other", "null") for one in types):
         raise NoJoin
-    if left.kind.dtype == right.kind.dtype and types[0] == types[1]:
+    if dtypes[0] == dtypes[1] and len({one.kind for one in types}) == 1:
         return left, right
-    are_numbers = all(one.kind.dtype.kind in "iuf" for one in (left, right)) or {x.kind for x in types} == {
-        "decimal"
-    }
-    if how == "outer" or (how == "right" and is_shared) or not (are_numbers or types == (TEXT, TEXT)):
+    if how == "outer" or (how == "right" and is_shared):
         raise NoJoin
-    if are_numbers:
-        if not all(one.is_signed or one.bits < 64 for one in types):
-            raise NoJoin
+    is_plain = all(one.kind in "iuf" and not isinstance(one, pd.ArrowDtype) for one in dtypes)
+    if is_plain and all(one.is_signed or one.bits < 64 for one in types):
         return left, right
-    ours, theirs = (kinds.sample(one.kind, 1).to_frame(name) for one, name in ((left, "x"), (right, "y")))
-    dtypes = pd.merge(
-        ours,
-        theirs.set_axis(["x" if is_shared else "y"], axis=1),
-        left_on="x",
-        right_on="x" if is_shared else "y",
-    ).dtypes
-    return tuple(  # type: ignore[return-value]
-        one if dtype == one.kind.dtype else Value(replace(one.kind, dtype=dtype), one.expression)
-        for one, dtype in ((left, dtypes.iloc[0]), (right, dtypes.iloc[-1]))
-    )
+    if types != {TEXT}:
+        raise NoJoin
+    names = "x", "x" if is_shared else "y"
+    samples = (kinds.sample(one.kind, 1).to_frame(name) for one, name in zip((left, right), names, strict=True))
+    found = pd.merge(*samples, left_on=names[0], right_on=names[1]).dtypes
+    return _retyped(left, found.iloc[0]), _retyped(right, found.iloc[-1])
+
+
+def _retyped(text: Value, dtype: Any) -> Value:
+    if dtype == text.kind.dtype:
+        return text
+    null = getattr(text.kind.dtype, "na_value", text.kind.null)
+    return Value(Kind(dtype, TEXT, null), text.expression)
 
 
 def _key(left: Value, right: Value) -> JoinKey:
-    types = left.expression.type, right.expression.type
-    type_ = (
-        DOUBLE if types[0] != types[1] and any(one.kind == "float" for one in types) else common_type(*types)
-    )
-    return JoinKey(cast(left.expression, type_), cast(right.expression, type_), nulls_match=True)
+    ours, theirs = in_one_type([left.expression, right.expression])
+    return JoinKey(ours, theirs, nulls_match=True)
 
 
 def _order(first: State, second: State) -> tuple[Expression, int] | None:
@@ -138,13 +135,21 @@ def _outer(
         parts.append([substitute(one, renamed) for one in own])
     stacked = {Ref("key", one.type): (one, other) for one, other in zip(*parts, strict=True)}
     distinct = {replace(ref): ref for ref in stacked}
-    ranks = tuple(plan.SortKey(rank(Value(x.kind, ref))) for x, ref in zip(values, distinct, strict=True))
+    ranks = tuple(
+        plan.SortKey(rank(Value(key.kind, ref)), nulls_first=_has_least_null(key.kind))
+        for key, ref in zip(values, distinct, strict=True)
+    )
     rows: plan.Node = plan.Sort(plan.Aggregate(plan.Stack(tuple(copies), stacked), distinct, {}), ranks)  # type: ignore[arg-type]
     for use, own in uses:
         matches = tuple(JoinKey(ref, one, True) for ref, one in zip(distinct, own, strict=True))
         rows = Join(rows, use, "left", matches, is_ordered=True)
     assert isinstance(rows, Join)
     return rows, list(distinct)
+
+
+def _has_least_null(kind: Kind) -> bool:
+    """pandas sorts the keys of such a dtype by the integers that stand for them."""
+    return kind.is_categorical or (kind.dtype.kind in "Mm" and not isinstance(kind.dtype, pd.ArrowDtype))
 
 
 def _ordered(state: State) -> list[Ref]:

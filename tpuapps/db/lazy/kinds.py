@@ -15,6 +15,7 @@ from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.types import BIGINT, Type
 
 OBJECT = np.dtype(object)
+TEXT_DTYPE = pd.Index([""]).dtype
 # What pandas calls the contents of an object column, and the kind of type that holds them without loss.
 _OBJECTS = {"string": "text", "boolean": "boolean", "decimal": "decimal", "date": "date", "floating": "float"}
 _GUESSED_FROM = 256

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tpuapps.db.functions import call, literal, needs_rows
 from tpuapps.db.functions.like_pandas import Numbers, as_type
 from tpuapps.db.lazy import kinds
 from tpuapps.db.lazy.kinds import OBJECT, Kind, array_of, sample
-from tpuapps.db.lazy.operators import RULES, NoRule, converted, kept_by
+from tpuapps.db.lazy.operators import RULES, NoRule, converted, kept_by, require
 from tpuapps.db.lazy.recording import Method
 from tpuapps.db.lazy.state import INT64, Binder, NeedsRows, Value
 from tpuapps.db.logical import plan
@@ -26,6 +27,7 @@ from tpuapps.db.logical.plan import Node
 
 FLAGS = Kind(np.dtype(bool), BOOLEAN)
 Operands = Sequence[Any]
+_NEVER_INFERRED = ("decimal", "date", "other")
 
 
 class NeedsPandas(Exception):
@@ -40,27 +42,33 @@ def lowered(binder: Binder, node: Node, method: Method, *operands: Any) -> Value
     if name in ("isna", "isnull", "notna", "notnull") and len(operands) == 1:
         is_missing = call("is_null", presence(first))
         return Value(FLAGS, is_missing if name.startswith("is") else call("not", is_missing))
+    if name == "infer_objects" and (first.kind.dtype != OBJECT or first.kind.type.kind in _NEVER_INFERRED):
+        return first
+    if name == "infer_objects" and first.kind.type == TEXT:
+        return Value(Kind(kinds.TEXT_DTYPE, TEXT, first.kind.null), first.expression)
     values = [one for one in operands if isinstance(one, Value)]
+    if name == "infer_objects":
+        raise _needs_pandas(name, values)
     if any(one.kind.is_opaque or one.kind.type.kind == "other" for one in values) or _mixes(name, operands):
         raise _needs_pandas(name, values)
     if _depends_on_values(name, operands):
         return _by_values(binder, node, method, operands)
-    kind, change = _result_kind(method, operands, values)
-    is_changed = change is not None and binder.has_rows(plan.Filter(node, (change[0],)))
-    if change is not None and is_changed:
-        kind = change[1]
-    elif change is not None and name in ("where", "mask", "fillna") and kind.dtype == first.kind.dtype:
+    try:
+        kind, is_unusual = _result_kind(binder, node, method, operands)
+    except (ValueError, NoRule):  # the made-up values may be to blame, and the real ones will tell
+        raise _needs_pandas(name, values) from None
+    if is_unusual is False and name in ("where", "mask", "fillna") and kind.dtype == first.kind.dtype:
         return first
     if kind.is_opaque:
         raise _needs_pandas(name, values)
+    if name in ("where", "mask", "np.where") and any(one.kind.null is None for one in values):
+        kind = replace(kind, null=None)
+    has_rule = name in RULES and not method.keywords and not (is_unusual and name in ("floordiv", "mod"))
     try:
-        if name not in RULES or method.keywords or (name in ("floordiv", "mod") and is_changed):
-            raise NoRule
-        if any(one.kind.is_categorical for one in values) and name not in ("eq", "ne", "isin"):
-            raise NoRule
+        require(has_rule and (name in ("eq", "ne", "isin") or not any(x.kind.is_categorical for x in values)))
         expression = RULES[name](kind, *operands)
     except NoRule:
-        if kind.dtype == OBJECT and kind.type.kind in ("decimal", "null"):  # a sample cannot tell their type
+        if kind.type.kind in ("decimal", "null"):  # a sample cannot tell their type
             raise _needs_pandas(name, values) from None
         expression = _on_host(method, operands, kind)
     return Value(replace(kind, type=expression.type), expression)
@@ -94,11 +102,9 @@ def _mixes(name: str, operands: Operands) -> bool:
     )
 
 
-def _result_kind(
-    method: Method, operands: Operands, values: Sequence[Value]
-) -> tuple[Kind, tuple[Expression, Kind] | None]:
-    """The usual kind, and maybe a condition with the kind that takes its place if any row meets that."""
-    name, first = method.name, operands[0]
+def _result_kind(binder: Binder, node: Node, method: Method, operands: Operands) -> tuple[Kind, bool | None]:
+    """The result's kind; and, if some rows would change that or need pandas, whether there are such rows."""
+    name, first, last = method.name, operands[0], operands[-1]
 
     def kind_for(special: Mapping[int, tuple[int | None, ...]]) -> Kind:
         rows = (
@@ -107,28 +113,31 @@ def _result_kind(
         )
         return kinds.kind_of(array_of(method(*rows)))
 
+    usual = kind_for({"mask": {1: (0, 0)}, "np.where": {0: (1, 0)}}.get(name, {}))
+    divides = name in ("floordiv", "mod") and usual.type.kind in ("integer", "float")
+    divides &= not isinstance(last, Value) or last.kind.type.kind in ("boolean", "integer", "float")
+    is_arrow_in_numpy = isinstance(method.given, np.ufunc) and isinstance(usual.dtype, pd.ArrowDtype)
+    if divides and not isinstance(last, Value):
+        return usual, bool(last == 0)
+    if divides:
+        unusual, rows = call("eq", last.expression, literal(0)), {1: (1, 0)}
+    elif name in ("where", "mask"):
+        unusual, rows = call("not", kept_by(name, operands[1])), {1: (1, 0)}
+    elif name.startswith(("str.", "dt.", "fillna")) or is_arrow_in_numpy:
+        nullable = {n: x for n, x in enumerate(operands) if isinstance(x, Value) and x.kind.holds_nulls}
+        unusual = call("or", *(call("is_null", one.expression) for one in nullable.values()))
+        rows = dict.fromkeys(nullable, (1, None))  # type: ignore[arg-type]
+    else:
+        return usual, None
     try:
-        usual = kind_for({"mask": {1: (0, 0)}, "np.where": {0: (1, 0)}}.get(name, {}))
-        if name in ("where", "mask"):
-            condition, other = call("not", kept_by(name, operands[1])), kind_for({1: (1, 0)})
-        elif name in ("floordiv", "mod") and isinstance(divisor := operands[1], Value):
-            if divisor.kind.type.kind not in ("integer", "boolean") or usual.type.kind != "integer":
-                return usual, None
-            return usual, (call("eq", divisor.expression, literal(0)), kind_for({1: (1, 0)}))
-        elif name in ("floordiv", "mod") and usual.type.kind == "integer" and operands[1] == 0:
-            return usual, (literal(True), usual)
-        elif (name == "fillna" or name.startswith(("str.", "dt."))) and first.kind.holds_nulls:
-            condition, other = call("is_null", first.expression), kind_for({0: (1, None)})
-        else:
-            return usual, None
-    except (ValueError, NoRule):  # the made-up values may be to blame, and the real ones will tell
-        raise _needs_pandas(name, values) from None
-    is_same = (usual.dtype, usual.type.kind, usual.is_opaque) == (
-        other.dtype,
-        other.type.kind,
-        other.is_opaque,
-    )
-    return (other, None) if is_same else (usual, (condition, other))
+        other = kind_for(rows)
+    except TypeError:  # pandas will say so itself, if there is such a row
+        other = replace(usual, is_opaque=True)
+    is_same = all(x(usual) == x(other) for x in map(attrgetter, ("dtype", "type.kind", "is_opaque")))
+    if is_same and not (divides and usual.type.kind == "integer"):
+        return other, None
+    is_met = binder.has_rows(plan.Filter(node, (unusual,)))
+    return other if is_met else usual, is_met
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, DATE, DOUBLE, MOST_DIGITS, TEXT, Type, decimal
-from tpuapps.db.functions import call, cast, literal
+from tpuapps.db.functions import call, cast, common_type, literal
 from tpuapps.db.functions.binding import TICKS_PER_SECOND, finest_unit
 from tpuapps.db.functions.like_pandas import as_type, elementwise, nan_as_null, with_nan, wrapped, wrapping
 from tpuapps.db.lazy.kinds import OBJECT, Kind
@@ -36,7 +36,7 @@ class NoRule(Exception):
     """The engine has nothing with pandas' meaning for these operands."""
 
 
-def _require(condition: Any) -> None:
+def require(condition: Any) -> None:
     if not condition:
         raise NoRule
 
@@ -52,26 +52,26 @@ def _is_null(constant: Any) -> bool:
 
 def _exact(constant: Any, type_: Type) -> Fraction:
     """A constant in the type's own integers."""
-    _require(not _is_null(constant))
+    require(not _is_null(constant))
     if type_.kind in _TIMES:
         is_moment = isinstance(constant, datetime.datetime | np.datetime64)
-        _require(is_moment or isinstance(constant, datetime.timedelta | np.timedelta64))
+        require(is_moment or isinstance(constant, datetime.timedelta | np.timedelta64))
         time: Any = pd.Timestamp(constant) if is_moment else pd.Timedelta(constant)
-        _require(is_moment == (type_.kind == "timestamp"))
-        _require(not is_moment or (time.tz is None) == (type_.zone is None))
+        require(is_moment == (type_.kind == "timestamp"))
+        require(not is_moment or (time.tz is None) == (type_.zone is None))
         return Fraction(int(time.asm8.view("i8")) * TICKS_PER_SECOND[type_.unit], TICKS_PER_SECOND[time.unit])
     if type_ == DATE:
-        _require(type(constant) is datetime.date)
+        require(type(constant) is datetime.date)
         return Fraction(literal(constant).value)
     constant = constant.item() if isinstance(constant, np.number | np.bool_) else constant
-    _require(type_.kind in ("boolean", "integer", "decimal") and isinstance(constant, int | float | Decimal))
+    require(type_.kind in ("boolean", "integer", "decimal") and isinstance(constant, int | float | Decimal))
     # NumPy rounds integers to floats to meet a float, which changes nothing below 2^53.
-    _require(isinstance(constant, int) or abs(constant) < (math.inf if type_.kind == "decimal" else 2**53))
+    require(isinstance(constant, int) or abs(constant) < (math.inf if type_.kind == "decimal" else 2**53))
     return Fraction(constant) * 10**type_.scale
 
 
 def _whole(number: Fraction | int, type_: Type) -> Literal:
-    _require(number.denominator == 1 and type_.limits[0] <= number <= type_.limits[1])
+    require(number.denominator == 1 and type_.limits[0] <= number <= type_.limits[1])
     return Literal(bool(number) if type_ == BOOLEAN else int(number), type_)
 
 
@@ -81,15 +81,15 @@ def converted(operand: Any, type_: Type) -> Expression:
         own = operand.expression.type
         are_numbers = own.kind in _NUMBERS and type_.kind in _NUMBERS
         is_time = own.kind == type_.kind in _TIMES and (own.zone is None) == (type_.zone is None)
-        _require(are_numbers or is_time or own == type_ or own.kind == "null" or own.widens_to(type_))
+        require(are_numbers or is_time or own == type_ or own.kind == "null" or own.widens_to(type_))
         return as_type(operand.expression, type_)
     if _is_null(operand):
         return Literal(None, type_)
     if type_ == TEXT:
-        _require(isinstance(operand, str))
+        require(isinstance(operand, str))
         return Literal(str(operand), TEXT)
     if type_.kind == "float":
-        _require(isinstance(operand, int | float | np.integer | np.floating | np.bool_))
+        require(isinstance(operand, int | float | np.integer | np.floating | np.bool_))
         with np.errstate(over="ignore"):
             return Literal(type_.float_dtype.type(operand).item(), type_)
     return _whole(_exact(operand, type_), type_)
@@ -101,19 +101,28 @@ def _floats(kind: Kind, result: Expression) -> Expression:
 
 
 def _as_decimal(operand: Any) -> Expression:
-    _require(isinstance(operand, Value | int | Decimal))
+    require(isinstance(operand, Value | int | Decimal))
     given = operand.expression if isinstance(operand, Value) else literal(operand)
-    _require(given.type.is_exact_number)
+    require(given.type.is_exact_number)
     return cast(given, decimal(MOST_DIGITS, given.type.scale))
+
+
+def in_one_type(values: Sequence[Expression]) -> list[Expression]:
+    """Unlike SQL, this rounds no decimal to make room, and gives integers beside floats all 64 bits."""
+    types = {one.type for one in values}
+    if len(types) > 1 and any(one.kind in ("decimal", "float") for one in types):
+        is_exact = not any(one.kind == "float" for one in types)
+        types = {decimal(MOST_DIGITS, max(one.scale for one in types)) if is_exact else DOUBLE}
+    return [cast(one, common_type(*types)) for one in values]
 
 
 def _ticks(operand: Any, unit: str) -> Expression:
     if isinstance(operand, Value):
         own = operand.expression.type
     else:
-        _require(isinstance(operand, datetime.datetime | datetime.timedelta | np.datetime64 | np.timedelta64))
+        require(isinstance(operand, datetime.datetime | datetime.timedelta | np.datetime64 | np.timedelta64))
         own = literal(operand).type
-    _require(own.kind in _TIMES)
+    require(own.kind in _TIMES)
     return wrapped(converted(operand, replace(own, unit=unit)), BIGINT)
 
 
@@ -121,16 +130,16 @@ def _ticks(operand: Any, unit: str) -> Expression:
 def _arithmetic(name: str, kind: Kind, *operands: Any) -> Expression:
     type_, is_arrow = kind.type, isinstance(kind.dtype, pd.ArrowDtype)
     if type_.kind == "decimal":
-        _require(name in ("add", "sub", "mul"))
+        require(name in ("add", "sub", "mul"))
         exact = call(name, *map(_as_decimal, operands))
         return cast(exact, type_) if is_arrow else exact
     if type_.kind in _TIMES:
-        _require(name in ("add", "sub"))
+        require(name in ("add", "sub"))
         return wrapped(call(name, *(_ticks(one, type_.unit) for one in operands)), type_)
-    _require(type_.kind in ("integer", "float") and not (is_arrow and name in ("floordiv", "mod")))
+    require(type_.kind in ("integer", "float") and not (is_arrow and name in ("floordiv", "mod")))
     left, right = (converted(one, type_) for one in operands)
     if type_.kind == "float":
-        _require(name not in ("floordiv", "mod") and not (is_arrow and name == "truediv"))
+        require(name not in ("floordiv", "mod") and not (is_arrow and name == "truediv"))
         # The factors of a product keep their nulls, since its sum may be made from theirs.
         left, right = (left, right) if name == "mul" else map(with_nan, (left, right))
         return _floats(kind, call(name, left, right))
@@ -140,14 +149,15 @@ def _arithmetic(name: str, kind: Kind, *operands: Any) -> Expression:
 
 @_rule("pow")
 def _power(name: str, kind: Kind, base: Any, exponent: Any) -> Expression:
-    _require(isinstance(exponent, int | float) and math.isfinite(exponent) and exponent != 0)
+    require(isinstance(exponent, int | float) and math.isfinite(exponent) and exponent != 0)
     if exponent == 2 or (kind.type.kind == "integer" and 0 < exponent < 9):
-        factor = Value(kind, converted(base, kind.type))
+        require(kind.type.kind != "decimal" or kind.dtype == OBJECT)
+        factor = base if kind.type.kind == "decimal" else Value(kind, converted(base, kind.type))
         result = factor.expression
         for _ in range(int(exponent) - 1):
             result = RULES["mul"](kind, Value(kind, result), factor)
         return result
-    _require(kind.type.kind == "float" and kind.dtype != OBJECT)
+    require(kind.type.kind == "float" and kind.dtype != OBJECT)
     base = converted(base, DOUBLE)
     return _floats(
         kind, call("sqrt", base) if exponent == 0.5 else call(name, base, literal(float(exponent)))
@@ -157,7 +167,7 @@ def _power(name: str, kind: Kind, base: Any, exponent: Any) -> Expression:
 @_rule("neg", "abs", "pos")
 def _signed(name: str, kind: Kind, value: Value) -> Expression:
     given, type_ = value.expression, value.expression.type
-    _require(type_.is_number)
+    require(type_.is_number)
     if name == "pos":
         return given
     if type_.kind != "integer" or isinstance(kind.dtype, pd.ArrowDtype):
@@ -172,7 +182,7 @@ _IN_CORE = ("floor", "ceil", "rint", "trunc", "log1p", "expm1")
 
 @_rule(*_IN_SQL, *_IN_CORE, "sqrt", "exp", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh")
 def _of_floats(name: str, kind: Kind, value: Value) -> Expression:
-    _require(kind.type.kind == "float")
+    require(kind.type.kind == "float")
     given = converted(value, DOUBLE)
     return _floats(
         kind, elementwise(name, given) if name in _IN_CORE else call(_IN_SQL.get(name, name), given)
@@ -182,10 +192,10 @@ def _of_floats(name: str, kind: Kind, value: Value) -> Expression:
 @_rule("round")
 def _round(name: str, kind: Kind, value: Value, decimals: Any = 0) -> Expression:
     given, type_ = value.expression, value.expression.type
-    _require(isinstance(decimals, int) and kind.dtype != OBJECT and not isinstance(kind.dtype, pd.ArrowDtype))
+    require(isinstance(decimals, int) and kind.dtype != OBJECT and not isinstance(kind.dtype, pd.ArrowDtype))
     if type_.kind == "integer" and decimals >= 0:
         return given
-    _require(type_.kind == "float" and abs(decimals) < 16)
+    require(type_.kind == "float" and abs(decimals) < 16)
     there, back = ("mul", "truediv") if decimals >= 0 else ("truediv", "mul")
     scale = converted(10 ** abs(decimals), type_)
     return call(back, elementwise("rint", call(there, given, scale)), scale)
@@ -195,18 +205,18 @@ def _compared(name: str, left: Value, right: Any) -> Expression:
     type_ = left.expression.type
     if isinstance(right, Value):
         other = right.expression.type
-        _require(not right.kind.keeps_nan and not right.kind.is_categorical)
+        require(not right.kind.keeps_nan and not right.kind.is_categorical)
         if "float" in (type_.kind, other.kind):
-            _require({type_.kind, other.kind} <= {*_NUMBERS})
+            require({type_.kind, other.kind} <= {*_NUMBERS})
             type_ = type_ if type_ == other else DOUBLE
         elif type_.kind == other.kind in _TIMES:
             type_ = replace(type_, unit=finest_unit(type_, other))
         elif type_.is_exact_number and other.is_exact_number:
             return call(name, left.expression, right.expression)
         else:
-            _require(type_ == other)
+            require(type_ == other)
         return call(name, converted(left, type_), converted(right, type_))
-    _require(not _is_null(right))
+    require(not _is_null(right))
     if type_.kind in ("text", "float"):
         type_ = DOUBLE if type_.kind == "float" and isinstance(right, np.generic) else type_
         return call(name, converted(left, type_), converted(right, type_))
@@ -220,8 +230,8 @@ def _compared(name: str, left: Value, right: Any) -> Expression:
 @_rule(*_ROUNDINGS)
 def _comparison(name: str, kind: Kind, left: Any, right: Any) -> Expression:
     """Without a nullable dtype, a missing value is unequal to all."""
-    _require(isinstance(left, Value) and not left.kind.keeps_nan)
-    _require(not left.kind.is_categorical or (name in ("eq", "ne") and left.kind.type == TEXT))
+    require(isinstance(left, Value) and not left.kind.keeps_nan)
+    require(not left.kind.is_categorical or (name in ("eq", "ne") and left.kind.type == TEXT))
     result = _compared(name, left, right)
     return call("coalesce", result, Literal(name == "ne", BOOLEAN)) if kind.is_numpy else result
 
@@ -243,14 +253,14 @@ def predicates(condition: Expression) -> list[Expression]:
 @_rule("isin")
 def _isin(name: str, kind: Kind, value: Value, options: Any) -> Expression:
     type_ = DOUBLE if value.kind.type.kind == "float" else value.kind.type
-    _require(type_ != BOOLEAN and not any(map(_is_null, options)) and not value.kind.keeps_nan)
+    require(type_ != BOOLEAN and not any(map(_is_null, options)) and not value.kind.keeps_nan)
     found = call("in", converted(value, type_), *(converted(one, type_) for one in options))
     return call("coalesce", found, _FALSE)
 
 
 @_rule("and", "or", "xor", "invert")
 def _logic(name: str, kind: Kind, *operands: Any) -> Expression:
-    _require(
+    require(
         all(one.kind.dtype.kind == "b" if isinstance(one, Value) else type(one) is bool for one in operands)
     )
     flags = [converted(one, BOOLEAN) for one in operands]
@@ -259,7 +269,7 @@ def _logic(name: str, kind: Kind, *operands: Any) -> Expression:
 
 def kept_by(name: str, condition: Any) -> Expression:
     """The rows that "where" or "mask" leave as they are."""
-    _require(isinstance(condition, Value) and condition.kind.dtype.kind == "b")
+    require(isinstance(condition, Value) and condition.kind.dtype.kind == "b")
     flags = condition.expression if name == "where" else call("not", condition.expression)
     return call("coalesce", flags, _FALSE)
 
@@ -276,14 +286,14 @@ def _fillna(name: str, kind: Kind, value: Value, other: Any) -> Expression:
 
 def _alike(kind: Kind, *operands: Any) -> list[Expression]:
     if kind.type.kind == "decimal" and kind.dtype == OBJECT:
-        return [literal(None) if _is_null(one) else _as_decimal(one) for one in operands]
+        return in_one_type([literal(None) if _is_null(one) else _as_decimal(one) for one in operands])
     return [converted(one, kind.type) for one in operands]
 
 
 @_rule("np.where")
 def _choice(name: str, kind: Kind, condition: Any, *branches: Any) -> Expression:
     if kind.type == TEXT:  # NumPy would write out a number beside text, and NaN too
-        _require(all(one is None or isinstance(one, Value | str) for one in branches))
+        require(all(one is None or isinstance(one, Value | str) for one in branches))
     return call("case", kept_by("where", condition), *_alike(kind, *branches))
 
 
@@ -292,17 +302,17 @@ def _astype(name: str, kind: Kind, value: Value, dtype: Any) -> Expression:
     given, source, target = value.expression, value.expression.type, kind.type
     if kind.dtype == value.kind.dtype and not kind.is_categorical and source == target:
         return given
-    _require(source.kind in (*_NUMBERS, "decimal") and target.kind in _NUMBERS and not value.kind.keeps_nan)
+    require(source.kind in (*_NUMBERS, "decimal") and target.kind in _NUMBERS and not value.kind.keeps_nan)
     if target.kind == "float" or kind.holds_nulls or isinstance(value.kind.dtype, pd.ArrowDtype):
         # Nullable dtypes and Arrow refuse what would lose digits, or a null.
-        _require(
+        require(
             target.kind == "float" or (kind.holds_nulls and (source == target or source.widens_to(target)))
         )
         return as_type(given, target)
-    _require(source.kind != "decimal")
+    require(source.kind != "decimal")
     if target == BOOLEAN and value.kind.dtype.kind == "f" and value.kind.is_numpy:
         return call("coalesce", cast(given, BOOLEAN), Literal(True, BOOLEAN))
-    _require(value.kind.dtype != OBJECT)
+    require(value.kind.dtype != OBJECT)
     given = Call("required", (given,), source, str(kind.dtype)) if value.kind.holds_nulls else given
     return as_type(given, target)
 
@@ -322,7 +332,7 @@ _PARTS = {
 
 @_rule(*_PARTS, "dt.date")
 def _part(name: str, kind: Kind, value: Value) -> Expression:
-    _require(value.kind.type.kind in ("timestamp", "date"))
+    require(value.kind.type.kind in ("timestamp", "date"))
     if name == "dt.date":
         return cast(value.expression, DATE)
     part = call("part", value.expression, option=_PARTS[name])
@@ -332,7 +342,7 @@ def _part(name: str, kind: Kind, value: Value) -> Expression:
 @_rule("dt.floor", "dt.ceil", "dt.normalize", "dt.days", "dt.total_seconds")
 def _in_steps(name: str, kind: Kind, value: Value, frequency: Any = "D") -> Expression:
     type_ = value.kind.type
-    _require(type_.kind in _TIMES and type_.zone is None and value.kind.is_numpy)
+    require(type_.kind in _TIMES and type_.zone is None and value.kind.is_numpy)
     ticks, per_second = wrapped(value.expression, BIGINT), TICKS_PER_SECOND[type_.unit]
     if name == "dt.total_seconds":
         return call("truediv", ticks, literal(float(per_second)))
