@@ -125,8 +125,8 @@ def _as_label(key: Value, ref: Ref) -> Value:
 
 
 def _narrowed(results: pd.Series, dtype: Any) -> pd.Series:
-    """Sums keep a narrow dtype if all of them fit in it, and take a wide one if one is missing."""
-    if dtype is None or (isinstance(dtype, np.dtype) and results.hasnans):
+    """Sums keep a narrow dtype if all of them fit in it."""
+    if dtype is None:
         return results
     limits = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
     return results.astype(dtype) if results.dropna().between(limits.min, limits.max).all() else results

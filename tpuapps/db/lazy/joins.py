@@ -38,7 +38,7 @@ def joined(binder: Binder, left: State, right: State, how: str, pairs: Sequence[
         [right.columns[other] for _, other, _ in pairs],
     )
     keys = tuple(map(_key, ours_, theirs_))
-    mirrored = tuple(JoinKey(key.right, key.left, True) for key in keys)
+    mirrored = tuple(JoinKey(key.right, key.left, key.nulls_match) for key in keys)
 
     shared = {
         one: right.columns[other] if how == "right" else left.columns[one] for one, other, x in pairs if x
@@ -93,7 +93,9 @@ def _reconciled(left: Value, right: Value, how: str, is_shared: bool) -> tuple[V
     if types != {TEXT}:
         raise NoJoin
     names = "x", "x" if is_shared else "y"
-    samples = (kinds.sample(one.kind, 1).to_frame(name) for one, name in zip((left, right), names, strict=True))
+    samples = (
+        kinds.sample(one.kind, 1).to_frame(name) for one, name in zip((left, right), names, strict=True)
+    )
     found = pd.merge(*samples, left_on=names[0], right_on=names[1]).dtypes
     return _retyped(left, found.iloc[0]), _retyped(right, found.iloc[-1])
 
@@ -107,7 +109,7 @@ def _retyped(text: Value, dtype: Any) -> Value:
 
 def _key(left: Value, right: Value) -> JoinKey:
     ours, theirs = in_one_type([left.expression, right.expression])
-    return JoinKey(ours, theirs, nulls_match=True)
+    return JoinKey(ours, theirs, left.kind.holds_nulls and right.kind.holds_nulls)
 
 
 def _order(first: State, second: State) -> tuple[Expression, int] | None:
@@ -141,7 +143,9 @@ def _outer(
     )
     rows: plan.Node = plan.Sort(plan.Aggregate(plan.Stack(tuple(copies), stacked), distinct, {}), ranks)  # type: ignore[arg-type]
     for use, own in uses:
-        matches = tuple(JoinKey(ref, one, True) for ref, one in zip(distinct, own, strict=True))
+        matches = tuple(
+            JoinKey(*pair, key.nulls_match) for *pair, key in zip(distinct, own, keys, strict=True)
+        )
         rows = Join(rows, use, "left", matches, is_ordered=True)
     assert isinstance(rows, Join)
     return rows, list(distinct)

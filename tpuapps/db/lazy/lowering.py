@@ -104,7 +104,7 @@ def _mixes(name: str, operands: Operands) -> bool:
 
 def _result_kind(binder: Binder, node: Node, method: Method, operands: Operands) -> tuple[Kind, bool | None]:
     """The result's kind; and, if some rows would change that or need pandas, whether there are such rows."""
-    name, first, last = method.name, operands[0], operands[-1]
+    name, last = method.name, operands[-1]
 
     def kind_for(special: Mapping[int, tuple[int | None, ...]]) -> Kind:
         rows = (

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpuapps.db.columns.types import BIGINT, BOOLEAN, DATE, DOUBLE, MOST_DIGITS, TEXT, Type, decimal
+from tpuapps.db.columns.types import BIGINT, BOOLEAN, DATE, DOUBLE, HUGEINT, MOST_DIGITS, TEXT, Type, decimal
 from tpuapps.db.functions import call, cast, common_type, literal
 from tpuapps.db.functions.binding import TICKS_PER_SECOND, finest_unit
 from tpuapps.db.functions.like_pandas import as_type, elementwise, nan_as_null, with_nan, wrapped, wrapping
@@ -189,6 +189,20 @@ def _of_floats(name: str, kind: Kind, value: Value) -> Expression:
     )
 
 
+@_rule("maximum", "minimum")
+def _extreme(name: str, kind: Kind, *operands: Any) -> Expression:
+    require(kind.type.kind in _NUMBERS and kind.dtype != OBJECT and not kind.keeps_nan)
+    left, right = (converted(one, kind.type) for one in operands)
+    is_first = call("ge" if name == "maximum" else "le", left, right)
+    return call("case", is_first, left, call("not", is_first), right)
+
+
+@_rule("isnan")
+def _isnan(name: str, kind: Kind, value: Value) -> Expression:
+    require(value.kind.is_numpy)
+    return call("is_null", value.expression)
+
+
 @_rule("round")
 def _round(name: str, kind: Kind, value: Value, decimals: Any = 0) -> Expression:
     given, type_ = value.expression, value.expression.type
@@ -224,7 +238,8 @@ def _compared(name: str, left: Value, right: Any) -> Expression:
         right = pd.to_datetime(right, errors="coerce")
         right = right.tz_localize(type_.zone) if type_.zone and right.tzinfo is None else right
     number, rounding = _exact(right, type_), _ROUNDINGS[name]
-    return call(name, left.expression, _whole(rounding(number) if rounding else number, type_))
+    bound = rounding(number) if rounding else number
+    return call(name, left.expression, _whole(bound, HUGEINT if type_.kind == "integer" else type_))
 
 
 @_rule(*_ROUNDINGS)
@@ -331,8 +346,8 @@ _PARTS = {
 
 
 @_rule(*_PARTS, "dt.date")
-def _part(name: str, kind: Kind, value: Value) -> Expression:
-    require(value.kind.type.kind in ("timestamp", "date"))
+def _part(name: str, kind: Kind, value: Value, *locale: Any) -> Expression:
+    require(value.kind.type.kind in ("timestamp", "date") and not locale)
     if name == "dt.date":
         return cast(value.expression, DATE)
     part = call("part", value.expression, option=_PARTS[name])

@@ -188,7 +188,10 @@ class Joining:
         own, own_valid, theirs, their_valid = self._keys()
         packing, table, still = Packing(theirs), self.table.where(their_valid), None
         strategy = self._strategy(packing, bool(stored))
-        is_sorted = (is_sorted and their_valid is None) or not self.keys
+        # A null that matches has a code of its own, wherever its row is.
+        is_sorted = (
+            is_sorted and self.table.evaluator.value(self.keys[0].right).valid is None
+        ) or not self.keys
         if stored and stored[0].statistics is not None:
             still = None if table.count is not None else table.mask
             if (
