@@ -512,7 +512,7 @@ def test_a_small_query_loads_no_framework():
         "SELECT c, c < e, c < 'mid', greatest(c, e), coalesce(c, e), coalesce(c, 'x') FROM t ORDER BY c",
         "SELECT c::varchar AS s, upper(c), if(i > 1, c, 'x'), if(i > 1, c, NULL) FROM t ORDER BY s",
         "SELECT min(c), max(c) FILTER (i < 2), median(c), arg_max(i, c), min(plain) FROM t",
-        "SELECT i, max(c) OVER (ORDER BY i), rank() OVER (ORDER BY c), lag(c) OVER (ORDER BY i) FROM t ORDER BY i",
+        "SELECT i, max(c) OVER (ORDER BY i), rank() OVER (ORDER BY c), lag(c) OVER () FROM t ORDER BY i",
         "SELECT * FROM (SELECT c, plain, count(*) FROM t GROUP BY ALL) ORDER BY c DESC",
         "SELECT DISTINCT c FROM t ORDER BY c",
         "SELECT c FROM t UNION SELECT e FROM t ORDER BY 1",

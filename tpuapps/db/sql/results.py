@@ -36,10 +36,9 @@ def _values(chunk: Chunk, type_: Type, is_exact: bool) -> Any:
         return masked(_copied(filled), _copied(values.is_null()))
     if kind == "date":
         values = values.cast(pa.timestamp("us"))
-    if kind == "text" or type_.zone:
-        return values.to_pandas().copy()
-    array = _copied(values)
-    return pd.Series(array, dtype=object) if array.dtype == object else array
+    if kind == "text" and (dtype := pd.api.types.pandas_dtype("str")).kind == "O":
+        return dtype.__from_arrow__(values)  # pandas 3's; before it, text is objects
+    return values.to_pandas().array.copy() if type_.zone else _copied(values)
 
 
 def _copied(values: pa.Array) -> np.ndarray:
