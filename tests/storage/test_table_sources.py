@@ -253,6 +253,14 @@ def test_files_that_differ_in_their_decimal_mark_are_not_read_as_numbers(tmp_pat
         assert open_table(tmp_path).table()["v"].to_pylist() == ["1.5", "2,5"]
 
 
+def test_polars_keeps_text_in_views_at_any_depth(tmp_path):
+    polars = pytest.importorskip("polars")
+    columns = {"kind": ["b", "a"], "tags": [["x", None], None], "pair": [{"s": "y"}, {"s": None}]}
+    frame = polars.DataFrame(columns, schema_overrides={"kind": polars.Enum(["b", "a"])})
+    frame.write_ipc(tmp_path / "t.arrow")
+    assert read(frame).to_pydict() == read(tmp_path / "t.arrow").to_pydict() == columns
+
+
 @pytest.mark.parametrize("maker", ["table", "reader", "polars", "duckdb"])
 def test_anything_with_an_arrow_stream_is_a_table(maker):
     table = pa.table({"k": ["a", "b", "a", None], "v": [1, 2, 3, 4]})

@@ -119,6 +119,13 @@ def test_quotes_that_may_join_two_rows_need_a_word(columns):
     assert columns(content, quote='"')["t"] == ["Alpha\n2\tBeta", "x"]
 
 
+def test_a_row_of_totals_is_found_above_many_empty_rows(columns):
+    assert columns('"k","n"\n"a","1"\n"Total","1"\n' + '"",""\n' * 99, totals="drop") == {
+        "k": ["a"],
+        "n": [1],
+    }
+
+
 def test_only_a_wholly_empty_row_is_skipped(columns):
     assert columns("a,b\n1,2\nNA,NA\n\n,\n3,4") == {"a": [1, None, 3], "b": [2, None, 4]}
     assert columns("a,b\n" + "1,2\n" * 99 + "NA,NA\n,\n3,4")["a"] == [1] * 99 + [None, 3]

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from tpuapps.storage.files import File
-from tpuapps.storage.parts import Contents, Request, Stretch, runs, starts, unique_names
+from tpuapps.storage.parts import Contents, Request, Stretch, runs, starts, unique_names, without_views
 
 
 class InMemory:
@@ -20,6 +20,7 @@ class InMemory:
 
     def stretches(self, request: Request) -> Iterator[Stretch]:
         table = self.table.select([name for name in request.schema.names if name in self.schema.names])
+        table = _copied_from_views(table)
         step = max(self.rows * request.nbytes // max(table.nbytes, 1), 1)
         for start in range(0, self.rows, step):
             rows = min(step, self.rows - start)
@@ -76,4 +77,22 @@ def _batches(path: str, numbers: list[int], columns: dict[int, str]) -> Iterator
         reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(included_fields=list(columns)))
         table = pa.Table.from_batches([reader.get_batch(number) for number in numbers])
     table.validate(full=True)
-    yield table.rename_columns(list(columns.values()))
+    yield _copied_from_views(table.rename_columns(list(columns.values())))
+
+
+def _copied_from_views(table: pa.Table) -> pa.Table:
+    for position, column in enumerate(table.columns):
+        if (type := without_views(column.type)) != column.type:
+            try:
+                copy = column.cast(type)
+            except pa.ArrowNotImplementedError:  # before pyarrow 18
+                copy = pa.chunked_array([_through_python(one, type) for one in column.chunks], type)
+            table = table.set_column(position, table.column_names[position], copy)
+    return table
+
+
+def _through_python(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if pa.types.is_dictionary(type):
+        values = _through_python(array.dictionary, type.value_type)
+        return pa.DictionaryArray.from_arrays(array.indices, values, ordered=type.ordered)
+    return pa.array(array.to_pylist(), type)

@@ -138,7 +138,7 @@ def united(schemas: Sequence[pa.Schema]) -> pa.Schema:
     """All the columns, each with a type that holds its values from every file."""
     types: dict[str, dict[pa.DataType, None]] = {}
     for column in itertools.chain.from_iterable(schemas):
-        types.setdefault(column.name, {})[_without_views(column.type)] = None
+        types.setdefault(column.name, {})[without_views(column.type)] = None
     return pa.schema([(name, _widest(name, list(found))) for name, found in types.items()])
 
 
@@ -157,8 +157,12 @@ def _widest(name: str, types: list[pa.DataType]) -> pa.DataType:
         raise ValueError(f"column {name!r} holds {listed}. Save all the parts with one schema.") from None
 
 
-def _without_views(type: pa.DataType) -> pa.DataType:
+def without_views(type: pa.DataType) -> pa.DataType:
     """Few of Arrow's functions take the views in which Polars keeps text."""
     if pa.types.is_dictionary(type):
-        return pa.dictionary(type.index_type, _without_views(type.value_type), type.ordered)
+        return pa.dictionary(type.index_type, without_views(type.value_type), type.ordered)
+    if pa.types.is_large_list(type):
+        return pa.large_list(type.value_field.with_type(without_views(type.value_type)))
+    if pa.types.is_struct(type):
+        return pa.struct([one.with_type(without_views(one.type)) for one in type])
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(type, type)

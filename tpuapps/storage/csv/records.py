@@ -115,7 +115,8 @@ class Records:
         return re.match(rb"(?:%s[\r\n])*+" % self._record, text).end()  # type: ignore[union-attr]
 
     def is_blank(self, text: bytes) -> bool:
-        return re.search(b"[^%s]" % re.escape(_BLANK + self._sep), text) is None
+        quoted = b'|""(?!")' if self.layout.quotes_all and len(self.names) > 1 else b""
+        return re.fullmatch(b"(?:[%s]++%s)*+" % (re.escape(_BLANK + self._sep), quoted), text) is not None
 
     def parse(self, text: bytes, is_last: bool, types: Types) -> tuple[pa.Table, list[str]]:
         """The rows as text, with notes. Columns may come as their `types`, which is faster."""
