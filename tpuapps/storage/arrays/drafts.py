@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import operator
 import os
 import shutil
 import tempfile
@@ -52,9 +51,8 @@ class Draft(UnpublishedArray):
         with self._lock, _explained(self._path):
             try:
                 for _, _, part in tiles.overlaps(positions, _block_shape(self)):
-                    self._zarr[tuple(map(tiles.as_index, map(operator.getitem, positions, part)))] = block[
-                        part
-                    ]
+                    spans = (along[span] for along, span in zip(positions, part, strict=True))
+                    self._zarr[tuple(map(tiles.as_index, spans))] = block[part]
             except KeyboardInterrupt:
                 self._zarr.store.has_failed = True
                 raise
