@@ -69,8 +69,7 @@ class ParquetFile:
         row_bytes = 8 * max(len(names), 1) + 8 * len(varying) + stored / max(self.rows, 1)
         # A power of two needs no padding, so a device on the host can read Arrow's buffers in place.
         rows = 1 << (int(min(max(request.nbytes / row_bytes, 256), 1 << 24)).bit_length() - 1)
-        texts = [name for name in names if self.schema.field(name).type in _TEXTS]
-        coded = [name for name in texts if name in request.dictionaries]
+        coded = [name for name in names if name in request.dictionaries and self._is_coded(name)]
         sizes = {number: self.groups[number].num_rows * row_bytes for number in self._within(request.bounds)}
         chosen, first = list(runs(sizes, request.nbytes)), starts([group.num_rows for group in self.groups])
         # Where parts keep the cores busy, Arrow's threads would only hold on to memory.
@@ -78,6 +77,13 @@ class ParquetFile:
         for run in chosen:
             load = functools.partial(_read, self.file, self.unit, Local(self.metadata), coded, run, options)
             yield first[run[0]], first[run[-1] + 1] - first[run[0]], load
+
+    def _is_coded(self, name: str) -> bool:
+        """Whether a column is text that is stored as codes. Plain text takes four bytes for its length."""
+        type = self.schema.field(name).type
+        leaves = [at for at, leaf in enumerate(self.leaves) if leaf.path == name]
+        stored = sum(group.column(at).total_uncompressed_size for group in self.groups for at in leaves)
+        return (type in _TEXTS or pa.types.is_string_view(type)) and stored < 4 * self.rows
 
     def _within(self, bounds: Sequence[Bound]) -> Sequence[int]:
         condition = as_condition(bounds, self.schema)
