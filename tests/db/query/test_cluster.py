@@ -58,7 +58,7 @@ def folder(tmp_path, monkeypatch):
 def on_cluster(client, call):
     with ta.config(cluster=client, backend="numpy", memory_limit="100kB"), ta.profile() as profile:
         result = call()
-    (step,) = [step for step in profile.steps if step.operation == "db.read"]
+    (step,) = [step for step in profile.steps if step.strategy == "partitions"]
     assert step.device == "cluster" and step.batches > 2
     return result
 

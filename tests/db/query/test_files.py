@@ -306,7 +306,7 @@ def test_a_column_that_is_text_only_later_takes_text_functions(tmp_path, in_part
     rows = [f"{row},," for row in range(ROWS)] + ["1,x,y"]
     query = "SELECT COUNT(*) FILTER (b LIKE 'x%') FROM t"
     assert db.sql(query, t=written(tmp_path / "t.csv", "a,b,c", rows)).iloc[0, 0] == 1
-    with pytest.raises(TypeError, match="LIKE needs text"):
+    with pytest.raises(TypeError, match="like cannot take"):
         db.sql("SELECT COUNT(*) FILTER (a LIKE 'x%') FROM t", t=tmp_path / "t.csv")
 
 
@@ -322,7 +322,7 @@ def test_long_parts_find_rare_nulls_and_groups_that_sum_to_zero(tmp_path, backen
     pd.testing.assert_frame_equal(result, frame.groupby("k").sum(), check_exact=True)
     query = "SELECT k, SUM(v), SUM(n) FROM t GROUP BY k"
     assert_same_rows(
-        db.sql(query, t=tmp_path / "t.parquet"), in_duckdb(query, {"t": frame})[1], ordered=False
+        db.sql(query, t=tmp_path / "t.parquet"), in_duckdb(query, {"t": table})[1], ordered=False
     )
 
 

@@ -31,7 +31,7 @@ def choice(plan):
 
 
 def partitions(profile):
-    return max(step.batches for step in profile.steps if step.operation == "db.read")
+    return sum(step.operation == "db.join" for step in profile.steps)
 
 
 def sums_by_key(keys, values, strategy):
@@ -154,9 +154,9 @@ def test_dense_clusters_among_many_groups_take_a_blocked_product():
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_small_memory_limit_gives_batches_and_the_same_answer(strategy):
     tables = sides(1500, keys=150, groups=90)
-    with ta.config(backend="numpy", memory_limit="300kB"), ta.profile() as profile:
+    with ta.config(backend="numpy", memory_limit="60kB"), ta.profile() as profile:
         assert_like_duckdb(PRODUCT.replace("AS total", ", MAX(v)"), tables, [strategy])
-    assert partitions(profile) > 2
+    assert sum(step.operation == "db.aggregate" for step in profile.steps) > 8
 
 
 def test_what_is_not_a_product_is_aggregated_in_batches():

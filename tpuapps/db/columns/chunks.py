@@ -46,10 +46,13 @@ class Chunk:
 
     def narrowed(self) -> Chunk:
         """In the least memory."""
-        if len(self.words) > 1:
+        if len(self.words) > 1 or self.type.kind == "float":
             return self
-        chunk = replace(self, words=(self.words[0].astype(_stored_dtype(self.type, *self.bounds or (0, 0))),))
-        vars(chunk)["bounds"] = self.bounds
+        # One quick pass bounds values that are not negative. The exact bounds then read far fewer bytes.
+        (word,), bits = self.words, int(np.bitwise_or.reduce(self.words[0]))
+        bounds = (0, bits) if bits >= 0 else self.bounds or (0, 0)
+        chunk = replace(self, words=(word.astype(_stored_dtype(self.type, *bounds)),))
+        _ = chunk.bounds  # while the values are in the cache
         return chunk
 
     def take(self, rows: np.ndarray | slice) -> Chunk:

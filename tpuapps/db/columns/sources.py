@@ -20,8 +20,9 @@ Bound = tuple[str, str, Any]  # a column's name, one of < <= = >= >, and a Pytho
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_BYTES_PER_READ = 1 << 26
+_BYTES_PER_READ = 1 << 23
 _BYTES_PER_VALUE = 16
+_SHORTEST_BATCH = 1 << 14
 _ROWS_FOR_THREADS = 1 << 19
 
 
@@ -168,20 +169,18 @@ class File(Source):
         texts = [name for name in names if self.types[name].kind == "text"]
         return self.opened.parts(names, bounds, nbytes, dictionaries=texts)
 
-    def _batch(self, table: pa.Table, names: Sequence[str]) -> Batch:
-        arrays = {name: table[name] for name in names}
-        whole = {name: x.chunk(0) if x.num_chunks == 1 else x.combine_chunks() for name, x in arrays.items()}
+    def _batch(self, rows: pa.RecordBatch, names: Sequence[str]) -> Batch:
         return Batch(
-            len(table), {name: chunks.from_arrow(x, self.types[name]).narrowed() for name, x in whole.items()}
+            len(rows), {name: chunks.from_arrow(rows[name], self.types[name]).narrowed() for name in names}
         )
 
     def read(self, names: Sequence[str], bounds: Sequence[Bound]) -> list[Batch]:
         def batches(part: Any) -> list[Batch]:
-            return [self._batch(table, names) for table in part.read()]
+            return [self._batch(rows, names) for table in part.read() for rows in _record_batches(table)]
 
         found = on_threads(batches, self._parts(names, bounds, _BYTES_PER_READ), self.rows)
-        nothing = pa.schema([(name, self.types[name].to_arrow()) for name in names])
-        return [batch for part in found for batch in part] or [self._batch(nothing.empty_table(), names)]
+        nothing = pa.record_batch({name: pa.array([], self.types[name].to_arrow()) for name in names})
+        return [batch for part in found for batch in part] or [self._batch(nothing, names)]
 
     def split(self, names: Sequence[str], bounds: Sequence[Bound], rows: int) -> Sequence[Source]:
         runs: list[list[Any]] = [[]]
@@ -194,3 +193,10 @@ class File(Source):
             runs[-1].append(part)
             held += part.rows
         return [File(self.name, sum(part.rows for part in run), self.types, None, run) for run in runs]
+
+
+def _record_batches(table: pa.Table) -> list[pa.RecordBatch]:
+    """Many short ones are joined first."""
+    batches = table.to_batches()
+    is_long = len(table) >= _SHORTEST_BATCH * (len(batches) - 1)
+    return batches if is_long else table.combine_chunks().to_batches()

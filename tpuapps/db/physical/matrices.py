@@ -80,7 +80,7 @@ def exact_product(
     left: Integers, right: Integers, lengths: Sequence[np.ndarray], shape: Shape, *, has_floats: bool
 ) -> Integers:
     """`lengths` are the `longest_rows` of both. Without `has_floats`, `ops.matmul` takes the integers."""
-    bounds = (np.maximum(lengths[0], 1) * np.maximum(lengths[1], 1)).tolist()
+    bounds = np.broadcast_to(np.maximum(lengths[0], 1) * np.maximum(lengths[1], 1), len(_BANDS)).tolist()
     bound = 1 << math.ceil(bounds[0]).bit_length()
 
     def times(one: Term, other: Term, bound: int, bands: int = 0) -> Integers:
