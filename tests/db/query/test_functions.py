@@ -108,7 +108,7 @@ VALUES = {
 }
 CASES = {
     "integers": """
-        i * b; b + 1; b + NULL; b - i; -b; abs(b); u + t; ub + 1; ub + b; ub * ub; b::HUGEINT * b; i % n;
+        i * b; b + 1; b + NULL; b - i; -b; abs(b); u + t; ub + i; ub + b; ub * b; b::HUGEINT * b; i % n;
         b // n; b % i; b // 10; ub % 7; b::HUGEINT * b // (ub + 2::HUGEINT); b::HUGEINT * i % 1000; i / n;
         sign(b); round(i, -1); round(b, -18); round(t, -2); round(i); round(u); floor(i); b = i; trunc(i);
         ub > b; i < 2147483648; t = 1000; o = n

@@ -120,7 +120,7 @@ def _failures(
     if given[0] is None:
         return failed, failure(call, str(call.arguments[0]))
     # Which of them the query keeps is not known yet.
-    examples = pc.unique(given[0].filter(failed))
+    examples = pc.unique(given[0].filter(pa.array(failed)))
     others = f" (or one of {len(examples) - 1:,} others)" if len(examples) > 1 else ""
     return failed, failure(call, repr(examples[0].as_py())[:60] + others)
 
