@@ -217,7 +217,7 @@ def test_filters_move_below_joins_and_unused_columns_go():
     a, b = sides(10, 4, 4).values()
     query = db.lazy(a).merge(b, on="k").query("v > 5 and h == 1").groupby("g").size().reset_index()
     assert [line.strip() for line in repr(query).splitlines()[3:]] == [
-        "inner join on k is k",
+        "inner join on k = k",
         "filter (v > 5)",
         "scan frame: 10 rows of k, g, v",
         "filter (h = 1)",
