@@ -64,7 +64,7 @@ def _matches(texts: pa.Array, pattern: str) -> pa.Array:
 
 
 def _contains(texts: pa.Array, part: str) -> pa.Array:
-    """Arrow steps through each text. NumPy compares all their bytes at once, four times as fast."""
+    """Arrow steps through each text. NumPy compares all their bytes at once, three times as fast."""
     wanted = part.encode()
     if len(wanted) < 3 or len(texts) < _FEWEST_SCANNED_TEXTS:
         return pc.match_substring(texts, part)
