@@ -64,6 +64,14 @@ def test_reductions_on_a_tpu_plan(framework):
         check_reductions(["mean", "std", "idxmin", "median", "nunique"], "int32", "auto")
 
 
+@pytest.mark.parametrize("strategy", ["scatter", "matmul", "sort"])
+def test_float64_sums_on_a_tpu_plan_keep_their_range(backend, strategy):
+    values, codes, groups = grouped("float64")
+    with ta.config(plan_for="tpu-v5e"):
+        result = reduce("sum", values * 2.0**900, codes, GROUPS, strategy=strategy)
+    np.testing.assert_array_equal((result.values / 2.0**900, result.counts), (groups.sum(), groups.count()))
+
+
 @pytest.mark.parametrize("strategy", ["scatter", "matmul", "sort", "host"])
 @pytest.mark.parametrize("dtype", ["float64", "int64"])
 def test_reductions_in_batches(dtype, strategy, batched):

@@ -32,9 +32,7 @@ def _request(how: str, grouper: Any, blocks: Sequence[Any], run: Callable[[Group
 
     rows = len(grouper.axis) if hasattr(grouper, "axis") else int(grouper.bins.max(initial=0))  # time bins
     times = costs.estimate_step(how, rows, blocks, grouper)
-    return Request(
-        f"db.groupby.{how}", rows, *times, lambda name: run(GroupedRows(grouper, name)), obstacle
-    )
+    return Request(f"db.groupby.{how}", rows, *times, lambda name: run(GroupedRows(grouper, name)), obstacle)
 
 
 def _blocks(manager: Any) -> list[Any]:

@@ -29,17 +29,19 @@ class Segments:
 
     def __init__(self, ids: Array, slots: int, strategy: str, *, adds_bits: bool = False) -> None:
         self.ids, self._slots, self._adds_bits = ids, slots, adds_bits
-        self._ordered, self._order = sort_with_rows([ids]) if strategy == "sort" else (ids, None)
-        self._strategy = "scatter" if strategy == "sort" else strategy
+        self._strategy, self._ordered = strategy, ids
+        self._order: Array | None = None
+        if strategy == "sort":
+            self._strategy, (self._ordered, self._order) = "scatter", sort_with_rows([ids])
 
     def _in_order(self, column: Array | None) -> Any:
         return column if column is None or self._order is None else core.gather(column, self._order)
 
     def add(self, *columns: Array | None) -> tuple[Array, ...]:
         """The sum of each column; None counts the rows."""
-        *counted, last = columns = tuple(map(self._in_order, columns))
+        *counted, last = ordered = tuple(map(self._in_order, columns))
         if not self._adds_bits:
-            return ops.segment_sum(columns, self._ordered, self._slots, strategy=self._strategy)
+            return ops.segment_sum(ordered, self._ordered, self._slots, strategy=self._strategy)
         counts = [ops.segment_count(self._ordered, self._slots, strategy=self._strategy) for _ in counted]
         return *counts, totals.narrow_sums(last, self._ordered, self._slots, self._strategy, is_float=True)
 
