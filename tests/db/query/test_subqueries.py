@@ -198,3 +198,9 @@ def conditions(draw, names, depth):
 )
 def test_nested_subqueries_equal_duckdb(seed, rows, condition, query, strategy):
     assert_like_duckdb(query.format(condition), make_tables(seed, rows), [strategy])
+
+
+def test_an_empty_persisted_table_has_no_partners():
+    tables = {"a": TABLES["a"], "b": TABLES["b"].iloc[:0]}
+    persisted = {name: db.lazy(table).persist() for name, table in tables.items()}
+    assert_like_duckdb("SELECT id FROM a WHERE id IN (SELECT x FROM b)", tables, STRATEGIES, ours=persisted)

@@ -35,7 +35,7 @@ class Statistics:
     """Of the integers that stand for a column's values. Null rows count as having some value."""
 
     def __init__(self, values: np.ndarray, low: int, high: int, *, has_nulls: bool = False) -> None:
-        self.has_nulls = has_nulls
+        self.rows, self.has_nulls = len(values), has_nulls
         self._values = values
         self._span = high - low + 1
         self._low = low

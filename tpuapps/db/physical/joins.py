@@ -204,8 +204,7 @@ class Joining:
             elif (kept := stored[0].statistics.indexes) is None:
                 index, still = _index(table, theirs, strategy, lists_all=False, is_sorted=False), None
             elif not (index := kept.get((*stored, strategy, lists_all))):  # type: ignore[assignment]
-                count = self.estimates.stored_rows(self.keys[0].right)
-                whole = Rows.table(self.query, {}, int(count)).where(their_valid)
+                whole = Rows.table(self.query, {}, stored[0].statistics.rows).where(their_valid)
                 index = _index(whole, theirs, strategy, lists_all=lists_all, is_sorted=is_sorted)
                 if not self.query.explanation:
                     index = kept[*stored, strategy, lists_all] = index.map(self.query.kept)
