@@ -215,8 +215,8 @@ class Binder:
                 return enums.in_order(functools.partial(call, name), *arguments)
             return call(name, *(_widened(arguments) if name in _ARITHMETIC else arguments))
         match node:
-            case exp.Anonymous() if node.name.lower() == "isfinite":
-                return call("isfinite", *map(self.bind, node.expressions))
+            case exp.Anonymous() if node.name.lower() in ("isfinite", "trunc"):
+                return call(node.name.lower(), *map(self.bind, node.expressions))
             case exp.Case():
                 return self._case(node)
             case exp.If():

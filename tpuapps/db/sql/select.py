@@ -173,7 +173,7 @@ def _limited(child: Node, node: exp.Expression, binder: Binder) -> Node:
                 check_clauses(options, "rows")
             check_clauses(clause, "expression", "count", "direction", "limit_options")
             amount = clause.expression or clause.args.get("count") or exp.Literal.number(1)
-            if isinstance(amount, exp.Null) or (isinstance(amount, exp.Var) and amount.name.upper() == "ALL"):
+            if amount.key in ("null", "var", "column") and amount.sql().upper() in ("NULL", "ALL"):
                 continue
             numbers[key] = binder.whole_number(amount, key.upper())
             if numbers[key] < 0:
