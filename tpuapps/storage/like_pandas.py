@@ -90,9 +90,7 @@ class PandasSource(Source):
             zip(self.header, (name for name in self._noted.names if name not in levels), strict=True)
         )
         schema = pa.schema(self._noted.field(name) for name in [*map(stored.get, columns), *levels])
-        request = Request(
-            schema, nbytes, [(stored[label], *rest) for label, *rest in bounds if label in stored]
-        )
+        request = Request(schema, nbytes, [(stored[one[0]], *one[1:]) for one in bounds if one[0] in stored])
         numbering = next((one for one in self._indexes if isinstance(one, dict)), None if levels else {})
         to_frame = partial(_as_frame, self._noted.metadata, self.header[list(columns)], numbering)
         return [replace(part, to_frame=to_frame) for part in self._parts(request)]
@@ -155,7 +153,7 @@ class PandasSource(Source):
             is_narrow = array.type == pa.int64() and all(abs(key or 0) < 2**31 for key in array.to_pylist())
             return array.cast(pa.int32()) if is_narrow else array
 
-        return {name: narrowed(array).dictionary_encode() for name, array in Source._keys.func(self).items()}
+        return {name: narrowed(array).dictionary_encode() for name, array in self._folder_values().items()}
 
     @cached_property
     def _noted(self) -> pa.Schema:
@@ -252,8 +250,9 @@ def _parsing(file: File, given: Mapping[str, Any], *, is_whole: bool) -> Iterato
     blocks = chunks.unfenced(file, given.get("encoding"), given.get("encoding_errors", "strict"))
     # pandas would cut a value at its first NUL, with which fixed-width exports pad.
     blocks = (block.replace(b"\0", b"") for block in (file.limited(blocks) if is_whole else blocks))
+    found: dict[str, Any] = {}
     if line_end := given.get("lineterminator"):
-        sample, found, top = next(blocks), {}, 0
+        sample, top = next(blocks), 0
     else:
         sample = chunks.opening(blocks)
         if b"\n" not in sample:
@@ -306,7 +305,8 @@ def _typed(file: File, given: Mapping[str, Any]) -> _CsvPart | None:
             is_empty = column.dtype == np.float64 and column.isna().all()
             kinds = {"flags"} if is_flags else {"empty"} if is_empty else {column.dtype}
             seen.setdefault(label, set()).update(kinds)
-    words, parsed, dtypes = pd.Series(["a"]).dtype, {}, {}
+    words = pd.Series(["a"]).dtype
+    parsed, dtypes = dict[Hashable, Any](), dict[Hashable, Any]()
     for label, kinds in seen.items():
         names = set(map(str, kinds))
         if len(kinds) == 1 or names <= {"empty", "float64"}:

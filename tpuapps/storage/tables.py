@@ -135,6 +135,9 @@ class Source:
 
     @cached_property
     def _keys(self) -> dict[str, pa.Array]:
+        return self._folder_values()
+
+    def _folder_values(self) -> dict[str, pa.Array]:
         """For each column that only folder names give, its value in each file."""
         stored = {name for one in self._contents for name in one.schema.names}
         names = dict.fromkeys(name for file in self._files for name in file.keys if name not in stored)

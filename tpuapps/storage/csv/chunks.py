@@ -20,7 +20,7 @@ from tpuapps.storage.json_lines import JsonLines
 from tpuapps.storage.options import Options
 from tpuapps.storage.parts import Local
 
-CHUNK_BYTES = 1 << 21
+CHUNK_BYTES = 1 << 20  # the temporaries of larger chunks are paged in anew each time
 FIRST_CHUNK_BYTES = 1 << 18  # it is slow to read, since no type is known yet
 SAMPLE_BYTES = 1 << 18
 MAX_RECORD_BYTES = 1 << 24
