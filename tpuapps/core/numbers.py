@@ -118,9 +118,8 @@ class Number(Array):
             raise AttributeError(f"{type(self.value).__name__!r} object has no attribute {name!r}")
         self.require_concrete()
 
-    __hash__ = __str__ = __repr__ = __format__ = __round__ = __floor__ = __ceil__ = __trunc__ = (
-        require_concrete  # type: ignore[assignment]
-    )
+    __str__ = __repr__ = __format__ = __round__ = __floor__ = __ceil__ = __trunc__ = require_concrete
+    __hash__ = require_concrete  # type: ignore[assignment]
 
 
 def are_numbers(values: tuple[Any, ...]) -> bool:

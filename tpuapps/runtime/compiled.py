@@ -31,7 +31,7 @@ _fixed_numbers, _verdicts = BoundedCache(4 * CACHE_SIZE), BoundedCache(CACHE_SIZ
 _KERNEL_MODULES = ("tpuapps.ops.factor.", "tpuapps.numpy.linalg.")
 _OVERLAP = "it writes to an argument that overlaps another array. Pass a copy of one of them."
 _COPIES = (
-    "copying its NumPy arguments would take longer than its matrix products do. "
+    "copying its NumPy arguments would take longer than the work on them. "
     "Place them with tnp.asarray to compile it."
 )
 _REASON = "one program for these exact shapes"

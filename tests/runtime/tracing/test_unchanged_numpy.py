@@ -309,12 +309,14 @@ def test_results_that_are_views_stay_views(backend, place):
     assert x.tolist() == [[1, 0], [2, 0]]
 
 
-def test_thin_products_of_large_numpy_arrays_stay_on_numpy(framework):
+def test_little_work_on_large_numpy_arrays_stays_on_numpy(framework):
     a, x = np.ones((1024, 1024)), np.ones(1024)
     with ta.config(strict=False):
         assert "copying" in compare(lambda a, x: (a @ x) @ a, a, x, strategy="host").reason
         compare(lambda a, x: (a @ x) @ a, a, x, on_device=True)
         compare(lambda a, x: (a * a + a) @ x, a, x)
+        compare(lambda a: a[1:] - a[:-1], a, strategy="host")
+        compare(lambda a: a + 1, a)
     compare(lambda a, x: (a @ x) @ a, a, x)
 
 

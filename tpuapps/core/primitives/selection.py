@@ -325,7 +325,7 @@ class Updater:
         if how in ("min", "max"):
             elementwise.require_order(f"at[...].{how}", x.dtype)
         if isinstance(values, Selected):
-            mask = self._key[0] if len(self._key) == 1 else None
+            mask: Any = self._key[0] if len(self._key) == 1 else None
             spread = self._converted(values.through(mask, x.ndim - np.ndim(mask) + 1), how)
             chosen = reshape(mask, np.shape(mask) + (1,) * (values.ndim - 1))
             return where(chosen, _MERGES[how](x, broadcast_to(spread, x.shape)), x)

@@ -38,7 +38,7 @@ class Arguments:
         self.arrays: dict[int, Array | np.ndarray] = {}
         self.numbers: dict[int, Any] = {}
         self.others: list[Any] = []
-        kinds: list[Hashable] = []
+        kinds: list[Any] = []
         for position, leaf in enumerate(self.leaves):
             if isinstance(leaf, _NUMBERS) and not isinstance(leaf, bool | enum.Enum):
                 self.numbers[position] = leaf
@@ -69,7 +69,7 @@ def _overlap(a: Any, b: Any) -> bool:
         return a is b or bool(a.view and b.view and a.view.storage is b.view.storage)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         try:
-            return np.shares_memory(a, b, max_work=10_000)  # type: ignore[call-arg]
+            return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type, call-arg]
         except np.exceptions.TooHardError:
             return True
     return False

@@ -169,7 +169,8 @@ class Builder:
 
     def are_equal(self, first: Any, second: Any) -> bool:
         """Whether two values come from the same formula, as the masks in `x[x > 0] = -x[x > 0]` do."""
-        pairs, seen = [(self.operand(first), self.operand(second))], set()
+        pairs: list[tuple[Any, Any]] = [(self.operand(first), self.operand(second))]
+        seen = set()
         while pairs:
             a, b = pairs.pop()
             if a is b or (id(a), id(b)) in seen:

@@ -18,30 +18,43 @@ from tpuapps.runtime.tracing.watching import Watch
 
 _VIEWS = frozenset(("reshape", "transpose", "broadcast_to", "slice", "dynamic_slice", "flip", "barrier"))
 _PASSES = ELEMENTWISE | {"dot", "reduce", "argmax", "argmin", "dynamic_update_slice", "concat", "number"}
+_POINTWISE = ELEMENTWISE | {"number", "broadcast_to", "barrier"}
 _LEAST_COPIED = 8 << 20
 # A call of NumPy's takes about as long as copying so many bytes, and an element's copy as so many products.
 _BYTES_PER_CALL, _PRODUCTS_PER_COPY = 8192, 64
 
 
+def _nbytes(*values: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in values)
+
+
 def is_bound_by_copies(block: Block) -> bool:
     """Whether copying NumPy arguments for a CPU's program would take longer than NumPy's whole work.
 
-    That is so for thin matrix products: BLAS reads the arrays in place, and there is little to fuse.
+    That is so for thin matrix products, and for a single pass of plain arithmetic: NumPy reads the arrays in
+    place, and there is little to fuse. Pointwise functions run in blocks, which spares them the copies.
     """
-    copied = sum(math.prod(x.shape) * x.dtype.itemsize for x in block.inputs)
-    temporaries = products = 0
-    for step in block.instructions if copied >= _LEAST_COPIED else ():
+    copied = _nbytes(*block.inputs)
+    if copied < _LEAST_COPIED:
+        return False
+    temporaries, products, large = 0, 0, []
+    for step in block.instructions:
         if step.name in _VIEWS:
             continue
         made = step.operands[1] if step.name == "dynamic_update_slice" else step.results[0]
         if step.name not in _PASSES or (step.name == "dot" and made.dtype.char not in "fdFD"):
             return False
-        temporaries += _BYTES_PER_CALL + math.prod(made.shape) * made.dtype.itemsize
+        temporaries += _BYTES_PER_CALL + _nbytes(made)
+        large += [step.name] if _nbytes(*step.operands) > _BYTES_PER_CALL else []
         if step.name == "dot":
             summed = (step.operands[0].shape[axis] for axis in dict(step.parameters)["contract"][0])
             products += math.prod(made.shape) * math.prod(summed)
-    elements = sum(math.prod(x.shape) for x in block.inputs)
-    return 0 < products <= _PRODUCTS_PER_COPY * elements and temporaries <= 1.25 * copied
+    if products:
+        elements = sum(math.prod(x.shape) for x in block.inputs)
+        return products <= _PRODUCTS_PER_COPY * elements and temporaries <= 1.25 * copied
+    is_pointwise = all(step.name in _POINTWISE for step in block.instructions)
+    is_one_pass = large in (["add"], ["subtract"], ["multiply"], ["divide"])
+    return is_one_pass and not is_pointwise and temporaries <= 1.25 * (copied + _nbytes(*block.outputs))
 
 
 def run_on_host(function: Callable[..., Any], inputs: Any, arguments: Arguments, watch: Watch) -> Any:

@@ -118,7 +118,7 @@ def _trace(
     function: Callable[..., Any], arguments: Arguments, watch: Watch, device: Device, fixed: Collection[int]
 ) -> Graph:
     builder, numbers = Builder(device), Numbers()
-    trace, found = Trace(device, builder=builder), {}
+    found: dict[str, Any] = {}
 
     def program(*values: Any) -> list[Any]:
         leaves = list(arguments.leaves)
@@ -142,7 +142,7 @@ def _trace(
         outputs += [*(leaves[position] for position in written), *status]
         return [raw_on(to_device(leaf, device), device) for leaf in outputs]
 
-    with tracing(trace):
+    with tracing(Trace(device, builder=builder)):
         block = builder.block(program, list(arguments.arrays.values()))
     # NumPy's einsum does not call BLAS unless it is asked to.
     is_bound = "einsum" not in watch.names and is_bound_by_copies(block)

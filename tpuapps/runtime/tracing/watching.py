@@ -284,8 +284,8 @@ class Watch:
                     functools.partial(_put_attribute, holder, name),
                 )
             elif name in own or not isinstance(holder, type | types.FunctionType):
-                put = functools.partial(
-                    *((_put_attribute, holder) if isinstance(holder, type) else (_put_entry, own)), name
-                )
+                put = functools.partial(_put_entry, own, name)
+                if isinstance(holder, type):
+                    put = functools.partial(_put_attribute, holder, name)
                 self._note(functools.partial(own.get, name, _MISSING), put)
         noted |= names
