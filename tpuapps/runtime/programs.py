@@ -70,13 +70,29 @@ class Call:
         backends.load(device.backend).trace(self.flat_function(Trace(device, sizes), []), self.specs)
         return sizes
 
+    def result_specs(self, device: Device) -> list[Spec]:
+        """The shapes and dtypes of what the function gives, without running it."""
+        backend, function = backends.load(device.backend), self.flat_function(Trace(device), [])
+        specs: list[Spec] = []
+
+        def described(*raws: Any) -> Sequence[Any]:
+            results = function(*raws)
+            specs.extend(Spec(*backend.describe(raw)) for raw in results)
+            return results
+
+        backend.trace(described, self.specs)
+        return specs
+
     def stablehlo(self, device: Device, platform: str, shards: int = 1) -> str:
         return backends.load(device.backend).lower(
             self.flat_function(Trace(device), []), self.specs, platform, shards
         )
 
-    def run(self, device: Device) -> tuple[Any, bool]:
-        """Start the call on `device`. Gives its result, and whether it had to be compiled."""
+    def run(self, device: Device, *, to_the_end: bool = False) -> tuple[Any, bool]:
+        """Start the call on `device`. Gives its result, and whether it had to be compiled.
+
+        A CPU runs one thread's programs one after another, so threads that share it go on `to_the_end`.
+        """
         config, backend = settings(), backends.load(device.backend)
         key = self.signature, backend, device, config.plan_for, config.precision, emulates_bf16()
         compiled = False
@@ -96,6 +112,8 @@ class Call:
         results = [
             wrap(raw, device) for raw in activity.launch(start, device, self.leaves, compiles=compiles)
         ]
+        if to_the_end:
+            backend.wait([result.raw for result in results])
         program.has_run = True
         activity.arrive_together(results)
         return tree.unflatten(program.structures[0], results), compiled

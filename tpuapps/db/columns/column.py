@@ -16,13 +16,15 @@ from tpuapps.db.columns.statistics import Statistics
 from tpuapps.db.columns.terms import FALSE, Term, all_of, where
 from tpuapps.db.columns.types import BOOLEAN, Type
 
+Error = type[BaseException]
+
 
 class Fault(NamedTuple):
     """Rows that have no answer. If the query keeps one of them, it raises `error(message)`."""
 
     rows: Term
     message: str
-    error: type[BaseException] = ValueError
+    error: Error = ValueError
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,14 +94,14 @@ class Column:
             self if condition is None else replace(self, valid=all_of(self.valid, condition), statistics=None)
         )
 
-    def failing(self, rows: Term | None, message: str, error: type[BaseException] = ValueError) -> Column:
+    def failing(self, rows: Term | None, message: str, error: Error = ValueError) -> Column:
         """With a fault in those of `rows` that are not null."""
         if rows is None:
             return self
         fault = Fault(rows if self.valid is None else rows & self.valid, message, error)
         return replace(self, faults=(*self.faults, fault))
 
-    def checked(self, message: str, error: type[BaseException] = ValueError) -> Column:
+    def checked(self, message: str, error: Error = ValueError) -> Column:
         """With a fault wherever an exact result does not fit the type."""
         fitted = replace(self, data=self.data.within(*self.type.limits))
         return fitted.failing(self.data.is_outside(*self.type.limits), message, error)

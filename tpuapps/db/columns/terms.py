@@ -32,6 +32,7 @@ class Term:
 
     __slots__ = ("__weakref__", "depth", "dtype", "function", "operands", "options", "residents", "value")
     __array_ufunc__ = None
+    depth: int
 
     def __init__(
         self,

@@ -9,13 +9,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from tpuapps.db.columns.sources import Bound, Source
 from tpuapps.db.columns.types import BIGINT, DOUBLE, HUGEINT, MOST_DIGITS, Type, decimal
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, refs_of, substitute
-
-Part = TypeVar("Part")
 
 
 @dataclass(frozen=True, eq=False)
@@ -344,7 +342,7 @@ def reads(node: Node) -> frozenset[Ref]:
     return refs_of(expressions_of(node))
 
 
-def transformed(value: Part, change: Callable[[Any], Any]) -> Part:
+def transformed(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of a plan with `change(part)` in the place of each outermost part for which it is not None.
 
     An expression is one part. The plan inside a `Shared` is left as it is.

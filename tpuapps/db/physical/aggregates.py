@@ -208,7 +208,9 @@ class Totals:
         else:
             ranking = column if function in ("min", "max") else by
             how = "min" if function in ("min", "first") else "max"
-            rows = self.chosen_rows(valid, ranking and ranking.key(is_sorted=True), how, subject)
+            rows = self.chosen_rows(
+                valid, None if ranking is None else ranking.key(is_sorted=True), how, subject
+            )
         return lambda: replace(column.map(lambda values: values.take(rows)), valid=count > 0)
 
     def _watched(self, column: Column) -> Column:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -55,10 +56,28 @@ def lookup_keys(node: plan.Join, estimates: Estimates) -> tuple[Sequence[plan.Jo
     return node.keys, node.conditions
 
 
+class Keys(NamedTuple):
+    """One side's keys, and the rows in which they can match."""
+
+    values: list[Integers]
+    valid: Term | None
+
+
 def comparable(
+    left: Sequence[Column], right: Sequence[Column], keys: Sequence[plan.JoinKey]
+) -> tuple[Keys, Keys]:
+    """Integers that are equal where the keys of the two sides match."""
+    pairs = list(map(_comparable, left, right, [key.nulls_match for key in keys]))
+    return (
+        Keys([pair[0] for pair in pairs], all_of(*(pair[1] for pair in pairs))),
+        Keys([pair[2] for pair in pairs], all_of(*(pair[3] for pair in pairs))),
+    )
+
+
+def _comparable(
     left: Column, right: Column, nulls_match: bool
 ) -> tuple[Integers, Term | None, Integers, Term | None]:
-    """Each side's key, and the rows in which it can match. The right key is its own, if that can be."""
+    """The right key is its own, if that can be, so that an index of it serves every query."""
     right = right.recoded(is_sorted=False)
     theirs, own = right.key(), left.data if left.type.is_coded else left.key()
     if left.dictionary is not right.dictionary:
@@ -148,14 +167,10 @@ class Joining:
         is_valid = not self.is_unique or (len(columns) == 1 and first.is_unique)
         return columns if first.indexes is not None and is_cheap and is_valid else None
 
-    def _keys(self) -> tuple[list[Integers], Term | None, list[Integers], Term | None]:
+    def _keys(self) -> tuple[Keys, Keys]:
         self.left, own = self.left.evaluate([key.left for key in self.keys])
         self.table, theirs = self.table.evaluate([key.right for key in self.keys])
-        pairs = [
-            comparable(*pair, key.nulls_match) for *pair, key in zip(own, theirs, self.keys, strict=True)
-        ]
-        own_keys, own_valid, their_keys, their_valid = zip(*pairs, strict=True) if pairs else ((),) * 4
-        return list(own_keys), all_of(*own_valid), list(their_keys), all_of(*their_valid)
+        return comparable(own, theirs, self.keys)
 
     def _strategy(self, packing: Packing, is_stored: bool) -> str:
         rows, probes = 0 if is_stored else self.table.size, self.left.places
@@ -185,7 +200,7 @@ class Joining:
         is_sparse = self.table.estimate < self.table.size / 64 and self.table.size > _MOST_SPARSE_ROWS
         if not stored and (lists_all or is_sparse):
             self.table = collecting.packed(self.table, ())
-        own, own_valid, theirs, their_valid = self._keys()
+        (own, own_valid), (theirs, their_valid) = self._keys()
         packing, table, still = Packing(theirs), self.table.where(their_valid), None
         strategy = self._strategy(packing, bool(stored))
         # A null that matches has a code of its own, wherever its row is.

@@ -101,9 +101,9 @@ def exact_product(
     return functools.reduce(Integers.__add__, parts).within(-bound, bound)
 
 
-def any_pair(left: Term, right: Term, is_nonzero: Term, shape: Shape, *, has_floats: bool) -> Term:
+def any_pair(sides: Sequence[Term], is_nonzero: Term, shape: Shape, *, has_floats: bool) -> Term:
     """Which cells of a product have a term. A sum that `is_nonzero` has one, which often settles all."""
-    return terms.kept(Term(_any_pair, (left, right, is_nonzero), BOOL, (shape, has_floats)))
+    return terms.kept(Term(_any_pair, (*sides, is_nonzero), BOOL, (shape, has_floats)))
 
 
 def _any_pair(left: Array, right: Array, is_nonzero: Array, shape: Shape, has_floats: bool) -> Array:

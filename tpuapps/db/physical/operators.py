@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -246,7 +247,7 @@ class Operators:
         )
 
 
-def _end_to_end(*rest: Array) -> Array:
+def _end_to_end(*rest: Any) -> Array:
     *arrays, sizes, size = rest
     parts = [core.broadcast_to(array, (own,)) for array, own in zip(arrays, sizes, strict=True)]
     return core.pad_constant(core.concat(parts), [(0, size - sum(sizes))], 0)

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from tpuapps.db.physical.aggregates import Totals, aggregate, slot_rows, with_re
 from tpuapps.db.physical.joins import comparable
 from tpuapps.db.physical.keys import Packing, rounded
 from tpuapps.db.physical.matrices import Shape
-from tpuapps.db.physical.rows import Rows, Selection, selected
+from tpuapps.db.physical.rows import Entries, Rows, Selection, selected
 from tpuapps.runtime import Work
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ class _Side:
 
     rows: Rows
     cells: Term
-    measures: Mapping[Expression, Measure]
-    groups: Callable[[Term], Mapping[Expression, tuple[Column, Selection | None]]]
+    measures: Mapping[Any, Measure]
+    groups: Callable[[Term], Entries]
 
 
 Layouts = dict[str, tuple[Shape, Callable[[], list[_Side]]]]  # by strategy
@@ -117,27 +117,28 @@ def _dense_sides(operators: Operators, node: Aggregate, join: plan.Join) -> Layo
     below = [side for side in plan.children(join) if isinstance(side, Aggregate)]
     if len(below) < 2 or any(key.type.kind == "float" for side in below for key in side.keys):
         return {}
-    rows, values = [], {}
-    for side in below:
-        own, columns = operators.input_of(side, frozenset()).evaluate(list(side.keys.values()))
+    rows: list[Rows] = []
+    values: dict[Expression, Column] = {}
+    for summed in below:
+        own, columns = operators.input_of(summed, frozenset()).evaluate(list(summed.keys.values()))
         rows.append(own)
-        values.update(zip(side.keys, columns, strict=True))
-    pairs = [comparable(values[key.left], values[key.right], key.nulls_match) for key in join.keys]
-    depth = Packing([pair[2] for pair in pairs])
+        values.update(zip(summed.keys, columns, strict=True))
+    matched = comparable([values[k.left] for k in join.keys], [values[k.right] for k in join.keys], join.keys)
+    depth = Packing(matched[1].values)
     groups = [{ref: values[key] for ref, key in _own_groups(node, side).items()} for side in below]
     group_keys = [list(map(keys.group_key, own.values())) for own in groups]
     packings = list(map(Packing, group_keys))
 
     def side(place: int) -> _Side:
-        own, packing = [pair[2 * place] for pair in pairs], packings[place]
-        kept = rows[place].where(all_of(depth.covers(own), *(pair[2 * place + 1] for pair in pairs)))
+        (own, valid), packing = matched[place], packings[place]
+        kept = rows[place].where(all_of(depth.covers(own), valid))
 
-        def decoded(slots: Term) -> dict[Expression, tuple[Column, None]]:
+        def decoded(slots: Term) -> Entries:
             named = zip(groups[place].items(), packing.keys(slots), strict=True)
             return {ref: (keys.from_group_key(key, like), None) for (ref, like), key in named}
 
         cells = packing.words(group_keys[place])[0] * depth.slots + depth.words(own)[0]
-        return _Side(kept, cells, below[place].measures, decoded)  # type: ignore[arg-type]
+        return _Side(kept, cells, below[place].measures, decoded)
 
     return {"matmul": ((1, packings[0].slots, depth.slots, packings[1].slots), lambda: [side(0), side(1)])}
 
@@ -157,21 +158,21 @@ def _numbered_sides(operators: Operators, node: Aggregate, join: plan.Join) -> L
     For "blocked", each block of neighbouring keys has matrices of its own, over only its groups.
     """
     tables = [collecting.packed(operators.shared(side), ()) for side in plan.children(join)]
-    pairs = [
-        comparable(tables[0].evaluator.value(k.left), tables[1].evaluator.value(k.right), k.nulls_match)
-        for k in join.keys
-    ]
-    own, theirs = [pair[0] for pair in pairs], [pair[2] for pair in pairs]
-    right, packing = tables[1].where(all_of(*(pair[3] for pair in pairs))), Packing(theirs)
-    left = tables[0].where(all_of(packing.covers(own), *(pair[1] for pair in pairs)))
+    (own, own_valid), (theirs, their_valid) = comparable(
+        [tables[0].evaluator.value(key.left) for key in join.keys],
+        [tables[1].evaluator.value(key.right) for key in join.keys],
+        join.keys,
+    )
+    right, packing = tables[1].where(their_valid), Packing(theirs)
+    left = tables[0].where(all_of(packing.covers(own), own_valid))
     leader = keys.find(keys.leaders(right, theirs, "hash")[1], "hash", left, packing.words(own))
     ranks, _, key_count = _ranks(right, theirs)
     tables, key_numbers = [left.where(leader >= 0), right], [ranks.take(leader), ranks]
 
     layouts: dict[str, list[tuple[Term, Term, Term, Term]]] = {"matmul": [], "blocked": []}
     most_blocks = ceil_divide(right.size, 1 << _BLOCK_BITS)
-    for table, key, side in zip(tables, key_numbers, plan.children(join), strict=True):
-        groups = [keys.group_key(table.evaluator.value(one)) for one in _own_groups(node, side).values()]
+    for table, key, child in zip(tables, key_numbers, plan.children(join), strict=True):
+        groups = [keys.group_key(table.evaluator.value(one)) for one in _own_groups(node, child).values()]
         for name, block in (("matmul", key * 0), ("blocked", key >> _BLOCK_BITS)):
             rank, firsts, _ = _ranks(table, [Integers((block,), 0, most_blocks), *groups])
             starts = keys.scattered(most_blocks, table.size, where(table.mask, block, -1), rank, "min")
@@ -201,8 +202,8 @@ def _numbered_sides(operators: Operators, node: Aggregate, join: plan.Join) -> L
         }
         cells = (block * height + local) * width + key_numbers[place] % width
 
-        def decoded(slots: Term) -> Mapping[Expression, tuple[Column, Selection | None]]:
-            return selected(named, Selection(firsts.take(starts.take(slots // height) + slots % height)))  # type: ignore[arg-type]
+        def decoded(slots: Term) -> Entries:
+            return selected(named, Selection(firsts.take(starts.take(slots // height) + slots % height)))
 
         return _Side(table, cells, {name: Measure("sum", name) for name in table.entries}, decoded)
 
@@ -223,14 +224,12 @@ def _multiplied(node: Aggregate, sides: Sequence[_Side], shape: Shape, estimate:
         measures = {own[place]: side.measures[own[place]] for own in factors.values()}
         arguments = [one.argument for one in measures.values() if one.argument is not None]
         rows, columns = side.rows.evaluate(arguments)
-        values = dict(zip(arguments, columns, strict=True))
+        values: dict[Expression | None, Column] = dict(zip(arguments, columns, strict=True))
         sums = Totals(rows, side.cells, blocks * (height, width)[place] * depth)
-        results = {name: sums.measure(one, values.get(one.argument)) for name, one in measures.items()}  # type: ignore[arg-type]
+        later = {name: sums.measure(one, values.get(one.argument)) for name, one in measures.items()}
         present = sums.present()
         sums.run(lambda: "the matrices of a product")
-        filled.append(
-            {None: Column.of_flags(present()), **{name: result() for name, result in results.items()}}
-        )
+        filled.append({None: Column.of_flags(present()), **{name: total() for name, total in later.items()}})
 
     used = list(
         dict.fromkeys(side[name] for own in factors.values() for side, name in zip(filled, own, strict=True))
@@ -261,9 +260,9 @@ def _multiplied(node: Aggregate, sides: Sequence[_Side], shape: Shape, estimate:
                 everywhere[0] if left.valid is None else left.valid,
                 everywhere[1] if right.valid is None else right.valid,
             ]
-            result = result.only_where(any_pair(*valid, is_nonzero))
+            result = result.only_where(any_pair(valid, is_nonzero))
         results[ref] = result
-    groups = slot_rows(sides[0].rows, size, any_pair(*everywhere, has_pairs), estimate)
+    groups = slot_rows(sides[0].rows, size, any_pair(everywhere, has_pairs), estimate)
     right_slots = cells % width + (cells // (height * width) * width if blocks > 1 else 0)
     return with_results(
         replace(groups, entries={**sides[0].groups(cells // width), **sides[1].groups(right_slots)}), results

@@ -39,9 +39,12 @@ class Program:
         return [values[place] for place in self.results]
 
 
+Flat = tuple[Program, list[Term], list[Term]]
+
+
 def flatten(
     results: Sequence[Term], depth: int = 0, inputs: Sequence[Term] = (), *, keeps: bool = False
-) -> tuple[Program, list[Term], list[Term]]:
+) -> Flat:
     """The program at some depth of loops, with its inputs and its results.
 
     The inputs are those given, then any other values and terms from outside the loop. With `keeps`, the
@@ -106,9 +109,10 @@ class Fold:
         self._body, inputs, _ = flatten(step(state), loop.trip.depth, [loop.trip, *state])
         self.reads = inputs[1 + len(state) :]
 
-    def over(self, first: Term, stop: Term, most: Term | None) -> list[Term]:
+    def over(self, first: int, stop: Term | int, most: Term | None) -> list[Term]:
         """The state after these trips. They end early once the state's first array is more than `most`."""
-        operands = first, stop, first if most is None else most, *self._initial, *self.reads
+        start, stop = terms.parameter(first), terms.parameter(stop) if isinstance(stop, int) else stop
+        operands = start, stop, start if most is None else most, *self._initial, *self.reads
         dtypes = [term.dtype for term in self._initial]
         return terms.several(_fold, operands, dtypes, self._body, most is not None)
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps import backends, core
-from tpuapps.backends import Device
-from tpuapps.core.dispatch import Trace, with_room
+from tpuapps import core
+from tpuapps.core.dispatch import with_room
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Fault
 from tpuapps.db.columns.terms import Term
 from tpuapps.db.physical import programs
 from tpuapps.runtime import (
     Budget,
+    Device,
     Outputs,
     Piece,
     Strategy,
@@ -143,18 +143,15 @@ class Query:
                 device, self.memory, in_use=[_resident(x) for x in flat[0][1] if x.residents is not None]
             )
             compiled: list[bool] = []
-            if len(flat) == 1:
-                compiled.append(_launch(*flat[0], device))
-            else:
-                for first in range(0, len(flat), self.threads):
-                    run = functools.partial(_run_on_this_thread, device, compiled)
-                    fork_join(run, flat[first : first + self.threads])
+            launch = functools.partial(_launch, device, compiled, len(flat) > 1)
+            for first in range(0, len(flat), self.threads):
+                fork_join(launch, flat[first : first + self.threads])
             if step:
                 step.describe(
                     "db.program", "fused", reason, device.label, device.backend, any(compiled), len(flat)
                 )
 
-    def _describe(self, flat: Sequence[Any], reason: str) -> None:
+    def _describe(self, flat: Sequence[programs.Flat], reason: str) -> None:
         assert self.explanation is not None
         program, inputs, _ = flat[0]
         nbytes = sum(term.value.nbytes for term in inputs if isinstance(term.value, np.ndarray))
@@ -163,9 +160,7 @@ class Query:
         if self.explanation.compile:
             call = _call(program, inputs, None)
             self.explanation.add_programs([(call, 1)], len(flat))
-            backend = backends.load(self.device.backend)
-            function = call.flat_function(Trace(self.device), [])
-            backend.trace(lambda *raws: specs.extend(map(backend.describe, function(*raws))), call.specs)
+            specs = call.result_specs(self.device)
         for _, _, results in flat:
             for term, (shape, dtype) in zip(results, specs or [((), x.dtype) for x in results], strict=True):
                 _settle(term, np.broadcast_to(np.zeros((), dtype), shape))
@@ -238,16 +233,11 @@ def _settle(term: Term, value: Any) -> None:
     term.function, term.operands, term.options, term.value, term.depth = None, (), (), value, 0
 
 
-def _launch(
-    program: programs.Program, inputs: Sequence[Term], results: Sequence[Term], device: Device
-) -> bool:
-    arrays, compiled = with_room(lambda: _call(program, inputs, device).run(device), device)
+def _launch(device: Device, compiled: list[bool], to_the_end: bool, flat: programs.Flat) -> None:
+    program, inputs, results = flat
+    arrays, is_new = with_room(
+        lambda: _call(program, inputs, device).run(device, to_the_end=to_the_end), device
+    )
+    compiled.append(is_new)
     for term, array in zip(results, arrays, strict=True):
         _settle(term, array)
-    return compiled
-
-
-def _run_on_this_thread(device: Device, compiled: list[bool], flat: Any) -> None:
-    """A framework runs one thread's programs one after another, so each thread sees its own through."""
-    compiled.append(_launch(*flat, device))
-    backends.load(device.backend).wait([term.value.raw for term in flat[2]])

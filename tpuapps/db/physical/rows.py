@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +72,7 @@ class Selection:
         return Selection(later.of(self.rows), None, all_of(present, later.present))
 
 
-Entries = Mapping[Expression, tuple[Column, Selection | None]]
+Entries = Mapping[Any, tuple[Column, Selection | None]]  # by expression
 
 
 def selected(entries: Entries, selection: Selection) -> Entries:
@@ -103,7 +104,7 @@ class Rows:
     total: Term | None = None  # the rows of all trips of the innermost loop, while no filter has dropped any
 
     @staticmethod
-    def table(query: Query, columns: Mapping[Expression, Column], count: int) -> Rows:
+    def table(query: Query, columns: Mapping[Any, Column], count: int) -> Rows:
         size = terms.padded_size(count)
         entries = {name: (column, None) for name, column in columns.items()}
         return Rows(query, entries, size, positions(size) < parameter(count), count, count, size, count)
@@ -161,7 +162,7 @@ class Rows:
             self.query.watch(fault)
         return self
 
-    def beside(self, columns: Mapping[Expression, Column]) -> Rows:
+    def beside(self, columns: Mapping[Any, Column]) -> Rows:
         return replace(self, entries={**self.entries, **{name: (one, None) for name, one in columns.items()}})
 
     def only(self, names: Collection[Expression]) -> Rows:
@@ -261,7 +262,7 @@ class Rows:
             if depth == len(self.loops):
                 return [*step(values), *flags]
             inner = Fold(self.loops[depth], [*values, *flags], functools.partial(body, depth + 1))
-            return inner.over(terms.constant(0, INT32), self.loops[depth].trips, most)  # type: ignore[arg-type]
+            return inner.over(0, self.loops[depth].trips, most)
 
         state = [*initial, *[terms.FALSE] * len(faults)]
         return Fold(self.loops[level], state, functools.partial(body, level + 1)), [one for _, one in faults]
@@ -269,7 +270,7 @@ class Rows:
     def fold_into(self, outer: Rows, initial: Sequence[Term], step: Step) -> tuple[Rows, list[Term]]:
         """Run the loops that these rows have beyond those of `outer`. Gives `outer` and the last state."""
         fold, faults = self._fold(len(outer.loops), initial, step, None)
-        state = fold.over(terms.constant(0, INT32), self.loops[len(outer.loops)].trips, None)  # type: ignore[arg-type]
+        state = fold.over(0, self.loops[len(outer.loops)].trips, None)
         flags = state[len(initial) :]
         return outer.watching(
             [one._replace(rows=flag) for one, flag in zip(faults, flags, strict=True)]
@@ -293,13 +294,11 @@ class Rows:
         limit, trips = None if most is None else parameter(most, INT64), self.loops[0].trips
         fold, faults = self._fold(0, initial, step, limit)
         if isinstance(trips, int):
-            runs = [
-                (parameter(run.start), parameter(run.stop))
-                for run in spans(trips, ceil_divide(trips, shares))
+            states = [
+                fold.over(run.start, run.stop, limit) for run in spans(trips, ceil_divide(trips, shares))
             ]
         else:
-            runs = [(terms.constant(0, INT32), trips)]
-        states = [fold.over(*run, limit) for run in runs]
+            states = [fold.over(0, trips, limit)]
         if len(states) > 1:
             self.query.compute(fold.reads)
             self.query.compute(*states)

@@ -22,7 +22,7 @@ from tpuapps.db.columns.sources import Batch, Batches, Bound, Source, Table, per
 from tpuapps.db.columns.types import Type
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
-from tpuapps.db.logical.expressions import Call, Expression, Ref
+from tpuapps.db.logical.expressions import Call, Expression, Ref, refs_of
 from tpuapps.db.logical.plan import Aggregate, Node
 from tpuapps.db.physical.collecting import most_rows, too_large
 from tpuapps.runtime import config, devices, settings
@@ -119,8 +119,9 @@ def with_partition(node: Node, parts: Mapping[int, Source]) -> Node:
 
 
 def _without_parts(node: Node) -> Node:
-    is_streamed = isinstance(node, plan.Scan) and isinstance(node.source, Partitioned)
-    return replace(node, source=replace(node.source, parts=())) if is_streamed else node  # type: ignore[call-arg, union-attr, type-var]
+    if isinstance(node, plan.Scan) and isinstance(node.source, Partitioned):
+        return replace(node, source=replace(node.source, parts=()))
+    return node
 
 
 def _run_partition(
@@ -287,7 +288,9 @@ class Streaming:
         ]
         count = max(map(self._parts_needed, sides))
         left, right = (self._by_key(side, list(keys), count) for side, keys in zip(sides, own, strict=True))
-        keys = tuple(plan.JoinKey(*pair, key.nulls_match) for *pair, key in zip(*own, node.keys, strict=True))
+        keys = tuple(
+            replace(key, left=one, right=other) for key, one, other in zip(node.keys, *own, strict=True)
+        )
         return replace(node, left=left, right=right, keys=keys)
 
     def _aggregate(self, node: Aggregate, child: Node) -> Node:
@@ -305,11 +308,11 @@ class Streaming:
                 for ref, new in zip(node.measures, merged, strict=True)
             }
         else:
-            scan, merged, results = (
-                self._gathered(child, {**keys, **{ref: ref for ref in plan.reads(node)}}),
-                node.measures,
-                {},
-            )  # type: ignore[assignment]
+            measured = refs_of(part for one in node.measures.values() for part in one.expressions)
+            scan = self._gathered(
+                child, {**keys, **{ref: ref for ref in _in_order(child) if ref in measured}}
+            )
+            merged, results = dict(node.measures), {}
         count = self._parts_needed(scan) if keys else 1
         rows = self._whole(scan) if count == 1 else self._by_key(scan, list(keys), count)
         return plan.Compute(Aggregate(rows, dict(zip(node.keys, keys, strict=True)), merged), results)

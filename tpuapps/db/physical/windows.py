@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +19,7 @@ from tpuapps.db.physical import keys, ranges
 from tpuapps.db.physical.aggregates import with_results
 from tpuapps.db.physical.rows import Rows
 
-Bounds = tuple[Term, Term]
+Bounds = Sequence[Term]  # the first row, and the one after the last
 
 
 def with_windows(table: Rows, node: plan.Window) -> Rows:

@@ -81,7 +81,8 @@ def _expanded(expression: Expression, sides: Sequence[_Side]) -> _Polynomial | N
         return None
     leaves = tuple(dict.fromkeys(leaf for part in parts for leaf in part.leaves))
     if function in ("mul", "product"):
-        factors = [part.terms for part in parts[: expression.option if function == "product" else None]]  # type: ignore[misc]
+        count = expression.option if isinstance(expression.option, int) else None
+        factors = [part.terms for part in parts[:count]]
         terms = [
             tuple(itertools.chain(*choice))
             for choice in itertools.islice(itertools.product(*factors), _MOST_TERMS + 1)
@@ -158,17 +159,19 @@ def _pushed(
         return measures.setdefault(measure, Ref(str(measure), measure.type))
 
     def summed(term: Factors, leaves: Factors, type_: Type) -> Ref:
-        own = [
-            tuple(one for one in part if side_of(one) is side) for side in sides for part in (term, leaves)
-        ]
-        left, right = sides[0].total(*own[:2], type_), sides[1].total(*own[2:], type_)
-        if join.kind == "left" and not own[2] and not own[3]:
+        def total(side: _Side) -> Expression:
+            factors, present = (tuple(one for one in part if side_of(one) is side) for part in (term, leaves))
+            return side.total(factors, present, type_)
+
+        left, right = map(total, sides)
+        if join.kind == "left" and not any(side_of(one) is sides[1] for one in (*term, *leaves)):
             right = Call("coalesce", (right, _ONE), BIGINT)
         return above(
             Measure("sum", Call("product", (left, right), DOUBLE if type_ == DOUBLE else HUGEINT, 2))
         )
 
-    keys, results = {}, {}
+    keys: dict[Ref, Expression] = {}
+    results: dict[Ref, Expression] = {}
     for ref, key in node.keys.items():
         if (side := side_of(key)) is None:
             return None

@@ -20,7 +20,8 @@ def push_filters(root: Node) -> Node:
 
     def push(node: Node, predicates: Predicates) -> Node:
         while isinstance(node, plan.Filter):
-            node, predicates = node.child, [*node.predicates, *predicates]
+            predicates = [*node.predicates, *predicates]
+            node = node.child
         predicates = conjuncts(predicates)
         match node:
             case plan.Scan():

@@ -92,8 +92,8 @@ def _ordered(tables: list[Node], predicates: list[Expression], estimates: Estima
         )
         joins = {
             pair: _best_sides(
-                *(tables[place] for place in pair), [one for one, at in reached if at <= {*pair}], estimates
-            )  # type: ignore[call-arg]
+                tables[pair[0]], tables[pair[1]], [one for one, at in reached if at <= {*pair}], estimates
+            )
             for pair in sorted(pairs) or [smallest]
         }
         pair = min(joins, key=lambda pair: (not joins[pair].keys, estimates.rows(joins[pair])))

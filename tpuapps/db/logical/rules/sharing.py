@@ -46,7 +46,7 @@ def share_aggregates(root: Node) -> Node:
     return done[root]
 
 
-def _shape(part: Any, numbers: dict[Ref, int]) -> Hashable:
+def _shape(part: Any, numbers: dict[Ref, int]) -> Any:
     """Part of a plan as nested tuples, in which a column is the number of its first appearance."""
     if isinstance(part, Ref):
         return numbers.setdefault(part, len(numbers)), part.type
