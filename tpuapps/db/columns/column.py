@@ -143,10 +143,12 @@ def with_one_dictionary(columns: Sequence[Column], *, is_sorted: bool = False) -
     if len(own) < 2:
         return [column.recoded(is_sorted=is_sorted) for column in columns]
     merged, tables = dictionaries.merge([dictionary.values for dictionary in own], is_sorted=is_sorted)
-    codes = {dictionary: terms.array(table) for dictionary, table in zip(own, tables, strict=True)}
+    codes: dict[Dictionary | None, Term] = {
+        dictionary: terms.array(table) for dictionary, table in zip(own, tables, strict=True)
+    }
     return [
         replace(
-            Column.of_codes(one.type, codes[one.dictionary].take(one.data.term), merged, one.valid),  # type: ignore[index]
+            Column.of_codes(one.type, codes[one.dictionary].take(one.data.term), merged, one.valid),
             faults=one.faults,
         )
         for one in columns
@@ -159,8 +161,10 @@ def with_joined_dictionaries(columns: Sequence[Column]) -> list[Column]:
     if len(own) < 2:
         return list(columns)
     joined = Dictionary(pa.concat_arrays([dictionary.values for dictionary in own]))
-    starts = dict(zip(own, np.cumsum([0, *map(len, own)]).tolist(), strict=False))
+    starts: dict[Dictionary | None, int] = dict(
+        zip(own, np.cumsum([0, *map(len, own)]).tolist(), strict=False)
+    )
     return [
-        replace(one, data=one.data + starts[one.dictionary], dictionary=joined, statistics=None)  # type: ignore[index]
+        replace(one, data=one.data + starts[one.dictionary], dictionary=joined, statistics=None)
         for one in columns
     ]

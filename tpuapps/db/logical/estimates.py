@@ -27,7 +27,7 @@ class Estimates:
     """
 
     def __init__(self, root: Node) -> None:
-        self._makers: dict[Ref, Node] = {}
+        self._makers: dict[Expression, Node] = {}
         self._rows: dict[Node, float] = {}
         self._unique: dict[tuple[Node, frozenset[Expression]], bool] = {}
         self.learn(root)
@@ -43,7 +43,7 @@ class Estimates:
         return maker.columns[ref] if isinstance(maker, plan.Compute | plan.Shared) else None
 
     def _statistics(self, expression: Expression) -> Statistics | None:
-        scan = self._makers.get(expression)  # type: ignore[arg-type]
+        scan = self._makers.get(expression)
         if not (
             isinstance(expression, Ref) and isinstance(scan, plan.Scan) and isinstance(scan.source, Table)
         ):
@@ -66,8 +66,8 @@ class Estimates:
         if isinstance(expression, Call):
             if expression.function == "part":
                 return _YEARS
-            counts = [self.known_distinct(ref) for ref in expression.refs]
-            return None if None in counts else min(math.prod(counts), self.stored_rows(expression))  # type: ignore[arg-type]
+            count = math.prod(self.known_distinct(ref) or 0 for ref in expression.refs)
+            return min(count, self.stored_rows(expression)) or None
         if definition := self._definition(expression):
             return self.known_distinct(definition)
         statistics = self._statistics(expression)
@@ -92,8 +92,8 @@ class Estimates:
             case "lt" | "le" | "gt" | "ge":
                 return _RANGE
             case "eq" | "same" | "ne" | "in":
-                counts = [self.known_distinct(part) for part in parts[:2] if part.refs]
-                equal = _UNKNOWN if None in counts else 1 / max(counts, default=1)  # type: ignore[type-var, operator]
+                counts = [self.known_distinct(part) or 0 for part in parts[:2] if part.refs]
+                equal = _UNKNOWN if 0 in counts else 1 / max(counts, default=1)
                 return (
                     max(1 - equal, 1 / 2) if predicate.function == "ne" else min(equal * (len(parts) - 1), 1)
                 )
@@ -159,8 +159,8 @@ class Estimates:
 
     def is_implied(self, key: Expression, others: Iterable[Expression]) -> bool:
         """Whether one of the other keys picks the row of the table that this one is a column of."""
-        scan = self._makers.get(key)  # type: ignore[arg-type]
-        picking = (one for one in others if self._makers.get(one) is scan and self._picks_row(one))  # type: ignore[arg-type]
+        scan = self._makers.get(key)
+        picking = (one for one in others if self._makers.get(one) is scan and self._picks_row(one))
         return isinstance(scan, plan.Scan) and next(picking, key) is not key
 
     def _picks_row(self, expression: Expression) -> bool:
@@ -184,7 +184,7 @@ class Estimates:
             case plan.Aggregate():
                 return keys.issuperset(node.keys)
             case plan.Shared() | plan.Compute():
-                inner = [node.columns.get(key, key) for key in keys]  # type: ignore[arg-type]
+                inner = [node.columns.get(key, key) if isinstance(key, Ref) else key for key in keys]
                 return self.is_unique(plan.children(node)[0], inner)
             case plan.Join():
                 adds_none = node.kind not in ("inner", "left") or self.is_unique(

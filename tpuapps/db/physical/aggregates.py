@@ -62,8 +62,10 @@ class Totals:
 
     def present(self) -> Callable[[], Term]:
         """Which slots have rows. A sum of positive numbers tells that without a count."""
-        total, counts = self._positive, None if self._positive else self.counts(None)
-        return lambda: (total() if total else counts().data) > 0  # type: ignore[misc]
+        if total := self._positive:
+            return lambda: total() > 0
+        counts = self.counts(None)
+        return lambda: counts().data > 0
 
     def _present(self, column: Column, *, may_be_empty: bool) -> Callable[[], Term | None]:
         if column.valid is None and not may_be_empty:

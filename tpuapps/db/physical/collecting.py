@@ -135,7 +135,7 @@ def fetched(rows: Rows, columns: Sequence[Column], *, is_last: bool = False) -> 
     known = rows.count if isinstance(rows.count, int) else None
     values = rows.query.fetch(arrays if known is not None else [*arrays, rows.mask], is_last=is_last)
     if rows.query.explanation:
-        kept: np.ndarray | slice = slice(known := 0)
+        kept: np.ndarray | slice = slice(0)
     else:
         kept = np.flatnonzero(values[-1]) if known is None else slice(known)
     whole = {
@@ -151,7 +151,7 @@ def fetched(rows: Rows, columns: Sequence[Column], *, is_last: bool = False) -> 
         ).take(kept)
         for column in columns
     ]
-    return len(kept) if known is None else known, chunks  # type: ignore[arg-type]
+    return kept.stop if isinstance(kept, slice) else len(kept), chunks
 
 
 def for_result(rows: Rows, names: Collection[Expression]) -> Rows:

@@ -104,9 +104,9 @@ class _Index:
 
     def map(self, function: Callable[[Sequence[Term]], Sequence[Term]]) -> _Index:
         arrays = [one for one in (*(self.numbering or ()), self.rows, self.starts) if one is not None]
-        new = dict(zip(arrays, function(arrays), strict=True))
+        new: dict[Term | None, Term] = dict(zip(arrays, function(arrays), strict=True))
         numbering = self.numbering and [new[one] for one in self.numbering]
-        return _Index(self.strategy, numbering, new.get(self.rows), new.get(self.starts))  # type: ignore[arg-type]
+        return _Index(self.strategy, numbering, new.get(self.rows), new.get(self.starts))
 
 
 def _index(
@@ -218,7 +218,9 @@ class Joining:
                 index = _Index(strategy, None, None)
             elif (kept := stored[0].statistics.indexes) is None:
                 index, still = _index(table, theirs, strategy, lists_all=False, is_sorted=False), None
-            elif not (index := kept.get((*stored, strategy, lists_all))):  # type: ignore[assignment]
+            elif (*stored, strategy, lists_all) in kept:
+                index = kept[*stored, strategy, lists_all]
+            else:
                 whole = Rows.table(self.query, {}, stored[0].statistics.rows).where(their_valid)
                 index = _index(whole, theirs, strategy, lists_all=lists_all, is_sorted=is_sorted)
                 if not self.query.explanation:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -92,15 +92,11 @@ def with_large_joins_split(root: Node, estimates: Estimates, memory: int) -> Nod
         last = plan.children(node)[0] if is_grouped else node
         first, rows, columns = plan.first_of_pipeline(last), estimates.rows(last), len(plan.outputs(last))
         count = ceil_divide(int(rows), rows_within(memory, columns + _KEY_VALUES))
-        is_table = isinstance(first, plan.Scan) and isinstance(first.source, Table)
+        if not (isinstance(first, plan.Scan) and isinstance(first.source, Table)):
+            continue
         # Rows that the host cannot hold either are better counted and refused.
-        if (
-            count > 1
-            and is_table
-            and 2 * estimates.rows(first) < rows
-            and estimates.rows(node) <= most_rows(columns)
-        ):
-            split[first] = partitioned(first, memory, min(count, _MOST_PARTITIONS))  # type: ignore[arg-type]
+        if count > 1 and 2 * estimates.rows(first) < rows and estimates.rows(node) <= most_rows(columns):
+            split[first] = partitioned(first, memory, min(count, _MOST_PARTITIONS))
     return plan.bottom_up(root, lambda node: split.get(node, node)) if split else root
 
 
@@ -153,12 +149,12 @@ class Streaming:
 
     def __init__(self, run: Run, memory: int) -> None:
         self._run, self._memory = run, memory
-        self._shared: dict[Node, tuple[Batches, list[Ref]]] = {}
+        self._shared: dict[Node, tuple[Source, list[Ref]]] = {}
 
     def batches(self, node: Node, outputs: Sequence[Expression], limit: int | None = None) -> list[Batch]:
         """The rows of a plan that `split` has made. Those after `limit` may be left out."""
         found, rows = [], 0
-        with contextlib.closing(self._results(node, outputs)) as results:  # type: ignore[type-var]
+        with contextlib.closing(self._results(node, outputs)) as results:
             for batch in results:
                 found.append(batch)
                 rows += batch.rows
@@ -168,7 +164,7 @@ class Streaming:
                     raise too_large(rows, len(outputs), is_all=False)
         return found
 
-    def _results(self, node: Node, outputs: Sequence[Expression]) -> Iterator[Batch]:
+    def _results(self, node: Node, outputs: Sequence[Expression]) -> Generator[Batch, None, None]:
         own = streams(node)
         if not own:
             with config(cluster=None):
@@ -254,7 +250,7 @@ class Streaming:
                 if node.plan not in self._shared:
                     refs = _in_order(node.plan)
                     scan = self._gathered(self.split(node.plan, refs), {ref: ref for ref in refs})
-                    self._shared[node.plan] = scan.source, refs  # type: ignore[assignment]
+                    self._shared[node.plan] = scan.source, refs
                 source, refs = self._shared[node.plan]
                 scan = plan.Scan(source, {ref: str(refs.index(inner)) for ref, inner in node.columns.items()})
                 return self._whole(scan) if self._parts_needed(scan) == 1 else partitioned(scan, self._memory)

@@ -4,8 +4,6 @@ An operation's pieces are cut once its input is known. Here the input is not kno
 each worker reads a partition, plans its own operations, and gives back a small result.
 """
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
 import operator
@@ -27,7 +25,6 @@ from tpuapps.runtime.tiling.pieces import Piece
 
 Partition = TypeVar("Partition")
 Result = TypeVar("Result")
-Total = TypeVar("Total")
 
 # More threads would spend their time waiting for Python's lock.
 _MOST_THREADS = 8
@@ -60,22 +57,6 @@ def map_partitions(
                 yield result
 
     return results()
-
-
-def combine_partitions(
-    operation: str,
-    job: Callable[[Partition], Result],
-    partitions: Sequence[Partition],
-    combine: Callable[[Iterator[Result]], Total],
-) -> Total:
-    """`combine` the results of `map_partitions`. That runs here: sending them out again takes longer."""
-    with contextlib.closing(map_partitions(operation, job, partitions)) as results, config(cluster=None):
-        return combine(results)
-
-
-def are_workers_remote() -> bool:
-    """Whether partitions go to other processes, and so must be references to a file and not its rows."""
-    return settings().cluster is not None
 
 
 def _results(partitions: Sequence[Any], submit: Callable[[Any], Any], workers: int) -> Iterator[Any]:
@@ -135,15 +116,3 @@ def _add_step(steps: dict[tuple[str, str], ProfileStep], step: ProfileStep) -> N
         sums = {name: getattr(earlier, name) + getattr(step, name) for name in added}
         step = dataclasses.replace(earlier, compiled=earlier.compiled or step.compiled, **sums)
     steps[step.operation, step.strategy] = step
-
-
-def prefetched(items: Iterator[Result]) -> Generator[Result, None, None]:
-    """The same items. A thread makes each while the caller works on the one before."""
-    end: Any = object()
-    # One context serves all the reads, since a generator may hold a setting from one to the next.
-    read = functools.partial(contextvars.copy_context().run, next, items, end)
-    with TaskGroup(1) as tasks:
-        upcoming = tasks.submit(read)
-        while (item := activity.result_of(upcoming)) is not end:
-            upcoming = tasks.submit(read)
-            yield item

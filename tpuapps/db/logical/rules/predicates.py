@@ -82,5 +82,5 @@ def bounds(predicates: Iterable[Expression], names: Mapping[Ref, str]) -> Iterat
         if limit.type.kind == "timestamp" and limit.type.zone is None:
             value = np.array(value, f"M8[{limit.type.unit}]")[()]
         is_plain = limit.type.is_number or limit.type.kind == "text"
-        if column in names and (is_plain or isinstance(value, datetime.date | np.datetime64)):
-            yield names[column], _SIGNS[function], value  # type: ignore[index]
+        if isinstance(column, Ref) and (is_plain or isinstance(value, datetime.date | np.datetime64)):
+            yield names[column], _SIGNS[function], value

@@ -30,10 +30,10 @@ def push_semi_joins(node: Node) -> Node:
     return node if pushed == list(sides) else plan.with_children(node.left, pushed)
 
 
-def _supersets(node: Node, column: Expression) -> Iterator[tuple[plan.Filter, Expression]]:
+def _supersets(node: Node, column: Expression) -> Iterator[tuple[plan.Filter, Ref]]:
     """Filtered tables, each with a column that has all the values of this one."""
     if isinstance(node, plan.Filter) and isinstance(node.child, plan.Scan):
-        yield from [(node, column)] if column in node.child.columns else ()
+        yield from ((node, ref) for ref in node.child.columns if ref is column)
     elif isinstance(node, plan.Filter | plan.Compute | Join):
         yield from _supersets(plan.children(node)[0], column)
     if isinstance(node, Join) and node.kind in ("inner", "semi"):
@@ -55,10 +55,10 @@ def reduce_aggregates(node: Node, estimates: Estimates) -> Node:
         if isinstance(key.right, Ref) and key.right in groups.keys and not key.nulls_match
         for table, column in _supersets(node.left, key.left)
     ]
-    kept, key, table, column = min(options, key=lambda option: option[0], default=(1, None, None, None))
-    if kept > _MOST_KEPT or key is None or table is None:
+    if not any(option[0] <= _MOST_KEPT for option in options):
         return node
+    _, key, table, column = min(options, key=lambda option: option[0])
     copy, renamed = plan.with_new_refs(table)
-    reduced = Join(groups.child, copy, "semi", (JoinKey(key, renamed[column]),))  # type: ignore[index]
+    reduced = Join(groups.child, copy, "semi", (JoinKey(key, renamed[column]),))
     estimates.learn(reduced)
     return replace(node, right=replace(groups, child=reduced))
