@@ -5,7 +5,7 @@ theme:
   navigation_depth: 2
 nav:
   - index.md
-  - Domains: [tables.md, queries.md, files.md, sequences.md, grids.md, linear-algebra.md, graphs.md]
+  - Domains: [tables.md, queries.md, engine.md, files.md, sequences.md, grids.md, linear-algebra.md, graphs.md]
   - Your own algorithms: [programming.md, array-api.md, operators.md, precision.md, export.md]
   - Running: [runtime.md, planner.md, profiles.md, compilers.md, storage.md, scale.md]
   - benchmarks.md

@@ -12,6 +12,10 @@ class UnsupportedQueryError(UnsupportedError, ValueError):
     """The query is valid SQL or pandas, but uses something that tpuapps does not offer."""
 
 
+class NotFactorable(ArithmeticError):
+    """(Σ v)·(Σ w) is not Σ v·w where a sum is infinite. The query starts again, and makes the pairs."""
+
+
 class OutOfRangeError(OverflowError, ValueError):
     """A value in the query is too large for its type."""
 

@@ -68,6 +68,26 @@ def test_infinities_and_nulls_stay_in_their_groups(strategy):
     assert sums_by_key([0, 0, 1, 2], [np.inf, 1, np.nan, 5], strategy) == [np.inf, 0, 5]
 
 
+def test_an_infinity_meets_each_factor_by_itself(strategy):
+    a = pd.DataFrame({"k": 0, "v": [np.inf] + [1.0] * 19})
+    b = pd.DataFrame({"k": 0, "w": [0.0] + [1.0] * 19})
+    query = "SELECT isnan(SUM(v * w)), SUM(v * (w + 1)) FROM a JOIN b USING (k)"
+    assert db.sql(query, a=a, b=b, strategy=strategy).iloc[0].tolist() == [True, np.inf]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT a.g, COUNT(*), MIN(a.v) FROM a, a b WHERE b.v > 1000 GROUP BY 1",
+        "SELECT COUNT(*), MIN(a.v), SUM(a.v) FROM a, a b WHERE b.v > 1000",
+        "SELECT COUNT(*), SUM(a.v) FROM a LEFT JOIN a b ON b.v > 1000",
+        "SELECT a.g, SUM(a.v * b.v) FROM a, a b WHERE b.v > 10 GROUP BY 1",
+    ],
+)
+def test_a_side_of_a_cross_join_may_have_no_rows(strategy, query):
+    assert_like_duckdb(query, {"a": sides(100, 2, 2)["a"]}, [strategy])
+
+
 def test_a_difference_of_large_floats_does_not_cancel(strategy):
     a = pd.DataFrame({"k": [0] * 3, "v": 1e15 + np.array([0.125, 0.25, 0.5])})
     b = pd.DataFrame({"k": [0] * 101, "w": 1e15})

@@ -14,6 +14,7 @@ from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers, choose
 from tpuapps.db.columns.terms import Term, apply, where
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, MOST_DIGITS, NULL, Type, decimal
+from tpuapps.db.errors import NotFactorable
 from tpuapps.db.functions import intervals, numbers
 from tpuapps.db.functions.binding import (
     Untyped,
@@ -186,6 +187,14 @@ def _product(call: Call, *operands: Column) -> Column:
     if call.type.kind == "float":
         return Column.of_floats(functools.reduce(operator.mul, map(to_floats, factors)))
     return Column(call.type, functools.reduce(operator.mul, [factor.data for factor in factors]))
+
+
+@function("factored", can_fail=True)
+def _factored(call: Call, left: Column, right: Column) -> Column:
+    """The product of two sums of floats, in place of the sum over all pairs of their terms."""
+    one, other = to_floats(left), to_floats(right)
+    is_infinite = apply(core.isinf, one, dtype=bool) | apply(core.isinf, other, dtype=bool)
+    return Column.of_floats(one * other).failing(is_infinite, "a sum is infinite", NotFactorable)
 
 
 @function("total", can_fail=lambda call: call.type.kind != "float")

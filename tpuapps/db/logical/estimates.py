@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from tpuapps.db.columns.sources import Table
 from tpuapps.db.columns.statistics import Statistics
 from tpuapps.db.logical import plan
-from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref
+from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, unwidened
 from tpuapps.db.logical.plan import Node
 
 _RANGE = 0.51  # so that one comparison alone is no reason to compact
@@ -169,7 +169,7 @@ class Estimates:
 
     def is_unique(self, node: Node, expressions: Iterable[Expression]) -> bool:
         """Whether it is certain that no two rows agree in all of these."""
-        question = node, frozenset(expressions)
+        question = node, frozenset(map(unwidened, expressions))
         if question not in self._unique:
             self._unique[question] = self._is_unique(*question)
         return self._unique[question]
@@ -195,7 +195,7 @@ class Estimates:
                 return False
             case plan.Number() if node.ref in keys:
                 return True
-            case plan.Unique() if keys.issuperset(node.keys):
+            case plan.Unique() if keys.issuperset(map(unwidened, node.keys)):
                 return True
             case plan.Limit(start=0, stop=0 | 1):
                 return True
@@ -203,6 +203,7 @@ class Estimates:
 
     def is_sorted(self, node: Node, expression: Expression) -> bool:
         """Whether it is certain that a column's integers ascend."""
+        expression = unwidened(expression)
         node, statistics = plan.first_of_pipeline(node), self._statistics(expression)
         return (
             isinstance(node, plan.Scan)

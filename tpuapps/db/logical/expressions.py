@@ -110,6 +110,15 @@ def refs_of(expressions: Iterable[Expression | None]) -> frozenset[Ref]:
     return frozenset().union(*(expression.refs for expression in expressions if expression is not None))
 
 
+def unwidened(expression: Expression) -> Expression:
+    """Without a cast that leaves the integers as they are, such as one from INTEGER to BIGINT."""
+    if isinstance(expression, Call) and expression.function == "cast":
+        (inner,), wider = expression.arguments, expression.type
+        if inner.type.scale == wider.scale and inner.type.widens_to(wider):
+            return unwidened(inner)
+    return expression
+
+
 def column_for(expression: Expression) -> Ref:
     """A new column to hold the values of an expression."""
     return Ref(str(expression)[:60], expression.type)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.sources import Batch, Batches, File, Source, Table
+from tpuapps.db.errors import NotFactorable
 from tpuapps.db.logical import plan, rules
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Expression, refs_of
@@ -26,40 +27,52 @@ _FEWEST_SHARED_ROWS = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A plan with its tables encoded and all rules applied. It holds no result, and can run many times."""
+    """A plan with its tables encoded. It holds no result, and can run many times."""
 
-    node: Node
+    simplified: Node
     outputs: Sequence[Expression]
     strategy: str
-    estimates: Estimates
     memory: int
+    products: bool | None
+
+    @functools.cached_property
+    def node(self) -> Node:
+        node = rules.optimized(self.simplified, products=self.products)
+        return streaming.with_large_joins_split(node, Estimates(node), self.memory)
+
+    @functools.cached_property
+    def estimates(self) -> Estimates:
+        return Estimates(self.node)
 
     def run(self) -> list[Chunk]:
         """The output columns. Under `explain` this lists the physical plan, and ends the call."""
         with configured(self.strategy):
-            streams = streaming.streams(self.node)
-            if (explanation := current_explanation()) is not None:
-                for one in streams:
-                    reason = f"{one.name} in partitions, of which the first is planned"
-                    explanation.plan.steps.append(
-                        PlanStep("db.read", "partitions", "cpu", reason, len(one.parts))
-                    )
-                _run_whole(
-                    self.strategy,
-                    streaming.with_partition(self.node, {s.tag: s.parts[0] for s in streams}),
-                    self.outputs,
+            with contextlib.suppress(NotFactorable):
+                return self._run()
+            return replace(self, products=False)._run()
+
+    def _run(self) -> list[Chunk]:
+        streams = streaming.streams(self.node)
+        if (explanation := current_explanation()) is not None:
+            for one in streams:
+                reason = f"{one.name} in partitions, of which the first is planned"
+                explanation.plan.steps.append(
+                    PlanStep("db.read", "partitions", "cpu", reason, len(one.parts))
                 )
-                raise PlanEnds
-            if not streams:
-                return list(
-                    _run_whole(self.strategy, self.node, self.outputs, self.estimates).columns.values()
-                )
-            stream = streaming.Streaming(functools.partial(_run_whole, self.strategy), self.memory)
-            batches = stream.batches(stream.split(self.node, refs_of(self.outputs)), self.outputs)
-            if len(batches) > 1:
-                types = {str(place): output.type for place, output in enumerate(self.outputs)}
-                batches = Batches("the result", types, batches).load(list(types)).read(list(types), ())
-            return list(batches[0].columns.values())
+            _run_whole(
+                self.strategy,
+                streaming.with_partition(self.node, {s.tag: s.parts[0] for s in streams}),
+                self.outputs,
+            )
+            raise PlanEnds
+        if not streams:
+            return list(_run_whole(self.strategy, self.node, self.outputs, self.estimates).columns.values())
+        stream = streaming.Streaming(functools.partial(_run_whole, self.strategy), self.memory)
+        batches = stream.batches(stream.split(self.node, refs_of(self.outputs)), self.outputs)
+        if len(batches) > 1:
+            types = {str(place): output.type for place, output in enumerate(self.outputs)}
+            batches = Batches("the result", types, batches).load(list(types)).read(list(types), ())
+        return list(batches[0].columns.values())
 
 
 def configured(strategy: str) -> contextlib.AbstractContextManager[object]:
@@ -81,10 +94,7 @@ def prepare(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -
             memory = budget_for(sum(scan.source.rows * len(scan.columns) for scan in scans)).nbytes
         opened = _opened(scans, memory)
         node = plan.bottom_up(node, lambda part: opened.get(part, part))
-        node = rules.optimized(node, forces_products=strategy in ("matmul", "blocked"))
-        estimates = Estimates(node)
-        node = streaming.with_large_joins_split(node, estimates, memory)
-        return Prepared(node, outputs, strategy, estimates, memory)
+        return Prepared(node, outputs, strategy, memory, strategy in ("matmul", "blocked") or None)
 
 
 def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> list[Chunk]:

@@ -18,11 +18,12 @@ from tpuapps.core import Array
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers
+from tpuapps.db.columns.statistics import Statistics
 from tpuapps.db.columns.terms import INT32, Term, all_of, or_true, positions, where
 from tpuapps.db.columns.types import BOOLEAN
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
-from tpuapps.db.logical.expressions import Call, Expression, Ref
+from tpuapps.db.logical.expressions import Call, Expression, Ref, unwidened
 from tpuapps.db.physical import collecting, keys
 from tpuapps.db.physical.keys import Packing
 from tpuapps.db.physical.rows import Rows, Selection, selected
@@ -150,22 +151,22 @@ class Joining:
         self.left = left.ready_for(_LOOKUP) if compacts else left
         self.table = table
 
-    def _stored_keys(self) -> list[Column] | None:
-        """The right keys, if they are a stored table's columns and an index of all its rows will serve."""
-        entries = [self.table.entries.get(key.right, (None, None)) for key in self.keys]
-        columns = [one for one, selection in entries if one and one.statistics and selection is None]
-        if not columns or len(columns) < len(entries) or any(key.nulls_match for key in self.keys):
+    def _stored_keys(self) -> list[Statistics] | None:
+        """Those of the right keys, if they are a stored table's and an index of all its rows will serve."""
+        entries = [self.table.entries.get(unwidened(key.right), (None, None)) for key in self.keys]
+        columns = [one for one, selection in entries if one and selection is None]
+        stored = [one.statistics for one in columns if one.statistics]
+        if not stored or len(stored) < len(entries) or any(key.nulls_match for key in self.keys):
             return None
-        first = columns[0].statistics
-        assert first is not None
-        is_coded = any(one.dictionary is not None and not one.dictionary.is_distinct for one in columns)
-        if len(columns) == 1 and not is_coded and self.is_unique and first.counts_rows:
-            return columns
+        # Where a dictionary repeats values, the statistics speak only of the codes. And a key that is unique
+        # in a filtered table need not be so in all its rows.
+        has_values = all(one.dictionary is None or one.dictionary.is_distinct for one in columns)
+        if self.is_unique and not (has_values and len(stored) == 1 and stored[0].is_unique):
+            return None
         pairs_with_all = self.pairs * self.table.bound / max(self.table.estimate, 1)
         is_cheap = self.is_unique or self.table.count is not None or pairs_with_all < self.table.bound / 2
-        # A unique key of a filtered table need not be unique in all its rows.
-        is_valid = not self.is_unique or (len(columns) == 1 and first.is_unique)
-        return columns if first.indexes is not None and is_cheap and is_valid else None
+        is_kept = stored[0].indexes is not None and is_cheap
+        return stored if is_kept or (self.is_unique and stored[0].counts_rows) else None
 
     def _keys(self) -> tuple[Keys, Keys]:
         self.left, own = self.left.evaluate([key.left for key in self.keys])
@@ -201,32 +202,26 @@ class Joining:
         if not stored and (lists_all or is_sparse):
             self.table = collecting.packed(self.table, ())
         (own, own_valid), (theirs, their_valid) = self._keys()
-        packing, table, still = Packing(theirs), self.table.where(their_valid), None
+        packing, table = Packing(theirs), self.table.where(their_valid)
         strategy = self._strategy(packing, bool(stored))
         # A null that matches has a code of its own, wherever its row is.
         is_sorted = (
             is_sorted and self.table.evaluator.value(self.keys[0].right).valid is None
         ) or not self.keys
-        if stored and stored[0].statistics is not None:
-            still = None if table.count is not None else table.mask
-            if (
-                len(stored) == 1
-                and strategy == "gather"
-                and self.is_unique
-                and stored[0].statistics.counts_rows
-            ):
-                index = _Index(strategy, None, None)
-            elif (kept := stored[0].statistics.indexes) is None:
-                index, still = _index(table, theirs, strategy, lists_all=False, is_sorted=False), None
-            elif (*stored, strategy, lists_all) in kept:
-                index = kept[*stored, strategy, lists_all]
+        if stored and strategy == "gather" and self.is_unique and stored[0].counts_rows:
+            index = _Index(strategy, None, None)
+        elif stored and (kept := stored[0].indexes) is not None:
+            name = (*stored[1:], strategy, lists_all)
+            if name in kept:
+                index = kept[name]
             else:
-                whole = Rows.table(self.query, {}, stored[0].statistics.rows).where(their_valid)
+                whole = Rows.table(self.query, {}, stored[0].rows).where(their_valid)
                 index = _index(whole, theirs, strategy, lists_all=lists_all, is_sorted=is_sorted)
                 if not self.query.explanation:
-                    index = kept[*stored, strategy, lists_all] = index.map(self.query.kept)
+                    index = kept[name] = index.map(self.query.kept)
         else:
-            index = _index(table, theirs, strategy, lists_all=lists_all, is_sorted=is_sorted)
+            stored, index = None, _index(table, theirs, strategy, lists_all=lists_all, is_sorted=is_sorted)
+        still = table.mask if stored and table.count is None else None
 
         found, words = all_of(own_valid, packing.covers(own)), packing.words(own)
         slot = words[0]

@@ -25,13 +25,13 @@ def simplified(node: Node, outputs: Sequence[Expression]) -> tuple[Node, list[Ex
     return share_aggregates(node), outputs
 
 
-def optimized(node: Node, *, forces_products: bool) -> Node:
-    """The rules that use the statistics of the tables, once those are read."""
+def optimized(node: Node, *, products: bool | None) -> Node:
+    """The rules that use the statistics of the tables. `products` forces or forbids eager aggregation."""
     node = plan.bottom_up(node, functools.partial(reduce_aggregates, estimates=Estimates(node)))
     node = plan.bottom_up(node, push_semi_joins)
     estimates = Estimates(node)
     node = order_joins(node, estimates)
-    node = plan.bottom_up(
-        node, functools.partial(push_aggregate, estimates=estimates, is_forced=forces_products)
-    )
+    if products is not False:
+        rule = functools.partial(push_aggregate, estimates=estimates, is_forced=bool(products))
+        node = plan.bottom_up(node, rule)
     return plan.bottom_up(node, lift_host_calls)

@@ -18,6 +18,7 @@ from tpuapps.db.logical.plan import Aggregate, Join, JoinKey, Measure, Node
 
 _PAIRS_PER_ROW = 4
 _MOST_TERMS = 16
+_PRODUCTS = "mul", "product", "factored"
 _ONE = Literal(1, BIGINT)
 Factors = tuple[Expression, ...]
 
@@ -75,12 +76,10 @@ def _expanded(expression: Expression, sides: Sequence[_Side]) -> _Polynomial | N
     function, type_, types = expression.function, expression.type, [one.type for one in expression.arguments]
     parts = [part for argument in expression.arguments if (part := _expanded(argument, sides))]
     is_exact = all(one.is_exact_number for one in (type_, *types))
-    if len(parts) < len(types) or not (
-        is_exact or (function in ("mul", "product") and {type_, *types} == {DOUBLE})
-    ):
+    if len(parts) < len(types) or not (is_exact or (function in _PRODUCTS and {type_, *types} == {DOUBLE})):
         return None
     leaves = tuple(dict.fromkeys(leaf for part in parts for leaf in part.leaves))
-    if function in ("mul", "product"):
+    if function in _PRODUCTS:
         count = expression.option if isinstance(expression.option, int) else None
         factors = [part.terms for part in parts[:count]]
         terms = [
@@ -124,8 +123,10 @@ def push_aggregate(node: Node, estimates: Estimates, *, is_forced: bool) -> Node
     if pushed is None:
         return node
     keys, measures, results = pushed
+    # Without any key, a side would have one group even if it had no rows.
     join_keys = tuple(
-        JoinKey(sides[0].key(key.left), sides[1].key(key.right), key.nulls_match) for key in join.keys
+        JoinKey(sides[0].key(key.left), sides[1].key(key.right), key.nulls_match)
+        for key in join.keys or [JoinKey(_ONE, _ONE)]
     )
     below = [side.plan() for side in sides]
     for side in below:
@@ -166,6 +167,8 @@ def _pushed(
         left, right = map(total, sides)
         if join.kind == "left" and not any(side_of(one) is sides[1] for one in (*term, *leaves)):
             right = Call("coalesce", (right, _ONE), BIGINT)
+        if type_ == DOUBLE and len(set(map(side_of, term))) > 1:
+            return above(Measure("sum", Call("factored", (left, right), DOUBLE)))
         return above(
             Measure("sum", Call("product", (left, right), DOUBLE if type_ == DOUBLE else HUGEINT, 2))
         )

@@ -1,0 +1,30 @@
+"""The key indexes that a persisted table keeps from query to query."""
+
+import numpy as np
+import pandas as pd
+
+import tpuapps as ta
+from tests.db.query.helpers import STRATEGIES, assert_same_rows, in_duckdb
+from tpuapps import db
+
+
+def test_statistics_of_codes_say_nothing_of_repeated_texts():
+    frame = pd.DataFrame({"s": ["n0", *(f"n{n}" for n in range(9000))], "v": range(9001)})
+    tables = {"p": db.lazy(frame).persist(), "l": pd.DataFrame({"s": ["n0", "n1", "n2"]})}
+    query = "SELECT v FROM l LEFT JOIN (SELECT DISTINCT ON (s) * FROM p ORDER BY s, v) USING (s) ORDER BY s"
+    for strategy in STRATEGIES:
+        for text in (query, query.replace(" ORDER BY s, v", "")):
+            assert db.sql(text, tables, strategy=strategy).v.tolist() == [0, 2, 3]
+
+
+def test_a_widened_key_builds_its_index_once(framework):
+    keys = np.random.default_rng(0).permutation(5000).astype(np.int32) * 3
+    frames = {"p": pd.DataFrame({"k": keys, "v": range(5000)}), "l": pd.DataFrame({"k": np.arange(9000)})}
+    tables, fetches = {**frames, "p": db.lazy(frames["p"]).persist()}, []
+    for right in ("p", "(SELECT k::BIGINT AS k, v FROM p)", "(FROM p WHERE v > 9)"):
+        query = f"SELECT COUNT(*), SUM(v) FROM l LEFT JOIN {right} USING (k)"
+        with ta.profile() as profile:
+            result = db.sql(query, tables)
+        assert_same_rows(result, in_duckdb(query, frames)[1], ordered=True)
+        fetches.append(profile.fetches)
+    assert fetches == [2, 1, 1]
