@@ -1,12 +1,15 @@
 """Lazy chains against the same chains in pandas: values, dtypes, index, names and order."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import tpuapps as ta
-from tests.db.query.helpers import IS_PANDAS_3, STRATEGIES, assert_like_pandas
+from tests.db.query.helpers import IS_PANDAS_3, STRATEGIES, assert_like_pandas, assert_same_frame
 from tpuapps import db
+from tpuapps.storage import files
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -269,3 +272,31 @@ def test_work_on_the_host_is_listed_and_nullable_integers_need_none(backend):
     assert "hypot in pandas" in reason
     texts = db.lazy(pd.DataFrame({"s": np.arange(100_000).astype(str)}))
     assert host_reasons(texts.s.str.upper().collect) == ["str.upper in pandas on 100,000 texts"]
+
+
+def test_a_text_file_in_parts_keeps_its_flags_and_its_index(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SMALL_FILE_BYTES", 0)
+    row = np.arange(3000)
+    flags = pd.Series(row % 2 == 0, dtype=object).where(row % 7 > 0)
+    frame = pd.DataFrame({"id": row * 3, "flag": flags, "word": np.where(row % 5, "a", None), "v": row})
+    frame.to_csv(path := tmp_path / "t.csv", index=False)
+    expected = pd.read_csv(path, index_col="id")
+    with ta.config(backend="numpy", memory_limit="40kB"), ta.profile() as profile:
+        table = db.lazy(path, index_col="id")
+        assert_same_frame(table.query("v % 3 == 1").collect(), expected.query("v % 3 == 1"))
+        assert_same_frame(table.persist().collect(), expected)
+        parts = table._table.parts(["2"], (), 10_000)
+    assert sum(step.operation == "db.scan" for step in profile.steps) > 2
+    for _ in range(2):  # as a cluster may send them
+        sent = pickle.loads(pickle.dumps(parts[::-1]))[::-1]
+        assert [v for part in sent for one in part.read() for v in one["2"].to_pylist()] == row.tolist()
+
+
+def test_explain_asks_nothing_about_dtypes_and_runs_nothing(frames):
+    query = (
+        joined(*map(db.lazy, frames), "left").assign(x=lambda t: t.w.where(t.small > 0)).groupby("g").x.max()
+    )
+    with ta.profile() as profile:
+        operations = [step.operation for step in query.explain().steps]
+    assert operations.count("db.join") == 1 and "db.aggregate" in operations
+    assert "db.program" not in [step.operation for step in profile.steps]

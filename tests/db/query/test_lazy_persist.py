@@ -60,7 +60,11 @@ def test_decimals_stay_exact_in_a_chain(path):
         assert chain(table).collect().to_dict() == expected.to_dict()
 
 
-@pytest.mark.parametrize("index", [pd.RangeIndex(10, 2, -2, name="r"), pd.Index(list("wxyz"))], ids=str)
+@pytest.mark.parametrize(
+    "index",
+    [pd.RangeIndex(10, 2, -2, name="r"), pd.Index(list("wxyz")), pd.Index([2, 4, 6, 8], name="n")],
+    ids=str,
+)
 def test_a_stored_index_comes_back(path, index):
     frame = pd.DataFrame({"v": [1, 2, 3, 4]}, index)
     frame.to_parquet(path, row_group_size=3)

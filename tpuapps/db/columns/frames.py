@@ -110,7 +110,7 @@ def _from_objects(values: np.ndarray) -> pa.Array | pa.ChunkedArray:
         return to_arrow(pd.to_datetime(values, utc=any(getattr(one, "tzinfo", None) for one in values)))
     if decimal.Decimal in kinds and any(issubclass(kind, float) for kind in kinds):
         return to_arrow(np.where(nulls, np.nan, values).astype(np.float64))
-    present = np.where(nulls, None, values)
+    present = np.where(nulls, np.array(None), values)
     try:
         found = pa.array(present)
     except (OverflowError, pa.ArrowInvalid, pa.ArrowTypeError):

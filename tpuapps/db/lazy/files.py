@@ -139,12 +139,14 @@ class _SqlFile(_ArrowFile):
 
 
 class _TextFile(Table):
-    """A text file that pandas parses piece by piece. Its objects are taken for text until others are met."""
+    """A text file that pandas parses piece by piece. What it guessed is corrected as it is read."""
 
     files = ()  # a cluster's workers cannot start in the middle of it
 
     def __init__(self, file: PandasSource) -> None:
         self._file, self.rows = file, file.rows
+        # pandas 3 also makes a RangeIndex of a stored column whose numbers are evenly spaced.
+        self._is_numbered = isinstance(file.header.index, pd.RangeIndex) and file.header.index.name is None
         self._kinds = {
             name: kinds.kind_of(np.array([""], object) if array.dtype == object else array)
             for name, array in arrays_of(file.header).items()
@@ -158,12 +160,13 @@ class _TextFile(Table):
         header, known = self._file.header, dict(self._kinds)
         if any(kind.is_opaque for kind in known.values()):
             return binder.once(self, lambda: FrameTable(self._file.frame())).scan(binder)
+        names = list(known)[: header.shape[1] if self._is_numbered else None]
         return scanned(
             File.of(self._file.name, _Numbered(self)),
             names_of(header),
-            lambda refs: [Value(kind, refs[name]) for name, kind in known.items()],
+            lambda refs: [Value(known[name], refs[name]) for name in names],
             header.shape[1],
-            pd.RangeIndex(self.rows) if isinstance(header.index, pd.RangeIndex) else None,
+            pd.RangeIndex(self.rows) if self._is_numbered else None,
         )
 
     def for_sql(self) -> sources.Source:
@@ -171,7 +174,13 @@ class _TextFile(Table):
 
     def _tables(self, names: Sequence[str], nbytes: int) -> Iterator[pa.Table]:
         (part,) = self._file.parts(list(self._file.header), (), nbytes)
+        start = 0
         for frame in part.frames():
+            if self._is_numbered and not frame.index.equals(
+                pd.RangeIndex(start, start := start + len(frame))
+            ):
+                self._is_numbered = False
+                raise Rebind
             arrays, table = arrays_of(frame), pa.table({"": pa.nulls(len(frame))})
             for name in names:
                 kind, array = kinds.encoded(arrays[name])
@@ -184,7 +193,7 @@ class _TextFile(Table):
     def parts(self, names: Sequence[str], bounds: Sequence[Bound], nbytes: int, **options: Any) -> list[Part]:
         rows = max(nbytes // (_BYTES_PER_VALUE * (len(names) + 1)), 1)
         cursor, request = (
-            _Cursor(self._tables(names, nbytes), rows),
+            _Cursor(functools.partial(self._tables, names, nbytes), rows),
             Request(pa.schema(map(self.schema.field, names)), nbytes),
         )
         return [
@@ -196,14 +205,16 @@ class _TextFile(Table):
 class _Cursor:
     """Cuts one pass over a file into stretches of so many rows, which threads may ask for out of turn."""
 
-    def __init__(self, tables: Iterator[pa.Table], rows: int) -> None:
-        self._tables, self._rows, self._read = tables, rows, 0
+    def __init__(self, load: Load, rows: int) -> None:
+        self._load, self._tables, self._rows, self._read = load, load(), rows, 0
         self._waiting: dict[int, list[pa.Table]] = {}
         self._error: Exception | None = None
         self._lock = threading.Lock()
 
     def stretch(self, start: int) -> list[pa.Table]:
         with self._lock:
+            if start < self._read and start not in self._waiting:  # asked for a second time
+                self._tables, self._read, self._waiting = self._load(), 0, {}
             while self._read < start + self._rows:
                 if self._error:
                     raise self._error

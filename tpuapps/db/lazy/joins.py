@@ -143,9 +143,7 @@ def _outer(
     )
     rows: plan.Node = plan.Sort(plan.Aggregate(plan.Stack(tuple(copies), stacked), distinct, {}), ranks)  # type: ignore[arg-type]
     for use, own in uses:
-        matches = tuple(
-            JoinKey(*pair, key.nulls_match) for *pair, key in zip(distinct, own, keys, strict=True)
-        )
+        matches = tuple(JoinKey(x, y, key.nulls_match) for x, y, key in zip(distinct, own, keys, strict=True))
         rows = Join(rows, use, "left", matches, is_ordered=True)
     assert isinstance(rows, Join)
     return rows, list(distinct)

@@ -32,13 +32,13 @@ def merged(left: Chain, right: Chain, how: str, keys: dict[str, Any], **options:
     places = [(left.names.index(one), right.names.index(other), one == other) for one, other in names]
     shared = [one for one, other in names if one == other]
     labels = _suffixed(left.names, [name for name in right.names if name not in shared], suffixes)
-    whole = functools.cache(whole)
+    built = functools.cache(whole)
 
     def rows(binder: Binder) -> State:
         try:
             return joined(binder, left.bound(binder), right.bound(binder), how, places).renumbered()
         except NoJoin:
-            return whole().bound(binder)
+            return built().bound(binder)
 
     return Chain.of(
         rows, labels, [None], left.columns_name if left.columns_name == right.columns_name else None

@@ -11,6 +11,7 @@ import pandas as pd
 
 from tpuapps.db import functions
 from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.sources import on_threads
 from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.functions.like_pandas import BeyondFactors
 from tpuapps.db.lazy.kinds import Kind, from_chunk, series_of
@@ -69,7 +70,9 @@ class State:
 
     def computed(self) -> State:
         """With nothing but columns of the plan, for a join that may make them null."""
-        refs = {one: column_for(one) for one in self.expressions() if not isinstance(one, Ref)}
+        refs: dict[Expression, Any] = {
+            one: column_for(one) for one in self.expressions() if not isinstance(one, Ref)
+        }
         node = plan.Compute(self.plan, {ref: one for one, ref in refs.items()}) if refs else self.plan
         return self.over(node, lambda one: refs.get(one, one))
 
@@ -140,12 +143,14 @@ class Binder:
         outputs = list(dict.fromkeys(outputs if values else [Literal(1, BIGINT)]))
         chunks = dict(zip(outputs, self.run(state.plan, outputs) if outputs else (), strict=True))
 
+        places = {one: rows_of(chunks[one]) for one in {value.place for value in values} if one in chunks}
+
         def array(value: Value) -> Any:
             if value.place is None:
                 return from_chunk(chunks[value.expression], value.kind)
-            return value.pool.copy() if value.place is whole else taken(value.pool, chunks[value.place])
+            return value.pool.copy() if value.place is whole else taken(value.pool, places[value.place])
 
-        arrays = list(map(array, values))
+        arrays = on_threads(array, values, len(chunks[outputs[0]]) if outputs else 0)
         levels = [
             one if isinstance(one, pd.Index) else pd.Index(one, dtype=one.dtype, tupleize_cols=False)
             for one in arrays[len(state.columns) :]
@@ -161,11 +166,15 @@ def frame_of(arrays: Sequence[Any], rows: int) -> pd.DataFrame:
     return pd.DataFrame(dict(enumerate(columns)), index=pd.RangeIndex(rows), copy=False)
 
 
-def taken(pool: Any, places: Chunk) -> Any:
+def rows_of(places: Chunk) -> np.ndarray:
+    """−1 stands for null."""
     rows = places.words[0].astype(np.intp, copy=False)
-    if places.valid is None or places.valid.all():
-        return pool.take(rows)
-    return pd.api.extensions.take(pool, np.where(places.valid, rows, -1), allow_fill=True)
+    return rows if places.valid is None else np.where(places.valid, rows, -1)
+
+
+def taken(pool: Any, rows: np.ndarray) -> Any:
+    is_whole = rows.min(initial=0) >= 0
+    return pool.take(rows) if is_whole else pd.api.extensions.take(pool, rows, allow_fill=True)
 
 
 def relaxed(node: Node, needed: frozenset[Ref], *, is_ordered: bool = True) -> Node:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from tpuapps.db.lazy.lowering import comparable, presence, rank
 from tpuapps.db.lazy.operators import predicates
 from tpuapps.db.lazy.state import State, Value
 from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import Expression
 
 
 def filtered(state: State, condition: Value) -> State:
@@ -26,9 +26,9 @@ def without_nulls(state: State, *values: Value, fewest: int) -> State:
     """The rows in which at least so many of the values are present."""
     flags = [call("not", call("is_null", presence(value))) for value in values]
     if fewest != len(values):
-        count = functools.reduce(
-            functools.partial(call, "add"), [cast(x, INTEGER) for x in flags], literal(0)
-        )
+        count: Expression = literal(0)
+        for flag in flags:
+            count = call("add", count, cast(flag, INTEGER))
         flags = [call("ge", count, literal(fewest))]
     return replace(state, plan=plan.Filter(state.plan, tuple(flags))) if flags else state
 

@@ -20,7 +20,7 @@ from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.functions.like_pandas import wrapping
 from tpuapps.db.lazy import kinds
 from tpuapps.db.lazy.kinds import Kind
-from tpuapps.db.lazy.state import INT64, Binder, Rebind, State, Value, taken
+from tpuapps.db.lazy.state import INT64, Binder, Rebind, State, Value, rows_of, taken
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Literal, Ref, substitute
 
@@ -61,9 +61,9 @@ def scanned(
     return State(node, own[:width], own[width:], labels, (row, source.rows))
 
 
-def arrays_of(frame: pd.DataFrame) -> dict[str, Any]:
-    """The columns, then the levels of any index but a RangeIndex, each named by its place."""
-    levels = range(0 if isinstance(frame.index, pd.RangeIndex) else frame.index.nlevels)
+def arrays_of(frame: pd.DataFrame, *, with_index: bool = True) -> dict[str, Any]:
+    """The columns, then the levels of the index, each named by its place."""
+    levels = range(frame.index.nlevels if with_index else 0)
     arrays = [frames.values_at(frame, place) for place in range(frame.shape[1])]
     arrays += [kinds.array_of(frame.index.get_level_values(level)) for level in levels]
     return {str(place): array for place, array in enumerate(arrays)}
@@ -81,7 +81,7 @@ class FrameTable(Table):
 
     @cached_property
     def _arrays(self) -> dict[str, Any]:
-        return arrays_of(self._frame)
+        return arrays_of(self._frame, with_index=not isinstance(self._frame.index, pd.RangeIndex))
 
     @cached_property
     def _kinds(self) -> dict[str, Kind]:
@@ -171,7 +171,7 @@ def persisted(
         name = stored[value.expression]  # type: ignore[index]
         if not value.kind.is_opaque:
             return replace(table.columns[name], type=frames.with_enum(table.types[name], value.kind.dtype))
-        array = frames.to_arrow(taken(value.pool, table.read([name], ())[0].columns[name]))
+        array = frames.to_arrow(taken(value.pool, rows_of(table.read([name], ())[0].columns[name])))
         return chunks.encode(array, frames.type_of(array))
 
     named = [pair for pair in zip(levels, state.index, strict=True) if pair[0] not in (None, *names)]
