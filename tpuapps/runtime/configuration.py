@@ -163,6 +163,11 @@ def settings() -> Settings:
     return _merge(tuple(map(os.environ.get, _VARIABLES)), _process + _scoped.get())
 
 
+def planned_for() -> str | None:
+    """`settings().plan_for`, which no variable sets. Reading the environment would slow every primitive."""
+    return dict(_process + _scoped.get()).get("plan_for")
+
+
 def debug_level() -> int:
     """TPUAPPS_DEBUG: 1 reports each step's device, 2 adds its time, 3 adds the plan."""
     text = os.environ.get("TPUAPPS_DEBUG", "")

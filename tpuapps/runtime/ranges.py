@@ -18,7 +18,7 @@ from tpuapps.core import Array, donation, tree
 from tpuapps.core.dispatch import ambient, current_trace
 from tpuapps.core.errors import UnsupportedError
 from tpuapps.runtime import devices
-from tpuapps.runtime.configuration import config, settings
+from tpuapps.runtime.configuration import config, planned_for, settings
 from tpuapps.runtime.planning.targets import Target
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.report import profiling
@@ -204,7 +204,7 @@ def in_range(attempt: Callable[[str], Value]) -> Value:
 
 def _single_call(name: str, operands: Any, device: Device, work: Callable[[Device], Value]) -> Value:
     """The same for a primitive outside any program. Its result stays where it was computed."""
-    if device.kind != "tpu" and settings().plan_for is None:
+    if device.kind != "tpu" and planned_for() is None:
         return work(device)
     # An update may overwrite its operand, so it cannot run twice. Within range, it cannot overflow either.
     check = RangeCheck(devices.target_for(device, settings()), may_overflow=name not in donation.UPDATES)
