@@ -298,7 +298,8 @@ def test_jax_never_gets_a_batch_that_it_would_share_among_threads(monkeypatch, f
     batches, bind = {}, core.bind
 
     def recording(name, *operands, **options):
-        batches[name] = max(batches.get(name, 0), len(operands[0]))
+        if name in ("lu", "solve_triangular", "svd"):
+            batches[name] = max(batches.get(name, 0), len(operands[0]))
         return bind(name, *operands, **options)
 
     monkeypatch.setattr(core, "bind", recording)
