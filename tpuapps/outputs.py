@@ -104,9 +104,8 @@ def check_output(target: Target | None, inputs: Iterable[Any] = ()) -> None:
         is_folder = isinstance(source, str) and os.path.isdir(source)
         if path and is_folder and Path(os.path.realpath(path)).is_relative_to(os.path.realpath(source)):
             raise ValueError(f"cannot write {name}: it is in the input folder {source}. Write it elsewhere.")
-        if status and any(
-            other and os.path.samestat(status, other) for other in map(_status, _files(source))
-        ):
+        others = map(_status, files_in(source) if isinstance(source, str) else [source])
+        if status and any(other and os.path.samestat(status, other) for other in others):
             raise ValueError(f"cannot write {name}: it is one of the inputs. Write to another file.")
 
 
@@ -151,13 +150,12 @@ def _status(file: Any) -> os.stat_result | None:
         return None
 
 
-def _files(source: Any) -> Iterator[Any]:
-    if not isinstance(source, str):
-        yield source
-    elif os.path.isdir(source):
-        yield from glob.iglob(os.path.join(glob.escape(source), "**"), recursive=True)
-    else:
-        yield from [source] if os.path.exists(source) else glob.iglob(source, recursive=True)
+def files_in(source: str) -> Iterator[str]:
+    """What a path or a glob names, and all that lies below it."""
+    for match in [source] if os.path.exists(source) else glob.iglob(source, recursive=True):
+        yield match
+        if os.path.isdir(match):
+            yield from glob.iglob(os.path.join(glob.escape(match), "**"), recursive=True)
 
 
 def _descriptor(path: Path) -> int | None:

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import subprocess
 import sys
+from decimal import Decimal
 
 import pandas as pd
 import pyarrow as pa
@@ -85,3 +86,22 @@ def test_standard_input_may_be_a_pipe_of_any_format():
     ]
     content = pd.DataFrame({"v": [1, 2]}).to_parquet()
     assert subprocess.run(command, input=content, capture_output=True, cwd=processes.ROOT).stdout == b"v\n3\n"
+
+
+def test_nested_values_bytes_and_decimals_are_written_exactly(capsys):
+    large, pairs = 2**62 + 1, pa.map_(pa.string(), pa.int64())
+    columns = {"l": [[large, None], None], "s": [{"a": large}, {"a": None}], "b": [b"a\xff", None]}
+    table = pa.table({**columns, "d": [Decimal("0E-8"), None], "m": pa.array([[("k", 1)], None], pairs)})
+    parquet.write_table(table, "n.parquet")
+    assert main(["sql", "FROM n", "n.parquet", "-o", "out.parquet"]) == 0
+    assert parquet.read_table("out.parquet").to_pylist() == table.to_pylist()
+    assert len(pd.read_parquet("out.parquet")) == 2
+    assert main(["sql", "SELECT l, b, d FROM n", "n.parquet", "-o", "-"]) == 0
+    assert capsys.readouterr().out == f'l,b,d\n"[{large},null]",a\\xFF,0.00000000\n,,\n'
+    assert main(["sql", "SELECT s FROM n", "n.parquet", "--format", "json"]) == 0
+    assert capsys.readouterr().out == '{"s":{"a":%d}}\n{"s":{"a":null}}\n' % large  # noqa: UP031
+
+
+def test_only_the_last_ending_names_the_format(tmp_path):
+    assert main(["sql", "SELECT 1 AS n", "-o", "a.json.txt"]) == 0
+    assert (tmp_path / "a.json.txt").read_text() == "n\n1\n"

@@ -19,7 +19,7 @@ def small_chunks(nbytes):
     with (
         mock.patch.object(files, "SMALL_FILE_BYTES", 0),
         mock.patch.object(text, "BLOCK_BYTES", nbytes),
-        mock.patch.multiple(chunks, CHUNK_BYTES=nbytes, FIRST_CHUNK_BYTES=nbytes),
+        mock.patch.object(chunks, "CHUNK_BYTES", nbytes),
     ):
         yield
 

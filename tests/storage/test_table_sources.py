@@ -33,6 +33,10 @@ def rows(table):
     return sorted(table.select(sorted(table.column_names)).to_pylist(), key=lambda row: row["v"])
 
 
+def whole(path, like_pandas):
+    return open_table(path, like_pandas=True).frame() if like_pandas else open_table(path).table()
+
+
 def write_stream(table, path):
     with pa.ipc.new_stream(path, table.schema) as writer:
         writer.write_table(table)
@@ -68,7 +72,15 @@ def as_spark_does(table, folder):
 @pytest.mark.parametrize("write", [by_polars, by_duckdb, by_pyarrow, as_spark_does])
 @pytest.mark.parametrize(
     "keys",
-    [["007", "10"], [2**40, -1, None], ["a/b=c", "São 100%", "NA", None], [DAY, None], [True, False]],
+    [
+        ["007", "10"],
+        ["1.1", "1.10"],
+        ["-007", "1"],
+        [2**40, -1, None],
+        ["a/b=c", "São 100%", "NA", None],
+        [DAY, None],
+        [True, False],
+    ],
     ids=str,
 )
 def test_partitioned_folders(tmp_path, write, keys):
@@ -123,9 +135,7 @@ def test_a_page_with_a_wrong_checksum_is_refused(tmp_path, like_pandas):
     options = {"compression": None, "write_statistics": False, "write_page_checksum": True}
     parquet.write_table(pa.table({"v": ["value"]}), path := tmp_path / "t.parquet", **options)
     with pytest.raises(ValueError, match=r"t\.parquet.*checksum"):
-        open_table(
-            saved(path, path.read_bytes().replace(b"value", b"valve")), like_pandas=like_pandas
-        ).frame()
+        whole(saved(path, path.read_bytes().replace(b"value", b"valve")), like_pandas)
 
 
 def test_text_that_is_not_utf_8_is_refused(tmp_path):
@@ -139,7 +149,7 @@ def test_text_that_is_not_utf_8_is_refused(tmp_path):
 def test_a_damaged_second_stream_is_refused(tmp_path, pack, like_pandas):
     path = saved(tmp_path / "t.csv", pack(b"v\n" + b"1\n" * 9000) + b"zz" + pack(b"2\n" * 9000)[2:])
     with pytest.raises(ValueError, match=r"t\.csv.*damaged"):
-        open_table(path, like_pandas=like_pandas).frame()
+        whole(path, like_pandas)
 
 
 def test_bgzf_that_is_cut_between_blocks_is_refused(tmp_path):
@@ -165,6 +175,7 @@ def test_json_lines_are_typed_by_the_whole_file(tmp_path):
         ('{"a": 1}\r\n{"a": 2}\r\n'.encode("utf-16"), [1, 2]),
         ('{"a": {"t": "2024-02-01T10:00:00+02:00"}}', [{"t": "2024-02-01T10:00:00+02:00"}]),
         ('{"a": ["2024-02-01"]}\n' * 9 + '{"a": ["x"]}', [["2024-02-01"]] * 9 + [["x"]]),
+        ('{"a": "2024-02-01"}\n{"a": ""}', ["2024-02-01", ""]),
         ('{"a": NaN}\n{"a": "NaN"}', [None, "NaN"]),
         ('{"a": 18446744073709551615}\n{"a": 1}', [2**64 - 1, 1]),
     ],
@@ -256,7 +267,9 @@ def test_files_that_differ_in_their_decimal_mark_are_not_read_as_numbers(tmp_pat
 def test_polars_keeps_text_in_views_at_any_depth(tmp_path):
     polars = pytest.importorskip("polars")
     columns = {"kind": ["b", "a"], "tags": [["x", None], None], "pair": [{"s": "y"}, {"s": None}]}
-    frame = polars.DataFrame(columns, schema_overrides={"kind": polars.Enum(["b", "a"])})
+    columns["one"] = [["p"], ["q"]]
+    types = {"kind": polars.Enum(["b", "a"]), "one": polars.Array(polars.String, 1)}
+    frame = polars.DataFrame(columns, schema_overrides=types)
     frame.write_ipc(tmp_path / "t.arrow")
     assert read(frame).to_pydict() == read(tmp_path / "t.arrow").to_pydict() == columns
 
@@ -272,3 +285,74 @@ def test_anything_with_an_arrow_stream_is_a_table(maker):
     }[maker]
     assert db.sql("SELECT SUM(v) AS v FROM t WHERE k = 'a'", t=make()).v.tolist() == [4]
     assert db.lazy(make()).groupby("k").v.sum().collect().to_dict() == {"a": 4, "b": 2}
+
+
+def test_only_what_is_no_data_is_left_out_of_a_folder(tmp_path):
+    for name in (
+        "license-plates.csv",
+        "_2024.csv",
+        "license=a/0.csv",
+        "license=b/0.csv",
+        "LICENSE",
+        "_SUCCESS",
+    ):
+        saved(tmp_path / name, "v\n1\n")
+    saved(tmp_path / "part-0.csv", "")
+    (tmp_path / "license=latest").symlink_to("license=b")
+    assert [len(read(tmp_path / name)) for name in ("", "*", "*.csv", "license=*")] == [4, 4, 2, 2]
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(ValueError, match="Delta"):
+        read(tmp_path / "*.csv")
+
+
+def test_a_folder_name_gives_what_a_file_lacks(tmp_path):
+    saved(tmp_path / "k=1" / "a.parquet", pd.DataFrame({"v": [5], "k": [1]}).to_parquet())
+    saved(tmp_path / "k=2" / "a.parquet", pd.DataFrame({"v": [6]}).to_parquet())
+    assert (
+        read(tmp_path).to_pydict()
+        == db.lazy(tmp_path).collect().to_dict("list")
+        == {"v": [5, 6], "k": [1, 2]}
+    )
+    saved(tmp_path / "text" / "year=2020" / "a.csv", "v\n1\n")
+    assert db.lazy(tmp_path / "text").collect().year.tolist() == [2020]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        ("k;v\na;1,5\n", "k,v\nb,1.234\n", "separators differ"),
+        ("k;v\na;1,234\n", 'k,v\nb,"1,234"\nc,5\n', "separators differ"),
+        ("ID\n1\n", "id\n2\n", "'ID' and another 'id'"),
+    ],
+)
+def test_files_that_disagree_are_refused(tmp_path, first, second, words):
+    saved(tmp_path / "a.csv", first)
+    saved(tmp_path / "b.csv", second)
+    with pytest.raises(ValueError, match=words):
+        read(tmp_path)
+
+
+def test_integers_unite_with_decimals(tmp_path):
+    parquet.write_table(pa.table({"x": [Decimal("1.10")]}), tmp_path / "0.parquet")
+    parquet.write_table(pa.table({"x": [5]}), tmp_path / "1.parquet")
+    assert read(tmp_path)["x"].to_pylist() == [Decimal("1.10"), 5]
+
+
+def test_json_as_pandas_writes_it_by_default(tmp_path):
+    frame = pd.DataFrame({"a": [1, 2], "b": ["x", "y"]})
+    frame.to_json(path := tmp_path / "t.json")
+    assert read(path).to_pydict() == frame.to_dict("list")
+    pd.testing.assert_frame_equal(db.lazy(path).collect(), pd.read_json(path))
+    with pytest.raises(ValueError, match="no columns"):
+        read(saved(path, "{}\n{}\n"))
+
+
+def test_cells_keep_their_types(tmp_path):
+    lines = [["mixed", "code"], [1.234, "1.10"], ["2,5", "12E3"], [None, "1", None, "note"]]
+    expected = {
+        "mixed": ["1.234", "2,5", None],
+        "code": ["1.10", "12E3", "1"],
+        "column3": [None, None, "note"],
+    }
+    assert read(workbook(tmp_path / "t.xlsx", s=lines)).to_pydict() == expected
+    assert open_table(workbook(tmp_path / "t.xlsx", s=[["a", "b"], [1, 2], [3]])).rows == 2  # with no warning

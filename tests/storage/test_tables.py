@@ -8,6 +8,7 @@ import warnings
 import zipfile
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +18,9 @@ from tpuapps.storage.tables import open_table
 
 
 def read_table(path, tidy=False, **options):
-    return open_table(path, like_pandas=not tidy, **options).frame()
+    source = open_table(path, like_pandas=not tidy, **options)
+    nullable = {pa.int64(): pd.Int64Dtype()}
+    return source.table().to_pandas(types_mapper=nullable.get) if tidy else source.frame()
 
 
 CLEAN = """id,name,city,amount,day,ok

@@ -2,6 +2,8 @@
 
 import datetime
 import gzip
+import io
+import tarfile
 from decimal import Decimal
 
 import pandas as pd
@@ -224,3 +226,91 @@ def test_a_file_that_changes_under_a_query_is_refused(tmp_path):
     saved(path, "a,b\n" + "30,40\n" * 1000)
     with pytest.raises(ValueError, match="has changed since it was opened"):
         list(part.read())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name,,\nann,x,y\nbob,p,2\n",
+        ",name\nr1,ann\nr2,5\nr3,6\n",
+        ",,v\nk,j,\na,b,1\nc,d,2\n",
+        "#id,name\n#1,a\n#2,b\nx3,c\nx4,d\n",
+        "#,name\n#1,a\n#2,b\n3,c\n",
+        "name,2024-01-01,2024-01-02\nann,1,2\n",
+        ",0,1\n0,5,6\n1,7,8\n",
+        "tags\na|b\nc|d\n1|f\n",
+    ],
+)
+def test_the_first_line_is_the_header(tmp_path, content):
+    path = saved(tmp_path / "t.csv", content)
+    assert len(read(path, units="keep")) == content.count("\n") - 1
+    pd.testing.assert_frame_equal(db.lazy(path).collect(), pd.read_csv(path))
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "words"),
+    [
+        ("name,,\nann,x,y\nbob,1,2\ncat,3,4\n", 2, "line 1 is taken for a title"),
+        ("Report,,\na,b,c\nx,y,z\n", 2, "line 1 is taken for the header"),
+        ("0,1,2\n3,4,5\n6,7,8\n", 2, "line 1 is taken for the header"),
+        ("ann,1990,2015\nbob,1985,2012\ncat,1970,2001\n", 3, "holds values"),
+        ("#ff0000,1\n#00ff00,2\nred,3\nblue,4\n", 4, "holds values"),
+        ("cat,3\n", 1, "holds values"),
+        ('a,b\n"1,2",x\n"3,10",y\n', 2, "decimal commas"),
+        ("a,b\n1,2\na,b\n3,4\n", 3, "stands among its numbers"),
+    ],
+)
+def test_a_doubtful_reading_is_announced(tmp_path, content, rows, words):
+    with pytest.warns(UserWarning, match=words):
+        assert open_table(saved(tmp_path / "t.csv", content)).rows == rows
+
+
+def test_totals_are_found_above_footnotes(columns, tmp_path):
+    content = "co,v\nShell,10\nBP,20\nTotal,30\n,\n" + '"Source: ONS, 2024",\n' * 5
+    with pytest.raises(ValueError, match=r"line 4 .*totals"):
+        columns(content, chunk=16)
+    assert columns(content, chunk=16, totals="drop")["v"] == [10, 20] + [None] * 5
+    with pytest.warns(UserWarning, match="no row is dropped"):
+        assert open_table(saved(tmp_path / "t.csv", "k,v\na,1\nTotal sales,1\n"), totals="drop").rows == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    ['id|t\n1|"Alpha\n2|plain\n3|Gamma"\n4|x', 'id\tt\tz\n1\t"Alpha\t1\n2\tplain\t2\n3\tGamma 5"\t3\n4\tx\n'],
+)
+def test_each_quote_that_joins_whole_rows_is_refused(columns, content):
+    with pytest.raises(ValueError, match=r'line 2 .*quote="none"'):
+        columns(content)
+
+
+@pytest.mark.parametrize("text", ["Market 1 2024", "2024.1.10", "2024-01-01 13:00 AM", "-007"])
+def test_what_only_looks_like_a_value_is_text(columns, text):
+    assert columns(f"k,v\na,{text}\n")["v"] == [text]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ('a,b\n1, "x, y"\n2, "z"\n', {}, ["x, y", "z"]),
+        ('"x, y",b\n"a, b", c \nd, e\n', {}, [" c ", " e"]),
+        ("a,b\nx,00.5\ny,-01.5\n", {}, [0.5, -1.5]),
+        ("a,b\nx,-999.0\ny,1.5\n", {"na_values": "-999"}, [None, 1.5]),
+        ("имя,b\nx,1\n".encode("utf-16-le"), {}, [1]),
+    ],
+)
+def test_padding_and_other_spellings(columns, content, options, expected):
+    assert columns(content, **options)["b"] == expected
+
+
+def test_a_tar_archive_is_no_table(columns):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        member = tarfile.TarInfo("t.csv")
+        member.size = 8
+        archive.addfile(member, io.BytesIO(b"a,b\n1,2\n"))
+    with pytest.raises(ValueError, match="tar archive"):
+        columns(packed.getvalue(), chunk=1024)
+
+
+def test_pandas_takes_names_as_an_array(tmp_path):
+    path = saved(tmp_path / "t.csv", "1,2\n")
+    assert list(db.lazy(path, names=pd.Index(["x", "y"])).collect()) == ["x", "y"]

@@ -75,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    arguments.output = None if str(arguments.output) == "-" else arguments.output
     query = _query_text(arguments.query)
     paths = _table_paths(arguments.tables)
     inputs = [*paths.values(), arguments.query[1:] if arguments.query.startswith("@") else None]
@@ -157,8 +158,7 @@ def _output_format(arguments: argparse.Namespace) -> str:
         if arguments.format in BINARY_FORMATS:
             raise ValueError(f"{arguments.format} cannot go to standard output. Give -o FILE.")
         return arguments.format or "csv"
-    endings = (_ENDINGS.get(suffix.lower()) for suffix in reversed(output.suffixes))
-    chosen = arguments.format or next(filter(None, endings), None)
+    chosen = arguments.format or _ENDINGS.get(format_suffix(output))
     if chosen is None and format_suffix(output) in _OTHER_FORMATS:
         note = f"{output} will hold CSV, despite its name. The formats are {', '.join(WRITERS)}."
         print(f"tpuapps sql: {note}", file=sys.stderr)

@@ -27,10 +27,36 @@ def _rows(table: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
     """As Python's values, with None for null."""
     for start in range(0, len(table), _ROWS_AT_ONCE):
         columns = (column.iloc[start : start + _ROWS_AT_ONCE] for _, column in table.items())
-        yield from zip(*(np.where(one.isna(), None, one.astype(object)) for one in columns), strict=True)
+        yield from zip(*map(_values, columns), strict=True)
+
+
+def _values(column: pd.Series) -> Any:
+    if isinstance(column.dtype, pd.ArrowDtype):  # pandas would make floats of nested integers
+        return pa.array(column.array).to_pylist()
+    return np.where(column.isna(), None, column.astype(object))
+
+
+def _as_text(value: Any) -> str:
+    """Bytes are written as DuckDB writes them."""
+    if isinstance(value, bytes):
+        return re.sub(rb"[^ -\[\]-~]", lambda one: b"\\x%02X" % ord(one[0]), value).decode()
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    return _as_json(value) if isinstance(value, dict | list) else str(value)
+
+
+def _with_texts(table: pd.DataFrame) -> pd.DataFrame:
+    """pandas would print decimals as 0E-8, and only the ends of a long list."""
+    texts = {
+        name: pd.Series([None if one is None else _as_text(one) for one in _values(column)], dtype=object)
+        for name, column in table.items()
+        if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "OS"
+    }
+    return pd.DataFrame({**table, **texts}, copy=False)
 
 
 def _delimited(sep: str, table: pd.DataFrame, file: IO[str]) -> None:
+    table = _with_texts(table)
     # Before Python 3.13, the csv module leaves a value unquoted whose only line break is a carriage return.
     texts = (column.dropna() for _, column in table.items() if column.dtype.kind in "OU")
     has_returns = any(column.astype(str).str.contains("\r", regex=False).any() for column in texts)
@@ -39,10 +65,10 @@ def _delimited(sep: str, table: pd.DataFrame, file: IO[str]) -> None:
 
 
 def _aligned(table: pd.DataFrame, file: IO[str]) -> None:
-    print(table.to_string(index=False) if len(table) else "  ".join(table.columns), file=file)
+    print(_with_texts(table).to_string(index=False) if len(table) else "  ".join(table.columns), file=file)
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+_encode = json.JSONEncoder(ensure_ascii=False, default=_as_text).encode
 
 
 def _as_json(value: Any) -> str:
@@ -50,7 +76,7 @@ def _as_json(value: Any) -> str:
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if isinstance(value, float | Decimal):
-        return str(value) if math.isfinite(value) else "null"
+        return _as_text(value) if math.isfinite(value) else "null"
     if isinstance(value, dict):
         return "{" + ",".join(f"{_encode(str(key))}:{_as_json(one)}" for key, one in value.items()) + "}"
     if isinstance(value, list | tuple | np.ndarray):
@@ -62,13 +88,22 @@ def _json_lines(table: pd.DataFrame, file: IO[str]) -> None:
     file.writelines(_as_json(dict(zip(table.columns, row, strict=True))) + "\n" for row in _rows(table))
 
 
-def _parquet(table: pd.DataFrame, file: IO[bytes]) -> None:
+def _in_arrow(table: pd.DataFrame) -> pa.Table:
+    """pandas cannot read back its own notes on most of Arrow's dtypes."""
     arrow = pa.Table.from_pandas(table, preserve_index=False)
-    require("pyarrow.parquet").write_table(arrow, file, write_page_checksum=True)
+    notes = arrow.schema.pandas_metadata
+    for column in notes["columns"]:
+        if column["numpy_type"].endswith("[pyarrow]") and not column["numpy_type"].split("[")[0].isalnum():
+            column["numpy_type"] = "object"
+    return arrow.replace_schema_metadata({"pandas": json.dumps(notes)})
+
+
+def _parquet(table: pd.DataFrame, file: IO[bytes]) -> None:
+    require("pyarrow.parquet").write_table(_in_arrow(table), file, write_page_checksum=True)
 
 
 def _arrow(table: pd.DataFrame, file: IO[bytes]) -> None:
-    arrow = pa.Table.from_pandas(table, preserve_index=False)
+    arrow = _in_arrow(table)
     with pa.ipc.new_file(file, arrow.schema) as writer:
         writer.write_table(arrow, 1 << 16)
 
@@ -84,7 +119,7 @@ def _as_cell(value: Any) -> tuple[Any, str | None]:
         return str(value), "n"  # openpyxl would keep only 16 digits
     elif isinstance(value, int | np.integer | Decimal) and len(str(value).strip("-0.")) <= _CELL_DIGITS:
         return str(value), "n"
-    text = _as_json(value) if isinstance(value, dict | list | np.ndarray) else str(value)
+    text = _as_text(value)
     text = re.sub(
         r"[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)", lambda one: f"_x{ord(one[0]):04X}_", text
     )

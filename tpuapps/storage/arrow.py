@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from tpuapps.runtime import settings
 from tpuapps.storage.files import File
-from tpuapps.storage.parts import Contents, Request, Stretch, runs, starts, unique_names, without_views
+from tpuapps.storage.parts import Contents, Request, Stretch, runs, unique_names, without_views
 
 
 class InMemory:
@@ -24,25 +24,10 @@ class InMemory:
         step = max(self.rows * request.nbytes // max(table.nbytes, 1), 1)
         for start in range(0, self.rows, step):
             rows = min(step, self.rows - start)
-            yield start, rows, _Slice(table.slice(start, rows))
-
-
-@dataclass(frozen=True, eq=False)
-class _Slice:
-    table: pa.Table
-
-    def __call__(self) -> Iterator[pa.Table]:
-        yield self.table
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Arrow would pickle all that the slice was cut from."""
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), self.table.schema) as writer:
-            writer.write_table(self.table)
-        return _unpickled, (sink.getvalue(),)
-
-
-def _unpickled(stream: pa.Buffer) -> _Slice:
-    return _Slice(pa.ipc.open_stream(stream).read_all())
+            piece = table.slice(start, rows)
+            if settings().cluster is not None and piece.num_columns:
+                piece = piece.take(np.arange(rows))  # a slice would pickle all that it was cut from
+            yield start, rows, partial(iter, [piece])
 
 
 def open_arrow(file: File) -> Contents:
@@ -67,9 +52,10 @@ class _IpcFile:
 
     def stretches(self, request: Request) -> Iterator[Stretch]:
         wanted = {at: name for at, name in enumerate(self.schema.names) if name in request.schema.names}
-        wanted, first = wanted or {0: self.schema.names[0]}, starts(self.counts)
-        for run in runs({at: 16 * len(wanted) * rows for at, rows in enumerate(self.counts)}, request.nbytes):
-            yield first[run[0]], first[run[-1] + 1] - first[run[0]], partial(_batches, self.path, run, wanted)
+        wanted = wanted or {0: self.schema.names[0]}
+        sizes = {at: 16 * len(wanted) * rows for at, rows in enumerate(self.counts)}
+        for start, rows, run in runs(self.counts, sizes, request.nbytes):
+            yield start, rows, partial(_batches, self.path, run, wanted)
 
 
 def _batches(path: str, numbers: list[int], columns: dict[int, str]) -> Iterator[pa.Table]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import glob
 import io
 import itertools
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,13 +15,16 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from tpuapps.outputs import files_in
 from tpuapps.storage import text
 
 # A file that is small, or is read whole, may unpack to this much, or to this many times its size.
 MAX_UNPACKED_BYTES = 1 << 28
 MAX_EXPANSION = 100
 SMALL_FILE_BYTES = 1 << 21
-_NO_DATA = re.compile(r"\.|_[^=]*$|(?i:readme|licen[sc]e)\b|~\$")
+_NO_DATA = re.compile(
+    r"(?i)\.|~\$|_(?!.*\.(csv|tsv|parquet|jsonl|xlsx)\b)[^=]*$|(readme|licen[sc]e)(\.(md|txt|rst))?$"
+)
 
 
 @contextmanager
@@ -86,6 +88,8 @@ class File:
                 start = stream.read(1 << 12)
         if re.match(rb"PAR1[^\w\t -~\r\n]", start) or self.path.suffix.lower() in (".parquet", ".pq"):
             return "Parquet"
+        if not start:
+            return "empty"
         if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
             return "Arrow"
         letters = start.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r\n")
@@ -103,23 +107,28 @@ class File:
 
 def find_paths(path: Path) -> tuple[Path, list[Path]]:
     """The folder below which names may hold columns, and the files."""
-    if path.is_dir():
-        if (path / "_delta_log").exists():
-            raise ValueError("a Delta table keeps its deleted rows in its files. Export it as Parquet.")
-        root, found = path, glob.iglob(os.path.join(glob.escape(str(path)), "**"), recursive=True)
-    elif path.exists():
+    if path.exists() and not path.is_dir():
         return path.parent, [path]
-    elif glob.has_magic(str(path)):
-        root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-        found = glob.iglob(str(path), recursive=True)
-    else:
+    if not (path.exists() or glob.has_magic(str(path))):
         raise FileNotFoundError(f"cannot read {path}: there is no such file.")
-    files = [file for file in map(Path, sorted(found)) if not file.is_dir()]
-    if files := [file for file in files if not any(map(_NO_DATA.match, file.relative_to(root).parts))]:
-        return root, files
-    if root == path:
+    fixed = itertools.takewhile(lambda part: not glob.has_magic(part), path.parts)
+    root, found = path if path.is_dir() else Path(*fixed), dict[Path, Path]()
+    for file in map(Path, sorted(set(files_in(str(path))))):
+        if not file.is_dir() and not any(map(_NO_DATA.match, file.relative_to(root).parts)):
+            found.setdefault(file.resolve(), file)  # a link such as `latest` would count rows twice
+    if any((folder / "_delta_log").exists() for folder in {root, *(one.parent for one in found)}):
+        raise ValueError("a Delta table keeps its deleted rows in its files. Export it as Parquet.")
+    if not found and root == path:
         raise ValueError("the folder holds no tables.")
-    raise FileNotFoundError(f"cannot read {path}: no file matches.")
+    if not found:
+        raise FileNotFoundError(f"cannot read {path}: no file matches.")
+    return root, list(found.values())
+
+
+def keys_of(files: Sequence[File]) -> dict[str, pa.Array]:
+    """For each name in `name=value` folders, its text for each file."""
+    names = dict.fromkeys(name for file in files for name in file.keys)
+    return {name: pa.array([file.keys.get(name) for file in files], pa.string()) for name in names}
 
 
 def open_file(path: Path, root: Path) -> File:

@@ -2,41 +2,68 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuapps.core.optional import require
-from tpuapps.storage.csv.layout import Layout
-from tpuapps.storage.csv.records import BadRow, Types, end_of_lines
+from tpuapps.storage.csv.chunks import BadRow, Text, unfenced
 from tpuapps.storage.csv.values import WHOLE
 from tpuapps.storage.files import File
+from tpuapps.storage.options import Options
 
 _MAX_DEPTH = 100
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 
 
-def as_lines(file: File, text: bytes) -> File:
-    """A file of one array of objects, or of one object, as a line for each."""
+def by_columns(file: File, text: bytes) -> dict[str, Any] | None:
+    """The columns of what `DataFrame.to_json` writes by default: one object of objects with the same keys."""
+    if re.match(rb"\s*\{\s*%s\s*:\s*\{" % _STRING, text) and not re.search("jsonl|ndjson", file.path.name):
+        with suppress(json.JSONDecodeError, RecursionError):
+            first, *others = (found := json.loads(text)).values()
+            return (
+                found if all(isinstance(one, dict) and one.keys() == first.keys() for one in others) else None
+            )
+    return None
+
+
+def as_lines(file: File, options: Options) -> File:
+    """The file with a line for each row, also if it holds one array or one object."""
+    blocks = unfenced(file, options.encoding)
+    first = next(blocks)
+    start = re.match(rb'\s*(```.*\n)?\s*(?=(\[|\{\s*\n)|(\{%s: ?\{"\d+":)|)' % _STRING, first)
+    if not start or not any(start.groups()):
+        return file
+    text = b"".join(file.limited(itertools.chain([first[start.end() :]], blocks)))
     try:
-        found = json.loads(text)
-        lines = [json.dumps(record) for record in (found if isinstance(found, list) else [found])]
+        if (columns := by_columns(file, text)) and all(
+            map(str.isdecimal, rows := next(iter(columns.values())))
+        ):
+            found: Any = [{name: column[row] for name, column in columns.items()} for row in rows]
+        elif start[2]:
+            found = json.loads(text)
+        else:
+            return File(file.path, file.keys, text)
+        lines = map(json.dumps, found if isinstance(found, list) else [found])
+        return File(file.path, file.keys, "\n".join(lines).encode())
     except RecursionError:
         raise ValueError("its values are nested too deeply.") from None
-    return File(file.path, file.keys, "\n".join(lines).encode())
 
 
-class JsonLines:
-    layout, names = Layout("", "", ""), ()
-    end_of = staticmethod(end_of_lines)
+@dataclass(frozen=True, eq=False)
+class JsonLines(Text):
+    """`known` has the types that the whole file has shown."""
 
-    def is_blank(self, text: bytes) -> bool:
-        return not text or text.isspace()
+    known: tuple[pa.Field, ...] = ()
+    readings = ("ISO", "ISO, zoned")
 
-    def parse(self, text: bytes, is_last: bool, types: Types) -> tuple[pa.Table, list[str]]:
+    def parse(self, text: bytes, is_last: bool) -> tuple[pa.Table, list[str]]:
         arrow = require("pyarrow.json")
 
         def read(schema: pa.Schema) -> pa.Table:
@@ -47,12 +74,12 @@ class JsonLines:
         if b"NaN" in text:  # Python writes it for a missing number, and only some versions of Arrow read it
             text = re.sub(rb"(%s)|\bNaN\b" % _STRING, lambda found: found[1] or b"null", text)
         try:
-            table = read(pa.schema(types))
+            table = read(known := pa.schema(self.known))
             # Arrow takes some texts for times, and drops their zones. The whole file decides that later.
             if (schema := pa.schema(_without_times(pa.struct(table.schema)))) != table.schema:
                 table = read(schema)
             for position, column in enumerate(table.schema):
-                if column.name not in types and _was_rounded(table, column.name, text):
+                if column.name not in known.names and _was_rounded(table, column.name, text):
                     with suppress(pa.ArrowInvalid):  # over 38 digits
                         table = read(table.schema.set(position, column.with_type(WHOLE)))
         except pa.ArrowInvalid as error:

@@ -1,13 +1,14 @@
-"""A table as pandas reads it, whole or in parts that have the dtypes and the index of the whole."""
+"""A table as pandas reads it: whole, or as Arrow columns or pieces with the dtypes of the whole."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,13 +18,14 @@ import pyarrow as pa
 
 from tpuapps.core.optional import require
 from tpuapps.storage import files, text, xlsx
-from tpuapps.storage.csv import chunks
+from tpuapps.storage.csv import chunks, values
 from tpuapps.storage.csv.layout import find_layout
 from tpuapps.storage.files import File, reading
+from tpuapps.storage.json_lines import by_columns
 from tpuapps.storage.options import Options
 from tpuapps.storage.parquet import ParquetFile
-from tpuapps.storage.parts import Bound, Request, spare_bytes, united
-from tpuapps.storage.tables import Source
+from tpuapps.storage.parts import Request, spare_bytes, united
+from tpuapps.storage.tables import Source, noted_range
 
 _WHOLE_FILE_OPTIONS = {"skipfooter", "engine", "converters", "parse_dates", "nrows", "dtype_backend"}
 _BYTES_PER_FIELD = 64  # while pandas parses it
@@ -45,7 +47,7 @@ class Columnar:
 
 
 class PandasSource(Source):
-    """`given` are options of pandas' reader. `parts` takes the labels of `header`'s columns."""
+    """`given` are options of pandas' reader."""
 
     def __init__(self, origin: Any, given: Mapping[str, Any]) -> None:
         super().__init__(origin, Options())
@@ -54,27 +56,6 @@ class PandasSource(Source):
             raise ValueError(
                 "chunksize and iterator are not supported; large files are read in parts anyway."
             )
-
-    @cached_property
-    def is_small(self) -> bool:  # type: ignore[override]
-        if self.format in ("Parquet", "Arrow"):
-            return bool(self.given) or super().is_small
-        return sum(file.size for file in self._files) < files.SMALL_FILE_BYTES
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether all the rows are read at once, and kept."""
-        return self.is_small or not (self._csv_parts or self.format in ("Parquet", "Arrow"))
-
-    @cached_property
-    def header(self) -> pd.DataFrame:
-        if self.is_whole:
-            return self.frame().iloc[:0]
-        return (
-            self._csv_parts.header
-            if self._csv_parts
-            else self._widened(self._noted.empty_table().to_pandas())
-        )
 
     @cached_property
     def columnar(self) -> Columnar | None:
@@ -87,45 +68,10 @@ class PandasSource(Source):
         source.schema = united([source.schema, source._stored])
         header = self._widened(self._noted.empty_table().to_pandas())
         numbers = next((one for one in self._indexes if isinstance(one, dict)), None)
-        index = numbers and pd.RangeIndex(*map(numbers.get, ("start", "stop", "step")), name=numbers["name"])
+        index = pd.RangeIndex(noted_range(numbers), name=numbers["name"]) if numbers else None
         names = [*(name for name in self._noted.names if name not in levels), *levels]
-        return Columnar(
-            source, header if index is None else header.set_axis(index[:0]), names, visible, index
-        )
-
-    @cached_property
-    def schema(self) -> pa.Schema:
-        """Only a guide, since pandas' objects have no one type."""
-        return pa.Schema.from_pandas(self.header, preserve_index=False)
-
-    @property
-    def rows(self) -> int:
-        if self.format in ("Parquet", "Arrow") and not self.given:
-            return super().rows
-        return self._csv_parts.rows if self._csv_parts else len(self.frame())
-
-    def parts(
-        self,
-        columns: Sequence[Any],
-        bounds: Sequence[Bound],
-        nbytes: int,
-        *,
-        dictionaries: Sequence[str] = (),
-    ) -> Sequence[Any]:
-        if self.is_whole:
-            frame, step = self.frame()[list(columns)], max(nbytes // (16 * len(columns) + 8), 256)
-            return [_Slice(frame.iloc[start : start + step]) for start in range(0, len(frame), step)]
-        if self._csv_parts:
-            return [replace(self._csv_parts, columns=columns, nbytes=nbytes)]
-        levels = [one for one in self._indexes if isinstance(one, str)]
-        stored = dict(
-            zip(self.header, (name for name in self._noted.names if name not in levels), strict=True)
-        )
-        schema = pa.schema(self._noted.field(name) for name in [*map(stored.get, columns), *levels])
-        request = Request(schema, nbytes, [(stored[one[0]], *one[1:]) for one in bounds if one[0] in stored])
-        numbering = next((one for one in self._indexes if isinstance(one, dict)), None if levels else {})
-        to_frame = partial(_as_frame, self._noted.metadata, self.header[list(columns)], numbering)
-        return [replace(part, to_frame=to_frame) for part in self._parts(request)]
+        header = header if index is None else header.set_axis(index[:0])
+        return Columnar(source, header, names, visible, index)
 
     def frame(self) -> pd.DataFrame:
         return self._frame
@@ -139,12 +85,13 @@ class PandasSource(Source):
                 if self.given:
                     raise TypeError(f"an Arrow file takes no options, but got {sorted(self.given)}.")
                 return self.table(self._noted).replace_schema_metadata(self._noted.metadata).to_pandas()
-            frames = [self._read(file).assign(**file.keys) for file in self._files]
-            return (
-                frames[0]
-                if len(frames) == 1
-                else pd.concat(frames, ignore_index="index_col" not in self.given)
-            )
+            keys = {name: values.folder_values(texts) for name, texts in files.keys_of(self._files).items()}
+            frames = [
+                self._read(file).assign(**{name: keys[name][number].as_py() for name in file.keys})
+                for number, file in enumerate(self._files)
+            ]
+            is_numbered = "index_col" not in self.given
+            return pd.concat(frames, ignore_index=is_numbered) if len(frames) > 1 else frames[0]
 
     def _read(self, file: File) -> pd.DataFrame:
         with reading(file.path):
@@ -153,7 +100,8 @@ class PandasSource(Source):
                     return pd.read_excel(workbook, **{"engine": "openpyxl", **self.given})
             if self.format == "JSON":
                 content = b"".join(file.limited(file.blocks(self.given.get("encoding"))))
-                options = {"lines": content.lstrip().startswith(b"{"), **self.given, "encoding": "utf-8"}
+                is_lines = content.lstrip().startswith(b"{") and by_columns(file, content) is None
+                options = {"lines": is_lines, **self.given, "encoding": "utf-8"}
                 return pd.read_json(text.joined([content]), **options)
             with _parsing(file, self.given, is_whole=True) as parse:
                 return parse()
@@ -161,10 +109,7 @@ class PandasSource(Source):
     def _parquet_with_options(self) -> pd.DataFrame:
         first = self._contents[0]
         assert isinstance(first, ParquetFile)
-        options: dict[str, Any] = {
-            "page_checksum_verification": True,
-            "coerce_int96_timestamp_unit": first.unit,
-        }
+        options = {"page_checksum_verification": True, "coerce_int96_timestamp_unit": first.unit}
         if self.given.get("engine") == "fastparquet":
             options = {}
         elif any(one.schema != first.schema for one in self._contents):  # pandas would go by the first file
@@ -172,10 +117,8 @@ class PandasSource(Source):
             found = {name: array.dictionary for name, array in self._keys.items()}
             hive = require("pyarrow.dataset").HivePartitioning(keys, found)
             options |= {"schema": self._noted, "partitioning": hive}
-        path = self.origin if self.origin.is_dir() else [file.binary for file in self._files]
-        return pd.read_parquet(
-            path[0] if len(self._files) == 1 and path != self.origin else path, **options | {**self.given}
-        )
+        paths = [self.origin] if self.origin.is_dir() else [file.binary for file in self._files]
+        return pd.read_parquet(paths if len(paths) > 1 else paths[0], **options | {**self.given})
 
     @cached_property
     def _keys(self) -> dict[str, pa.Array]:
@@ -200,25 +143,16 @@ class PandasSource(Source):
             if column.get("field_name") in schema.names
             and schema.field(column["field_name"]).type == self._stored.field(column["field_name"]).type
         }
-        levels = [one for one in notes["index_columns"] if isinstance(one, str)]
-        notes |= {
-            "columns": list(columns.values()),
-            "index_columns": [one for one in levels if one in columns],
-        }
+        levels = [one for one in notes["index_columns"] if isinstance(one, str) and one in columns]
+        notes |= {"columns": list(columns.values()), "index_columns": levels}
         return self._stored.with_metadata({b"pandas": json.dumps(notes)})
 
     @property
     def _indexes(self) -> list[Any]:
         """The names of stored levels, or the note of a range. A note may have outlived some rows."""
-        return [
-            one
-            for one in (self._noted.pandas_metadata or {}).get("index_columns", [])
-            if (
-                one in self._noted.names
-                if isinstance(one, str)
-                else len(range(one["start"], one["stop"], one["step"])) == self.rows
-            )
-        ]
+        noted = (self._noted.pandas_metadata or {}).get("index_columns", [])
+        ranges = [one for one in noted if isinstance(one, dict) and len(noted_range(one)) == self.rows]
+        return ranges or [one for one in noted if one in self._noted.names]
 
     def _widened(self, header: pd.DataFrame) -> pd.DataFrame:
         """A null anywhere makes integers floats, and any part may add categories."""
@@ -244,36 +178,15 @@ class PandasSource(Source):
         return header.astype(dtypes)
 
     @cached_property
-    def _csv_parts(self) -> _CsvPart | None:
+    def pieces(self) -> Pieces | None:
         """None unless this is one text file that is too large to be read whole, and need not be."""
         file = self._files[0] if self.format == "CSV" and len(self._files) == 1 else None
         if file is None or file.keys or file.content or self.given.keys() & _WHOLE_FILE_OPTIONS:
             return None
         with reading(file.path), file.open() as stream:
             size = file.size * (2 if stream.seekable() else 10)
-        return (
-            None if file.size < files.SMALL_FILE_BYTES or size < spare_bytes() else _typed(file, self.given)
-        )
-
-
-def _as_frame(
-    metadata: Any, header: pd.DataFrame, numbering: dict[str, Any] | None, table: pa.Table, start: int
-) -> pd.DataFrame:
-    # Columns in blocks of their own are not copied.
-    frame = table.replace_schema_metadata(metadata).to_pandas(split_blocks=True, use_threads=False)
-    if numbering is not None:
-        step = numbering.get("step", 1)
-        first = numbering.get("start", 0) + start * step
-        index = pd.RangeIndex(first, first + len(table) * step, step, name=numbering.get("name"))
-        frame = frame if table.num_columns else pd.DataFrame(index=index)
-        frame.index = index
-    frame.columns = header.columns
-    for label, dtype in header.dtypes.items():
-        if isinstance(dtype, pd.CategoricalDtype):
-            frame[label] = frame[label].cat.set_categories(dtype.categories)
-        elif frame[label].dtype != dtype:
-            frame[label] = frame[label].astype(dtype)
-    return frame
+        is_small = file.size < files.SMALL_FILE_BYTES or size < spare_bytes()
+        return None if is_small else _typed(file, self.given)
 
 
 @contextmanager
@@ -308,28 +221,25 @@ def _detected(sample: bytes, given: Mapping[str, Any]) -> tuple[dict[str, Any], 
     if given.keys() & {"dialect", "delim_whitespace"} or len(sep or "") > 1:
         return {}, 0
     is_placed = given.keys() & {"header", "skiprows", "comment", "names", "skip_blank_lines"}
-    options = Options(
-        sep, given.get("quotechar"), names=given.get("names"), header=False if is_placed else None
-    )
-    layout = find_layout(
-        sample, replace(options, names=options.names and list(options.names)), like_pandas=True
-    )
+    names = None if given.get("names") is None else list(given["names"])
+    options = Options(sep, given.get("quotechar"), names=names, header=False if is_placed else None)
+    layout = find_layout(sample, options, like_pandas=True)
+    for note in layout.notes:
+        warnings.warn(note, stacklevel=2)
     found: dict[str, Any] = {} if given.keys() & {"sep", "delimiter"} else {"sep": layout.sep}
     if layout.ends_in_separator and not given.keys() & {"index_col", "usecols"}:
         found |= {"index_col": False}
     if layout.has_decimal_comma and given.get("thousands") != ",":
         found["decimal"] = ","
-    return found, 0 if is_placed and (
-        given.keys() & {"skiprows"} or not sample[: layout.top].strip()
-    ) else layout.top
+    is_counted = is_placed and ("skiprows" in given or not sample[: layout.top].strip())
+    return found, 0 if is_counted else layout.top
 
 
-def _typed(file: File, given: Mapping[str, Any]) -> _CsvPart | None:
+def _typed(file: File, given: Mapping[str, Any]) -> Pieces | None:
     """A first pass finds the dtypes of the whole. None if they are of kinds that only the whole can show."""
     seen: dict[Hashable, set[Any]] = {}
     rows, levels = 0, set()
-    part = _CsvPart(file, given, pd.DataFrame(), 0, nbytes=min(spare_bytes(), 1 << 26))
-    for frame in part.chunks():
+    for frame in _frames(file, given, min(spare_bytes(), 1 << 26)):
         rows, header = rows + len(frame), frame.iloc[:0].copy()
         levels.add(tuple(frame.index[:0].to_frame().dtypes))
         for label, column in frame.items():
@@ -353,41 +263,27 @@ def _typed(file: File, given: Mapping[str, Any]) -> _CsvPart | None:
             return None
     if not rows or len(levels) > 1 or not isinstance(known := given.get("dtype", {}), Mapping):
         return None
-    return replace(
-        part, given={**given, "dtype": parsed | {**known}}, header=header.astype(dtypes), rows=rows
-    )
+    return Pieces(file, {**given, "dtype": parsed | {**known}}, header.astype(dtypes), rows)
+
+
+def _frames(file: File, given: Mapping[str, Any], nbytes: int) -> Iterator[pd.DataFrame]:
+    with reading(file.path), _parsing(file, given, is_whole=False) as parse:
+        reader = parse(chunksize=256)
+        for frame in reader:
+            reader.chunksize = max(nbytes // (_BYTES_PER_FIELD * (frame.shape[1] + 1)), 256)
+            yield frame
 
 
 @dataclass(frozen=True, eq=False)
-class _Slice:
-    frame: pd.DataFrame
-
-    @property
-    def rows(self) -> int:
-        return len(self.frame)
-
-    def frames(self) -> Iterator[pd.DataFrame]:
-        yield self.frame
-
-
-@dataclass(frozen=True, eq=False)
-class _CsvPart:
-    """All of a file, since pandas' options may count lines from its start."""
+class Pieces:
+    """A text file that is read only from its start, since pandas' options may count lines from there."""
 
     file: File
     given: Mapping[str, Any]
     header: pd.DataFrame
     rows: int
-    columns: Sequence[Hashable] = ()
-    nbytes: int = 0
 
-    def chunks(self) -> Iterator[pd.DataFrame]:
-        with reading(self.file.path), _parsing(self.file, self.given, is_whole=False) as parse:
-            reader = parse(chunksize=256)
-            for frame in reader:
-                reader.chunksize = max(self.nbytes // (_BYTES_PER_FIELD * (frame.shape[1] + 1)), 256)
-                yield frame
-
-    def frames(self) -> Iterator[pd.DataFrame]:
-        dtypes = self.header[list(self.columns)].dtypes.to_dict()
-        return (frame[list(self.columns)].astype(dtypes) for frame in self.chunks())
+    def frames(self, nbytes: int) -> Iterator[pd.DataFrame]:
+        return (
+            frame.astype(self.header.dtypes.to_dict()) for frame in _frames(self.file, self.given, nbytes)
+        )

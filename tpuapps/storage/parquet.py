@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from tpuapps.core.optional import require
 from tpuapps.runtime import cores
 from tpuapps.storage.files import File
-from tpuapps.storage.parts import Bound, Local, Request, Stretch, runs, starts
+from tpuapps.storage.parts import Bound, Local, Request, Stretch, runs, without_views
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, "=": operator.eq, ">=": operator.ge, ">": operator.gt}
 _TEXTS = (pa.string(), pa.large_string())
@@ -64,26 +64,24 @@ class ParquetFile:
     def stretches(self, request: Request) -> Iterator[Stretch]:
         names = [name for name in request.schema.names if name in self.schema.names]
         varying = {name for name in names if not pa.types.is_primitive(self.schema.field(name).type)}
-        leaves = [at for at, leaf in enumerate(self.leaves) if {leaf.path, leaf.path.split(".")[0]} & varying]
-        stored = sum(group.column(at).total_uncompressed_size for group in self.groups for at in leaves)
-        row_bytes = 8 * max(len(names), 1) + 8 * len(varying) + stored / max(self.rows, 1)
+        stored = {name: self._stored_bytes(name) for name in varying}
+        row_bytes = 8 * max(len(names), 1) + 8 * len(varying) + sum(stored.values()) / max(self.rows, 1)
         # A power of two needs no padding, so a device on the host can read Arrow's buffers in place.
         rows = 1 << (int(min(max(request.nbytes / row_bytes, 256), 1 << 24)).bit_length() - 1)
-        coded = [name for name in names if name in request.dictionaries and self._is_coded(name)]
-        sizes = {number: self.groups[number].num_rows * row_bytes for number in self._within(request.bounds)}
-        chosen, first = list(runs(sizes, request.nbytes)), starts([group.num_rows for group in self.groups])
+        # Text that is not stored as codes takes four bytes for its length.
+        texts = (name for name in names if without_views(self.schema.field(name).type) in _TEXTS)
+        coded = [name for name in texts if name in request.dictionaries and stored[name] < 4 * self.rows]
+        counts = [group.num_rows for group in self.groups]
+        sizes = {number: counts[number] * row_bytes for number in self._within(request.bounds)}
+        chosen = list(runs(counts, sizes, request.nbytes))
         # Where parts keep the cores busy, Arrow's threads would only hold on to memory.
         options = {"batch_size": rows, "columns": names, "use_threads": len(chosen) < cores()}
-        for run in chosen:
-            load = functools.partial(_read, self.file, self.unit, Local(self.metadata), coded, run, options)
-            yield first[run[0]], first[run[-1] + 1] - first[run[0]], load
+        read = functools.partial(_read, self.file, self.unit, Local(self.metadata), coded, options)
+        return ((start, count, functools.partial(read, run)) for start, count, run in chosen)
 
-    def _is_coded(self, name: str) -> bool:
-        """Whether a column is text that is stored as codes. Plain text takes four bytes for its length."""
-        type = self.schema.field(name).type
-        leaves = [at for at, leaf in enumerate(self.leaves) if leaf.path == name]
-        stored = sum(group.column(at).total_uncompressed_size for group in self.groups for at in leaves)
-        return (type in _TEXTS or pa.types.is_string_view(type)) and stored < 4 * self.rows
+    def _stored_bytes(self, name: str) -> int:
+        leaves = [at for at, leaf in enumerate(self.leaves) if name in (leaf.path, leaf.path.split(".")[0])]
+        return sum(group.column(at).total_uncompressed_size for group in self.groups for at in leaves)
 
     def _within(self, bounds: Sequence[Bound]) -> Sequence[int]:
         condition = as_condition(bounds, self.schema)
@@ -96,7 +94,7 @@ class ParquetFile:
 
 
 def _read(
-    file: File, unit: str, metadata: Local, coded: list[str], groups: list[int], options: dict[str, Any]
+    file: File, unit: str, metadata: Local, coded: list[str], options: dict[str, Any], groups: list[int]
 ) -> Iterator[pa.Table]:
     with _open(file, unit, metadata=metadata.value, read_dictionary=coded) as opened:
         missing = sum(opened.metadata.row_group(number).num_rows for number in groups)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import pandas as pd
 import pyarrow as pa
 
 from tpuapps.runtime import host_memory, settings
 from tpuapps.storage.files import reading
+
+_SHORTEST_TABLE = 1 << 16
+_ADVICE = "Save all the parts with one schema."
 
 Bound = tuple[str, str, Any]
 Load = Callable[[], Iterator[pa.Table]]
@@ -58,30 +60,18 @@ class Part:
     load: Load
     request: Request
     constants: Mapping[str, pa.Scalar] = field(default_factory=dict)
-    to_frame: Callable[[pa.Table, int], pd.DataFrame] | None = None
 
     def read(self) -> Iterator[pa.Table]:
         with reading(self.name):
             held: list[pa.Table] = []
             for table in map(self._conformed, self.load()):
-                size = max(sum(column.nbytes for column in table.columns), 1)
-                step = max(len(table) * self.request.nbytes // size, 1)
-                for start in range(0, len(table), step):
-                    held.append(table.slice(start, min(step, len(table) - start)))
-                    # Small tables are joined, except that those without columns would lose their rows.
-                    if size * (len(held) + 1) > self.request.nbytes or not table.num_columns:
-                        yield pa.concat_tables(held) if len(held) > 1 else held[0]
-                        held = []
+                held.append(table)
+                # Short tables are joined, except that those without columns would lose their rows.
+                if len(table) * len(held) >= _SHORTEST_TABLE or not table.num_columns:
+                    yield pa.concat_tables(held) if len(held) > 1 else table
+                    held = []
             if held:
                 yield pa.concat_tables(held)
-
-    def frames(self) -> Iterator[pd.DataFrame]:
-        """The same rows, with the dtypes and the index that they have in the source's `frame()`."""
-        assert self.to_frame is not None
-        start = self.start
-        for table in self.read():
-            yield self.to_frame(table, start)
-            start += len(table)
 
     def _conformed(self, table: pa.Table) -> pa.Table:
         found, columns = dict(zip(table.column_names, table.columns, strict=True)), {}
@@ -92,26 +82,29 @@ class Part:
             elif column is None or column.type == pa.null():
                 column = pa.nulls(len(table), type)
             is_coded = name in self.request.dictionaries and pa.types.is_dictionary(column.type)
-            columns[name] = column if is_coded or column.type == type else column.cast(type)
+            try:
+                columns[name] = column if is_coded or column.type == type else column.cast(type)
+            except pa.ArrowInvalid as error:
+                raise ValueError(f"column {name!r} is {type} in another file ({error}). {_ADVICE}") from None
         return pa.table(columns) if columns else table.select([])
 
 
-def runs(sizes: Mapping[int, float], nbytes: float) -> Iterator[list[int]]:
-    """The numbers, in runs of neighbours whose sizes add up to `nbytes` at most, or alone."""
-    run: list[int] = []
-    filled = 0.0
+def runs(
+    counts: Sequence[int], sizes: Mapping[int, float], nbytes: float
+) -> Iterator[tuple[int, int, list[int]]]:
+    """Runs of the pieces that have `sizes`, as long as fit in `nbytes`: first row, rows and numbers.
+
+    `counts` are the rows in each of a file's pieces.
+    """
+    found: list[list[int]] = []
+    filled, first = 0.0, [0, *itertools.accumulate(counts)]
     for number, size in sizes.items():
-        if run and (filled + size > nbytes or number != run[-1] + 1):
-            yield run
-            run, filled = [], 0
-        run.append(number)
+        if not found or filled + size > nbytes or number != found[-1][-1] + 1:
+            found.append([])
+            filled = 0
+        found[-1].append(number)
         filled += size
-    if run:
-        yield run
-
-
-def starts(counts: Sequence[int]) -> list[int]:
-    return [0, *itertools.accumulate(counts)]
+    return ((first[run[0]], first[run[-1] + 1] - first[run[0]], run) for run in found)
 
 
 def spare_bytes() -> int:
@@ -134,6 +127,15 @@ def unique_names(names: Sequence[str]) -> list[str]:
     return unique
 
 
+def require_one_spelling(files: Sequence[Sequence[str]]) -> None:
+    """SQL would take `ID` in one file and `id` in the next for two columns, and show only the first."""
+    spellings: dict[str, str] = {}
+    for names in files:
+        for name in names:
+            if (first := spellings.setdefault(name.lower(), name)) != name and first not in names:
+                raise ValueError(f"one file has the column {first!r} and another {name!r}. {_ADVICE}")
+
+
 def united(schemas: Sequence[pa.Schema]) -> pa.Schema:
     """All the columns, each with a type that holds its values from every file."""
     types: dict[str, dict[pa.DataType, None]] = {}
@@ -148,21 +150,24 @@ def _widest(name: str, types: list[pa.DataType]) -> pa.DataType:
         return types[0]
     if not all(map(pa.types.is_dictionary, types)):
         types = [type.value_type if pa.types.is_dictionary(type) else type for type in types]
+    is_exact = any(map(pa.types.is_decimal, types))  # Arrow would leave an integer too few digits
+    schemas = [
+        pa.schema({name: pa.decimal128(20) if is_exact and pa.types.is_integer(one) else one})
+        for one in types
+    ]
     try:
-        return pa.unify_schemas([pa.schema({name: one}) for one in types], promote_options="permissive")[
-            0
-        ].type
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except (pa.ArrowTypeError, pa.ArrowInvalid):
-        listed = " and ".join(map(str, types))
-        raise ValueError(f"column {name!r} holds {listed}. Save all the parts with one schema.") from None
+        raise ValueError(f"column {name!r} holds {' and '.join(map(str, types))}. {_ADVICE}") from None
 
 
 def without_views(type: pa.DataType) -> pa.DataType:
     """Few of Arrow's functions take the views in which Polars keeps text."""
     if pa.types.is_dictionary(type):
         return pa.dictionary(type.index_type, without_views(type.value_type), type.ordered)
-    if pa.types.is_large_list(type):
-        return pa.large_list(type.value_field.with_type(without_views(type.value_type)))
+    if pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type):
+        item = type.value_field.with_type(without_views(type.value_type))
+        return pa.large_list(item) if pa.types.is_large_list(type) else pa.list_(item, type.list_size)
     if pa.types.is_struct(type):
         return pa.struct([one.with_type(without_views(one.type)) for one in type])
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(type, type)

@@ -13,26 +13,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from tpuapps.runtime import cores, host_memory
-from tpuapps.storage import files, parquet
+from tpuapps.storage import files, parquet, xlsx
 from tpuapps.storage.arrow import InMemory, open_arrow
-from tpuapps.storage.csv import chunks, scanning, values
+from tpuapps.storage.csv import scanning, values
 from tpuapps.storage.files import File, reading
 from tpuapps.storage.json_lines import as_lines
 from tpuapps.storage.options import Options
-from tpuapps.storage.parts import Bound, Contents, Load, Part, Request, starts, united
-from tpuapps.storage.xlsx import sheet_as_csv
+from tpuapps.storage.parts import Bound, Contents, Load, Part, Request, require_one_spelling, united
 
 _WHOLE_PART_BYTES = 1 << 26
 _SMALL_TABLE_VALUES = 1 << 23  # Parquet can hold a billion equal values in a small file
-_NULLABLE = {
-    pa.from_numpy_dtype(dtype.numpy_dtype): dtype
-    for name in ("boolean", *(f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)))
-    for dtype in [pd.api.types.pandas_dtype(name)]
-}
 
 
 def open_table(source: Any, *, like_pandas: bool = False, **options: Any) -> Source:
@@ -58,7 +51,7 @@ def open_table(source: Any, *, like_pandas: bool = False, **options: Any) -> Sou
 
 
 class Source:
-    """A table's `schema` and `rows`, and its contents as `parts`, as a `table` or as a `frame`."""
+    """A table's `schema` and `rows`, and its contents as `parts` or as a `table`."""
 
     def __init__(self, origin: Any, options: Options) -> None:
         self.origin, self.options = origin, options
@@ -87,7 +80,10 @@ class Source:
             return []
         with reading(self.origin):
             (root, paths), self._stamps = files.find_paths(self.origin), self._stamp()
-            return [files.open_file(path, root) for path in paths]
+            opened = [files.open_file(path, root) for path in paths]
+            if filled := [file for file in opened if file.format != "empty"]:  # Spark writes empty parts
+                return filled
+            raise ValueError("the file is empty.")
 
     @cached_property
     def format(self) -> str:
@@ -119,48 +115,45 @@ class Source:
                 case "Arrow":
                     return each(lambda file: open_arrow(file.unpacked()))
                 case "JSON":
-                    return scanning.scan(each(self._as_json_lines), self.options)
+                    return scanning.scan(each(partial(as_lines, options=self.options)), self.options)
                 case "xlsx":
-                    options = replace(self.options, sep=",", quote='"', escape="", encoding="utf-8")
-                    return scanning.scan(each(partial(sheet_as_csv, options=options)), options, is_sheet=True)
+                    sheets = each(partial(xlsx.sheet_as_csv, options=self.options))
+                    texts = [*(self.options.text or ()), *(name for _, names in sheets for name in names)]
+                    options = replace(xlsx.dialect(self.options), text=texts or None)
+                    return scanning.scan([file for file, _ in sheets], options)
             return scanning.scan(self._files, self.options)
-
-    def _as_json_lines(self, file: File) -> File:
-        blocks = chunks.unfenced(file, self.options.encoding)
-        first = next(blocks)
-        if not (start := re.match(rb"\s*(```.*\n)?\s*(?=(\[|\{\s*\n)|)", first)) or not any(start.groups()):
-            return file
-        text = b"".join(file.limited(itertools.chain([first[start.end() :]], blocks)))
-        return as_lines(file, text) if start[2] else File(file.path, file.keys, text)
 
     @cached_property
     def _keys(self) -> dict[str, pa.Array]:
         return self._folder_values()
 
     def _folder_values(self) -> dict[str, pa.Array]:
-        """For each column that only folder names give, its value in each file."""
-        stored = {name for one in self._contents for name in one.schema.names}
-        names = dict.fromkeys(name for file in self._files for name in file.keys if name not in stored)
-        return {name: values.folder_values([file.keys.get(name) for file in self._files]) for name in names}
+        """For each column that folder names give and some file lacks, its value in each file."""
+        stored, keys = united([one.schema for one in self._contents]), {}
+        for name, texts in files.keys_of(self._files).items():
+            if name not in stored.names:
+                keys[name] = values.folder_values(texts)
+            elif not all(name in one.schema.names for one in self._contents):
+                keys[name] = texts.cast(stored.field(name).type)
+        return keys
 
     @cached_property
     def _stored(self) -> pa.Schema:
         with reading(self.origin if self._files else self.name):
+            require_one_spelling([one.schema.names for one in self._contents])
             keys = pa.schema({name: array.type for name, array in self._keys.items()})
             return united([*(one.schema for one in self._contents), keys])
 
     @cached_property
     def schema(self) -> pa.Schema:
         """A named pandas index holds data, and comes first. An unnamed one only numbers the rows."""
-        ranges = [_named_range(one) for one in self._contents]
-        numbered = pa.schema({index["name"]: pa.int64() for index in ranges if index})
-        schema, first = (
-            united([self._stored, numbered]),
-            [*numbered.names, *map(str, _indexes(self._contents[0]))],
-        )
-        names = [name for name in dict.fromkeys([*first, *schema.names]) if schema.get_field_index(name) >= 0]
+        numbered = pa.schema({one["name"]: pa.int64() for one in map(_named_range, self._contents) if one})
+        fields = {one.name: one for one in united([self._stored, numbered])}
+        names = dict.fromkeys([*numbered.names, *map(str, _indexes(self._contents[0])), *fields])
         return pa.schema(
-            schema.field(name) for name in names if not re.fullmatch(r"__index_level_\d+__", name)
+            fields[name]
+            for name in names
+            if name in fields and not re.fullmatch(r"__index_level_\d+__", name)
         )
 
     @property
@@ -175,7 +168,7 @@ class Source:
 
     def parts(
         self,
-        columns: Sequence[Any],
+        columns: Sequence[str],
         bounds: Sequence[Bound],
         nbytes: int,
         *,
@@ -187,18 +180,17 @@ class Source:
         text that are among the `dictionaries` may come as dictionary arrays.
         """
         request = Request(pa.schema(map(self.schema.field, columns)), nbytes, bounds, dictionaries)
-        return [replace(part, to_frame=_as_frame) for part in self._parts(request)]
+        return list(self._parts(request))
 
     def _parts(self, request: Request) -> Iterator[Part]:
-        first, keys = starts([one.rows for one in self._contents]), self._keys
+        first, keys = [0, *itertools.accumulate(one.rows for one in self._contents)], self._keys
         wanted = pa.table({**keys, "": np.arange(len(self._contents))})
         if (condition := parquet.as_condition(request.bounds, wanted.schema)) is not None:
             wanted = wanted.filter(condition)
+        unbounded = replace(request, bounds=())
         for number in wanted[""].to_pylist():
-            contents, name = (
-                self._contents[number],
-                str(self._files[number].path) if self._files else self.name,
-            )
+            contents = self._contents[number]
+            name = str(self._files[number].path) if self._files else self.name
             constants = {key: array[number] for key, array in keys.items()}
             # A query compares in the united type, which may round otherwise than this file's.
             same = {one.name for one in contents.schema if one.type == self._stored.field(one.name).type}
@@ -207,9 +199,7 @@ class Source:
             with reading(name):
                 for start, rows, load in contents.stretches(own):
                     load = partial(_with_range, load, index, start) if index else load
-                    yield Part(
-                        name, first[number] + start, rows, load, replace(request, bounds=()), constants
-                    )
+                    yield Part(name, first[number] + start, rows, load, unbounded, constants)
 
     def table(self, schema: pa.Schema | None = None) -> pa.Table:
         """All the rows."""
@@ -220,34 +210,20 @@ class Source:
             tables = pool.map(lambda part: list(part.read()), self._parts(Request(schema, _WHOLE_PART_BYTES)))
             return pa.concat_tables(list(itertools.chain.from_iterable(tables)) or [schema.empty_table()])
 
-    def frame(self) -> pd.DataFrame:
-        return _as_frame(self.table(), 0)
-
-    @cached_property
-    def header(self) -> pd.DataFrame:
-        """A frame without rows."""
-        return _as_frame(self.schema.empty_table(), 0)
-
-
-def _as_frame(table: pa.Table, start: int) -> pd.DataFrame:
-    """Integers beside nulls would pass through float64, and lose their last digits."""
-    index = pd.RangeIndex(start, start + len(table))
-    columns = {
-        name: column.to_pandas(types_mapper=_NULLABLE.get if column.null_count else None).set_axis(index)
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
-    return pd.DataFrame(columns, index, copy=False)
-
 
 def _indexes(contents: Contents) -> list[Any]:
     return (contents.schema.pandas_metadata or {}).get("index_columns", [])
+
+
+def noted_range(index: dict[str, Any]) -> range:
+    return range(index["start"], index["stop"], index["step"])
 
 
 def _named_range(contents: Contents) -> dict[str, Any] | None:
     """pandas stores an index of evenly spaced integers as a note, and not as a column."""
     for index in _indexes(contents):
         if isinstance(index, dict) and isinstance(name := index.get("name"), str):
-            is_whole = len(range(index["start"], index["stop"], index["step"])) == contents.rows
+            is_whole = len(noted_range(index)) == contents.rows
             return index if is_whole and name not in contents.schema.names else None
     return None
 

@@ -151,6 +151,8 @@ _FORMATS: dict[bytes, Callable[[Any], Iterator[bytes]]] = {
 def _encoding_of(block: bytes, is_first: bool) -> str:
     # Latin-1 fits any bytes, which keeps the library from going on to a statistical detector.
     unicode = json.detect_encoding(block) if is_first and block.count(b"\0") > 1 else "utf-8"
+    if is_first and unicode == "utf-8" and block.count(b"\n\0") > block.count(b"\n") / 2:
+        unicode = "utf-16-le"  # which begins with a letter that is not Latin
     candidates = [unicode, "windows-1252", "latin-1"]
     found = require("bs4").UnicodeDammit(block, user_encodings=candidates)
     return found.detector.sniffed_encoding or found.original_encoding.replace("latin-1", "utf-8")
@@ -180,7 +182,9 @@ def utf8_blocks(
     is_first = True
     try:
         for block in _blocks(stream):
-            if decoder is None and not (block.isascii() and not (is_first and b"\0" in block[:4])):
+            if is_first and block[257:263] in (b"ustar\0", b"ustar ") and b"\0" in block[:257]:
+                raise ValueError("it is a tar archive. Unpack it first.")
+            if decoder is None and (not block.isascii() or (is_first and b"\0" in block)):
                 # A letter that is cut in two would not pass for UTF-8.
                 block += stream.read(len(re.findall(rb"^[\x80-\xbf]{0,3}", stream.peek(3))[0]))
                 encoding = _encoding_of(block, is_first) if errors == "strict" else "utf-8"

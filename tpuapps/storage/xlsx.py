@@ -11,11 +11,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tpuapps.core.optional import require
+from tpuapps.storage.csv.layout import find_layout
 from tpuapps.storage.files import MAX_EXPANSION, MAX_UNPACKED_BYTES, File
 from tpuapps.storage.options import Options
+from tpuapps.storage.parts import unique_names
 
 # A result that is an empty text has the type "str".
 _NO_RESULT = re.compile(rb'<c r="(\w+)"(?![^>]*"str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>')
@@ -36,12 +39,17 @@ def opened(file: File) -> Iterator[io.BytesIO]:
         raise ValueError(f"the workbook is damaged ({error}). Save it again.") from error
 
 
-def sheet_as_csv(file: File, options: Options) -> File:
+def dialect(options: Options) -> Options:
+    return replace(options, sep=",", quote='"', escape="", encoding="utf-8", decimal=options.decimal or ".")
+
+
+def sheet_as_csv(file: File, options: Options) -> tuple[File, list[str]]:
+    """The text, and the columns that have only cells of text, unless options say how to convert such."""
     with opened(file) as content:
         book = require("openpyxl").load_workbook(content, read_only=True, data_only=True)
         sheets = {one.title: one for one in book.worksheets}
         shown = [name for name, one in sheets.items() if one.sheet_state == "visible"]
-        filled = [name for name in shown if any(line.strip(b',"\r\n') for line in _lines(sheets[name], "."))]
+        filled = [name for name in shown if any(_rows(sheets[name]))]
         if options.sheet not in sheets and (options.sheet or len(filled) > 1):
             raise ValueError(f"its sheets are {', '.join(map(repr, sheets))}. Name one of them (sheet).")
         if not (options.sheet or filled):
@@ -52,16 +60,37 @@ def sheet_as_csv(file: File, options: Options) -> File:
                 f"cell {formula[1].decode()} holds a formula without its result. "
                 "Open the workbook in a spreadsheet, and save it."
             )
-        return File(file.path, file.keys, b"".join(file.limited(_lines(sheet, options.decimal or "."))))
+        rows, width = [], 0
+        for row in _rows(sheet):
+            rows.append(row)
+            if (width := max(width, len(row))) * len(rows) > max(
+                MAX_UNPACKED_BYTES // 16, MAX_EXPANSION * file.size
+            ):
+                raise ValueError(f"it unpacks to over {MAX_EXPANSION} times its size. Save the sheet as CSV.")
+    text, last_text, last_other = bytearray(), dict[int, int](), dict[int, int]()
+    for row in rows:
+        for position, cell in enumerate(row):
+            if cell not in (None, ""):
+                (last_text if isinstance(cell, str) else last_other)[position] = len(text)
+        cells = [_shown(cell, options.decimal or ".") for cell in row] + [""] * (width - len(row))
+        csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(cells)
+        text += line.getvalue().encode()
+    layout = find_layout(bytes(text), dialect(options))
+    names = [] if options.decimal or options.dayfirst is not None else unique_names(layout.names)
+    texts = [
+        name
+        for at, name in enumerate(names)
+        if last_other.get(at, -1) < layout.start <= last_text.get(at, -1)
+    ]
+    return File(file.path, file.keys, bytes(text)), texts
 
 
-def _lines(sheet: Any, decimal: str) -> Iterator[bytes]:
-    width = min(sheet.max_column or 0, 256)
+def _rows(sheet: Any) -> Iterator[list[Any]]:
     sheet.reset_dimensions()  # some writers understate them, and openpyxl would stop there
-    for row in sheet.iter_rows(values_only=True):
-        cells = [_shown(cell, decimal) for cell in row]
-        csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(cells + [""] * (width - len(cells)))
-        yield line.getvalue().encode()
+    for row in map(list, sheet.iter_rows(values_only=True)):
+        while row and row[-1] in (None, ""):
+            row.pop()
+        yield row
 
 
 def _shown(cell: Any, decimal: str) -> Any:

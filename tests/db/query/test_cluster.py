@@ -49,7 +49,6 @@ def folder(tmp_path, monkeypatch):
 
     monkeypatch.setattr(files, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 4000)
-    monkeypatch.setattr(chunks, "FIRST_CHUNK_BYTES", 4000)
     monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(parts.Part, "read", refuse)
     return tmp_path

@@ -51,7 +51,6 @@ def in_parts(monkeypatch):
     monkeypatch.setattr(table_files, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 4000)
-    monkeypatch.setattr(chunks, "FIRST_CHUNK_BYTES", 2000)
     with ta.config(backend="numpy", memory_limit="100kB"):
         yield
 

@@ -80,7 +80,7 @@ def test_a_file_with_options_of_sql(path):
     path.write_text("k;n;day\n1;;2024-01-01\n2;5;2024-01-02\n")
     kept = db.lazy(db.file(path)).persist()
     pd.testing.assert_frame_equal(db.sql("FROM t", t=kept), db.sql("FROM t", t=path))
-    pd.testing.assert_frame_equal(kept.collect(), db.file(path).frame())
+    pd.testing.assert_frame_equal(kept.collect(), db.lazy(db.file(path)).collect())
 
 
 CHAINS = {

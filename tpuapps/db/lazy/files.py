@@ -22,7 +22,7 @@ from tpuapps.db.lazy.kinds import Kind
 from tpuapps.db.lazy.state import Binder, Rebind, State, Value
 from tpuapps.db.lazy.tables import ROW, FrameTable, Persisted, Table, arrays_of, names_of, scanned
 from tpuapps.db.logical.expressions import Ref
-from tpuapps.storage.like_pandas import Columnar, PandasSource
+from tpuapps.storage.like_pandas import Columnar, PandasSource, Pieces
 from tpuapps.storage.parts import Bound, Load, Part, Request
 from tpuapps.storage.tables import Source
 
@@ -34,9 +34,10 @@ _BYTES_PER_LOOK = 1 << 24
 def table_of(file: Source) -> tuple[Table, pd.DataFrame]:
     """The table, and a frame with its names."""
     if not isinstance(file, PandasSource):
-        return _SqlFile(Columnar(file, file.header, file.schema.names, file.schema.names, None)), file.header
-    if file.columnar is None and not file.is_whole:
-        return _TextFile(file), file.header
+        header = file.schema.empty_table().to_pandas()
+        return _SqlFile(Columnar(file, header, file.schema.names, file.schema.names, None)), header
+    if file.pieces is not None:
+        return _TextFile(file, file.pieces), file.pieces.header
     if file.columnar is not None:
         header = file.columnar.header
         # The categories of an index, and what Arrow has no type of its own for, are left to pandas.
@@ -126,7 +127,7 @@ class _SqlFile(_ArrowFile):
     @cached_property
     def _dtypes(self) -> list[Any]:
         opened = self._file.source
-        names = [name for name, dtype in opened.header.dtypes.items() if dtype.kind in "biu"]
+        names = [name for name, dtype in self._file.header.dtypes.items() if dtype.kind in "biu"]
         tables = (table for part in opened.parts(names, (), _BYTES_PER_LOOK) for table in part.read())
         nullable = {name for table in tables for name in names if table[name].null_count}
         empty = pa.schema(
@@ -143,13 +144,15 @@ class _TextFile(Table):
 
     files = ()  # a cluster's workers cannot start in the middle of it
 
-    def __init__(self, file: PandasSource) -> None:
-        self._file, self.rows = file, file.rows
+    def __init__(self, file: PandasSource, pieces: Pieces) -> None:
+        self._file, self._pieces, self.rows = file, pieces, pieces.rows
         # pandas 3 also makes a RangeIndex of a stored column whose numbers are evenly spaced.
-        self._is_numbered = isinstance(file.header.index, pd.RangeIndex) and file.header.index.name is None
+        self._is_numbered = (
+            isinstance(pieces.header.index, pd.RangeIndex) and pieces.header.index.name is None
+        )
         self._kinds = {
             name: kinds.kind_of(np.array([""], object) if array.dtype == object else array)
-            for name, array in arrays_of(file.header).items()
+            for name, array in arrays_of(pieces.header).items()
         }
 
     @property
@@ -157,7 +160,7 @@ class _TextFile(Table):
         return pa.schema((name, kind.type.to_arrow()) for name, kind in self._kinds.items())
 
     def scan(self, binder: Binder) -> State:
-        header, known = self._file.header, dict(self._kinds)
+        header, known = self._pieces.header, dict(self._kinds)
         if any(kind.is_opaque for kind in known.values()):
             return binder.once(self, lambda: FrameTable(self._file.frame())).scan(binder)
         names = list(known)[: header.shape[1] if self._is_numbered else None]
@@ -173,9 +176,8 @@ class _TextFile(Table):
         return frames.source_of(self._file.frame(), self._file.name)
 
     def _tables(self, names: Sequence[str], nbytes: int) -> Iterator[pa.Table]:
-        (part,) = self._file.parts(list(self._file.header), (), nbytes)
         start = 0
-        for frame in part.frames():
+        for frame in self._pieces.frames(nbytes):
             if self._is_numbered and not frame.index.equals(
                 pd.RangeIndex(start, start := start + len(frame))
             ):

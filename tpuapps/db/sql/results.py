@@ -15,7 +15,7 @@ from tpuapps.db.columns.types import Type
 
 
 def frame(types: Mapping[str, Type], chunks: Sequence[Chunk], *, is_exact: bool = False) -> pd.DataFrame:
-    """With `is_exact`, dates stay dates and NaN stays apart from null, as a file needs."""
+    """With `is_exact`, dates and nested values stay as they are, and NaN apart from null, as a file needs."""
     columns = {name: _values(chunk, types[name], is_exact) for name, chunk in zip(types, chunks, strict=True)}
     return pd.DataFrame(columns, index=pd.RangeIndex(len(chunks[0])), copy=False)
 
@@ -26,6 +26,8 @@ def _values(chunk: Chunk, type_: Type, is_exact: bool) -> Any:
     if type_.enum is not None:
         codes = pc.index_in(values, pa.array(type_.enum.categories, values.type)).fill_null(-1)
         return pd.Categorical.from_codes(_copied(codes), dtype=type_.enum)
+    if is_exact and (values.type.num_fields or "binary" in str(values.type)):
+        return pd.arrays.ArrowExtensionArray(values)
     if kind == "decimal" or (is_exact and (kind == "date" or (kind == "float" and _has_nan(values)))):
         return pd.arrays.ArrowExtensionArray(values)
     if pa.types.is_decimal(values.type) and kind == "integer":

@@ -6,27 +6,37 @@ import codecs
 import collections
 import itertools
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 
-from tpuapps.storage.csv import values
-from tpuapps.storage.csv.columns import Column
-from tpuapps.storage.csv.records import BadRow, Malformed, Records, Types, end_of_lines
+from tpuapps.storage.csv.layout import Layout
 from tpuapps.storage.files import File
-from tpuapps.storage.json_lines import JsonLines
 from tpuapps.storage.options import Options
-from tpuapps.storage.parts import Local
+from tpuapps.storage.parts import unique_names
 
 CHUNK_BYTES = 1 << 20  # the temporaries of larger chunks are paged in anew each time
-FIRST_CHUNK_BYTES = 1 << 18  # it is slow to read, since no type is known yet
 SAMPLE_BYTES = 1 << 18
 MAX_RECORD_BYTES = 1 << 24
 
-Found = dict[str, dict[Any, pa.Array]]
-"""For each column, its values under each reading that fits. Under None, they are as Arrow gave them."""
+
+class BadRow(ValueError):
+    """Says what is wrong with the line at byte `offset`, in words that follow "line 7"."""
+
+    def __init__(self, cause: str, offset: int = 0) -> None:
+        super().__init__(cause)
+        self.offset = offset
+
+
+class Malformed(BadRow):
+    """The text does not fit its dialect. Another way of quoting may."""
+
+
+def end_of_lines(text: bytes) -> int:
+    return text.rfind(b"\n") + 1 or text.rfind(b"\r") + 1
 
 
 def opening(blocks: Iterator[bytes]) -> bytes:
@@ -51,53 +61,73 @@ def unfenced(file: File, encoding: str | None, errors: str = "strict") -> Iterat
     yield from blocks
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """`size` bytes from `offset` in the text. No later chunk than the one that `is_last` holds anything."""
-
-    offset: int
-    size: int
-    is_last: bool
-    rows: int = 0
-    kept: Local = field(default_factory=Local)
-
-
 @dataclass(frozen=True, eq=False)
-class Text:
+class Text(ABC):
     """A file, and one way to split it."""
 
     file: File
     options: Options
-    parser: Records | JsonLines
+    layout: Layout
+
+    @cached_property
+    def names(self) -> list[str]:
+        return unique_names(self.layout.names)
+
+    @abstractmethod
+    def parse(self, text: bytes, is_last: bool) -> tuple[pa.Table, list[str]]:
+        """The rows of a chunk, and notes."""
 
     @property
-    def is_json(self) -> bool:
-        return isinstance(self.parser, JsonLines)
+    @abstractmethod
+    def readings(self) -> Sequence[str]:
+        """Those of `values` that a column of texts may have."""
 
-    def chunks(self) -> Iterator[tuple[Chunk, bytes]]:
-        filled = ((offset, text) for offset, text in self._cut() if not self.parser.is_blank(text))
-        for (offset, text), following in itertools.pairwise(itertools.chain(filled, [None])):  # type: ignore[misc]
-            yield Chunk(offset, len(text), following is None), text
+    def end_of(self, text: bytes) -> int:
+        """Where the last whole record ends."""
+        return end_of_lines(text)
+
+    def is_blank(self, text: bytes) -> bool:
+        return not text or text.isspace()
+
+    def is_footnotes(self, text: bytes) -> bool:
+        return False
+
+    def chunks(self) -> Iterator[tuple[int, bytes, bool]]:
+        """Each with its offset, and whether it is the last. The last row stays with what is below it."""
+        start, held = self.layout.start, b""
+        for offset, text in self._cut():
+            has_room = len(held) < CHUNK_BYTES + SAMPLE_BYTES
+            if self.is_blank(held):
+                start, held = offset, text
+            elif (has_room and self.is_footnotes(text)) or (
+                len(held) < MAX_RECORD_BYTES and self.is_blank(text)
+            ):
+                held += text
+            else:
+                yield start, held, False
+                start, held = offset, text
+        if not self.is_blank(held):
+            yield start, held, True
 
     def _cut(self) -> Iterator[tuple[int, bytes]]:
-        skipped = offset = self.parser.layout.start
-        held, size, wanted = [], 0, FIRST_CHUNK_BYTES
+        skipped = offset = self.layout.start
+        held, size, wanted = [], 0, CHUNK_BYTES
         for block in unfenced(self.file, self.options.encoding):
             block, skipped = block[skipped:], max(skipped - len(block), 0)
             held.append(block)
             if (size := size + len(block)) >= wanted:
                 text = b"".join(held)
-                if end := self.parser.end_of(text):
+                if end := self.end_of(text):
                     yield offset, text[:end]
                 elif size > MAX_RECORD_BYTES:
-                    cause = (
-                        f"is longer than {MAX_RECORD_BYTES >> 20} MB, or has a quote that is never closed."
+                    limit = MAX_RECORD_BYTES >> 20
+                    raise Malformed(
+                        f"is longer than {limit} MB, or has a quote that is never closed.", offset
                     )
-                    raise Malformed(cause, offset)
                 offset, held, size = offset + end, [text[end:]], size - end
                 wanted = max(CHUNK_BYTES, min(2 * size, MAX_RECORD_BYTES + 1))
         text = b"".join([*held, b"\n"])
-        if (end := self.parser.end_of(text)) < len(text):
+        if (end := self.end_of(text)) < len(text):
             raise Malformed(
                 "has a quote that is never closed, or is closed inside a field. The file may be cut off; "
                 'if not, give quote="none", or the character that escapes quotes (escape).',
@@ -105,13 +135,13 @@ class Text:
             )
         yield offset, text[:-1]
 
-    def shift(self, last: Chunk) -> int | None:
+    def shift(self, end: int) -> int | None:
         """Where the text begins in the file, if that holds its very bytes. Recoding changes the length."""
         with self.file.open() as stream:
             start = stream.peek(4)[:4]
             is_plain = stream.seekable() and not re.search(rb"[\0\xfe]", start)
         shift = 3 if start.startswith(codecs.BOM_UTF8) else 0
-        return shift if is_plain and shift + last.offset + last.size == self.file.size else None
+        return shift if is_plain and shift + end == self.file.size else None
 
     def place(self, offset: int, value: str = "") -> str:
         """Names the line of the first `value` from an offset on. Counting as we read would slow us."""
@@ -123,27 +153,3 @@ class Text:
                 break
             offset -= len(block)
         return f"cannot read {self.file.path}: line {max(ends.values()) + 1}"
-
-    def new_column(self, name: str) -> Column:
-        readings = ["dates", "zoned"] if self.is_json else values.readings_for(self.options)
-        return Column({} if name in (self.options.text or ()) else dict.fromkeys(readings, pa.null()))
-
-    def read(
-        self, chunk: Chunk, text: bytes, columns: Mapping[str, Column], types: Types
-    ) -> tuple[Chunk, Found, list[str]]:
-        """The chunk with its number of rows, its values, and notes."""
-        try:
-            table, notes = self.parser.parse(text, chunk.is_last, types)
-        except BadRow as error:
-            error.offset += chunk.offset
-            raise
-        found: Found = {}
-        nulls = () if self.is_json or self.options.na_values is not None else values.PLACEHOLDERS
-        for name, stored in zip(table.column_names, table.columns, strict=True):
-            array = stored.chunk(0) if stored.num_chunks == 1 else stored.combine_chunks()
-            readings = list((columns.get(name) or self.new_column(name)).types)
-            if array.type == pa.string():
-                found[name] = {None: array, **values.read(array, readings, nulls)}
-            else:
-                found[name] = dict.fromkeys([None, *([] if self.is_json else readings)], array)
-        return Chunk(chunk.offset, chunk.size, chunk.is_last, len(table)), found, notes

@@ -12,6 +12,7 @@ from tpuapps.storage.csv import values
 from tpuapps.storage.csv.values import CURRENCIES, PLACEHOLDERS, is_number
 
 _POINTS = frozenset(".,")
+_MINUS = "-(\u2212"
 _WIDENING = (pa.null(), pa.bool_(), *values.NUMBERS, *values.TIMES, *values.ZONED, pa.string())
 
 
@@ -20,25 +21,16 @@ class Column:
     """`types` has the readings that are left, with the type that each needs.
 
     `marks` are the signs among the values, and words for what else was seen. `doubt` is the first value
-    with two meanings, and a function that finds its line. Arrow alone can read a column that `is_plain`.
+    with two meanings, and a function that finds its line.
     """
 
     types: dict[str, pa.DataType]
     marks: frozenset[str] = frozenset()
     doubt: tuple[str, Callable[[str], str]] | None = None
-    is_plain: bool = False
     note: str = ""
 
-    @property
-    def plain_type(self) -> pa.DataType | None:
-        """The type as which Arrow may read further chunks, since that cannot hide a second reading."""
-        types = self.types
-        is_sure = list(types) in (["."], ["dates"], ["zoned"]) or types == dict.fromkeys(".,", pa.int64())
-        type = next(iter(types.values())) if self.is_plain and is_sure else None
-        return None if type == values.WHOLE else type
-
     def add(self, texts: pa.Array, found: Mapping[str, pa.Array], place: Callable[[str], str]) -> None:
-        """Take in a chunk, which Arrow may have converted already, and what `values.read` found in it."""
+        """Take in a chunk, and what `values.read` found in it."""
         before, left = self.types, [name for name in self.types if name in found]
         self.types = {name: max(before[name], found[name].type, key=_WIDENING.index) for name in left}
         if not left:
@@ -47,57 +39,57 @@ class Column:
             return
         read = found[left[0]]
         marks = {"placeholder"} if read.null_count > texts.null_count else set()
-        if read.null_count < len(read) and texts.type == pa.string():
-            texts = texts.filter(read.is_valid()) if read.null_count else texts
-            marks |= values.marks(texts, f"+.,eEfF{CURRENCIES}")
-            self.is_plain = left[0] != "either order" and values.cast(texts[:16], [read.type]) is not None
+        if read.null_count < len(read):
+            texts = pc.if_else(read.is_valid(), texts, None) if marks else texts
+            if read.type in values.NUMBERS:
+                marks |= values.marks(texts, f"+{_MINUS}.,eEfF{CURRENCIES}")
+                if "," not in marks or not pc.all(pc.match_substring(texts, ",")).as_py():
+                    marks.add("no comma")
             if self.doubt is None and len(doubtful := self._doubtful(texts, found, marks)):
                 self.doubt = doubtful[0].as_py(), place
-        if read.null_count < len(read) and read.type in values.NUMBERS:
-            if read.type != pa.float64() and "negative" not in self.marks and pc.min(read).as_py() < 0:
-                marks.add("negative")
-            if "," not in marks or not pc.all(pc.match_substring(texts, ",")).as_py():
-                marks.add("no comma")
         self.marks |= marks
 
     def _doubtful(self, texts: pa.Array, found: Mapping[str, pa.Array], marks: set[str]) -> pa.Array:
         if self.types.keys() >= _POINTS and marks & _POINTS:
             return texts.filter(pc.match_substring_regex(texts, "[.,]"))
         if self.types.keys() >= {"day first", "month first"}:
-            return texts.filter(pc.not_equal(found["day first"], found["month first"]).drop_null())
-        return texts if list(self.types) == ["either order"] else texts[:0]
+            return texts.filter(pc.not_equal(found["day first"], found["month first"]))
+        return texts.drop_null() if list(self.types) == ["either order"] else texts[:0]
 
     def _note_stray_text(self, texts: pa.Array, points: str, was_numbers: bool) -> None:
         head = [text for text in texts[:64].to_pylist() if text and text.strip() not in PLACEHOLDERS]
-        if was_numbers or (head and sum(map(is_number, head)) >= 0.75 * len(head)):
-            strays = (
-                text.strip() for text in texts.unique().to_pylist() if text and not is_number(text, points)
-            )
+        if was_numbers or (head and sum(map(is_number, head)) > len(head) / 2):
+            strays = (one.strip() for one in texts.unique().to_pylist() if one and not is_number(one, points))
             stray = next((text for text in strays if text not in PLACEHOLDERS), "0")
             if not stray.startswith(("0", "+")):  # codes are text, as is to be expected
-                self.note = f"is read as text, because {stray!r} stands among its numbers."
+                self.note = f"is read as text, because {stray[:60]!r} stands among its numbers."
 
-    def note_nulls(self, texts: pa.Array, spellings: list[str]) -> None:
-        """Say so if a column of text holds what the file's writer seems to have meant as null."""
-        if not (self.types or self.note) and texts.type == pa.string():
-            held = texts.filter(pc.is_in(texts, pa.array(spellings)))
-            if len(held):
-                self.note = f"keeps {held[0]} as text. If that means null, say so (na_values)."
+    def note_nulls(self, texts: pa.Array) -> None:
+        if not (self.types or self.note) and pc.index(texts, "\\N").as_py() >= 0:
+            self.note = "keeps \\N as text. If that means null, say so (na_values)."
 
     def reading(self, name: str, sure: set[str], sep: str) -> str | None:
-        """None for text. `sure` are the decimal marks that were given, or that other columns show."""
+        """None for text. `sure` are the decimal marks that were given, or that other columns show.
+
+        `sep` is empty if files differ in it, and no decimal mark is given.
+        """
         reading, marks = next(iter(self.types), None), self.marks
         if reading is None or (self.types[reading] == pa.null() and "placeholder" in marks):
             return None
         if reading in _POINTS:
             is_float = self.types[reading] == pa.float64()
             if (
-                ("+" in marks and "negative" not in marks and not is_float)  # +4930123
+                ("+" in marks and marks.isdisjoint(_MINUS) and not is_float)  # +4930123
                 or (is_float and marks.isdisjoint(".,eEfF"))  # forty digits
                 or (reading == "," and "." in marks and "," not in sure)  # 192.168.100.200
                 or len(marks.intersection(CURRENCIES)) > 1
             ):
                 return None
+            if not sep and "," in marks and (list(self.types) != [","] or "." in marks):
+                raise ValueError(
+                    f"column {name!r} has commas, which may mean thousands in one file and decimals in "
+                    "another, as their separators differ. Give the decimal mark (decimal), or read them apart."
+                )
             if len(self.types) == 1 or self.doubt is None:
                 return reading
             if point := self._decimal_mark(sure, sep):
@@ -133,11 +125,13 @@ class Column:
         return "," if sep == ";" else "." if "no comma" in self.marks else None
 
 
-def choose(
-    columns: Mapping[str, Column], decimal: str | None, sep: str, is_sheet: bool
-) -> dict[str, str | None]:
+def choose(columns: Mapping[str, Column], decimal: str | None, seps: set[str]) -> dict[str, str | None]:
     """Each column's reading. What one column leaves open, the others may show."""
     shown = {point for one in columns.values() for point in one.marks & _POINTS if list(one.types) == [point]}
-    if is_sheet and shown:  # its numbers have points, whatever was typed into its cells of text
-        shown.add(".")
-    return {name: one.reading(name, {decimal} if decimal else shown, sep) for name, one in columns.items()}
+    sep = min(seps) if len(seps) == 1 or decimal else ""
+    sure = {decimal} if decimal else shown if sep else set()
+    chosen = {name: one.reading(name, sure, sep) for name, one in columns.items()}
+    for name, one in columns.items():
+        if chosen[name] == sep == "," and "," in one.marks and not decimal:
+            one.note = "is read with decimal commas. If it holds lists, keep it as it is written (text)."
+    return chosen

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import re
 import unicodedata
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tpuapps.storage.csv.values import PLACEHOLDERS, is_number
 from tpuapps.storage.options import Options
@@ -55,7 +57,7 @@ class _Row:
     def is_quoted(self) -> bool:
         return self.text.startswith(b'"') and self.text.rstrip().endswith(b'"')
 
-    @property
+    @cached_property
     def filled(self) -> list[str]:
         return [cell.strip() for cell in self.cells if cell.strip()]
 
@@ -66,6 +68,19 @@ class _Row:
 
 def _is_value(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()) or _DATE.fullmatch(cell.strip()))
+
+
+def _column(rows: list[_Row], position: int) -> list[str]:
+    cells = (row.cells[position].strip() for row in rows if position < len(row.cells))
+    return [cell for cell in cells if cell not in PLACEHOLDERS]
+
+
+def _has_values(rows: list[_Row]) -> bool:
+    """Whether a column holds only numbers or dates. One row shows that only if most of it does."""
+    if len(rows) < 2:
+        return any(sum(map(_is_value, row.filled)) >= len(row.filled) / 2 for row in rows)
+    columns = (_column(rows, position) for position in range(len(rows[0].cells)))
+    return any(column and all(map(_is_value, column)) for column in columns)
 
 
 def find_layout(text: bytes, options: Options, *, like_pandas: bool = False) -> Layout:
@@ -89,17 +104,20 @@ def find_layout(text: bytes, options: Options, *, like_pandas: bool = False) -> 
             return layout
         raise ValueError(f"it has no line {options.header}." if options.header else "the file is empty.")
     if options.header is None and options.names is None:
-        rows = rows[_header_position(rows) :]
+        position = _header_position(rows)
+        above, rows = rows[position - 1] if position else None, rows[position:]
+        if above and above.line + 1 == rows[0].line and len(above.cells) == len(rows[0].cells):
+            layout.notes.append(
+                f"line {above.line} is taken for a title. If it is the header, say so (header)."
+            )
     header, body = rows[0], rows[1:]
     layout.top = len(skipped) + header.offset
     width = len(options.names or header.cells)
     layout.ends_in_separator = bool(body) and all(row.cells[width:] == [""] for row in body)
     layout.has_decimal_comma = layout.sep != "," and _has_decimal_comma(body, layout.sep)
     if not like_pandas:
-        last_above = _name_columns(layout, rows, options)
-        layout.start = len(skipped) + (
-            last_above.offset + len(last_above.text) if last_above else header.offset
-        )
+        last = _name_columns(layout, rows, options)
+        layout.start = len(skipped) + last.offset + len(last.text) if last else layout.top
     return layout
 
 
@@ -107,7 +125,9 @@ def _name_columns(layout: Layout, rows: list[_Row], options: Options) -> _Row | 
     """Gives the last row that is not data."""
     header, body, sep = rows[0], rows[1:], layout.sep.encode()
     layout.quotes_all = header.is_quoted or len(header.cells) == 1
-    layout.is_padded = all(0 < row.text.count(sep + b" ") >= len(row.cells) - 1 for row in rows[:2])
+    bare = [re.sub(rb'"[^"]*"', b'"', row.text) for row in rows[:2]]
+    spaced = [0 < one.count(sep + b" ") >= len(row.cells) - 1 for one, row in zip(bare, rows, strict=False)]
+    layout.is_padded = all(spaced) or (spaced[-1] and sep + b' "' in bare[-1])
     layout.is_padded |= len(rows) > 1 and all(row.text.rstrip(b"\r\n").endswith(b" ") for row in rows)
     names = [unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip() for cell in header.cells]
     has_header = bool(options.header) or (options.header is None and options.names is None)
@@ -117,6 +137,10 @@ def _name_columns(layout: Layout, rows: list[_Row], options: Options) -> _Row | 
             f"line {header.line} holds values, not names, so the columns are called column0, column1, ...; "
             "give their names (names), or the header's line (header), if that is wrong."
         )
+    elif has_header and not options.header and body and names[0]:
+        is_short = 2 * len(header.filled) <= len(body[0].filled) == len(names) and body[0].is_text
+        if is_short or names == list(map(str, range(len(names)))):
+            layout.notes.append(f"line {header.line} is taken for the header. If it is not, say so (header).")
     if not has_header:
         names = [f"column{position}" if cell else "" for position, cell in enumerate(names)]
         layout.quotes_all = layout.quotes_all or not any(b'""' in row.text for row in rows)
@@ -140,7 +164,7 @@ def _refuse_units(names: list[str], body: list[_Row], nulls: set[str]) -> None:
     if any(_is_value(cell) or is_number(cell) for cell in body[0].filled):
         return
     for position, (name, label) in enumerate(zip(names, body[0].cells, strict=False)):
-        below = {row.cells[position].strip() for row in body[1:] if position < len(row.cells)} - nulls
+        below = set(_column(body[1:], position)) - nulls
         if label.strip() not in nulls and below and all(map(is_number, below)):
             raise ValueError(
                 f"line {body[0].line} has {label!r} above the numbers of column {name!r}, so it may be a row "
@@ -200,7 +224,7 @@ def _find_separator(sample: bytes, dialect: Layout) -> str:
         splits_values = len(rows[0].cells) == 1 and header is not rows[0] and separator != ","
         if width < 2 or (len(header.cells) < 2 and not header.is_quoted) or not whole:
             continue
-        if splits_values and header.line == 2 and all(row.is_text for row in below):
+        if splits_values and header.line == 2 and not _has_values(below[1:]):
             continue
         scores[separator] = (round(count / len(rows), 1), header.is_text, width)
     if not scores:
@@ -226,9 +250,10 @@ def _is_title(row: _Row, below: list[_Row], width: int) -> bool:
     if not below:
         return False
     if row.cells[0].startswith("#"):
-        # Where every row starts with #, as order numbers may, they are the table.
-        is_marked = [later.cells[0].startswith("#") for later in below]
-        if len(row.cells) != width or (is_marked[0] and not all(is_marked)):
+        # Order numbers and colours begin so too. Comments have a space, or the wrong number of fields.
+        marked = list(itertools.takewhile(lambda later: later.cells[0].startswith("#"), below))
+        is_comment = row.cells[0].startswith(("# ", "##")) and 0 < len(marked) < len(below)
+        if is_comment or any(len(one.cells) != width for one in [row, *marked]):
             return True
     if len(row.filled) >= width:
         return False
@@ -243,7 +268,8 @@ def _is_title(row: _Row, below: list[_Row], width: int) -> bool:
         if len(row.cells) < width - 1 or (len(row.cells) == 1 and later.line > row.line + 1):
             return names_columns or len(row.filled) == 1
         # A full-width row with gaps may be a header with unnamed columns above a row of text.
-        typed_body = any(not data.is_text for data in below[position + 1 :])
+        is_indexed = not row.cells[0] and row.cells[-1]  # as pandas writes an index
+        typed_body = not is_indexed and _has_values(below[position + 1 :])
         lone_title = len(row.filled) == 1 and bool(row.cells[0].strip()) and len(later.filled) > 1
         is_set_apart = lone_title and later.line > row.line + position + 1
         return names_columns and (is_set_apart or (typed_body and len(row.filled) <= width / 2))
@@ -261,18 +287,21 @@ def _has_decimal_comma(body: list[_Row], separator: str) -> bool:
 
 
 def _is_data(first: _Row, body: list[_Row]) -> bool:
-    """Whether every column of numbers starts with a number, other than years or positions as names."""
+    """Whether every column of values starts with one of its own kind. Years and positions may be names."""
+
+    def is_year(cell: str) -> bool:
+        return len(cell) == 4 and cell.isdecimal() and 1800 <= int(cell) <= 2200
+
     values = [cell for cell in first.filled if _is_value(cell)]
-    if not values or not body:
+    is_numbered = values == list(map(str, range(len(values)))) and len(values) + (not first.cells[0]) > 2
+    if not values or is_numbered:
         return False
-    if all(cell.isdecimal() for cell in values) and len(values) > 1:
-        numbers = [int(cell) for cell in values]
-        years = all(1800 <= number <= 2200 for number in numbers) and len(set(numbers)) == len(numbers)
-        if years or (len(numbers) > 2 and numbers == list(range(len(numbers)))):
-            return False
-    for position, name in enumerate(first.cells):
-        column = [row.cells[position] for row in body if position < len(row.cells) and row.cells[position]]
-        is_label = name.strip() not in ("", "NA", "\\N") and not _is_value(name)
-        if is_label and column and all(map(_is_value, column)):
-            return False
-    return True
+    has_years = len(set(values)) == len(values) > 1 and all(map(is_year, values))
+    for position, name in enumerate(map(str.strip, first.cells)):
+        if name not in PLACEHOLDERS and (column := _column(body, position)) and all(map(_is_value, column)):
+            is_heading = (
+                _DATE.fullmatch(name) and not any(map(_DATE.fullmatch, column)) and not is_number(name)
+            )
+            if not _is_value(name) or is_heading or (has_years and not all(map(is_year, column))):
+                return False
+    return not has_years or _has_values(body)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,13 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from tpuapps.storage.csv.layout import Layout
-from tpuapps.storage.csv.values import PLACEHOLDERS
-from tpuapps.storage.options import Options
-from tpuapps.storage.parts import unique_names
+from tpuapps.storage.csv import values
+from tpuapps.storage.csv.chunks import BadRow, Malformed, Text, end_of_lines
 
-Types = Mapping[str, pa.DataType]
-
+_MAX_FOOTNOTES = 30
 _BLANK = b" \t\r\n\0\x1a"
 _TOTALS = re.compile(
     r"\W*((grand|sub|overall)[ -]?)?(totals?|totale|totaal|totalt|sums?|summe|somme|suma|soma|gesamt(summe)?"
@@ -28,48 +24,13 @@ _TOTALS = re.compile(
 )
 
 
-class BadRow(ValueError):
-    """Says what is wrong with the line at byte `offset`, in words that follow "line 7"."""
-
-    def __init__(self, cause: str, offset: int = 0) -> None:
-        super().__init__(cause)
-        self.offset = offset
-
-
-class Malformed(BadRow):
-    """The text does not fit its dialect. Another way of quoting may."""
-
-
-def end_of_lines(text: bytes) -> int:
-    return text.rfind(b"\n") + 1 or text.rfind(b"\r") + 1
-
-
-def _filled_rows(table: pa.Table) -> np.ndarray | None:
-    """Which rows hold anything, unless they all do."""
-    if not all(column.null_count for column in table.columns):
-        return None
-    is_filled = np.any([column.is_valid() for column in table.columns], axis=0)
-    return None if is_filled.all() else is_filled
-
-
-def _nulled(table: pa.Table, spellings: Sequence[str]) -> pa.Table:
-    for position, column in enumerate(table.columns):
-        if column.type == pa.string():
-            is_null = pc.equal(column, "") if spellings == [""] else pc.is_in(column, pa.array(spellings))
-            if pc.any(is_null).as_py():
-                table = table.set_column(position, table.field(position), pc.if_else(is_null, None, column))
-    return table
-
-
 @dataclass(frozen=True, eq=False)
-class Records:
-    layout: Layout
-    options: Options
+class Records(Text):
     allows_short_rows: bool = True
 
-    @cached_property
-    def names(self) -> list[str]:
-        return unique_names(self.layout.names)
+    @property
+    def readings(self) -> list[str]:
+        return values.readings_for(self.options)
 
     @cached_property
     def _sep(self) -> bytes:
@@ -105,12 +66,12 @@ class Records:
             if not quote or quote not in text:
                 return end
             # The usual case, far faster than a pattern: quotes pair up, at the edges of fields.
-            letters, is_edge = np.frombuffer(text, np.uint8, end), np.zeros(256, bool)
-            is_edge[[*self._sep, *quote, *b"\r\n"]] = True
+            letters = np.frombuffer(text, np.uint8, end)
             quotes = np.flatnonzero(letters == quote[0])
             quotes[::2] -= 1
             quotes[1::2] += 1
-            if len(quotes) % 2 == 0 and is_edge.take(letters.take(quotes)).all():
+            outside = letters.take(quotes).tobytes().translate(None, self._sep + quote + b"\r\n")
+            if len(quotes) % 2 == 0 and not outside:
                 return end
         return re.match(rb"(?:%s[\r\n])*+" % self._record, text).end()  # type: ignore[union-attr]
 
@@ -118,78 +79,59 @@ class Records:
         quoted = b'|""(?!")' if self.layout.quotes_all and len(self.names) > 1 else b""
         return re.fullmatch(b"(?:[%s]++%s)*+" % (re.escape(_BLANK + self._sep), quoted), text) is not None
 
-    def parse(self, text: bytes, is_last: bool, types: Types) -> tuple[pa.Table, list[str]]:
-        """The rows as text, with notes. Columns may come as their `types`, which is faster."""
+    def is_footnotes(self, text: bytes) -> bool:
+        """Whether no row has two values."""
+        sep, empty = re.escape(self._sep), b'(?:"")?' if self.layout.quotes_all else b""
+        rows = rb"(?:(?:%s%s)*+%s(?:%s%s)*+(?:[\r\n]|\Z))*+" % (empty, sep, self._field, sep, empty)
+        return len(self.names) > 1 and re.fullmatch(rows, text) is not None
+
+    def parse(self, text: bytes, is_last: bool) -> tuple[pa.Table, list[str]]:
         notes: list[str] = []
-        if self._sep != self.layout.sep.encode():
-            sep = self.layout.sep.encode()
+        if self._sep != (sep := self.layout.sep.encode()):
             text = b"\n".join(re.sub(sep, self._sep, line.strip(b" ")) for line in text.splitlines())
-        table = self._typed(text, types) if types else None
-        if table is None:
-            try:
-                table = self._split(text, {}, [""])
-            except pa.ArrowInvalid:
-                table = self._split(b"\n".join(self._filled(text, notes)), {}, [""])
-        if self._sep == b"\t" and self.options.quote is None and self.layout.quote and b'"' in text:
-            self._refuse_joined_lines(text, len(table))
-        if table.num_columns > 1 and (is_filled := _filled_rows(table)) is not None:
-            table = table.filter(is_filled)
-        if is_last and len(table) and table.num_columns > 1 and self.options.totals != "keep":
-            cells = (column[-1].as_py() or "" for column in table.columns if column.type == pa.string())
-            labels = list(filter(_TOTALS.fullmatch, cells))
-            if labels and self.options.totals is None:
-                raise BadRow(
-                    f"is the last, and is labelled {labels[0]!r}, so it may hold totals. "
-                    'Give totals="drop" or totals="keep" (--totals).',
-                    text.rfind(labels[0].encode()),
-                )
-            table = table[:-1] if labels else table
-        return (_nulled(table, self.options.na_values) if self.options.na_values else table), notes
-
-    def _typed(self, text: bytes, types: Types) -> pa.Table | None:
-        """None wherever Arrow's own conversion might differ from that of `values`."""
-        if self._may_hold_codes(text):
-            return None
-        nulls = PLACEHOLDERS if self.options.na_values is None else ["", *self.options.na_values]
         try:
-            table = self._split(text, types, nulls)
+            table = self._split(text)
         except pa.ArrowInvalid:
-            return None
-        if any(math.isnan(pc.sum(one).as_py() or 0) for one in table.columns if one.type == pa.float64()):
-            return None
-        nulled, quotes = _nulled(table, [""]), 2 * self.layout.quote.encode()
-        has_empty_texts = nulled is not table and not self.layout.quotes_all and quotes and quotes in text
-        return None if has_empty_texts or _filled_rows(nulled) is not None else nulled
+            table = self._split(b"\n".join(self._filled(text, notes)))
+        if self._sep in b"\t|" and self.options.quote is None and self.layout.quote and b'"' in text:
+            self._refuse_joined_lines(text, len(table))
+        if table.num_columns > 1 and all(column.null_count for column in table.columns):
+            table = table.filter(np.any([column.is_valid() for column in table.columns], axis=0))
+        if is_last and table.num_columns > 1 and self.options.totals != "keep":
+            table = self._without_totals(table, text, notes)
+        if given := self.options.na_values:
+            nulls = pa.array([*given, *(f"{one}.0" for one in given if one.lstrip("-").isdecimal())])
+            columns = [pc.if_else(pc.is_in(column, nulls), None, column) for column in table.columns]
+            table = pa.table(columns, self.names)
+        return table, notes
 
-    def _may_hold_codes(self, text: bytes) -> bool:
-        """Whether a field may begin as +49, 007 and 0x1F do."""
-        letters = np.frombuffer(text, np.uint8)
-        is_edge = letters <= ord(",")
-        if self._sep > b",":
-            is_edge |= letters == self._sep[0]
-        is_code = letters[1:-1] == ord("0")
-        is_code &= letters[2:] >= ord("0")
-        if self._sep > b",":
-            is_code &= ~is_edge[2:]
-        if b"+" in text:
-            is_code |= letters[1:-1] == ord("+")
-        is_code &= is_edge[:-2]
-        before = np.flatnonzero(is_code)
-        # After a word and a space, as in a time of day, no field begins.
-        is_start = (letters[before] != ord(" ")) | is_edge[before - 1] | (self._sep == b" ")
-        return bool(re.match(rb"\+|0\w", text) or is_start.any())
+    def _without_totals(self, table: pa.Table, text: bytes, notes: list[str]) -> pa.Table:
+        """Totals are the last row, or have only footnotes below them."""
+        for row in reversed(range(len(table))[-_MAX_FOOTNOTES:]):
+            cells = [cell for column in table.columns if (cell := column[row].as_py()) is not None]
+            if label := next(filter(_TOTALS.fullmatch, cells), None):
+                if self.options.totals == "drop":
+                    return pa.concat_tables([table[:row], table[row + 1 :]])
+                raise BadRow(
+                    f"ends the table, and is labelled {label!r}, so it may hold totals. "
+                    'Give totals="drop" or totals="keep" (--totals).',
+                    text.rfind(label.encode()),
+                )
+            if len(cells) > 1 or any(map(values.is_number, cells)):
+                break
+        if self.options.totals == "drop":
+            notes.append('no row is dropped, since the last is not labelled just "Total" or the like.')
+        return table
 
-    def _split(self, text: bytes, types: Types, nulls: Sequence[str]) -> pa.Table:
+    def _split(self, text: bytes) -> pa.Table:
         layout, sep = self.layout, re.escape(self._sep)
         quoted = self._quoted if layout.quote else b"(?!)"
         if layout.is_padded:
             text = re.sub(rb"(?m)(%s)| *+(%s) *+|^ ++| ++(?=\r?$)" % (quoted, sep), rb"\1\2", text)
-        if escape := layout.escape.encode():
+        if mark := re.escape(layout.escape.encode()):
             # Arrow drops every escape, but writers leave alone one that stands before an ordinary letter.
-            special = re.escape(escape + layout.quote.encode() + self._sep) + rb"\r\n"
-            text = re.sub(
-                rb"(%s[%s])|(%s)" % (re.escape(escape), special, re.escape(escape)), rb"\1\2\2", text
-            )
+            special = mark + re.escape(layout.quote.encode()) + sep + rb"\r\n"
+            text = re.sub(rb"(%s[%s])|(%s)" % (mark, special, mark), rb"\1\2\2", text)
         # Arrow would take a first value's U+FEFF for a byte-order mark.
         text = b"\n" + text if text.startswith(b"\xef") else text
         # Without a line end, it would take an empty last field for a quoted one, if the one before was.
@@ -204,10 +146,10 @@ class Records:
             ),
             csv.ConvertOptions(
                 check_utf8=False,
-                column_types={**dict.fromkeys(self.names, pa.string()), **types},
-                null_values=nulls,
-                strings_can_be_null=not types,
-                quoted_strings_can_be_null=layout.quotes_all or bool(types),
+                column_types=dict.fromkeys(self.names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=layout.quotes_all,
             ),
         )
 
@@ -225,19 +167,21 @@ class Records:
                     record.start(),
                 )
             if len(fields) < width - self.layout.ends_in_separator and not notes:
-                notes.append(
-                    f"rows such as {record[1][:60].decode(errors='ignore')!r} are short, and end in nulls."
-                )
+                shown = record[1][:60].decode(errors="ignore")
+                notes.append(f"rows such as {shown!r} are short, and end in nulls.")
             yield self._sep.join(fields[:width] + [b""] * (width - len(fields)))
 
     def _refuse_joined_lines(self, text: bytes, rows: int) -> None:
         """Most writers of TSV quote nothing, so a quote that opens in one row may close in a later one."""
-        lines = (
-            list(filter(None, text.splitlines())) if text.count(b"\n") > rows - text.endswith(b'"') else []
-        )
-        if len(lines) > rows and {line.count(b"\t") for line in lines} == {len(self.names) - 1}:
-            raise BadRow(
-                "opens a quote that closes on a later line, though each line is a whole row. "
-                """Give quote="none" or quote='"' (--quote).""",
-                next((text.find(line) for line in lines if line.count(b'"') % 2), 0),
-            )
+        if (text.count(b"\n") or text.count(b"\r")) + (text[-1] not in b"\r\n") <= rows:
+            return
+        for record in re.finditer(rb"(%s)[\r\n]" % self._record, text + b"\n"):
+            lines = record[1].splitlines()
+            if len(lines) > 1 and {one.count(self._sep) + 1 for one in (lines[0], lines[-1])} == {
+                len(self.names)
+            }:
+                raise BadRow(
+                    "opens a quote that closes on a later line, though both lines are whole rows. "
+                    """Give quote="none" or quote='"' (--quote).""",
+                    record.start(),
+                )

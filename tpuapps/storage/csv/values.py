@@ -34,18 +34,19 @@ NUMBERS = (pa.int64(), WHOLE, pa.float64())
 
 def _number_pattern(point: str, grouping: str) -> re.Pattern[str]:
     groups = "|".join(rf"(?:[{mark}][0-9]{{3}})+" for mark in (grouping, " ", "'"))
-    digits = rf"(?:0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:{groups}))(?:[{point}][0-9]*)?|[{point}][0-9]+"
+    digits = rf"(?:0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:{groups}))(?:[{point}][0-9]*)?|[0-9]*[{point}][0-9]+"
     amount = rf"(?:[{CURRENCIES}] ?)?(?:{digits})(?:[eE][-+]?[0-9]+)?(?: ?[{CURRENCIES}])?"
-    negative = rf"\({amount}\)|{amount}-|[{CURRENCIES}] ?-(?:{digits})|-0[0-9]+(?:[{point}][0-9]*)?"
+    negative = rf"\({amount}\)|{amount}-|[{CURRENCIES}] ?-(?:{digits})"
     return re.compile(rf"^(?:[-+]?{amount}|{negative}|[-+]?(?i:inf|infinity))$")
 
 
 _PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_YEAR, _DAY = r"(?P<year>\d{4})", r"(?P<day>\d\d?)"
-_MONTH, _NAMED = r"(?P<month>\d\d?)", rf"(?P<month>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
+_ENDINGS = ("uary", "ruary", "ch", "il", "", "e", "y", "ust", "t|tember", "ober", "ember", "ember")
+_YEAR, _MONTH, _DAY = r"(?P<year>\d{4})", r"(?P<month>\d\d?)", r"(?P<day>\d\d?)"
+_NAMED = rf"(?P<month>{'|'.join(map('{}(?:{})?'.format, _MONTHS, _ENDINGS))})\.?"
 _TIME = r"(?:,?[ T](?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:\.\d+)?)?) ?(?P<half>[ap]m)?)?"
-_YEAR_FIRST = rf"{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}{_TIME}"
+_YEAR_FIRST = rf"{_YEAR}(?:[-/]|\.(?=\d\d\.\d\d)){_MONTH}[-/.]{_DAY}{_TIME}"  # 2024.1.10 is a version
 _DATES = {
     "dates": [_YEAR_FIRST, rf"{_DAY}[ -]{_NAMED}[ -]{_YEAR}{_TIME}", rf"{_NAMED} {_DAY},? {_YEAR}{_TIME}"],
     "zoned": [rf"{_YEAR_FIRST}(?P<zone>Z|UTC|[-+]\d\d(:?\d\d)?)"],
@@ -64,7 +65,8 @@ def is_number(text: str, points: str = ".,") -> bool:
 def _bytes(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The letters of all the texts, and where each text begins and the last one ends."""
     offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
-    return np.frombuffer(texts.buffers()[2] or b"", np.uint8, offsets[-1]), offsets
+    letters = np.frombuffer(texts.buffers()[2] or b"", np.uint8, offsets[-1])
+    return (letters[offsets[0] :], offsets - offsets[0]) if offsets[0] else (letters, offsets)
 
 
 def cast(texts: pa.Array, types: Iterable[pa.DataType]) -> pa.Array | None:
@@ -80,20 +82,20 @@ def cast(texts: pa.Array, types: Iterable[pa.DataType]) -> pa.Array | None:
 def _plain_numbers(texts: pa.Array) -> pa.Array | None:
     """Numbers as programs write them. Arrow alone would also take +49, 007 and 0x1F."""
     letters, offsets = _bytes(texts)
-    starts = offsets[:-1]
-    if np.count_nonzero(offsets[1:] == starts) > texts.null_count or not len(letters):
+    if not len(letters):
         return None
-    first = letters.take(starts[starts < len(letters)])
-    if first.max() > ord("9") or first.min() < ord("-"):
+    first = letters.take(offsets[:-1], mode="clip")
+    if (lowest := first.min()) < ord("-") or first.max() > ord("9"):
         return None
-    zeros = np.flatnonzero(first == ord("0"))
-    second = starts[zeros] + 1
-    if (letters[second[second < offsets[zeros + 1]]] != ord(".")).any():
-        return None
-    if letters.max() > ord("9") or (letters == ord(".")).any():
-        numbers = cast(texts, [pa.float64()])
-        return None if numbers is None or (letters | 32 == ord("n")).any() else numbers  # -nan
-    return cast(texts, [pa.int64()])
+    starts = offsets[:-1] + (first == ord("-")) if lowest == ord("-") else offsets[:-1]
+    if lowest <= ord("0"):
+        zeros = np.flatnonzero(letters.take(starts, mode="clip") == ord("0"))
+        second = starts.take(zeros) + 1
+        if ((letters.take(second, mode="clip") != ord(".")) & (second < offsets[1:].take(zeros))).any():
+            return None
+    if letters.max() > ord("9"):
+        return None if marks(texts, "nN") else cast(texts, [pa.float64()])  # -nan
+    return cast(texts, [pa.float64() if (letters == ord(".")).any() else pa.int64()])
 
 
 def _numbers(point: str, texts: pa.Array) -> pa.Array | None:
@@ -116,17 +118,19 @@ def _as_iso(reading: str, text: str) -> str | None:
     matches = (re.fullmatch(pattern, text, re.IGNORECASE | re.ASCII) for pattern in _DATES[reading])
     if (match := next(filter(None, matches), None)) is None:
         return None
-    month = _MONTHS.index(match["month"].lower()) + 1 if match["month"].isalpha() else int(match["month"])
+    month = _MONTHS.index(match["month"][:3].lower()) + 1 if match["month"].isalpha() else int(match["month"])
     date = f"{match['year']}-{month:02}-{int(match['day']):02}"
     if match["hour"] is None:
         return date
+    if match["half"] and int(match["hour"]) > 12:
+        return None
     hour = int(match["hour"]) % 12 + 12 * (match["half"].lower() == "pm") if match["half"] else match["hour"]
     return f"{date} {int(hour):02}{match['rest']}{match.groupdict().get('zone', '').replace('UTC', 'Z')}"
 
 
 def _dates(reading: str, texts: pa.Array) -> pa.Array | None:
-    types = ZONED if reading == "zoned" else TIMES
-    if reading in ("dates", "zoned") and (plain := cast(texts, types)) is not None:
+    types = _ISO.get(reading, TIMES)
+    if reading in _ISO and (plain := cast(texts, types)) is not None:
         return plain
     coded = texts.dictionary_encode()
     spelled = [_as_iso(reading, text) or "?" for text in coded.dictionary.to_pylist()]
@@ -151,6 +155,8 @@ _READINGS: dict[str, tuple[Callable[[str], object], Callable[[pa.Array], pa.Arra
     **{name: (partial(_as_iso, name), partial(_dates, name)) for name in _DATES},
     "either order": (re.compile(_EITHER_ORDER).match, _either_order),
 }
+# Dates as programs write them, which Arrow converts at once. JSON has no others.
+_ISO = {"dates": TIMES, "zoned": ZONED, "ISO": TIMES, "ISO, zoned": ZONED}
 
 
 def readings_for(options: Options) -> list[str]:
@@ -166,33 +172,29 @@ def read(texts: pa.Array, readings: Collection[str], nulls: Collection[str]) -> 
         others = [name for name in readings if name == ","]
         is_whole = plain.type == pa.int64()
         return {".": plain} | (dict.fromkeys(others, plain) if is_whole else read(texts, others, nulls))
-    if not (readings := _fitting(texts, readings, nulls)):
-        return {}
-    texts = pc.utf8_trim(texts, _SPACES)
-    texts = pc.if_else(pc.is_in(texts, pa.array(["", *nulls])), None, texts)
-    if texts.null_count == len(texts):
-        return dict.fromkeys(readings, pa.nulls(len(texts)))
-    found = {name: _READINGS[name][1](texts) for name in _fitting(texts.drop_null(), readings, nulls)}
+    is_iso = _ISO.keys() >= {*readings} and pc.min(pc.binary_length(texts)).as_py() >= len("2024-01-31")
+    found = {name: cast(texts, _ISO[name]) for name in readings if is_iso}
+    if _READINGS.keys() >= {*readings} and all(one is None for one in found.values()):
+        texts = pc.utf8_trim(texts, _SPACES)
+        texts = pc.if_else(pc.is_in(texts, pa.array(["", *nulls])), None, texts)
+        if texts.null_count == len(texts):
+            return dict.fromkeys(readings, pa.nulls(len(texts)))
+        probe = texts[: 64 * _PROBE].drop_null()[:_PROBE].to_pylist()
+        found = {name: _READINGS[name][1](texts) for name in readings if all(map(_READINGS[name][0], probe))}
     return {name: values for name, values in found.items() if values is not None}
-
-
-def _fitting(texts: pa.Array, readings: Collection[str], nulls: Collection[str]) -> list[str]:
-    """The readings that the first few texts allow."""
-    probe = {text.strip(_SPACES) for text in texts[:_PROBE].to_pylist() if text} - {"", *nulls}
-    return [name for name in readings if all(map(_READINGS[name][0], probe))]
 
 
 def marks(texts: pa.Array, wanted: str) -> set[str]:
     """Those of the `wanted` characters that occur."""
-    letters = _bytes(texts)[0].tobytes()
-    return {mark for mark in wanted if mark.encode()[-1] in letters and mark.encode() in letters}
+    letters = _bytes(texts)[0]
+    low, high = letters.min(initial=255), letters.max(initial=0)
+    possible = [mark for mark in wanted if low <= mark.encode()[-1] <= high]
+    text = letters.tobytes() if possible else b""
+    return {mark for mark in possible if mark.encode()[-1] in text and mark.encode() in text}
 
 
-def folder_values(texts: list[str | None]) -> pa.Array:
-    """The values of `name=value` folders, which programs write plainly. DuckDB has written null as NULL."""
-    array = pa.array(texts, pa.string())
-    present = pc.if_else(pc.equal(array, "NULL"), None, array)
-    if present.null_count == len(present):
-        return array
+def folder_values(texts: pa.Array) -> pa.Array:
+    """The values of `name=value` folders. 1.1 and 1.10 stay apart. DuckDB has written null as NULL."""
+    present = pc.if_else(pc.equal(texts, "NULL"), None, texts)
     found = (convert(present) for convert in (_plain_numbers, _booleans, partial(cast, types=TIMES + ZONED)))
-    return next((values for values in found if values is not None), array)
+    return next((one for one in found if one is not None and one.type != pa.float64()), texts)
