@@ -77,6 +77,11 @@ class Column:
         if reading is None or (self.types[reading] == pa.null() and "placeholder" in marks):
             return None
         if reading in _POINTS:
+            if not sep and "," in marks and (list(self.types) != [","] or "." in marks):
+                raise ValueError(
+                    f"column {name!r} has commas, which may mean thousands in one file and decimals in "
+                    "another, as their separators differ. Give the decimal mark (decimal)."
+                )
             is_float = self.types[reading] == pa.float64()
             if (
                 ("+" in marks and marks.isdisjoint(_MINUS) and not is_float)  # +4930123
@@ -85,11 +90,6 @@ class Column:
                 or len(marks.intersection(CURRENCIES)) > 1
             ):
                 return None
-            if not sep and "," in marks and (list(self.types) != [","] or "." in marks):
-                raise ValueError(
-                    f"column {name!r} has commas, which may mean thousands in one file and decimals in "
-                    "another, as their separators differ. Give the decimal mark (decimal), or read them apart."
-                )
             if len(self.types) == 1 or self.doubt is None:
                 return reading
             if point := self._decimal_mark(sure, sep):
