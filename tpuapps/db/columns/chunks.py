@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuapps import core
 from tpuapps.db.columns import dictionaries, terms
 from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.dictionaries import Dictionary
@@ -21,6 +20,7 @@ from tpuapps.db.columns.types import Type
 
 _ROWS_PER_CODE = 4  # text that repeats less than this is not worth hashing
 _MOST_SORTED_VALUES = 1 << 16
+_CACHED_ROWS = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,9 @@ class Chunk:
             return self.type.limits
         top = self.words[-1] if self.valid is None else self.words[-1][self.valid]
         shift = LIMB_BITS * (len(self.words) - 1)
-        return (int(top.min()) << shift, (int(top.max()) + 1 << shift) - 1) if len(top) else None
+        blocks = [top[start : start + _CACHED_ROWS] for start in range(0, len(top), _CACHED_ROWS)]
+        ends = [int(end) for block in blocks for end in (block.min(), block.max())]
+        return (min(ends) << shift, (max(ends) + 1 << shift) - 1) if ends else None
 
     def narrowed(self) -> Chunk:
         """In the least memory."""
@@ -195,7 +197,8 @@ def _one_dictionary(chunks: Sequence[Chunk]) -> tuple[Dictionary, list[Chunk]]:
 
 def _padded(parts: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
     rows = sum(map(len, parts))
-    result = core.aligned_empty((terms.padded_size(rows),), dtype)
+    # Arrow's buffers are aligned as XLA wants them, and its pool spares the next query the page faults.
+    result = np.frombuffer(pa.allocate_buffer(terms.padded_size(rows) * np.dtype(dtype).itemsize), dtype)
     np.concatenate(parts, out=result[:rows], casting="unsafe")
     result[rows:] = 0
     return result

@@ -27,7 +27,7 @@ def distinct_values(counts: np.ndarray, rows: int) -> float:
     That is the number of values if all are equally common. It is less under skew, which makes joins large.
     """
     size = int(counts.sum())
-    chance = float(counts @ (counts - 1.0)) / max(size * (size - 1), 1)
+    chance = float(np.square(counts).sum() - size) / max(size * (size - 1), 1)
     return max(rows / (1 + chance * (rows - 1)), 1.0)
 
 

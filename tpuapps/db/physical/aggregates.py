@@ -54,11 +54,12 @@ class Totals:
                 how,
                 dtype,
             )
-        return lambda: self._totals[name]
+        return functools.partial(self._totals.__getitem__, name)
 
     def counts(self, valid: Term | None) -> Result:
-        total = self._channel(terms.TRUE, valid, "add", dtype_for(0, self.rows.bound))
-        return lambda: Column(BIGINT, Integers((total(),), 0, self.rows.bound))
+        bound = self.rows.bound
+        total = self._channel(terms.TRUE, valid, "add", dtype_for(0, bound))
+        return lambda: Column(BIGINT, Integers((total(),), 0, bound))
 
     def present(self) -> Callable[[], Term]:
         """Which slots have rows. A sum of positive numbers tells that without a count."""
@@ -85,12 +86,12 @@ class Totals:
             total = self._channel(word, column.valid, "add", dtype_for(low, high))
             return lambda: Integers((total(),), low, high)
         limbs = [self._channel(limb.astype(INT32), column.valid, "add", INT64) for limb in data.limbs()]
-        counts = self.counts(None) if bound > _MOST_LIMB_ROWS else None
+        counts, query = self.counts(None) if bound > _MOST_LIMB_ROWS else None, self.rows.query
 
         def joined() -> Integers:
             if counts is not None:
                 too_many = terms.apply(core.any, counts().data > _MOST_LIMB_ROWS)
-                self.rows.query.watch(Fault(too_many, f"a sum has more than {_MOST_LIMB_ROWS:,} terms."))
+                query.watch(Fault(too_many, f"a sum has more than {_MOST_LIMB_ROWS:,} terms."))
             return Integers.from_limbs([limb() for limb in limbs], low, high)
 
         return joined

@@ -83,6 +83,13 @@ def selected(entries: Entries, selection: Selection) -> Entries:
     return {name: (column, composed[earlier]) for name, (column, earlier) in entries.items()}
 
 
+def _stored(entries: Entries, expression: Expression) -> Column | None:
+    if expression not in entries:
+        return None
+    column, selection = entries[expression]
+    return column if selection is None else selection.column(column)
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Each trip of the `loops` has `size` rows, and those in the `mask` count. A *table* has no loops.
@@ -127,15 +134,11 @@ class Rows:
         entries = selected(self.entries, Selection(start, block))
         return replace(self, entries=entries, size=block, mask=mask, count=None, loops=(loop,))
 
-    def _stored(self, expression: Expression) -> Column | None:
-        if expression not in self.entries:
-            return None
-        column, selection = self.entries[expression]
-        return column if selection is None else selection.column(column)
-
     @functools.cached_property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self._stored, None if self.query.target.has_native_64_bit else ranges.guarded)
+        # It must not refer to these rows: a cycle would keep their arrays until Python collects garbage.
+        stored = functools.partial(_stored, self.entries)
+        return Evaluator(stored, None if self.query.target.has_native_64_bit else ranges.guarded)
 
     def evaluate(self, expressions: Sequence[Expression]) -> tuple[Rows, list[Column]]:
         """Their values, and the same rows, which now also watch for their faults."""
@@ -252,20 +255,26 @@ class Rows:
     ) -> tuple[Fold, list[Fault]]:
         """The loop inside `level` others. Its state ends with a flag for each of the faults that it gives."""
         faults = [(at, fault) for at, fault in self.faults if at > level]
-
-        def body(depth: int, state: list[Term]) -> Sequence[Term]:
-            values, flags = state[: len(initial)], state[len(initial) :]
-            flags = [
-                flag | one.rows if at == depth else flag
-                for flag, (at, one) in zip(flags, faults, strict=True)
-            ]
-            if depth == len(self.loops):
-                return [*step(values), *flags]
-            inner = Fold(self.loops[depth], [*values, *flags], functools.partial(body, depth + 1))
-            return inner.over(0, self.loops[depth].trips, most)
-
         state = [*initial, *[terms.FALSE] * len(faults)]
-        return Fold(self.loops[level], state, functools.partial(body, level + 1)), [one for _, one in faults]
+        body = functools.partial(self._body, level + 1, faults, step, most)
+        return Fold(self.loops[level], state, body), [one for _, one in faults]
+
+    def _body(
+        self,
+        depth: int,
+        faults: Sequence[tuple[int, Fault]],
+        step: Step,
+        most: Term | None,
+        state: list[Term],
+    ) -> Sequence[Term]:
+        values, flags = state[: len(state) - len(faults)], state[len(state) - len(faults) :]
+        flags = [
+            flag | one.rows if at == depth else flag for flag, (at, one) in zip(flags, faults, strict=True)
+        ]
+        if depth == len(self.loops):
+            return [*step(values), *flags]
+        body = functools.partial(self._body, depth + 1, faults, step, most)
+        return Fold(self.loops[depth], [*values, *flags], body).over(0, self.loops[depth].trips, most)
 
     def fold_into(self, outer: Rows, initial: Sequence[Term], step: Step) -> tuple[Rows, list[Term]]:
         """Run the loops that these rows have beyond those of `outer`. Gives `outer` and the last state."""

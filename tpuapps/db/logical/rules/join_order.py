@@ -17,18 +17,15 @@ def is_free(node: Node) -> bool:
     return isinstance(node, Join) and node.kind == "inner" and not node.is_ordered
 
 
-def order_joins(root: Node, estimates: Estimates) -> Node:
-    done: dict[Node, Node] = {}
-
-    def visit(node: Node) -> Node:
-        if node not in done and is_free(node):
-            tables, predicates = _flattened(node)
-            done[node] = _ordered(list(map(visit, tables)), predicates, estimates)
-        elif node not in done:
-            done[node] = plan.with_children(node, map(visit, plan.children(node)))
-        return done[node]
-
-    return visit(root)
+def order_joins(node: Node, estimates: Estimates, done: dict[Node, Node] | None = None) -> Node:
+    done = {} if done is None else done
+    if node not in done:
+        tables, predicates = _flattened(node) if is_free(node) else (list(plan.children(node)), [])
+        tables = [order_joins(table, estimates, done) for table in tables]
+        done[node] = (
+            _ordered(tables, predicates, estimates) if is_free(node) else plan.with_children(node, tables)
+        )
+    return done[node]
 
 
 def _flattened(node: Node) -> tuple[list[Node], list[Expression]]:
