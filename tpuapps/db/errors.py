@@ -13,7 +13,7 @@ class UnsupportedQueryError(UnsupportedError, ValueError):
 
 
 class NotFactorable(ArithmeticError):
-    """(Σ v)·(Σ w) is not Σ v·w where a sum is infinite. The query starts again, and makes the pairs."""
+    """An aggregate below a join has met an infinity or an error. The query starts again, and joins first."""
 
 
 class OutOfRangeError(OverflowError, ValueError):

@@ -88,6 +88,17 @@ def test_a_side_of_a_cross_join_may_have_no_rows(strategy, query):
     assert_like_duckdb(query, {"a": sides(100, 2, 2)["a"]}, [strategy])
 
 
+@pytest.mark.parametrize("select", ["a.s::INT, COUNT(*)", "SUM(a.s::INT * b.v)", "MAX(a.s::INT)"])
+def test_rows_that_a_join_drops_raise_no_error(strategy, select):
+    row = np.arange(2500)
+    a = pd.DataFrame({"k": row % 50, "s": np.where(row % 50 < 25, row.astype(str), "x")})
+    b = pd.DataFrame({"k": row[:300] % 25, "v": row[:300]})
+    query = f"SELECT {select} FROM a JOIN b USING (k) GROUP BY ALL"
+    assert_like_duckdb(query, {"a": a, "b": b}, [strategy])
+    with pytest.raises(ValueError, match="cannot read the text 'x'"):
+        db.sql(query, a=a, b=b.assign(k=b.k + 1), strategy=strategy)
+
+
 def test_a_difference_of_large_floats_does_not_cancel(strategy):
     a = pd.DataFrame({"k": [0] * 3, "v": 1e15 + np.array([0.125, 0.25, 0.5])})
     b = pd.DataFrame({"k": [0] * 101, "w": 1e15})

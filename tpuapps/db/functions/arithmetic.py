@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -195,6 +196,15 @@ def _factored(call: Call, left: Column, right: Column) -> Column:
     one, other = to_floats(left), to_floats(right)
     is_infinite = apply(core.isinf, one, dtype=bool) | apply(core.isinf, other, dtype=bool)
     return Column.of_floats(one * other).failing(is_infinite, "a sum is infinite", NotFactorable)
+
+
+@function("early", is_strict=False)
+def _early(call: Call, value: Column) -> Column:
+    """A value that is worked out before a join, which may yet drop the rows in which it fails."""
+    faults = [
+        one._replace(error=NotFactorable) if issubclass(one.error, Exception) else one for one in value.faults
+    ]
+    return replace(value, faults=tuple(faults))
 
 
 @function("total", can_fail=lambda call: call.type.kind != "float")

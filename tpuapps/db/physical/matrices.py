@@ -12,11 +12,11 @@ from tpuapps import core, ops
 from tpuapps.core import Array, ceil_divide
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Column
-from tpuapps.db.columns.integers import Integers, dtype_for
+from tpuapps.db.columns.integers import Integers, bits_for, dtype_for
 from tpuapps.db.columns.terms import BOOL, INT32, Term
 from tpuapps.db.columns.types import DOUBLE
 
-Shape = tuple[int, int, int, int]  # blocks of keys, left groups, keys and right groups
+Shape = tuple[int, int, int, int]  # blocks of (left groups × keys) times (keys × right groups)
 _DIGIT_BITS = 15
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # The keys may be cut into so many bands, within each of which float32 is exact.
@@ -28,34 +28,35 @@ def _floats(column: Column) -> Term:
     return column.floats if column.type == DOUBLE else column.data.to_float()
 
 
-def longest_rows(column: Column, depth: int) -> Term:
-    """For each of `_BANDS`, the greatest Euclidean length of a row within a band.
+def longest_rows(column: Column, shape: Shape, side: int) -> Term:
+    """For each of `_BANDS`, a bound on the Euclidean length of a group's values within a band.
 
     By Cauchy and Schwarz, the product of two such lengths bounds any partial sum.
     """
-    return terms.apply(_longest_rows, _floats(column), options=(depth,))
+    is_small = column.type != DOUBLE and bits_for(column.data.low, column.data.high) <= 32
+    values = column.data.term.astype(_FLOAT32) if is_small else _floats(column)
+    return terms.apply(_longest_rows, values, options=(shape, side))
 
 
-def _longest_rows(matrix: Array, depth: int) -> Array:
-    most = _BANDS[-1]
-    squares = core.pad_constant((matrix * matrix).reshape(-1, depth), [(0, 0), (0, -depth % most)], 0)
-    sums = core.sum(squares.reshape(len(squares), most, -1), axis=2)
-    longest = [core.max(core.sum(sums.reshape(len(sums), bands, -1), axis=2))[None] for bands in _BANDS]
-    return core.sqrt(core.concat(longest)) * (1 + 1e-6)
+def _longest_rows(matrix: Array, shape: Shape, side: int) -> Array:
+    (blocks, _, depth, _), most = shape, _BANDS[-1]
+    keys = (blocks, depth, -1) if side else (-1, depth, 1)
+    squares = core.pad_constant((matrix * matrix).reshape(keys), [(0, 0), (0, -depth % most), (0, 0)], 0)
+    sums = core.sum(squares.reshape(len(squares), most, -1, squares.shape[2]), axis=2)
+    longest = [
+        core.max(core.sum(sums.reshape(len(sums), bands, most // bands, -1), axis=2))[None]
+        for bands in _BANDS
+    ]
+    return core.sqrt(core.concat(longest)) * (1 + (depth + 8) * 2.0**-23)  # and all that was rounded away
 
 
 def _matmul(left: Array, right: Array, shape: Shape, working: np.dtype, dtype: np.dtype, bands: int) -> Array:
     blocks, height, depth, width = shape
     batch, step = (blocks,) * (blocks > 1), ceil_divide(depth, _BANDS[-1]) * _BANDS[-1] // bands
-    left = left.astype(working).reshape(*batch, height, depth)
-    right = core.swapaxes(right.astype(working).reshape(*batch, width, depth), -1, -2)
-    parts = [
-        ops.matmul(left[..., at : at + step], right[..., at : at + step, :], precision="highest").astype(
-            dtype
-        )
-        for at in range(0, depth, step)
-    ]
-    return _padded(functools.reduce(core.add, parts))
+    left, right = left.reshape(*batch, height, depth), right.reshape(*batch, depth, width)
+    pairs = [(left[..., at : at + step], right[..., at : at + step, :]) for at in range(0, depth, step)]
+    parts = [ops.matmul(a.astype(working), b.astype(working), precision="highest") for a, b in pairs]
+    return _padded(functools.reduce(core.add, [part.astype(dtype) for part in parts]))
 
 
 def _padded(matrix: Array) -> Array:
@@ -107,8 +108,9 @@ def any_pair(sides: Sequence[Term], is_nonzero: Term, shape: Shape, *, has_float
 
 
 def _any_pair(left: Array, right: Array, is_nonzero: Array, shape: Shape, has_floats: bool) -> Array:
-    blocks, _, depth, _ = shape
-    rows, columns = (core.any(side.reshape(blocks, -1, depth), axis=2) for side in (left, right))
+    blocks, height, depth, width = shape
+    rows = core.any(left.reshape(blocks, height, depth), axis=2)
+    columns = core.any(right.reshape(blocks, depth, width), axis=1)
     is_open = _padded(rows[:, :, None] & columns[:, None, :]) & ~is_nonzero
     working = _FLOAT32 if has_floats else INT32
     return core.cond(

@@ -137,7 +137,8 @@ def _dense_sides(operators: Operators, node: Aggregate, join: plan.Join) -> Layo
             named = zip(groups[place].items(), packing.keys(slots), strict=True)
             return {ref: (keys.from_group_key(key, like), None) for (ref, like), key in named}
 
-        cells = packing.words(group_keys[place])[0] * depth.slots + depth.words(own)[0]
+        group, key = packing.words(group_keys[place])[0], depth.words(own)[0]
+        cells = key * packing.slots + group if place else group * depth.slots + key
         return _Side(kept, cells, below[place].measures, decoded)
 
     return {"matmul": ((1, packings[0].slots, depth.slots, packings[1].slots), lambda: [side(0), side(1)])}
@@ -200,7 +201,8 @@ def _numbered_sides(operators: Operators, node: Aggregate, join: plan.Join) -> L
         named = {
             ref: table.entries[key] for ref, key in _own_groups(node, plan.children(join)[place]).items()
         }
-        cells = (block * height + local) * width + key_numbers[place] % width
+        key = key_numbers[place] % width
+        cells = block * (height * width) + (key * height + local if place else local * width + key)
 
         def decoded(slots: Term) -> Entries:
             return selected(named, Selection(firsts.take(starts.take(slots // height) + slots % height)))
@@ -231,10 +233,9 @@ def _multiplied(node: Aggregate, sides: Sequence[_Side], shape: Shape, estimate:
         sums.run(lambda: "the matrices of a product")
         filled.append({None: Column.of_flags(present()), **{name: total() for name, total in later.items()}})
 
-    used = list(
-        dict.fromkeys(side[name] for own in factors.values() for side, name in zip(filled, own, strict=True))
-    )
-    lengths = dict(zip(used, query.fetch([matrices.longest_rows(one, depth) for one in used]), strict=True))
+    used = {filled[side][name]: side for own in factors.values() for side, name in enumerate(own)}
+    found = query.fetch([matrices.longest_rows(column, shape, side) for column, side in used.items()])
+    lengths = {column: own.astype(float) for column, own in zip(used, found, strict=True)}
     has_floats = query.target.has_native_64_bit
     if not all(np.all(own < (math.inf if has_floats else 2.0**60)) for own in lengths.values()):
         query.note("db.join_aggregate", "gather", "a product cannot take values that are not finite")

@@ -14,6 +14,7 @@ from tpuapps.db.physical.query import BeyondDevice
 # A product or quotient of two numbers within 2^±62 neither overflows nor vanishes, so it too can be checked.
 _EXPONENTS = 1023 - 62, 1023 + 62
 _ON_BITS = {
+    "early",
     "eq",
     "ne",
     "lt",

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tpuapps.db.columns.types import BIGINT, DOUBLE, HUGEINT, Type
+from tpuapps.db.functions import can_fail
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, column_for
@@ -55,7 +56,10 @@ class _Side:
         if not self.summed:
             return self.node
         keys = {ref: key for key, ref in self._keys.items()}
-        return Aggregate(self.node, keys, {ref: measure for measure, ref in self._measures.items()})
+        summed = Aggregate(self.node, keys, {ref: measure for measure, ref in self._measures.items()})
+        return plan.with_expressions(
+            summed, lambda one: Call("early", (one,), one.type) if can_fail(one) else one
+        )
 
 
 class _Polynomial(NamedTuple):
@@ -73,6 +77,8 @@ def _expanded(expression: Expression, sides: Sequence[_Side]) -> _Polynomial | N
         return _Polynomial([(expression,)], (expression,))
     if not isinstance(expression, Call) or expression.size > 100:
         return None
+    if expression.function == "early":
+        return _expanded(expression.arguments[0], sides)
     function, type_, types = expression.function, expression.type, [one.type for one in expression.arguments]
     parts = [part for argument in expression.arguments if (part := _expanded(argument, sides))]
     is_exact = all(one.is_exact_number for one in (type_, *types))
