@@ -18,9 +18,9 @@ def compiled_for(card):
     backend = backends.load(compilers.tracing_device().backend)
     compile_here, lowered, reports = backend.compile, [], []
 
-    def compile_and_lower(function, specs, device):
+    def compile_and_lower(function, specs, *rest):
         lowered.append(backend.lower(function, specs, "cuda"))
-        return compile_here(function, specs, device)
+        return compile_here(function, specs, *rest)
 
     with (
         ta.config(plan_for=card, strict=True),

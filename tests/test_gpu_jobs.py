@@ -34,6 +34,13 @@ def test_a_join_with_a_sum(tables, card):
         assert_like_duckdb(query, tables)
 
 
+def test_a_join_as_a_product(tables, card):
+    query = """SELECT a.origin, b.origin, SUM(a.distance * b.distance) FROM f a JOIN f b USING (tailnum)
+               GROUP BY ALL"""
+    with compiled_for(card):
+        assert_like_duckdb(query, {"f": tables["flights"].head(20_000)}, ["matmul"])
+
+
 def test_a_merge_and_then_a_sum(tables, card):
     with compiled_for(card) as reports:
         rows = db.merge(tables["flights"], tables["planes"], on="tailnum")

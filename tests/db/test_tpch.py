@@ -5,6 +5,7 @@ import functools
 import pytest
 
 import tpuapps as ta
+from tests.compiling import compiled_for
 from tests.conftest import BACKENDS
 from tpuapps import db
 from tpuapps.bench import tpch
@@ -82,6 +83,14 @@ def test_a_warm_query_on_persisted_tables_leaves_them_on_the_device(on, number, 
 def test_on_the_plan_of_a_tpu(on, number, suite, persisted, checked):
     with ta.config(plan_for="tpu-v5e"):
         checked(suite.queries[number], persisted)
+
+
+@pytest.mark.parametrize("on", [name for name in BACKENDS if name == "jax"], indirect=True)
+@pytest.mark.parametrize("number", ["1", "3", "21"])
+def test_compiles_for_an_h100(gpu_compiler_present, on, number, suite, persisted, checked):
+    with compiled_for("gpu-h100") as reports:
+        checked(suite.queries[number], persisted)
+    assert reports
 
 
 @cases(numpy=[1, 4, 9, 13, 15, 17, 18, 21], jax=[6], tensorflow=[])

@@ -3,12 +3,13 @@
 import os
 
 import numpy as np
+import pandas as pd
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.runtime import workloads
 from tests.runtime.toy import SQUARES, Elementwise, squares_below
-from tpuapps import core, ops
+from tpuapps import core, db, ops
 
 BACKEND = os.environ.get("TPUAPPS_BACKEND")
 RANDOM = np.random.default_rng(0)
@@ -41,6 +42,14 @@ def check_profiles_count_every_device():
     assert (step.launches, step.fetches, step.bytes_to_device, step.bytes_to_host) == (8, 8, 4096 * 8, 64), (
         step
     )
+
+
+def check_partitions_of_a_query_are_dealt_out():
+    table = pd.DataFrame({"k": np.arange(1 << 17) % 7, "v": np.arange(1 << 17)})
+    with ta.profile() as profile:
+        result = db.sql("SELECT k, SUM(v) AS v FROM t GROUP BY k ORDER BY k", t=table)
+    pd.testing.assert_frame_equal(result, table.groupby("k", as_index=False).sum())
+    assert len({step.device for step in profile.steps if step.operation == "db.program"}) >= 8
 
 
 def check_arrays_are_sharded():

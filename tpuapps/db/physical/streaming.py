@@ -149,7 +149,7 @@ class Streaming:
 
     def __init__(self, run: Run, memory: int) -> None:
         self._run, self._memory = run, memory
-        self._shared: dict[Node, tuple[Source, list[Ref]]] = {}
+        self._shared: dict[Node, plan.Scan] = {}
 
     def batches(self, node: Node, outputs: Sequence[Expression], limit: int | None = None) -> list[Batch]:
         """The rows of a plan that `split` has made. Those after `limit` may be left out."""
@@ -232,55 +232,58 @@ class Streaming:
             return node
         below = {*needed, *plan.reads(node)}
 
-        def kept(child: Node) -> dict[Ref, Expression]:
-            return {ref: ref for ref in _in_order(child) if ref in below}
-
         def table(child: Node, limit: int | None = None) -> Node:
             child = self.split(child, below)
-            return self._whole(self._gathered(child, kept(child), limit)) if streams(child) else child
+            return self._whole(self._gathered(child, _kept(child, below), limit)) if streams(child) else child
 
         match node:
             case plan.Filter() | plan.Compute():
                 return replace(node, child=self.split(node.child, below))
             case plan.Join():
-                return self._join(node, self.split(node.left, below), self.split(node.right, below), kept)
+                return self._join(node, self.split(node.left, below), self.split(node.right, below), below)
             case Aggregate():
                 return self._aggregate(node, self.split(node.child, below))
             case plan.Shared():
                 if node.plan not in self._shared:
-                    refs = _in_order(node.plan)
-                    scan = self._gathered(self.split(node.plan, refs), {ref: ref for ref in refs})
-                    self._shared[node.plan] = scan.source, refs
-                source, refs = self._shared[node.plan]
-                scan = plan.Scan(source, {ref: str(refs.index(inner)) for ref, inner in node.columns.items()})
+                    columns = _kept(node.plan, plan.outputs(node.plan))
+                    self._shared[node.plan] = self._gathered(self.split(node.plan, columns), columns)
+                scan = self._shared[node.plan]
+                scan = replace(
+                    scan, columns={ref: scan.columns[inner] for ref, inner in node.columns.items()}
+                )
                 return self._whole(scan) if self._parts_needed(scan) == 1 else partitioned(scan, self._memory)
             case plan.Limit(start=start, stop=int(stop)) if min(start, stop) >= 0:
                 sort = node.child if isinstance(node.child, plan.Sort) else None
                 below |= plan.reads(sort) if sort else set()
                 child = self.split(sort.child if sort else node.child, below)
                 best = plan.Limit(replace(sort, child=child) if sort else child, 0, stop)
-                rows = self._whole(self._gathered(best, kept(best), None if sort else stop))
+                rows = self._whole(self._gathered(best, _kept(best, below), None if sort else stop))
                 return replace(node, child=replace(sort, child=rows) if sort else rows)
         return plan.with_children(node, map(table, plan.children(node)))
 
-    def _join(
-        self, node: plan.Join, left: Node, right: Node, kept: Callable[[Node], dict[Ref, Expression]]
-    ) -> Node:
+    def _join(self, node: plan.Join, left: Node, right: Node, needed: Collection[Ref]) -> Node:
         if not streams(left) and not streams(right):
             return replace(node, left=left, right=right)
         if not streams(left) and node.kind == "inner" and not node.is_ordered:
             keys = tuple(plan.JoinKey(key.right, key.left, key.nulls_match) for key in node.keys)
             node, left, right = replace(node, keys=keys), right, left
+        if streams(right) and node.keys and node.kind not in ("inner", "left") and not node.conditions:
+            # Only the keys matter, so each partition sends each of them once.
+            distinct = {Ref("key", key.right.type): key.right for key in node.keys}
+            keys = tuple(replace(key, right=ref) for key, ref in zip(node.keys, distinct, strict=True))
+            node, right = replace(node, keys=keys), Aggregate(right, distinct, {})
+            needed = {*needed, *distinct}
         own = [
             {Ref("key", key.left.type): getattr(key, side) for key in node.keys} for side in ("left", "right")
         ]
-        table = self._gathered(right, kept(right))
+        table = self._gathered(right, _kept(right, needed))
         count = self._parts_needed(table)
         if count == 1 or node.is_ordered or not node.keys:
             return replace(node, left=left, right=self._whole(table))
         right = partitioned(table, self._memory)
         sides = [
-            self._gathered(side, kept(side) | keys) for side, keys in zip((left, right), own, strict=True)
+            self._gathered(side, _kept(side, needed) | keys)
+            for side, keys in zip((left, right), own, strict=True)
         ]
         count = max(map(self._parts_needed, sides))
         left, right = (self._by_key(side, list(keys), count) for side, keys in zip(sides, own, strict=True))
@@ -305,18 +308,14 @@ class Streaming:
             }
         else:
             measured = refs_of(part for one in node.measures.values() for part in one.expressions)
-            scan = self._gathered(
-                child, {**keys, **{ref: ref for ref in _in_order(child) if ref in measured}}
-            )
+            scan = self._gathered(child, keys | _kept(child, measured))
             merged, results = dict(node.measures), {}
         count = self._parts_needed(scan) if keys else 1
         rows = self._whole(scan) if count == 1 else self._by_key(scan, list(keys), count)
         return plan.Compute(Aggregate(rows, dict(zip(node.keys, keys, strict=True)), merged), results)
 
 
-def _in_order(node: Node) -> list[Ref]:
-    """The node's columns in an order that is the same in every run, so that its programs are too."""
-    given = plan.outputs(node)
-    return list(
-        dict.fromkeys(ref for part in plan.nodes_in(node) for ref in plan.made_by(part) if ref in given)
-    )
+def _kept(node: Node, needed: Collection[Ref]) -> dict[Ref, Expression]:
+    """Some of a node's columns, in an order that is the same in every run, so that its programs are too."""
+    given = plan.outputs(node).intersection(needed)
+    return {ref: ref for part in plan.nodes_in(node) for ref in plan.made_by(part) if ref in given}
