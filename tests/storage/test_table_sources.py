@@ -356,3 +356,22 @@ def test_cells_keep_their_types(tmp_path):
     }
     assert read(workbook(tmp_path / "t.xlsx", s=lines)).to_pydict() == expected
     assert open_table(workbook(tmp_path / "t.xlsx", s=[["a", "b"], [1, 2], [3]])).rows == 2  # with no warning
+
+
+def test_arrow_streams_are_read_to_their_end(tmp_path):
+    write_stream(pa.table({"v": [1]}), path := tmp_path / "t.arrows")
+    stream = path.read_bytes()
+    assert read(saved(path, 2 * stream)).to_pydict() == {"v": [1, 1]}
+    with pytest.raises(ValueError, match="cut off"):
+        read(saved(path, stream[:-8]))
+
+
+def test_nested_integers_beside_nulls_are_not_rounded():
+    large = 2**53 + 1
+    result = db.sql("FROM t", t=pa.table({"l": [[large, None], [1]], "s": [{"a": large}, {"a": None}]}))
+    assert int(result.l[0][0]) == int(result.s[0]["a"]) == large
+
+
+def test_a_chain_takes_one_sheet():
+    with pytest.raises(ValueError, match="one sheet"):
+        db.lazy("t.xlsx", sheet_name=None)

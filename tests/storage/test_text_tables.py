@@ -238,6 +238,7 @@ def test_a_file_that_changes_under_a_query_is_refused(tmp_path):
         "#,name\n#1,a\n#2,b\n3,c\n",
         "name,2024-01-01,2024-01-02\nann,1,2\n",
         ",0,1\n0,5,6\n1,7,8\n",
+        "price,2024\nann,x\n",
         "tags\na|b\nc|d\n1|f\n",
     ],
 )
@@ -314,3 +315,22 @@ def test_a_tar_archive_is_no_table(columns):
 def test_pandas_takes_names_as_an_array(tmp_path):
     path = saved(tmp_path / "t.csv", "1,2\n")
     assert list(db.lazy(path, names=pd.Index(["x", "y"])).collect()) == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("Artikel;Preis, EUR\ntea;1,5\n", {"Artikel": ["tea"], "Preis, EUR": [1.5]}),
+        ("Name, first\tage\nA, b\t1\n", {"Name, first": ["A, b"], "age": [1]}),
+        ("Name, first|age\nA, b|1\n", {"Name, first": ["A, b"], "age": [1]}),
+        ("#\tname\n1\tSmith, A\n2\tDoe, B\n", {"#": [1, 2], "name": ["Smith, A", "Doe, B"]}),
+        ('id,"a;b"\n1,"c;d"\n', {"id": [1], "a;b": ["c;d"]}),
+    ],
+)
+def test_commas_in_every_line_need_not_separate(columns, content, expected):
+    assert columns(content) == expected
+
+
+def test_commas_and_bars_in_every_line_need_a_word(columns):
+    with pytest.raises(ValueError, match="separator is ambiguous"):
+        columns("1,a|b|c\n2,d|e|f\n")

@@ -35,8 +35,13 @@ def open_arrow(file: File) -> Contents:
         is_stream = not stream.peek(6).startswith(b"ARROW1")
     if not is_stream and file.content is None:
         return _IpcFile(str(file.path))
-    source = pa.memory_map(str(file.path)) if file.content is None else file.binary
-    table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).read_all()
+    source = pa.memory_map(str(file.path)) if file.content is None else pa.BufferReader(file.content)
+    tables = [] if is_stream else [pa.ipc.open_file(source).read_all()]
+    while is_stream and source.tell() < source.size():  # streams may follow one another
+        tables.append(pa.ipc.open_stream(source).read_all())
+        if source.read_at(8, source.tell() - 8) != b"\xff\xff\xff\xff\0\0\0\0":
+            raise ValueError("the stream has no end mark, so it may be cut off. Copy it again.")
+    table = pa.concat_tables(tables) if len(tables) > 1 else tables[0]
     table.validate(full=True)  # Arrow trusts the offsets in a file, and would crash on wrong ones
     return InMemory(table)
 

@@ -82,7 +82,7 @@ class File:
             start = raw.read(64)
             if start.startswith(b"\xd0\xcf\x11\xe0"):
                 raise ValueError("it is an old or encrypted workbook. Save the sheet as xlsx or CSV.")
-            if re.match(rb"(?s)PK\x03\x04.{26}(\[Content_Types]|_rels/|docProps/|xl/)", start):
+            if re.match(rb"(?s)PK\x03\x04.{26}(\[Content_Types]|(_rels|docProps|xl|customXml)/)", start):
                 return "xlsx"
             with self.open() as stream:
                 start = stream.read(1 << 12)

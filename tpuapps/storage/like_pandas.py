@@ -52,10 +52,10 @@ class PandasSource(Source):
     def __init__(self, origin: Any, given: Mapping[str, Any]) -> None:
         super().__init__(origin, Options())
         self.given = given
+        if isinstance(given.get("sheet_name", 0), list | None):
+            raise ValueError("sheet_name must name one sheet.")
         if given.get("chunksize") or given.get("iterator"):
-            raise ValueError(
-                "chunksize and iterator are not supported; large files are read in parts anyway."
-            )
+            raise ValueError("chunksize and iterator are not supported; large files are read in parts.")
 
     @cached_property
     def columnar(self) -> Columnar | None:

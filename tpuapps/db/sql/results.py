@@ -36,6 +36,8 @@ def _values(chunk: Chunk, type_: Type, is_exact: bool) -> Any:
         masked = pd.arrays.BooleanArray if kind == "boolean" else pd.arrays.IntegerArray
         filled = values.fill_null(False if kind == "boolean" else 0)
         return masked(_copied(filled), _copied(values.is_null()))
+    if values.type.num_fields:  # integers beside nulls would become floats
+        return values.to_pandas(integer_object_nulls=True).to_numpy(copy=True)
     if kind == "date":
         values = values.cast(pa.timestamp("us"))
     if kind == "text" and (dtype := pd.api.types.pandas_dtype("str")).kind == "O":

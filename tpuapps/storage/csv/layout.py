@@ -211,11 +211,13 @@ def _usual_width(rows: list[_Row]) -> tuple[int, int]:
 def _find_separator(sample: bytes, dialect: Layout) -> str:
     if re.match(rb'"[^"\n]*"( "[^"\n]*")+\r?\n', sample):
         return " "  # R's write.table
-    scores = {}
-    for separator in _SEPARATORS:
-        rows = _rows(sample, replace(dialect, sep=separator))
+    splits = {one: _rows(sample, replace(dialect, sep=one)) for one in _SEPARATORS if one.encode() in sample}
+    scores, even = {}, []
+    for separator, rows in splits.items():
         if not rows:
             continue
+        if all(1 < len(row.cells) == len(rows[0].cells) and ',"' not in "\n".join(row.cells) for row in rows):
+            even.append(separator)
         width, count = _usual_width(rows)
         header = rows[_header_position(rows)]
         below = [row for row in rows if row.line >= header.line]
@@ -227,14 +229,16 @@ def _find_separator(sample: bytes, dialect: Layout) -> str:
         if splits_values and header.line == 2 and not _has_values(below[1:]):
             continue
         scores[separator] = (round(count / len(rows), 1), header.is_text, width)
-    if not scores:
-        return ","
-    best = max(scores.values())
-    winners = [separator for separator, score in scores.items() if score == best]
-    if len(winners) > 1 and "," not in winners:
+    # Commas stand inside values far more often than the others do: `1,5;2,5`, but also `1,a|b`.
+    if len(even) > 1 and (even != [",", "|"] or not re.search(rb",\S", sample)):
+        scores = {one: scores[one] for one in even if one != "," and one in scores}
+    elif even in (["\t"], [",", "|"]):
+        scores = dict.fromkeys(even, (1, True, 0))
+    best = max(scores.values(), default=(0, True, 0))
+    winners = [separator for separator, score in scores.items() if score == best] or [","]
+    if len(winners) > 1 and (winners == even or "," not in winners):
         raise ValueError(f"the separator is ambiguous: {winners} split every line evenly. Give it (sep).")
-    # `1,5;2,5` splits as evenly at its commas, but commas stand inside values far more often.
-    return winners[-1] if not best[1] else winners[0]
+    return winners[0 if best[1] else -1]
 
 
 def _header_position(rows: list[_Row]) -> int:
@@ -298,7 +302,10 @@ def _is_data(first: _Row, body: list[_Row]) -> bool:
         return False
     has_years = len(set(values)) == len(values) > 1 and all(map(is_year, values))
     for position, name in enumerate(map(str.strip, first.cells)):
-        if name not in PLACEHOLDERS and (column := _column(body, position)) and all(map(_is_value, column)):
+        column = [] if name in PLACEHOLDERS else _column(body, position)
+        if column and is_year(name) and not any(map(_is_value, column)):
+            return False
+        if column and all(map(_is_value, column)):
             is_heading = (
                 _DATE.fullmatch(name) and not any(map(_DATE.fullmatch, column)) and not is_number(name)
             )

@@ -84,15 +84,15 @@ def _plain_numbers(texts: pa.Array) -> pa.Array | None:
     letters, offsets = _bytes(texts)
     if not len(letters):
         return None
-    first = letters.take(offsets[:-1], mode="clip")
+    first = letters.take(starts := offsets[:-1].astype(np.intp), mode="clip")
     if (lowest := first.min()) < ord("-") or first.max() > ord("9"):
         return None
-    starts = offsets[:-1] + (first == ord("-")) if lowest == ord("-") else offsets[:-1]
-    if lowest <= ord("0"):
-        zeros = np.flatnonzero(letters.take(starts, mode="clip") == ord("0"))
-        second = starts.take(zeros) + 1
-        if ((letters.take(second, mode="clip") != ord(".")) & (second < offsets[1:].take(zeros))).any():
-            return None
+    if lowest == ord("-"):
+        starts += first == lowest
+        first = letters.take(starts, mode="clip")
+    second = starts.take(zeros := np.flatnonzero(first == ord("0"))) + 1
+    if ((letters.take(second, mode="clip") != ord(".")) & (second < offsets[1:].take(zeros))).any():
+        return None
     if letters.max() > ord("9"):
         return None if marks(texts, "nN") else cast(texts, [pa.float64()])  # -nan
     return cast(texts, [pa.float64() if (letters == ord(".")).any() else pa.int64()])
