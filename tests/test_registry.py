@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import tpuapps as ta
@@ -115,6 +116,15 @@ def test_every_strategy_is_lowered_for_a_tpu(sent_to_a_tpu, name, strategy):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_tpu_is_sent_no_slow_product(sent_to_a_tpu, name, plan_for):
     compiled_plan(OPERATIONS[name], plan_for)
+    assert sent_to_a_tpu
+    assert [trap for program in sent_to_a_tpu for trap in _tpu_traps.traps(program)] == []
+
+
+@pytest.mark.parametrize("strategy", ["auto", "matmul", "gather", "sort"])
+def test_a_query_sends_a_tpu_no_slow_product(sent_to_a_tpu, strategy):
+    table = pd.DataFrame({"k": np.arange(4000) % 50, "g": np.arange(4000) % 7, "v": np.arange(4000)})
+    query = "SELECT a.g, b.g, SUM(a.v * b.v), SUM(a.v / 2 * b.v) FROM t a JOIN t b USING (k) GROUP BY ALL"
+    ta.explain(ta.db.sql, query, t=table, strategy=strategy, plan_for="tpu-v5e", compile=True)
     assert sent_to_a_tpu
     assert [trap for program in sent_to_a_tpu for trap in _tpu_traps.traps(program)] == []
 

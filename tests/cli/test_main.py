@@ -71,10 +71,10 @@ def test_the_device_check_reports_versions_and_failures(monkeypatch, capsys, tmp
     assert main(["devices", "--check", "--backend", "numpy"]) == 0
     printed = capsys.readouterr().out
     assert f"numpy {np.__version__}" in printed
-    assert "1 agree, 0 failed" in printed
+    assert "4 agree, 0 failed" in printed
     monkeypatch.setattr(selfcheck, "reference", lambda _: np.zeros((20, 3)))
     assert main(["devices", "--check", "--backend", "numpy"]) == 1
-    assert "0 agree, 1 failed" in capsys.readouterr().out
+    assert "3 agree, 1 failed" in capsys.readouterr().out
 
 
 def test_calibrate_prints_what_was_measured(monkeypatch, capsys):

@@ -90,21 +90,41 @@ def check(operation: ta.Operation) -> Iterator[Outcome]:
         trials.append((f"variant {number}", make, known.answer(make())))
     for name, strategy in operation.strategies.items():
         with ta.config(**({} if strategy.is_tensor_program else _ON_THE_HOST)):
-            outcome = _outcome(operation, name, trials)
+            outcome = _outcome(operation.name, operation.run, name, trials)
         yield outcome
 
 
-def _outcome(operation: ta.Operation, strategy: str, trials: list[_Trial]) -> Outcome:
+def check_queries() -> Iterator[Outcome]:
+    """A filter, a join and sums past 53 bits, in blocks of rows, by each strategy of a query."""
+    random = np.random.default_rng(0)
+    a, b = (
+        pd.DataFrame({name: random.integers(size, size=rows) for name, size in sizes.items()})
+        for rows, sizes in ((70_000, {"k": 300, "g": 9, "v": 2**25}), (900, {"k": 300, "h": 7, "w": 2**20}))
+    )
+    pairs = a[a.v % 5 == 0].merge(b, on="k").eval("total = v * w")
+    query = "SELECT g, h, SUM(v * w) FROM a JOIN b USING (k) WHERE v % 5 = 0 GROUP BY g, h ORDER BY g, h"
+    trials: list[_Trial] = [
+        ("the example", lambda: query, pairs.groupby(["g", "h"]).total.sum().reset_index())
+    ]
+    for strategy in ("matmul", "gather", "sort"):
+        yield _outcome("db.sql", lambda text, how: ta.db.sql(text, a=a, b=b, strategy=how), strategy, trials)
+
+
+def check_all() -> Iterator[Outcome]:
+    for operation in library_operations().values():
+        yield from check(operation)
+    yield from check_queries()
+
+
+def _outcome(name: str, run: Callable[[Any, str], Any], strategy: str, trials: list[_Trial]) -> Outcome:
     started, refusals = time.perf_counter(), []
     for label, make, expected in trials:
         try:
-            assert_same(operation.run(make(), strategy), expected)
+            assert_same(run(make(), strategy), expected)
         except ta.UnsupportedError as refusal:
             refusals.append(str(refusal))
         except Exception as error:  # noqa: BLE001 (not a fallback: whatever goes wrong is the report)
-            return Outcome(
-                operation.name, strategy, "FAILED", f"{label}: {type(error).__name__}: {one_line(error)}"
-            )
+            return Outcome(name, strategy, "FAILED", f"{label}: {type(error).__name__}: {one_line(error)}")
     if len(refusals) == len(trials):
-        return Outcome(operation.name, strategy, "n/a", refusals[0])
-    return Outcome(operation.name, strategy, "ok", seconds=time.perf_counter() - started)
+        return Outcome(name, strategy, "n/a", refusals[0])
+    return Outcome(name, strategy, "ok", seconds=time.perf_counter() - started)

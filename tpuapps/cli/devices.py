@@ -51,11 +51,10 @@ def _check(device: ta.Device) -> int:
     print(f"{versions}\n{settings()}\n")
     counts: Counter[str] = Counter()
     with ta.config(backend=device.backend, strict=device.backend != "numpy", precision="highest"):
-        for operation in selfcheck.library_operations().values():
-            for outcome in selfcheck.check(operation):
-                counts[outcome.status] += 1
-                detail = outcome.detail or f"{outcome.seconds:.2f} s"
-                print(f"{outcome.status:7}{outcome.operation:28}{outcome.strategy:12}{detail}", flush=True)
+        for outcome in selfcheck.check_all():
+            counts[outcome.status] += 1
+            detail = outcome.detail or f"{outcome.seconds:.2f} s"
+            print(f"{outcome.status:7}{outcome.operation:28}{outcome.strategy:12}{detail}", flush=True)
     print(
         f"\n{counts['ok']} agree, {counts['FAILED']} failed, {counts['n/a']} do not apply on {device.label}."
     )
