@@ -1,10 +1,11 @@
-"""The key indexes that a persisted table keeps from query to query."""
+"""Which key a join looks up, and the indexes that a persisted table keeps."""
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import tpuapps as ta
-from tests.db.query.helpers import STRATEGIES, assert_same_rows, in_duckdb
+from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, assert_same_rows, in_duckdb
 from tpuapps import db
 
 
@@ -28,3 +29,24 @@ def test_a_widened_key_builds_its_index_once(framework):
         assert_same_rows(result, in_duckdb(query, frames)[1], ordered=True)
         fetches.append(profile.fetches)
     assert fetches == [2, 1, 1]
+
+
+@pytest.fixture
+def many_rows():
+    """With the wrong key, these would make billions of pairs."""
+    row = np.arange(100_000)
+    with ta.config(backend="numpy"):
+        yield {"a": pd.DataFrame({"f": row % 2 * 1.0, "k": row // 4, "v": row})}
+
+
+@pytest.mark.parametrize("weak", ["p.f = q.f", "p.v % 2 = q.v % 2"])
+def test_a_key_without_statistics_is_not_looked_up_alone(many_rows, weak):
+    assert_like_duckdb(
+        f"SELECT COUNT(*), MAX(p.v - q.v) FROM a p JOIN a q ON {weak} AND p.k = q.k", many_rows
+    )
+
+
+def test_not_in_pairs_only_the_rows_with_nulls_with_all(many_rows):
+    query = "SELECT COUNT(*) FROM a WHERE (k, nullif(v, 9)) NOT IN (SELECT k * 2, nullif(v, 900) FROM a)"
+    # The four rows of the key 0 are found. (2, null) may be, and so may the four rows beside (450, null).
+    assert db.sql(query, many_rows).iloc[0, 0] == 100_000 - 4 - 1 - 4

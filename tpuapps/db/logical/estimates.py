@@ -73,6 +73,14 @@ class Estimates:
         statistics = self._statistics(expression)
         return None if statistics is None else statistics.distinct
 
+    def measured(self, expression: Expression) -> float:
+        """The values that a sample shows a stored column to have, or 0 for anything else."""
+        expression = unwidened(expression)
+        if isinstance(expression, Ref) and (definition := self._definition(expression)):
+            return self.measured(definition)
+        statistics = self._statistics(expression)
+        return 0 if statistics is None else statistics.distinct
+
     def distinct(self, expression: Expression) -> float:
         """About how many values it has before any filter."""
         return self.known_distinct(expression) or max(self.stored_rows(expression), 1)

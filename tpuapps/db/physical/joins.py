@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.db import functions
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers
@@ -40,10 +41,11 @@ _EXPANSION = Work(scanned=2, scattered=1, gathered=4)
 
 def lookup_keys(node: plan.Join, estimates: Estimates) -> tuple[Sequence[plan.JoinKey], Sequence[Expression]]:
     """The keys for the index, and the conditions that are left."""
-    for key in (
-        sorted(node.keys, key=lambda key: -estimates.distinct(key.right)) if len(node.keys) > 1 else ()
+    for key in sorted(
+        node.keys if len(node.keys) > 1 else (), key=lambda key: -estimates.measured(key.right)
     ):
-        is_selective = estimates.distinct(key.right) * _SELECTIVE_KEY_ROWS >= estimates.stored_rows(key.right)
+        rows = max(estimates.stored_rows(key.right), estimates.rows(node.right))
+        is_selective = estimates.measured(key.right) * _SELECTIVE_KEY_ROWS >= rows
         is_unique = estimates.is_unique(node.right, [key.right])
         if is_unique or (
             is_selective and not estimates.is_unique(node.right, [one.right for one in node.keys])
@@ -241,6 +243,11 @@ class Joining:
         first, matches, order, still = self._matches()
         assert matches is not None
         left, kind = self.left, self.node.kind
+        if matches.dtype != bool:
+            # What the left row alone rules out needs no pairs.
+            own = [one for one in self.conditions if one.refs <= plan.outputs(self.node.left)]
+            guards = [left.evaluator.value(one).holds for one in own if not functions.can_fail(one)]
+            matches = where(guard, matches, 0) if (guard := all_of(*guards)) is not None else matches
         if matches.dtype == bool:
             if kind == "inner":
                 return self._beside(left.where(matches), Selection(first)).filtered(self.conditions)

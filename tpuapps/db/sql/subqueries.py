@@ -65,7 +65,14 @@ class Subqueries:
         found = self._mark(node, *equal)
         if len(values) > 1:
             may_be_equal = call("is_null", substitute(call("and", *equal), copies))
-            is_unknown: Expression = self._mark(copy, may_be_equal)
+            # Only a pair with a null can be unknown, so only the rows that have one meet all the others.
+            own, theirs = (
+                call("or", *(call("is_null", substitute(one, copies)) for one in side))
+                for side in (values, relation.values)
+            )
+            copy, third, thirds = used_twice(copy)
+            with_nulls = [substitute(one, thirds) for one in (theirs, may_be_equal)]
+            is_unknown = call("or", self._mark(copy, own, may_be_equal), self._mark(third, *with_nulls))
         else:
             (item,) = relation.values
             counted = None if _has_no_nulls(relation.node, item) else substitute(item, copies)
