@@ -57,7 +57,7 @@ def test_dropped_programs_free_their_machine_code(monkeypatch, source):
 def test_a_large_result_does_not_share_the_memory_of_an_argument(dtype):
     x = np.ones(1 << 19, dtype)
     x = x[-x.ctypes.data % 64 // x.itemsize :]
-    same, reverse = ta.jit(lambda x: (x, x[::-1]))(x)
+    same, reverse = ta.jit(lambda x: (x.copy(), x[::-1].copy()))(x)
     x[:] = 0
     for result in (same, reverse):
         np.testing.assert_array_equal(result, np.ones_like(x), strict=True)

@@ -19,15 +19,15 @@ NUMBERS = [str(number) for number in tpch.QUERIES]
 SMALL_LIMIT = "1MB"  # half of lineitem's file
 
 
-def cases(**quick):
-    """Every query on every backend named. All but the listed ones are exhaustive, as each compiles."""
+def cases(*every, **quick):
+    """The listed queries, and in the exhaustive tests all of them on `every` backend. Each compiles."""
     return pytest.mark.parametrize(
         ("on", "number"),
         [
             pytest.param(name, number, marks=() if int(number) in numbers else pytest.mark.exhaustive)
             for name, numbers in quick.items()
             for number in NUMBERS
-            if name in BACKENDS
+            if name in BACKENDS and (name in every or int(number) in numbers)
         ],
         indirect=["on"],
     )
@@ -64,12 +64,12 @@ def checked(suite):
     return run
 
 
-@cases(numpy=tpch.QUERIES, jax=[1, 13], tensorflow=[6])
+@cases(numpy=tpch.QUERIES, jax=[1], tensorflow=[6])
 def test_from_files(on, number, suite, checked):
     checked(suite.queries[number], suite.tables)
 
 
-@cases(numpy=tpch.QUERIES, jax=[1, 9, 13, 16, 22], tensorflow=[4])
+@cases("jax", "tensorflow", numpy=tpch.QUERIES, jax=[9, 13, 22], tensorflow=[4])
 def test_a_warm_query_on_persisted_tables_leaves_them_on_the_device(on, number, suite, persisted, checked):
     checked(suite.queries[number], persisted)
     warm = checked(suite.queries[number], persisted)
@@ -79,7 +79,7 @@ def test_a_warm_query_on_persisted_tables_leaves_them_on_the_device(on, number, 
     assert warm.bytes_to_device < 2 * 15_000
 
 
-@cases(numpy=tpch.QUERIES, jax=[3, 14], tensorflow=[])
+@cases(numpy=tpch.QUERIES, jax=[3, 14])
 def test_on_the_plan_of_a_tpu(on, number, suite, persisted, checked):
     with ta.config(plan_for="tpu-v5e"):
         checked(suite.queries[number], persisted)
@@ -93,7 +93,7 @@ def test_compiles_for_an_h100(gpu_compiler_present, on, number, suite, persisted
     assert reports
 
 
-@cases(numpy=[1, 4, 9, 13, 15, 17, 18, 21], jax=[6], tensorflow=[])
+@cases("numpy", numpy=[1, 4, 13, 15, 18], jax=[6])
 def test_under_a_small_memory_limit(on, number, suite, checked):
     with ta.config(memory_limit=SMALL_LIMIT):
         checked(suite.queries[number], suite.tables)

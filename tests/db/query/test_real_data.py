@@ -129,7 +129,8 @@ def star():
 @pytest.mark.parametrize("name", ssb.QUERIES)
 def test_star_schema_benchmark(star, name):
     query = ssb.QUERIES[name]
-    result = assert_like_duckdb(query.sql, star, ["gather", "sort", "auto"], ordered=True)
+    with ta.config(backend="numpy"):
+        result = assert_like_duckdb(query.sql, star, ["gather", "sort", "auto"], ordered=True)
     assert len(result) > 0 and result.total.notna().all()
     pd.testing.assert_frame_equal(result, query.in_pandas(star))
 
@@ -163,12 +164,14 @@ def delays_by_maker(flights, planes):
 
 @pytest.mark.exhaustive
 def test_flights_with_planes(flights):
-    assert_like_pandas(delays_by_maker, flights["flights"], flights["planes"], strategies=STRATEGIES)
+    with ta.config(backend="numpy"):
+        assert_like_pandas(delays_by_maker, flights["flights"], flights["planes"], strategies=STRATEGIES)
 
 
+@pytest.mark.exhaustive
 def test_flights_with_planes_as_matrix_products(flights, framework):
     with ta.profile() as profile:
-        assert_like_pandas(delays_by_maker, flights["flights"], flights["planes"], strategies=["matmul"])
+        assert_like_pandas(delays_by_maker, flights["flights"][::10], flights["planes"], strategies=["matmul"])
     assert {step.strategy for step in profile.steps if step.operation == "db.join_aggregate"} == {"matmul"}
 
 

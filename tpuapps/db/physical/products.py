@@ -84,6 +84,7 @@ def product(operators: Operators, node: Aggregate) -> Rows | None:
         dense = _dense_sides(operators, node, join).items()
         layouts = {name: one for name, one in dense if fits(one[0]) and (is_forced or pays(one[0]))}
     may_pay = query.strategy in ("auto", "host") and pairs > _PAIRS_PER_NUMBERED_ROW * rows
+    may_pay = may_pay and estimates.rows(node) <= _MOST_CELLS
     if not layouts and (is_forced or may_pay):
         layouts = {name: one for name, one in _numbered_sides(operators, node, join).items() if fits(one[0])}
 
