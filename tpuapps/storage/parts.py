@@ -34,8 +34,11 @@ class Request:
 class Contents(Protocol):
     """One file's rows. Its stretches may lack columns, or have narrower types than the request."""
 
-    schema: pa.Schema
-    rows: int
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    @property
+    def rows(self) -> int: ...
 
     def stretches(self, request: Request) -> Iterator[Stretch]: ...
 

@@ -11,6 +11,7 @@ import tpuapps as ta
 from tests.db.query.helpers import assert_same_frame, assert_same_rows, in_duckdb
 from tpuapps import db
 from tpuapps.cli import main
+from tpuapps.db.columns.sources import File
 from tpuapps.storage import files as table_files
 from tpuapps.storage import text
 from tpuapps.storage.csv import chunks
@@ -211,6 +212,15 @@ def test_memory_follows_the_limit_and_not_the_file(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert result.tolist() == rows.reshape(-1, 10).sum(axis=0).tolist() and peak < 4e6
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.parquet"])
+def test_what_is_read_from_its_start_is_still_held_in_parts(tmp_path, in_parts, name):
+    frame, path = pd.DataFrame({"k": np.arange(30_000) % 10, "v": np.arange(30_000)}), tmp_path / name
+    (frame.to_csv if "csv" in name else frame.to_parquet)(path, index=False)
+    result = db.sql("SELECT SUM(v) AS v FROM t GROUP BY k ORDER BY k", t=path)
+    assert result.v.tolist() == frame.groupby("k").v.sum().tolist()
+    assert max(part.rows for part in File.of("t", db.file(path)).split(["k", "v"], (), 1000)) == 1000
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from tpuapps.db.columns import chunks
+from tpuapps.db.columns import chunks, cursors
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.types import Type
-from tpuapps.runtime import TaskGroup, cores, spans
+from tpuapps.runtime import TaskGroup, cores, settings, spans
 
 Bound = tuple[str, str, Any]  # a column's name, one of < <= = >= >, and a Python value
 Item = TypeVar("Item")
@@ -185,9 +185,10 @@ class File(Source):
     def split(self, names: Sequence[str], bounds: Sequence[Bound], rows: int) -> Sequence[Source]:
         runs: list[list[Any]] = [[]]
         held = 0
-        for part in self._parts(
-            names, bounds, min(rows * _BYTES_PER_VALUE * max(len(names), 1), _BYTES_PER_READ)
-        ):
+        nbytes = min(rows * _BYTES_PER_VALUE * max(len(names), 1), _BYTES_PER_READ)
+        longest = 2 * rows if names and settings().cluster is None else self.rows  # workers read their own
+        parts = self._parts(names, bounds, nbytes)
+        for part in (one for p in parts for one in (cursors.cut(p, rows) if p.rows > longest else [p])):
             if runs[-1] and held + part.rows > rows:
                 runs, held = [*runs, []], 0
             runs[-1].append(part)

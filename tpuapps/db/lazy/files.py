@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tpuapps.db.columns import frames, sources
+from tpuapps.db.columns.cursors import cut
 from tpuapps.db.columns.sources import Arrays, File
 from tpuapps.db.columns.types import Type
 from tpuapps.db.functions.like_pandas import as_type, nan_as_null
@@ -194,55 +194,6 @@ class _TextFile(Table):
 
     def parts(self, names: Sequence[str], bounds: Sequence[Bound], nbytes: int, **options: Any) -> list[Part]:
         rows = max(nbytes // (_BYTES_PER_VALUE * (len(names) + 1)), 1)
-        cursor, request = (
-            _Cursor(functools.partial(self._tables, names, nbytes), rows),
-            Request(pa.schema(map(self.schema.field, names)), nbytes),
-        )
-        return [
-            Part(self._file.name, start, min(rows, self.rows - start), _Turn(cursor, start), request)
-            for start in range(0, self.rows, rows)
-        ]
-
-
-class _Cursor:
-    """Cuts one pass over a file into stretches of so many rows, which threads may ask for out of turn."""
-
-    def __init__(self, load: Load, rows: int) -> None:
-        self._load, self._tables, self._rows, self._read = load, load(), rows, 0
-        self._waiting: dict[int, list[pa.Table]] = {}
-        self._error: Exception | None = None
-        self._lock = threading.Lock()
-
-    def stretch(self, start: int) -> list[pa.Table]:
-        with self._lock:
-            if start < self._read and start not in self._waiting:  # asked for a second time
-                self._tables, self._read, self._waiting = self._load(), 0, {}
-            while self._read < start + self._rows:
-                if self._error:
-                    raise self._error
-                try:
-                    table = next(self._tables)
-                except StopIteration:
-                    break
-                except Exception as error:  # the other threads must not take it for the file's end
-                    self._error = error
-                    raise
-                while len(table):
-                    before = self._read % self._rows
-                    piece, table = table[: self._rows - before], table[self._rows - before :]
-                    self._waiting.setdefault(self._read - before, []).append(piece)
-                    self._read += len(piece)
-            return self._waiting.pop(start)
-
-
-@dataclass(frozen=True)
-class _Turn:
-    cursor: _Cursor
-    start: int
-
-    def __call__(self) -> Iterator[pa.Table]:
-        return iter(self.cursor.stretch(self.start))
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """A worker is sent the rows themselves."""
-        return functools.partial, (iter, list(self()))
+        request = Request(pa.schema(map(self.schema.field, names)), nbytes)
+        load = functools.partial(self._tables, names, nbytes)
+        return cut(Part(self._file.name, 0, self.rows, load, request), rows)

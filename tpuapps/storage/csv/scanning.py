@@ -75,7 +75,7 @@ class _Scan:
         def column(name: str) -> Column:
             return self.columns.get(name) or Column(dict.fromkeys(source.readings, pa.null()))
 
-        chunks, notes = [], source.layout.notes
+        chunks, notes = list[_Chunk](), source.layout.notes
         self.stored = united([self.stored, pa.schema(dict.fromkeys(source.names, pa.null()))])
         # Chunks that are under way may rule out more readings, which only means some work in vain.
         read = partial(_read, source, lambda name: list(column(name).types))
