@@ -294,6 +294,7 @@ def test_what_only_looks_like_a_value_is_text(columns, text):
     [
         ('a,b\n1, "x, y"\n2, "z"\n', {}, ["x, y", "z"]),
         ('"x, y",b\n"a, b", c \nd, e\n', {}, [" c ", " e"]),
+        ('a, b, c\n1, x,"y, z"\n', {}, ["x"]),
         ("a,b\nx,00.5\ny,-01.5\n", {}, [0.5, -1.5]),
         ("a,b\nx,-999.0\ny,1.5\n", {"na_values": "-999"}, [None, 1.5]),
         ("имя,b\nx,1\n".encode("utf-16-le"), {}, [1]),

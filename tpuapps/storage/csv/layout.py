@@ -126,7 +126,7 @@ def _name_columns(layout: Layout, rows: list[_Row], options: Options) -> _Row | 
     header, body, sep = rows[0], rows[1:], layout.sep.encode()
     layout.quotes_all = header.is_quoted or len(header.cells) == 1
     bare = [re.sub(rb'"[^"]*"', b'"', row.text) for row in rows[:2]]
-    spaced = [0 < one.count(sep + b" ") >= len(row.cells) - 1 for one, row in zip(bare, rows, strict=False)]
+    spaced = [sep + b" " in one and not re.search(re.escape(sep) + rb'[^ "\r\n]', one) for one in bare]
     layout.is_padded = all(spaced) or (spaced[-1] and sep + b' "' in bare[-1])
     layout.is_padded |= len(rows) > 1 and all(row.text.rstrip(b"\r\n").endswith(b" ") for row in rows)
     names = [unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip() for cell in header.cells]
