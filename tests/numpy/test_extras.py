@@ -1,6 +1,7 @@
 """What `tpuapps.numpy` has beyond the standard, against NumPy."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -212,3 +213,24 @@ def test_bad_calls_raise_what_numpy_raises(backend, compiled):
 def test_needing_a_traced_value_names_the_remedy(framework, call, remedy):
     with pytest.raises(ta.UnsupportedError, match=remedy):
         ta.jit(call)(np.arange(3))
+
+
+def test_names_that_we_lack_are_numpys_own():
+    assert (tnp.random, tnp.errstate, tnp.linalg.multi_dot) == (np.random, np.errstate, np.linalg.multi_dot)
+    with ta.config(backend="numpy"):
+        x = tnp.arange(3.0)
+        assert [tnp.isscalar(value) for value in (x.sum(), 1.0, x, tnp.zeros(()))] == [1, 1, 0, 0]
+        np.testing.assert_array_equal(ta.jit(lambda x: tnp.append(x, 7))(x), [0, 1, 2, 7])
+    for name in ("flipud", "nonsense", "__version__"):  # NumPy's `flipud` would give a stale view
+        assert not hasattr(tnp, name)
+
+
+def test_labels_count_in_choices_products_and_batches():
+    frame = pd.DataFrame(np.eye(2), index=["p", "q"], columns=["x", "y"])
+    for call in (
+        lambda: tnp.where(frame > 0, frame, frame[["y", "x"]]),
+        lambda: tnp.matmul(frame, frame.iloc[0][::-1]),
+        lambda: ta.map_batches(lambda a, b: a[:, 0] - b, frame[["x"]], frame[::-1].x),
+    ):
+        with ta.config(backend="numpy"), pytest.raises(ValueError, match="position"):
+            call()

@@ -28,7 +28,6 @@ from numpy import uint32 as uint32
 from numpy import uint64 as uint64
 
 from tpuapps.core.dispatch import ambient as _ambient
-from tpuapps.core.dtypes import lazy_attributes as _lazy_attributes
 from tpuapps.numpy import fft as fft
 from tpuapps.numpy import functions as _functions
 from tpuapps.numpy import linalg as linalg
@@ -232,7 +231,6 @@ from tpuapps.numpy.type_info import result_type as result_type
 from tpuapps.runtime import fall_back as _fall_back
 
 __array_api_version__ = "2025.12"
-__getattr__ = _lazy_attributes(__name__)
 
 # NumPy's own names for functions that the standard renamed.
 absolute = abs

@@ -10,13 +10,22 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array, numbers, views
+from tpuapps.core import Array, dtypes, numbers, views
 from tpuapps.core.dispatch import current_trace, on_numpy, running_on_numpy
 from tpuapps.core.selected import Selected
-from tpuapps.runtime.tracing.arguments import require_aligned
+from tpuapps.runtime.labels import require_aligned, require_same_labels
 
 _UPDATES = {"add": "add", "subtract": "subtract", "multiply": "multiply", "minimum": "min", "maximum": "max"}
 _OUR_KEYWORDS = frozenset(("size", "length", "device"))
+_BROADCASTING = ("where", "clip", "isclose", "allclose")
+# Of an Array, NumPy's own would give a view of a host copy, which later writes would not reach.
+_VIEW_MAKERS = frozenset(
+    (
+        *("atleast_1d", "atleast_2d", "atleast_3d", "flipud", "fliplr", "rot90", "rollaxis", "trim_zeros"),
+        *("array_split", "hsplit", "vsplit", "dsplit", "real_if_close", "nditer", "lib", "ma"),
+        *("asanyarray", "ascontiguousarray", "asfortranarray", "asmatrix", "require"),
+    )
+)
 
 
 def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -39,13 +48,17 @@ def _published(function: Callable[..., Any], name: str, original: Any) -> Callab
                 return argument.call(name, args, kwargs)
         out = kwargs.pop("out", None)
         if not is_ufunc:
+            if name in _BROADCASTING:
+                require_same_labels(name, args)
+            elif name in ("matmul", "dot") and len(args) == 2:
+                require_aligned(name, {"a": -1, "b": -2}, a=args[0], b=args[1])
             result = function(*args, **kwargs)
             return result if out is None else views.store(out, result, name)
         trace = current_trace()
         if trace and trace.builder and out is None and not kwargs and numbers.are_numbers(args):
             return numbers.calculate(original, *args)
         if len(args) > 1 and type(args[0]) is not Array:
-            require_aligned(name, args)
+            require_same_labels(name, args)
         if len(args) == original.nin + 1 and out is None:
             args, out = args[:-1], args[-1]
         (out,), where = out if isinstance(out, tuple) else (out,), kwargs.pop("where", True)
@@ -79,9 +92,26 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, /, *values: Any) -> None:
         core.exchange.call_on_host(ufunc.at, "numpy", f"{name}.at", (a, indices, *values), {}, reason)
 
 
+def _isscalar(element: Any) -> bool:
+    return element.is_scalar if isinstance(element, Array) else np.isscalar(element)
+
+
+def _borrowed(module: Any, numpy_module: Any, name: str) -> Any:
+    """A name that `module` lacks is NumPy's own, so that a script needs no second import."""
+    if numpy_module is np and name in ("bfloat16", "isscalar"):
+        return dtypes.load_bfloat16() if name == "bfloat16" else _isscalar
+    missing = f"module {module.__name__!r} has no attribute {name!r}"
+    if name in _VIEW_MAKERS:
+        raise AttributeError(f"{missing}. Use slices, reshape, flip, split or asarray, which keep views.")
+    if name.startswith("_") or name not in numpy_module.__all__:
+        raise AttributeError(missing)
+    return getattr(numpy_module, name)
+
+
 def publish(module: Any) -> None:
-    """Replace the functions that `module` exports and that NumPy has too."""
+    """Replace the functions that `module` exports and that NumPy has too, and lend it NumPy's other names."""
     numpy_module = importlib.import_module(module.__name__.removeprefix("tpuapps."))
+    module.__getattr__ = functools.partial(_borrowed, module, numpy_module)
     made: dict[Any, Any] = {}
     for name in module.__all__:
         function, original = vars(module).get(name), getattr(numpy_module, name, None)

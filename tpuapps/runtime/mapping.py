@@ -18,6 +18,7 @@ from tpuapps.core.dispatch import current_trace
 from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import peak_bytes
 from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.labels import require_aligned, require_same_labels
 from tpuapps.runtime.operation import Operation
 from tpuapps.runtime.planning.plans import explainable
 from tpuapps.runtime.planning.targets import Target
@@ -26,7 +27,6 @@ from tpuapps.runtime.programs import BoundedCache, Call
 from tpuapps.runtime.strategy import Outputs, Strategy
 from tpuapps.runtime.tiling.pieces import Budget, Piece, Tile, as_source, spans
 from tpuapps.runtime.tiling.sinks import open_sinks
-from tpuapps.runtime.tracing.arguments import require_aligned
 from tpuapps.runtime.tracing.watching import Watch
 
 # Larger batches gain nothing, and leave a CPU's caches.
@@ -82,7 +82,8 @@ class Batches(Strategy[RowMap, Any]):
     ) -> tuple[Any, list[Any]]:
         """The function's result, and the status of its checks unless the program around it has that."""
         arguments = [dict(integers).get(place, x) for place, x in enumerate(inputs)]
-        with contextlib.nullcontext([]) if inline else checks.checking() as status:
+        checking: Any = contextlib.nullcontext([]) if inline else checks.checking()
+        with checking as status:
             result = function(*arguments)
         if result is None:
             raise ValueError(
@@ -194,7 +195,8 @@ def map_batches(
         raise TypeError(
             "map_batches: `shared` must be a tuple of arguments. For one array, write shared=(b,)."
         )
-    require_aligned("map_batches", arrays)
+    require_aligned("map_batches", {"arrays": 0}, arrays=arrays)
+    require_same_labels("map_batches", arrays)
     sources = tuple(map(as_source, arrays))
     if len({source.shape[:1] for source in sources}) != 1 or not sources[0].shape:
         shapes = ", ".join(str(source.shape) for source in sources) or "no array"
@@ -234,7 +236,8 @@ def _result_specs(problem: RowMap) -> tuple[list[tuple[tuple[int, ...], np.dtype
     found = []
 
     def probe(*inputs: Any) -> Any:
-        result, _ = Batches.kernel(*inputs, **problem.options)
+        options: dict[str, Any] = problem.options
+        result, _ = Batches.kernel(*inputs, **options)
         leaves, structure = tree.flatten(result)
         arrays = map(core.asarray, leaves)
         found.append(([((problem.rows, *x.shape[1:]), x.dtype) for x in arrays], structure))

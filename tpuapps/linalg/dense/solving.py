@@ -15,9 +15,9 @@ from tpuapps.linalg.inputs import as_matrices, as_numbers, float_dtype, require_
 from tpuapps.ops.factor import systems
 from tpuapps.ops.factor.batches import Parts, name_matrices, over_right_sides, refuse
 from tpuapps.ops.factor.stacks import is_emulated
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import is_tracing
 from tpuapps.runtime import Budget, Operation, explainable
+from tpuapps.runtime.labels import require_aligned
 
 _STRUCTURES: dict[Any, str | None] = {
     **{name: name for name in ("gen", "sym", "her", "pos", "diagonal", "tridiagonal", "banded")},

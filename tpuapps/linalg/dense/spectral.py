@@ -13,10 +13,10 @@ from tpuapps.linalg.dense.batched import Batched, BySciPy, Degrees, Stacks, exam
 from tpuapps.linalg.inputs import as_matrices, as_numbers, float_dtype
 from tpuapps.ops.factor import decompositions
 from tpuapps.ops.factor.batches import Parts, check_rank_tolerances, refuse
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import cast
 from tpuapps.runtime import Operation, explainable, like_inputs
 from tpuapps.runtime.devices import planned_target
+from tpuapps.runtime.labels import require_aligned
 
 _EIGH_DRIVERS = (None, "ev", "evd", "evr", "evx", "gv", "gvd", "gvx")
 

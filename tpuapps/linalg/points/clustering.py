@@ -14,7 +14,6 @@ from tpuapps.core.tiles import Source
 from tpuapps.linalg.inputs import as_numbers, as_points, real_dtype, require_finite
 from tpuapps.linalg.points.lloyd_kernel import lloyd_step
 from tpuapps.linalg.points.seeding import draw_seeds, example_points
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import whole_number
 from tpuapps.runtime import (
     Budget,
@@ -31,6 +30,7 @@ from tpuapps.runtime import (
     like_inputs,
     spans,
 )
+from tpuapps.runtime.labels import require_aligned
 
 _USUAL_ITERATIONS = 20
 # The coordinates and scores of one block of points. A CPU keeps them in its cache.

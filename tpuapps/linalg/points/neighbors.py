@@ -20,7 +20,6 @@ from tpuapps.linalg.points.neighbor_kernel import (
     SPARE_GROUPS,
     nearest,
 )
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import is_tracing, whole_number
 from tpuapps.runtime import (
     Budget,
@@ -38,6 +37,7 @@ from tpuapps.runtime import (
     like_inputs,
     spans,
 )
+from tpuapps.runtime.labels import require_aligned
 from tpuapps.runtime.tiling.sinks import open_sinks
 
 _MOST_QUERIES_PER_PIECE = 2048

@@ -13,9 +13,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from tpuapps import ops
 from tpuapps.linalg.inputs import as_numbers, real_dtype, require_finite
 from tpuapps.linalg.tensors.alternating import CpIteration, Fit, Model, TuckerIteration, khatri_rao
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import namespace, whole_number
 from tpuapps.runtime import Operation, explainable, like_inputs
+from tpuapps.runtime.labels import require_aligned
 
 # So many Tucker sweeps find the leading directions of each mode, from which CP starts.
 _STARTING_SWEEPS = 2

@@ -8,11 +8,11 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.ops.conv.strategies import CONV, Correlation
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.matmul.arithmetic import arithmetic_for
 from tpuapps.ops.operands import deliver, operand, resolve_precision, whole_number
 from tpuapps.ops.tiling import Shape
 from tpuapps.runtime import explainable
+from tpuapps.runtime.labels import require_aligned
 
 _NAME = CONV.name
 

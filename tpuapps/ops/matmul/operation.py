@@ -10,7 +10,6 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tiles import Region, Sink
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.matmul.arithmetic import Arithmetic, arithmetic_for
 from tpuapps.ops.matmul.blocks import BlockStrategy, Product, as_matrices, elements
 from tpuapps.ops.matmul.limbs import Bits, magnitude_bits
@@ -36,6 +35,7 @@ from tpuapps.runtime import (
     spans,
 )
 from tpuapps.runtime.devices import host_device, memory_limit
+from tpuapps.runtime.labels import require_aligned
 from tpuapps.runtime.strategy import Pipelined
 from tpuapps.runtime.tiling.sinks import open_sink
 

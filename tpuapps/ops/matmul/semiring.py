@@ -11,13 +11,13 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, ceil_divide
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.matmul.arithmetic import Arithmetic, arithmetic_for
 from tpuapps.ops.matmul.blocks import BlockStrategy, Product, as_matrices, elements
 from tpuapps.ops.operands import deliver, loaded, namespace, operand, resolve_precision, working_dtype
 from tpuapps.ops.segments.totals import identity
 from tpuapps.ops.tiling import Shape
 from tpuapps.runtime import Budget, Operation, Target, UnsupportedError, Work, explainable
+from tpuapps.runtime.labels import require_aligned
 
 _NAME = "ops.semiring_matmul"
 # Outer products that one pass over the result takes in. More spill a CPU's registers.

@@ -16,7 +16,6 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tapes import require_unwatched
-from tpuapps.ops.labels import require_aligned
 from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
@@ -34,6 +33,7 @@ from tpuapps.runtime import (
     explainable,
     like_inputs,
 )
+from tpuapps.runtime.labels import require_aligned
 from tpuapps.runtime.tiling.windows import assemble_windows, cut, held_bytes
 
 # For each component of the result, its terms as (sign, component of the field, axis of the derivative).

@@ -12,13 +12,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tpuapps.core.tapes import require_unwatched
 from tpuapps.core.tiles import Sink
-from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.filters.problem import Filter, Pass
 from tpuapps.physics.filters.strategies import FILTER
 from tpuapps.physics.grid.checks import MaxNorm
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import MODES, parse_mode
 from tpuapps.runtime import as_source, like_inputs
+from tpuapps.runtime.labels import require_aligned
 from tpuapps.runtime.tiling.sinks import open_sink
 
 Mode = str | Sequence[str]

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Neumann, Robin, Sides, parse_boundary
 from tpuapps.physics.grid.correlation import check_precision, refuse_int8
@@ -23,6 +22,7 @@ from tpuapps.physics.stepping.evolve import advance, stepping_operation
 from tpuapps.physics.stepping.shifts import Host
 from tpuapps.physics.stepping.stepper import TimeStepper
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable, fork_join
+from tpuapps.runtime.labels import require_aligned
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import parse_mode
@@ -18,6 +17,7 @@ from tpuapps.physics.models.elliptic import Elliptic, elliptic_operation, solve
 from tpuapps.physics.stepping.evolution import Evolution, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
 from tpuapps.runtime import explainable
+from tpuapps.runtime.labels import require_aligned
 
 # Rodinia's constants: the share of the heat capacity that it fits, and the warming in one step at peak power.
 _FITTING_FACTOR = 0.5

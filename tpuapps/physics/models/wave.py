@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
 from tpuapps.physics.grid.edges import edges_of
 from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Native, Points, Shift, Shot
 from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.runtime import Operation, explainable, format_bytes, host_memory, like_inputs
+from tpuapps.runtime.labels import require_aligned
 
 _NAME = "physics.wave"
 _SAFETY_FACTOR = 0.8

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.ops.labels import require_aligned
 from tpuapps.physics.grid.checks import as_grid, broadcasts_to, is_traced, solver_dtype, whole_number
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import Edge, parse_mode
@@ -22,6 +21,7 @@ from tpuapps.physics.stepping.products import Conv, Matmul
 from tpuapps.physics.stepping.shifts import Host, Shift
 from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.runtime import Operation, as_source, explainable, like_inputs
+from tpuapps.runtime.labels import require_aligned
 from tpuapps.runtime.tiling.sinks import open_sinks
 
 
