@@ -12,6 +12,10 @@ class UnsupportedQueryError(UnsupportedError, ValueError):
     """The query is valid SQL or pandas, but uses something that tpuapps does not offer."""
 
 
+class NotFactorable(ArithmeticError):
+    """An aggregate below a join has met an infinity or an error. The query starts again, and joins first."""
+
+
 class OutOfRangeError(OverflowError, ValueError):
     """A value in the query is too large for its type."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers, choose
 from tpuapps.db.columns.terms import Term, apply, where
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, MOST_DIGITS, NULL, Type, decimal
+from tpuapps.db.errors import NotFactorable
 from tpuapps.db.functions import intervals, numbers
 from tpuapps.db.functions.binding import (
     Untyped,
@@ -186,6 +188,23 @@ def _product(call: Call, *operands: Column) -> Column:
     if call.type.kind == "float":
         return Column.of_floats(functools.reduce(operator.mul, map(to_floats, factors)))
     return Column(call.type, functools.reduce(operator.mul, [factor.data for factor in factors]))
+
+
+@function("factored", can_fail=True)
+def _factored(call: Call, left: Column, right: Column) -> Column:
+    """The product of two sums of floats, in place of the sum over all pairs of their terms."""
+    one, other = to_floats(left), to_floats(right)
+    is_infinite = apply(core.isinf, one, dtype=bool) | apply(core.isinf, other, dtype=bool)
+    return Column.of_floats(one * other).failing(is_infinite, "a sum is infinite", NotFactorable)
+
+
+@function("early", is_strict=False)
+def _early(call: Call, value: Column) -> Column:
+    """A value that is worked out before a join, which may yet drop the rows in which it fails."""
+    faults = [
+        one._replace(error=NotFactorable) if issubclass(one.error, Exception) else one for one in value.faults
+    ]
+    return replace(value, faults=tuple(faults))
 
 
 @function("total", can_fail=lambda call: call.type.kind != "float")
