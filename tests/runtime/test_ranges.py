@@ -83,6 +83,10 @@ def test_integers_are_truncated_as_by_scipy():
         (lambda xp, x: xp.linalg.det(x[:4]), 1, False),
         (lambda xp, x: x * 6e42 / 3e42, 1, True),
         (lambda xp, x: xp.exp(x), 100, True),
+        (lambda xp, x: xp.log(xp.exp(-x)), 100, True),
+        (lambda xp, x: xp.log(xp.cosh(x)), 100, True),
+        (lambda xp, x: xp.log(x**-20.5), 100, True),
+        (lambda xp, x: xp.exp(-x) + xp.exp(-1e4 * x) + (0 * x) ** 1.5, 10, False),
     ],
 )
 def test_compiled_functions_are_checked_for_arguments_constants_and_results(function, scale, leaves):
@@ -107,4 +111,5 @@ def test_single_calls_are_checked(backend, scale):
     result, has_moved = moved(lambda: tnp.var(X * scale))
     np.testing.assert_allclose(result, np.var(X * scale), rtol=1e-12)
     assert has_moved == (scale != 1)
-    assert moved(lambda: tnp.exp(tnp.asarray(X) * 100))[1]
+    for factor, leaves in ((100, True), (-100, True), (-10, False)):
+        assert moved(lambda: tnp.exp(tnp.asarray(X) * factor))[1] == leaves  # noqa: B023

@@ -27,6 +27,8 @@ class _Retype(BaseException):
 
 
 def _placed(value: Any, device: Device) -> Array:
+    if isinstance(value, np.ndarray) and current_trace() is None:
+        value = value.copy()  # a state that passes unchanged would share the caller's memory
     return with_weakness(to_device(value, device), is_weak(value))
 
 

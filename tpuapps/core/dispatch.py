@@ -26,6 +26,8 @@ from tpuapps.core.tapes import require_unwatched
 _MAPPED_BYTES = 32 << 20
 _HUGE_PAGE_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 _SHARED_BYTES = 1 << 10
+# The primitives that take ordinary values beyond the range of float32.
+STEEP = frozenset(("exp", "expm1", "sinh", "cosh", "power", "erfc"))
 
 Value = TypeVar("Value")
 
@@ -57,6 +59,8 @@ class Ambient:
     release_residents: Callable[[], bool] = field(default=lambda: False)  # tells whether there were any
     # `in_range(name, operands, device, work)` gives `work(device)`, or uses the CPU if that lacks the range.
     in_range: Callable[..., Any] = field(default=lambda name, operands, device, work: work(device))
+    # `check_steep(name, x, result, device)` fails the program being traced if `result` left that range.
+    check_steep: Callable[..., None] = field(default=lambda *_: None)
     # These come from `tpuapps.numpy`: the module itself, a way to find a device by its name, the runtime's
     # `fall_back`, and whether the device that is planned for only emulates 64-bit types.
     namespace: Any = None
@@ -211,7 +215,10 @@ def bind(name: str, *operands: Array | np.ndarray, **parameters: Any) -> Any:
         operands = tuple(_snapshot(x) if isinstance(x, np.ndarray) else x for x in operands)
     raws = [raw_on(operand, device) for operand in operands]
     backend = trace.builder or backends.load(device.backend)
-    return _wrap_all(backend.apply(name, raws, parameters, device), device)
+    result = _wrap_all(backend.apply(name, raws, parameters, device), device)
+    if name in STEEP and trace.builder and trace.builder.place is None:
+        ambient.check_steep(name, operands[0], result, device)
+    return result
 
 
 def _at_once(name: str, operands: tuple[Any, ...], parameters: dict[str, Any], device: Device) -> Any:

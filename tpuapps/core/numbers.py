@@ -59,16 +59,21 @@ class Numbers:
         taken = self._taken.setdefault(dtype, {})
         return taken.setdefault(place, len(taken))
 
+    def values(self, arguments: Mapping[int, Any]) -> list[Any]:
+        """The number at each place."""
+        values: list[Any] = []
+        for function, sources, kind in self._steps:
+            operands = [values[x] if is_place else x for is_place, x in sources]
+            values.append(function(*operands) if function else arguments[operands[0]])
+            if type(values[-1]) is not kind:
+                raise ValueError("A number has changed its type.")
+        return values
+
     def evaluate(self, arguments: Mapping[int, Any]) -> dict[str, Any] | None:
         """What the program takes. None if a result now has another type, as `10**-n` may, or is an error."""
-        values: list[Any] = []
         packed: dict[str, Any] = {}
         try:
-            for function, sources, kind in self._steps:
-                operands = [values[x] if is_place else x for is_place, x in sources]
-                values.append(function(*operands) if function else arguments[operands[0]])
-                if type(values[-1]) is not kind:
-                    return None
+            values = self.values(arguments)
             for dtype, places in self._taken.items():
                 singles = [_converted(values[place], dtype) for place in places]
                 packed[dtype.str] = singles if len(singles) <= _MOST_SINGLE else np.array(singles)

@@ -78,7 +78,12 @@ class Selected:
                 return x.through(self.mask, self.ndim)
             return x if np.ndim(x) < self.ndim else _refuse()
 
-        return Selected(function(*map(spread, operands)), self.mask)
+        values = [*map(spread, operands)]
+        if function.__name__ in ("pow", "power") and isinstance(operands[1], Selected):
+            # An exponent that is not selected must not be refused for being negative.
+            mask = core.reshape(self.mask, self.mask.shape + (1,) * (self.ndim - 1))
+            values[1] = core.where(mask, values[1], np.ones((), values[1].dtype))
+        return Selected(function(*values), self.mask)
 
     def reduce(self, name: str, axis: int | None = None, *, ddof: float = 0, **options: Any) -> Array:
         if options or axis not in (None, 0, -self.ndim) or not self.values.size:

@@ -1,25 +1,31 @@
 """Nested tuples, lists and dicts of arrays, taken apart into a flat list and put together again."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 _LEAF = "leaf"
+DICTS = (dict, OrderedDict)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Hashable]:
-    """Give the leaves, and a hashable description of the nesting. None is structure, not a leaf."""
+def flatten(tree: Any, *, as_is: bool = False) -> tuple[list[Any], Hashable]:
+    """Give the leaves, and a hashable description of the nesting. None is structure, not a leaf.
+
+    Dicts count as equal in any order, unless they are to be rebuilt `as_is`. A kind of dict that has
+    behaviour of its own is then a leaf.
+    """
     leaves: list[Any] = []
-    return leaves, _collect(tree, leaves)
+    return leaves, _collect(tree, leaves, as_is)
 
 
-def _collect(node: Any, leaves: list[Any]) -> Hashable:
+def _collect(node: Any, leaves: list[Any], as_is: bool) -> Hashable:
     if node is None:
         return None
     if isinstance(node, tuple | list):
-        return type(node), (), tuple([_collect(child, leaves) for child in node])
-    if isinstance(node, dict):
-        keys = tuple(sorted(node, key=repr))
-        return dict, keys, tuple([_collect(node[key], leaves) for key in keys])
+        return type(node), (), tuple([_collect(child, leaves, as_is) for child in node])
+    if isinstance(node, dict) and (not as_is or type(node) in DICTS):
+        kind, keys = (type(node), tuple(node)) if as_is else (dict, tuple(sorted(node, key=repr)))
+        return kind, keys, tuple([_collect(node[key], leaves, as_is) for key in keys])
     leaves.append(node)
     return _LEAF
 
@@ -35,11 +41,11 @@ def _build(structure: Any, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, children = structure
     built = [_build(child, leaves) for child in children]
-    if kind is dict:
-        return dict(zip(keys, built, strict=True))
+    if kind in DICTS:
+        return kind(zip(keys, built, strict=True))
     return kind(*built) if hasattr(kind, "_fields") else kind(built)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    leaves, structure = flatten(tree)
+def map_leaves(function: Callable[[Any], Any], tree: Any, *, as_is: bool = False) -> Any:
+    leaves, structure = flatten(tree, as_is=as_is)
     return unflatten(structure, map(function, leaves))

@@ -192,6 +192,25 @@ def component(x: Array, name: str) -> Array:
     return viewed(x, Step(getattr(elementwise, name), write, layout, on_host=getattr(np, name)))
 
 
+def strided(x: Array, stand_in: np.ndarray, part: np.ndarray) -> Array:
+    """The view of `x` that `part` is of `stand_in`, a NumPy array of the same shape that owns its memory."""
+    places = np.empty_like(stand_in, np.int64)
+    places[...] = np.arange(x.size).reshape(x.shape)
+    start, *strides = (n // x.itemsize for n in (part.ctypes.data - stand_in.ctypes.data, *part.strides))
+    places, shape = as_strided(places.ravel("K")[start:], part.shape, [8 * n for n in strides]), part.shape
+    step = Step(
+        lambda whole: shapes.reshape(whole, -1)[places],
+        lambda whole, new: shapes.reshape(shapes.reshape(whole, -1).at[places].set(new), whole.shape),
+        lambda _: _with_strides(shape, strides),
+    )
+    return viewed(x, step if part.flags.writeable else step._replace(write=None))
+
+
+def _is_array(entry: Any) -> bool:
+    """An index that is an array gives a copy, even if it has no axes."""
+    return isinstance(entry, np.ndarray) or (isinstance(entry, Array) and not entry.is_scalar)
+
+
 def getitem(x: Array, key: Any) -> Any:
     """`x[key]`, with NumPy's basic and advanced indexing."""
     if is_traced_mask(key):
@@ -199,7 +218,8 @@ def getitem(x: Array, key: Any) -> Any:
     with placing(x.device):
         selection = Selection(x.shape, key)
         part = selection.read(x)
-    if not selection.is_view or x.is_scalar:
+    entries = key if isinstance(key, tuple) else (key,)
+    if not selection.is_view or x.is_scalar or any(map(_is_array, entries)):
         return part
     step = Step(selection.read, selection.write, selection.layout, key)
     return _attached(part, x, step)

@@ -15,13 +15,14 @@ from tpuapps.core.dispatch import current_trace, emulates_bf16, library_kernel, 
 from tpuapps.core.errors import TracedValueError, UnsupportedError, UntraceableError
 from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import Settings, settings
+from tpuapps.runtime.labels import require_same_labels
 from tpuapps.runtime.operation import fall_back
 from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
 from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call, as_traced, exact_types
 from tpuapps.runtime.ranges import RangeCheck, in_range
 from tpuapps.runtime.report import profiling
 from tpuapps.runtime.tiling import blocks
-from tpuapps.runtime.tracing.arguments import Arguments, require_aligned
+from tpuapps.runtime.tracing.arguments import Arguments
 from tpuapps.runtime.tracing.on_host import run_on_host
 from tpuapps.runtime.tracing.traces import Graph, Verdict, verdict_on
 from tpuapps.runtime.tracing.watching import Watch
@@ -34,6 +35,7 @@ _COPIES = (
     "copying its NumPy arguments would take longer than the work on them. "
     "Place them with tnp.asarray to compile it."
 )
+_HANDLES = "it may catch an error that a program raises only at its end. Test for it with tnp.where."
 _REASON = "one program for these exact shapes"
 
 
@@ -65,9 +67,11 @@ def _run(call: Call, in_blocks: blocks.Blocks | None, place: _Place) -> tuple[An
     return result, compiled
 
 
-def _objection(graph: Graph, arguments: Arguments, watch: Watch, place: _Place) -> str:
+def _objection(graph: Graph, arguments: Arguments, verdict: Verdict, place: _Place) -> str:
     """Why this call should not run as the program, if there is a reason."""
-    if any(arguments.overlaps(position, watch.arrays) for position in graph.written):
+    if any(arguments.overlaps(position, verdict.watch.arrays) for position in graph.written):
+        return _OVERLAP
+    if verdict.acts and arguments.overlap_any(verdict.watch.changes()):  # the program would read it too late
         return _OVERLAP
     if (
         graph.is_bound_by_copies
@@ -107,11 +111,20 @@ def _call(graph: Graph, arguments: Arguments, numbers: Any, place: _Place) -> Ca
     return Call(graph.replay, (list(arrays.values()), numbers), {}, tuple(donated))
 
 
+def _is_handled(status: Any, watch: Watch) -> bool:
+    """Whether a check has failed with an error that the function has an `except` for. Others are raised."""
+    try:
+        checks.raise_failure(status)
+    except (LookupError, ValueError, ArithmeticError) as error:
+        if watch.has_handler and any(kind.__name__ in watch.names for kind in type(error).__mro__):
+            return True
+        raise
+    return False
+
+
 def _finish(graph: Graph, arguments: Arguments, outputs: list[Any]) -> Any:
-    """Raise what failed, change the arguments that were written, and give the results."""
-    if graph.has_checks:
-        *outputs, code, value = outputs
-        checks.raise_failure((code, value))
+    """Change the arguments that were written, and give the results."""
+    outputs = outputs[:-2] if graph.has_checks else outputs
     first_written = len(outputs) - len(graph.written)
     computed, changed = outputs[:first_written], outputs[first_written:]
     # On the NumPy backend an output may be a view of a host argument, so fetch all before writing any.
@@ -131,8 +144,16 @@ def _finish(graph: Graph, arguments: Arguments, outputs: list[Any]) -> Any:
         if isinstance(values, Array) and values.device.backend == "jax":
             donation.keep_private(values.raw)
     leaves = [computed.pop(0) if kind == "output" else x for kind, x in graph.results]
+    has_numbers = any(kind == "number" for kind, _ in graph.results)
+    numbers = graph.numbers.values(arguments.numbers) if has_numbers else []
     for position, (kind, x) in enumerate(graph.results):
-        if kind in ("argument", "result"):
+        if kind == "number":
+            leaves[position] = numbers[x]
+        elif kind == "output" and isinstance(leaves[position], Array):
+            leaves[position].is_scalar = x
+        elif kind == "output" and x:  # `+=` would change an array without axes, but not a scalar
+            leaves[position] = leaves[position][()]
+        elif kind in ("argument", "result"):
             base = leaves[x[0]] if kind == "result" else _base(arguments, x[0])
             leaves[position] = views.viewed(base, *x[1])
     return tree.unflatten(graph.structure, leaves)
@@ -239,15 +260,19 @@ class Compiled:
                 return result if resident else tree.map_leaves(core.to_host, result)
         inputs, static = self._separate(args, kwargs)
         function, arguments = functools.partial(self._invoke, static=static), Arguments(inputs)
-        require_aligned(self.__name__, arguments.leaves)
+        require_same_labels(self.__name__, arguments.leaves)
         place = self._place(arguments.device, moved)
         with profiling.step() as step:
             verdict, numbers = self._verdict(function, arguments, static, place)
             graph = verdict.graph
-            reason = verdict.reason if graph is None else _objection(graph, arguments, verdict.watch, place)
+            reason = verdict.reason if graph is None else _objection(graph, arguments, verdict, place)
             if graph is not None and not reason:
-                call = _call(graph, arguments, numbers, place)
-                return _finish(graph, arguments, self._launch(call, place, step))
+                for captured in verdict.watch.labelled:
+                    require_same_labels(self.__name__, [*arguments.leaves, captured])
+                outputs = self._launch(_call(graph, arguments, numbers, place), place, step)
+                if not (graph.has_checks and _is_handled(outputs[-2:], verdict.watch)):
+                    return _finish(graph, arguments, outputs)
+                reason = _HANDLES
             if graph is not None and verdict.acts:
                 verdict.watch.undo()
             reason = reason.rstrip(".")
@@ -276,7 +301,7 @@ class Compiled:
         if self._is_kernel:
             with library_kernel():
                 return self._invoke(*as_traced(inputs), static=static)
-        leaves, structure = tree.flatten(inputs)
+        leaves, structure = tree.flatten(inputs, as_is=True)
         copies = {n: core.asarray(x) for n, x in enumerate(leaves) if isinstance(x, np.ndarray)}
         if copies:
             inputs = tree.unflatten(structure, (copies.get(n, x) for n, x in enumerate(leaves)))

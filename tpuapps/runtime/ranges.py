@@ -8,14 +8,14 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from tpuapps import backends, core
 from tpuapps.backends import Device
-from tpuapps.core import Array, donation, tree
-from tpuapps.core.dispatch import ambient, current_trace
+from tpuapps.core import Array, checks, donation, tree
+from tpuapps.core.dispatch import STEEP, ambient, current_trace
 from tpuapps.core.errors import UnsupportedError
 from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import config, planned_for, settings
@@ -37,6 +37,7 @@ _WIDE = (np.float64, np.complex128)
 _SCAN_VALUES = 1 << 16
 _SAMPLE_VALUES = 1 << 12
 _BAND_BITS = 4
+_LEAST_EXPONENT = -746.0  # below it, exp is zero in float64 too
 
 
 class OutOfRangeError(UnsupportedError):
@@ -202,6 +203,22 @@ def in_range(attempt: Callable[[str], Value]) -> Value:
         return attempt(reason)
 
 
+def _stays_in_range(x: Any, result: Array, name: str) -> Array:
+    """For a steep function, whose result the device would flush to zero or make infinite."""
+    size, is_positive = abs(result), x > _LEAST_EXPONENT if name == "exp" else x != 0
+    return ~core.any(core.isfinite(x) & ((size > _MOST) | ((size < _LEAST) & is_positive)))
+
+
+def _refuse_steep(target: str, name: str, _: float = 0) -> NoReturn:
+    raise OutOfRangeError(f"float64 on {target} has no room for a value of {name}")
+
+
+def _check_steep(name: str, x: Any, result: Array, device: Device) -> None:
+    target = devices.target_for(device, settings())
+    if result.dtype == np.float64 and not target.has_native_64_bit:
+        checks.require(_stays_in_range(x, result, name), 0, _refuse_steep, target.name, name)
+
+
 def _single_call(name: str, operands: Any, device: Device, work: Callable[[Device], Value]) -> Value:
     """The same for a primitive outside any program. Its result stays where it was computed."""
     if device.kind != "tpu" and planned_for() is None:
@@ -213,6 +230,9 @@ def _single_call(name: str, operands: Any, device: Device, work: Callable[[Devic
         if not reason:
             are_finite = check.inputs(operands)
             check.outputs(result := work(device), are_finite)
+            is_steep = name in STEEP and not check.target.has_native_64_bit and operands[0].dtype == "f8"
+            if is_steep and not Call(_stays_in_range, [operands[0], result], {"name": name}).run(device)[0]:
+                _refuse_steep(check.target.name, name)
             return result
         host = device if device.kind == "cpu" else devices.current_device()
         with profiling.step() as step:
@@ -223,4 +243,4 @@ def _single_call(name: str, operands: Any, device: Device, work: Callable[[Devic
     return in_range(attempt)
 
 
-ambient.in_range = _single_call
+ambient.in_range, ambient.check_steep = _single_call, _check_steep

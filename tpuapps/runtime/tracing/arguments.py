@@ -13,7 +13,6 @@ from tpuapps.core import Array, tree, views
 from tpuapps.core.dispatch import as_host
 
 _NUMBERS = (int, float, complex, np.number)
-_UNLABELLED = (np.ndarray, Array, *_NUMBERS)
 _BY_VALUE = (bool, np.generic, str, bytes, range, type, np.dtype, enum.Enum, frozenset)
 
 
@@ -34,7 +33,7 @@ class Arguments:
     """`arrays` and `numbers` hold leaves by their position. The other leaves are built into the program."""
 
     def __init__(self, inputs: Any) -> None:
-        self.leaves, self.structure = tree.flatten(inputs)
+        self.leaves, self.structure = tree.flatten(inputs, as_is=True)
         self.arrays: dict[int, Array | np.ndarray] = {}
         self.numbers: dict[int, Any] = {}
         self.others: list[Any] = []
@@ -45,9 +44,10 @@ class Arguments:
                 kinds.append(type(leaf))
             elif isinstance(leaf, _BY_VALUE):
                 kinds.append((type(leaf), leaf))
-            elif hasattr(leaf, "__array__"):
+                self.others += [leaf] if isinstance(leaf, type | enum.Enum) else []  # they have attributes
+            elif not isinstance(leaf, dict) and hasattr(leaf, "__array__"):
                 x = self.arrays[position] = leaf if isinstance(leaf, Array) else as_host(leaf)
-                flags = (x.weak, x.is_scalar) if isinstance(x, Array) else (False, False)
+                flags = (x.weak, x.is_scalar) if isinstance(x, Array) else _own_arithmetic(leaf)
                 kinds.append((x.shape, x.dtype, flags, views.strides_of(x)))
             else:
                 self.others.append(leaf)
@@ -55,13 +55,30 @@ class Arguments:
         self.key = self.structure, tuple(kinds)
         self.device = next((x.device for x in self.arrays.values() if isinstance(x, Array)), None)
 
+    @property
+    def special_kind(self) -> type | None:
+        """The type of an argument whose arithmetic is not that of its values."""
+        return next(filter(None, (_own_arithmetic(self.leaves[place]) for place in self.arrays)), None)
+
     def values_of(self, positions: Iterable[int]) -> Hashable:
         return tuple(repr(self.numbers[position]) for position in positions)  # tells -0.0 from 0.0
+
+    def overlap_any(self, values: Sequence[Any]) -> bool:
+        return any(_overlap(x, value) for x in self.arrays.values() for value in values)
 
     def overlaps(self, position: int, captured: Iterable[Any]) -> bool:
         """Whether an array shares elements with another argument, or with one that the function captures."""
         others = (x for place, x in self.arrays.items() if place != position)
         return any(_overlap(self.arrays[position], x) for x in itertools.chain(others, captured))
+
+
+def _own_arithmetic(x: Any) -> type | None:
+    """Such as np.matrix, or an array with units. A masked array gets this far only if nothing is masked."""
+    kind: Any = type(x)
+    if kind is np.ndarray or not isinstance(x, np.ndarray) or kind is np.ma.MaskedArray:
+        return None
+    is_plain = kind.__mul__ is np.ndarray.__mul__ and kind.__array_ufunc__ is np.ndarray.__array_ufunc__
+    return None if is_plain else kind
 
 
 def _overlap(a: Any, b: Any) -> bool:
@@ -73,31 +90,3 @@ def _overlap(a: Any, b: Any) -> bool:
         except np.exceptions.TooHardError:
             return True
     return False
-
-
-def _labels(x: Any) -> list[tuple[Any, Any]]:
-    """The name and the labels of each axis of an xarray or pandas object."""
-    if hasattr(type(x), "dims") and hasattr(type(x), "indexes"):
-        return [(name, x.indexes.get(name)) for name in x.dims]
-    return [(None, axis) for axis in x.axes] if hasattr(type(x), "iloc") else []
-
-
-def require_aligned(name: str, leaves: Sequence[Any]) -> None:
-    """Refuse arguments whose own library would pair their elements otherwise than by position."""
-    labelled = [(x, axes) for x in leaves if not isinstance(x, _UNLABELLED) and (axes := _labels(x))]
-    for (a, first), (b, second) in itertools.combinations(labelled, 2):
-        for axis in range(-min(a.ndim, b.ndim), 0):
-            (name_a, labels_a), (name_b, labels_b) = first[axis], second[axis]
-            lengths = a.shape[axis], b.shape[axis]
-            names_differ = name_a != name_b and None not in (name_a, name_b)
-            labels_differ = labels_a is not None and labels_b is not None and not labels_a.equals(labels_b)
-            if (lengths[0] == lengths[1] or 1 in lengths) and (names_differ or labels_differ):
-                what = (
-                    f"dimensions {a.dims} and {b.dims}"
-                    if names_differ
-                    else f"different labels on axis {axis}"
-                )
-                raise ValueError(
-                    f"{name} pairs elements by position, but two of its arguments have {what}. "
-                    "Align them first, or pass their .to_numpy() if position is what you mean."
-                )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, tree, views
 from tpuapps.core.dispatch import placing, running_on_numpy
 from tpuapps.runtime import devices
 from tpuapps.runtime.tracing.arguments import Arguments
@@ -90,23 +90,28 @@ def run_on_host(function: Callable[..., Any], inputs: Any, arguments: Arguments,
         if id(leaf) in originals and isinstance(leaf, Array | np.ndarray):
             return originals[id(leaf)]
         if arguments.device is None:
-            return np.array(leaf) if isinstance(leaf, Array) else leaf
-        is_numeric = isinstance(leaf, Array | np.ndarray | np.number | np.bool_ | int | float | complex)
+            if isinstance(leaf, Array):
+                return np.array(leaf)[()] if leaf.is_scalar else np.array(leaf)
+            return leaf
+        base = originals.get(id(leaf.base)) if isinstance(leaf, np.ndarray) and leaf.size else None
+        if isinstance(base, Array) and leaf.dtype == base.dtype:
+            return views.strided(base, leaf.base, leaf)
+        is_numeric = isinstance(leaf, Array | np.number | np.bool_) or type(leaf) in (np.ndarray, np.memmap)
         return core.to_device(np.array(leaf), arguments.device) if is_numeric else leaf
 
     def restored(item: Any) -> Any:
-        return originals[id(item)] if id(item) in originals else tree.map_leaves(placed, item)
+        return originals[id(item)] if id(item) in originals else tree.map_leaves(placed, item, as_is=True)
 
     for original, copy in copies:  # the function may have changed them
         if isinstance(original, list):
             original[:] = map(restored, copy)
         elif isinstance(original, dict):
-            items = {key: restored(copy[key]) for key in (*original, *copy) if key in copy}
+            items = {key: restored(copy[key]) for key in copy}
             original.clear()
             original.update(items)
     returned = tree.flatten(result)[0]
     stays = arguments.device is None and not stand_ins and Array not in map(type, returned)
-    return result if stays else tree.map_leaves(placed, result)
+    return result if stays else tree.map_leaves(placed, result, as_is=True)
 
 
 def _write_back(original: Any, values: np.ndarray) -> None:
@@ -117,7 +122,7 @@ def _write_back(original: Any, values: np.ndarray) -> None:
 
 
 def _containers(node: Any) -> Iterator[Any]:
-    if isinstance(node, tuple | list | dict):
+    if isinstance(node, tuple | list) or type(node) in tree.DICTS:
         yield node
-        for child in [node[key] for key in sorted(node, key=repr)] if isinstance(node, dict) else node:
+        for child in node.values() if isinstance(node, dict) else node:
             yield from _containers(child)

@@ -27,8 +27,8 @@ DRAWS = "it draws random numbers or reads a clock. Use ta.random with a key, or 
 class Graph:
     """A traced function. `replay` gives the arrays among the results, the `written` arguments, and a status.
 
-    Each of `results` is ("output", None) or ("constant", its value), or else a view: "argument" or "result",
-    with the position of its base among those and the steps from there.
+    Each of `results` is ("output", whether it is a scalar), ("constant", its value), ("number", its place),
+    or a view: "argument" or "result", with the position of its base among those and the steps from there.
     """
 
     replay: Replay
@@ -42,6 +42,10 @@ class Graph:
     @property
     def key(self) -> Hashable:
         return self.replay.block.key, self.numbers.key
+
+    @property
+    def constants(self) -> str:
+        return repr([x for kind, x in self.results if kind == "constant"])
 
 
 @dataclass
@@ -70,7 +74,9 @@ def verdict_on(
     integers = {position for position, x in arguments.numbers.items() if isinstance(x, int | np.integer)}
     if not watch.names.isdisjoint(("isinstance", "type", "isscalar")):  # no stand-in passes for a number
         fixed.update(arguments.numbers)
-    if watch.has_iterator and "next" in watch.names:
+    if kind := arguments.special_kind:
+        return Verdict(watch, reason=f"a {kind.__name__} has arithmetic of its own. Pass plain arrays.")
+    if watch.has_iterator:
         return Verdict(watch, reason="it takes values from an iterator outside it. Pass them in.")
     guesses: set[int] = set()
     while True:
@@ -78,7 +84,8 @@ def verdict_on(
             graph = _trace(function, arguments, watch, device, fixed | guesses)
             if watch.may_read_fresh_values:
                 watch.undo()
-                if _trace(function, arguments, watch, device, fixed | guesses).key != graph.key:
+                again = _trace(function, arguments, watch, device, fixed | guesses)
+                if (again.key, again.constants) != (graph.key, graph.constants):
                     raise Untraceable(DRAWS)
             acts = not watch.is_current()
             verdict = Verdict(watch, graph, acts=acts, key=acts and graph.key)
@@ -130,7 +137,7 @@ def _trace(
             leaves[position] = numbers.argument(position, leaves[position])
         inputs = tree.unflatten(arguments.structure, leaves)
         with checks.checking() as status:
-            returned, found["structure"] = tree.flatten(function(*inputs))
+            returned, found["structure"] = tree.flatten(function(*inputs), as_is=True)
         if builder.refusal and watch.has_handler:  # it went on after an error that NumPy would not raise
             raise Untraceable(builder.refusal)
         _require_no_lost_effect(arguments, leaves, inputs, watch)
@@ -144,6 +151,8 @@ def _trace(
 
     with tracing(Trace(device, builder=builder)):
         block = builder.block(program, list(arguments.arrays.values()))
+    if block.free_values():
+        raise Untraceable("it uses an array that another compiled function stored. Return that from there.")
     # NumPy's einsum does not call BLAS unless it is asked to.
     is_bound = "einsum" not in watch.names and is_bound_by_copies(block)
     return Graph(Replay(block), numbers, is_bound_by_copies=is_bound, **found)
@@ -176,12 +185,12 @@ def _is_fixed(step: views.Step) -> bool:
 
 
 def _result(leaf: Any) -> tuple[str, Any]:
-    if isinstance(leaf, str | bytes | np.dtype | type) or (
-        type(leaf) is int and not -(2**63) <= leaf < 2**64
-    ):
+    if isinstance(leaf, Number):
+        return "number", leaf.place
+    if isinstance(leaf, str | bytes | np.dtype | type | int | float | complex | np.number | np.bool_):
         return "constant", leaf
-    if isinstance(leaf, int | float | complex) or hasattr(leaf, "__array__"):
-        return "output", None
+    if not isinstance(leaf, dict) and hasattr(leaf, "__array__"):
+        return "output", getattr(leaf, "is_scalar", False)
     raise Untraceable(
         f"it returns a {type(leaf).__name__}. Return arrays, or tuples, lists and dicts of them."
     )
@@ -191,11 +200,11 @@ def _require_no_lost_effect(arguments: Arguments, leaves: list[Any], inputs: Any
     """A program changes nothing but the elements of its arguments."""
     if watch.has_drawn():
         raise Untraceable(DRAWS)
-    now, structure = tree.flatten(inputs)
+    now, structure = tree.flatten(inputs, as_is=True)
     if structure != arguments.structure or any(a is not b for a, b in zip(now, leaves, strict=True)):
         raise Untraceable("it changes a list or a dict among its arguments. Return the new values.")
     if any(leaves[position].shape != x.shape for position, x in arguments.arrays.items()):
         raise Untraceable("it sets the shape of an argument. Use reshape.")
     changes = watch.changes()
-    if changes and any(getattr(x, "traced", False) for x in Watch(changes).arrays):
+    if watch.stale_caches() or (changes and any(getattr(x, "traced", False) for x in Watch(changes).arrays)):
         raise Untraceable("it stores an array outside itself. Return it instead.")

@@ -5,16 +5,18 @@ The names in the function's code say where to look. No bytecode is interpreted.
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import dis
 import functools
+import gc
 import operator
 import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +81,7 @@ def _items(container: Any) -> list[Any]:
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    container.clear()
+    container.__delitem__(slice(None)) if isinstance(container, array.array) else container.clear()
     if isinstance(container, dict):
         container.update(dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True)))
     else:
@@ -128,6 +130,8 @@ class Watch:
     def __init__(self, function: Any, *others: Any, minds_elements: bool = True) -> None:
         self.names: set[str] = set()
         self.arrays: list[Any] = []
+        self.labelled: list[Any] = []
+        self._caches: list[Any] = []
         self.has_iterator = self.has_handler = self._has_fresh_source = False
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._notes: list[_Note] = []
@@ -169,8 +173,15 @@ class Watch:
         """The present values of what has changed."""
         return [note.read() for note in self._notes if not note.holds()]
 
+    def stale_caches(self) -> list[Any]:
+        """The functions under `functools.lru_cache` that have kept a traced array."""
+        kept = ((cache, tree.flatten(gc.get_referents(cache))[0]) for cache in self._caches)
+        return [cache for cache, leaves in kept if any(isinstance(x, Array) and x.traced for x in leaves)]
+
     def undo(self) -> None:
         """Take back what a trace did, before the function is called again."""
+        for cache in self.stale_caches():
+            cache.cache_clear()
         for note in (*self._notes, *self._streams):
             if not note.holds():
                 note.put(note.then)
@@ -199,6 +210,14 @@ class Watch:
             self._notes.append(
                 _Note(read, read().copy(), _same_elements, lambda then: np.copyto(read(), then))
             )
+            if not isinstance(value, np.ndarray):
+                self.labelled.append(value)
+            elif isinstance(value, np.ma.MaskedArray):
+                mask = functools.partial(np.ma.getmaskarray, value)
+                put = functools.partial(setattr, value, "mask")
+                self._notes.append(_Note(mask, mask().copy(), _same_elements, put))
+            elif value.dtype == object:
+                self._waiting += value.flat
             if hasattr(type(value), "iloc"):
                 self._notes.append(_Note(lambda: value.axes, value.axes, _same_items, id))
         elif isinstance(value, np.random.Generator | np.random.RandomState) or type(value) is random.Random:
@@ -242,10 +261,16 @@ class Watch:
         self._holders.append((function, set()))
 
     def _visit_object(self, value: Any) -> None:
-        if isinstance(value, list | dict | set | collections.deque | bytearray):
+        if isinstance(value, list | dict | set | collections.deque | bytearray | array.array):
             read = functools.partial(_items, value)
             self._notes.append(_Note(read, read(), _same_items, functools.partial(_refill, value)))
             self._waiting += read()
+        elif isinstance(value, types.MappingProxyType | MappingView):
+            self._waiting += gc.get_referents(value)  # the dict behind it
+        elif isinstance(value, collections.UserDict | collections.UserList | collections.ChainMap):
+            self.names |= {"data", "maps"}
+        elif hasattr(type(value), "cache_clear"):
+            self._caches.append(value)
         elif isinstance(value, tuple | frozenset):
             self._waiting += value
         elif isinstance(value, types.MethodType | types.BuiltinMethodType | staticmethod | classmethod):
