@@ -1,5 +1,7 @@
 """What `tpuapps.numpy` has beyond the standard, against NumPy."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -234,3 +236,9 @@ def test_labels_count_in_choices_products_and_batches():
     ):
         with ta.config(backend="numpy"), pytest.raises(ValueError, match="position"):
             call()
+
+
+@pytest.mark.parametrize("module", [tnp, tnp.linalg, tnp.fft], ids=["numpy", "linalg", "fft"])
+def test_functions_are_pickled_by_name(module):
+    functions = [one for name in module.__all__ if callable(one := getattr(module, name))]
+    assert [one for one in functions if pickle.loads(pickle.dumps(one)) is not one] == []

@@ -255,8 +255,7 @@ if not _typing.TYPE_CHECKING:
     __all__ = ["__array_api_version__", "__array_namespace_info__", "bfloat16", "fft", "linalg"]
     __all__ += [name for name, x in list(globals().items()) if name[0] != "_" and type(x) is not type(_sys)]
 
-for _module in (_sys.modules[__name__], fft, linalg):
-    _functions.publish(_module)
+_functions.publish(_sys.modules[__name__], fft, linalg)
 
 # Array's methods and NumPy's protocols lie below this package, and reach it through these.
 _ambient.namespace = _sys.modules[__name__]

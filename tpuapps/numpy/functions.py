@@ -108,14 +108,15 @@ def _borrowed(module: Any, numpy_module: Any, name: str) -> Any:
     return getattr(numpy_module, name)
 
 
-def publish(module: Any) -> None:
-    """Replace the functions that `module` exports and that NumPy has too, and lend it NumPy's other names."""
-    numpy_module = importlib.import_module(module.__name__.removeprefix("tpuapps."))
-    module.__getattr__ = functools.partial(_borrowed, module, numpy_module)
+def publish(*modules: Any) -> None:
+    """Replace the functions that the modules export and that NumPy has too, and lend them its other names."""
     made: dict[Any, Any] = {}
-    for name in module.__all__:
-        function, original = vars(module).get(name), getattr(numpy_module, name, None)
-        if inspect.isfunction(function) and original is not None and not name.startswith("_"):
-            published = made.setdefault(function, _published(function, name, original))
-            setattr(module, name, published)
-            setattr(sys.modules[function.__module__], function.__name__, published)  # where pickle looks
+    for module in modules:
+        numpy_module = importlib.import_module(module.__name__.removeprefix("tpuapps."))
+        module.__getattr__ = functools.partial(_borrowed, module, numpy_module)
+        for name in module.__all__:
+            function, original = vars(module).get(name), getattr(numpy_module, name, None)
+            if inspect.isfunction(function) and original is not None and not name.startswith("_"):
+                setattr(module, name, made.setdefault(function, _published(function, name, original)))
+    for function, published in made.items():
+        setattr(sys.modules[function.__module__], function.__name__, published)  # where pickle looks

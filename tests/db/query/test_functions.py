@@ -293,12 +293,13 @@ def test_types_values_and_errors(oracle, kind):
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_as_tensor_programs(oracle, framework, target, kind, request):
+def test_as_tensor_programs(oracle, framework, target, kind):
     expressions = expressions_of(kind)
     if target != "cpu":
         expressions = [one for one in expressions if not BEYOND_A_TPU.search(one)]
-    step = 1 if request.config.getoption("--exhaustive") else 4
-    assert_like_duckdb(oracle, expressions[::step], mixed_table(), "gather")
+    # Compiling is slow, so each framework and plan takes another share of the expressions.
+    first = 2 * (framework == "jax") + (target == "cpu")
+    assert_like_duckdb(oracle, expressions[first::4], mixed_table(), "gather")
 
 
 def test_floats_beyond_a_tpus_range_are_right(oracle, backend):

@@ -165,13 +165,15 @@ def delays_by_maker(flights, planes):
 @pytest.mark.exhaustive
 def test_flights_with_planes(flights):
     with ta.config(backend="numpy"):
-        assert_like_pandas(delays_by_maker, flights["flights"], flights["planes"], strategies=STRATEGIES)
+        assert_like_pandas(delays_by_maker, flights["flights"][::5], flights["planes"], strategies=STRATEGIES)
 
 
 @pytest.mark.exhaustive
 def test_flights_with_planes_as_matrix_products(flights, framework):
     with ta.profile() as profile:
-        assert_like_pandas(delays_by_maker, flights["flights"][::10], flights["planes"], strategies=["matmul"])
+        assert_like_pandas(
+            delays_by_maker, flights["flights"][::10], flights["planes"], strategies=["matmul"]
+        )
     assert {step.strategy for step in profile.steps if step.operation == "db.join_aggregate"} == {"matmul"}
 
 

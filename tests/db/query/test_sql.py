@@ -174,9 +174,13 @@ def test_joins_on_every_strategy(tables, query):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("strategy", STRATEGIES[1:])
-def test_fused_join_as_tensor_programs(tables, framework, target, strategy):
-    assert_like_duckdb(AGGREGATES[0], tables, [strategy])
+@pytest.mark.parametrize(
+    ("strategy", "plan_for"),
+    [("matmul", "tpu-v5e"), ("blocked", "cpu"), ("gather", "cpu"), ("sort", "tpu-v5e")],
+)
+def test_fused_join_as_tensor_programs(tables, framework, plan_for, strategy):
+    with ta.config(plan_for=plan_for):
+        assert_like_duckdb(AGGREGATES[0], tables, [strategy])
 
 
 @pytest.mark.parametrize(

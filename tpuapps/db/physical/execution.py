@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tpuapps.db.columns.chunks import Chunk
-from tpuapps.db.columns.sources import Batch, Batches, File, Source, Table
+from tpuapps.db.columns.sources import Batch, Batches, Source, Table
 from tpuapps.db.errors import NotFactorable
 from tpuapps.db.logical import plan, rules
 from tpuapps.db.logical.estimates import Estimates
@@ -21,7 +21,7 @@ from tpuapps.runtime import UnsupportedError, config, settings
 from tpuapps.runtime.planning.plans import PlanEnds, PlanStep, current_explanation
 from tpuapps.runtime.report import profiling
 
-# A smaller table is not worth dealing out to workers.
+# A smaller table is not worth dealing out to devices.
 _FEWEST_SHARED_ROWS = 1 << 16
 
 
@@ -107,8 +107,9 @@ def _opened(scans: Sequence[plan.Scan], memory: int) -> dict[Node, Node]:
     opened: dict[Node, Node] = {}
     if workers := streaming.workers():
         largest = max(scans, key=lambda scan: scan.source.rows)
-        is_file = isinstance(largest.source, File) and largest.source.opened.files
-        if largest.source.rows >= _FEWEST_SHARED_ROWS if settings().cluster is None else is_file:
+        fewest = _FEWEST_SHARED_ROWS if settings().cluster is None else 1
+        is_resident = settings().cluster is not None and isinstance(largest.source, Table)
+        if largest.source.rows >= fewest and not is_resident:
             opened[largest] = streaming.partitioned(largest, memory, 2 * workers)
     uses: dict[Source, list[plan.Scan]] = {}
     for scan in scans:
