@@ -53,7 +53,8 @@ class Chunk:
         # One quick pass bounds values that are not negative. The exact bounds then read far fewer bytes.
         (word,), bits = self.words, int(np.bitwise_or.reduce(self.words[0]))
         bounds = (0, bits) if bits >= 0 else self.bounds or (0, 0)
-        chunk = replace(self, words=(word.astype(_stored_dtype(self.type, *bounds)),))
+        chunk = replace(self, words=(_empty(len(word), _stored_dtype(self.type, *bounds)),))
+        np.copyto(chunk.words[0], word, "unsafe")
         _ = chunk.bounds  # while the values are in the cache
         return chunk
 
@@ -195,10 +196,14 @@ def _one_dictionary(chunks: Sequence[Chunk]) -> tuple[Dictionary, list[Chunk]]:
     return dictionary, [replace(chunk, words=(new,)) for chunk, new in zip(chunks, codes, strict=True)]
 
 
+def _empty(size: int, dtype: Any) -> np.ndarray:
+    """Arrow's buffers are aligned as XLA wants them, and its pool spares the next query the page faults."""
+    return np.frombuffer(pa.allocate_buffer(size * np.dtype(dtype).itemsize), dtype)
+
+
 def _padded(parts: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
     rows = sum(map(len, parts))
-    # Arrow's buffers are aligned as XLA wants them, and its pool spares the next query the page faults.
-    result = np.frombuffer(pa.allocate_buffer(terms.padded_size(rows) * np.dtype(dtype).itemsize), dtype)
+    result = _empty(terms.padded_size(rows), dtype)
     np.concatenate(parts, out=result[:rows], casting="unsafe")
     result[rows:] = 0
     return result

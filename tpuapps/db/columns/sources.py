@@ -20,7 +20,7 @@ Bound = tuple[str, str, Any]  # a column's name, one of < <= = >= >, and a Pytho
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_BYTES_PER_READ = 1 << 23
+_BYTES_PER_READ = 1 << 24
 _BYTES_PER_VALUE = 16
 _SHORTEST_BATCH = 1 << 14
 _ROWS_FOR_THREADS = 1 << 19
@@ -178,7 +178,7 @@ class File(Source):
         def batches(part: Any) -> list[Batch]:
             return [self._batch(rows, names) for table in part.read() for rows in _record_batches(table)]
 
-        found = on_threads(batches, self._parts(names, bounds, _BYTES_PER_READ), self.rows)
+        found = on_threads(batches, self._parts(names, bounds, _BYTES_PER_READ), self.rows * len(names))
         nothing = pa.record_batch({name: pa.array([], self.types[name].to_arrow()) for name in names})
         return [batch for part in found for batch in part] or [self._batch(nothing, names)]
 
