@@ -164,3 +164,9 @@ def test_a_killed_writer_leaves_the_old_file():
         subprocess.run(processes.command(script), env=processes.environment()).returncode == -signal.SIGKILL
     )
     assert Path("old.txt").read_text() == "old"
+
+
+def test_a_name_that_ends_like_a_folders_makes_no_file(tmp_path):
+    with pytest.raises(ValueError, match="names a folder"):
+        write("new/")
+    assert not any(tmp_path.iterdir())

@@ -91,6 +91,8 @@ def check_output(target: Target | None, inputs: Iterable[Any] = ()) -> None:
 
     An input is a path, a folder, a glob, an open file, or "-" for standard input. Anything else is ignored.
     """
+    if target is not None and os.fspath(target).endswith(os.sep):
+        raise ValueError(f"cannot write {target}: that names a folder. Add the name of a file.")
     path = None if target is None else Path(target).expanduser()
     status = _status(sys.stdout if path is None else path)
     if path is not None:

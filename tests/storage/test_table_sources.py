@@ -178,6 +178,7 @@ def test_json_lines_are_typed_by_the_whole_file(tmp_path):
         ('{"a": "2024-02-01"}\n{"a": ""}', ["2024-02-01", ""]),
         ('{"a": NaN}\n{"a": "NaN"}', [None, "NaN"]),
         ('{"a": 18446744073709551615}\n{"a": 1}', [2**64 - 1, 1]),
+        ('{"a": [{"b": 1}, {"b": 18446744073709551615}]}', [[{"b": 1}, {"b": 2**64 - 1}]]),
     ],
 )
 def test_json_values_stay_as_written(tmp_path, content, expected):

@@ -79,9 +79,10 @@ class JsonLines(Text):
             if (schema := pa.schema(_without_times(pa.struct(table.schema)))) != table.schema:
                 table = read(schema)
             for position, column in enumerate(table.schema):
-                if column.name not in known.names and _was_rounded(table, column.name, text):
-                    with suppress(pa.ArrowInvalid):  # over 38 digits
-                        table = read(table.schema.set(position, column.with_type(WHOLE)))
+                exact = _unrounded(table[column.name], column.name, text)
+                if column.name not in known.names and exact != column.type:
+                    with suppress(pa.ArrowInvalid):  # over 38 digits, or fractions in a list
+                        table = read(table.schema.set(position, column.with_type(exact)))
         except pa.ArrowInvalid as error:
             cause, _, row = str(error).rpartition(" in row ")
             lines = list(re.finditer(rb"(?m)^[ \t]*\S.*", text))
@@ -106,10 +107,16 @@ def _without_times(type: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(type) else type
 
 
-def _was_rounded(table: pa.Table, name: str, text: bytes) -> bool:
-    """Arrow reads a column of integers as floats if one of them is past 64 bits."""
-    is_large = table[name].type == pa.float64() and (pc.max(pc.abs(table[name])).as_py() or 0) >= 2**63
-    return is_large and not re.search(rb'"%s"\s*:\s*-?\d+[.eE]' % re.escape(name.encode()), text)
+def _unrounded(values: pa.ChunkedArray, name: str, text: bytes) -> pa.DataType:
+    """Arrow reads integers as floats if one of them is past 64 bits. This type keeps their digits."""
+    if pa.types.is_struct(values.type):
+        fields = zip(values.type, values.flatten(), strict=True)
+        return pa.struct([one.with_type(_unrounded(own, one.name, text)) for one, own in fields])
+    if pa.types.is_list(values.type):
+        return pa.list_(_unrounded(pc.list_flatten(values), name, text))
+    is_large = values.type == pa.float64() and (pc.max(pc.abs(values)).as_py() or 0) >= 2**63
+    fraction = rb'"%s"\s*:\s*(\[[][\d\s,-]*)?-?\d+[.eE]' % re.escape(name.encode())
+    return WHOLE if is_large and not re.search(fraction, text) else values.type
 
 
 def _refuse_crashes(text: bytes) -> None:
