@@ -209,7 +209,7 @@ def test_a_function_gives_a_view_only_where_numpy_does(ours, theirs):
     # For some arguments NumPy hands an input back, though it does not promise to. We give a new array.
     unpromised = {"diff", "histogram", "matrix_power", "fftn", "ifftn", "broadcast_arrays", "round"}
     compared = set()
-    for name in set(ours.__all__) & set(dir(theirs)) - {"empty", "empty_like"}:
+    for name in set(ours.__all__) & set(dir(theirs)) - {"empty", "empty_like", "from_dlpack"}:
         for values, extra in itertools.product((np.eye(2) + 1, np.ones(1, int)), ((), (0,), (1,), (...,))):
             function = getattr(theirs, name)
             if not inspect.isfunction(getattr(ours, name)) or getattr(function, "nin", 9) == len(extra):

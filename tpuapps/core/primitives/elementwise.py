@@ -244,7 +244,8 @@ greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
 
 def abs(x: Any) -> Array:
     size = complex_parts.magnitude(real(x), imag(x)) if _needs_parts(x) else apply_ufunc("absolute", x)
-    if result_type(x).kind == "c" and (size.device.backend == "jax" or _needs_parts(x)):
+    if result_type(x).kind == "c" and (size.device.backend != "numpy" or _needs_parts(x)):
+        size = where(isnan(x), np.nan, size)
         return _keeping_weakness(where(isinf(x), np.inf, size), x)  # even beside NaN, as in 1 / 0j
     return size
 
