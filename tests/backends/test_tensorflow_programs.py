@@ -3,6 +3,8 @@
 import functools
 import gc
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +63,23 @@ def test_a_large_result_does_not_share_the_memory_of_an_argument(dtype):
     x[:] = 0
     for result in (same, reverse):
         np.testing.assert_array_equal(result, np.ones_like(x), strict=True)
+
+
+def test_threads_run_one_program_at_once():
+    double, x = ta.jit(lambda x: x * 2), np.arange(8.0)
+    double(x)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+
+    def run(_):
+        with ta.config(backend="tensorflow", strict=True):
+            return double(x).sum()
+
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(run, range(600))) == {56}
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

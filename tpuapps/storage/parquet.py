@@ -18,11 +18,13 @@ from tpuapps.storage.parts import Bound, Local, Request, Stretch, runs, without_
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, "=": operator.eq, ">=": operator.ge, ">": operator.gt}
 _TEXTS = (pa.string(), pa.large_string())
+# Older releases fail at the end of some buffered columns, so they read a row group's column at once.
+_BUFFER_BYTES = 1 << 16 if int(pa.__version__.partition(".")[0]) >= 23 else 0
 _NANOSECOND_YEARS = [pa.scalar(datetime.datetime(year, 1, 1)).value for year in (1678, 2262)]
 
 
 def _open(file: File, unit: str, **options: Any) -> Any:
-    checked = {"page_checksum_verification": True, "buffer_size": 1 << 16, "pre_buffer": False}
+    checked = {"page_checksum_verification": True, "buffer_size": _BUFFER_BYTES, "pre_buffer": False}
     opener = require("pyarrow.parquet").ParquetFile
     return opener(file.binary, coerce_int96_timestamp_unit=unit, **checked, **options)
 

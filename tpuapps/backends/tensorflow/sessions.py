@@ -4,6 +4,7 @@ XLA's programs are kept by the device that ran them, in a cache that never evict
 mode last as long as the process. A session has a CPU device of its own, which goes when the session does.
 """
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,8 @@ def in_own_session(compiled: Callable[..., Any], placeholders: list[Any]) -> Cal
     """`compiled`, a concrete function of these placeholders, taking tensors or host arrays."""
     # XLA compiles the calls in a graph, and not the graph that a session is given.
     caller = tf.function(lambda *raws: compiled(*raws), autograph=False).get_concrete_function(*placeholders)
+    # Each run enters the graph, which a function's graph allows only one thread at a time to do.
+    caller.graph.as_default = functools.partial(tf.Graph.as_default, caller.graph)
     session = _Session(caller.graph)
     feeds, fetches = ([tensor.name for tensor in tensors] for tensors in (caller.inputs, caller.outputs))
 

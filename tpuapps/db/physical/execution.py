@@ -36,13 +36,10 @@ class Prepared:
     products: bool | None
 
     @functools.cached_property
-    def node(self) -> Node:
+    def _optimized(self) -> tuple[Node, Estimates]:
         node = rules.optimized(self.simplified, products=self.products)
-        return streaming.with_large_joins_split(node, Estimates(node), self.memory)
-
-    @functools.cached_property
-    def estimates(self) -> Estimates:
-        return Estimates(self.node)
+        node = streaming.with_large_joins_split(node, Estimates(node), self.memory)
+        return node, Estimates(node)
 
     def run(self) -> list[Chunk]:
         """The output columns. Under `explain` this lists the physical plan, and ends the call."""
@@ -52,7 +49,8 @@ class Prepared:
             return replace(self, products=False)._run()
 
     def _run(self) -> list[Chunk]:
-        streams = streaming.streams(self.node)
+        node, estimates = self._optimized
+        streams = streaming.streams(node)
         if (explanation := current_explanation()) is not None:
             for one in streams:
                 reason = f"{one.name} in partitions, of which the first is planned"
@@ -61,14 +59,14 @@ class Prepared:
                 )
             _run_whole(
                 self.strategy,
-                streaming.with_partition(self.node, {s.tag: s.parts[0] for s in streams}),
+                streaming.with_partition(node, {s.tag: s.parts[0] for s in streams}),
                 self.outputs,
             )
             raise PlanEnds
         if not streams:
-            return list(_run_whole(self.strategy, self.node, self.outputs, self.estimates).columns.values())
+            return list(_run_whole(self.strategy, node, self.outputs, estimates).columns.values())
         stream = streaming.Streaming(functools.partial(_run_whole, self.strategy), self.memory)
-        batches = stream.batches(stream.split(self.node, refs_of(self.outputs)), self.outputs)
+        batches = stream.batches(stream.split(node, refs_of(self.outputs)), self.outputs)
         if len(batches) > 1:
             types = {str(place): output.type for place, output in enumerate(self.outputs)}
             batches = Batches("the result", types, batches).load(list(types)).read(list(types), ())
