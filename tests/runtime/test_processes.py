@@ -1,5 +1,6 @@
 """Long-lived, forked and spawned processes."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -13,7 +14,8 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests import processes
 from tpuapps import db, ops
-from tpuapps.runtime import programs
+from tpuapps.runtime import compiled, mapping, programs
+from tpuapps.runtime.tracing import graphs
 
 SCRIPT = """
     import multiprocessing, sys
@@ -89,7 +91,15 @@ def test_cloudpickle_copies_a_scripts_compiled_function(tmp_path):
 
 
 def test_a_thousand_changing_shapes_keep_no_more_objects(monkeypatch):
-    monkeypatch.setattr(programs, "cache", programs.BoundedCache(16))
+    caches = [
+        (programs, "cache"),
+        (compiled, "_fixed_numbers"),
+        (compiled, "_verdicts"),
+        (mapping, "_footprints"),
+    ]
+    for module, name in caches:  # so that they are full after the first shapes
+        monkeypatch.setattr(module, name, programs.BoundedCache(16))
+    monkeypatch.setattr(graphs, "_result_specs", functools.lru_cache(16)(graphs._result_specs.__wrapped__))
     grid = np.random.default_rng(0).random((400, 9))
     frame = pd.DataFrame({"k": np.arange(400) % 7, "v": 1})
     double = ta.jit(lambda x: x * 2)
