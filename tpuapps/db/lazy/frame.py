@@ -21,7 +21,7 @@ from tpuapps.db.lazy.query_text import parse_query
 from tpuapps.db.lazy.recording import Method, Operation, Recorded, constant
 from tpuapps.db.lazy.series import LazySeries
 from tpuapps.db.lazy.state import Binder, NeedsRows, relaxed
-from tpuapps.db.logical import plan, rules
+from tpuapps.db.logical import printing, rules
 from tpuapps.db.logical.expressions import refs_of
 from tpuapps.runtime import Plan, explain, explainable, fall_back
 
@@ -106,7 +106,7 @@ class LazyFrame:
             return f"LazyFrame of {self._chain.names}\nthe plan depends on the rows: {step}"
         outputs = [one.expression for one in (*state.columns, *(() if state.counts_rows else state.index))]
         node, _ = rules.simplified(relaxed(state.plan, refs_of(outputs)), outputs)
-        return f"LazyFrame of {self._chain.names}\n{plan.describe(node)}"
+        return f"LazyFrame of {self._chain.names}\n{printing.describe(node)}"
 
     def _no_rows(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise TypeError("a lazy frame has no rows yet. Call collect() first.")

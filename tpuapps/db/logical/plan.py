@@ -7,12 +7,12 @@ only if it `is_ordered`. Computed columns may stay expressions until something n
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tpuapps.db.columns.sources import Bound, Source
-from tpuapps.db.columns.types import BIGINT, DOUBLE, HUGEINT, MOST_DIGITS, Type, decimal
+from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, HUGEINT, MOST_DIGITS, Type, decimal
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, refs_of, substitute
 
 
@@ -62,6 +62,10 @@ class JoinKey:
     left: Expression
     right: Expression
     nulls_match: bool = False
+
+    @property
+    def condition(self) -> Call:
+        return Call("same" if self.nulls_match else "eq", (self.left, self.right), BOOLEAN)
 
     def __str__(self) -> str:
         return f"{self.left} {'is' if self.nulls_match else '='} {self.right}"
@@ -230,6 +234,10 @@ Node = Scan | Shared | Filter | Compute | Number | Join | Aggregate | Window | S
 _RECORDS = Node | JoinKey | Measure | SortKey | WindowFunction
 
 
+def filtered(node: Node, predicates: Sequence[Expression]) -> Node:
+    return Filter(node, tuple(predicates)) if predicates else node
+
+
 def children(node: Node) -> tuple[Node, ...]:
     match node:
         case Scan():
@@ -379,41 +387,3 @@ def with_new_refs(node: Node) -> tuple[Node, dict[Ref, Ref]]:
     renamed = {ref: replace(ref) for part in nodes_in(node) for ref in made_by(part)}
     copy = transformed(node, lambda part: substitute(part, renamed) if isinstance(part, Ref | Call) else None)
     return copy, renamed
-
-
-def describe(node: Node, depth: int = 0) -> str:
-    """The tree as indented text, last step first."""
-    return "\n".join(["  " * depth + title(node), *(describe(child, depth + 1) for child in children(node))])
-
-
-def listed(items: Iterable[Any]) -> str:
-    return ", ".join(map(str, items))
-
-
-def title(node: Node) -> str:
-    match node:
-        case Scan():
-            columns = listed(node.columns) or "no columns"
-            return f"scan {node.source.name}: {node.source.rows:,} rows of {columns}"
-        case Filter():
-            return f"filter {listed(node.predicates)}"
-        case Compute():
-            return f"compute {listed(node.columns.values())}"
-        case Number():
-            return "number the rows"
-        case Join(kind="inner", keys=(), conditions=()):
-            return "cross join"
-        case Join():
-            return f"{node.kind} join on {listed([*node.keys, *node.conditions]) or 'true'}"
-        case Aggregate():
-            by = f" by {listed(node.keys.values())}" if node.keys else ""
-            return f"aggregate {listed(node.measures.values()) or 'distinct rows'}{by}"
-        case Window():
-            return f"window {listed(node.functions.values())}"
-        case Sort():
-            return f"sort by {listed(node.keys)}"
-        case Limit():
-            return f"keep rows {node.start}:{'' if node.stop is None else node.stop}"
-        case Unique():
-            return f"drop duplicates of {listed(node.keys)}"
-    return "stack" if isinstance(node, Stack) else "shared"

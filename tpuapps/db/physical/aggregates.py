@@ -18,7 +18,7 @@ from tpuapps.db.columns.integers import Integers, bits_for, dtype_for
 from tpuapps.db.columns.statistics import ROW_NUMBERS
 from tpuapps.db.columns.terms import INT32, INT64, Term, all_of, or_true, positions, where
 from tpuapps.db.columns.types import BIGINT, DOUBLE, HUGEINT
-from tpuapps.db.logical import plan
+from tpuapps.db.logical import plan, printing
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Expression, Ref
 from tpuapps.db.logical.plan import Measure
@@ -29,7 +29,6 @@ from tpuapps.ops.segments import totals
 from tpuapps.runtime import Work
 
 FLOAT64 = np.dtype(np.float64)
-_MOST_ONE_HOT_SLOTS = 1 << 14
 _MOST_REDUCED_SLOTS = 256
 _MOST_LIMB_ROWS = 1 << 33
 Result = Callable[[], Column]
@@ -98,7 +97,7 @@ class Totals:
 
     def _float_sums(self, column: Column) -> Callable[[], Integers]:
         if not self.rows.query.target.has_native_64_bit or (
-            self.rows.query.strategy in ("matmul", "blocked") and self.count <= _MOST_ONE_HOT_SLOTS
+            self.rows.query.strategy in ("matmul", "blocked") and self.count <= keys.MOST_ONE_HOT_SLOTS
         ):
             bits = self._channel(column.data.term, column.valid, "add bits", INT64)
             return lambda: Integers((bits(),), *column.type.limits)
@@ -131,11 +130,8 @@ class Totals:
         options = {"scatter": Work(scattered=rows)}
         if count <= _MOST_REDUCED_SLOTS and how != "add bits":
             options["reduce"] = Work(elementwise=rows * count * 24)
-        if count <= _MOST_ONE_HOT_SLOTS and (how == "add bits" or (how == "add" and dtype.kind == "i")):
-            options["matmul"] = (
-                Work(products=4 * max(count, 4096), dtype="bfloat16", elementwise=16 * count**0.5 + 256)
-                * rows
-            )
+        if count <= keys.MOST_ONE_HOT_SLOTS and (how == "add bits" or (how == "add" and dtype.kind == "i")):
+            options["matmul"] = keys.one_hot_work(count, rows)
         return self.rows.query.choose("db.aggregate", subject, options)
 
     def run(self, subject: Any) -> None:
@@ -269,7 +265,7 @@ def slot_rows(like: Rows, size: int, mask: Term, estimate: float) -> Rows:
 
 def aggregate(rows: Rows, node: plan.Aggregate, estimates: Estimates) -> Rows:
     def subject() -> str:
-        return plan.title(node)
+        return printing.title(node)
 
     arguments = list(dict.fromkeys(part for one in node.measures.values() for part in one.expressions))
     rows = rows.ready_for(Work(scattered=(1 + len(node.measures)) * bool(node.keys)))

@@ -22,9 +22,9 @@ from tpuapps.db.columns.integers import Integers
 from tpuapps.db.columns.statistics import Statistics
 from tpuapps.db.columns.terms import INT32, Term, all_of, or_true, positions, where
 from tpuapps.db.columns.types import BOOLEAN
-from tpuapps.db.logical import plan
+from tpuapps.db.logical import plan, printing
 from tpuapps.db.logical.estimates import Estimates
-from tpuapps.db.logical.expressions import Call, Expression, Ref, unwidened
+from tpuapps.db.logical.expressions import Expression, Ref, unwidened
 from tpuapps.db.physical import collecting, keys
 from tpuapps.db.physical.keys import Packing
 from tpuapps.db.physical.rows import Rows, Selection, selected
@@ -33,7 +33,6 @@ from tpuapps.runtime import Work
 
 # A key with no more rows than this to a value finds partners by itself, and the other keys are only compared.
 _SELECTIVE_KEY_ROWS = 8
-_MOST_ONE_HOT_SLOTS = 1 << 14
 _MOST_SPARSE_ROWS = 1 << 18
 _LOOKUP = Work(gathered=3)
 _EXPANSION = Work(scanned=2, scattered=1, gathered=4)
@@ -50,11 +49,7 @@ def lookup_keys(node: plan.Join, estimates: Estimates) -> tuple[Sequence[plan.Jo
         if is_unique or (
             is_selective and not estimates.is_unique(node.right, [one.right for one in node.keys])
         ):
-            others = [
-                Call("same" if one.nulls_match else "eq", (one.left, one.right), BOOLEAN)
-                for one in node.keys
-                if one is not key
-            ]
+            others = [one.condition for one in node.keys if one is not key]
             return [key], [*others, *node.conditions]
     return node.keys, node.conditions
 
@@ -100,7 +95,6 @@ class _Index:
     Without `starts`, `rows` has a row or −1 for each slot. With them, it has all rows, slot by slot.
     """
 
-    strategy: str
     numbering: Sequence[Term] | None
     rows: Term | None
     starts: Term | None = None
@@ -109,7 +103,7 @@ class _Index:
         arrays = [one for one in (*(self.numbering or ()), self.rows, self.starts) if one is not None]
         new: dict[Term | None, Term] = dict(zip(arrays, function(arrays), strict=True))
         numbering = self.numbering and [new[one] for one in self.numbering]
-        return _Index(self.strategy, numbering, new.get(self.rows), new.get(self.starts))
+        return _Index(numbering, new.get(self.rows), new.get(self.starts))
 
 
 def _index(
@@ -126,10 +120,10 @@ def _index(
         rows = (
             None if numbering else keys.scattered(terms.padded_size(count), -1, slots, positions(table.size))
         )
-        return _Index(strategy, numbering, rows)
+        return _Index(numbering, rows)
     sizes = keys.scattered(terms.padded_size(count + 1), 0, where(slots < 0, -1, slots + 1), 1, "add")
     order = None if is_sorted else keys.sorted_rows(table, [Integers((slots,), 0, count - 1)])
-    return _Index(strategy, numbering, order, keys.running(sizes))
+    return _Index(numbering, order, keys.running(sizes))
 
 
 def _by_product(table: Array, slots: Array) -> Array:
@@ -180,15 +174,10 @@ class Joining:
         options = keys.numbering_work(rows, probes)
         if packing.is_dense(self.query, self.table.size + self.left.scanned, 8):
             options = {"gather": Work(gathered=probes, scattered=rows), "sort": options["sort"]}
-            if packing.slots <= _MOST_ONE_HOT_SLOTS and (self.is_unique or self.only_tests):
-                one_hot = Work(
-                    products=4 * max(packing.slots, 4096),
-                    dtype="bfloat16",
-                    elementwise=16 * packing.slots**0.5,
-                )
-                options["matmul"] = (one_hot + Work(elementwise=256)) * probes + Work(scattered=rows)
+            if packing.slots <= keys.MOST_ONE_HOT_SLOTS and (self.is_unique or self.only_tests):
+                options["matmul"] = keys.one_hot_work(packing.slots, probes) + Work(scattered=rows)
         return self.query.choose(
-            "db.join", lambda: plan.title(self.node), options if self.keys else {"gather": Work()}
+            "db.join", lambda: printing.title(self.node), options if self.keys else {"gather": Work()}
         )
 
     def _matches(self) -> tuple[Term, Term | None, Term | None, Term | None]:
@@ -211,7 +200,7 @@ class Joining:
             is_sorted and self.table.evaluator.value(self.keys[0].right).valid is None
         ) or not self.keys
         if stored and strategy == "gather" and self.is_unique and stored[0].counts_rows:
-            index = _Index(strategy, None, None)
+            index = _Index(None, None)
         elif stored and (kept := stored[0].indexes) is not None:
             name = (*stored[1:], strategy, lists_all)
             if name in kept:
@@ -243,11 +232,6 @@ class Joining:
         first, matches, order, still = self._matches()
         assert matches is not None
         left, kind = self.left, self.node.kind
-        if matches.dtype != bool:
-            # What the left row alone rules out needs no pairs.
-            own = [one for one in self.conditions if one.refs <= plan.outputs(self.node.left)]
-            guards = [left.evaluator.value(one).holds for one in own if not functions.can_fail(one)]
-            matches = where(guard, matches, 0) if (guard := all_of(*guards)) is not None else matches
         if matches.dtype == bool:
             if kind == "inner":
                 return self._beside(left.where(matches), Selection(first)).filtered(self.conditions)
@@ -259,6 +243,10 @@ class Joining:
                 if kind == "left"
                 else self._tested(left, matches)
             )
+        # What the left row alone rules out needs no pairs.
+        own = [one for one in self.conditions if one.refs <= plan.outputs(self.node.left)]
+        guards = [left.evaluator.value(one).holds for one in own if not functions.can_fail(one)]
+        matches = where(guard, matches, 0) if (guard := all_of(*guards)) is not None else matches
         if kind == "inner":
             return self._pairs(left, first, matches, order, still)[0]
         has_partner = matches > 0

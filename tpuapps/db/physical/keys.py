@@ -23,6 +23,7 @@ _WORD_SPAN = 1 << 62
 _ALWAYS_DENSE = 1 << 12
 _SLOTS_PER_ROW = 8
 _MOST_SLOTS = 1 << 28
+MOST_ONE_HOT_SLOTS = 1 << 14
 _HASH_ROUNDS = 5
 _CACHED_HASH_BLOCK = 1024
 _FEWEST_SORTED_ON_HOST = 1 << 15
@@ -169,6 +170,11 @@ def _find(table: Array, mask: Array, *words: Array) -> Array:
 def _bisect(order: Array, count: Array, *words: Array) -> Array:
     place = sorting.bisect(words[: len(words) // 2], count, words[len(words) // 2 :])
     return core.where(place < 0, -1, core.gather(order, place))
+
+
+def one_hot_work(slots: int, rows: float) -> Work:
+    """That of adding rows into slots, or of looking them up there, by a one-hot product."""
+    return Work(products=4 * max(slots, 4096), dtype="bfloat16", elementwise=16 * slots**0.5 + 256) * rows
 
 
 def numbering_work(rows: float, probes: float = 0) -> dict[str, Work]:

@@ -17,7 +17,7 @@ from tpuapps.db.columns.integers import Integers
 from tpuapps.db.columns.sources import Table
 from tpuapps.db.columns.terms import INT32, Term, or_true, parameter, positions
 from tpuapps.db.columns.types import BIGINT
-from tpuapps.db.logical import plan
+from tpuapps.db.logical import plan, printing
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Call, Expression, calls_in, refs_of
 from tpuapps.db.physical import collecting, keys, products
@@ -48,7 +48,7 @@ class Operators:
         match node:
             case plan.Scan():
                 assert isinstance(node.source, Table)
-                self.query.note("db.scan", "fused", lambda: plan.title(node))
+                self.query.note("db.scan", "fused", lambda: printing.title(node))
                 columns = {
                     ref: node.source.columns[name] for ref, name in node.columns.items() if ref in needed
                 }
@@ -61,7 +61,7 @@ class Operators:
                 )
             case plan.Filter():
                 rows = self.rows(node.child, below, whole=whole)
-                self.query.note("db.filter", "fused", lambda: plan.title(node))
+                self.query.note("db.filter", "fused", lambda: printing.title(node))
                 for predicates in _stages(node.predicates):
                     rows = self.with_host_calls(rows, predicates, below).filtered(predicates)
                 return self._estimated(rows, node).only(needed)
@@ -83,7 +83,7 @@ class Operators:
             case plan.Sort():
                 return self._sorted(node, needed)
         table = self.input_of(node, needed, is_table=True)
-        self.query.note(f"db.{type(node).__name__.lower()}", "fused", lambda: plan.title(node))
+        self.query.note(f"db.{type(node).__name__.lower()}", "fused", lambda: printing.title(node))
         match node:
             case plan.Number():
                 numbers = (
@@ -97,14 +97,16 @@ class Operators:
             case plan.Window():
                 return with_windows(table, node)
         table, values = table.evaluate(node.keys)
-        flags = unique_flags(table, list(map(keys.group_key, values)), node.keep, lambda: plan.title(node))
+        flags = unique_flags(
+            table, list(map(keys.group_key, values)), node.keep, lambda: printing.title(node)
+        )
         return self._estimated(table.where(flags), node)
 
     def _sorted(self, node: plan.Sort, needed: Names, limit: int | None = None) -> Rows:
         """Rows after `limit` may be left out."""
         below = needed | plan.reads(node)
         table = self.table(node.child, below)
-        self.query.note("db.sort", "fused", lambda: plan.title(node))
+        self.query.note("db.sort", "fused", lambda: printing.title(node))
 
         def ranked(table: Rows, wanted: Sequence[plan.SortKey]) -> tuple[Rows, list[Integers]]:
             expressions = [key.expression for key in wanted]
@@ -197,7 +199,7 @@ class Operators:
             table = self._sorted(node.child, needed, limit)
         else:
             table = collecting.packed(self.table(node.child, needed, limit), needed, limit)
-        self.query.note("db.limit", "fused", lambda: plan.title(node))
+        self.query.note("db.limit", "fused", lambda: printing.title(node))
         if isinstance(table.count, int):
             kept = range(table.count)[node.start : node.stop]
             size = terms.padded_size(len(kept))

@@ -232,9 +232,9 @@ class Streaming:
             return node
         below = {*needed, *plan.reads(node)}
 
-        def table(child: Node, limit: int | None = None) -> Node:
+        def table(child: Node) -> Node:
             child = self.split(child, below)
-            return self._whole(self._gathered(child, _kept(child, below), limit)) if streams(child) else child
+            return self._whole(self._gathered(child, _kept(child, below))) if streams(child) else child
 
         match node:
             case plan.Filter() | plan.Compute():

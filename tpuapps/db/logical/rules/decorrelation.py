@@ -57,10 +57,6 @@ def used_twice(node: Node) -> tuple[Node, Node, Columns]:
     return first, plan.Shared(copy, {new[ref]: inner[ref] for ref in given}), new
 
 
-def _filtered(node: Node, predicates: Sequence[Expression]) -> Node:
-    return plan.Filter(node, tuple(predicates)) if predicates else node
-
-
 def _is_one_group(node: Node) -> bool:
     return isinstance(node, Aggregate) and not node.keys
 
@@ -76,7 +72,7 @@ def _independent(join: Join) -> Node:
         right, columns = _pushed(right, domain, keys, is_top=join.kind == "inner")
         predicates = _same(columns)
     if join.kind == "inner" and _is_one_group(join.right):
-        return _filtered(_with_empty_groups(left, right, predicates), join.conditions)
+        return plan.filtered(_with_empty_groups(left, right, predicates), join.conditions)
     return replace(join, left=left, right=right, conditions=(*predicates, *join.conditions))
 
 
@@ -113,7 +109,7 @@ def _pulled(node: Node, outer: frozenset[Ref], *, is_top: bool = False) -> Pulle
         return [one for one in own if not one.refs & outer]
 
     if isinstance(node, plan.Filter):
-        return _filtered(child, kept(node.predicates)), predicates
+        return plan.filtered(child, kept(node.predicates)), predicates
     if isinstance(node, Join) and node.kind == "inner":
         if not (second := _pulled(node.right, outer)):
             return None
@@ -162,7 +158,7 @@ def _partitioned(
             within = [
                 Call(name, (row, Literal(end, BIGINT)), BOOLEAN) for name, end in ends if end is not None
             ]
-            kept = _filtered(numbered, within)
+            kept = plan.filtered(numbered, within)
             return plan.Sort(kept, order) if order else kept, {}
     return plan.with_children(node, [child]), {}
 

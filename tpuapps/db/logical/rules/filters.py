@@ -25,11 +25,13 @@ def push_filters(root: Node) -> Node:
         predicates = conjuncts(predicates)
         match node:
             case plan.Scan():
-                return _filtered(replace(node, bounds=tuple(bounds(predicates, node.columns))), predicates)
+                return plan.filtered(
+                    replace(node, bounds=tuple(bounds(predicates, node.columns))), predicates
+                )
             case plan.Shared():
                 if node.plan not in shared:
                     shared[node.plan] = push(node.plan, [])
-                return _filtered(replace(node, plan=shared[node.plan]), predicates)
+                return plan.filtered(replace(node, plan=shared[node.plan]), predicates)
             case plan.Stack():
                 own = [
                     {ref: parts[place] for ref, parts in node.columns.items()}
@@ -39,7 +41,9 @@ def push_filters(root: Node) -> Node:
                 return plan.with_children(node, map(push, node.inputs, below))
             case Join():
                 node, below, predicates = _through_join(node, predicates)
-                return _filtered(plan.with_children(node, map(push, plan.children(node), below)), predicates)
+                return plan.filtered(
+                    plan.with_children(node, map(push, plan.children(node), below)), predicates
+                )
             case plan.Aggregate() if node.keys:
                 # The two zeros of a float are one key, but not one value.
                 keys = frozenset(ref for ref in node.keys if ref.type.kind != "float")
@@ -49,13 +53,9 @@ def push_filters(root: Node) -> Node:
                 (passed,), predicates = _split(predicates, [plan.outputs(node.child)])
             case _:
                 passed = []
-        return _filtered(replace(node, child=push(node.child, passed)), predicates)
+        return plan.filtered(replace(node, child=push(node.child, passed)), predicates)
 
     return push(root, [])
-
-
-def _filtered(node: Node, predicates: Predicates) -> Node:
-    return plan.Filter(node, tuple(predicates)) if predicates else node
 
 
 def _split(

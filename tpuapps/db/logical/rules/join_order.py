@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tpuapps.db.columns.types import BOOLEAN
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Call, Expression
@@ -35,10 +34,7 @@ def _flattened(node: Node) -> tuple[list[Node], list[Expression]]:
     while waiting:
         part = waiting.pop()
         if isinstance(part, Join) and is_free(part):
-            keys = [
-                Call("same" if key.nulls_match else "eq", (key.left, key.right), BOOLEAN) for key in part.keys
-            ]
-            predicates[:0] = [*keys, *part.conditions]
+            predicates[:0] = [*(key.condition for key in part.keys), *part.conditions]
             waiting += [part.right, part.left]
         else:
             tables.append(part)
@@ -48,24 +44,22 @@ def _flattened(node: Node) -> tuple[list[Node], list[Expression]]:
 def with_keys(node: Join) -> Join:
     """The join with a key for each condition that equates a value of one side with one of the other."""
     keys, conditions = list(node.keys), []
-    left, right = map(plan.outputs, plan.children(node))
     for condition in node.conditions:
-        found = (
-            [
-                JoinKey(one, other, condition.function == "same")
-                for one, other in itertools.permutations(condition.arguments, 2)
-                if one.refs
-                and other.refs
-                and one.type == other.type
-                and one.refs <= left
-                and other.refs <= right
-            ]
-            if isinstance(condition, Call) and condition.function in ("eq", "same")
-            else []
-        )
-        keys += found
-        conditions += [] if found else [condition]
+        if key := _as_key(condition, node):
+            keys.append(key)
+        else:
+            conditions.append(condition)
     return replace(node, keys=tuple(keys), conditions=tuple(conditions))
+
+
+def _as_key(condition: Expression, node: Join) -> JoinKey | None:
+    if not (isinstance(condition, Call) and condition.function in ("eq", "same")):
+        return None
+    left, right = map(plan.outputs, plan.children(node))
+    for one, other in itertools.permutations(condition.arguments, 2):
+        if one.refs and other.refs and one.type == other.type and one.refs <= left and other.refs <= right:
+            return JoinKey(one, other, condition.function == "same")
+    return None
 
 
 def _best_sides(one: Node, other: Node, predicates: Sequence[Expression], estimates: Estimates) -> Join:
