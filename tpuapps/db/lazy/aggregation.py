@@ -21,7 +21,8 @@ from tpuapps.db.lazy.operators import NoRule
 from tpuapps.db.lazy.state import INT64, Binder, State, Value
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Literal, Ref, calls_in, column_for
-from tpuapps.db.logical.plan import Measure, Node
+from tpuapps.db.logical.measures import Measure, SortKey
+from tpuapps.db.logical.plan import Node
 from tpuapps.db.pandas.grouping import groupby
 
 # The reductions that have measures, with the options that those model.
@@ -100,9 +101,7 @@ def _planned(
     ):
         node = plan.Limit(node, 0, None)  # no rule may try such a call on a row that has no partner
     node = plan.Aggregate(node, {ref: key for key, ref in refs.items()}, measures.by_ref)
-    state = State(
-        plan.Sort(node, tuple(map(plan.SortKey, ranks))), tuple(value for value, _ in results), index
-    )
+    state = State(plan.Sort(node, tuple(map(SortKey, ranks))), tuple(value for value, _ in results), index)
     narrow = [dtype for _, dtype in results]
     if binder.is_dry or not (is_listed or any(dtype is not None for dtype in narrow)):
         return state

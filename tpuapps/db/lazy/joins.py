@@ -16,6 +16,7 @@ from tpuapps.db.lazy.operators import in_one_type
 from tpuapps.db.lazy.state import Binder, State, Value, relaxed
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, refs_of, substitute
+from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.logical.plan import Join, JoinKey
 
 Pair = tuple[int, int, bool]  # a key's place among the columns of each side, and whether they become one
@@ -138,7 +139,7 @@ def _outer(
     stacked = {Ref("key", one.type): (one, other) for one, other in zip(*parts, strict=True)}
     distinct = {replace(ref): ref for ref in stacked}
     ranks = tuple(
-        plan.SortKey(rank(Value(key.kind, ref)), nulls_first=_has_least_null(key.kind))
+        SortKey(rank(Value(key.kind, ref)), nulls_first=_has_least_null(key.kind))
         for key, ref in zip(values, distinct, strict=True)
     )
     rows: plan.Node = plan.Sort(plan.Aggregate(plan.Stack(tuple(copies), stacked), distinct, {}), ranks)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from tpuapps.db.lazy.operators import predicates
 from tpuapps.db.lazy.state import State, Value
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression
+from tpuapps.db.logical.measures import SortKey
 
 
 def filtered(state: State, condition: Value) -> State:
@@ -39,9 +40,7 @@ def without_duplicates(state: State, *keys: Value, keep: str | bool) -> State:
 
 
 def in_order(state: State, *keys: Value, ascending: Sequence[bool], nulls_first: bool) -> State:
-    ranks = tuple(
-        plan.SortKey(rank(key), not up, nulls_first) for key, up in zip(keys, ascending, strict=True)
-    )
+    ranks = tuple(SortKey(rank(key), not up, nulls_first) for key, up in zip(keys, ascending, strict=True))
     return replace(state, plan=plan.Sort(state.plan, ranks), order=None) if keys else state
 
 

@@ -21,7 +21,7 @@ from tpuapps.db.columns.types import BIGINT, DOUBLE, HUGEINT
 from tpuapps.db.logical import plan, printing
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Expression, Ref
-from tpuapps.db.logical.plan import Measure
+from tpuapps.db.logical.measures import Measure
 from tpuapps.db.physical import collecting, keys, ranges
 from tpuapps.db.physical.keys import Packing
 from tpuapps.db.physical.rows import Rows

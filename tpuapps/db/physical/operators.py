@@ -20,6 +20,7 @@ from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.logical import plan, printing
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Call, Expression, calls_in, refs_of
+from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.physical import collecting, keys, products
 from tpuapps.db.physical.aggregates import aggregate, unique_flags
 from tpuapps.db.physical.joins import Joining, lookup_keys
@@ -108,7 +109,7 @@ class Operators:
         table = self.table(node.child, below)
         self.query.note("db.sort", "fused", lambda: printing.title(node))
 
-        def ranked(table: Rows, wanted: Sequence[plan.SortKey]) -> tuple[Rows, list[Integers]]:
+        def ranked(table: Rows, wanted: Sequence[SortKey]) -> tuple[Rows, list[Integers]]:
             expressions = [key.expression for key in wanted]
             table, values = self.with_host_calls(table, expressions, below).evaluate(expressions)
             return table, [

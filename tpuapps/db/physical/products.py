@@ -19,7 +19,8 @@ from tpuapps.db.columns.terms import INT32, Term, all_of, positions, where
 from tpuapps.db.columns.types import DOUBLE
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Ref
-from tpuapps.db.logical.plan import Aggregate, Measure
+from tpuapps.db.logical.measures import Measure
+from tpuapps.db.logical.plan import Aggregate
 from tpuapps.db.physical import collecting, keys, matrices
 from tpuapps.db.physical.aggregates import Totals, aggregate, slot_rows, with_results
 from tpuapps.db.physical.joins import comparable

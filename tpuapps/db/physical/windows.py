@@ -15,6 +15,7 @@ from tpuapps.db.columns.terms import INT32, INT64, Term, or_true, parameter, pos
 from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.kernels import sorting, totals
 from tpuapps.db.logical import plan
+from tpuapps.db.logical.measures import Frame, WindowFunction
 from tpuapps.db.physical import keys, ranges
 from tpuapps.db.physical.aggregates import with_results
 from tpuapps.db.physical.rows import Rows
@@ -66,7 +67,7 @@ def with_windows(table: Rows, node: plan.Window) -> Rows:
     return with_results(table, results)
 
 
-def _frame(frame: plan.Frame, partitions: Bounds, current: Bounds, size: int) -> Bounds:
+def _frame(frame: Frame, partitions: Bounds, current: Bounds, size: int) -> Bounds:
     def bound(offset: int | None, side: int, least: Term) -> Term:
         moved = (
             partitions[side] if offset is None else current[side] + parameter(min(max(offset, -size), size))
@@ -77,7 +78,7 @@ def _frame(frame: plan.Frame, partitions: Bounds, current: Bounds, size: int) ->
     return start, bound(frame.end, 1, start)
 
 
-def _over_frames(window: plan.WindowFunction, column: Column, frame: Bounds, table: Rows) -> Column:
+def _over_frames(window: WindowFunction, column: Column, frame: Bounds, table: Rows) -> Column:
     (start, stop), function, valid = frame, window.function, table.broadcast(or_true(column.valid))
 
     def total(values: Term) -> Term:

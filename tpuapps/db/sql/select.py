@@ -13,7 +13,8 @@ from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.functions.binding import is_text, unified
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Ref, column_for, refs_of, substitute
-from tpuapps.db.logical.plan import Measure, Node, SortKey
+from tpuapps.db.logical.measures import Measure, SortKey
+from tpuapps.db.logical.plan import Node
 from tpuapps.db.logical.rules.decorrelation import free_refs, rebound
 from tpuapps.db.sql import enums
 from tpuapps.db.sql.naming import default_name

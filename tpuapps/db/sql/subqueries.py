@@ -10,7 +10,8 @@ from tpuapps.db.columns.types import BOOLEAN
 from tpuapps.db.functions import call, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Ref, operands_of, substitute
-from tpuapps.db.logical.plan import Join, Measure, Node
+from tpuapps.db.logical.measures import Measure
+from tpuapps.db.logical.plan import Join, Node
 from tpuapps.db.logical.rules.decorrelation import free_refs, used_twice
 from tpuapps.db.sql.scope import ONE_ROW, Relation, one_row
 

@@ -15,7 +15,7 @@ from sqlglot import exp
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, NULL, TIMESTAMP
 from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical.expressions import Expression, Literal, Ref, refs_of
-from tpuapps.db.logical.plan import Frame, Measure, SortKey, WindowFunction
+from tpuapps.db.logical.measures import Frame, Measure, SortKey, WindowFunction
 from tpuapps.db.sql import enums
 from tpuapps.db.sql.scalars import Binder
 from tpuapps.db.sql.scope import check_clauses, unsupported

@@ -14,6 +14,7 @@ from dataclasses import replace
 from tpuapps.db.columns.types import BIGINT, BOOLEAN
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, column_for, operands_of, substitute
+from tpuapps.db.logical.measures import WindowFunction
 from tpuapps.db.logical.plan import Aggregate, Join, Node
 
 Columns = dict[Ref, Ref]
@@ -153,7 +154,7 @@ def _partitioned(
         case plan.Limit():
             child, order = (child.child, child.keys) if isinstance(child, plan.Sort) else (child, ())
             row = Ref("row", BIGINT)
-            numbered = plan.Window(child, {row: plan.WindowFunction("row_number")}, tuple(keys), order)
+            numbered = plan.Window(child, {row: WindowFunction("row_number")}, tuple(keys), order)
             ends = (("gt", node.start or None), ("le", node.stop))
             within = [
                 Call(name, (row, Literal(end, BIGINT)), BOOLEAN) for name, end in ends if end is not None

@@ -15,7 +15,8 @@ from tpuapps.db.functions import can_fail
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, column_for
-from tpuapps.db.logical.plan import Aggregate, Join, JoinKey, Measure, Node
+from tpuapps.db.logical.measures import Measure
+from tpuapps.db.logical.plan import Aggregate, Join, JoinKey, Node
 
 _PAIRS_PER_ROW = 4
 _MOST_TERMS = 16
