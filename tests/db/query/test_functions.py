@@ -59,6 +59,7 @@ VALUES = {
         ["", "a", "abc", " a b ", "ÄßİΣ", "a%c", "a_c", "ab\nc", "abcabc", "日本語", "a.c\\", "ABC"]
     ),
     "y": pa.array(["", "a", "a%", "%c", "_b_", "%b%c%", "bc", "abc"]),
+    "z": pa.array(["é", "ae\u0301b", "São Zoë", "\u00a0a\t ", "🇫🇷🇩🇪", "a👩\u200d🚀👍🏽", "한글"]),
     "digits": pa.array(
         [
             *(
@@ -172,6 +173,53 @@ CASES = {
         x || y; reverse(y); strpos(x, 'c'); strpos(x, y); repeat(x, n); split_part(x, 'b', n);
         split_part(x, '', n)
     """,
+    "more numbers": """
+        cbrt(e); cbrt(n * n * n::BIGINT); cbrt(d); even(e); power(e, 2); asinh(e); acosh(e); atanh(e);
+        cot(e); degrees(e); radians(m); pi(); fmod(e, 3); fdiv(e, 3); mod(i, 7); ceiling(m); trunc(m, 1);
+        trunc(e, 2); trunc(i, -1); round_even(m, 0); round_even(s, 2); round_even(e, 0); divide(b, n);
+        multiply(b, n); i & n; b | i; xor(t, i); ub & 6; b::HUGEINT * b & 255; ~i; ~u; ~ub; b << n; b >> n;
+        i >> t; bit_count(b); bit_count(t); gcd(b, i); gcd(n, 4); lcm(i, n); factorial(n); factorial(t);
+        typeof(m * s); typeof(ns); ifnull(n, 0); @b
+    """,
+    "more text": r"""
+        concat_ws('-', x, NULL, n); concat_ws(y, x, x); lpad(x, 5, '*-'); rpad(x, n, y); ascii(x); ord(x);
+        chr(i); strlen(x); len(x); instr(x, 'c'); position('c' IN x); ucase(x); translate(x, 'aab本', '12');
+        strip_accents(z); nfc_normalize(z); reverse(z); trim(z); md5(x); sha256(x); url_encode(x);
+        url_decode(url_encode(x)); url_decode(y); x[2]; x[n]; x[2:]; x[:n]; x[n:3]; x[-2:-1];
+        x.upper().lower(); given.x.upper(); overlay(x PLACING 'Z' FROM 2 FOR 1); x ^@ 'a';
+        x || E'\t' || $$'$$; string_split(x, 'b')[2]; str_split(x, y)[-1]; len(string_split(x, 'c'));
+        list_contains(split(x, 'b'), 'a'); string_split('a b', ' ')[n];
+        regexp_split_to_array(x, '[b ]+')[2]; levenshtein(x, y); levenshtein(x, 'abcac'); hamming(x, y);
+        jaccard(x, y); jaro_similarity(x, 'cabcab'); jaro_winkler_similarity(x, y);
+        format('{} {:>6.2f} {{{:,}}}', x, m, b); format('{1}{0:5}|{2}', y, o, day);
+        format('{} {:+05d}', e, t); printf('%-4s|%5s|%05d|%+.1f%%|%,d', y, y, n, e, i);
+        printf('%2$s %1$.2e', e, x)
+    """,
+    "patterns": r"""
+        regexp_matches(x, 'ABC', 'i'); regexp_matches(x, 'b.c'); regexp_matches(x, 'b.c', 's');
+        regexp_matches(x, 'a.c', 'l'); regexp_full_match(x, 'a|abc'); x SIMILAR TO 'a.c';
+        x NOT SIMILAR TO 'a'; regexp_extract(x, '[bc]+'); regexp_extract(x, '(a)(.)?', 2);
+        regexp_extract(x, 'A(B)', 1, 'i'); regexp_extract(x, 'a', 1); regexp_extract(x, '\Bc$');
+        regexp_replace(x, 'a|c', '<\0>'); regexp_replace(x, '(a)(.)', '\2\1\\', 'g');
+        regexp_replace(x, '\Bb', '-'); regexp_replace(x, '', '-', 'g'); regexp_replace(x, '^a', y, 'g');
+        regexp_replace(x, 'b*', '-'); regexp_escape(x); x GLOB 'a*c'; x GLOB '?'; x GLOB '[!b-z]?c*';
+        x GLOB 'a[%_]c'; x GLOB 'a[b'
+    """,
+    "moments": """
+        epoch_ms(ts); epoch_us(day); epoch_ns(ns); epoch_ms(iv); epoch_ms(i); to_timestamp(e);
+        to_timestamp(i); make_timestamp(b // 10); make_timestamp(2024, 2, 29, n, 5, 1.25);
+        make_time(n, 59, e); ts + to_days(n); ts + to_months(n); ts + to_seconds(e);
+        date_add(day, INTERVAL 1 MONTH); days_in_month(day); yearweek(day); weekofyear(ts);
+        datepart('dow', ts); date_sub('month', sec, ts); date_sub('year', ts, DATE '2024-02-28');
+        datesub('hour', day, ts); date_sub('week', ts, day); year(age(ts, sec)); month(age(day, ts));
+        sec + age(ts, sec); time_bucket(INTERVAL 15 MINUTE, ts); time_bucket(INTERVAL 1 WEEK, day);
+        time_bucket('5 months', ts); time_bucket(INTERVAL 7 HOUR, utc);
+        time_bucket(INTERVAL 2 DAY, ts, sec); time_bucket(INTERVAL 1 DAY, ts, INTERVAL 6 HOUR);
+        time_bucket(INTERVAL 3 MONTH, day, DATE '2001-02-01'); ts AT TIME ZONE 'Asia/Tokyo';
+        utc AT TIME ZONE 'America/New_York'; timezone('europe/paris', utc);
+        try_strptime(stamps, '%d/%m/%Y'); strftime('%Y', ts); ts::TIMESTAMP_S;
+        now() > TIMESTAMP '2025-01-01'; current_date - today()
+    """,
     "dates": """
         year(day); quarter(day); month(day); day(day); week(day); dayofweek(day); isodow(day);
         dayofyear(day); isoyear(day); monthname(day); dayname(ts); epoch(day); epoch(ts); year(ns); day(utc);
@@ -268,7 +316,8 @@ def assert_like_duckdb(oracle, expressions, table, strategy="auto", *, checks_er
         guarded.append(f"CASE WHEN ok{number} THEN {expression} END" if failing else expression)
         for row in failing[:2] if checks_errors else ():
             with pytest.raises(
-                ValueError, match=r"^(overflow|division by zero|a value|cannot read|the text|make_date)"
+                ValueError,
+                match=r"^(overflow|division by zero|a value|cannot read|the text|make_|no char|\w+ needs)",
             ):
                 ours([expression], table, f"id = {row}")
     wrong = []

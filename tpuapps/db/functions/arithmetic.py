@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -229,14 +230,42 @@ def _logarithm(base: Term, value: Term) -> Term:
     return where(apply(core.power, base, nearest).equals(value), nearest, ratio)
 
 
-for _name in ("sqrt", "exp", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"):
+def _cube_root(value: Term) -> Term:
+    """One of Newton's steps mends the rounding of ⅓, so that cubes have whole roots."""
+    root = apply(core.power, abs(value), 1 / 3)
+    better = root - numbers.quotient(
+        root - numbers.quotient(abs(value), root * root), terms.constant(3.0, np.float64)
+    )
+    return where(numbers.is_nan(better), value, apply(core.sign, value) * better)
+
+
+def _even(value: Term) -> Term:
+    size = apply(core.ceil, abs(value) * 0.5) * 2.0
+    return where(value < 0, -size, size)
+
+
+for _name in (
+    "sqrt",
+    "exp",
+    *(f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")),
+):
     _of_floats(_name, functools.partial(apply, getattr(core, _name)))
 for _name in ("isnan", "isinf", "isfinite"):
     _of_floats(_name, functools.partial(apply, getattr(core, _name), dtype=bool), gives=BOOLEAN)
 _of_floats("ln", functools.partial(apply, core.log))
-_of_floats("pow", functools.partial(apply, core.power), 2)
+_of_floats("cbrt", _cube_root)
+_of_floats("even", _even)
+_of_floats("pow power", functools.partial(apply, core.power), 2)
 _of_floats("atan2", functools.partial(apply, core.atan2), 2)
 _of_floats("log2", functools.partial(_logarithm, terms.constant(2.0, np.float64)))
 _of_floats("log10", functools.partial(_logarithm, terms.constant(10.0, np.float64)))
-_of_floats("logarithm", _logarithm, 2)
-macro("log")(lambda *arguments: call("log10" if len(arguments) == 1 else "logarithm", *arguments))
+_of_floats("_logarithm", _logarithm, 2)
+_of_floats("fmod", operator.mod, 2)
+macro("log")(lambda *arguments: call("log10" if len(arguments) == 1 else "_logarithm", *arguments))
+macro("pi")(lambda: literal(math.pi))
+macro("cot")(lambda angle: call("truediv", literal(1.0), call("tan", angle)))
+macro("degrees")(lambda angle: call("mul", cast(angle, DOUBLE), literal(180 / math.pi)))
+macro("radians")(lambda angle: call("mul", cast(angle, DOUBLE), literal(math.pi / 180)))
+macro("fdiv")(lambda left, right: call("floor", call("truediv", left, right)))
+for _name, _operator in {"subtract": "sub", "multiply": "mul", "divide": "floordiv"}.items():
+    macro(_name)(functools.partial(lambda name, left, right: call(name, left, right), _operator))

@@ -22,7 +22,7 @@ from tpuapps.db.functions.evaluation import folded
 from tpuapps.db.functions.intervals import MICROSECONDS_IN, MONTHS_IN, unit_named
 from tpuapps.db.functions.numbers import floored, quotient, remainder, times, truncated
 from tpuapps.db.functions.registry import Typed, function, macro
-from tpuapps.db.logical.expressions import Call, Expression
+from tpuapps.db.logical.expressions import Call, Expression, Literal
 
 _DAY = MICROSECONDS_IN["day"]
 _MONTH_NAMES = "January February March April May June July August September October November December"
@@ -100,6 +100,8 @@ _PARTS: dict[str, Callable[[_Fields], Integers]] = {
     "isodow": lambda time: time.since_monday + 1,
     "week": lambda time: floored(time.thursday.days_into(12), 7) + 1,
     "isoyear": lambda time: time.thursday.year,
+    "yearweek": lambda time: time.thursday.year * 100 + _PARTS["week"](time),
+    "era": lambda time: choose(time.year > 0, 1, 0),
     "decade": lambda time: truncated(time.year, 10),
     "century": lambda time: time.era(100),
     "millennium": lambda time: time.era(1000),
@@ -168,22 +170,33 @@ def _part(call: Call, value: Column) -> Column:
     return Column(BIGINT, _PARTS[name](_Fields.of(value)))
 
 
-def _unit(name: str, option: str) -> str:
-    if (unit := unit_named(option)) not in (*MONTHS_IN, *MICROSECONDS_IN):
+def _constant_text(name: str, given: Expression) -> str:
+    if not isinstance(given, Literal) or given.type != TEXT:
+        raise TypeError(f"the first argument of {name} must be constant text, such as 'month'.")
+    return str(given.value)
+
+
+@macro("date_part datepart")
+def _date_part(part: Expression, value: Expression) -> Typed:
+    return call("part", value, option=_constant_text("date_part", part))
+
+
+def unit_of(name: str, given: Expression) -> str:
+    if (unit := unit_named(option := _constant_text(name, given))) not in (*MONTHS_IN, *MICROSECONDS_IN):
         raise ValueError(
             f"{name} cannot work in {option}. Choose from {', '.join([*MONTHS_IN, *MICROSECONDS_IN])}."
         )
     return unit
 
 
-def _trunc_rule(value: Expression, option: str) -> Typed:
+def _trunc_rule(unit: Expression, value: Expression) -> Typed:
     value = as_time(value)
     if value.type.kind not in ("date", "timestamp"):
         return None
-    return Call("date_trunc", (value,), replace(TIMESTAMP, zone=value.type.zone), _unit("date_trunc", option))
+    return Call("date_trunc", (value,), replace(TIMESTAMP, zone=value.type.zone), unit_of("date_trunc", unit))
 
 
-@function("date_trunc", _trunc_rule)
+@function("date_trunc datetrunc", _trunc_rule)
 def _date_trunc(call: Call, value: Column) -> Column:
     unit, time = str(call.option), _Fields.of(value)
     if unit in _CLOCK:
@@ -200,13 +213,13 @@ def _date_trunc(call: Call, value: Column) -> Column:
     return exact(call.type, calendar.from_local(days * _DAY, call.type))
 
 
-def _diff_rule(start: Expression, end: Expression, option: str) -> Typed:
-    ends, unit = unified([as_time(start), as_time(end)]), _unit("date_diff", option)
+def _diff_rule(part: Expression, start: Expression, end: Expression) -> Typed:
+    ends, unit = unified([as_time(start), as_time(end)]), unit_of("date_diff", part)
     is_timed = ends[0].type.kind in ("date", "timestamp") or (ends[0].type.kind == "time" and unit in _CLOCK)
     return Call("date_diff", tuple(ends), BIGINT, unit) if is_timed else None
 
 
-@function("date_diff", _diff_rule)
+@function("date_diff datediff", _diff_rule)
 def _date_diff(call: Call, start: Column, end: Column) -> Column:
     """How many of the unit's boundaries lie between two times. Weeks are whole spans of seven days."""
     unit = str(call.option)
@@ -249,5 +262,5 @@ def _make_date(call: Call, year: Column, month: Column, day: Column) -> Column:
     return Column(DATE, result).failing(is_wrong, "make_date got a day that the calendar does not have.")
 
 
-for _name in PARTS:
+for _name in (*PARTS, "dayofweek", "weekday", "dayofyear", "dayofmonth", "weekofyear"):
     macro(_name)(functools.partial(lambda name, value: call("part", value, option=name), _name))

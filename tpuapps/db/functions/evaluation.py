@@ -97,7 +97,7 @@ def folded(expression: Expression) -> Expression:
     literals = [argument for argument in expression.arguments if isinstance(argument, Literal)]
     if FUNCTIONS[expression.function].is_strict and any(one.value is None for one in literals):
         return Literal(None, expression.type)
-    if len(literals) < len(expression.arguments):
+    if len(literals) < len(expression.arguments) or expression.type.kind == "other":
         return expression
     column = Evaluator(lambda _: None).value(expression)
     type_, value = expression.type, column.data.low

@@ -18,7 +18,7 @@ from tpuapps.db.functions import calendar, intervals
 from tpuapps.db.functions.binding import TICKS_PER_SECOND, call, cast, literal, takes
 from tpuapps.db.functions.dates import as_time
 from tpuapps.db.functions.host import to_flags
-from tpuapps.db.functions.registry import Typed, host_function
+from tpuapps.db.functions.registry import Typed, host_function, macro
 from tpuapps.db.functions.text import joined, scalar
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 
@@ -246,6 +246,8 @@ def _formatted(times: pa.Array, code: str) -> pa.Array | str:
 
 
 def _strftime_rule(time: Expression, form: Expression) -> Typed:
+    if form.type.kind in ("date", "timestamp"):
+        time, form = form, time
     time = as_time(time)
     if time.type.kind not in ("date", "timestamp") or form.type.kind not in ("text", "null"):
         return None
@@ -259,7 +261,7 @@ def _strftime(call: Call, times: pa.Array, form: str) -> pa.Array:
     return joined(pa.repeat(scalar(""), len(coded.dictionary)), *parts).take(coded.indices)
 
 
-def _strptime_rule(text: Expression, form: Expression) -> Typed:
+def _strptime_rule(text: Expression, form: Expression, option: str | None = None) -> Typed:
     is_zoned = isinstance(form, Literal) and "%z" in str(form.value)
     return takes(TEXT, TEXT, gives=replace(TIMESTAMP, zone="UTC" if is_zoned else None))(text, form)
 
@@ -280,3 +282,6 @@ def _strptime(call: Call, texts: pa.Array, form: str) -> pa.Array:
             return None
 
     return _each(read, texts, call.type.to_arrow())
+
+
+macro("try_strptime")(lambda text, form: call("strptime", text, form, option="try"))

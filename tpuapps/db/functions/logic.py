@@ -324,7 +324,7 @@ def _one_type(first: Expression, *others: Expression) -> Typed:
     return values, values[0].type
 
 
-@function("coalesce", _one_type, is_strict=False)
+@function("coalesce ifnull", _one_type, is_strict=False)
 def _coalesce(call: Call, *values: Column) -> Column:
     values = values[: next((n + 1 for n, one in enumerate(values) if one.valid is None), None)]
     conditions = [replace(Column.of_flags(or_true(one.valid)), faults=one.faults) for one in values[:-1]]
@@ -348,6 +348,15 @@ def _extreme(call: Call, *values: Column) -> Column:
 @macro("nullif")
 def _nullif(value: Expression, other: Expression) -> Typed:
     return call("case", call("eq", value, other), literal(None), value)
+
+
+@macro("typeof")
+def _typeof(value: Expression) -> Typed:
+    name = str(value.type) if value.type.kind != "null" else '"NULL"'
+    if value.type.kind == "other" or value.type.enum is not None:
+        return None
+    is_plain = value.type.kind != "timestamp" or value.type.unit == "us" or value.type.zone
+    return literal(name if is_plain else f"{name}_{value.type.unit.upper()}")
 
 
 @macro("between")

@@ -46,6 +46,10 @@ def rounded(values: Integers, divisor: int) -> Integers:
     return _biased(values, divisor, (divisor - 1) // 2, divisor // 2)
 
 
+def rounded_to_even(values: Integers, divisor: int) -> Integers:
+    return floored(values + remainder(floored(values, divisor), 2) + (divisor // 2 - 1), divisor)
+
+
 def times(values: Integers, factor: int) -> Integers:
     return values if factor == 1 else values * factor
 

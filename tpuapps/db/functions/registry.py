@@ -9,6 +9,9 @@
     @macro("nullif")                                    # other calls
     def _nullif(value, other): return call("case", call("eq", value, other), literal(None), value)
 
+An entry with a rule can be called from SQL, under each of the names that it lists: "lower lcase". A name that
+starts with _ is left out.
+
 A *rule* takes the arguments as expressions, and the keyword `option` if the caller gave one. It gives the
 arguments after their casts with the result's type, or a whole expression, or None if the types do not fit.
 """
@@ -53,12 +56,36 @@ class Function:
 
 
 FUNCTIONS: dict[str, Function] = {}
+SQL_NAMES: dict[str, str] = {}  # each spelling, with its entry's name
+# SQL has operators and keywords for these.
+_SYNTAX = {
+    *(
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "neg",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "same",
+        "is_null",
+        "not",
+    ),
+    *("and", "or", "in", "case", "between", "like", "ilike", "interval", "part", "to_text"),
+}
 
 
-def _adding(name: str, entry: Callable[[Any], Function]) -> Callable[[Decorated], Decorated]:
+def _adding(names: str, entry: Callable[[Any], Function]) -> Callable[[Decorated], Decorated]:
     def add(body: Decorated) -> Decorated:
+        name = names.split()[0]
         assert name not in FUNCTIONS, name
         FUNCTIONS[name] = entry(body)
+        if FUNCTIONS[name].rule and name not in _SYNTAX and name[0].isalpha():
+            SQL_NAMES.update(dict.fromkeys(names.split(), name))
         return body
 
     return add

@@ -22,11 +22,15 @@ _ON_FLOATS: dict[str, Callable[[Term], Term]] = {
     "floor": functools.partial(apply, core.floor),
     "ceil": functools.partial(apply, core.ceil),
     "trunc": numbers.toward_zero,
+    "round": numbers.half_away,
+    "round_even": functools.partial(apply, core.rint),
 }
 _ON_DECIMALS: dict[str, Callable[[Integers, int], Integers]] = {
     "floor": numbers.floored,
     "ceil": lambda values, divisor: numbers.floored(values + (divisor - 1), divisor),
     "trunc": numbers.truncated,
+    "round": numbers.rounded,
+    "round_even": numbers.rounded_to_even,
 }
 
 
@@ -45,11 +49,19 @@ def _whole(call: Call, value: Column) -> Column:
     return Column(call.type, _ON_DECIMALS[call.function](value.data, 10**value.type.scale))
 
 
-for _name in _ON_FLOATS:
-    function(_name, functools.partial(_whole_rule, _name))(_whole)
+function("floor", functools.partial(_whole_rule, "floor"))(_whole)
+function("ceil ceiling", functools.partial(_whole_rule, "ceil"))(_whole)
 
 
-def _round_rule(value: Expression, digits: Expression = literal(0)) -> Typed:  # noqa: B008
+@function(
+    "trunc",
+    lambda value, *digits: _round_rule("trunc", value, *digits) if digits else _whole_rule("trunc", value),
+)
+def _trunc(call: Call, value: Column, *scales: Column) -> Column:
+    return _round(call, value, *scales) if scales or call.option is not None else _whole(call, value)
+
+
+def _round_rule(name: str, value: Expression, digits: Expression = literal(0)) -> Typed:  # noqa: B008
     value, digits = as_number(value), as_number(digits)
     type_ = value.type
     if not type_.is_number or digits.type.kind != "integer":
@@ -62,7 +74,7 @@ def _round_rule(value: Expression, digits: Expression = literal(0)) -> Typed:  #
         ]
         return [value, *(call("pow", literal(10), one) for one in places)], type_
     if not isinstance(digits, Literal):
-        raise TypeError("ROUND of an exact number needs a constant whole number of digits.")
+        raise TypeError(f"{name} of an exact number needs a constant whole number of digits.")
     if not type_.is_signed:
         type_ = common_type(type_, BIGINT)
     if digits.value is None:
@@ -71,17 +83,22 @@ def _round_rule(value: Expression, digits: Expression = literal(0)) -> Typed:  #
         return cast(value, type_)
     if type_.kind == "decimal":
         type_ = decimal(type_.precision, max(digits.value, 0))
-    return Call("round", (value,), type_, max(digits.value, -MOST_DIGITS - 2))
+    return Call(name, (value,), type_, max(digits.value, -MOST_DIGITS - 2))
 
 
-@function("round", _round_rule, can_fail=lambda call: isinstance(call.option, int) and call.option < 0)
+def _can_grow(call: Call) -> bool:
+    return isinstance(call.option, int) and call.option < 0
+
+
+@function("round", functools.partial(_round_rule, "round"), can_fail=_can_grow)
+@function("round_even roundbankers", functools.partial(_round_rule, "round_even"), can_fail=_can_grow)
 def _round(call: Call, value: Column, *scales: Column) -> Column:
     """A float comes with the powers of ten to multiply and to divide it by, one of which is 1."""
     if isinstance(call.option, int):
-        steps = numbers.rounded(value.data, 10 ** (value.type.scale - call.option))
+        steps = _ON_DECIMALS[call.function](value.data, 10 ** (value.type.scale - call.option))
         return exact(call.type, numbers.times(steps, 10 ** max(-call.option, 0)))
     floats, (up, down) = value.floats.astype(np.float64), (scale.floats for scale in scales)
-    whole = numbers.half_away(numbers.quotient(floats * up, down))
+    whole = _ON_FLOATS[call.function](numbers.quotient(floats * up, down))
     result = numbers.product(numbers.quotient(whole, up), down)
     result = where(apply(core.isfinite, result, dtype=bool), result, where(down > 1, 0.0, floats))
     return Column.of_floats(result.astype(call.type.float_dtype))

@@ -12,7 +12,7 @@ _OPERATORS = {
 
 
 def default_name(node: exp.Expression) -> str:
-    """DuckDB's name for plain aggregates and arithmetic; the SQL text for the rest."""
+    """DuckDB's name for functions, plain aggregates and arithmetic; the SQL text for the rest."""
     node = node.unnest() if isinstance(node, exp.Paren) else node
     if isinstance(node, exp.And | exp.Or):
         return "(" + f" {node.key.upper()} ".join(map(default_name, node.flatten())) + ")"
@@ -20,8 +20,10 @@ def default_name(node: exp.Expression) -> str:
         return f"({default_name(node.this)} {_OPERATORS[type(node)]} {default_name(node.expression)})"
     if isinstance(node, exp.Count) and isinstance(node.this, exp.Star | None):
         return "count_star()"
-    if isinstance(node, exp.Sum | exp.Count | exp.Avg | exp.Min | exp.Max | exp.Median | exp.Abs):
+    if isinstance(node, exp.Sum | exp.Count | exp.Avg | exp.Min | exp.Max | exp.Median):
         return f"{node.key}({default_name(node.this)})"
+    if isinstance(node, exp.Anonymous):
+        return f"{node.name.lower()}({', '.join(map(default_name, node.expressions))})"
     if isinstance(node, exp.Column) and not any(part.args.get("quoted") for part in node.parts):
         return ".".join(part.name for part in node.parts)
     return node.sql(dialect="duckdb", normalize_functions="lower")

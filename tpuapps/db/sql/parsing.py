@@ -18,11 +18,19 @@ from sqlglot.errors import ParseError, TokenError
 from sqlglot.tokens import TokenType
 
 from tpuapps.db import functions
+from tpuapps.db.columns.types import DATE, TIMESTAMP, Type
 from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.logical.expressions import Literal
+from tpuapps.db.sql import dialect
 
 MAX_QUERY_CHARACTERS = 1_000_000
-_QUERY_STARTS = {TokenType.SELECT, TokenType.WITH, TokenType.FROM, TokenType.L_PAREN, TokenType.VALUES}
+NOW = "now()"  # The clock is a parameter, so that a kept plan never serves a later time.
+_QUERY_STARTS = {"SELECT", "WITH", "FROM", "(", "VALUES", "DESCRIBE", "SUMMARIZE", "PIVOT", "UNPIVOT"}
+_CLOCKS = {
+    **dict.fromkeys(["currentdate", "today"], DATE),
+    **dict.fromkeys(["localtimestamp", "current_localtimestamp"], TIMESTAMP),
+    **dict.fromkeys(["currenttimestamp", "now", "get_current_timestamp"], Type("timestamp", zone="UTC")),
+}
 _SCALARS = (
     np.generic
     | int
@@ -44,6 +52,7 @@ class Statement:
     tree: exp.Expression
     parameters: frozenset[str]
     table_uses: Mapping[str, int]
+    reads_clock: bool
 
 
 @functools.lru_cache(maxsize=128)
@@ -54,7 +63,7 @@ def parse(query: str) -> Statement:
             "Pass long lists as parameters or as tables."
         )
     try:
-        trees = [tree for tree in sqlglot.parse(_checked_and_numbered(query), dialect="duckdb") if tree]
+        trees = dialect.parse(_checked_and_numbered(query))
     except TokenError as error:
         raise ValueError(f"cannot read the query; is a quote left open? {error}") from None
     except ParseError as error:
@@ -72,9 +81,14 @@ def parse(query: str) -> Statement:
     (tree,) = trees
     assert isinstance(tree, exp.Expression)
     parameters = frozenset(mark.name.lower() for mark in tree.find_all(exp.Placeholder))
-    return Statement(
-        tree, parameters, collections.Counter(one.name.lower() for one in tree.find_all(exp.Table))
-    )
+    uses = collections.Counter(one.name.lower() for one in tree.find_all(exp.Table))
+    return Statement(tree, parameters, uses, any(map(clock_type, tree.find_all(exp.Func))))
+
+
+def clock_type(node: Any) -> Type | None:
+    """The type in which it gives the present time, if it does."""
+    is_named = isinstance(node, exp.Anonymous) and not node.expressions
+    return _CLOCKS.get(node.name.lower() if is_named else node.key)
 
 
 def _checked_and_numbered(query: str) -> str:
@@ -82,7 +96,7 @@ def _checked_and_numbered(query: str) -> str:
     tokens = sqlglot.tokenize(query, dialect="duckdb")
     if not tokens:
         raise ValueError("the query is empty.")
-    if tokens[0].token_type not in _QUERY_STARTS:
+    if tokens[0].text.upper() not in _QUERY_STARTS:
         raise UnsupportedQueryError(f"{tokens[0].text.upper()} is not supported: only SELECT queries are.")
     marks = [
         token.start
@@ -109,7 +123,7 @@ def bind_parameters(statement: Statement, params: Any) -> dict[str, Any]:
         raise ValueError(f"no value was given for parameter {', '.join(sorted(missing))}. Pass it in params.")
     if extra := values.keys() - statement.parameters:
         raise ValueError(f"the query has no parameter {', '.join(sorted(extra))}. Remove it from params.")
-    return values
+    return {**values, NOW: datetime.datetime.now().astimezone()} if statement.reads_clock else values
 
 
 def is_list(value: Any) -> bool:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from sqlglot import exp
 
 from tpuapps.db.columns import types
 from tpuapps.db.columns.types import BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP, Type
-from tpuapps.db.functions import call, cast, literal
+from tpuapps.db.functions import SQL_NAMES, call, cast, literal
 from tpuapps.db.logical.expressions import Expression, Literal
 from tpuapps.db.sql import enums, parsing
 from tpuapps.db.sql.scope import Relation, check_clauses, unsupported
@@ -21,43 +20,25 @@ from tpuapps.db.sql.subqueries import Subqueries
 _BINARY = {
     **{"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "truediv", "IntDiv": "floordiv", "Mod": "mod"},
     **{"EQ": "eq", "NEQ": "ne", "LT": "lt", "LTE": "le", "GT": "gt", "GTE": "ge", "NullSafeEQ": "same"},
-    **{"Pow": "pow", "DPipe": "||", "StartsWith": "starts_with", "EndsWith": "ends_with"},
-    **{"Contains": "contains", "Left": "left", "Right": "right", "RegexpLike": "regexp_matches"},
-    **{"Nullif": "nullif", "Log": "log", "Atan2": "atan2"},
+    **{"BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseLeftShift": "<<", "BitwiseRightShift": ">>"},
+    **{"Pow": "pow", "DPipe": "||", "StartsWith": "starts_with", "Glob": "_glob"},
+    **{
+        "RegexpLike": "regexp_matches",
+        **dict.fromkeys(["RegexpFullMatch", "SimilarTo"], "regexp_full_match"),
+    },
 }
-_UNARY = {
-    **{"Not": "not", "Abs": "abs", "Floor": "floor", "Ceil": "ceil", "Sqrt": "sqrt", "Exp": "exp"},
-    **{"Ln": "ln", "Sign": "sign", "Sin": "sin", "Cos": "cos", "Lower": "lower", "Upper": "upper"},
-    **{name: name.lower() for name in ("Length", "Reverse", "Trunc", "Tan", "Asin", "Acos", "Atan")},
-    **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "IsNan", "IsInf")},
-    **{"Neg": "neg", "LastDay": "last_day"},
-}
-# Each function with the keys under which sqlglot keeps its arguments.
-_FUNCTIONS = {
+_UNARY = {"Not": "not", "Neg": "neg", "Abs": "abs", "BitwiseNot": "~", "Floor": "floor", "Ceil": "ceil"}
+# What has a syntax of its own, with the keys under which sqlglot keeps its arguments.
+_SYNTAX = {
     **{kind: (name, "this", "expression") for kind, name in _BINARY.items()},
     **{kind: (name, "this") for kind, name in _UNARY.items()},
     "Coalesce": ("coalesce", "this", "expressions"),
-    "Greatest": ("greatest", "this", "expressions"),
-    "Least": ("least", "this", "expressions"),
-    "Round": ("round", "this", "decimals"),
     "Substring": ("substring", "this", "start", "length"),
-    "Replace": ("replace", "this", "expression", "replacement"),
     "StrPosition": ("strpos", "this", "substr"),
-    "Repeat": ("repeat", "this", "times"),
-    "SplitPart": ("split_part", "this", "delimiter", "part_index"),
-    "DateFromParts": ("make_date", "year", "month", "day"),
-    "TimeToStr": ("strftime", "this", "format"),
-    "StrToTime": ("strptime", "this", "format"),
+    "Overlay": ("overlay", "this", "expression", "from_", "for_"),
+    "Chr": ("chr", "expressions"),
+    "AtTimeZone": ("timezone", "zone", "this"),
 }
-_PART_FUNCTIONS = {
-    **{
-        name.title(): name for name in ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
-    },
-    **{"WeekOfYear": "week", "DayOfMonth": "day", "DayOfWeek": "dow", "DayOfWeekIso": "isodow"},
-    **{"DayOfYear": "doy", "TimeToUnix": "epoch", "Monthname": "monthname", "Dayname": "dayname"},
-}
-# sqlglot has no class for these.
-_UNKNOWN_TO_PARSER = ("weekday", "isoyear", "millisecond", "microsecond", "decade", "century", "millennium")
 _TYPES = {
     **{
         name: Type("integer", 8 << size) for size, name in enumerate(("TINYINT", "SMALLINT", "INT", "BIGINT"))
@@ -69,11 +50,14 @@ _TYPES = {
     **{"INT128": types.HUGEINT, "FLOAT": types.FLOAT, "DOUBLE": DOUBLE, "BOOLEAN": BOOLEAN},
     **{"TEXT": TEXT, "VARCHAR": TEXT, "CHAR": TEXT, "DATE": DATE, "TIME": types.TIME, "INTERVAL": INTERVAL},
     **{"TIMESTAMP": TIMESTAMP, "TIMESTAMPNTZ": TIMESTAMP, "DATETIME": TIMESTAMP},
+    **{f"TIMESTAMP_{unit.upper()}": Type("timestamp", unit=unit) for unit in ("s", "ms", "ns")},
     "TIMESTAMPTZ": Type("timestamp", zone="UTC"),
 }
-_ARITHMETIC = ("add", "sub", "mul", "floordiv", "neg", "abs")
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "neg", "abs", "subtract", "multiply", "divide", "<<")
 _ORDERING = ("lt", "le", "gt", "ge", "greatest", "least")
 _COMPARISONS = exp.EQ | exp.NEQ | exp.LT | exp.LTE | exp.GT | exp.GTE
+# In DuckDB these bind more tightly than ~ and @, and in sqlglot less.
+_TIGHTER = exp.Add | exp.Sub | exp.Mul | exp.Div | exp.IntDiv | exp.Mod | exp.Pow
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
 
@@ -98,7 +82,7 @@ class Binder:
         if isinstance(node, exp.Paren):
             return self.bind(node.this)
         result = self.special(self, node) or self._constant(node) or self._subquery(node)
-        result = result or self._predicate(node) or self._function(node) or self._date_function(node)
+        result = result or self._predicate(node) or self._function(node)
         if result is None:
             raise unsupported(node, "* in an expression" if node.is_star else None)
         return enums.checked(result)
@@ -118,8 +102,11 @@ class Binder:
         return value
 
     def _constant(self, node: exp.Expression) -> Expression | None:
+        if type_ := parsing.clock_type(node):
+            now = parsing.constant(self.parameters[parsing.NOW])
+            return now if type_.zone else cast(now, type_)
         match node:
-            case exp.Literal() if node.is_string:
+            case exp.RawString() | exp.ByteString() | exp.Literal() if not node.is_number:
                 return literal(node.this)
             case exp.Literal():
                 return _number(node.this)
@@ -129,8 +116,6 @@ class Binder:
                 return literal(bool(node.this))
             case exp.Null():
                 return literal(None)
-            case exp.Pi():
-                return literal(math.pi)
             case exp.Placeholder():
                 return parsing.constant(self.parameters[node.name.lower()])
             case exp.Interval():
@@ -202,33 +187,57 @@ class Binder:
                 raise ValueError("IN needs a list in parentheses, a subquery or a parameter that is a list.")
         return call("in", value, *options)
 
+    def _call(self, name: str, nodes: Iterable[exp.Expression]) -> Expression:
+        arguments = list(map(self.bind, nodes))
+        if name in _ORDERING:
+            return enums.in_order(functools.partial(call, name), *arguments)
+        return call(name, *(_widened(arguments) if name in _ARITHMETIC else arguments))
+
     def _function(self, node: exp.Expression) -> Expression | None:
-        kind = type(node).__name__
-        if kind in _FUNCTIONS:
-            name, *keys = _FUNCTIONS[kind]
+        if (
+            isinstance(node, exp.BitwiseNot | exp.Abs)
+            and isinstance(node.parent, _TIGHTER)
+            and node.arg_key == "this"
+        ):
+            raise ValueError(
+                f"put parentheses round {node.sql(dialect='duckdb')}, or round all that it applies to."
+            )
+        if syntax := _SYNTAX.get(type(node).__name__):
+            name, *keys = syntax
             flags = [key for key, value in node.args.items() if isinstance(value, bool)]
             check_clauses(node, *keys, *flags)
             parts = [node.args[key] for key in keys if node.args.get(key)]
-            nodes = [item for part in parts for item in (part if isinstance(part, list) else [part])]
-            arguments = list(map(self.bind, nodes))
-            if name in _ORDERING:
-                return enums.in_order(functools.partial(call, name), *arguments)
-            return call(name, *(_widened(arguments) if name in _ARITHMETIC else arguments))
+            return self._call(
+                name, (one for part in parts for one in (part if isinstance(part, list) else [part]))
+            )
         match node:
-            case exp.Anonymous() if node.name.lower() in ("isfinite", "trunc"):
-                return call(node.name.lower(), *map(self.bind, node.expressions))
+            case exp.Anonymous() if node.name.lower() in SQL_NAMES:
+                return self._call(SQL_NAMES[node.name.lower()], node.expressions)
+            case exp.Dot(expression=exp.Anonymous() as method) if method.name.lower() in SQL_NAMES:
+                return self._call(SQL_NAMES[method.name.lower()], [_subject(node.this), *method.expressions])
+            case exp.Bracket() if len(node.expressions) == 1:
+                return self._subscript(node.this, *node.expressions)
+            case exp.Extract():
+                return call("part", self.bind(node.expression), option=node.this.name)
+            case exp.Date() if not node.expressions and not node.args.get("zone"):
+                return cast(self.bind(node.this), DATE)
             case exp.Case():
                 return self._case(node)
             case exp.If():
                 return call("case", *(self.bind(node.args.get(key) or exp.Null()) for key in node.arg_types))
-            case exp.Concat() if not isinstance(node, exp.ConcatWs):
-                return call("concat", *map(self.bind, node.expressions))
             case exp.Trim():
                 side = {"LEADING": "ltrim", "TRAILING": "rtrim"}.get(str(node.args.get("position")), "trim")
-                return call(side, self.bind(node.this), self.bind(node.expression or exp.Literal.string(" ")))
+                return self._call(side, filter(None, [node.this, node.expression]))
             case exp.Cast():
                 return self._cast(node)
         return None
+
+    def _subscript(self, values: exp.Expression, index: exp.Expression) -> Expression:
+        if not isinstance(index, exp.Slice):
+            return self._call("list_extract", [values, index])
+        check_clauses(index, "this", "expression")
+        ends = index.this or exp.Literal.number(1), index.expression or exp.Literal.number(-1)
+        return self._call("array_slice", [values, *ends])
 
     def _case(self, node: exp.Case) -> Expression:
         subject = node.this and self.bind(node.this)
@@ -258,30 +267,17 @@ class Binder:
             return value
         return cast(value, target, is_try=isinstance(node, exp.TryCast))
 
-    def _date_function(self, node: exp.Expression) -> Expression | None:
-        kind = type(node).__name__
-        if kind in _PART_FUNCTIONS:
-            return call("part", self.bind(node.this), option=_PART_FUNCTIONS[kind])
-        match node:
-            case exp.Extract():
-                return call("part", self.bind(node.expression), option=self._part(node.this))
-            case exp.Anonymous() if (
-                node.name.lower() in ("date_part", "datepart") and len(node.expressions) == 2
-            ):
-                return call("part", self.bind(node.expressions[1]), option=self._part(node.expressions[0]))
-            case exp.Anonymous() if node.name.lower() in _UNKNOWN_TO_PARSER:
-                return call("part", *map(self.bind, node.expressions), option=node.name)
-            case exp.TimestampTrunc() | exp.DateTrunc():
-                return call("date_trunc", self.bind(node.this), option=self._part(node.args["unit"]))
-            case exp.DateDiff():
-                start, end = self.bind(node.expression), self.bind(node.this)
-                return call("date_diff", start, end, option=self._part(node.args["unit"]))
-            case exp.Date() if not node.expressions and not node.args.get("zone"):
-                return cast(self.bind(node.this), DATE)
-        return None
 
-    def _part(self, node: exp.Expression) -> str:
-        return str(self.parameters[node.name.lower()] if isinstance(node, exp.Placeholder) else node.name)
+def _subject(node: exp.Expression) -> exp.Expression:
+    """What stands before the dot of `x.upper()`, where sqlglot has taken a column's name for a schema's."""
+    match node:
+        case exp.Identifier():
+            return exp.Column(this=node.copy())
+        case exp.Dot(this=exp.Identifier() as table, expression=exp.Identifier() as name):
+            return exp.Column(this=name.copy(), table=table.copy())
+        case exp.Paren():
+            return _subject(node.this)
+    return node
 
 
 def _listed_values(node: exp.In) -> exp.Expression | None:
