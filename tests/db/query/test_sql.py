@@ -377,7 +377,7 @@ def test_times_with_a_zone_are_read_in_that_zone():
         ("SELECT ?", ValueError, "parameter 1"),
         ("SELECT id FROM a LIMIT -1", ValueError, "negative"),
         ("SELECT " + "(" * 5000 + "1" + ")" * 5000, ValueError, "nested too deeply"),
-        ("SELECT concat_ws('-', s, g) FROM a", ta.UnsupportedError, "CONCAT_WS"),
+        ("SELECT gamma(g) FROM a", ta.UnsupportedError, "GAMMA"),
         ("SELECT * REPLACE (g + 1 AS g) FROM a", ta.UnsupportedError, "REPLACE is not"),
         ("DELETE FROM a", ta.UnsupportedError, "DELETE"),
         ("SELECT g FROM a GROUP BY ROLLUP (g)", ta.UnsupportedError, "ROLLUP"),

@@ -36,6 +36,7 @@ _SYNTAX = {
     "Substring": ("substring", "this", "start", "length"),
     "StrPosition": ("strpos", "this", "substr"),
     "Overlay": ("overlay", "this", "expression", "from_", "for_"),
+    "DayOfWeek": ("dow", "this"),  # as some versions read EXTRACT(dow FROM x)
     "Chr": ("chr", "expressions"),
     "AtTimeZone": ("timezone", "zone", "this"),
 }
