@@ -33,9 +33,11 @@ def folder(tmp_path, monkeypatch):
     parquet.write_table(TABLE, "t.parquet")
 
 
-@pytest.mark.parametrize("ending", ["csv", "tsv", "json", "jsonl.gz", "csv.zip", "parquet", "arrow", "xlsx"])
+@pytest.mark.parametrize(
+    "ending", ["csv", "tsv", "json", "jsonl.gz", "csv.zip", "parquet", "arrow", "xlsx", "xlsx.gz"]
+)
 def test_a_result_reads_back_equal(tmp_path, ending):
-    if ending == "xlsx":
+    if "xlsx" in ending:
         pytest.importorskip("openpyxl")
     assert main(["sql", "SELECT * FROM t", "t.parquet", "-o", f"out.{ending}"]) == 0
     assert read(tmp_path / f"out.{ending}").to_pydict() == TABLE.to_pydict()
@@ -105,3 +107,9 @@ def test_nested_values_bytes_and_decimals_are_written_exactly(capsys):
 def test_only_the_last_ending_names_the_format(tmp_path):
     assert main(["sql", "SELECT 1 AS n", "-o", "a.json.txt"]) == 0
     assert (tmp_path / "a.json.txt").read_text() == "n\n1\n"
+
+
+def test_an_output_that_names_a_folder_is_refused(tmp_path, capsys):
+    assert main(["sql", "SELECT * FROM t", "t.parquet", "-o", "missing/"]) != 0
+    assert "names a folder" in capsys.readouterr().err
+    assert not (tmp_path / "missing").exists()

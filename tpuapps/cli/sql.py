@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a file, folder or glob, or - for standard input; a bare PATH is named after its file",
     )
     tables.required = False  # with nargs="*", tables could not follow an option
-    parser.add_argument("-o", "--output", type=Path, help="write the result here, and not to standard output")
+    parser.add_argument("-o", "--output", help="write the result here, and not to standard output")
     parser.add_argument(
         "--format", choices=list(WRITERS), help="default: the output's extension, or else csv"
     )
@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    arguments.output = None if str(arguments.output) == "-" else arguments.output
+    arguments.output = None if arguments.output == "-" else arguments.output
     query = _query_text(arguments.query)
     paths = _table_paths(arguments.tables)
     inputs = [*paths.values(), arguments.query[1:] if arguments.query.startswith("@") else None]
@@ -153,7 +153,7 @@ def _parameters(query: str, given: list[str]) -> list[Any] | dict[str, Any]:
 
 
 def _output_format(arguments: argparse.Namespace) -> str:
-    output: Path | None = arguments.output
+    output: str | None = arguments.output
     if output is None:
         if arguments.format in BINARY_FORMATS:
             raise ValueError(f"{arguments.format} cannot go to standard output. Give -o FILE.")

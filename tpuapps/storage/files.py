@@ -22,6 +22,7 @@ from tpuapps.storage import text
 MAX_UNPACKED_BYTES = 1 << 28
 MAX_EXPANSION = 100
 SMALL_FILE_BYTES = 1 << 21
+_WORKBOOK = re.compile(rb"(?s)PK\x03\x04.{26}(\[Content_Types]|(_rels|docProps|xl|customXml)/)")
 _NO_DATA = re.compile(
     r"(?i)\.|~\$|_(?!.*\.(csv|tsv|parquet|jsonl|xlsx)\b)[^=]*$|(readme|licen[sc]e)(\.(md|txt|rst))?$"
 )
@@ -82,10 +83,11 @@ class File:
             start = raw.read(64)
             if start.startswith(b"\xd0\xcf\x11\xe0"):
                 raise ValueError("it is an old or encrypted workbook. Save the sheet as xlsx or CSV.")
-            if re.match(rb"(?s)PK\x03\x04.{26}(\[Content_Types]|(_rels|docProps|xl|customXml)/)", start):
-                return "xlsx"
-            with self.open() as stream:
-                start = stream.read(1 << 12)
+            if not _WORKBOOK.match(start):  # which is a zip, but not of one file
+                with self.open() as stream:
+                    start = stream.read(1 << 12)
+        if _WORKBOOK.match(start):
+            return "xlsx"
         if re.match(rb"PAR1[^\w\t -~\r\n]", start) or self.path.suffix.lower() in (".parquet", ".pq"):
             return "Parquet"
         if not start:
@@ -99,6 +101,9 @@ class File:
 
     def unpacked(self) -> File:
         """For the formats that are not read from start to end."""
+        with pa.input_stream(self.binary, compression=None) as raw:
+            if _WORKBOOK.match(raw.read(64)):
+                return self
         with self.open() as stream:
             if stream.seekable():
                 return self

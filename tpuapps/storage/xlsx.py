@@ -28,7 +28,7 @@ _NO_RESULT = re.compile(rb'<c r="(\w+)"(?![^>]*"str")[^>]*><f[^>]*>(?:[^<]*</f>)
 def opened(file: File) -> Iterator[io.BytesIO]:
     """The workbook's bytes, for openpyxl, which reports damage by whatever error it runs into."""
     require("openpyxl", "Reading a workbook")
-    content = io.BytesIO(file.content or file.path.read_bytes())
+    content = io.BytesIO(file.unpacked().content or file.path.read_bytes())
     try:
         unpacked = sum(member.file_size for member in zipfile.ZipFile(content).infolist())
         if unpacked > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * file.size):

@@ -450,6 +450,20 @@ def test_nanoseconds_compare_with_times_beyond_their_range():
     assert set(values_of("ns < DATE '9999-12-31' AND ns > '1000-01-01'")) == {True, None}
 
 
+def test_a_double_is_rounded_by_its_exact_value(backend):
+    values = (np.arange(-2000, 2000) * 10 + 5) / 1000
+    (found,) = ours(["round(x, 2)"], pa.table({"x": values}), strategy="gather")
+    assert found.to_arrow().to_pylist() == [
+        float(Decimal(one).quantize(Decimal("0.01"), "ROUND_HALF_UP")) for one in values.tolist()
+    ]
+
+
+def test_the_clock_moves_on_in_a_kept_plan():
+    table = db.lazy(pa.table({"x": [1]})).persist()
+    first, second = (db.sql("SELECT now() AS t FROM given", given=table).t[0] for _ in range(2))
+    assert first < second <= dt.datetime.now(dt.UTC)
+
+
 def test_nan_is_not_null():
     table = pa.table({"x": [1.0, NAN, None]})
     counts = db.sql("SELECT count(x), count(x - x), count(sqrt(-x)) FROM t", t=table)
@@ -521,6 +535,12 @@ def test_work_on_a_large_dictionary_is_a_host_step():
         ("regexp_matches(x, '(')", ValueError, "not a regular expression"),
         ("repeat(x, 1000000000)", ValueError, "the limit is"),
         ("strftime(ts, '%Q')", ValueError, "does not know %Q"),
+        ("strptime(x, '%U')", ValueError, "does not know %U"),
+        ("~n + 1", ValueError, "put parentheses"),
+        ("printf('%q', n)", ta.UnsupportedError, "the format %q"),
+        ("format('{0.real}', n)", ta.UnsupportedError, "the format"),
+        ("regexp_replace(x, 'a', '\\1')", ValueError, "a group's number"),
+        ("ts AT TIME ZONE 'Mars'", ValueError, "no time zone 'Mars'"),
         ("'soon'::DATE", ValueError, "cannot read the text 'soon' as DATE"),
         ("INTERVAL '1 eon'", ValueError, "INTERVAL"),
         ("date_trunc('dow', ts)", ValueError, "Choose from"),

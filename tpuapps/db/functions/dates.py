@@ -100,7 +100,9 @@ _PARTS: dict[str, Callable[[_Fields], Integers]] = {
     "isodow": lambda time: time.since_monday + 1,
     "week": lambda time: floored(time.thursday.days_into(12), 7) + 1,
     "isoyear": lambda time: time.thursday.year,
-    "yearweek": lambda time: time.thursday.year * 100 + _PARTS["week"](time),
+    "yearweek": lambda time: (
+        time.thursday.year * 100 + _PARTS["week"](time) * choose(time.thursday.year > 0, 1, -1)
+    ),
     "era": lambda time: choose(time.year > 0, 1, 0),
     "decade": lambda time: truncated(time.year, 10),
     "century": lambda time: time.era(100),

@@ -234,6 +234,10 @@ def _formatted(times: pa.Array, code: str) -> pa.Array | str:
     if code in ("%z", "%Z"):
         return _offset(times) if code == "%z" else times.type.tz or ""
     clock = _on_clocks(times) if times.type.tz else times
+    if (
+        abs(times.view(pa.int64()).fill_null(0).to_numpy()) // TICKS_PER_SECOND[times.type.unit] > 9e11
+    ).any():
+        raise ValueError("strftime cannot write a time that is over 28,000 years away. Filter out such rows.")
     seconds = pc.floor_temporal(clock, unit="second")
     if digits := {"%g": 3, "%f": 6, "%n": 9}.get(code):
         nanoseconds = pc.subtract(clock, seconds).cast(pa.duration("ns")).view(pa.int64())
@@ -273,11 +277,16 @@ def _strptime_rule(text: Expression, form: Expression, option: str | None = None
 )
 def _strptime(call: Call, texts: pa.Array, form: str) -> pa.Array:
     """By Python's parser, since Arrow's takes 30 February and has no fractions of a second."""
-    form = re.sub("%-?(.)", lambda code: "%f" if code[1] == "g" else f"%{code[1]}", form)
+    codes = re.findall("(?s)%-?(.?)", form)
+    if unknown := [code for code in codes if code not in set("aAbBdfghHIjmMpSyYz%")]:
+        raise ValueError(f"strptime does not know %{unknown[0]}. Write %% for a percent sign.")
+    if "p" in codes and "H" in codes:
+        raise ValueError("in strptime, %p goes with the hours of %I, and not with those of %H.")
+    form = re.sub("%-?(.)", lambda code: "%" + {"g": "f", "h": "b"}.get(code[1], code[1]), form)
 
     def read(text: str) -> datetime.datetime | None:
         try:
-            return datetime.datetime.strptime(re.sub(r"(:\d\d[-+]\d\d)$", r"\g<1>00", text.strip()), form)
+            return datetime.datetime.strptime(re.sub(r"(:[\d.]+ ?[-+]\d\d)$", r"\g<1>00", text.strip()), form)
         except ValueError:
             return None
 

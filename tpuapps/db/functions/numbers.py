@@ -115,6 +115,13 @@ def product(one: Term, other: Term) -> Term:
     return where(is_nan(one), one, one * other)
 
 
+def product_error(one: Term, other: Term) -> Term:
+    """What rounding takes from a product of doubles, by Dekker's products of their halves."""
+    a, c = ((x.bitcast(INT64) + (1 << 26) & -(1 << 27)).bitcast(np.float64) for x in (one, other))
+    b, d = one - a, other - c
+    return a * c - product(one, other) + a * d + b * c + b * d
+
+
 def toward_zero(numbers: Term) -> Term:
     return where(numbers < 0, apply(core.ceil, numbers), apply(core.floor, numbers))
 

@@ -98,7 +98,14 @@ def _round(call: Call, value: Column, *scales: Column) -> Column:
         steps = _ON_DECIMALS[call.function](value.data, 10 ** (value.type.scale - call.option))
         return exact(call.type, numbers.times(steps, 10 ** max(-call.option, 0)))
     floats, (up, down) = value.floats.astype(np.float64), (scale.floats for scale in scales)
-    whole = _ON_FLOATS[call.function](numbers.quotient(floats * up, down))
+    scaled = numbers.quotient(numbers.product(floats, up), down)
+    whole = _ON_FLOATS[call.function](scaled)
+    if call.function != "trunc":
+        # 2.675 is a little less than it looks, though its product with 100 rounds to 267.5.
+        error = numbers.product_error(floats, up)
+        is_false_tie = abs(scaled - whole).equals(0.5) & (abs(error) > 0)
+        whole = where(is_false_tie, scaled + apply(core.sign, error) * 0.5, whole)
     result = numbers.product(numbers.quotient(whole, up), down)
-    result = where(apply(core.isfinite, result, dtype=bool), result, where(down > 1, 0.0, floats))
+    is_zero = (down > 1) & (call.function != "trunc" or apply(core.isfinite, floats, dtype=bool))
+    result = where(apply(core.isfinite, result, dtype=bool), result, where(is_zero, 0.0, floats))
     return Column.of_floats(result.astype(call.type.float_dtype))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -60,8 +61,12 @@ def _filled(pieces: Sequence[Piece], values: Sequence[Any]) -> str:
             number, form = following if piece[0] is None else piece[0], piece[1]
             if number >= len(values):
                 raise ValueError(f"the format has more fields than the {len(values)} values that it got.")
+            value = values[number]
+            value = (
+                Decimal(value) if isinstance(value, int) and form.endswith("f") else value
+            )  # all its digits
             try:
-                piece, following = format(values[number], form), number + 1
+                piece, following = format(value, form), number + 1
             except ValueError:
                 raise ValueError(f"the format {form!r} cannot write {values[number]!r}. CAST it.") from None
         texts.append(piece)

@@ -267,7 +267,9 @@ def _chr(call: Call, numbers: pa.Array) -> pa.Array:
 @macro("overlay")
 def _overlay(text: Expression, new: Expression, start: Expression, count: Expression | None = None) -> Typed:
     before = call("substring", text, literal(1), call("greatest", call("sub", start, literal(1)), literal(0)))
-    return call("||", before, new, call("substring", text, call("add", start, count or call("length", new))))
+    length = call("length", new)
+    length = call("case", call("lt", count, literal(0)), length, count) if count else length
+    return call("||", before, new, call("substring", text, call("add", start, length)))
 
 
 def _join_rule(first: Expression, *others: Expression) -> Typed:

@@ -218,6 +218,8 @@ class Binder:
                 return self._call(SQL_NAMES[method.name.lower()], [_subject(node.this), *method.expressions])
             case exp.Bracket() if len(node.expressions) == 1:
                 return self._subscript(node.this, *node.expressions)
+            case exp.RegexpILike():
+                return self._call("regexp_matches", [node.this, node.expression, exp.Literal.string("i")])
             case exp.Extract():
                 return call("part", self.bind(node.expression), option=node.this.name)
             case exp.Date() if not node.expressions and not node.args.get("zone"):
