@@ -7,7 +7,7 @@ from tpuapps import versions  # noqa: F401 (a NumPy that is too old is refused b
 
 # isort: split
 from tpuapps import numpy
-from tpuapps.core import Array, block_until_ready, cond, scan, while_loop
+from tpuapps.core import Array, block_until_ready, cond, scan, stop_gradient, while_loop
 from tpuapps.runtime import (
     Budget,
     Device,
@@ -22,13 +22,18 @@ from tpuapps.runtime import (
     Tile,
     UnsupportedError,
     Work,
+    checkpoint,
     config,
     configure,
     explain,
+    grad,
     jit,
     map_batches,
     profile,
     spans,
+    value_and_grad,
+    vjp,
+    vmap,
 )
 from tpuapps.runtime.devices import devices
 from tpuapps.runtime.exporting import export
@@ -51,18 +56,24 @@ __all__ = [
     "UnsupportedError",
     "Work",
     "block_until_ready",
+    "checkpoint",
     "cond",
     "config",
     "configure",
     "devices",
     "explain",
     "export",
+    "grad",
     "jit",
     "map_batches",
     "numpy",
     "profile",
     "scan",
     "spans",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "while_loop",
 ]
 

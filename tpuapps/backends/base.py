@@ -15,6 +15,10 @@ import numpy as np
 # A framework's own array. Wherever one is expected, a NumPy array may stand as a constant.
 Raw = Any
 FlatFunction = Callable[..., Sequence[Raw]]
+# A derivative rule. The first gives results and residuals. The second takes those residuals and the results'
+# cotangents, and gives the operands' cotangents. On either side, None stands for zero.
+Forward = Callable[..., tuple[Sequence[Raw], Sequence[Raw]]]
+Backward = Callable[[Sequence[Raw], Sequence[Raw | None]], Sequence[Raw | None]]
 
 # XLA on a CPU reads a host array in place only if it starts on a multiple of this: a cache line.
 ALIGNMENT = 64
@@ -63,6 +67,10 @@ class Backend(ABC):
     name: str
     # Primitives that the framework lacks or gets wrong. They are built from the others, above the backends.
     missing_primitives: frozenset[str] = frozenset()
+    # Primitives whose derivative it lacks, or takes in another way than JAX. The runtime has rules for them.
+    underived: frozenset[str] = frozenset()
+    differentiates = False
+    vectorizes = False
     # Whether its CPU programs read an aligned host array in place.
     borrows_host_memory = False
     # Whether it can write a result into the buffer of an operand.
@@ -131,6 +139,27 @@ class Backend(ABC):
     def cond(
         self, predicate: Raw, if_true: FlatFunction, if_false: FlatFunction, device: Device
     ) -> Sequence[Raw]: ...
+
+    def is_placeholder(self, raw: Raw) -> bool:
+        """Whether the framework is tracing this array."""
+        return False
+
+    def vjp(
+        self, function: FlatFunction, primals: Sequence[Raw], cotangents: Sequence[Raw]
+    ) -> tuple[Sequence[Raw], Sequence[Raw]]:
+        """While tracing: the results, and the primals' cotangents for those of the first few results.
+
+        As in JAX, complex cotangents are multiplied by the plain transpose, with no conjugate.
+        """
+        raise NotImplementedError
+
+    def with_rule(self, forward: Forward, backward: Backward, operands: Sequence[Raw]) -> Sequence[Raw]:
+        """The results of `forward`, for which `vjp` will call `backward`."""
+        raise NotImplementedError
+
+    def vmap(self, function: FlatFunction, stacks: Sequence[Raw]) -> Sequence[Raw]:
+        """While tracing: `function` of each row of the stacks, all at once."""
+        raise NotImplementedError
 
     @abstractmethod
     def trace(self, function: FlatFunction, specs: Sequence[Spec]) -> None:

@@ -5,7 +5,7 @@ from tpuapps.backends.base import ALIGNMENT
 from tpuapps.core import checks, dtypes, exchange, numbers, views
 from tpuapps.core.array import Array
 from tpuapps.core.control import block_until_ready, cond, fori_loop, map_row_blocks, scan, while_loop
-from tpuapps.core.dispatch import aligned_empty, as_host, bind, to_device, to_host
+from tpuapps.core.dispatch import aligned_empty, as_host, bind, is_differentiating, to_device, to_host
 from tpuapps.core.integers import ceil_divide, round_up
 from tpuapps.core.primitives.conversion import (
     asarray,
@@ -18,6 +18,7 @@ from tpuapps.core.primitives.conversion import (
     ones,
     ones_like,
     result_type,
+    stop_gradient,
     zeros,
     zeros_like,
 )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,7 +13,17 @@ from tpuapps import backends
 from tpuapps.backends import Backend, Device
 from tpuapps.core import activity, checks, tree
 from tpuapps.core.array import Array
-from tpuapps.core.dispatch import Trace, current_trace, device_for, raw_on, to_device, tracing, wrap
+from tpuapps.core.dispatch import (
+    Trace,
+    current_trace,
+    device_for,
+    is_differentiating,
+    raw_on,
+    to_device,
+    tracing,
+    wrap,
+)
+from tpuapps.core.numbers import Number
 from tpuapps.core.primitives.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
 from tpuapps.core.primitives.indexing import dynamic_slice_axis, dynamic_update_axis
 from tpuapps.core.primitives.shapes import reshape, split_axis
@@ -131,40 +142,88 @@ def _while_loop(
     init_val: Any,
     device: Device | None = None,
 ) -> Any:
+    device = device or device_for(*tree.flatten(init_val)[0])
+
+    def stage(backend: Any, as_state: Any, body: Any, state: list[Any]) -> Sequence[Any]:
+        def test(*raws: Any) -> Any:
+            return raw_on(_as_predicate(cond_fun(as_state(raws)), "while_loop's cond_fun"), device)
+
+        return backend.while_loop(test, body, state, device)
+
+    return _loop(stage, lambda state: (body_fun(state), []), init_val, device)[0]
+
+
+def _loop(
+    stage: Callable[..., Sequence[Any]],
+    body_fun: Callable[..., tuple[Any, list[Array]]],
+    init_val: Any,
+    device: Device,
+) -> tuple[Any, list[Array]]:
+    """The last state of the loop that `stage` makes, and any further results.
+
+    `body_fun(state, *rows)` gives the next state, and a row of each further result.
+    """
     leaves, structure = tree.flatten(init_val)
-    device = device or device_for(*leaves)
     state = [_placed(leaf, device) for leaf in leaves]
-    stays_weak = [True] * len(state)
+    stays_weak, count = [True] * len(state), len(state)
 
     def as_state(raws: Sequence[Any]) -> Any:
         return tree.unflatten(
             structure, (wrap(raw, device, old.weak) for raw, old in zip(raws, state, strict=True))
         )
 
-    def test(*raws: Any) -> Any:
-        return raw_on(_as_predicate(cond_fun(as_state(raws)), "while_loop's cond_fun"), device)
-
     def body(*raws: Any) -> Sequence[Any]:
-        result = body_fun(as_state(raws))
+        result, rows = body_fun(as_state(raws[:count]), *(wrap(raw, device) for raw in raws[count:]))
         stays_weak[:] = map(is_weak, tree.flatten(result)[0])
-        return _conform(result, state, structure, device)
+        return _conform(result, state, structure, device) + [raw_on(row, device) for row in rows]
 
     while True:
         try:
-            raws = _run(
-                device, lambda backend: backend.while_loop(test, body, [x.raw for x in state], device)
-            )
+            raws = _run(device, lambda backend: stage(backend, as_state, body, [x.raw for x in state]))
             # A Python number that has met an array must not lose precision to the next one.
-            finals = zip(raws, state, stays_weak, strict=True)
-            return tree.unflatten(
-                structure, (wrap(raw, device, old.weak and weak) for raw, old, weak in finals)
-            )
+            finals = zip(raws[:count], state, stays_weak, strict=True)
+            last = (wrap(raw, device, old.weak and weak) for raw, old, weak in finals)
+            return tree.unflatten(structure, last), [wrap(raw, device) for raw in raws[count:]]
         except _Retype as retype:
             state[retype.position] = astype(state[retype.position], retype.dtype)
 
 
+def _reversible_scan(
+    f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, count: int, reverse: bool, device: Device
+) -> tuple[Any, Any]:
+    """A scan that stays one in the graph, so that a gradient can go back through its trips."""
+    stacks, structure = tree.flatten(xs)
+    structures: list[Hashable] = []
+
+    def stage(builder: Any, _: Any, body: Any, state: list[Any]) -> Sequence[Any]:
+        return builder.scan(body, state, [x.raw for x in stacks], count, reverse)
+
+    def trip(carry: Any, *rows: Array) -> tuple[Any, list[Array]]:
+        carry, y = f(carry, tree.unflatten(structure, rows))
+        outputs, nesting = tree.flatten(y)
+        structures.append(nesting)
+        return carry, [to_device(x, device) for x in outputs]
+
+    def checked_trip(loop: tuple[Any, Any], *rows: Array) -> tuple[Any, list[Array]]:
+        status, (carry, outputs) = _with_status(trip, *loop, *rows)
+        return (status, carry), outputs
+
+    def checked(status: checks.Status) -> tuple[checks.Status, Any]:
+        (status, carry), ys = _loop(stage, checked_trip, (status, init), device)
+        return status, (carry, ys)
+
+    try:
+        carry, ys = _loop(stage, trip, init, device)
+    except checks.FirstCheck:
+        carry, ys = _carrying_status(checked)
+    return carry, tree.unflatten(structures[-1], ys)
+
+
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Array, Any], Any], init_val: Any) -> Any:
-    """Replace the state by `body_fun(i, state)` for each `i` in [lower, upper). The bounds may be traced."""
+    """Replace the state by `body_fun(i, state)` for each `i` in [lower, upper).
+
+    The bounds may be traced, unless a gradient must pass through the loop.
+    """
     device = device_for(lower, upper, *tree.flatten(init_val)[0])
     first, stop = (
         astype(bound, np.int32) if isinstance(bound, Array) else np.int32(bound) for bound in (lower, upper)
@@ -174,7 +233,13 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Array, Any], Any], ini
         index, state = loop
         return index + 1, body_fun(with_weakness(index, True), state)
 
-    return while_loop(lambda loop: loop[0] < stop, step, (to_device(first, device), init_val))[1]
+    start = to_device(first, device), init_val
+    if is_differentiating() and not any(
+        type(x) is not Number and getattr(x, "traced", 0) for x in (lower, upper)
+    ):
+        count = max(operator.index(upper) - operator.index(lower), 0)
+        return scan(lambda loop, _: (step(loop), None), start, length=count)[0][1]
+    return while_loop(lambda loop: loop[0] < stop, step, start)[1]
 
 
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
@@ -255,6 +320,8 @@ def scan(
             f"scan needs one length, from `length` or the first axis of `xs`; got {sorted(lengths)}."
         )
     count = lengths.pop()
+    if count and is_differentiating():
+        return _reversible_scan(f, init, xs, operator.index(count), reverse, device)
 
     def row(x: Array, index: Any) -> Array:
         if count == 0:

@@ -46,6 +46,7 @@ class Trace:
     builder: Any = None  # stands for the backend, loops and branches included: see `runtime.tracing`
     is_checked: bool = False  # this and `status` belong to `core.checks`
     status: Any = None
+    is_differentiated: bool = False  # only with a builder
 
 
 @dataclass
@@ -79,6 +80,12 @@ on_numpy: ContextVar[bool] = ContextVar("tpuapps.on_numpy", default=False)
 
 def current_trace() -> Trace | None:
     return _trace.get()
+
+
+def is_differentiating() -> bool:
+    """Whether a gradient may be taken of what is being traced."""
+    trace = _trace.get()
+    return trace is not None and trace.is_differentiated
 
 
 @contextlib.contextmanager

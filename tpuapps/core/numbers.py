@@ -112,8 +112,7 @@ class Number(Array):
         if trace is None or trace.builder is None:
             raise TracedValueError("An argument of a compiled function was used after that had returned.")
         _converted(self.value, dtype)  # an integer that does not fit is an error, as in NumPy
-        index = np.array(self.numbers.take(self.place, dtype), np.int32)
-        return wrap(trace.builder.add("number", [index], (), [np.empty((), dtype)])[0], self.device)
+        return wrap(trace.builder.number(self.numbers.take(self.place, dtype), dtype), self.device)
 
     def require_concrete(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueNeeded(self.positions)

@@ -20,7 +20,9 @@ Parameters = tuple[tuple[str, Any], ...]
 
 # The primitives that change no value. They only say where it lies, or what the compiler may do with it.
 IDENTITIES = frozenset(("constant", "broadcast_to", "barrier"))
-_ARITHMETIC = frozenset((*UFUNCS, "erf", "erfc", "real", "imag", "complex", "where", "astype", "bitcast"))
+_ARITHMETIC = frozenset(
+    (*UFUNCS, "erf", "erfc", "real", "imag", "complex", "where", "astype", "bitcast", "stop_gradient")
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,6 +46,24 @@ def _build(structure: Any, leaves: Iterator[Any]) -> Any:
     return kind(*built) if hasattr(kind, "_fields") else kind(built)
 
 
+def broadcast_prefix(prefix: Any, structure: Any, name: str) -> list[Any]:
+    """An item of `prefix` for each leaf of `structure`. One that is no container serves a whole branch."""
+    if not isinstance(prefix, tuple | list | dict):
+        return [prefix] * _count(structure)
+    kind, keys, children = structure if isinstance(structure, tuple) else (None, (), ())
+    fits = kind is not None and len(prefix) == len(children) and isinstance(prefix, dict) == (kind in DICTS)
+    if not fits or not all(key in prefix for key in keys):
+        raise ValueError(f"{name} does not match the nesting of the values: {prefix!r} has no such part.")
+    items = [prefix[key] for key in keys] if isinstance(prefix, dict) else prefix
+    return [
+        x for item, child in zip(items, children, strict=True) for x in broadcast_prefix(item, child, name)
+    ]
+
+
+def _count(structure: Any) -> int:
+    return sum(map(_count, structure[2])) if isinstance(structure, tuple) else int(structure is not None)
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any, *, as_is: bool = False) -> Any:
     leaves, structure = flatten(tree, as_is=as_is)
     return unflatten(structure, map(function, leaves))

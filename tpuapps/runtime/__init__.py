@@ -27,6 +27,8 @@ from tpuapps.runtime.tiling.pieces import (
     spans,
 )
 from tpuapps.runtime.tiling.resident import Residents
+from tpuapps.runtime.transforms.custom import checkpoint, closure_convert, custom_vjp
+from tpuapps.runtime.transforms.functions import grad, value_and_grad, vjp, vmap
 
 __all__ = [
     "Budget",
@@ -50,15 +52,19 @@ __all__ = [
     "as_source",
     "assemble",
     "bucket",
+    "checkpoint",
+    "closure_convert",
     "config",
     "configure",
     "cores",
     "current_target",
+    "custom_vjp",
     "explain",
     "explainable",
     "fall_back",
     "fork_join",
     "format_bytes",
+    "grad",
     "host_memory",
     "jit",
     "like_inputs",
@@ -67,4 +73,7 @@ __all__ = [
     "profile",
     "settings",
     "spans",
+    "value_and_grad",
+    "vjp",
+    "vmap",
 ]

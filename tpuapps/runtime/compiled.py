@@ -276,14 +276,17 @@ class Compiled:
             if graph is not None and verdict.acts:
                 verdict.watch.undo()
             reason = reason.rstrip(".")
-            if place.config.strict:
-                raise UntraceableError(
-                    f"{self.__name__} cannot be compiled: {reason}. Turn off strict to run it on NumPy."
-                )
+            self._permit_numpy(reason, place.config)
             run = functools.partial(run_on_host, function, inputs, arguments, verdict.watch)
             result = fall_back(self.__name__, reason, run)
             verdict.acts = verdict.acts or (graph is None and not verdict.watch.is_current())
             return result
+
+    def _permit_numpy(self, reason: str, config: Settings) -> None:
+        if config.strict:
+            raise UntraceableError(
+                f"{self.__name__} cannot be compiled: {reason}. Turn off strict to run it on NumPy."
+            )
 
     def _place(self, resident: Device | None, moved: str) -> _Place:
         device = resident if resident and (resident.kind == "cpu" or not moved) else devices.current_device()

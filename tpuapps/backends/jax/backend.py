@@ -11,7 +11,7 @@ import numpy as np
 
 from tpuapps.backends import hardware
 from tpuapps.backends.as_written import AsWritten
-from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
+from tpuapps.backends.base import Backend, Backward, Device, FlatFunction, Forward, Raw, Spec
 from tpuapps.backends.jax import cpu_faults, disk_cache, internals, platforms, sharding
 from tpuapps.backends.jax.internals import enable_x64
 from tpuapps.backends.jax.primitives import PRIMITIVES
@@ -23,7 +23,7 @@ _as_written = AsWritten(lambda raw: isinstance(raw, jax.core.Tracer), lambda raw
 class JaxBackend(Backend):
     name = "jax"
     borrows_host_memory = True
-    donates = True
+    donates = differentiates = vectorizes = True
 
     def __init__(self) -> None:
         self._handles: dict[Device, Any] = {}
@@ -149,6 +149,32 @@ class JaxBackend(Backend):
     ) -> Sequence[Raw]:
         with enable_x64(True), jax.default_device(self._handles[device]):
             return jax.lax.cond(predicate, if_true, if_false)
+
+    def is_placeholder(self, raw: Raw) -> bool:
+        return isinstance(raw, jax.core.Tracer)
+
+    def vjp(
+        self, function: FlatFunction, primals: Sequence[Raw], cotangents: Sequence[Raw]
+    ) -> tuple[Sequence[Raw], Sequence[Raw]]:
+        def with_all_results(*raws: Raw) -> tuple[list[Raw], Sequence[Raw]]:
+            results = function(*raws)
+            return list(results[: len(cotangents)]), results
+
+        with enable_x64(True), jax.numpy_rank_promotion("allow"):
+            _, pullback, results = jax.vjp(with_all_results, *primals, has_aux=True)
+            return results, pullback(list(cotangents))
+
+    def with_rule(self, forward: Forward, backward: Backward, operands: Sequence[Raw]) -> Sequence[Raw]:
+        def pull_back(residuals: Sequence[Raw], cotangents: Sequence[Raw]) -> tuple[Raw | None, ...]:
+            return tuple(backward(residuals, [None if x.dtype == jax.float0 else x for x in cotangents]))
+
+        function = jax.custom_vjp(lambda *raws: forward(*raws)[0])
+        function.defvjp(forward, pull_back)
+        return function(*operands)
+
+    def vmap(self, function: FlatFunction, stacks: Sequence[Raw]) -> Sequence[Raw]:
+        with enable_x64(True):
+            return jax.vmap(function)(*stacks)
 
     def trace(self, function: FlatFunction, specs: Sequence[Spec]) -> None:
         with enable_x64(True):

@@ -72,6 +72,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "astype": _astype,
     "bitcast": lambda x, dtype: lax.bitcast_convert_type(x, dtype),
     "constant": jnp.asarray,
+    "stop_gradient": lambda x: lax.stop_gradient(jnp.asarray(x)),
     "barrier": lambda *operands: lax.optimization_barrier(operands),
     "iota": lambda size, dtype: lax.iota(dtype, size),
     "reshape": lambda x, shape: lax.reshape(jnp.asarray(x), shape),

@@ -141,6 +141,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "astype": lambda x, dtype: x.astype(dtype),
     "bitcast": _bitcast,
     "constant": lambda x: x,
+    "stop_gradient": lambda x: x.view(),
     "barrier": lambda *operands: operands,
     "iota": lambda size, dtype: np.arange(size, dtype=dtype),
     "reshape": lambda x, shape: x.reshape(shape),

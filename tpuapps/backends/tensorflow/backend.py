@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tpuapps.backends import environment_default, hardware
 from tpuapps.backends.as_written import AsWritten
-from tpuapps.backends.base import Backend, Device, FlatFunction, Raw, Spec
-from tpuapps.backends.tensorflow import internals, linalg, sessions
+from tpuapps.backends.base import Backend, Backward, Device, FlatFunction, Forward, Raw, Spec
+from tpuapps.backends.tensorflow import gradients, internals, linalg, sessions
 from tpuapps.backends.tensorflow.primitives import CPU_PRIMITIVES, PRIMITIVES, XLA_ONLY
 
 # How eager TensorFlow says that it has no kernel for these dtypes, or for so many axes.
@@ -25,6 +25,8 @@ _as_written = AsWritten(tf.is_symbolic_tensor, lambda raw: np.dtype(tf.as_dtype(
 class TensorFlowBackend(Backend):
     name = "tensorflow"
     missing_primitives = linalg.MISSING
+    underived = gradients.UNDERIVED
+    differentiates = True
 
     def __init__(self) -> None:
         self._names: dict[Device, str] = {}
@@ -104,6 +106,17 @@ class TensorFlowBackend(Backend):
         if not tf.executing_eagerly():
             return function()
         return self.compile(function, (), device)[0]()
+
+    def is_placeholder(self, raw: Raw) -> bool:
+        return tf.is_symbolic_tensor(raw)
+
+    def vjp(
+        self, function: FlatFunction, primals: Sequence[Raw], cotangents: Sequence[Raw]
+    ) -> tuple[Sequence[Raw], Sequence[Raw]]:
+        return gradients.vjp(function, _tensors(primals), _tensors(cotangents))
+
+    def with_rule(self, forward: Forward, backward: Backward, operands: Sequence[Raw]) -> Sequence[Raw]:
+        return gradients.with_rule(forward, backward, _tensors(operands))
 
     def trace(self, function: FlatFunction, specs: Sequence[Spec]) -> None:
         _jit(function).get_concrete_function(*_placeholders(specs))

@@ -11,7 +11,15 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.ops import gradients_util
 
-__all__ = ["has_started_tpu", "is_on_a_tape", "litert_parts", "stablehlo", "xla", "xla_data_pb2"]
+__all__ = [
+    "has_started_tpu",
+    "is_on_a_tape",
+    "litert_parts",
+    "set_gradient",
+    "stablehlo",
+    "xla",
+    "xla_data_pb2",
+]
 
 TPU_REGISTRY = "tensorflow.python.tpu.tpu_strategy_util"
 
@@ -23,6 +31,11 @@ def has_started_tpu() -> bool:
 def is_on_a_tape(tensor: Any) -> bool:
     """Whether a `GradientTape` or a `ForwardAccumulator` would record an operation on `tensor`."""
     return gradients_util.PossibleTapeGradientTypes([tensor]) != gradients_util.POSSIBLE_GRADIENT_TYPES_NONE
+
+
+def set_gradient(operation: Any, gradient: Any) -> None:
+    """`tf.custom_gradient` would register the rule for good, and with it the whole graph."""
+    operation._gradient_function = gradient
 
 
 def stablehlo(function: Any, placeholders: Sequence[Any]) -> str:

@@ -281,6 +281,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "astype": _astype,
     "bitcast": lambda x, dtype: tf.bitcast(x, tf.as_dtype(dtype)),
     "constant": tf.identity,
+    "stop_gradient": tf.stop_gradient,
     "barrier": _barrier,
     "iota": lambda size, dtype: tf.range(size, dtype=tf.as_dtype(dtype)),
     "reshape": lambda x, shape: tf.reshape(x, tf.constant(shape, tf.int64)),

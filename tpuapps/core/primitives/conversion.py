@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import dtypes
+from tpuapps.core import dtypes, tree
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import aligned_empty, as_host, bind, current_trace, device_for, to_device
 
@@ -155,6 +155,25 @@ def ones_like(x: Any, dtype: Any = None) -> Array:
 def iota(size: int, dtype: Any = np.int32) -> Array:
     """0, 1, ..., size − 1, in int32 by default because a TPU only emulates int64."""
     return astype(bind("iota", size=int(size), dtype=np.dtype(np.int32 if size < 2**31 else np.int64)), dtype)
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same arrays, in any nesting, as constants to `ta.grad` and its kin.
+
+    >>> import tpuapps as ta
+    >>> float(ta.grad(lambda x: x * ta.stop_gradient(x))(3.0))
+    3.0
+    """
+    trace = current_trace()
+    if trace is None or not (trace.is_differentiated or trace.recorder):
+        return x
+
+    def stopped(leaf: Any) -> Any:
+        if not (isinstance(leaf, Array) and leaf.traced and dtypes.kind(leaf.dtype) in "fc"):
+            return leaf
+        return with_weakness(bind("stop_gradient", leaf), leaf.weak)
+
+    return tree.map_leaves(stopped, x, as_is=True)
 
 
 def barrier(*arrays: Any) -> tuple[Array, ...]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,6 +78,35 @@ class Block:
         return steps, tuple(map(name, self.outputs))
 
 
+def with_free_inputs(*blocks: Block) -> tuple[tuple[Value, ...], list[Block]]:
+    """What the blocks read from around them, and the blocks with that as further inputs of each."""
+    free = tuple(dict.fromkeys(value for block in blocks for value in block.free_values()))
+    return free, [Block(block.inputs + free, block.instructions, block.outputs) for block in blocks]
+
+
+class Scan(NamedTuple):
+    """The first operands of a "scan" are `carried`, the next are `mapped`, and all trips share the rest."""
+
+    carried: int
+    mapped: int
+    trips: int
+    reverse: bool = False
+
+    @property
+    def parameters(self) -> tuple[tuple[str, Any], ...]:
+        return tuple(self._asdict().items())
+
+    def split(self, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        shared = self.carried + self.mapped
+        return list(items[: self.carried]), list(items[self.carried : shared]), list(items[shared:])
+
+    def specs(self, body: Block) -> list[Spec]:
+        stacked = (
+            x.shape if n < self.carried else (self.trips, *x.shape) for n, x in enumerate(body.outputs)
+        )
+        return [Spec(shape, x.dtype) for shape, x in zip(stacked, body.outputs, strict=True)]
+
+
 class Builder:
     """Stands for a backend while a function is traced, and notes the primitives without running them."""
 
@@ -85,6 +115,9 @@ class Builder:
         self.instructions: list[Instruction] = []
         self.place: int | None = None  # counts while a kernel of the library's is traced
         self.refusal = ""
+        # The framework's own placeholders that the function has used, with the value that stands for each.
+        self.captured: dict[int, tuple[Any, Value]] = {}
+        self._outside: tuple[list[Instruction], dict[Hashable, Value]] | None = None
         self._sources: dict[Value, Instruction] = {}
         self._windows: set[tuple[int, ...]] = set()
         self._fetched: dict[int, tuple[Any, np.ndarray]] = {}
@@ -94,9 +127,31 @@ class Builder:
             return raw
         if isinstance(raw, np.generic):
             return np.asarray(raw)
+        backend = backends.load(self.device.backend)
+        if backend.is_placeholder(raw):
+            return self.captured.setdefault(id(raw), (raw, Value(*backend.describe(raw))))[1]
         if id(raw) not in self._fetched:  # a device array from outside the function
-            self._fetched[id(raw)] = raw, backends.load(self.device.backend).get(raw)
+            self._fetched[id(raw)] = raw, backend.get(raw)
         return self._fetched[id(raw)][1]
+
+    def number(self, index: int, dtype: np.dtype) -> Value:
+        """One of the numbers that the program takes."""
+        if self._outside is None:
+            return self.add("number", [np.array(index, np.int32)], (), [Spec((), dtype)])[0]
+        instructions, known = self._outside
+        if (index, dtype) not in known:
+            known[index, dtype] = Value((), dtype)
+            instructions.append(Instruction("number", (index_constant(index),), (), (known[index, dtype],)))
+        return known[index, dtype]
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """The blocks made here are evaluated from their inputs alone, so numbers are read before them."""
+        earlier, self._outside = self._outside, self._outside or (self.instructions, {})
+        try:
+            yield
+        finally:
+            self._outside = earlier
 
     def add(
         self, name: str, operands: Sequence[Any], parameters: Any, specs: Sequence[Any], *blocks: Block
@@ -151,10 +206,18 @@ class Builder:
             self.instructions = outer
 
     def _control(self, name: str, operands: Sequence[Any], *blocks: Block) -> tuple[Value, ...]:
-        """What the blocks read from around them becomes further operands, and further inputs of each."""
-        free = tuple(dict.fromkeys(value for block in blocks for value in block.free_values()))
-        closed = (Block(block.inputs + free, block.instructions, block.outputs) for block in blocks)
+        free, closed = with_free_inputs(*blocks)
         return self.add(name, (*operands, *free), (), blocks[-1].outputs, *closed)
+
+    def scan(
+        self, body: Any, state: Sequence[Any], stacks: Sequence[Any], trips: int, reverse: bool
+    ) -> Sequence[Value]:
+        """`body` takes the state and a row of each stack. It gives the state, and rows to be stacked."""
+        state, stacks = ([self.operand(raw) for raw in raws] for raws in (state, stacks))
+        block = self.block(body, [*state, *(Spec(x.shape[1:], x.dtype) for x in stacks)])
+        free, (block,) = with_free_inputs(block)
+        layout = Scan(len(state), len(stacks), trips, reverse)
+        return self.add("scan", (*state, *stacks, *free), layout.parameters, layout.specs(block), block)
 
     def while_loop(self, test: Any, body: Any, state: Sequence[Any], device: Device) -> Sequence[Value]:
         state = [self.operand(raw) for raw in state]
@@ -209,7 +272,7 @@ def _result_specs(name: str, operands: tuple[Any, ...], options: tuple[Any, ...]
     match name:
         case "barrier":
             return specs
-        case "flip" | "dynamic_update_slice" | "scatter" | "accumulate":
+        case "stop_gradient" | "flip" | "dynamic_update_slice" | "scatter" | "accumulate":
             return specs[0]
         case "reshape" | "broadcast_to":
             return Spec(parameters["shape"], specs[0].dtype)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.runtime.tracing.graphs import Block, Instruction, Value
+from tpuapps.runtime.tracing.graphs import Block, Instruction, Scan, Value
 from tpuapps.runtime.tracing.rolling import Table
+
+# How to run the instructions that `runtime.transforms` adds.
+TRANSFORMS: dict[str, Callable[[Instruction, list[Array]], list[Array]]] = {}
 
 
 class Replay:
@@ -23,6 +26,17 @@ class Replay:
 
     def __call__(self, arrays: Sequence[Array], numbers: Mapping[str, Any]) -> list[Array]:
         return _Scope(numbers, {}, ()).run(self.block, arrays)
+
+
+def run(block: Block, inputs: Sequence[Any]) -> list[Array]:
+    """The outputs of a block that reads nothing but its inputs."""
+    return _Scope({}, {}, ()).run(block, inputs)
+
+
+def apply(step: Instruction, operands: list[Any]) -> list[Array]:
+    """The results of one instruction of such a block."""
+    results = _Scope({}, {}, ())._apply(step, operands)
+    return [results] if isinstance(results, Array) else list(results)
 
 
 class _Scope:
@@ -69,6 +83,10 @@ class _Scope:
                 )
             case "repeat":
                 return self._repeat(step, operands, parameters["trips"])
+            case "scan":
+                return self._scan(step, [*map(core.to_device, operands)], Scan(**parameters))
+            case name if name in TRANSFORMS:
+                return TRANSFORMS[name](step, [*map(core.to_device, operands)])
             case "row":
                 return _row(*operands)
             case "number":
@@ -76,7 +94,7 @@ class _Scope:
                 if isinstance(numbers, list) and isinstance(operands[0], np.ndarray):
                     return numbers[operands[0]]
                 return _row(core.stack(numbers) if isinstance(numbers, list) else numbers, operands[0])
-            case "dynamic_slice" if (starts := _known_starts(operands, parameters["sizes"])) is not None:
+            case "dynamic_slice" if (starts := known_starts(operands, parameters["sizes"])) is not None:
                 stops = tuple(map(sum, zip(starts, parameters["sizes"], strict=True)))
                 return core.bind("slice", operands[0], starts=starts, stops=stops, steps=(1,) * len(starts))
         return core.bind(step.name, *operands, **parameters)
@@ -84,20 +102,39 @@ class _Scope:
     def _closed(self, block: Block, free: list[Array], *state: Array) -> list[Array]:
         return _Scope(self._numbers, {}, ()).run(block, [*state, *free])
 
-    def _repeat(self, step: Instruction, firsts: list[Any], trips: int) -> list[Array]:
-        count = len(firsts)
+    def _scan(self, step: Instruction, operands: list[Array], layout: Scan) -> list[Array]:
+        firsts, stacks, shared = layout.split(operands)
 
         def trip(counter: Array, state: list[Array]) -> list[Array]:
-            counter = core.astype(counter, np.int32)
-            outputs = self._inner(counter).run(step.blocks[0], state[:count])
-            rows = zip(state[count:], outputs[count:], strict=True)
-            return outputs[:count] + [
-                core.dynamic_update_axis(stack, row[None], counter) for stack, row in rows
-            ]
+            index = layout.trips - 1 - counter if layout.reverse else counter
+            return self._closed(step.blocks[0], shared, *state, *(_row(x, index) for x in stacks))
 
-        return core.fori_loop(
-            0, trips, trip, firsts + [core.zeros(x.shape, x.dtype) for x in step.results[count:]]
-        )
+        return _counted(trip, firsts, step.results, layout.trips, layout.reverse)
+
+    def _repeat(self, step: Instruction, firsts: list[Any], trips: int) -> list[Array]:
+        def trip(counter: Array, state: list[Array]) -> list[Array]:
+            return self._inner(counter).run(step.blocks[0], state)
+
+        return _counted(trip, firsts, step.results, trips)
+
+
+def _counted(
+    trip: Callable[[Array, list[Array]], list[Array]],
+    firsts: list[Any],
+    results: Sequence[Value],
+    trips: int,
+    reverse: bool = False,
+) -> list[Array]:
+    """A loop whose trips give the next state, and then a row of each of the other results."""
+    count = len(firsts)
+
+    def body(counter: Array, state: list[Array]) -> list[Array]:
+        counter = core.astype(counter, np.int32)
+        outputs, index = trip(counter, state[:count]), trips - 1 - counter if reverse else counter
+        rows = zip(state[count:], outputs[count:], strict=True)
+        return outputs[:count] + [core.dynamic_update_axis(stack, row[None], index) for stack, row in rows]
+
+    return core.fori_loop(0, trips, body, firsts + [core.zeros(x.shape, x.dtype) for x in results[count:]])
 
 
 def _last_uses(block: Block) -> list[list[Value]]:
@@ -118,7 +155,7 @@ def _reads(step: Instruction) -> list[Value]:
     return [x for x in step.operands if isinstance(x, Value)] + [x for one in inner for x in _reads(one)]
 
 
-def _known_starts(operands: list[Any], sizes: tuple[int, ...]) -> tuple[int, ...] | None:
+def known_starts(operands: list[Any], sizes: tuple[int, ...]) -> tuple[int, ...] | None:
     x, *starts = operands
     if not starts or any(isinstance(start, Array) for start in starts):
         return None

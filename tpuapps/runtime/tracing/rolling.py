@@ -13,7 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.runtime.tracing.graphs import SAME_SHAPES, Block, Instruction, Untraceable, Value, index_constant
+from tpuapps.runtime.tracing.graphs import (
+    SAME_SHAPES,
+    Block,
+    Instruction,
+    Scan,
+    Untraceable,
+    Value,
+    index_constant,
+    with_free_inputs,
+)
 
 # A shorter block compiles quickly as it is, and a loop would keep the compiler from fusing across trips.
 LEAST_ROLLED = 256
@@ -23,6 +32,7 @@ _LEAST_TRIPS, _LEAST_SAVED = 4, 32
 # Trips that swap arrays, as a leapfrog scheme does, repeat their data flow only every few times.
 _MULTIPLES = (1, 2, 3, 4, 6)
 _FREE = frozenset(("reshape", "broadcast_to", "row", "number"))
+_CONTROL = ("while", "cond", "scan")
 _CONSTANT = ("constant", 0)
 
 Place = tuple[int, int]  # of a value in a trip: the instruction, and which of its results
@@ -52,12 +62,45 @@ def rolled(block: Block, trips: tuple[int, ...] = ()) -> Block:
     """The same computation with loops. `trips` are those of the rolled loops around this block."""
     steps = _Roller(block, trips).run() if len(block.instructions) > LEAST_ROLLED else block.instructions
     steps = [
-        step._replace(blocks=tuple(map(rolled, step.blocks))) if step.name in ("while", "cond") else step
+        step._replace(blocks=tuple(map(rolled, step.blocks))) if step.name in _CONTROL else step
         for step in steps
     ]
     result = Block(block.inputs, steps, block.outputs)
     _require_short(_length(steps))
     return result
+
+
+def with_scans(block: Block, depth: int = 0) -> Block:
+    """A rolled block with a scan for each loop, which takes all that it reads as operands."""
+    steps = []
+    for step in block.instructions:
+        if step.name == "repeat":
+            step = _as_scan(step, depth)
+        elif step.name == "row":
+            step = step._replace(name="take", parameters=(("axis", 0),))
+        elif step.name in _CONTROL:
+            step = step._replace(blocks=tuple(map(with_scans, step.blocks)))
+        steps.append(step)
+    return Block(block.inputs, steps, block.outputs)
+
+
+def _as_scan(loop: Instruction, depth: int) -> Instruction:
+    body, trips = with_scans(loop.blocks[0], depth + 1), dict(loop.parameters)["trips"]
+    rows = {
+        x: Value(x.shape, x.dtype) for step in body.instructions for x in step.operands if type(x) is Table
+    }
+    steps = [
+        step._replace(operands=tuple(rows[x] if type(x) is Table else x for x in step.operands))
+        for step in body.instructions
+    ]
+    own = [x for x in rows if x.values.ndim - len(x.shape) > depth]
+    outer = [x for x in rows if x not in own]
+    stacks = [Table(x.values, (trips, *x.shape), x.dtype) if depth else x.values for x in own]
+    inputs = (*body.inputs, *(rows[x] for x in own + outer))
+    free, blocks = with_free_inputs(Block(inputs, steps, body.outputs))
+    layout = Scan(len(loop.operands), len(own), trips)
+    operands = (*loop.operands, *stacks, *outer, *free)
+    return Instruction("scan", operands, layout.parameters, loop.results, tuple(blocks))
 
 
 def _length(steps: Sequence[Instruction]) -> int:

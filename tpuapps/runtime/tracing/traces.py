@@ -23,6 +23,13 @@ from tpuapps.runtime.tracing.watching import Watch
 DRAWS = "it draws random numbers or reads a clock. Use ta.random with a key, or pass the values in."
 
 
+class Opaque:
+    """A result that is made while tracing, and is the same object for every call."""
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
 @dataclass(frozen=True)
 class Graph:
     """A traced function. `replay` gives the arrays among the results, the `written` arguments, and a status.
@@ -187,7 +194,9 @@ def _is_fixed(step: views.Step) -> bool:
 def _result(leaf: Any) -> tuple[str, Any]:
     if isinstance(leaf, Number):
         return "number", leaf.place
-    if isinstance(leaf, str | bytes | np.dtype | type | int | float | complex | np.number | np.bool_):
+    if isinstance(
+        leaf, str | bytes | np.dtype | type | int | float | complex | np.number | np.bool_ | Opaque
+    ):
         return "constant", leaf
     if not isinstance(leaf, dict) and hasattr(leaf, "__array__"):
         return "output", getattr(leaf, "is_scalar", False)
