@@ -41,7 +41,11 @@ def by_product(table: Array, targets: Array, rows: int) -> Form:
     facing = _facing(targets, rows)
 
     def strip(letters: Array) -> Diagonals:
-        profile = core.dot(one_hot(letters, CODES, exact), core.astype(table, exact), dtype=np.float32)
+        hot, entries = one_hot(letters, CODES, exact), core.astype(table, exact)
+        if table.ndim == 3:  # each lane has its own
+            profile = core.swapaxes(core.dot(hot, entries, (2, 1), (1, 0), dtype=np.float32), 0, 1)
+        else:
+            profile = core.dot(hot, entries, dtype=np.float32)
         profile = core.moveaxis(core.astype(profile, np.int32), 2, 0)
         if not builds_xla_program():  # NumPy would make a pass for each choice
             return lambda step: core.gather_along_axis(profile, facing(step)[None], 0)[0]
@@ -86,9 +90,10 @@ def _facing(targets: Array, rows: int) -> Diagonals:
 def by_lookup(table: Array, targets: Array, rows: int) -> Form:
     """One gathered entry a cell. It needs no memory beyond the sequences."""
     facing, entries = _facing(targets, rows), core.reshape(table, -1)
+    firsts = core.iota(len(table)) * CODES**2 if table.ndim == 3 else 0  # each lane may have its own table
 
     def strip(letters: Array) -> Diagonals:
-        offsets = core.astype(letters, np.int32) * CODES
+        offsets = core.astype(letters, np.int32) * CODES + firsts
         return lambda step: core.gather(entries, offsets + core.astype(facing(step), np.int32))
 
     return strip
