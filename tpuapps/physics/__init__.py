@@ -20,15 +20,22 @@ from tpuapps.physics.models.ising import IsingResult, ising
 from tpuapps.physics.models.poisson import poisson
 from tpuapps.physics.models.wave import WaveResult, ricker, wave
 from tpuapps.physics.plot import animate, plot
-from tpuapps.physics.stepping.evolve import evolve, trajectory
+from tpuapps.physics.stepping.evolve import EvolveResult, evolve, trajectory
+from tpuapps.physics.stepping.points import Probe, Source
 from tpuapps.physics.stepping.rules import stencil
+from tpuapps.physics.stepping.signals import Series, Time
 
 __all__ = [
     "Dirichlet",
+    "EvolveResult",
     "FlowResult",
     "IsingResult",
     "Neumann",
+    "Probe",
     "Robin",
+    "Series",
+    "Source",
+    "Time",
     "WaveResult",
     "animate",
     "convolve",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,14 @@ def as_grid(values: Any, name: str, operation: str, *, complex_allowed: bool = F
     if not 1 <= len(grid.shape) <= 3:
         raise ValueError(f"{operation}: {name} must have 1 to 3 dimensions, but its shape is {grid.shape}.")
     return grid
+
+
+def with_labels(result: Any, given: Any) -> Any:
+    """A host result with the dimensions, coordinates and attributes of ``given``, if that is from xarray."""
+    is_labelled = hasattr(type(given), "dims") and hasattr(type(given), "coords")
+    if not (is_labelled and isinstance(result, np.ndarray)):
+        return result
+    return type(given)(result, given.coords, given.dims, given.name, dict(given.attrs))
 
 
 def as_coefficient(values: Any, name: str, shape: tuple[int, ...], operation: str) -> Any:
@@ -132,11 +140,29 @@ def steps_to_cover(duration: float, dt: float, operation: str) -> tuple[int, flo
     return steps, duration / steps if steps else dt
 
 
-def _blocks(array: Any) -> Iterator[np.ndarray]:
+def _regions(array: Any) -> Iterable[Any]:
     rows = max(1, _SCAN_POINTS // max(math.prod(array.shape[1:]), 1))
     # On disk, a few rows would cost as much as whole tiles.
     block = getattr(array, "tile_shape", None) or (rows, *array.shape[1:])
-    return (np.asarray(array[region]) for region in regions(array.shape, block))
+    return regions(array.shape, block)
+
+
+def _blocks(array: Any) -> Iterator[np.ndarray]:
+    return (np.asarray(array[region]) for region in _regions(array))
+
+
+def differ_by_at_most(first: Any, second: Any, tolerance: float) -> bool:
+    """Whether two grids, wherever they lie, are that close in every cell. A NaN is close to nothing."""
+    if (
+        isinstance(first, Array)
+        and isinstance(second, Array)
+        and not target_of(first.device).shares_host_memory
+    ):
+        return bool(core.all(core.abs(second - first) <= tolerance))
+    first, second = (np.asarray(x) if isinstance(x, Array) else x for x in (first, second))
+    with np.errstate(invalid="ignore", over="ignore"):
+        changes = (np.abs(np.asarray(second[part]) - np.asarray(first[part])) for part in _regions(first))
+        return all(change.max() <= tolerance for change in changes)
 
 
 def mean_value(array: Any) -> float:

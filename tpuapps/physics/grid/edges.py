@@ -119,7 +119,7 @@ def edges_of(sides: Sides, spacing: Sequence[float], operation: str) -> Edges:
             return Edge("reflect", data * dx)
         if isinstance(condition, Robin):
             return Edge("reflect", condition.h * data * dx, condition.h * dx)
-        return Edge("wrap" if condition == "periodic" else "constant")
+        return Edge("wrap" if condition == "periodic" else MODES.get(condition, "constant"))
 
     return map_sides(edge_of, sides, spacing)
 

@@ -66,16 +66,6 @@ def pad(field: Array, tables: Sequence[Ghosts | None], widths: Widths, *, corner
     return padded
 
 
-def replace_inside(padded: Array, field: Array, tables: Sequence[Ghosts | None], widths: Widths) -> Array:
-    """:func:`pad` of ``field``, written over an earlier one. A loop that carries it allocates nothing."""
-    padded = core.dynamic_update_slice(padded, field, [low for low, _ in widths])
-    for axis, (table, (low, high)) in enumerate(zip(tables, widths, strict=True)):
-        if table is not None and low + high:
-            strips = _strips(padded, table._replace(index=table.index + low), axis)
-            padded = _with_strips(padded, strips, [0] * field.ndim, table, axis, low)
-    return padded
-
-
 def _strips(values: Array, table: Ghosts, axis: int) -> Array:
     """The ghost lines of both sides of an axis."""
     scale, offset = along(table.scale, axis, values.ndim), along(table.offset, axis, values.ndim)

@@ -14,6 +14,7 @@ from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
 from tpuapps.physics.grid.edges import edges_of
 from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Native, Points, Shift, Shot
+from tpuapps.physics.stepping.signals import Series, as_numbers
 from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.runtime import Operation, explainable, format_bytes, host_memory, like_inputs
 from tpuapps.runtime.labels import require_aligned
@@ -206,7 +207,7 @@ def _encode(
         dt=step,
         edges=edges_of(sides, spacing, _NAME),
         sources=Points(shots.cells + origin, strengths / math.prod(spacing)),
-        samples=_samples(wavelet, len(shots.cells), steps, step, dt is not None),
+        samples=wavelet_samples(wavelet, len(shots.cells), steps, step, dt is not None, _NAME),
         receivers=Points(probes.cells + origin, probes.weights),
     )
 
@@ -283,25 +284,28 @@ def _points(
     return Points((below.astype(np.int64) + corners) % shape, weights)
 
 
-def _samples(wavelet: Any, sources: int, steps: int, dt: float, has_own_step: bool) -> np.ndarray:
+def wavelet_samples(
+    wavelet: Any, sources: int, steps: int, dt: float, has_own_step: bool, operation: str
+) -> Any:
     """The wavelet's value at each step and source."""
     if (wavelet is None) != (sources == 0):
         raise ValueError(
-            f"{_NAME}: sources and wavelet go together, as in sources=[(0, 0)], wavelet=ricker(10)."
+            f"{operation}: sources and wavelet go together, as in sources=[(0, 0)], wavelet=ricker(10)."
         )
     if wavelet is None:
         return np.zeros((steps, 0))
     if not callable(wavelet) and not has_own_step:
         raise ValueError(
-            f"{_NAME}: a wavelet given as samples needs their interval. Give dt, or a function of time."
+            f"{operation}: a wavelet given as samples needs their interval. Give dt, or a function of time."
         )
-    values = np.asarray(wavelet(np.arange(steps) * dt) if callable(wavelet) else wavelet, np.float64)
+    values = as_numbers(
+        wavelet(np.arange(steps) * dt) if callable(wavelet) else wavelet, "the wavelet", operation
+    )
     if values.ndim not in (1, 2) or values.shape[1:] not in ((), (1,), (sources,)):
         raise ValueError(
-            f"{_NAME}: the wavelet has shape {values.shape}. Give (samples,) or (samples, {sources})."
+            f"{operation}: the wavelet has shape {values.shape}. Give (samples,) or (samples, {sources})."
         )
-    if not np.isfinite(values).all():
-        raise ValueError(f"{_NAME}: the wavelet holds NaN or infinity.")
-    samples = np.zeros((steps, sources))
-    samples[: len(values)] = (values if values.ndim == 2 else values[:, None])[:steps]
-    return samples
+    if values.dtype.kind == "c" or not (checks.is_traced(values) or np.isfinite(values).all()):
+        raise ValueError(f"{operation}: the wavelet holds NaN, infinity or complex numbers.")
+    samples = Series(values if values.ndim == 2 else values[:, None]).rows(0, steps, np.dtype(np.float64))
+    return samples * np.ones(sources)

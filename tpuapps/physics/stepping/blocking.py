@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from typing import Any
+
+import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
 from tpuapps.physics.grid.correlation import refuse_int8
-from tpuapps.physics.grid.ghosts import replace_inside, shifted
+from tpuapps.physics.stepping.buffers import buffered_steps, split_edges
 from tpuapps.physics.stepping.evolution import Evolution
-from tpuapps.physics.stepping.rules import Program
 from tpuapps.physics.stepping.shifts import (
+    SIGNAL_ROWS,
     Shift,
     invariant_arrays,
     point_operations,
-    step_from_padded,
-    tap_widths,
-    with_ghosts,
+    rule_ghosts,
 )
-from tpuapps.physics.stepping.stepper import in_pairs
-from tpuapps.runtime import Budget, Target, UnsupportedError, Work, cores, settings
+from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, cores, settings
 from tpuapps.runtime.tiling.windows import Tiling, Window, held_bytes, window_side
 
 # A window's arrays take this much together. A step touches about half, a core's share of the last cache.
@@ -34,25 +30,20 @@ _LEAST_POINTS_PER_CORE = 1 << 15
 class Blocked(Shift):
     """Temporal blocking: a window takes several steps before the next is read, within a halo as deep.
 
-    The arithmetic is that of ``shift``, between two padded copies of each field that take turns.
+    The arithmetic is that of ``shift``, in padded buffers that are overwritten.
     """
 
     name = "blocked"
     uses_one_core = True
+    kernel = staticmethod(buffered_steps)  # type: ignore[assignment]
 
-    @staticmethod
-    def kernel(count: Array, ghosts: Any, numbers: Any, *arrays: Array, program: Program) -> Any:
-        advance = step_from_padded(arrays, ghosts, numbers, program)
-        fields = arrays[: len(program.results)]
-        widths = [tap_widths(program, array, field.ndim) for array, field in enumerate(fields)]
-
-        def step(_: Array, state: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
-            padded, spare = state
-            return list(map(replace_inside, spare, advance(padded), ghosts, widths)), padded
-
-        start = [with_ghosts(field, array, ghosts, program) for array, field in enumerate(fields)]
-        padded, _ = in_pairs(count, step, (start, list(map(core.zeros_like, start))))
-        return tuple(map(shifted, padded, widths, itertools.repeat((0,) * fields[0].ndim))), None
+    def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
+        fields = len(problem.fields)
+        ghosts = rule_ghosts(problem.rule.stages, problem.edges, window.shape, problem.dtypes, fields)
+        edges, values = split_edges(problem.edges[:fields], problem.dtype)
+        inputs = [np.int32(count), problem.signals(SIGNAL_ROWS, window), ghosts, problem.rule.numbers, values]
+        options = {"step": problem.step, "edges": edges}
+        return Piece([*inputs, *self.tiles(problem, window)], options, iterations=count)
 
     def _tiling(self, problem: Evolution, nbytes: float) -> tuple[Tiling, int]:
         """The windows, and the steps that each takes in a pass over the grid."""
@@ -61,7 +52,7 @@ class Blocked(Shift):
         deepest = max(1, int(window_side(problem.shape, points) / _SIDE_PER_HALO / max(*problem.radius, 1)))
         # The depth follows from the whole run, so that all passes share a program.
         steps = max(min(problem.steps + problem.past.done, problem.snapshot_every or math.inf), 1)
-        depth = int(-(-steps // -(-steps // min(deepest, self.most_steps))))
+        depth = int(-(-steps // -(-steps // min(deepest, self.longest_round(problem)))))
         halo = tuple(depth * width for width in problem.radius)
         tiling = Tiling.fitting(problem.shape, halo, problem.periodic, most_points, points)
         if len(tiling) < 4 * cores() and problem.points >= _LEAST_POINTS_PER_CORE * cores():
@@ -83,9 +74,7 @@ class Blocked(Shift):
         points = math.prod(tiling.shape)
         passes = 1 if len(tiling) == 1 else -(-problem.steps // depth)
         copying = Work(launches=1, transferred=points * self.point_bytes(problem))
-        operations = (
-            point_operations(problem.rule.program) / 2 + 3 * invariant_arrays(problem.rule.program) + 1
-        )
+        operations = point_operations(problem.rule.stages) / 2 + 3 * invariant_arrays(problem.rule.stages) + 1
         stepping = Work.slices(points * operations, problem.dtype) + Work(loop_trips=1)
         # Each core has a window, so a turn takes as long as that work would for all of them.
         return -(-len(tiling) // cores()) * cores() * (passes * copying + problem.steps * stepping)
@@ -98,5 +87,6 @@ def _require_host_grid(problem: Evolution, target: Target) -> None:
     if config.cluster is not None or config.device == "all" or isinstance(config.device, tuple):
         raise UnsupportedError("it is for one device")
     arrays = (*problem.fields, *(problem.out or ()))
-    if problem.on_device or any(getattr(array, "is_stored", False) for array in arrays):
+    is_traced = core.dispatch.current_trace() is not None
+    if is_traced or problem.on_device or any(getattr(array, "is_stored", False) for array in arrays):
         raise UnsupportedError("it makes many passes, over a grid in the host's memory")

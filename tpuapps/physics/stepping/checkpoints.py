@@ -12,6 +12,7 @@ from tpuapps.core import Array
 from tpuapps.physics.grid.checks import whole_number
 from tpuapps.physics.grid.edges import Edge
 from tpuapps.physics.stepping.evolution import Evolution, continued
+from tpuapps.physics.stepping.signals import Series, Time
 from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.runtime import Operation, settings
 from tpuapps.runtime.planning.plans import current_explanation
@@ -34,6 +35,11 @@ def run_to_last_checkpoint(
         return problem
     if core.dispatch.current_trace() is not None:
         raise TypeError(f"{operation.name}: a compiled function cannot write a checkpoint. Call it directly.")
+    if problem.probes or problem.snapshot_every or problem.tolerance is not None:
+        raise ValueError(
+            f"{operation.name}: a checkpoint keeps only the fields, so it cannot resume probes, snapshots "
+            "or a tolerance. Leave out checkpoint, or those."
+        )
     usual = max(-(-problem.steps // _USUAL_INTERVALS), 1)
     every = whole_number(usual if every is None else every, "checkpoint_every", operation.name, least=1)
     if current_explanation() is not None:
@@ -50,7 +56,7 @@ def run_to_last_checkpoint(
             )
         stop = min(done - done % every + every, problem.steps)
         interval = continued(
-            problem, [np.asarray(x) if done and in_memory else x for x in fields], stop - done
+            problem, [np.asarray(x) if done and in_memory else x for x in fields], stop - done, done
         )
         if stop == problem.steps:
             return interval
@@ -60,15 +66,23 @@ def run_to_last_checkpoint(
 
 def _setup(problem: Evolution) -> str:
     """The digest of what decides a run. Its text is part of format 1: see `docs/storage.md`."""
-    program = problem.rule.program
-    description = (
-        [(step.name, step.operands, step.parameters) for step in program.instructions],
-        program.results,
+    first, *later = [
+        ([(step.name, step.operands, step.parameters) for step in program.instructions], program.results)
+        for program in problem.rule.stages
+    ]
+    description: tuple[Any, ...] = (
+        *first,
         {dtype: values.tolist() for dtype, values in problem.rule.numbers.items()},
         problem.edges,
         problem.precision or settings().precision,
     )
-    return digest(_text(description), (*problem.fields, *problem.coefficients))
+    series = [*problem.rule.series, *(samples for _, _, samples in problem.sources)]
+    if later or series:
+        times = [(item.dt, item.start) if isinstance(item, Time) else None for item in series]
+        description += later, times, problem.step.sources
+    small = [item.values for item in series if isinstance(item, Series)]
+    small += [part for _, points, _ in problem.sources for part in points]
+    return digest(_text(description), (*problem.arrays, *small))
 
 
 def _text(value: Any) -> str:

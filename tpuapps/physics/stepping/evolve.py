@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpuapps import core
-from tpuapps.physics.grid.checks import as_grid, broadcasts_to, is_traced, solver_dtype, whole_number
-from tpuapps.physics.grid.correlation import check_precision
-from tpuapps.physics.grid.edges import Edge, parse_mode
+from tpuapps.physics.grid.checks import is_traced, whole_number, with_labels
+from tpuapps.physics.grid.correlation import refuse_int8
+from tpuapps.physics.stepping.arguments import Layout, evolution_of, is_coupled
 from tpuapps.physics.stepping.blocking import Blocked
 from tpuapps.physics.stepping.checkpoints import run_to_last_checkpoint
-from tpuapps.physics.stepping.evolution import Evolution, continued, encode
-from tpuapps.physics.stepping.linear import Affine
+from tpuapps.physics.stepping.evolution import Evolution, continued
 from tpuapps.physics.stepping.modes import Spectral
+from tpuapps.physics.stepping.points import Probe, Source
 from tpuapps.physics.stepping.products import Conv, Matmul
+from tpuapps.physics.stepping.rules import grouped
 from tpuapps.physics.stepping.shifts import Host, Shift
 from tpuapps.physics.stepping.stepper import Solution
-from tpuapps.runtime import Operation, as_source, explainable, like_inputs
+from tpuapps.physics.stepping.traced import traced_run
+from tpuapps.runtime import Operation, explainable, like_inputs
 from tpuapps.runtime.labels import require_aligned
 from tpuapps.runtime.tiling.sinks import open_sinks
 
@@ -33,6 +36,18 @@ def stepping_operation(name: str, example: Callable[[], Evolution]) -> Operation
     return operation
 
 
+def solve(
+    operation: Operation[Evolution, Solution], problem: Evolution, strategy: str, name: str = ""
+) -> Solution:
+    """Run a problem, or add the run to the program being traced. ``name`` is the caller's, for errors."""
+    if core.dispatch.current_trace() is not None and strategy in ("auto", "shift"):
+        has_stops = problem.snapshot_every or problem.tolerance is not None
+        if problem.linear is None or has_stops or strategy == "shift" or any(map(is_traced, problem.arrays)):
+            refuse_int8(problem.precision)
+            return traced_run(problem, name or operation.name)
+    return operation.run(problem, strategy)
+
+
 def advance(
     operation: Operation[Evolution, Solution],
     problem: Evolution,
@@ -42,19 +57,30 @@ def advance(
     checkpoint_every: int | None = None,
 ) -> tuple[Any, ...]:
     """The fields after the problem's steps: in the entries of ``out``, or where the caller had them."""
-    arrays = (*problem.fields, *problem.coefficients)
+    return _advance(operation, problem, strategy, out, checkpoint, checkpoint_every).fields
+
+
+def _advance(
+    operation: Operation[Evolution, Solution],
+    problem: Evolution,
+    strategy: str,
+    out: Any,
+    checkpoint: Any,
+    checkpoint_every: int | None,
+    name: str = "",
+) -> Solution:
+    arrays = problem.arrays
     layouts = [(problem.shape, problem.dtype)] * len(problem.fields)
-    with open_sinks(operation.name, out, layouts, inputs=arrays) as sinks:
+    with open_sinks(name or operation.name, out, layouts, inputs=arrays) as sinks:
         if problem.points:
             rest = run_to_last_checkpoint(operation, problem, strategy, checkpoint, checkpoint_every)
-            fields = operation.run(dataclasses.replace(rest, out=sinks), strategy).fields
+            solution = solve(operation, dataclasses.replace(rest, out=sinks), strategy, name)
         else:
-            fields = tuple(np.zeros(*layout) for layout in layouts)
+            solution = Solution(tuple(np.zeros(*layout) for layout in layouts), problem.steps)
     if sinks is not None:
-        return tuple(
-            given if isinstance(given, np.ndarray) else sink for given, sink in zip(out, sinks, strict=True)
-        )
-    results = [like_inputs(field, *arrays) for field in fields]
+        filled = (x if isinstance(x, np.ndarray) else sink for x, sink in zip(out, sinks, strict=True))
+        return dataclasses.replace(solution, fields=tuple(filled))
+    results = [like_inputs(field, *arrays) for field in solution.fields]
     # After no steps, or a rule that copies, a result may be the caller's own array or another result.
     taken = [array for array in arrays if isinstance(array, np.ndarray)]
     for index, result in enumerate(results):
@@ -62,13 +88,31 @@ def advance(
             is_shared = any(np.may_share_memory(result, other) for other in taken)
             results[index] = np.require(result.copy() if is_shared else result, None, ["C", "W"])
             taken.append(results[index])
-    return tuple(results)
+    return dataclasses.replace(solution, fields=tuple(results))
+
+
+class EvolveResult(NamedTuple):
+    """What :func:`evolve` gives with probes, snapshots or a tolerance.
+
+    ``u`` is the final field or fields. ``traces[i][n]`` holds the points of probe ``i`` after step ``n``,
+    and ``snapshots[k]`` the first field after ``(k + 1) * snapshot_every`` steps. ``steps`` were taken, and
+    ``converged`` tells whether the last one met the tolerance.
+
+    >>> evolve([8.0], [0.5], tolerance=1, check_every=1)[3:]
+    (3, True)
+    """
+
+    u: Any
+    traces: tuple[Any, ...]
+    snapshots: Any
+    steps: Any
+    converged: Any
 
 
 def _example() -> Evolution:
     field = np.random.default_rng(0).random((12, 10), np.float32)
     weights = [[0, 0.2, 0], [0.1, 0.4, 0.1], [0, 0.2, 0]]
-    return _encode("physics.evolve", field, weights, 5, "reflect", 0.0, (), None, "shift")
+    return evolution_of("physics.evolve", field, weights, 5, strategy="shift")[0]
 
 
 EVOLVE = stepping_operation("physics.evolve", _example)
@@ -84,6 +128,14 @@ def evolve(
     cval: float = 0.0,
     *,
     args: Sequence[Any] = (),
+    ndim: int | None = None,
+    boundary: Any = None,
+    walls: Any = None,
+    sources: Source | Sequence[Source] = (),
+    probes: Probe | Sequence[Probe] = (),
+    snapshot_every: int | None = None,
+    tolerance: float | None = None,
+    check_every: int = 100,
     out: Any = None,
     checkpoint: Any = None,
     checkpoint_every: int | None = None,
@@ -97,19 +149,82 @@ def evolve(
     ``args`` after the fields: arrays with the grid's axes are read by offset as the fields are, and other
     values are passed as they are. ``out`` takes the result, and may be on disk.
 
+    A list of rules is applied in turn in each step. With ``ndim``, the number of the grid's axes, an array
+    that has one more has its components first, and a rule gets them as a tuple. ``boundary`` replaces
+    ``mode``: it is that of :func:`heat` on cells of size 1, or a list of those by field. Cells where the mask
+    ``walls`` is true keep their values. ``sources`` and ``probes`` are lists of :class:`Source` and
+    :class:`Probe`. Every ``check_every`` steps, the run ends if that step changed no value by more than
+    ``tolerance``. Probes, snapshots or a tolerance make the result an :class:`EvolveResult`.
+
     ``checkpoint`` is a path where the fields are kept every ``checkpoint_every`` steps (a tenth of the run
     by default). The same call then goes on from there.
 
     >>> evolve([0, 0, 16, 0, 0], [0.25, 0.5, 0.25], steps=2, mode="wrap")
     array([1., 4., 6., 4., 1.])
     """
-    require_aligned("physics.evolve", u=u, out=out)
-    problem = _encode("physics.evolve", u, weights, steps, mode, cval, args, precision, strategy)
-    if _is_coupled(u, weights):
-        return advance(EVOLVE, problem, strategy, out, checkpoint, checkpoint_every)
-    return advance(EVOLVE, problem, strategy, None if out is None else (out,), checkpoint, checkpoint_every)[
-        0
-    ]
+    result = run(
+        "physics.evolve",
+        *(u, weights, steps, mode, cval),
+        args=args,
+        ndim=ndim,
+        boundary=boundary,
+        walls=walls,
+        sources=sources,
+        probes=probes,
+        snapshot_every=snapshot_every,
+        tolerance=tolerance,
+        check_every=check_every,
+        out=out,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        precision=precision,
+        strategy=strategy,
+    )
+    return result if result.traces or snapshot_every is not None or tolerance is not None else result.u
+
+
+def run(
+    name: str,
+    u: Any,
+    weights: Any,
+    *arguments: Any,
+    out: Any = None,
+    checkpoint: Any = None,
+    checkpoint_every: int | None = None,
+    strategy: str = "auto",
+    **options: Any,
+) -> EvolveResult:
+    """:func:`evolve` for a solver of this ``name``."""
+    require_aligned(name, u=u, out=out)
+    problem, layout = evolution_of(name, u, weights, *arguments, strategy=strategy, **options)
+    coupled = is_coupled(u, weights)
+    if out is not None and any(layout):
+        raise TypeError(
+            f"{name}: out takes no components. Pass them as a tuple of fields, each with its own."
+        )
+    sinks = out if coupled or out is None else (out,)
+    solution = _advance(EVOLVE, problem, strategy, sinks, checkpoint, checkpoint_every, name)
+    fields = (
+        solution.fields if out is not None else _as_given(solution.fields, layout, u if coupled else (u,))
+    )
+    ends = np.cumsum([0, *(len(points.cells) for _, points in problem.probes)]).tolist()
+    readings = solution.series[0] if solution.series else np.zeros((0, ends[-1]), problem.dtype)
+    traces = tuple(readings[:, start:stop] for start, stop in itertools.pairwise(ends))
+    snapshots = stacked_snapshots(solution, (*filter(None, layout[:1]), *problem.shape), problem.dtype)
+    return EvolveResult(
+        fields if coupled else fields[0], traces, snapshots, solution.done, solution.converged
+    )
+
+
+def stacked_snapshots(solution: Solution, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    snapshots = solution.snapshots if is_traced(solution.snapshots) else np.array(solution.snapshots, dtype)
+    return snapshots.reshape(len(snapshots), *shape)
+
+
+def _as_given(grids: Sequence[Any], layout: Layout, given: Sequence[Any]) -> tuple[Any, ...]:
+    """The grids as fields that have the components and the labels of the ``given`` ones."""
+    fields = grouped(grids, layout, core.stack if isinstance(grids[0], core.Array) else np.stack)
+    return tuple(map(with_labels, fields, given))
 
 
 def trajectory(
@@ -121,6 +236,10 @@ def trajectory(
     cval: float = 0.0,
     *,
     args: Sequence[Any] = (),
+    ndim: int | None = None,
+    boundary: Any = None,
+    walls: Any = None,
+    sources: Source | Sequence[Source] = (),
     precision: str | None = None,
     strategy: str = "auto",
 ) -> Iterator[tuple[int, Any]]:
@@ -134,108 +253,27 @@ def trajectory(
     3 [1. 0.]
     """
     every = whole_number(every, "every", "physics.trajectory", least=1)
-    problem = _encode("physics.trajectory", u, weights, steps, mode, cval, args, precision, strategy)
-    is_coupled = _is_coupled(u, weights)
+    problem, layout = evolution_of(
+        "physics.trajectory",
+        *(u, weights, steps, mode, cval),
+        args=args,
+        ndim=ndim,
+        boundary=boundary,
+        walls=walls,
+        sources=sources,
+        precision=precision,
+        strategy=strategy,
+    )
+    coupled = is_coupled(u, weights)
 
     def frames() -> Iterator[tuple[int, Any]]:
-        fields = problem.fields
+        grids = problem.fields
         for start in range(0, problem.steps, every):
             count = min(every, problem.steps - start)
-            fields = advance(EVOLVE, continued(problem, fields, count), strategy)
+            grids = advance(EVOLVE, continued(problem, grids, count, start), strategy)
             # The caller may write to what it gets.
-            copies = tuple(field.copy() if isinstance(field, np.ndarray) else field for field in fields)
-            yield start + count, copies if is_coupled else copies[0]
+            copies = [grid.copy() if isinstance(grid, np.ndarray) else grid for grid in grids]
+            fields = _as_given(copies, layout, u if coupled else (u,))
+            yield start + count, fields if coupled else fields[0]
 
     return frames()
-
-
-def _is_coupled(u: Any, weights: Any) -> bool:
-    return callable(weights) and isinstance(u, tuple) and not any(map(np.isscalar, u))
-
-
-def _encode(
-    operation: str,
-    u: Any,
-    weights: Any,
-    steps: int,
-    mode: str | Sequence[str],
-    cval: float,
-    args: Sequence[Any],
-    precision: str | None,
-    strategy: str,
-) -> Evolution:
-    require_aligned(operation, u=u, weights=weights, args=args)
-    is_coupled = _is_coupled(u, weights)
-    fields = [as_grid(field, "u", operation, complex_allowed=True) for field in (u if is_coupled else [u])]
-    if len({tuple(field.shape) for field in fields}) != 1:
-        shapes = ", ".join(str(field.shape) for field in fields) or "no field"
-        raise ValueError(f"{operation}: coupled fields must have one shape, but got {shapes}.")
-    shape = tuple(fields[0].shape)
-    dtype = np.result_type(*(solver_dtype(field.dtype) for field in fields))
-    check_precision(precision, operation)
-    if not isinstance(args, (tuple, list)):
-        raise TypeError(f"{operation}: args must be a tuple. For one value, write args=(k,).")
-    arguments = [_as_argument(value, shape, operation) for value in args]
-    function, form = weights, None
-    if not callable(weights):
-        if args:
-            raise TypeError(f"{operation}: args are for a stencil function, but weights were given.")
-        function, form, dtype = _weighted_sum(weights, len(shape), dtype, operation)
-    edges = parse_mode(mode, cval, len(shape), operation)
-    if np.iscomplexobj(cval) and dtype.kind != "c":
-        raise ValueError(f"{operation}: cval={cval} is complex, but the field is real.")
-    # `cval` is a value of the field, so coefficients continue as they end.
-    nearest = (Edge("nearest"), Edge("nearest"))
-    coefficient_edges = tuple(nearest if pair[0].mode == "constant" else pair for pair in edges)
-    return encode(
-        fields,
-        function,
-        arguments,
-        edges,
-        coefficient_edges,
-        dtype=dtype,
-        steps=whole_number(steps, "steps", operation),
-        strategy=strategy,
-        exact_form=form,
-        precision=precision,
-    )
-
-
-def _as_argument(value: Any, shape: tuple[int, ...], operation: str) -> Any:
-    if not hasattr(value, "shape"):
-        return value
-    array = as_source(value)
-    if not array.shape:
-        # As a Python number, it does not widen a float32 field.
-        return array if is_traced(array) else array.item()
-    if not broadcasts_to(array, shape):
-        raise ValueError(
-            f"{operation}: an array in args has shape {array.shape}, but the grid has shape {shape}. "
-            "Give it the grid's axes, each of the grid's length or of length 1."
-        )
-    return array
-
-
-def _weighted_sum(
-    weights: Any, ndim: int, dtype: np.dtype, operation: str
-) -> tuple[Callable[..., Any], Affine | None, np.dtype]:
-    """The rule that ``ndimage.correlate`` applies, its exact weights, and the dtype of its result."""
-    weights = np.asarray(as_grid(weights, "weights", operation, complex_allowed=True))
-    if weights.ndim != ndim or weights.size == 0:
-        raise ValueError(
-            f"{operation}: weights of shape {weights.shape} do not suit a grid of {ndim} dimensions. "
-            "Give them as many axes as the grid has."
-        )
-    is_complex = weights.dtype.kind == "c"
-    weights = weights.conj() if is_complex else weights.astype(np.float64)
-    centre = np.array(weights.shape) // 2
-    used = np.argwhere(~(np.abs(weights) <= np.finfo(np.float64).eps))
-    taps = {tuple((index - centre).tolist()): weights[tuple(index)].item() for index in used}
-
-    def weighted_sum(field: Any) -> Any:
-        terms = [weight * field[offset] for offset, weight in taps.items()]
-        return sum(terms[1:], terms[0]) if terms else core.zeros((), field.dtype)
-
-    if is_complex:
-        return weighted_sum, None, np.promote_types(dtype, np.complex64)
-    return weighted_sum, Affine(taps, 0.0), dtype

@@ -22,7 +22,7 @@ from tpuapps.physics.stepping.bounds import kept_range, require_no_faint_backgro
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.linear import Linear
 from tpuapps.physics.stepping.rules import Program
-from tpuapps.physics.stepping.shifts import RuleStepper, make_step, step_work
+from tpuapps.physics.stepping.shifts import RuleStepper, make_step, rule_ghosts, step_work
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work
 from tpuapps.runtime.tiling.windows import Window
 
@@ -33,7 +33,9 @@ _USUAL_RANK = 8
 
 def linear_of(problem: Evolution) -> Linear:
     if problem.linear is None:
-        raise UnsupportedError("the rule is not linear, with constant coefficients, in one real field")
+        raise UnsupportedError(
+            "the rule is not linear, with constant coefficients, in one real field without points or walls"
+        )
     return problem.linear
 
 
@@ -88,11 +90,11 @@ class LinearStepper(RuleStepper):
     def kernel(*inputs: Any, form: Any, **options: Any) -> Any:
         return (core.clip(form(*inputs[:-2], **options), *inputs[-2:]),), None
 
-    def rule_inputs(
-        self, problem: Evolution, window: Window, shape: tuple[int, ...] | None = None
-    ) -> list[Any]:
-        """With the range that stepping keeps, which rounding must not leave."""
-        return [*super().rule_inputs(problem, window, shape), *kept_range(problem, linear_of(problem))]
+    def rule_inputs(self, problem: Evolution, window: Window) -> list[Any]:
+        """The inputs of `make_step`, and the range that stepping keeps, which rounding must not leave."""
+        (ghosts,) = rule_ghosts(problem.rule.stages, problem.edges, window.shape, problem.dtypes)
+        limits = kept_range(problem, linear_of(problem))
+        return [ghosts, problem.rule.numbers, *self.tiles(problem, window), *limits]
 
     def options(self, problem: Evolution) -> dict[str, Any]:
         has_forcing = linear_of(problem).has_forcing

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
+from tpuapps.core import Array, tree
 from tpuapps.physics.grid.correlation import ndimage_work, refuse_int8, shift_work
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.ghosts import Widths, even_widths, ghost_tables, pad, shifted
-from tpuapps.physics.stepping.evolution import Evolution
-from tpuapps.physics.stepping.rules import Program, coefficient_dtype
-from tpuapps.physics.stepping.stepper import Solution, TimeStepper
+from tpuapps.physics.stepping.evolution import Evolution, Signals, Step
+from tpuapps.physics.stepping.points import inject, sample
+from tpuapps.physics.stepping.rules import Program
+from tpuapps.physics.stepping.stepper import Solution, TimeStepper, in_pairs
 from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedError, Work
 from tpuapps.runtime.tiling.windows import Window, bucket_shape
+
+# From a state and one row of the signals, to the next state and the probes' readings.
+Advance = Callable[[Any, Any], tuple[Any, Any]]
+# The most steps in a round that has a row of samples or readings for each.
+SIGNAL_ROWS = 256
 
 
 def tap_widths(program: Program, array: int, ndim: int) -> Widths:
@@ -29,99 +36,169 @@ def with_ghosts(values: Array, array: int, ghosts: Sequence[Any], program: Progr
     return pad(values, ghosts[array], widths, corners=program.reads_corners(array))
 
 
-def step_from_padded(
-    arrays: Sequence[Array], ghosts: Sequence[Any], numbers: Any, program: Program
-) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
-    """The function from padded fields to the next ones. What does not depend on them is worked out once."""
-    shape = arrays[0].shape
+def reader(
+    tap: Callable[..., Array | None], numbers: Any, series: Sequence[Array] | None = None
+) -> Callable[..., Any]:
+    """What gives a program its inputs. Without ``series`` they are unknown, as is a tap that gives None."""
 
-    def reader(padded: Sequence[Array | None]) -> Callable[..., Any]:
-        def tap(array: int, offset: Sequence[int]) -> Array | None:
-            values = padded[array]
-            return None if values is None else shifted(values, tap_widths(program, array, len(shape)), offset)
+    def read(name: str, **at: Any) -> Any:
+        if name == "series":
+            return None if series is None else series[at["index"]]
+        return tap(**at) if name == "tap" else numbers[at["dtype"]][at["index"]]
 
-        return lambda name, **at: tap(**at) if name == "tap" else numbers[at["dtype"]][at["index"]]
+    return read
 
-    count = len(program.results)
-    coefficients = [
-        with_ghosts(core.broadcast_to(values, shape), array, ghosts, program)
-        if any(program.radius(array, len(shape)))
-        else values
-        for array, values in enumerate(arrays[count:], count)
-    ]
-    invariant = program.evaluate(reader([None] * count + coefficients), shape)
 
-    def step(padded: Sequence[Array]) -> tuple[Array, ...]:
-        values = program.evaluate(reader(padded), shape, invariant)
-        return tuple(core.broadcast_to(values[result], shape) for result in program.results)
+def _tap(padded: Mapping[int, Array], program: Program, array: int, offset: Sequence[int]) -> Array | None:
+    return (
+        shifted(padded[array], tap_widths(program, array, len(offset)), offset) if array in padded else None
+    )
 
-    return step
+
+def invariants(arrays: Sequence[Array], ghosts: Sequence[Any], numbers: Any, program: Program) -> list[Any]:
+    """The values of the instructions that are the same in every step, and None for the others."""
+    shape, count = arrays[0].shape, len(program.results)
+    coefficients = {}
+    for array, values in enumerate(arrays[count:], count):
+        is_shifted = any(program.radius(array, len(shape)))
+        whole = core.broadcast_to(values, shape) if is_shifted else None
+        coefficients[array] = values if whole is None else with_ghosts(whole, array, ghosts, program)
+    return program.evaluate(reader(functools.partial(_tap, coefficients, program), numbers), shape)
 
 
 def make_step(
     arrays: Sequence[Array], ghosts: Sequence[Any], numbers: Any, program: Program
-) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
-    """The function that takes fields one step on."""
-    step = step_from_padded(arrays, ghosts, numbers, program)
-    return lambda fields: step(
-        [with_ghosts(field, array, ghosts, program) for array, field in enumerate(fields)]
-    )
+) -> Callable[..., tuple[Array, ...]]:
+    """The function that takes fields through one stage. What does not depend on them is worked out once."""
+    shape, known = arrays[0].shape, invariants(arrays, ghosts, numbers, program)
+
+    def stage(fields: Sequence[Array], series: Sequence[Array] = ()) -> tuple[Array, ...]:
+        padded = {array: with_ghosts(field, array, ghosts, program) for array, field in enumerate(fields)}
+        values = program.evaluate(
+            reader(functools.partial(_tap, padded, program), numbers, series), shape, known
+        )
+        return tuple(
+            core.broadcast_to(values[result], shape) if copied is None else fields[copied]
+            for result, copied in zip(program.results, program.copied, strict=True)
+        )
+
+    return stage
+
+
+def whole_step(
+    step: Step,
+    stages: Sequence[Callable[..., Any]],
+    signals: Signals,
+    shape: Sequence[int],
+    margins: Sequence[int],
+) -> Advance:
+    """The stages with the sources and probes. The state starts with the fields, which have this ``shape``."""
+    sources, probes = ([points.flat(shape, margins) for points in group] for group in signals[:2])
+
+    def advance(state: Any, row: Any) -> tuple[Any, Array | None]:
+        series, samples = row
+        for index, stage in enumerate(stages):
+            state = list(stage(state, series))
+            for place, field in step.sources_after(index):
+                state[field] = inject(state[field], sources[place], samples[place])
+        readings = [sample(state[field], points) for field, points in zip(step.probes, probes, strict=True)]
+        return tuple(state), core.concat(readings) if readings else None
+
+    return advance
+
+
+def plain_step(step: Step, signals: Signals, ghosts: Any, numbers: Any, arrays: Sequence[Array]) -> Advance:
+    """A step as pure arithmetic on the fields. Other kernels must agree, and it gives the gradient."""
+    stages = [
+        make_step(arrays, tables, numbers, stage) for tables, stage in zip(ghosts, step.stages, strict=True)
+    ]
+    return whole_step(step, stages, signals, arrays[0].shape, [0] * arrays[0].ndim)
+
+
+def take_steps(
+    count: Array, advance: Advance, state: tuple[Array, ...], signals: Signals, *, swaps: bool
+) -> tuple[Any, Array | None]:
+    """The state after ``count`` steps, and the probes' readings. ``swaps`` says that buffers change places."""
+    points = sum(len(probe.cells) for probe in signals.probes)
+
+    def step(index: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
+        state, traces = loop
+        row = tree.map_leaves(lambda rows: core.dynamic_slice_axis(rows, index, 1)[0], signals.rows)
+        state, readings = advance(state, row)
+        return state, core.dynamic_update_axis(
+            traces, readings[None], index
+        ) if readings is not None and points else traces
+
+    start = state, core.zeros((SIGNAL_ROWS, points), state[0].dtype) if signals.probes else None
+    return in_pairs(count, step, start) if swaps else core.fori_loop(0, count, step, start)
 
 
 def step_work(problem: Evolution) -> Work:
     """The work of one step by slices."""
+    stages = problem.rule.stages
     # Each field is read, padded and written, and writing a line of memory first reads it.
-    arrays = 6 * len(problem.fields) + 2 * invariant_arrays(problem.rule.program)
-    operations = point_operations(problem.rule.program) * 2 / 3
-    return shift_work(problem.points, operations, arrays, problem.dtype)
+    arrays = 6 * len(problem.fields) + 2 * invariant_arrays(stages)
+    return shift_work(problem.points, point_operations(stages) * 2 / 3, arrays, problem.dtype)
 
 
 @functools.lru_cache(8)
-def point_operations(program: Program) -> int:
-    varying = [step for step, varies in zip(program.instructions, program.varies, strict=True) if varies]
+def point_operations(stages: tuple[Program, ...]) -> int:
+    varying = (step for stage in stages for step in itertools.compress(stage.instructions, stage.varies))
     return sum(1 if step.name in ("tap", "add", "subtract", "multiply") else 3 for step in varying)
 
 
 @functools.lru_cache(8)
-def invariant_arrays(program: Program) -> int:
-    """How many whole arrays a step reads beside the fields."""
-    is_array: list[bool] = []
-    read: set[int] = set()
-    for step, varies in zip(program.instructions, program.varies, strict=True):
-        is_array.append(step.name == "tap" or any(is_array[operand] for operand in step.operands))
-        read.update(i for i in step.operands if varies and is_array[i] and not program.varies[i])
-    return len(read)
+def invariant_arrays(stages: tuple[Program, ...]) -> int:
+    """How many arrays a step reads beside the fields."""
+    count = 0
+    for program in stages:
+        is_array: list[bool] = []
+        read: set[int] = set()
+        for step, varies in zip(program.instructions, program.varies, strict=True):
+            is_array.append(step.name == "tap" or any(is_array[operand] for operand in step.operands))
+            read.update(i for i in step.operands if varies and is_array[i] and not program.varies[i])
+        count += len(read)
+    return count
 
 
 @functools.lru_cache(8)
-def _rule_ghosts(
-    program: Program, edges: tuple[Edges, ...], shape: tuple[int, ...], dtypes: tuple[np.dtype, ...]
-) -> list[Any]:
-    """Each array's ghost tables. Windows get the same object, which so moves to the device only once."""
+def rule_ghosts(
+    stages: tuple[Program, ...],
+    edges: tuple[Edges, ...],
+    shape: tuple[int, ...],
+    dtypes: tuple[np.dtype, ...],
+    first: int = 0,
+) -> list[list[Any]]:
+    """For each stage, the ghost tables of each array from the ``first`` on.
+
+    Windows get the same object, which so moves to the device only once.
+    """
     return [
-        ghost_tables(sides, shape, tap_widths(program, array, len(shape)), dtype)
-        for array, (sides, dtype) in enumerate(zip(edges, dtypes, strict=True))
+        [
+            ghost_tables(sides, shape, tap_widths(program, array, len(shape)), dtype)
+            if array >= first
+            else None
+            for array, (sides, dtype) in enumerate(zip(edges, dtypes, strict=True))
+        ]
+        for program in stages
     ]
 
 
 class RuleStepper(TimeStepper[Evolution]):
-    """A strategy whose kernel ends with the inputs of :func:`make_step`: ``ghosts, numbers, *arrays``."""
+    """A strategy that repeats the rule of an `Evolution`."""
 
     working_arrays = 4
 
     def point_bytes(self, problem: Evolution) -> float:
-        invariant = 2 * len(problem.coefficients) + invariant_arrays(problem.rule.program)
+        grids = sum(array.shape == problem.shape for array in problem.coefficients)
+        invariant = len(problem.coefficients) + grids + invariant_arrays(problem.rule.stages)
         return (self.working_arrays * len(problem.fields) + invariant) * problem.dtype.itemsize
 
-    def rule_inputs(
-        self, problem: Evolution, window: Window, shape: tuple[int, ...] | None = None
-    ) -> list[Any]:
-        arrays = (*problem.fields, *problem.coefficients)
-        dtypes = [problem.dtype] * len(problem.fields)
-        dtypes += [coefficient_dtype(array, problem.dtype) for array in problem.coefficients]
-        ghosts = _rule_ghosts(problem.rule.program, problem.edges, window.shape, tuple(dtypes))
-        tiles = [window.tile(array, dtype, shape) for array, dtype in zip(arrays, dtypes, strict=True)]
-        return [ghosts, problem.rule.numbers, *tiles]
+    def longest_round(self, problem: Evolution) -> int:
+        return min(self.most_steps, SIGNAL_ROWS) if problem.has_signals else self.most_steps
+
+    def tiles(self, problem: Evolution, window: Window, shape: tuple[int, ...] | None = None) -> list[Any]:
+        return [window.tile(*pair, shape) for pair in zip(problem.arrays, problem.dtypes, strict=True)]
 
 
 class Shift(RuleStepper):
@@ -130,14 +207,18 @@ class Shift(RuleStepper):
     name = "shift"
 
     @staticmethod
-    def kernel(count: Array, ghosts: Any, numbers: Any, *arrays: Array, program: Program) -> Any:
-        step = make_step(arrays, ghosts, numbers, program)
-        return core.fori_loop(0, count, lambda _, fields: step(fields), arrays[: len(program.results)]), None
+    def kernel(count: Array, signals: Signals, ghosts: Any, numbers: Any, *arrays: Array, step: Step) -> Any:
+        advance = plain_step(step, signals, ghosts, numbers, arrays)
+        swaps = any(old not in (None, new) for stage in step.stages for new, old in enumerate(stage.copied))
+        return take_steps(count, advance, arrays[: step.fields], signals, swaps=swaps)
 
     def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
-        invariant_bytes = problem.points * invariant_arrays(problem.rule.program) * problem.dtype.itemsize
+        invariant_bytes = problem.points * invariant_arrays(problem.rule.stages) * problem.dtype.itemsize
         return Work(transferred=invariant_bytes) + problem.steps * step_work(problem)
+
+    def loop_steps(self, problem: Evolution) -> float:
+        return problem.steps * max(3, point_operations(problem.rule.stages) / 8)
 
     def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         shape = window.shape
@@ -148,8 +229,9 @@ class Shift(RuleStepper):
         ):
             # For a short run, compiling costs more than padding.
             shape = bucket_shape(shape, problem.radius, self.point_bytes(problem), budget)
-        inputs = [np.int32(count), *self.rule_inputs(problem, window, shape)]
-        return Piece(inputs, {"program": problem.rule.program}, iterations=count)
+        ghosts = rule_ghosts(problem.rule.stages, problem.edges, window.shape, problem.dtypes)
+        inputs = [np.int32(count), problem.signals(SIGNAL_ROWS, window), ghosts, problem.rule.numbers]
+        return Piece([*inputs, *self.tiles(problem, window, shape)], {"step": problem.step}, iterations=count)
 
 
 class Host(HostStrategy[Evolution, Solution]):
@@ -161,6 +243,8 @@ class Host(HostStrategy[Evolution, Solution]):
         linear = problem.linear
         if linear is None or linear.has_source or not isinstance(problem.fields[0], (np.ndarray, Array)):
             raise UnsupportedError("SciPy takes only weights and an array in memory")
+        if problem.snapshot_every or problem.tolerance is not None:
+            raise UnsupportedError("SciPy's loop makes no stops")
         if len({edge for pair in linear.edges for edge in pair}) > 1 or linear.edges[0][0].loss:
             raise UnsupportedError("SciPy takes one of its modes for all sides")
         taps = [offset for array, offset in problem.rule.program.taps if array == 0]

@@ -15,6 +15,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.physics.grid.checks import differ_by_at_most
 from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy
 from tpuapps.runtime.tiling.windows import HaloTile, Window, cut, held_bytes, window_side
 
@@ -24,9 +25,10 @@ class Solution:
     """How far a run has come. ``series`` has a row for each step, in one block once the run is over."""
 
     fields: tuple[Any, ...]
-    done: int = 0
-    series: tuple[np.ndarray, ...] = ()
-    snapshots: tuple[np.ndarray, ...] = ()
+    done: Any = 0
+    series: tuple[Any, ...] = ()
+    snapshots: Any = ()
+    converged: Any = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,6 +44,9 @@ class InitialValueProblem:
     out: tuple[Any, ...] | None = None
     snapshot_every: int | None = None
     snapshot_region: tuple[slice, ...] = ()
+    snapshot_fields: int = 1  # how many of the first fields a snapshot holds
+    tolerance: float | None = None  # the largest change in a step at which the run ends early
+    check_every: int = 100
     final_fields: int | None = None  # how many of the fields are wanted at the end, if not all
     past: Solution = Solution(())
     residents: Residents = dataclasses.field(default_factory=Residents)
@@ -56,9 +61,13 @@ class InitialValueProblem:
 
     @property
     def steps_to_next_stop(self) -> int:
-        """How far it is to the end or, if that is nearer, to the next snapshot."""
-        every = self.snapshot_every
-        return min(self.steps, every - self.past.done % every) if every else self.steps
+        """How far it is to the end, the next snapshot, or either side of the next step that is checked."""
+        stops, done = [self.steps], self.past.done
+        if self.snapshot_every:
+            stops.append(self.snapshot_every - done % self.snapshot_every)
+        if self.tolerance is not None:
+            stops.append(max(min(self.check_every - done % self.check_every, self.steps) - 1, 1))
+        return min(stops)
 
 
 State = TypeVar("State")
@@ -83,7 +92,10 @@ class TimeStepper(Strategy[Problem, Solution]):
         """The inputs and options that advance ``window`` by ``count`` steps."""
 
     def steps_in_round(self, problem: Problem, budget: Budget) -> int:
-        return min(budget.timely(problem.steps), self.most_steps)
+        return min(budget.timely(problem.steps), self.longest_round(problem))
+
+    def longest_round(self, problem: Problem) -> int:
+        return self.most_steps
 
     def ghost_widths(self, problem: Problem) -> tuple[int, ...]:
         return problem.radius
@@ -99,7 +111,7 @@ class TimeStepper(Strategy[Problem, Solution]):
             # Ctrl-C acts between windows, so a pass may take longer than a round of the whole grid.
             windows = math.ceil(problem.points * point_bytes / budget.nbytes)
             deepest = max(1, int(side / 12 / max(problem.radius)))
-            count = min(most, self.most_steps, count * windows, deepest)
+            count = min(most, self.longest_round(problem), count * windows, deepest)
             halo = tuple(max(count, 1) * width for width in problem.radius)
             if 4 * count <= deepest:
                 # A shallow pass is mostly traffic. With room for two, storing and stepping overlap.
@@ -152,17 +164,26 @@ class TimeStepper(Strategy[Problem, Solution]):
         blocks = past.series if series is None else (*past.series, series)
         snapshots = past.snapshots
         if problem.snapshot_every and count and done % problem.snapshot_every == 0:
-            snapshots += (np.asarray(fields[0])[problem.snapshot_region].copy(),)
-        return Solution(
-            tuple(fields), done, (np.concatenate(blocks),) if is_last and blocks else blocks, snapshots
-        )
+            region = problem.snapshot_region or (slice(None),) * len(problem.shape)
+            snapshots += (
+                np.array([np.asarray(field[region]) for field in fields[: problem.snapshot_fields]]),
+            )
+        converged = past.converged
+        if problem.tolerance is not None and count and (is_last or done % problem.check_every == 0):
+            pairs = zip(problem.fields, fields, strict=False)
+            converged = all(differ_by_at_most(old, new, problem.tolerance) for old, new in pairs)
+        blocks = (np.concatenate(blocks),) if is_last and blocks else blocks
+        return Solution(tuple(fields), done, blocks, snapshots, converged)
 
     def resume(self, problem: Problem, result: Solution) -> Problem | None:
         steps = problem.steps - (result.done - problem.past.done)
         if steps == 0:
             return None
         past = dataclasses.replace(result, fields=())
-        return dataclasses.replace(problem, fields=result.fields, steps=steps, past=past)
+        # A last round of no steps puts the fields where they are wanted.
+        return dataclasses.replace(
+            problem, fields=result.fields, steps=0 if result.converged else steps, past=past
+        )
 
 
 def _with_residents(inputs: Sequence[Any], problem: InitialValueProblem) -> list[Any]:
