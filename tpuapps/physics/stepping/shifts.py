@@ -118,7 +118,7 @@ def plain_step(step: Step, signals: Signals, ghosts: Any, numbers: Any, arrays: 
 def take_steps(
     count: Array, advance: Advance, state: tuple[Array, ...], signals: Signals, *, swaps: bool
 ) -> tuple[Any, Array | None]:
-    """The state after ``count`` steps, and the probes' readings. ``swaps`` says that buffers change places."""
+    """The state after ``count`` steps, and the probes' readings. With ``swaps``, buffers change places."""
     points = sum(len(probe.cells) for probe in signals.probes)
 
     def step(index: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
