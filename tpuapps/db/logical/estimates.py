@@ -13,12 +13,14 @@ from tpuapps.db.columns.sources import Table
 from tpuapps.db.columns.statistics import Statistics
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, unwidened
+from tpuapps.db.logical.inequalities import narrowest
 from tpuapps.db.logical.plan import Node
 
 _RANGE = 0.51  # so that one comparison alone is no reason to compact
 _BETWEEN = 1 / 8
 _UNKNOWN = 1 / 10
 _YEARS = 16
+_PAIRS_IN_RANGE = 2  # for each row of a join that has bounds at both ends
 
 
 class Estimates:
@@ -150,6 +152,8 @@ class Estimates:
                 pairs = self.pairs(node.left, node.right, node.keys) * math.prod(
                     map(self.share, node.conditions)
                 )
+                if len(narrowest(node)) > 1:
+                    pairs = min(pairs, _PAIRS_IN_RANGE * (left + self.rows(node.right)))
                 kept = {
                     "inner": pairs,
                     "left": max(pairs, left),

@@ -76,9 +76,12 @@ class JoinKey:
 class Join:
     """Each left row looks for its partners among the right ones.
 
-    `kind` is "inner", "left", "semi", "anti" or "mark". The last three give the left rows only, and "mark"
-    gives them all, with the column `mark` that says whether there is a partner. With `is_ordered` no rule
-    may change the sides, and the pairs come in the order of their left rows, then of their right ones.
+    `kind` is "inner", "left", "asof", "semi", "anti" or "mark". The last three give the left rows only, and
+    "mark" gives them all, with the column `mark` that says whether there is a partner. With `is_ordered` no
+    rule may change the sides, and the pairs come in the order of their left rows, then of their right ones.
+
+    "asof" is a left join to one partner: the nearest by the first condition, which is an inequality between
+    the sides. Of equally near rows it is the last below, or the first above. It must then meet the others.
     """
 
     left: Node
@@ -88,6 +91,11 @@ class Join:
     conditions: tuple[Expression, ...] = ()
     mark: Ref | None = None
     is_ordered: bool = False
+
+    @property
+    def gives_right(self) -> bool:
+        """Whether the right side's columns are among its own."""
+        return self.kind in ("inner", "left", "asof")
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,7 +237,7 @@ def outputs(node: Node) -> frozenset[Ref]:
     """The columns that a node gives."""
     if (known := vars(node).get("_outputs")) is None:
         passed = () if isinstance(node, Shared | Aggregate | Stack) else children(node)
-        if isinstance(node, Join) and node.kind not in ("inner", "left"):
+        if isinstance(node, Join) and not node.gives_right:
             passed = passed[:1]
         known = vars(node)["_outputs"] = frozenset(made_by(node)).union(*map(outputs, passed))
     return known

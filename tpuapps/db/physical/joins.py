@@ -1,7 +1,8 @@
 """Joins. The right side becomes a table with an index, and the left side's pipeline looks its keys up there.
 
 A key's slot is its value if the values are dense, and else the first right row that has it. With one right
-row to a slot the pipeline only gains columns. With more, it gains a loop over the pairs.
+row to a slot the pipeline only gains columns. With more, it gains a loop over the pairs, or over those that
+a search for the join's inequalities leaves.
 """
 
 from __future__ import annotations
@@ -25,24 +26,28 @@ from tpuapps.db.columns.types import BOOLEAN
 from tpuapps.db.logical import plan, printing
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Expression, Ref, unwidened
+from tpuapps.db.logical.inequalities import Inequality, inequalities, narrowest
 from tpuapps.db.physical import collecting, keys
 from tpuapps.db.physical.keys import Packing
+from tpuapps.db.physical.query import BeyondDevice
 from tpuapps.db.physical.rows import Rows, Selection, selected
+from tpuapps.db.physical.searching import Search
 from tpuapps.ops.segments.adders import OneHotAdder
 from tpuapps.runtime import Work
 
 # A key with no more rows than this to a value finds partners by itself, and the other keys are only compared.
 _SELECTIVE_KEY_ROWS = 8
 _MOST_SPARSE_ROWS = 1 << 18
+# With fewer pairs for each row, comparing them all is quicker than a sort and a search.
+_FEWEST_SEARCHED_PAIRS = 16
 _LOOKUP = Work(gathered=3)
 _EXPANSION = Work(scanned=2, scattered=1, gathered=4)
 
 
 def lookup_keys(node: plan.Join, estimates: Estimates) -> tuple[Sequence[plan.JoinKey], Sequence[Expression]]:
     """The keys for the index, and the conditions that are left."""
-    for key in sorted(
-        node.keys if len(node.keys) > 1 else (), key=lambda key: -estimates.measured(key.right)
-    ):
+    choices = node.keys if len(node.keys) > 1 and node.kind != "asof" else ()
+    for key in sorted(choices, key=lambda key: -estimates.measured(key.right)):
         rows = max(estimates.stored_rows(key.right), estimates.rows(node.right))
         is_selective = estimates.measured(key.right) * _SELECTIVE_KEY_ROWS >= rows
         is_unique = estimates.is_unique(node.right, [key.right])
@@ -106,24 +111,53 @@ class _Index:
         return _Index(numbering, new.get(self.rows), new.get(self.starts))
 
 
+def _slots(table: Rows, theirs: Sequence[Integers], strategy: str) -> tuple[Integers, Sequence[Term] | None]:
+    """The slot of each row, or −1, and the numbering if the keys need one."""
+    if strategy in ("hash", "sort"):
+        slots, numbering = keys.leaders(table, theirs, strategy)
+        return Integers((slots,), 0, table.size - 1), numbering
+    packing = Packing(theirs)
+    return Integers((where(table.mask, packing.words(theirs)[0], -1),), 0, packing.slots - 1), None
+
+
+def _starts(slots: Integers) -> Term:
+    places = where(slots.term < 0, -1, slots.term + 1)
+    return keys.running(keys.scattered(terms.padded_size(slots.high + 2), 0, places, 1, "add"))
+
+
 def _index(
     table: Rows, theirs: Sequence[Integers], strategy: str, *, lists_all: bool, is_sorted: bool
 ) -> _Index:
     """`is_sorted` says that the rows have no gaps and ascending keys."""
-    packing, numbering = Packing(theirs), None
-    if strategy in ("hash", "sort"):
-        slots, numbering = keys.leaders(table, theirs, strategy)
-        count = table.size
-    else:
-        slots, count = where(table.mask, packing.words(theirs)[0], -1), packing.slots
-    if not lists_all:
-        rows = (
-            None if numbering else keys.scattered(terms.padded_size(count), -1, slots, positions(table.size))
-        )
-        return _Index(numbering, rows)
-    sizes = keys.scattered(terms.padded_size(count + 1), 0, where(slots < 0, -1, slots + 1), 1, "add")
-    order = None if is_sorted else keys.sorted_rows(table, [Integers((slots,), 0, count - 1)])
-    return _Index(numbering, order, keys.running(sizes))
+    slots, numbering = _slots(table, theirs, strategy)
+    if lists_all:
+        return _Index(numbering, None if is_sorted else keys.sorted_rows(table, [slots]), _starts(slots))
+    size = terms.padded_size(slots.high + 1)
+    rows = None if numbering else keys.scattered(size, -1, slots.term, positions(table.size))
+    return _Index(numbering, rows)
+
+
+class _Partners(NamedTuple):
+    """Each left row has `count` of them, from the place `first` on in an `order` of the right rows.
+
+    `count` is a flag if there is at most one. A partner must also be in the mask `still`. Each of the `gaps`
+    says from which partner on, and by how many more places, they are further on.
+    """
+
+    first: Term
+    count: Term
+    order: Term | None = None
+    still: Term | None = None
+    gaps: Sequence[tuple[Term, Term]] = ()
+
+    def row(self, first: Term, left_row: Term, copy: Term) -> Term:
+        place = first + copy
+        for start, gap in self.gaps:
+            place = place + where(copy >= start.take(left_row), gap.take(left_row), 0)
+        return place if self.order is None else self.order.take(place)
+
+    def is_kept(self, row: Term) -> Term | None:
+        return None if self.still is None else self.still.take(row)
 
 
 def _by_product(table: Array, slots: Array) -> Array:
@@ -143,7 +177,7 @@ class Joining:
         self.keys, self.conditions = lookup_keys(node, estimates)
         self.pairs = estimates.pairs(node.left, node.right, self.keys)
         self.is_unique = estimates.is_unique(node.right, [key.right for key in self.keys])
-        self.only_tests = node.kind not in ("inner", "left") and not self.conditions
+        self.only_tests = not node.gives_right and not self.conditions
         self.left = left.ready_for(_LOOKUP) if compacts else left
         self.table = table
 
@@ -169,21 +203,69 @@ class Joining:
         self.table, theirs = self.table.evaluate([key.right for key in self.keys])
         return comparable(own, theirs, self.keys)
 
-    def _strategy(self, packing: Packing, is_stored: bool) -> str:
+    def _strategy(self, packing: Packing, *, is_stored: bool, lists_all: bool) -> str:
         rows, probes = 0 if is_stored else self.table.size, self.left.places
         options = keys.numbering_work(rows, probes)
         if packing.is_dense(self.query, self.table.size + self.left.scanned, 8):
             options = {"gather": Work(gathered=probes, scattered=rows), "sort": options["sort"]}
-            if packing.slots <= keys.MOST_ONE_HOT_SLOTS and (self.is_unique or self.only_tests):
+            if packing.slots <= keys.MOST_ONE_HOT_SLOTS and not lists_all:
                 options["matmul"] = keys.one_hot_work(packing.slots, probes) + Work(scattered=rows)
         return self.query.choose(
             "db.join", lambda: printing.title(self.node), options if self.keys else {"gather": Work()}
         )
 
-    def _matches(self) -> tuple[Term, Term | None, Term | None, Term | None]:
-        """Each left row's first partner, or its place in an order; their number or a flag; that order; and a
-        mask that partners must still be in.
-        """
+    def _bounds(self) -> Sequence[Inequality]:
+        """The inequalities that are worth a search."""
+        if self.node.kind == "asof":
+            return inequalities(self.node)[:1]
+        rows = self.left.estimate + self.table.estimate
+        pays = self.pairs > _FEWEST_SEARCHED_PAIRS * rows or self.query.strategy == "sort"
+        if not pays or self.is_unique or self.node.is_ordered:
+            return []
+
+        def may_fail(bound: Inequality) -> bool:
+            sides = self.left.evaluator.value(bound.left), self.table.evaluator.value(bound.right)
+            return any(fault.error is not BeyondDevice for side in sides for fault in side.faults)
+
+        # A search reads all rows, and an error in one whose key has no partner must not count.
+        return [bound for bound in narrowest(self.node) if not (self.keys and may_fail(bound))]
+
+    def _slot(
+        self, own: Keys, packing: Packing, numbering: Sequence[Term] | None, strategy: str
+    ) -> tuple[Term, Term | None]:
+        """That of each left row, and whether it has one."""
+        found, words = all_of(own.valid, packing.covers(own.values)), packing.words(own.values)
+        if not numbering:
+            return words[0], found
+        slot = keys.find(numbering, strategy, self.left.where(found), words)
+        return slot, slot >= 0
+
+    def _searched(self, bounds: Sequence[Inequality]) -> _Partners:
+        self.table = collecting.packed(self.table, ())
+        own, theirs = self._keys()
+        self.left, lefts = self.left.evaluate([bound.left for bound in bounds])
+        self.table, rights = self.table.evaluate([bound.right for bound in bounds])
+        search, packing = Search(bounds, lefts, rights), Packing(theirs.values)
+        table = self.table.where(all_of(theirs.valid, search.their_valid))
+        strategy = self._strategy(packing, is_stored=False, lists_all=True)
+        self.query.note("db.search", "sort", lambda: ", ".join(str(bound.condition) for bound in bounds))
+        slots, numbering = _slots(table, theirs.values, strategy)
+        slot, found = self._slot(own, packing, numbering, strategy)
+        starts, is_found = _starts(slots), or_true(all_of(found, search.own_valid, self.left.mask))
+        whole = starts.take(slot), starts.take(where(is_found, slot + 1, slot))
+        order, ((first, stop), *others) = search.stretches(table, slots, self.left, whole)
+        settled = [bound.condition for bound in search.settled]
+        self.conditions = [one for one in self.conditions if one not in settled]
+        if self.node.kind == "asof":
+            return _Partners(order.take(first if bounds[0].is_above else stop - 1), first < stop)
+        count, gaps = stop - first, []
+        for start, end in others:
+            gaps.append((count, start - stop))
+            count, stop = count + (end - start), end
+        self.pairs = min(self.pairs, max(self.estimates.rows(self.node), self.left.estimate))
+        return _Partners(first, count, order, None, gaps)
+
+    def _looked_up(self) -> _Partners:
         stored = self._stored_keys()
         lists_all = not self.is_unique and not (
             self.only_tests and (not stored or self.table.count is not None)
@@ -192,9 +274,9 @@ class Joining:
         is_sparse = self.table.estimate < self.table.size / 64 and self.table.size > _MOST_SPARSE_ROWS
         if not stored and (lists_all or is_sparse):
             self.table = collecting.packed(self.table, ())
-        (own, own_valid), (theirs, their_valid) = self._keys()
+        own, (theirs, their_valid) = self._keys()
         packing, table = Packing(theirs), self.table.where(their_valid)
-        strategy = self._strategy(packing, bool(stored))
+        strategy = self._strategy(packing, is_stored=bool(stored), lists_all=lists_all)
         # A null that matches has a code of its own, wherever its row is.
         is_sorted = (
             is_sorted and self.table.evaluator.value(self.keys[0].right).valid is None
@@ -214,24 +296,20 @@ class Joining:
             stored, index = None, _index(table, theirs, strategy, lists_all=lists_all, is_sorted=is_sorted)
         still = table.mask if stored and table.count is None else None
 
-        found, words = all_of(own_valid, packing.covers(own)), packing.words(own)
-        slot = words[0]
-        if index.numbering:
-            slot = keys.find(index.numbering, strategy, self.left.where(found), words)
-            found = slot >= 0
+        slot, found = self._slot(own, packing, index.numbering, strategy)
         if index.starts is not None:
             first = index.starts.take(slot)
-            return first, where(or_true(found), index.starts.take(slot + 1) - first, 0), index.rows, still
+            count = where(or_true(found), index.starts.take(slot + 1) - first, 0)
+            return _Partners(first, count, index.rows, still)
         if index.rows is not None:
             by_product = Term(_by_product, (index.rows, self.left.broadcast(slot)), INT32)
             slot = by_product if strategy == "matmul" else index.rows.take(slot)
             found = all_of(found, slot >= 0)
-        return slot, or_true(all_of(found, None if still is None else still.take(slot))), None, None
+        return _Partners(slot, or_true(all_of(found, None if still is None else still.take(slot))))
 
     def rows(self) -> Rows:
-        first, matches, order, still = self._matches()
-        assert matches is not None
-        left, kind = self.left, self.node.kind
+        partners = self._searched(bounds) if (bounds := self._bounds()) else self._looked_up()
+        left, kind, first, matches = self.left, self.node.kind, partners.first, partners.count
         if matches.dtype == bool:
             if kind == "inner":
                 return self._beside(left.where(matches), Selection(first)).filtered(self.conditions)
@@ -240,18 +318,19 @@ class Joining:
                 left, matches = replace(left, faults=tested.faults), tested.mask
             return (
                 self._beside(left, Selection(first, present=matches))
-                if kind == "left"
+                if self.node.gives_right
                 else self._tested(left, matches)
             )
         # What the left row alone rules out needs no pairs.
         own = [one for one in self.conditions if one.refs <= plan.outputs(self.node.left)]
         guards = [left.evaluator.value(one).holds for one in own if not functions.can_fail(one)]
         matches = where(guard, matches, 0) if (guard := all_of(*guards)) is not None else matches
+        partners = partners._replace(count=matches)
         if kind == "inner":
-            return self._pairs(left, first, matches, order, still)[0]
-        has_partner = matches > 0
-        if self.conditions or still is not None:
-            pairs, row = self._pairs(left.only(plan.reads(self.node)), first, matches, order, still)
+            return self._pairs(left, partners)[0]
+        has_partner, has_tests = matches > 0, self.conditions or partners.still is not None
+        if has_tests:
+            pairs, row = self._pairs(left.only(plan.reads(self.node)), partners)
             marked = where(pairs.mask, row, -1)
             nothing = [terms.filled(left.size, 0, np.int8)]
             left, (flags,) = pairs.fold_into(
@@ -263,13 +342,9 @@ class Joining:
         pairs, row, copy = left.expanded(
             where(has_partner, matches, 1), max(self.table.bound, 1), self.pairs + left.estimate
         )
-        place, is_real = first.take(row) + copy, has_partner.take(row)
-        partner = place if order is None else order.take(place)
-        if self.conditions or still is not None:
-            tested = self._beside(
-                pairs.where(all_of(is_real, None if still is None else still.take(partner))),
-                Selection(partner),
-            )
+        partner, is_real = partners.row(first.take(row), row, copy), has_partner.take(row)
+        if has_tests:
+            tested = self._beside(pairs.where(all_of(is_real, partners.is_kept(partner))), Selection(partner))
             pairs = pairs.where(~is_real | tested.filtered(self.conditions).mask)
         return self._beside(pairs, Selection(partner, present=is_real))
 
@@ -281,10 +356,9 @@ class Joining:
             return rows.beside({self.node.mark: Column.of_flags(has_partner)})
         return rows.where(has_partner if self.node.kind == "semi" else ~has_partner)
 
-    def _pairs(
-        self, left: Rows, first: Term, matches: Term, order: Term | None, still: Term | None
-    ) -> tuple[Rows, Term]:
+    def _pairs(self, left: Rows, partners: _Partners) -> tuple[Rows, Term]:
         """The pairs that meet the conditions, and the left row of each."""
+        first, matches, still = partners.first, partners.count, partners.still
         # These travel as columns, so that they follow the rows through a compaction.
         names = [Ref(name, BOOLEAN) for name in ("first", "matches", "row")]
         carried = [
@@ -297,6 +371,6 @@ class Joining:
             left.evaluator.value(names[1]).data.term, max(self.table.bound, 1), listed
         )
         first, row = (pairs.evaluator.value(name).data.term for name in names[::2])
-        partner = first + copy if order is None else order.take(first + copy)
-        pairs = self._beside(pairs.where(None if still is None else still.take(partner)), Selection(partner))
+        partner = partners.row(first, row, copy)
+        pairs = self._beside(pairs.where(partners.is_kept(partner)), Selection(partner))
         return pairs.filtered(self.conditions), row

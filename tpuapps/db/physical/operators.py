@@ -135,7 +135,7 @@ class Operators:
         while isinstance(first, plan.Filter | plan.Compute | plan.Join):
             if isinstance(first, plan.Join):
                 found_by = [key.right for key in lookup_keys(first, self.estimates)[0]]
-                only_tests = first.kind not in ("inner", "left") and not first.conditions
+                only_tests = first.kind == "asof" or not (first.gives_right or first.conditions)
                 if not only_tests and not self.estimates.is_unique(first.right, found_by):
                     return False
                 has_lookups = True

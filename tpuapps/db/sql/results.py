@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,21 +12,46 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.sources import on_threads
 from tpuapps.db.columns.types import Type
+
+# By the identities of a dictionary and a dtype. Holding the dtype keeps its identity from being used again.
+_codes: dict[tuple[int, int], tuple[pd.CategoricalDtype, np.ndarray | None]] = {}
 
 
 def frame(types: Mapping[str, Type], chunks: Sequence[Chunk], *, is_exact: bool = False) -> pd.DataFrame:
     """With `is_exact`, dates and nested values stay as they are, and NaN apart from null, as a file needs."""
-    columns = {name: _values(chunk, types[name], is_exact) for name, chunk in zip(types, chunks, strict=True)}
-    return pd.DataFrame(columns, index=pd.RangeIndex(len(chunks[0])), copy=False)
+    rows, typed = len(chunks[0]), list(zip(chunks, types.values(), strict=True))
+    columns = on_threads(lambda pair: _values(*pair, is_exact), typed, rows)
+    return pd.DataFrame(dict(zip(types, columns, strict=True)), index=pd.RangeIndex(rows), copy=False)
+
+
+def _category_codes(dictionary: pa.Array, dtype: pd.CategoricalDtype) -> np.ndarray | None:
+    """The category of each entry, or None if that is its own place. It is kept while the dictionary is."""
+    key = id(dictionary), id(dtype)
+    if key not in _codes:
+        categories, codes = pa.array(dtype.categories, dictionary.type), None
+        if not categories.equals(dictionary):
+            found = pc.index_in(dictionary, categories).fill_null(-1).to_numpy()
+            codes = pd.Categorical.from_codes(np.append(found, -1), dtype=dtype, validate=False).codes
+        _codes[key] = dtype, codes
+        weakref.finalize(dictionary, _codes.pop, key, None)
+    return _codes[key][1]
+
+
+def _categorical(chunk: Chunk, dtype: pd.CategoricalDtype) -> pd.Categorical:
+    known = _category_codes(chunk.dictionary, dtype)
+    codes = chunk.words[0].copy() if known is None else known.take(chunk.words[0], mode="clip")
+    if chunk.valid is not None:
+        codes |= chunk.valid.view(np.int8) - 1
+    return pd.Categorical.from_codes(codes, dtype=dtype, validate=False)
 
 
 def _values(chunk: Chunk, type_: Type, is_exact: bool) -> Any:
     """As in DuckDB, integers are nullable only if they hold a null, and a date is a time at midnight."""
-    values, kind = chunk.to_arrow(), type_.kind
     if type_.enum is not None:
-        codes = pc.index_in(values, pa.array(type_.enum.categories, values.type)).fill_null(-1)
-        return pd.Categorical.from_codes(_copied(codes), dtype=type_.enum)
+        return _categorical(chunk, type_.enum)
+    values, kind = chunk.to_arrow(), type_.kind
     if is_exact and (values.type.num_fields or "binary" in str(values.type)):
         return pd.arrays.ArrowExtensionArray(values)
     if kind == "decimal" or (is_exact and (kind == "date" or (kind == "float" and _has_nan(values)))):

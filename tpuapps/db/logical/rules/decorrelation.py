@@ -64,7 +64,8 @@ def _is_one_group(node: Node) -> bool:
 
 def _independent(join: Join) -> Node:
     left, right, outer = join.left, join.right, free_refs(join.right)
-    if pulled := _pulled(right, outer, is_top=join.kind == "inner"):
+    # ASOF would test a predicate on the nearest row, and not before it looks for that.
+    if join.kind != "asof" and (pulled := _pulled(right, outer, is_top=join.kind == "inner")):
         right, predicates = pulled
     else:
         left, copy, copies = used_twice(left)

@@ -87,10 +87,10 @@ def _through_join(node: Join, predicates: Predicates) -> tuple[Join, list[Predic
     if node.kind == "inner":
         conditions, predicates = [*conditions, *predicates], []
     # As in DuckDB, a predicate of SQL may fail in a row that has no partner. Those of pandas may not.
-    places = [left if node.kind in ("inner", "semi") else None, right]
+    places = [left if node.kind in ("inner", "semi") else None, None if node.kind == "asof" else right]
     sides, conditions = _split(conditions, places, moves_failing=not node.is_ordered)
     for side, refs in zip(sides, places, strict=True):
         side += [term for one in conditions if refs for term in implied(one, refs)]
-    (passed,), predicates = _split(predicates, [left], moves_failing=node.kind in ("left", "mark"))
+    (passed,), predicates = _split(predicates, [left], moves_failing=node.kind in ("left", "asof", "mark"))
     sides[0] += passed
     return with_keys(replace(node, conditions=tuple(conditions))), sides, predicates

@@ -30,7 +30,7 @@ def inline_computes(root: Node, outputs: Sequence[Expression]) -> tuple[Node, li
                 for ref, parts in node.columns.items()
             }
             return plan.Stack(tuple(child for child, _ in below), columns), {}
-        if isinstance(node, plan.Join) and node.kind == "left":
+        if isinstance(node, plan.Join) and node.kind in ("left", "asof"):
             # In a row without a partner the column is null, whatever its expression gives for nulls.
             below[1] = _partly_computed(*below[1], largest=0)
         known = {ref: one for _, own in below for ref, one in own.items()}
@@ -39,7 +39,7 @@ def inline_computes(root: Node, outputs: Sequence[Expression]) -> tuple[Node, li
         if isinstance(node, plan.Compute):
             child, own = _partly_computed(node.child, node.columns, _LARGEST_INLINED)
             return child, {**known, **own}
-        if isinstance(node, plan.Join) and node.kind not in ("inner", "left"):
+        if isinstance(node, plan.Join) and not node.gives_right:
             return node, below[0][1]
         return node, {} if isinstance(node, plan.Aggregate) else known
 
