@@ -5,6 +5,7 @@ from tpuapps.db.functions import (  # noqa: F401
     bits,
     casts,
     dates,
+    draws,
     formats,
     like_pandas,
     lists,

@@ -14,6 +14,7 @@ from tpuapps.db.logical import plan, rules
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Expression, refs_of
 from tpuapps.db.logical.plan import Node
+from tpuapps.db.logical.rules.ordering import restore_orders
 from tpuapps.db.physical import collecting, streaming
 from tpuapps.db.physical.operators import Operators
 from tpuapps.db.physical.query import STRATEGIES, BeyondDevice, Query, budget_for
@@ -39,7 +40,21 @@ class Prepared:
     def _optimized(self) -> tuple[Node, Estimates]:
         node = rules.optimized(self.simplified, products=self.products)
         node = streaming.with_large_joins_split(node, Estimates(node), self.memory)
+        node = restore_orders(node, streaming.streams) if streaming.streams(node) else node
         return node, Estimates(node)
+
+    def reading(self, tables: Sequence[Source]) -> Prepared:
+        """The same plan on other rows, for the tables that have these ones' names."""
+        named = {table.name: table for table in tables}
+        scans = {
+            part: replace(part, source=named[part.source.name])
+            for part in plan.nodes_in(self.simplified)
+            if isinstance(part, plan.Scan) and part.source.name in named
+        }
+        with configured(self.strategy):
+            opened = _opened(list(scans.values()), self.memory)
+        node = plan.bottom_up(self.simplified, lambda part: opened[scans[part]] if part in scans else part)
+        return replace(self, simplified=node)
 
     def run(self) -> list[Chunk]:
         """The output columns. Under `explain` this lists the physical plan, and ends the call."""
@@ -103,7 +118,7 @@ def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> li
 def _opened(scans: Sequence[plan.Scan], memory: int) -> dict[Node, Node]:
     """Each scan with its table encoded, or in partitions. A table that is scanned twice is read once."""
     opened: dict[Node, Node] = {}
-    if workers := streaming.workers():
+    if scans and (workers := streaming.workers()):
         largest = max(scans, key=lambda scan: scan.source.rows)
         fewest = _FEWEST_SHARED_ROWS if settings().cluster is None else 1
         is_resident = settings().cluster is not None and isinstance(largest.source, Table)

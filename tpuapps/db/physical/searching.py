@@ -1,4 +1,4 @@
-"""Range joins and ASOF: the right rows of each key are sorted, and a left row bisects for its stretch of them.
+"""Range joins and ASOF: the right rows of each key are sorted, and a left row bisects for its stretch.
 
 For intervals, as in `b.start <= a.t AND a.t < b.end`, the rows are sorted by their starts. The stretch then
 begins where the greatest end so far passes `a.t`. One long interval would put that before all the rows after

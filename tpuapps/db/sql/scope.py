@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sqlglot import exp
 
@@ -14,6 +14,9 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, column_for
 
 ONE_ROW = Table("one row", 1, {})
+WITH, FROM = ("with_", "with"), ("from_", "from")  # sqlglot renamed its keys in version 28
+_CLAUSE_NAMES = {"db": "a schema", "catalog": "a catalog", "key_expressions": "USING KEY"}
+Outputs = list[tuple[str, Expression]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,16 @@ class Relation:
         return Relation(node, self.names, [refs.get(value, value) for value in self.values])
 
 
+def renamed(relation: Relation, alias: exp.TableAlias | None) -> Relation:
+    """Apply the column names of `AS name(a, b)`."""
+    given = [column.name for column in alias.columns] if alias else []
+    if alias and any(column.args.get("kind") for column in alias.columns):
+        raise unsupported(alias, "a type in an alias")
+    if len(given) > len(relation.names):
+        raise ValueError(f"{len(given)} column names are given for {len(relation.names)} columns.")
+    return replace(relation, names=[*given, *relation.names[len(given) :]])
+
+
 def one_row() -> plan.Node:
     return plan.Scan(ONE_ROW, {})
 
@@ -43,11 +56,17 @@ class Entry:
     name: str
     expression: Expression
     hidden: bool = False
+    other_name: str | None = None
+
+
+Side = tuple[plan.Node, list[Entry]]  # some tables of FROM
 
 
 def find(scope: Sequence[Entry], name: str, table: str = "") -> Entry | None:
     """Look a column up without regard to case, though an exact spelling wins."""
-    matches = [entry for entry in visible(scope, table) if entry.name.lower() == name.lower()]
+    entries, wanted = visible(scope, table), name.lower()
+    matches = [entry for entry in entries if entry.name.lower() == wanted]
+    matches = matches or [entry for entry in entries if entry.other_name == wanted]
     if len({entry.table for entry in matches}) > 1:
         choices = " or ".join(f"{entry.table}.{entry.name}" for entry in matches)
         raise ValueError(f"column {name!r} is ambiguous. Write {choices}.")
@@ -77,11 +96,15 @@ def unsupported(node: exp.Expression, what: str | None = None) -> UnsupportedQue
     return UnsupportedQueryError(f"{what or node.key.upper()} is not supported, in: {shown}")
 
 
+def clause(node: exp.Expression, keys: Sequence[str]) -> exp.Expression | None:
+    return next((node.args[key] for key in keys if node.args.get(key)), None)
+
+
 def check_clauses(node: exp.Expression, *known: str) -> None:
     """Refuse any part of `node` that the caller would otherwise ignore."""
     for key, value in node.args.items():
         if value and key not in known:
             part = value[0] if isinstance(value, list) else value
-            is_named = isinstance(part, exp.Expression) and part.key not in ("identifier", "alias")
-            name = part.key if is_named else key
+            is_named = isinstance(part, exp.Expression) and part.key not in ("identifier", "alias", "var")
+            name = _CLAUSE_NAMES.get(key, part.key if is_named else key)
             raise unsupported(node, name.strip("_").replace("_", " ").upper())

@@ -16,28 +16,26 @@ from tpuapps.db.columns.sources import File, Source, Table
 from tpuapps.db.columns.types import INTERVAL, MONTHS, Type
 from tpuapps.db.functions import cast
 from tpuapps.db.lazy import LazyFrame
-from tpuapps.db.logical import plan
-from tpuapps.db.logical.expressions import Ref
 from tpuapps.db.logical.rules.decorrelation import decorrelate
 from tpuapps.db.physical import execution
-from tpuapps.db.sql import parsing, select, sources
+from tpuapps.db.sql import constants, parsing, queries
+from tpuapps.db.sql.context import Context, Progress
 from tpuapps.db.sql.scope import Relation
 from tpuapps.runtime import settings
 from tpuapps.runtime.planning.plans import current_explanation
+from tpuapps.runtime.programs import BoundedCache
 from tpuapps.storage import tables as storage
-
-_MOST_PLANS = 64
 
 
 class _Plan(NamedTuple):
-    """A plan holds its tables' memory, so each of the `watchers` drops it when a frame is gone."""
-
     types: dict[str, Type]
     prepared: execution.Prepared
-    watchers: tuple[weakref.ref, ...] = ()
+    is_reusable: bool
 
 
-_plans: dict[Hashable, _Plan] = {}  # the least recently used comes first
+# Each entry is a list of a plan and its watchers. The plan holds its tables' memory, so a watcher empties the
+# list when a frame is gone.
+_plans = BoundedCache(64)
 
 
 def run(
@@ -57,14 +55,13 @@ def run(
         return found.types, found.prepared.run()
 
     values = tuple((name, _constants(value)) for name, value in parameters.items())
-    key = query, values, strategy, settings(), tuple((name, openers[name]()) for name in named)
-    if (kept := _plans.pop(key, None)) is None:
-        watchers = tuple(weakref.ref(table, functools.partial(_plans.pop, key)) for table in named.values())
-        kept = _planned(statement, openers, parameters, strategy)._replace(watchers=watchers)
-    _plans[key] = kept
-    for oldest in list(_plans)[:-_MOST_PLANS]:
-        _plans.pop(oldest, None)
-    return kept.types, kept.prepared.run()
+    key = query, values, strategy, settings(), tuple((name, weakref.ref(openers[name]())) for name in named)
+    found = next(iter(_plans.get(key) or ()), None)
+    if found is None and (found := _planned(statement, openers, parameters, strategy)).is_reusable:
+        entry: list[Any] = [found]
+        entry += [weakref.ref(table, lambda _: entry.clear()) for table in named.values()]
+        _plans.add(key, entry)
+    return found.types, found.prepared.run()
 
 
 def _is_persisted(source: Source) -> bool:
@@ -83,13 +80,13 @@ def _planned(
     strategy: str,
 ) -> _Plan:
     scans = {name: functools.partial(_scan, opener) for name, opener in openers.items()}
-    context = sources.Context(statement, scans, parameters, select.bind_query, [])
-    relation = select.bind_query(statement.tree, context)
+    context = Context(statement, scans, parameters, queries.bind_query, Progress(strategy))
+    relation = queries.bind_query(statement.tree, context)
     # pandas has no months, so one is 30 days there, as in DuckDB's frames.
     values = [cast(value, INTERVAL) if value.type == MONTHS else value for value in relation.values]
     prepared = execution.prepare(decorrelate(relation.node), values, strategy)
     types = dict(zip(frames.distinct_names(relation.names), (value.type for value in values), strict=True))
-    return _Plan(types, prepared)
+    return _Plan(types, prepared, context.progress.is_reusable)
 
 
 def _opener(name: str, table: Any, strategy: str) -> Callable[[], Source]:
@@ -114,5 +111,4 @@ def _file(table: Any, name: str) -> Source:
 
 
 def _scan(opener: Callable[[], Source]) -> Relation:
-    columns = {Ref(name, type_): name for name, type_ in opener().types.items()}
-    return Relation(plan.Scan(opener(), columns), list(columns.values()), list(columns))
+    return constants.scan(opener())

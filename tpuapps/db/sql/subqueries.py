@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tpuapps.db.columns.sources import Table
-from tpuapps.db.columns.types import BOOLEAN
+from tpuapps.db.columns.types import BIGINT, BOOLEAN
 from tpuapps.db.functions import call, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Ref, operands_of, substitute
@@ -22,20 +23,31 @@ class Subqueries:
     """Those of one SELECT. Each gives columns at once, and is joined where they are first read."""
 
     def __init__(self) -> None:
-        self.joins: list[Join] = []
+        self.steps: list[Node] = []  # each has `one_row()` in the place of the rows that it adds columns to
         # For the result of each IN: the mark of a partner, and the condition that it is unknown without one.
         self._memberships: dict[Expression, tuple[Ref, Expression]] = {}
 
     def _mark(self, node: Node, *conditions: Expression) -> Ref:
         mark = Ref("exists", BOOLEAN)
-        self.joins.append(Join(one_row(), node, "mark", conditions=conditions, mark=mark))
+        self.steps.append(Join(one_row(), node, "mark", conditions=conditions, mark=mark))
         return mark
 
     def _measured(self, node: Node, *measures: Measure) -> list[Ref]:
         refs = {measure: Ref(str(measure), measure.type) for measure in measures}
         totals = plan.Aggregate(node, {}, {ref: measure for measure, ref in refs.items()})
-        self.joins.append(Join(one_row(), totals, "inner"))
+        self.steps.append(Join(one_row(), totals, "inner"))
         return [refs[measure] for measure in measures]
+
+    def row_number(self) -> Ref:
+        number = Ref("row", BIGINT)
+        self.steps.append(plan.Number(one_row(), number))
+        return number
+
+    def some(self, condition: Expression, relation: Relation) -> Expression:
+        """True if a condition is for some row, else null if it is for some."""
+        node, copy, copies = used_twice(relation.node)
+        is_unknown = self._mark(copy, call("is_null", substitute(condition, copies)))
+        return _three_valued(self._mark(node, condition), is_unknown)
 
     def exists(self, relation: Relation) -> Expression:
         node = relation.node
@@ -48,7 +60,7 @@ class Subqueries:
         if isinstance(node, plan.Scan) and node.source is ONE_ROW:
             return value
         if isinstance(node, plan.Aggregate) and not node.keys:
-            self.joins.append(Join(one_row(), node, "inner"))
+            self.steps.append(Join(one_row(), node, "inner"))
             return value
         pick = Measure("first" if value.type.is_coded else "min", value)
         count, picked = self._measured(node, Measure("count"), pick)
@@ -96,20 +108,18 @@ class Subqueries:
         return _three_valued(found, _is_unknown(value, *extremes[:2]))
 
     def needed(
-        self, node: Node, refs: Iterable[Ref], change: Callable[[Join], Join] | None = None
-    ) -> list[Join]:
-        """The joins that `node` lacks for some columns, each after those that it reads."""
+        self, node: Node, refs: Iterable[Ref], change: Callable[[Node], Node] | None = None
+    ) -> list[Node]:
+        """The steps that `node` lacks for some columns, each after those that it reads."""
         wanted, found = set(refs) - plan.outputs(node), []
-        for join in reversed(self.joins):
-            if wanted & plan.outputs(join):
-                found.append(change(join) if change else join)
+        for step in reversed(self.steps):
+            if wanted & plan.outputs(step):
+                found.append(change(step) if change else step)
                 wanted |= free_refs(found[-1]) - plan.outputs(node)
         return found[::-1]
 
-    def attached(self, node: Node, refs: Iterable[Ref], change: Callable[[Join], Join] | None = None) -> Node:
-        for join in self.needed(node, refs, change):
-            node = replace(join, left=node)
-        return node
+    def attached(self, node: Node, refs: Iterable[Ref], change: Callable[[Node], Node] | None = None) -> Node:
+        return functools.reduce(after, self.needed(node, refs, change), node)
 
     def filtered(self, node: Node, predicate: Expression) -> Node:
         """The rows of a WHERE. Its plain terms come first, and EXISTS and IN become semi and anti joins."""
@@ -126,15 +136,19 @@ class Subqueries:
         while isinstance(tested, Call) and tested.function == "not":
             tested, is_negated = tested.arguments[0], not is_negated
         mark, is_unknown = self._memberships.get(tested, (tested, None))
-        joins = self.needed(node, mark.refs)
-        if not joins or joins[-1].mark is not mark:
+        last = next(reversed(self.needed(node, mark.refs)), None)
+        if not isinstance(last, Join) or last.mark is not mark:
             return plan.Filter(self.attached(node, term.refs), (term,))
         # The select list may read the mark as well, so this test has a copy.
-        test, _ = plan.with_new_refs(replace(joins[-1], kind="anti" if is_negated else "semi", mark=None))
+        test, _ = plan.with_new_refs(replace(last, kind="anti" if is_negated else "semi", mark=None))
         node = plan.with_children(test, [self.attached(node, free_refs(test)), plan.children(test)[1]])
         if not is_negated or is_unknown is None or _is_never_unknown(node, is_unknown):
             return node
         return plan.Filter(self.attached(node, is_unknown.refs), (call("not", is_unknown),))
+
+
+def after(node: Node, step: Node) -> Node:
+    return plan.with_children(step, [node, *plan.children(step)[1:]])
 
 
 def _only_value(relation: Relation) -> Expression:

@@ -116,7 +116,7 @@ def _pulled(node: Node, outer: frozenset[Ref], *, is_top: bool = False) -> Pulle
         if not (second := _pulled(node.right, outer)):
             return None
         predicates.extend(second[1])
-        return Join(child, second[0], "inner", conditions=tuple(kept(node.conditions))), predicates
+        return replace(node, left=child, right=second[0], conditions=tuple(kept(node.conditions))), predicates
     if plan.reads(node) & outer or (isinstance(node, Join) and free_refs(node.right) & outer):
         return None
     if isinstance(node, Join | plan.Compute | plan.Sort):

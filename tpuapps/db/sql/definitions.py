@@ -1,0 +1,103 @@
+"""WITH and WITH RECURSIVE."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from sqlglot import exp
+
+from tpuapps.db.columns.types import INTEGER, NULL
+from tpuapps.db.functions import call, cast
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import column_for
+from tpuapps.db.logical.rules.decorrelation import free_refs
+from tpuapps.db.physical.collecting import most_rows, too_large
+from tpuapps.db.sql import constants, enums, sets
+from tpuapps.db.sql.context import Context
+from tpuapps.db.sql.scope import Relation, check_clauses, renamed
+
+MAX_STEPS = 100_000
+
+
+def with_definitions(definitions: exp.Expression, context: Context) -> Context:
+    check_clauses(definitions, "expressions", "recursive")
+    for definition in definitions.expressions:
+        check_clauses(definition, "this", "alias", "materialized")
+        body, name = definition.this.unnest(), definition.alias
+        reads_itself = isinstance(body, exp.Union) and any(
+            table.name.lower() == name.lower() for table in body.expression.find_all(exp.Table)
+        )
+        is_recursive = definitions.args.get("recursive") and reads_itself
+        context = context.with_table(name, (_recursion if is_recursive else _definition)(definition, context))
+    return context
+
+
+def _definition(definition: exp.Expression, context: Context) -> Callable[[], Relation]:
+    """Gives a plan for each use of a WITH name. One with several uses runs once, unless it is correlated."""
+
+    def bind() -> Relation:
+        return renamed(context.bind_query(definition.this, context), definition.args["alias"])
+
+    @functools.cache
+    def once() -> Relation:
+        return bind().computed()
+
+    def share() -> Relation:
+        if free_refs(once().node):
+            return bind()
+        refs = {inner: column_for(inner) for inner in once().values}
+        node = plan.Shared(once().node, {ref: inner for inner, ref in refs.items()})  # type: ignore[misc]
+        return Relation(node, once().names, [refs[inner] for inner in once().values])
+
+    return share if context.statement.table_uses.get(definition.alias.lower(), 0) > 1 else bind
+
+
+def _recursion(definition: exp.Expression, context: Context) -> Callable[[], Relation]:
+    """It runs when its name is first read. The step is planned once, and runs until it gives no rows."""
+    union, name = definition.this.unnest(), definition.alias
+
+    @functools.cache
+    def run() -> Callable[[], Relation]:
+        check_clauses(union, "this", "expression", "distinct")
+        first = renamed(context.bind_query(union.this, context), definition.args["alias"])
+        values = [cast(one, INTEGER) if one.type == NULL else enums.as_text(one) for one in first.values]
+        first, types = replace(first, values=values), [one.type for one in values]
+        first = sets.distinct(first) if union.args.get("distinct") else first
+        parts = [context.fetch(first.node, first.values, definition)]
+        last, found = (
+            constants.rows_source(f"{name}'s {which}", types, parts) for which in ("last rows", "rows so far")
+        )
+        inner = replace(context, changing=(*context.changing, last))
+        step = context.bind_query(
+            union.expression, inner.with_table(name, lambda: constants.scan(last, first.names))
+        )
+        if len(step.values) != len(types):
+            raise ValueError(
+                f"{name} starts with {len(types)} column(s), and goes on with {len(step.values)}."
+            )
+        step = replace(step, values=list(map(cast, step.values, types)))
+        if union.args.get("distinct"):
+            step, old = sets.distinct(step), constants.scan(found)
+            same = tuple(call("same", *pair) for pair in zip(step.values, old.values, strict=True))
+            step = replace(step, node=plan.Join(step.node, old.node, "anti", (), same))
+        prepared, rows = context.prepared(step.node, step.values, definition), len(parts[0][0])
+        for _ in range(MAX_STEPS):
+            if not len(parts[-1][0]):
+                return functools.partial(
+                    constants.scan, constants.rows_source(name, types, parts), first.names
+                )
+            if rows > most_rows(len(types)):
+                raise too_large(rows, len(types), is_all=False)
+            tables = [constants.rows_source(last.name, types, parts[-1:])]
+            if union.args.get("distinct"):
+                tables.append(constants.rows_source(found.name, types, parts).load(list(found.types)))
+                parts = [list(tables[1].read(list(found.types), ())[0].columns.values())]
+            parts.append(prepared.reading(tables).run())
+            rows += len(parts[-1][0])
+        raise ValueError(
+            f"{name} still gives rows after {MAX_STEPS:,} steps. End it with a WHERE in its step."
+        )
+
+    return lambda: run()()
