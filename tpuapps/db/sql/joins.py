@@ -55,7 +55,7 @@ def _kind(join: exp.Join) -> str:
 
 def bind_join(left: Side, right: Side, join: exp.Join, context: Context) -> Side:
     kind, is_asof = _kind(join), join.method == "ASOF"
-    left_node, left_scope = _computed(*left) if kind in ("right", "outer") else left
+    left_node, left_scope = _computed(*left) if kind in ("right", "outer") or is_asof else left
     right_node, right_scope = _computed(*right) if kind in ("left", "outer") or is_asof else right
     read = free_refs(right_node) | refs_of(entry.expression for entry in right_scope)
     if kind in ("right", "outer") and read & plan.outputs(left_node):

@@ -67,6 +67,8 @@ def find(scope: Sequence[Entry], name: str, table: str = "") -> Entry | None:
     entries, wanted = visible(scope, table), name.lower()
     matches = [entry for entry in entries if entry.name.lower() == wanted]
     matches = matches or [entry for entry in entries if entry.other_name == wanted]
+    # The key of a USING has no table, and hides the other columns of its name.
+    matches = [entry for entry in matches if entry.table is None] or matches
     if len({entry.table for entry in matches}) > 1:
         choices = " or ".join(f"{entry.table}.{entry.name}" for entry in matches)
         raise ValueError(f"column {name!r} is ambiguous. Write {choices}.")
