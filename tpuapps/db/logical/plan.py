@@ -14,7 +14,7 @@ from typing import Any
 from tpuapps.db.columns.sources import Bound, Source
 from tpuapps.db.columns.types import BOOLEAN
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, refs_of, substitute
-from tpuapps.db.logical.measures import Measure, SortKey, WindowFunction
+from tpuapps.db.logical.measures import Frame, Measure, SortKey, WindowFunction
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +154,7 @@ class Stack:
 
 
 Node = Scan | Shared | Filter | Compute | Number | Join | Aggregate | Window | Sort | Limit | Unique | Stack
-_RECORDS = Node | JoinKey | Measure | SortKey | WindowFunction
+_RECORDS = Node | JoinKey | Measure | SortKey | Frame
 
 
 def filtered(node: Node, predicates: Sequence[Expression]) -> Node:
@@ -258,7 +258,7 @@ def expressions_of(node: Node) -> list[Expression]:
                 *(part for one in node.measures.values() for part in one.expressions),
             ]
         case Window():
-            arguments = [one.argument for one in node.functions.values() if one.argument is not None]
+            arguments = [part for one in node.functions.values() for part in one.expressions]
             return [*node.partition, *(key.expression for key in node.order), *arguments]
         case Sort():
             return [key.expression for key in node.keys]

@@ -22,11 +22,12 @@ from tpuapps.db.logical.expressions import Call, Expression, Ref
 from tpuapps.db.logical.measures import Measure
 from tpuapps.db.logical.plan import Aggregate
 from tpuapps.db.physical import collecting, keys, matrices
-from tpuapps.db.physical.aggregates import Totals, aggregate, slot_rows, with_results
+from tpuapps.db.physical.aggregates import aggregate, slot_rows, with_results
 from tpuapps.db.physical.joins import comparable
 from tpuapps.db.physical.keys import Packing, rounded
 from tpuapps.db.physical.matrices import Shape
 from tpuapps.db.physical.rows import Entries, Rows, Selection, selected
+from tpuapps.db.physical.totals import Totals
 from tpuapps.runtime import Work
 
 if TYPE_CHECKING:

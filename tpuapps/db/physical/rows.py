@@ -122,6 +122,11 @@ class Rows:
         first = self.loops[0].rows if self.loops else self.size
         return max(self.estimate, first / _SCANNED_PER_ROW)
 
+    @property
+    def is_scan(self) -> bool:
+        """Whether the rows are blocks of a table, and so cheap to go over again."""
+        return len(self.loops) == 1 and all(one is None or one.size for _, one in self.entries.values())
+
     def in_blocks(self) -> Rows:
         """A stored table as a loop, so that what is computed for a block stays in the cache."""
         assert isinstance(self.count, int)

@@ -1,111 +1,130 @@
-"""Window functions: sort by partition and order, work along the sorted rows, and put the results back."""
+"""Window functions: sort by partition and order, work along the sorted rows, and put the results back.
+
+An aggregate of whole partitions is a group-by, and needs no sort.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
-
-from tpuapps import core
-from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Column
-from tpuapps.db.columns.integers import Integers, bits_for
-from tpuapps.db.columns.terms import INT32, INT64, Term, or_true, parameter, positions, where
+from tpuapps.db.columns.integers import Integers
+from tpuapps.db.columns.terms import positions
 from tpuapps.db.columns.types import BIGINT
-from tpuapps.db.kernels import sorting, totals
-from tpuapps.db.logical import plan
-from tpuapps.db.logical.measures import Frame, WindowFunction
-from tpuapps.db.physical import keys, ranges
+from tpuapps.db.logical import plan, printing
+from tpuapps.db.logical.expressions import Ref
+from tpuapps.db.logical.measures import RANKINGS, Frame, WindowFunction
+from tpuapps.db.physical import collecting, groups, keys, selection
 from tpuapps.db.physical.aggregates import with_results
-from tpuapps.db.physical.rows import Rows
+from tpuapps.db.physical.frames import Frames
+from tpuapps.db.physical.framing import Ordered
+from tpuapps.db.physical.operands import Reader
+from tpuapps.db.physical.rows import Rows, Selection, total_of
+from tpuapps.db.physical.totals import Totals
 
-Bounds = Sequence[Term]  # the first row, and the one after the last
+Functions = Mapping[Ref, WindowFunction]
+_FEWEST_LIMITED_ROWS = 1 << 14
 
 
 def with_windows(table: Rows, node: plan.Window) -> Rows:
-    table, partition = table.evaluate(node.partition)
-    table, columns = table.evaluate([key.expression for key in node.order])
-    groups = [keys.group_key(column) for column in partition]
-    ranks = [
-        keys.sort_key(column, descending=key.descending, nulls_first=key.nulls_first)
-        for column, key in zip(columns, node.order, strict=True)
+    def subject() -> str:
+        return printing.title(node)
+
+    if table.size >= _FEWEST_LIMITED_ROWS and (
+        limits := [one.limit for one in node.functions.values() if one.limit]
+    ):
+        table = _leading_rows(table, node, min(limits), subject)
+    expressions = plan.expressions_of(node)
+    table, columns = table.evaluate(expressions)
+    reader = Reader(dict(zip(expressions, columns, strict=True)))
+    whole = {ref: one for ref, one in node.functions.items() if _is_of_partition(one, node)}
+    others = {ref: one for ref, one in node.functions.items() if ref not in whole}
+    results = _of_partitions(table, node, whole, reader, subject) if whole else {}
+    return with_results(table, results | (_of_frames(table, node, others, reader, subject) if others else {}))
+
+
+def _is_of_partition(window: WindowFunction, node: plan.Window) -> bool:
+    frame = window.frame
+    reaches = [
+        end is None or (end == 0 and frame.peers and not node.order) for end in (frame.start, frame.end)
     ]
-    order = keys.sorted_rows(table, [*groups, *ranks])
-    is_new = keys.starts_run(table, [*groups, *ranks], order)
-    partitions, peers = (
-        tuple(terms.several(sorting.run_bounds, (flags,), [INT32] * 2))
-        for flags in (keys.starts_run(table, groups, order), is_new)
+    return all(reaches) and not frame.exclude and window.function in groups.FUNCTIONS
+
+
+def _partition_keys(node: plan.Window, reader: Reader) -> list[Integers]:
+    return [keys.group_key(reader.values[one]) for one in node.partition]
+
+
+def _leading_rows(table: Rows, node: plan.Window, limit: int, subject: Any) -> Rows:
+    """Without most of the rows that are not among the first `limit` of their partition."""
+    expressions = [*node.partition, *(key.expression for key in node.order[:1])]
+
+    def keyed(rows: Rows) -> tuple[keys.Packing, list[Integers], list[Integers]]:
+        reader = Reader(dict(zip(expressions, rows.evaluate(expressions)[1], strict=True)))
+        own = _partition_keys(node, reader)
+        return keys.Packing(own), own, reader.sort_keys(node.order[:1])
+
+    packing, _, _ = keyed(table)
+    heaps = packing.slots << (limit - 1).bit_length()
+    if not node.order or heaps > min(table.estimate / 4, table.query.memory / 32):
+        return table
+    rows = table.in_blocks() if isinstance(table.count, int) else table
+    rows = rows.evaluate(expressions)[0]
+    _, own, (first,) = keyed(rows)
+    kept = selection.may_lead(rows, packing.words(own)[0], packing.slots, first, limit, subject)
+    return collecting.packed(rows.where(kept, min(2 * heaps, table.estimate)), table.entries)
+
+
+def _of_partitions(
+    table: Rows, node: plan.Window, functions: Functions, reader: Reader, subject: Any
+) -> dict[Ref, Column]:
+    sums = Totals(table, *keys.group_slots(table, _partition_keys(node, reader), subject))
+    measuring = groups.Groups(sums, reader.values, subject)
+    results = {
+        ref: measuring.result(replace(one, order=(*one.order, *node.order))) for ref, one in functions.items()
+    }
+    sums.run(subject)
+    return {ref: Selection(sums.slots).column(result()) for ref, result in results.items()}
+
+
+def _of_frames(
+    table: Rows, node: plan.Window, functions: Functions, reader: Reader, subject: Any
+) -> dict[Ref, Column]:
+    partition, ranks, size = _partition_keys(node, reader), reader.sort_keys(node.order), table.size
+    is_ordered = not partition and not ranks and table.count is not None
+    order = positions(size) if is_ordered else keys.sorted_rows(table, [*partition, *ranks])
+    there, back = (
+        Selection(order),
+        Selection(order if is_ordered else keys.scattered(size, 0, order, positions(size))),
     )
-    rows = positions(table.size)
-    places = keys.scattered(table.size, 0, order, rows)
+    ordered = Ordered(
+        table.first(there, size, total_of(table.mask) if table.count is None else table.count),
+        keys.starts_run(table, partition, order),
+        keys.starts_run(table, [*partition, *ranks], order),
+        node.order,
+    )
+    reader = Reader({one: there.column(column) for one, column in reader.values.items()})
+    frames: dict[Frame, Frames] = {}
     results = {}
-    for ref, function in node.functions.items():
-        if function.function in ("row_number", "rank", "dense_rank"):
-            runs = keys.running(is_new.astype(INT32))
-            before = {
-                "row_number": rows - partitions[0],
-                "rank": peers[0] - partitions[0],
-                "dense_rank": runs - runs.take(partitions[0]),
-            }
-            result = Column(BIGINT, Integers((before[function.function] + 1,), 1, max(table.bound, 1)))
-        else:
-            _, (column,) = (
-                table.evaluate([function.argument])
-                if function.argument
-                else (None, [Column.of_flags(terms.TRUE)])
-            )
-            if not table.query.target.has_native_64_bit and function.function == "sum":
-                table.failing(ranges.in_range(column).faults)
-            frame = _frame(
-                function.frame, partitions, peers if function.frame.peers else (rows, rows + 1), table.size
-            )
-            result = _over_frames(
-                function, column.map(lambda values: table.broadcast(values.take(order))), frame, table
-            )
-        results[ref] = result.map(lambda values: values.take(places))
-    return with_results(table, results)
+    for ref, one in functions.items():
+        if one.function in RANKINGS and not one.order:
+            results[ref] = _ranking(ordered, one.function)
+            continue
+        if one.frame not in frames:
+            frames[one.frame] = Frames(ordered, ordered.stretches(one.frame, reader.values), reader, subject)
+        results[ref] = frames[one.frame].result(one)
+    return {ref: back.column(column) for ref, column in results.items()}
 
 
-def _frame(frame: Frame, partitions: Bounds, current: Bounds, size: int) -> Bounds:
-    def bound(offset: int | None, side: int, least: Term) -> Term:
-        moved = (
-            partitions[side] if offset is None else current[side] + parameter(min(max(offset, -size), size))
-        )
-        return terms.apply(core.clip, moved, least, partitions[1])
-
-    start = bound(frame.start, 0, partitions[0])
-    return start, bound(frame.end, 1, start)
-
-
-def _over_frames(window: WindowFunction, column: Column, frame: Bounds, table: Rows) -> Column:
-    (start, stop), function, valid = frame, window.function, table.broadcast(or_true(column.valid))
-
-    def total(values: Term) -> Term:
-        values = where(valid, values.astype(INT64), 0)
-        upto = keys.running(values)
-        return where(start < stop, upto.take(stop - 1) - (upto - values).take(start), 0)
-
-    def merged(values: Term, how: str) -> Term:
-        values = where(valid, values, totals.identity(how, values.dtype))
-        return Term(totals.over_frames, (values, start, stop), values.dtype, (how,))
-
-    if function in ("first_value", "last_value"):
-        row = start if function == "first_value" else stop - 1
-        return column.map(lambda values: values.take(row)).only_where(start < stop)
-    count = stop - start if column.valid is None else total(terms.TRUE)
-    if function == "count":
-        return Column(BIGINT, Integers((count,), 0, table.bound))
-    if function == "sum" and column.type.kind == "float":
-        return Column.of_floats(merged(column.floats.astype(np.float64), "add"), count > 0)
-    if function == "sum":
-        low, high = min(column.data.low, 0) * table.bound, max(column.data.high, 0) * table.bound
-        words = column.data.words if bits_for(low, high) <= 64 else column.data.limbs()
-        return Column(window.type, Integers.from_limbs([total(word) for word in words], low, high), count > 0)
-    column = column.recoded(is_sorted=True)
-    key = column.key(is_sorted=True)
-    if not key.is_wide:
-        return column.from_key(replace(key, words=(merged(key.term, function),)), count > 0)
-    order = keys.sorted_rows(replace(table, mask=valid), [key])
-    row = order.take(merged(keys.scattered(table.size, 0, order, positions(table.size)), function))
-    return replace(column.map(lambda values: values.take(row)), valid=count > 0)
+def _ranking(ordered: Ordered, function: str) -> Column:
+    first, table = ordered.partitions[0], ordered.table
+    match function:
+        case "row_number":
+            before = positions(table.size) - first
+        case "dense_rank":
+            before = ordered.groups - ordered.groups.take(first)
+        case _:
+            before = (ordered.peers[0] if function == "rank" else ordered.peers[1] - 1) - first
+    return Column(BIGINT, Integers((before + 1,), 1, max(table.bound, 1)))

@@ -125,10 +125,7 @@ class Select:
                 raise ValueError("HAVING cannot filter on a window function. Use QUALIFY.")
             self._filter(having)
         for (partition, keys), functions in summaries.windows.items():
-            own = {
-                ref: replace(one, argument=one.argument and self._lifted(one.argument))
-                for one, ref in functions.items()
-            }
+            own = {ref: one.mapped(self._lifted) for one, ref in functions.items()}
             ordering = tuple(map(self._lifted, partition)), self._lifted_order(keys)
             self.plan = plan.Window(self.plan, own, *ordering)
         if qualify:

@@ -1,0 +1,200 @@
+"""Sums, counts and extremes for each slot of a dense key, merged a block of rows at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.db.columns import terms
+from tpuapps.db.columns.column import Column, Fault
+from tpuapps.db.columns.integers import Integers, bits_for, dtype_for
+from tpuapps.db.columns.terms import INT32, INT64, Term, all_of, positions, where
+from tpuapps.db.columns.types import BIGINT
+from tpuapps.db.logical.measures import Measure
+from tpuapps.db.physical import keys
+from tpuapps.db.physical.rows import Rows
+from tpuapps.ops.segments import totals
+from tpuapps.runtime import Work
+
+FLOAT64 = np.dtype(np.float64)
+MOST_REDUCED_SLOTS = 256
+_MOST_LIMB_ROWS = 1 << 33
+Result = Callable[[], Column]
+
+
+class Totals:
+    """Measures for each of `count` slots, in one pass over some rows. Each gives a function to call later."""
+
+    def __init__(self, rows: Rows, slots: Term, count: int) -> None:
+        self.rows, self.count = rows, count
+        self.slots = where(rows.mask, slots, -1)
+        self._channels: dict[Hashable, tuple[Term, Term, str, np.dtype]] = {}
+        self._totals: dict[Hashable, Term] = {}
+        self._waiting: list[Callable[[], None]] = []
+        self._positive: Callable[[], Integers] | None = None
+
+    def channel(self, values: Term, valid: Term | None, how: str, dtype: np.dtype) -> Callable[[], Term]:
+        name = values, valid, how
+        if name not in self._channels:
+            self._channels[name] = (
+                self.slots if valid is None else where(valid, self.slots, -1),
+                values,
+                how,
+                dtype,
+            )
+        return functools.partial(self._totals.__getitem__, name)
+
+    def counts(self, valid: Term | None) -> Result:
+        bound = self.rows.bound
+        total = self.channel(terms.TRUE, valid, "add", dtype_for(0, bound))
+        return lambda: Column(BIGINT, Integers((total(),), 0, bound))
+
+    def present(self) -> Callable[[], Term]:
+        """Which slots have rows. A sum of positive numbers tells that without a count."""
+        if total := self._positive:
+            return lambda: total() > 0
+        counts = self.counts(None)
+        return lambda: counts().data > 0
+
+    def _present(self, column: Column, *, may_be_empty: bool) -> Callable[[], Term | None]:
+        if column.valid is None and not may_be_empty:
+            return lambda: None
+        counts = self.counts(column.valid)
+        return lambda: counts().data.term > 0
+
+    def sums(self, column: Column) -> Callable[[], Integers]:
+        """0 for a slot without values."""
+        if column.type.kind == "float":
+            return self._float_sums(column)
+        data, bound = column.data, self.rows.bound
+        low, high = min(data.low, 0) * bound, max(data.high, 0) * bound
+        if bits_for(low, high) <= 64:
+            narrow = next(f"i{size}" for size in (1, 2, 4, 8) if bits_for(data.low, data.high) <= 8 * size)
+            word = data.words[0].astype(narrow) if self.rows.query.target.has_matrix_unit else data.words[0]
+            total = self.channel(word, column.valid, "add", dtype_for(low, high))
+            return lambda: Integers((total(),), low, high)
+        limbs = [self.channel(limb.astype(INT32), column.valid, "add", INT64) for limb in data.limbs()]
+        counts, query = self.counts(None) if bound > _MOST_LIMB_ROWS else None, self.rows.query
+
+        def joined() -> Integers:
+            if counts is not None:
+                too_many = terms.apply(core.any, counts().data > _MOST_LIMB_ROWS)
+                query.watch(Fault(too_many, f"a sum has more than {_MOST_LIMB_ROWS:,} terms."))
+            return Integers.from_limbs([limb() for limb in limbs], low, high)
+
+        return joined
+
+    def _float_sums(self, column: Column) -> Callable[[], Integers]:
+        if not self.rows.query.target.has_native_64_bit or (
+            self.rows.query.strategy in ("matmul", "blocked") and self.count <= keys.MOST_ONE_HOT_SLOTS
+        ):
+            bits = self.channel(column.data.term, column.valid, "add bits", INT64)
+            return lambda: Integers((bits(),), *column.type.limits)
+        parts = [column.floats]
+        if self.rows.bound > totals.LONGEST_PLAIN_SUM:
+            parts = [terms.apply(half, parts[0]) for half in (totals.leading_half, totals.trailing_half)]
+        sums = [self.channel(part, column.valid, "add", FLOAT64) for part in parts]
+        return lambda: Column.of_floats(functools.reduce(Term.__add__, [total() for total in sums])).data
+
+    def extremes(self, key: Integers, valid: Term | None, how: str) -> Callable[[], Integers]:
+        best = self.channel(key.term, valid, how, key.term.dtype)
+        return lambda: Integers((best(),), key.low, key.high)
+
+    def measure(self, measure: Measure, column: Column | None, *, may_be_empty: bool = False) -> Result:
+        """One that `is_mergeable`. `may_be_empty` says that slots without rows are among the results."""
+        if column is None or measure.function == "count":
+            return self.counts(None if column is None else column.valid)
+        present = self._present(column, may_be_empty=may_be_empty)
+        if measure.function == "sum":
+            total = self.sums(column)
+            if column.type.is_exact_number and column.valid is None and column.data.low > 0:
+                self._positive = total
+            return lambda: Column(measure.type, total(), present())
+        column = column.recoded(is_sorted=True)
+        best = self.extremes(column.key(is_sorted=True), column.valid, measure.function)
+        return lambda: column.from_key(best(), present())
+
+    def _strategy(self, how: str, dtype: np.dtype, subject: Any) -> str:
+        rows, count = self.rows.places, self.count
+        options = {"scatter": Work(scattered=rows)}
+        if count <= MOST_REDUCED_SLOTS and how != "add bits":
+            options["reduce"] = Work(elementwise=rows * count * 24)
+        if count <= keys.MOST_ONE_HOT_SLOTS and (how == "add bits" or (how == "add" and dtype.kind == "i")):
+            options["matmul"] = keys.one_hot_work(count, rows)
+        return self.rows.query.choose("db.aggregate", subject, options)
+
+    def after(self, step: Callable[[], None]) -> None:
+        """Call it after the next pass. What it asks for takes one more."""
+        self._waiting.append(step)
+
+    def run(self, subject: Any) -> None:
+        while self._waiting or len(self._totals) < len(self._channels):
+            self._pass(subject)
+            waiting, self._waiting = self._waiting, []
+            for step in waiting:
+                step()
+
+    def _pass(self, subject: Any) -> None:
+        channels = {name: one for name, one in self._channels.items() if name not in self._totals}
+        kinds = dict.fromkeys((how, dtype.kind) for _, _, how, dtype in channels.values())
+        strategies = {(how, kind): self._strategy(how, np.dtype(f"{kind}8"), subject) for how, kind in kinds}
+
+        def merged(state: Term, slots: Term, values: Term, how: str) -> Term:
+            return Term(
+                totals.merge_into,
+                (state, slots, values),
+                state.dtype,
+                (how, strategies[how, state.dtype.kind]),
+            )
+
+        def step(state: list[Term]) -> list[Term]:
+            return [
+                merged(total, *channel[:3]) for total, channel in zip(state, channels.values(), strict=True)
+            ]
+
+        initial = [
+            terms.filled(self.count, totals.identity(how.split()[0], dtype), dtype)
+            for _, _, how, dtype in channels.values()
+        ]
+        first, *others = self.rows.fold(initial, step, self.rows.shares(self.count))
+        for place, (name, (_, _, how, _)) in enumerate(channels.items()):
+            total = first[place]
+            for other in others:
+                is_plain = how in totals.MERGES
+                total = (
+                    terms.apply(totals.MERGES[how], total, other[place])
+                    if is_plain
+                    else merged(total, positions(self.count), other[place], how)
+                )
+            self._totals[name] = total if self.rows.loops else terms.kept(total)
+
+    def now(self, result: Callable[[], Any], subject: Any) -> Any:
+        """One more pass, for a result that others depend on."""
+        self.run(subject)
+        return result()
+
+    def chosen_rows(self, valid: Term | None, by: Sequence[Integers], how: str, subject: Any) -> Term:
+        """Of a table, each slot's first ("min") or last ("max") row in the stable order of some keys."""
+        for word in keys.Packing(by).words(by) if by else ():
+            best = self.now(self.channel(word, valid, how, word.dtype), subject)
+            valid = all_of(valid, word.equals(best.take(self.slots)))
+        return self.now(self.channel(positions(self.rows.size), valid, how, INT32), subject)
+
+    @property
+    def key(self) -> Integers:
+        """Each row's slot."""
+        return Integers((self.slots,), 0, self.count - 1)
+
+
+def unique_flags(table: Rows, key_values: Sequence[Integers], keep: str | bool, subject: Any) -> Term:
+    """Flags the "first" or "last" row of each key, or with False the keys that occur once."""
+    slots, count = keys.group_slots(table, key_values, subject)
+    groups = Totals(table, slots, count)
+    if not keep:
+        return groups.now(groups.counts(None), subject).data.term.take(slots).equals(1)
+    chosen = groups.chosen_rows(None, (), "min" if keep == "first" else "max", subject)
+    return chosen.take(slots).equals(positions(table.size))
