@@ -131,7 +131,7 @@ class WindowFunction(Measure):
 
     | `function` | Gives |
     |---|---|
-    | one of `RANKINGS` | a BIGINT, of the partition or with `order` the frame; "last_rank" is the last tie's |
+    | one of `RANKINGS` | a BIGINT in the partition, or with `order` the frame; "last_rank" counts ties too |
     | "nth_value" | the value of the frame's row number `other`, from 1 |
     | "lead" | the value `other` of the frame's rows after this one, or if that is negative before it |
 

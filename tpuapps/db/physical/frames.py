@@ -5,6 +5,7 @@ those that have to list the rows of each frame.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -57,7 +58,7 @@ class _Members:
         """The row that has `rank` others before it, in each row's frame or in those of some `frames`."""
         own = [[end if frames is None else end.take(frames) for end in one] for one in self.stretches]
         place = own[0][0] + rank
-        for (_, stop), (start, _) in zip(own, own[1:], strict=False):
+        for (_, stop), (start, _) in itertools.pairwise(own):
             place = where(place < stop, place, place + (start - stop))
         return place if self._rows is None else self._rows.take(place)
 
@@ -108,7 +109,7 @@ class Frames:
         else:
             has_method = function in _MEASURES
         if not has_method:
-            return self._from_pairs(window)
+            return self._from_pairs(window, given)
         result = _MEASURES[function](self, window, given)
         return result if function in ("count", *RANKINGS) else result.only_where(self._count(given) > 0)
 
@@ -343,14 +344,14 @@ class Frames:
         bits = (weighted(count) - self._spread(stays, weighted(stays.count), "add")) / count.astype(FLOAT64)
         return Column.of_floats(where(bits < 0, 0.0, bits))
 
-    def _from_pairs(self, window: WindowFunction) -> Column:
+    def _from_pairs(self, window: WindowFunction, given: Operands) -> Column:
         """List the rows of every frame, and take each frame as a group."""
-        table, members = self._table, self._members(self._reader.operands(window).valid)
+        table, members = self._table, self._members(given.valid)
         (count,) = table.query.sizes([total_of(members.count, INT64)], [table.estimate])
         most = max(_ALWAYS_LISTED_PAIRS, _MOST_PAIRS_PER_ROW * table.bound)
         if count > most and window.function not in ("list", "string_agg"):
             raise UnsupportedQueryError(
-                f"{window} over frames of {count:,} rows in all is not supported: it would have to list them. "
+                f"{window} is not supported over frames of {count:,} rows in all, which it would list. "
                 "Use narrower frames, or leave out DISTINCT, ORDER BY or offsets that vary."
             )
         if count > collecting.most_rows(4):
@@ -377,7 +378,7 @@ def _end_to_end(*arrays: Array) -> Array:
 
 
 def _between_events(order: Array, times: Array, rows: Array) -> tuple[Array, ...]:
-    """The fields of `_Stays`. The events are the `rows` entering the first stretch, then leaving it, and so on."""
+    """The fields of `_Stays`. The events are the `rows` entering and leaving each stretch in turn."""
     kinds, start = order // len(rows), core.gather(times, order)
     passed = [
         core.accumulate((kinds == kind).astype(INT32), "add") for kind in range(len(order) // len(rows))

@@ -22,10 +22,11 @@ from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Call, Expression, calls_in, refs_of
 from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.physical import collecting, keys, products
-from tpuapps.db.physical.aggregates import aggregate, unique_flags
+from tpuapps.db.physical.aggregates import aggregate
 from tpuapps.db.physical.joins import Joining, lookup_keys
 from tpuapps.db.physical.query import Query
 from tpuapps.db.physical.rows import Rows, Selection, total_of
+from tpuapps.db.physical.totals import unique_flags
 from tpuapps.db.physical.windows import with_windows
 from tpuapps.runtime.report import profiling
 

@@ -28,7 +28,7 @@ _SLOT, _VALUE = Ref("slot", INTEGER), Ref("value", INTEGER)
 
 
 class Ranking:
-    """A histogram of each group tells which bucket holds a rank. Only that bucket's rows go on to be sorted."""
+    """A histogram of each group tells which bucket holds a rank. Only that bucket's rows are sorted."""
 
     def __init__(self, totals: Totals, column: Column, subject: Any, before: float = np.inf) -> None:
         """`before` is the number of rows that these were narrowed down from."""

@@ -16,6 +16,7 @@ from tpuapps.db.logical.rules.join_order import order_joins
 from tpuapps.db.logical.rules.projections import inline_computes, prune_columns
 from tpuapps.db.logical.rules.semi_joins import push_semi_joins, reduce_aggregates
 from tpuapps.db.logical.rules.sharing import inline_single_uses, share_aggregates
+from tpuapps.db.logical.rules.window_limits import limit_windows
 
 
 def simplified(node: Node, outputs: Sequence[Expression]) -> tuple[Node, list[Expression]]:
@@ -28,7 +29,7 @@ def simplified(node: Node, outputs: Sequence[Expression]) -> tuple[Node, list[Ex
 def optimized(node: Node, *, products: bool | None) -> Node:
     """The rules that use the statistics of the tables. `products` forces or forbids eager aggregation."""
     node = plan.bottom_up(node, functools.partial(reduce_aggregates, estimates=Estimates(node)))
-    node = plan.bottom_up(node, push_semi_joins)
+    node = plan.bottom_up(plan.bottom_up(node, push_semi_joins), limit_windows)
     estimates = Estimates(node)
     node = order_joins(node, estimates)
     if products is not False:
