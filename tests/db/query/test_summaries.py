@@ -209,6 +209,12 @@ def test_moments_do_not_cancel(window):
     np.testing.assert_allclose(result.iloc[-1], expected, rtol=1e-13)
 
 
+def test_extreme_floats():
+    assert_like_duckdb("SELECT median(x), mad(x) FROM (VALUES (-1e308), (1e308)) t(x)", {})
+    query = "SELECT fsum(x)::BIGINT, sum(x ORDER BY x)::BIGINT FROM (VALUES (pow(2, 53)), (1), (1)) t(x)"
+    assert_like_duckdb(query, {})
+
+
 def test_within_group_and_lists():
     within = "WITHIN GROUP (ORDER BY f DESC)"
     calls = f'percentile_cont(0.2) {within}, percentile_disc(0.4) {within}, mode() {within}, avg("at"::TIME)'

@@ -35,6 +35,7 @@ class Measure:
     |---|---|
     | "count" | their number, or without an `argument` that of the rows |
     | "sum" | the exact sum of integers, decimals or intervals, or the sum of DOUBLEs |
+    | "precise_sum" | that of DOUBLEs, which a group adds in fixed point and a frame in pairs |
     | "product" | that of DOUBLEs, or of BIGINTs in 64 bits that wrap |
     | "min", "max" | the least or greatest, of any type |
     | "bit_and", "bit_or", "bit_xor" | of integers |

@@ -393,6 +393,7 @@ _MEASURES: dict[str, Callable[[Frames, WindowFunction, Operands], Column]] = {
     **dict.fromkeys(("min", "max"), Frames.extreme),
     **dict.fromkeys(("first", "last", "first_value", "last_value", "nth_value"), Frames.chosen),
     **dict.fromkeys(MOMENTS, Frames.moment),
+    "precise_sum": Frames.sum,
     **dict.fromkeys(RANKINGS, Frames.ranking),
     **dict.fromkeys(("bit_and", "bit_or", "bit_xor"), Frames.bits),
     **{

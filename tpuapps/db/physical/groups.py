@@ -34,7 +34,7 @@ def needs_table(measure: Measure, rows: Rows) -> bool:
         return rows.evaluator.value(measure.expressions[0]).data.is_wide
     if measure.function in ("quantile", "deviation") and rows.is_scan:
         return measure.distinct
-    return measure.distinct or measure.function not in ("count", "sum", "product", *MOMENTS)
+    return measure.distinct or measure.function not in ("count", "sum", "precise_sum", "product", *MOMENTS)
 
 
 class Groups:
@@ -84,6 +84,10 @@ class Groups:
         how = "max" if measure.function == "max" or operands.is_last(measure) else "min"
         rows = self._totals.chosen_rows(given.valid, by, how, self._subject)
         return given.column.map(lambda values: values.take(rows))
+
+    def precise_sum(self, measure: Measure, given: Operands) -> Result:
+        bits = self._totals.channel(given.column.data.term, given.valid, "add bits", INT64)
+        return lambda: Column.of_floats(bits().bitcast(FLOAT64))
 
     def product(self, measure: Measure, given: Operands) -> Result:
         totals = self._totals
@@ -226,6 +230,7 @@ def _product(factors: list[Term]) -> Term:
 _MEASURES: dict[str, Callable[[Groups, Measure, Operands], Result | Column]] = {
     **dict.fromkeys(("min", "max", "first", "last", "first_value", "last_value"), Groups.chosen),
     **dict.fromkeys(MOMENTS, Groups.moment),
+    "precise_sum": Groups.precise_sum,
     **dict.fromkeys(("bit_and", "bit_or", "bit_xor"), Groups.bits),
     **dict.fromkeys(("list", "string_agg"), Groups.listed),
     **{name: getattr(Groups, name) for name in ("product", "quantile", "deviation", "mode", "entropy")},

@@ -104,7 +104,7 @@ def quantile_ranks(count: Term, share: float) -> tuple[Term, Term]:
 def midpoint(low: Column, high: Column) -> Column:
     """The median of two values, as DuckDB rounds it."""
     if low.type.kind == "float":
-        middle = low.floats + (high.floats - low.floats) * 0.5
+        middle = low.floats * 0.5 + high.floats * 0.5
         return Column.of_floats(where(low.key().equals(high.key()), low.floats, middle))
     total = low.data + high.data
     return Column(

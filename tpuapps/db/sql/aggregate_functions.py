@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, NULL, TEXT, TIME, TIMESTAMP, Type
+from tpuapps.db.columns.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTEGER, NULL, TEXT, TIME, TIMESTAMP, Type
 from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical.expressions import Call, Expression, Literal
@@ -108,7 +108,14 @@ def _count_if(use: Use, value: Expression) -> Expression:
 
 @aggregate("sum")
 def _sum(use: Use, value: Expression) -> Expression:
+    if use.order and value.type.kind == "float":
+        return _precise_sum(use, value)  # the order is only ever given for the sake of the digits
     return use.measure("sum", value if value.type.kind in ("interval", "months") else use.number(value))
+
+
+@aggregate("fsum kahan_sum sumkahan")
+def _precise_sum(use: Use, value: Expression) -> Expression:
+    return use.measure("precise_sum", cast(use.number(value), DOUBLE))
 
 
 @aggregate("avg mean")
@@ -130,8 +137,7 @@ def _mean_time(use: Use, value: Expression) -> Expression:
     return call("add", start, call("interval", cast(mean, BIGINT), option="microsecond"))
 
 
-aggregate("fsum kahan_sum sumkahan")(lambda use, value: _sum(use, cast(use.number(value), DOUBLE)))
-aggregate("favg")(lambda use, value: _avg(use, cast(use.number(value), DOUBLE)))
+aggregate("favg")(lambda use, value: _over(_precise_sum(use, value), use.measure("count", value)))
 aggregate("product")(lambda use, value: use.measure("product", cast(use.number(value), DOUBLE)))
 aggregate("geomean geometric_mean")(lambda use, value: call("exp", _avg(use, call("ln", value))))
 aggregate("min max")(lambda use, value: enums.in_order(functools.partial(use.measure, use.name), value))
@@ -149,6 +155,12 @@ def _weighted_avg(use: Use, value: Expression, weight: Expression) -> Expression
     return _over(
         _sum(use, call("mul", value, weight)), _sum(use, call("case", is_known(value), weight, _ZERO))
     )
+
+
+@aggregate("approx_count_distinct approx_quantile reservoir_quantile")
+def _approximate(use: Use, *_: Expression) -> Expression:
+    exact = "COUNT(DISTINCT x)" if "count" in use.name else "QUANTILE_DISC"
+    raise UnsupportedQueryError(f"{use.name.upper()} is not supported. Use {exact}, which is exact.")
 
 
 @aggregate("bit_and bit_or bit_xor")
@@ -327,14 +339,17 @@ def _interpolated(use: Use, function: str, value: Expression, share: float) -> E
     result = _between(low.type)
     low, high, place = cast(low, result), cast(high, result), _place(use.measure("count", value), share)
     part = call("sub", place, call("floor", place))
-    if result.kind == "time":
-        span = call("sub", *(call("add", Literal(0, Type("date", 32)), one) for one in (high, low)))
-    else:
-        span = call("sub", high, low)
+    if result.kind == "float":
+        between = call("add", _times(low, call("sub", _ONE, part)), _times(high, part))
+        return call("case", call("eq", low, high), low, cast(between, result))
+    ends = [call("add", Literal(0, DATE), one) if result.kind == "time" else one for one in (high, low)]
+    span = call("sub", *ends)
     if result.kind != "decimal":
-        return call(
-            "case", call("eq", low, high), low, cast(call("add", low, call("mul", span, part)), result)
+        ticks = cast(call("round", _times(call("epoch_us", span), part)), BIGINT)
+        step = (
+            call("mul", span, part) if result.unit == "ns" else call("interval", ticks, option="microsecond")
         )
+        return cast(call("add", low, step), result)
     # DuckDB cuts the digits that do not fit, towards zero.
     scale = literal(10.0**result.scale)
     units = call("mul", call("round", call("mul", span, scale)), part)

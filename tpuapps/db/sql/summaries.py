@@ -25,6 +25,7 @@ _NAMES = {
     **{name.replace("_", ""): name for name in (*AGGREGATES, *WINDOW_FUNCTIONS)},
     **{"logicaland": "bool_and", "logicalor": "bool_or", "variancepop": "var_pop", "argmax": "arg_max"},
     **{"bitwiseandagg": "bit_and", "bitwiseoragg": "bit_or", "bitwisexoragg": "bit_xor", "argmin": "arg_min"},
+    "approxdistinct": "approx_count_distinct",
 }
 _MODIFIERS = exp.Filter | exp.IgnoreNulls | exp.RespectNulls | exp.WithinGroup
 Ordering = tuple[tuple[Expression, ...], tuple[SortKey, ...]]  # a window's partition and order

@@ -103,7 +103,8 @@ def _ntile(over: Over, tiles: Expression) -> Expression:
         call("floordiv", row, call("add", rows, _ONE)),
         call("floordiv", call("sub", row, longer), rows),
     )
-    return call("add", call("case", call("lt", early, longer), early, late), _ONE)
+    tile = call("add", call("case", call("lt", early, longer), early, late), _ONE)
+    return call("case", call("gt", over.count, _ZERO), tile, _NULL)
 
 
 @window_function("lag lead")
@@ -130,7 +131,8 @@ def _fill(over: Over, value: Expression) -> Expression:
         raise TypeError(
             f"FILL needs numbers in an order of numbers or times, not {value.type} by {key.type}."
         )
-    x = cast(key if key.type.is_number else call("epoch_us", key), DOUBLE)
+    # Halves have differences that cannot overflow.
+    x = call("mul", cast(key if key.type.is_number else call("epoch_us", key), DOUBLE), literal(0.5))
     over, where = replace(over, frame=_PARTITION), call("and", is_known(value), call("isfinite", x))
 
     def ends(of: Expression) -> list[Expression]:
