@@ -57,8 +57,10 @@ AGGREGATES = {
     "frequencies": "entropy(s), entropy(f), mode(n ORDER BY id)",
     "choices": "first(s ORDER BY id), last(f ORDER BY k, id), any_value(n ORDER BY id DESC), arg_min(s, id), "
     "arg_max_null(n, id), max_by(id, f + id / 1000)",
-    "texts": "string_agg(s, '|' ORDER BY id), string_agg(n ORDER BY n DESC), string_agg(DISTINCT s ORDER BY s)",
-    "distinct": "count(DISTINCT s), sum(DISTINCT d), avg(DISTINCT f), count(DISTINCT (n, s)), median(DISTINCT n), "
+    "texts": "string_agg(s, '|' ORDER BY id), string_agg(n ORDER BY n DESC), "
+    "string_agg(DISTINCT s ORDER BY s)",
+    "distinct": "count(DISTINCT s), sum(DISTINCT d), avg(DISTINCT f), count(DISTINCT (n, s)), "
+    "median(DISTINCT n), "
     "stddev(DISTINCT n), bit_xor(DISTINCT k)",
     "filters": "sum(n) FILTER (k > 3), corr(f, id) FILTER (k > 1), count(DISTINCT n) FILTER (s <> 'fig'), "
     "arbitrary(n ORDER BY id) FILTER (k < 5), median(f) FILTER (n > 0)",
@@ -72,7 +74,8 @@ FRAMES = [
     "ORDER BY id ROWS BETWEEN coalesce(k, 1) PRECEDING AND 1 PRECEDING",
     "PARTITION BY g ORDER BY k DESC GROUPS BETWEEN 1 PRECEDING AND 2 FOLLOWING EXCLUDE TIES",
     "ORDER BY f NULLS FIRST RANGE BETWEEN 1.5 PRECEDING AND UNBOUNDED FOLLOWING EXCLUDE GROUP",
-    'ORDER BY "at" DESC RANGE BETWEEN INTERVAL 1 MONTH PRECEDING AND INTERVAL 3 DAY FOLLOWING EXCLUDE CURRENT ROW',
+    'ORDER BY "at" DESC RANGE BETWEEN INTERVAL 1 MONTH PRECEDING AND INTERVAL 3 DAY FOLLOWING '
+    "EXCLUDE CURRENT ROW",
 ]
 
 
@@ -115,7 +118,8 @@ def test_value_functions(ends, exclusion):
         ("lag(s IGNORE NULLS), lead(f, 2, 9 IGNORE NULLS), lead(n, 0, 7 IGNORE NULLS)", "ORDER BY id"),
         ("fill(f), fill(n * 1000)", "PARTITION BY g ORDER BY id"),
         (
-            "rank(ORDER BY k), cume_dist(ORDER BY f DESC), percent_rank(ORDER BY s), row_number(ORDER BY -id), "
+            "rank(ORDER BY k), cume_dist(ORDER BY f DESC), percent_rank(ORDER BY s), "
+            "row_number(ORDER BY -id), "
             "ntile(2 ORDER BY -id), lead(s ORDER BY -id), lag(n, 2, 0 ORDER BY k, id)",
             "ORDER BY id ROWS BETWEEN 4 PRECEDING AND 3 FOLLOWING",
         ),
@@ -145,7 +149,10 @@ def test_any_frame(rows, unit, start, end, exclusion):
     assert_like_duckdb(over(calls, f"{window} EXCLUDE {exclusion}"), table(rows, seed=rows))
 
 
-GROUPED = "SELECT g, corr(f, n), var_pop(k), mad(f), mode(s ORDER BY id), bit_xor(n), string_agg(s ORDER BY id) FROM t GROUP BY g"
+GROUPED = (
+    "SELECT g, corr(f, n), var_pop(k), mad(f), mode(s ORDER BY id), bit_xor(n), "
+    "string_agg(s ORDER BY id) FROM t GROUP BY g"
+)
 FRAMED = over(
     "stddev(f), mad(n), entropy(s), count(DISTINCT k), last_value(n IGNORE NULLS), stddev(DISTINCT n)",
     "PARTITION BY g ORDER BY id RANGE 9 PRECEDING",
@@ -175,10 +182,13 @@ def large():
 @pytest.mark.parametrize(
     "query",
     [
-        "SELECT g, median(x), quantile_disc(y, 0.99), median(n), mad(x), corr(x, y) FROM t WHERE id > 9 GROUP BY g",
+        "SELECT g, median(x), quantile_disc(y, 0.99), median(n), mad(x), corr(x, y) FROM "
+        "t WHERE id > 9 GROUP BY g",
         "SELECT id FROM t QUALIFY row_number() OVER (PARTITION BY g ORDER BY y DESC, id) <= 3",
-        "SELECT count(*), sum(id) FROM (FROM t WHERE x > 0 QUALIFY 2 > rank() OVER (PARTITION BY g ORDER BY n))",
-        "SELECT count(*), sum(c * c), max(s) FROM (SELECT count(*) c, sum(n) s FROM t GROUP BY g, round(x, 4))",
+        "SELECT count(*), sum(id) FROM (FROM t WHERE x > 0 QUALIFY 2 > rank() "
+        "OVER (PARTITION BY g ORDER BY n))",
+        "SELECT count(*), sum(c * c), max(s) FROM (SELECT count(*) c, sum(n) s FROM "
+        "t GROUP BY g, round(x, 4))",
     ],
     ids=["quantiles", "first rows", "first ties", "sparse keys"],
 )
