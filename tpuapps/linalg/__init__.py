@@ -1,4 +1,4 @@
-"""Dense linear algebra with SciPy's signatures, tensor calculus, nearest neighbours and k-means."""
+"""Linear algebra with SciPy's signatures, tensor calculus, nearest neighbours and k-means."""
 
 from numpy.linalg import LinAlgError
 from scipy.linalg import LinAlgWarning
@@ -6,6 +6,7 @@ from scipy.linalg import LinAlgWarning
 from tpuapps.linalg.dense.solving import inv, solve
 from tpuapps.linalg.dense.spectral import eigh, matrix_rank, svd
 from tpuapps.linalg.dense.triangular import cholesky, lu, qr
+from tpuapps.linalg.iterative import cg
 from tpuapps.linalg.points.clustering import Clusters, kmeans
 from tpuapps.linalg.points.neighbors import Neighbors, knn
 from tpuapps.linalg.tensors.decompositions import CPModel, TuckerModel, cp, mode_product, tucker
@@ -26,6 +27,7 @@ __all__ = [
     "Neighbors",
     "PrincipalAxes",
     "TuckerModel",
+    "cg",
     "cholesky",
     "cp",
     "eigh",
