@@ -22,12 +22,13 @@ def conduction(shape, diffusivity, dx, boundary):
     matrix, constant = np.zeros((number.size, number.size)), np.zeros(number.size)
     for cell in np.ndindex(*shape):
         for axis, side in np.ndindex(len(shape), 2):
-            row, own, h = number[cell], diffusivity[cell], dx[axis]
+            widths = np.broadcast_to(dx[axis], shape[axis])
+            row, own, h = number[cell], diffusivity[cell], widths[cell[axis]]
             position = cell[axis] + 2 * side - 1
             wall = boundary[axis][side]
             if 0 <= position < shape[axis] or wall == "periodic":
                 other = (*cell[:axis], position % shape[axis], *cell[axis + 1 :])
-                rate = 2 / (1 / own + 1 / diffusivity[other]) / h**2
+                rate = 2 / (h / own + widths[other[axis]] / diffusivity[other]) / h
                 matrix[row, number[other]] += rate
             elif isinstance(wall, Neumann):
                 rate = 0

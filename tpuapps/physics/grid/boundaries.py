@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from tpuapps.core.tapes import require_unwatched
+from tpuapps.physics.grid.checks import is_traced
 
 
 def _checked_values(values: Any, description: str) -> Any:
-    """``values`` as a float, or as a private float64 array."""
+    """``values`` as a float, or as a private float64 array. Traced ones stay as they are."""
+    if is_traced(values):
+        return values
     require_unwatched(values)
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
@@ -66,12 +69,12 @@ class Robin:
     Robin(h=10.0, ambient=293.0)
     """
 
-    h: float
+    h: Any
     ambient: Any = 0.0
 
     def __post_init__(self) -> None:
         transfer = _checked_values(self.h, "Robin's h")
-        if not isinstance(transfer, float) or transfer < 0:
+        if np.ndim(transfer) or (not is_traced(transfer) and transfer < 0):
             raise ValueError(f"Robin's h must be one number, zero or positive, but it is {self.h!r}.")
         object.__setattr__(self, "h", transfer)
         object.__setattr__(self, "ambient", _checked_values(self.ambient, "Robin's ambient"))

@@ -113,6 +113,11 @@ def edges_of(sides: Sides, spacing: Sequence[float], operation: str) -> Edges:
         data = boundary_data(condition)
         if np.ndim(data):
             raise TypeError(f"{operation}: {type(condition).__name__} takes a number here, not an array.")
+        if not all(isinstance(value, float) for value in (data, getattr(condition, "h", 0.0))):
+            raise TypeError(
+                f"{operation}: {type(condition).__name__} cannot hold a traced value here. "
+                "Put the value in the cells along that side, or in args."
+            )
         if isinstance(condition, Dirichlet):
             return Edge("odd", data)
         if isinstance(condition, Neumann):
@@ -125,7 +130,7 @@ def edges_of(sides: Sides, spacing: Sequence[float], operation: str) -> Edges:
 
 
 def unforced_edges(sides: Sides, spacing: Sequence[float], diffusivity: float) -> Edges:
-    """The edges of a second-order Laplacian once :func:`boundary_source` has taken the sides' data."""
+    """The edges of a second-order Laplacian once `conduction.boundary_source` has taken the sides' data."""
 
     def edge_of(condition: Condition, dx: float) -> Edge:
         if isinstance(condition, Robin) and diffusivity > 0:
@@ -135,63 +140,3 @@ def unforced_edges(sides: Sides, spacing: Sequence[float], diffusivity: float) -
         return Edge("wrap" if condition == "periodic" else "reflect")
 
     return map_sides(edge_of, sides, spacing)
-
-
-@dataclass(frozen=True, eq=False)
-class _OnFaces:
-    """Zeros with values added on some sides, made a region at a time. A face is (axis, end, values)."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    faces: list[tuple[int, int, np.ndarray]]
-
-    def __getitem__(self, region: Any) -> np.ndarray:
-        spans = (*np.index_exp[region], *[slice(None)] * len(self.shape))[: len(self.shape)]
-        cells = [range(size)[span] for size, span in zip(self.shape, spans, strict=True)]
-        block = np.zeros(list(map(len, cells)), self.dtype)
-        for axis, end, values in self.faces:
-            if (edge := end % self.shape[axis]) in cells[axis]:
-                layer: Any = (*[slice(None)] * axis, cells[axis].index(edge))
-                block[layer] += values[spans[:axis] + spans[axis + 1 :]]
-        return block
-
-
-def boundary_source(
-    sides: Sides,
-    shape: tuple[int, ...],
-    spacing: Sequence[float],
-    diffusivity: Any,
-    dtype: Any,
-    operation: str,
-    *,
-    in_memory: bool = True,
-) -> Any:
-    """What the sides' data adds to ``div(D grad u)`` in the edge cells; ``None`` if all the data is zero."""
-    source = _OnFaces(shape, np.dtype(dtype), [])
-    for axis, (pair, dx) in enumerate(zip(sides, spacing, strict=True)):
-        face = shape[:axis] + shape[axis + 1 :]
-        for end, condition in zip((0, -1), pair, strict=True):
-            data = boundary_data(condition)
-            if np.ndim(data) and np.shape(data) != face:
-                raise ValueError(
-                    f"{operation}: the {type(condition).__name__} data on axis {axis} has shape "
-                    f"{np.shape(data)}, but that side of the grid has shape {face}."
-                )
-            if not np.any(data) or 0 in shape:
-                continue
-            cells = (slice(None),) * axis + (end,)
-            local = diffusivity
-            if not isinstance(diffusivity, float) and not isinstance(condition, Neumann):
-                layer = (*cells[:-1], slice(0, 1) if end == 0 else slice(-1, None))
-                local = np.asarray(diffusivity[layer], np.float64)[cells]
-            rate: Any = 1 / dx
-            if isinstance(condition, Dirichlet):
-                rate = local / dx**2
-            elif isinstance(condition, Robin):
-                # The wall's film and half a cell of the material conduct in series.
-                series = np.maximum(2 * local + condition.h * dx, np.finfo(float).tiny)
-                rate = 2 * local * condition.h / series / dx
-            source.faces.append((axis, end, np.broadcast_to(rate * data, face)))
-    if not source.faces:
-        return None
-    return source[:] if in_memory else source

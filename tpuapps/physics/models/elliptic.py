@@ -43,16 +43,18 @@ _LEAST_SWEPT = 512
 class Elliptic:
     """``(sum(couplings * second differences) + diagonal) (u - level) = field - inflow``.
 
-    ``stage`` counts the axes transformed so far, there and back, when the grid is solved in tiles.
+    ``stage`` counts the axes transformed so far, there and back, when the grid is solved in tiles. If
+    the medium ``varies``, these describe only a preconditioner.
     """
 
     field: Any
-    inflow: np.ndarray | None
+    inflow: Any
     edges: Edges
     couplings: tuple[float, ...]
     diagonal: float = 0.0
     level: float = 0.0
     stage: int = 0
+    varies: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,6 +83,11 @@ def _divided(amplitudes: Array, parts: Sequence[Array]) -> Array:
     """Each mode over its eigenvalue. A constant that no edge pins down is left out."""
     eigenvalues = sum(parts[1:], parts[0])
     return amplitudes * core.where(eigenvalues == 0, 0, 1 / eigenvalues)
+
+
+def _require_uniform(problem: Elliptic) -> None:
+    if problem.varies:
+        raise UnsupportedError("a direct solver needs equal cells of one material, and no mask")
 
 
 def _require_basis(problem: Elliptic) -> None:
@@ -112,21 +119,27 @@ class Spectral(Strategy[Elliptic, Any]):
         return min(methods.items(), key=lambda method: target.seconds(method[1]))
 
     def work(self, problem: Elliptic, target: Target) -> Work:
+        _require_uniform(problem)
         return 2 * self._cheapest(problem, target)[1]
 
-    def split(self, problem: Elliptic, budget: Budget) -> Sequence[Piece]:
+    def transforms(self, problem: Elliptic, target: Target) -> tuple[list[Any], list[np.ndarray], int]:
+        """The kernel's bases and its parts of the eigenvalues, and the memory that it needs."""
         axes, dtype = problem.axes, problem.dtype
-        if self._cheapest(problem, budget.target)[0] == "fft":
+        if self._cheapest(problem, target)[0] == "fft":
             bases, angles = [], eigenbasis.fft_angles(axes)
             nbytes = 5 * math.prod(axis.period for axis in axes) * dtype.itemsize
         else:
             bases = [Basis(axis, np.arange(axis.size), dtype) for axis in axes]
             angles = [axis.angles() for axis in axes]
             nbytes = sum(basis.nbytes for basis in bases) + 4 * math.prod(problem.shape) * dtype.itemsize
+        return bases, problem.eigenvalues(angles), nbytes
+
+    def split(self, problem: Elliptic, budget: Budget) -> Sequence[Piece]:
+        bases, parts, nbytes = self.transforms(problem, budget.target)
         budget.require(nbytes)
-        whole = (slice(None),) * len(axes)
-        inputs = [*problem.right_side(whole), problem.eigenvalues(angles), dtype.type(problem.level), *bases]
-        return [Piece(inputs, {"axes": axes}, nbytes)]
+        whole = (slice(None),) * len(problem.shape)
+        inputs = [*problem.right_side(whole), parts, problem.dtype.type(problem.level), *bases]
+        return [Piece(inputs, {"axes": problem.axes}, nbytes)]
 
     def combine(self, problem: Elliptic, outputs: Outputs) -> Any:
         return next(outputs)[1]
@@ -146,6 +159,7 @@ class Matmul(Strategy[Elliptic, Any]):
         return result + level if parts is None else _divided(result, parts)
 
     def work(self, problem: Elliptic, target: Target) -> Work:
+        _require_uniform(problem)
         _require_basis(problem)
         trips = len(problem.shape) * Work(
             launches=1, transferred=2 * math.prod(problem.shape) * problem.dtype.itemsize
@@ -223,6 +237,7 @@ class Host(HostStrategy[Elliptic, Any]):
     """SciPy's sine, cosine and Fourier transforms."""
 
     def work(self, problem: Elliptic, target: Target) -> Work:
+        _require_uniform(problem)
         if any(axis.low != axis.high or not axis.has_images for axis in problem.axes):
             raise UnsupportedError("SciPy has no transform for Robin edges, or for unlike edges on one axis")
         is_swept = self._sweeps(problem)
@@ -285,7 +300,8 @@ def elliptic_operation(name: str, example: Callable[[], Elliptic]) -> Operation[
     return operation
 
 
-def solve(operation: Operation[Elliptic, Any], problem: Elliptic, strategy: str) -> Any:
+def solve(operation: Operation[Elliptic, Any], problem: Elliptic, strategy: str, *others: Any) -> Any:
+    """The solution, on a device if the field or one of the caller's ``others`` is."""
     if 0 in problem.shape:
-        return like_inputs(np.zeros(problem.shape, problem.dtype), problem.field)
-    return like_inputs(operation.run(problem, strategy), problem.field)
+        return like_inputs(np.zeros(problem.shape, problem.dtype), problem.field, *others)
+    return like_inputs(operation.run(problem, strategy), problem.field, *others)

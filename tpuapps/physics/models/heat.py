@@ -11,12 +11,24 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
+from tpuapps.ops.operands import loaded, namespace
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Neumann, Robin, Sides, parse_boundary
 from tpuapps.physics.grid.correlation import check_precision, refuse_int8
-from tpuapps.physics.grid.edges import Edge, Edges, boundary_data, boundary_source, map_sides, unforced_edges
-from tpuapps.physics.grid.ghosts import neighbour_offsets
+from tpuapps.physics.grid.edges import Edge, Edges, boundary_data, map_sides, unforced_edges
+from tpuapps.physics.grid.ghosts import along, neighbour_offsets
 from tpuapps.physics.models.bands import on_host, require_2d, row_bands
+from tpuapps.physics.models.conduction import (
+    CellWidths,
+    boundary_drain,
+    boundary_source,
+    cell_widths,
+    face_conductance,
+    has_traced_film,
+    in_series,
+    is_stretched,
+)
+from tpuapps.physics.models.materials import require_material
 from tpuapps.physics.stepping.evolution import Evolution, Walls, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
 from tpuapps.physics.stepping.shifts import Host
@@ -55,7 +67,7 @@ def heat(
     u: Any,
     *,
     diffusivity: Any,
-    dx: float | Sequence[float],
+    dx: Any,
     boundary: Any,
     steps: int | None = None,
     duration: float | None = None,
@@ -71,37 +83,30 @@ def heat(
 
     ``diffusivity`` and ``source`` are numbers or arrays of the grid's shape. Give ``steps`` or ``duration``;
     with ``duration`` the step is shortened as needed to end there. ``dt=None`` takes 0.8 of the largest
-    stable step. ``boundary`` is ``"periodic"``, ``"dirichlet"``, ``"neumann"``, a :class:`Dirichlet`,
-    :class:`Neumann` or :class:`Robin`, or a dict of these by axis, each for both sides or as a pair. ``out``,
-    ``checkpoint`` and ``checkpoint_every`` are those of :func:`evolve`.
+    stable step. ``dx`` is a number or has an entry for each axis, which may hold the width of each cell.
+
+    ``boundary`` is ``"periodic"``, ``"dirichlet"``, ``"neumann"``, a :class:`Dirichlet`, :class:`Neumann`
+    or :class:`Robin`, or a dict of these by axis, each for both sides or as a pair. ``out``, ``checkpoint``
+    and ``checkpoint_every`` are those of :func:`evolve`.
 
     >>> heat([0, 0, 16, 0, 0], diffusivity=1, dx=1, dt=0.25, steps=2, boundary="periodic")
     array([1., 4., 6., 4., 1.])
     """
     require_aligned(_NAME, u=u, diffusivity=diffusivity, source=source, out=out)
     problem = _encode(u, diffusivity, dx, boundary, steps, duration, dt, source, precision, strategy)
-    return advance(HEAT, problem, strategy, None if out is None else (out,), checkpoint, checkpoint_every)[0]
+    sinks = None if out is None else (out,)
+    (result,) = advance(HEAT, problem, strategy, sinks, checkpoint, checkpoint_every)
+    return checks.with_labels(result, u) if out is None else result
 
 
-def _refuse_diffusivity(found: float) -> None:
-    raise ValueError(f"{_NAME}: the diffusivity must be finite and not negative, but it holds {found}.")
-
-
-def heat_steps(
-    steps: Any, duration: Any, dt: Any, diffusivity: Any, spacing: Sequence[float]
-) -> tuple[int, float]:
+def heat_steps(steps: Any, duration: Any, dt: Any, diffusivity: Any, widths: CellWidths) -> tuple[int, float]:
     """How many steps to take, and their length."""
-    least, most = checks.value_range(diffusivity)
-    if checks.is_traced(diffusivity):
-        if dt is None and steps is None:
-            raise ValueError(f"{_NAME}: the diffusivity is being traced, so it sets no time step. Give dt.")
-        low, high = core.min(diffusivity), core.astype(core.max(diffusivity), np.float64)
-        core.checks.require(
-            (low >= 0) & (high < math.inf), core.where(low < 0, low, high), _refuse_diffusivity
-        )
-    elif not 0 <= least <= most < math.inf:
-        _refuse_diffusivity(least if least < 0 else most)
-    limit: Any = 1 / (2 * most * sum(length**-2 for length in spacing)) if most > 0 else math.inf
+    most = require_material(diffusivity, "diffusivity", _NAME, or_zero=True)[1]
+    is_traced = checks.is_traced(most)
+    if is_traced and dt is None and steps is None:
+        raise ValueError(f"{_NAME}: the diffusivity is being traced, so it sets no time step. Give dt.")
+    stiffness = 2 * sum(float(np.min(width)) ** -2 for width in widths)
+    limit: Any = 1 / (abs(most) * stiffness) if is_traced or most > 0 else math.inf
     if steps is None and duration is None:
         raise ValueError(f"{_NAME}: give steps or duration, to say how long to run.")
     if None not in (steps, duration, dt):
@@ -114,7 +119,7 @@ def heat_steps(
         dt = checks.positive_number(dt, "dt", _NAME)
     elif steps is not None and duration is not None:
         dt = duration / steps
-    elif math.isfinite(limit):
+    elif not is_traced and math.isfinite(limit):
         dt = _SAFETY_FACTOR * limit
     elif duration is not None:
         dt = duration or 1.0
@@ -122,8 +127,6 @@ def heat_steps(
         raise ValueError(
             f"{_NAME}: the diffusivity is zero or being traced, so it sets no time step. Give dt."
         )
-    if checks.is_traced(diffusivity):
-        limit = 1 / (2 * abs(high) * sum(length**-2 for length in spacing))
     checks.require_stable(dt, limit, _NAME)
     return checks.steps_to_cover(duration, dt, _NAME) if steps is None else (steps, dt)
 
@@ -142,7 +145,7 @@ def _encode(
 ) -> Evolution:
     field = checks.as_grid(u, "u", _NAME)
     shape, dtype = tuple(field.shape), checks.solver_dtype(field.dtype)
-    spacing = checks.spacing_of(dx, len(shape), _NAME)
+    spacing = cell_widths(dx, shape, _NAME)
     sides = parse_boundary(boundary, len(shape), _NAME)
     check_precision(precision, _NAME)
     diffusivity = checks.as_coefficient(diffusivity, "diffusivity", shape, _NAME)
@@ -157,13 +160,18 @@ def _encode(
     in_memory = type(field) is np.ndarray or isinstance(field, core.Array)
     inflow = boundary_source(sides, shape, spacing, diffusivity, dtype, _NAME, in_memory=in_memory)
     sources = [array for array in (source, inflow) if array is not None and not isinstance(array, float)]
+    run: dict[str, Any] = {"dtype": dtype, "steps": steps, "strategy": strategy, "precision": precision}
+    shut: Edges = tuple((Edge("wrap" if low == "periodic" else "constant"),) * 2 for low, _ in sides)
+    if (is_stretched(spacing) or has_traced_film(sides)) and all(shape):
+        rates = _rates(sides, shape, spacing, diffusivity, dtype)
+        heating = [*sources, source] if isinstance(source, float) else sources
+        return encode([field], _exchange, [dt, *rates, *heating], shut, shut, **run)
     material = Material(
         tuple(dt / length**2 for length in spacing), dt, source if isinstance(source, float) else 0.0
     )
     if varies:
         # The face at an edge carries the whole condition, so the field beyond is zero.
-        edges: Edges = tuple((Edge("wrap" if low == "periodic" else "constant"),) * 2 for low, _ in sides)
-        outside = map_sides(_ghost_diffusivity, sides, spacing)
+        edges, outside = shut, map_sides(_ghost_diffusivity, sides, spacing)
     else:
         edges = outside = unforced_edges(sides, spacing, diffusivity)
 
@@ -172,7 +180,7 @@ def _encode(
         # Differences, unlike rounded weights, conserve heat over many steps.
         terms = [
             rate
-            * (_face(diffusivity[here], diffusivity[offset]) if varies else diffusivity)
+            * (in_series(diffusivity[here], diffusivity[offset], 1, 1) if varies else diffusivity)
             * (u[offset] - u[here])
             for axis, rate in enumerate(material.rates)
             for offset in neighbour_offsets(axis, u.ndim)
@@ -187,13 +195,38 @@ def _encode(
         [diffusivity, *sources],
         edges,
         outside,
-        dtype=dtype,
-        steps=steps,
-        strategy=strategy,
-        precision=precision,
         details=material if varies else None,
         walls=_walls(sides, spacing, inflow is not None) if all(shape) else None,
+        **run,
     )
+
+
+def _rates(
+    sides: Sides, shape: tuple[int, ...], widths: CellWidths, diffusivity: Any, dtype: np.dtype
+) -> list[Any]:
+    """How fast a cell drains through the sides, and then how fast it follows each of its neighbours."""
+    drain = boundary_drain(sides, shape, widths, diffusivity, dtype)
+    rates = [0.0 if drain is None else drain]
+    values = (
+        np.full((1,) * len(shape), diffusivity) if isinstance(diffusivity, float) else loaded(diffusivity)
+    )
+    for axis, (size, (low, _)) in enumerate(zip(shape, sides, strict=True)):
+        width = np.broadcast_to(widths[axis], size)
+        after = face_conductance(values, width, axis, low == "periodic")
+        rates += [
+            face / along(width, axis, len(shape)) for face in (namespace(after).roll(after, 1, axis), after)
+        ]
+    return rates
+
+
+def _exchange(u: Any, dt: float, *arrays: Any) -> Any:
+    """A step with the :func:`_rates` and then the sources."""
+    here = (0,) * u.ndim
+    drain, *values = (array if isinstance(array, float) else array[here] for array in arrays)
+    offsets = [offset for axis in range(u.ndim) for offset in neighbour_offsets(axis, u.ndim)]
+    terms = [dt * rate * (u[offset] - u[here]) for rate, offset in zip(values, offsets, strict=False)]
+    terms += [dt * source for source in values[len(offsets) :]]
+    return u[here] + sum(terms, -dt * drain * u[here])
 
 
 def _walls(sides: Sides, spacing: Sequence[float], has_inflow: bool) -> Walls:
@@ -207,12 +240,6 @@ def _walls(sides: Sides, spacing: Sequence[float], has_inflow: bool) -> Walls:
             elif isinstance(condition, Dirichlet | Robin):
                 levels += low, high
     return Walls(tuple(levels), (flux[0], flux[1]) if has_inflow else None)
-
-
-def _face(first: Any, second: Any) -> Any:
-    """Two half cells conduct in series, so the face between them has their harmonic mean."""
-    total = first + second
-    return (first + first) * (second / core.where(total > 0, total, 1))
 
 
 def _ghost_diffusivity(condition: Condition, dx: float) -> Edge:
