@@ -13,10 +13,13 @@ from tpuapps.physics.filters.ndimage import (
 )
 from tpuapps.physics.grid.boundaries import Dirichlet, Neumann, Robin
 from tpuapps.physics.io import read_grid
+from tpuapps.physics.models.boltzmann import LatticeBoltzmannResult, lattice_boltzmann
+from tpuapps.physics.models.elastic import ElasticResult, elastic
 from tpuapps.physics.models.flow import FlowResult, flow
 from tpuapps.physics.models.heat import heat
 from tpuapps.physics.models.hotspot import hotspot, hotspot_steady
 from tpuapps.physics.models.ising import IsingResult, ising
+from tpuapps.physics.models.maxwell import MaxwellResult, maxwell
 from tpuapps.physics.models.poisson import poisson
 from tpuapps.physics.models.wave import WaveResult, ricker, wave
 from tpuapps.physics.plot import animate, plot
@@ -27,9 +30,12 @@ from tpuapps.physics.stepping.signals import Series, Time
 
 __all__ = [
     "Dirichlet",
+    "ElasticResult",
     "EvolveResult",
     "FlowResult",
     "IsingResult",
+    "LatticeBoltzmannResult",
+    "MaxwellResult",
     "Neumann",
     "Probe",
     "Robin",
@@ -44,6 +50,7 @@ __all__ = [
     "correlate1d",
     "curl",
     "divergence",
+    "elastic",
     "evolve",
     "flow",
     "gaussian_filter",
@@ -53,6 +60,8 @@ __all__ = [
     "hotspot_steady",
     "ising",
     "laplace",
+    "lattice_boltzmann",
+    "maxwell",
     "plot",
     "poisson",
     "read_grid",
