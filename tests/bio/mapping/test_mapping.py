@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 import tpuapps as ta
+from benchmarks._reads import dna, family, is_misplaced, simulate, with_errors
 from tests.bio.helpers import aligner, mutated, needs, random_sequence, rescored
 from tpuapps import bio
-from tpuapps.bio.mapping import reads as mapping
+from tpuapps.bio.mapping import seeding
 
 DNA = {"match": 2, "mismatch": -3, "gap_open": 7, "gap_extend": 2}
 
@@ -33,126 +34,209 @@ def sample():
 
 
 def check_sample(table, reads, reference):
-    assert list(table.columns) == [
-        "read",
-        "mapped",
-        "target",
-        "start",
-        "end",
-        "strand",
-        "score",
-        "mapq",
-        "cigar",
-    ]
+    columns = "read mapped target start end strand score mapq cigar supplementary record"
+    assert list(table.columns) == columns.split()
     assert table["read"].tolist() == list(reads)
-    rows = table.set_index("read")
+    rows = table.set_index("read").loc[:, :"cigar"]
     assert rows.index[~rows["mapped"]].tolist() == ["nothing", "foreign"]
     assert rows.loc["exact"].tolist() == [True, "one", 100, 150, "+", 100, 60, "50="]
     assert rows.loc["reverse"].tolist() == [True, "two", 250, 300, "-", 100, 60, "4S50="]
     assert rows.loc["overhang", ["end", "cigar"]].tolist() == [450, "40=10S"]
     assert rows.loc["repeat", "mapq"] == 0
+    check_cigars(table, list(reads.values()), reference, is_best=True)
+
+
+def check_cigars(table, reads, reference, is_best=False, costs=DNA):
     for row in table[table["mapped"]].itertuples():
-        read = reads[row.read].upper()
+        read = reads[row.record].upper()
         read = read if row.strand == "+" else bio.reverse_complement(read)
         before, cigar, after = re.fullmatch(r"(?:(\d+)S)?(.*?)(?:(\d+)S)?", row.cigar).groups("0")
         parts = read[int(before) : len(read) - int(after)], reference[row.target][row.start : row.end]
-        assert (
-            row.score
-            == rescored(cigar, *parts, **DNA)
-            == aligner("local", **DNA).score(read, reference[row.target])
-        )
+        assert row.score == rescored(cigar, *parts, **costs)
+        assert not is_best or row.score == aligner("local", **costs).score(read, reference[row.target])
+
+
+def natively(reads, *arguments, **options):
+    pytest.importorskip("numba")
+    return bio.map_reads(list(reads), *arguments, strategy="native", **options)
+
+
+def test_reads_land_where_they_came_from(sample):
+    check_sample(bio.map_reads(*sample), *sample)
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    """Pairs in a repeat, one that needs a rescue, and a long read in two parts."""
+    rng = np.random.default_rng(2)
+    genome = family(rng, 4, 200, 0.02, 200)
+    reads = list(simulate(rng, genome, 6, 80, 0.02, 0.01, insert=(300, 20))["letters"])
+    reads[0] = "".join("N" if index % 9 == 0 else letter for index, letter in enumerate(reads[0]))
+    names = [f"pair{index // 2}" for index in range(len(reads))]
+    long = with_errors(rng, genome[:500] + genome[2000:2200], 0.02, 0.02)
+    inputs = pd.Series([*reads, long], [*names, "long"]), genome
+    with ta.config(backend="numpy"):
+        table = bio.map_reads(*inputs, strategy="gather")
+    assert table["proper"].tolist() == [True] * 12 + [False]
+    assert table["supplementary"].notna().tolist() == [False] * 12 + [True]
+    return inputs, table
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("strategy", "plan"), [("scatter", "cpu"), ("gather", "cpu"), ("conv", "tpu-v5e")])
-def test_reads_land_where_they_came_from(backend, sample, strategy, plan):
-    with ta.config(plan_for=plan):
-        check_sample(bio.map_reads(*sample, strategy=strategy), *sample)
+def test_a_tpus_plan_gives_the_same_table(framework, mixed):
+    with ta.config(plan_for="tpu-v5e"), ta.profile() as profile:
+        pd.testing.assert_frame_equal(bio.map_reads(*mixed[0]), mixed[1])
+    assert {step.backend for step in profile.steps} == {framework}
+    assert {step.operation.split(".")[-1] for step in profile.steps} == {"index", "seeds", "chain", "align"}
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("costs", [{}, {"gap_open": 1, "gap_extend": 3}, {"match": 1.5, "mismatch": 0}])
-def test_sparing_gapless_reads_the_traceback_changes_nothing(monkeypatch, costs):
+@pytest.mark.parametrize("strategy", ["auto", "native"])
+def test_strategies_give_the_same_table(mixed, strategy):
+    pd.testing.assert_frame_equal(bio.map_reads(*mixed[0], strategy=strategy), mixed[1])
+
+
+def test_the_table_does_not_depend_on_memory_or_on_other_reads(sample, mixed, monkeypatch):
+    reads, reference = sample
+    reference = {"filler": dna(np.random.default_rng(2), 9000)} | reference
+    with ta.config(backend="numpy", memory_limit="60kB"), ta.profile() as profile:
+        check_sample(bio.map_reads(reads, reference, strategy="scatter"), reads, reference)
+    assert min(step.batches for step in profile.steps[:2]) > 2
+    monkeypatch.setattr(seeding, "_MOST_HITS", 1)
+    pd.testing.assert_frame_equal(bio.map_reads(*mixed[0], strategy="native"), mixed[1])
+
+
+def test_a_plan_shows_the_stages(sample):
+    with ta.config(backend="numpy"):
+        plan = ta.explain(bio.map_reads, *sample, plan_for="tpu-v5e")
+    assert [step.strategy for step in plan.steps] == ["sort", "gather", "gather"]
+
+
+@pytest.mark.parametrize("costs", [DNA, DNA | {"match": 1.5, "gap_extend": 0.5}, DNA | {"gap_extend": 8}])
+def test_scores_are_those_of_the_best_local_alignment(costs):
     rng = np.random.default_rng(4)
-    genome = random_sequence(rng, 300) + "CA" * 15 + random_sequence(rng, 200, "AAAC")
-    reads = [genome[start : start + rng.integers(20, 70)] for start in range(0, 500, 8)]
-    reads = [mutated(rng, read, 0.04, "ACGTN") for read in reads]
-    tables = []
-    for longest in (0, 45, 500):
-        monkeypatch.setattr(mapping, "_LONGEST_SHORT_READ", longest)
-        with ta.config(backend="numpy"):
-            tables.append(bio.map_reads(reads, genome, strategy="scatter", **costs))
-    assert 5 < tables[0]["cigar"].str.contains("I|D").sum() < tables[0]["mapped"].sum() - 5
-    pd.testing.assert_frame_equal(tables[1], tables[0])
-    pd.testing.assert_frame_equal(tables[2], tables[0])
+    genome = dna(rng, 600)
+    reads = simulate(rng, genome, 40, 120, 0.02, 0.01)["letters"]
+    table = natively(reads, genome, **costs)
+    assert table["mapped"].all()
+    check_cigars(table, reads, {"0": genome}, is_best=True, costs=costs)
 
 
-@pytest.mark.parametrize("strategy", ["scatter", "gather"])
-def test_a_deletion_longer_than_the_margin_is_not_cut_short(strategy):
+def test_a_deletion_wider_than_a_band_is_not_cut_short():
     genome = random_sequence(np.random.default_rng(6), 600)
     read = genome[100:160] + genome[200:260]
-    with ta.config(backend="numpy"):
-        table = bio.map_reads([read, bio.reverse_complement(read)], genome, strategy=strategy)
+    table = natively([read, bio.reverse_complement(read)], genome)
     best = aligner("local", **DNA).score(read, genome)
     assert table[["start", "end", "score", "mapq"]].values.tolist() == [[100, 260, best, 60]] * 2
 
 
-def test_gapless_reads_take_one_pass(sample):
-    with ta.profile() as profile:
-        table = bio.map_reads([sample[0]["exact"], sample[0]["overhang"]], sample[1])
-    assert table["cigar"].tolist() == ["50=", "40=10S"]
-    assert [step.operation for step in profile.steps] == ["bio.map_reads.places", "bio.align"]
-
-
-def test_seeds_in_batches(sample):
-    pytest.importorskip("jax")
-    reads, reference = sample
-    reference = {"filler": random_sequence(np.random.default_rng(2), 1000)} | reference
-    with ta.config(backend="jax", memory_limit="60kB"), ta.profile() as profile:
-        check_sample(bio.map_reads(reads, reference, strategy="scatter"), reads, reference)
-    assert profile.steps[0].batches > 4
-
-
-@pytest.mark.parametrize("strategy", ["auto", "scatter", "conv"])
+@pytest.mark.parametrize("strategy", ["auto", "scatter", "conv", "native"])
 def test_nothing_to_map(sample, strategy):
     with ta.config(backend="numpy"):
         assert len(bio.map_reads([], sample[1], strategy=strategy)) == 0
+        assert "proper" in bio.map_reads([], sample[1], mates=[], strategy=strategy)
         assert not bio.map_reads(sample[0], [], strategy=strategy)["mapped"].any()
-        assert not bio.map_reads(["ACG", ""], sample[1], strategy=strategy)["mapped"].any()
+        assert not bio.map_reads(["ACG", ""], sample[1], interleaved=True, strategy=strategy)["mapped"].any()
+        assert not bio.map_reads([""], sample[1], strategy=strategy)["mapped"].any()
 
 
-def test_sam_of_a_selection_with_repeated_names(sample):
-    genome = sample[1]["one"]
-    letters = [genome[:20], bio.reverse_complement(genome[30:50]), "AC"]
-    qualities = ["I" * 20, "#" + "I" * 19, "!!"]
-    text = "".join(map("@r\n{}\n+\n{}\n".format, letters, qualities))
-    reads = bio.read(io.StringIO(text))
-    table = bio.map_reads(reads, sample[1])
-    bio.write_sam(table[1:], reads, sample[1], output := io.StringIO())
-    lines = [line.split("\t") for line in output.getvalue().splitlines()]
-    assert lines[1:3] == [["@SQ", "SN:one", "LN:550"], ["@SQ", "SN:two", "LN:450"]]
-    assert lines[4:] == [
-        [
-            "r",
-            "16",
-            "one",
-            "31",
-            "36",
-            "20=",
-            "*",
-            "0",
-            "0",
-            genome[30:50],
-            "I" * 19 + "#",
-            "NM:i:0",
-            "AS:i:40",
-        ],
-        ["r", "4", "*", "0", "0", "*", "*", "0", "0", "AC", "!!"],
-    ]
-    with pytest.raises(ValueError, match="cannot find the read 'r'"):
-        bio.write_sam(table, sample[0], sample[1], output)
-    with pytest.raises(ValueError, match="no sequence 'one'"):
-        bio.write_sam(table, reads, {"other": "ACGT"}, output)
+@pytest.mark.parametrize("copies", [4, 3000])
+@pytest.mark.parametrize("changed", [3, 75, 146])
+def test_the_one_copy_that_differs_is_found(copies, changed):
+    unit = dna(np.random.default_rng(3), 148)
+    odd = unit[:changed] + "CA"[unit[changed] == "C"] + unit[changed + 1 :]
+    table = natively([odd, unit], "NN".join([unit] * copies + [odd]))
+    assert table["cigar"].tolist() == ["148="] * 2
+    assert table["start"][0] == 150 * copies
+    assert table["mapq"][0] < 30
+    assert table["mapq"][1] == 0
+
+
+@pytest.mark.parametrize(
+    "repeat", [(30, 1000, 0.01, 300), (1500, 200, 0.02, 30), (60, 171, 0.02, 0), (200, 7, 0.02, 0)], ids=str
+)
+def test_confident_reads_in_repeats_are_right(repeat):
+    rng = np.random.default_rng(5)
+    genome = family(rng, *repeat)
+    clean = simulate(rng, genome, 200)
+    table = natively(clean["letters"], genome)
+    assert (table["cigar"] == "150=").all()
+    assert (table["mapq"][is_misplaced(table, clean, 0)] == 0).all()
+    for insert in (None, (400, 40)):
+        truth = simulate(rng, genome, 200, substituted=0.01, gapped=0.002, insert=insert)
+        table = natively(truth["letters"], genome, interleaved=bool(insert))
+        assert (table["mapq"] >= 30).mean() > 0.25
+        assert not is_misplaced(table, truth)[table["mapq"] >= 30].any()
+
+
+def test_equal_copies_share_their_reads():
+    rng = np.random.default_rng(6)
+    unit = dna(rng, 400)
+    table = natively(simulate(rng, unit, 200, 100)["letters"], {"a": unit, "b": unit})
+    assert 70 < (table["target"] == "a").sum() < 130
+
+
+def test_foreign_reads_stay_unmapped_where_chance_would_place_them():
+    rng = np.random.default_rng(7)
+    genome, reads = dna(rng, 400_000), [dna(rng, 150) for _ in range(300)]
+    assert not natively(reads, genome)["mapped"].any()
+    table = natively(reads, genome, 30)
+    assert table["mapped"].sum() > 10
+    assert table["mapq"].max() < 30
+
+
+@pytest.mark.parametrize(("substituted", "gapped"), [(0, 0), (0.04, 0.08)])
+def test_long_reads_are_aligned_whole(substituted, gapped):
+    rng = np.random.default_rng(8)
+    genome = family(rng, 5, 1000, 0.01, 2000)
+    truth = simulate(rng, genome, 6, 4000, substituted, gapped)
+    table = natively(truth["letters"], genome)
+    assert not is_misplaced(table, truth, 10).any()
+    assert table["supplementary"].isna().all()
+    assert (table["mapq"] == 60).all()
+    check_cigars(table, truth["letters"], {"0": genome})
+    origin = genome[truth["origin"][0] : truth["stop"][0]]
+    read = truth["letters"][0] if truth["sense"][0] == "+" else bio.reverse_complement(truth["letters"][0])
+    assert table["score"][0] >= 0.995 * aligner("local", **DNA).score(read, origin)
+
+
+def test_an_inversion_splits_a_long_read_and_a_short_deletion_does_not():
+    rng = np.random.default_rng(9)
+    genome = dna(rng, 8000)
+    inverted = genome[:2500] + bio.reverse_complement(genome[2500:3000]) + genome[3000:5000]
+    table = natively([inverted, genome[:2000] + genome[2300:4000]], genome)
+    parts = [part.split(",") for part in table["supplementary"][0].split(";")[:-1]]
+    found = [table.loc[0, ["start", "end"]].tolist(), *([int(part[1]), int(part[2])] for part in parts)]
+    np.testing.assert_allclose(found, [[0, 2500], [3000, 5000], [2500, 3000]], atol=12)
+    assert [part[3::2] for part in parts] == [["+", "60"], ["-", "60"]]
+    assert re.fullmatch(r"\d+=300D\d+=", table["cigar"][1])
+
+
+def test_a_mate_settles_which_copy_a_read_is_from():
+    rng = np.random.default_rng(10)
+    unit, unique = dna(rng, 100), dna(rng, 300)
+    genome = "".join(dna(rng, 1200) + unit for _ in range(40)) + unique
+    table = natively([unit], genome, mates=[bio.reverse_complement(unique[200:])])
+    assert table["start"].tolist() == [len(genome) - 400, len(genome) - 100]
+    assert table["insert_size"].tolist() == [400, -400]
+    assert table["proper"].all()
+    assert table["mapq"].min() >= 30
+
+
+def test_insert_sizes_are_learned_or_given():
+    rng = np.random.default_rng(11)
+    genome = dna(rng, 9000)
+    reads = list(simulate(rng, genome, 60, 60, insert=(2000, 50))["letters"])
+    reads += [genome[:60], bio.reverse_complement(genome[440:500]), genome[:60], genome[1940:2000]]
+    assert natively(reads, genome, interleaved=True)["proper"].tolist() == [True] * 120 + [False] * 4
+    table = natively(reads, genome, interleaved=True, insert_size=(400, 600))
+    assert np.flatnonzero(table["proper"]).tolist() == [120, 121]
+
+
+def test_neighbours_that_share_a_name_are_mates(sample):
+    names = ["a/1", "a/2", "single", "b", "b", "run.1", "run.2", "c", "c", "c"]
+    reads = pd.Series(sample[0]["exact"], names)
+    assert bio.map_reads(reads, sample[1])["mate"].tolist() == [1, 2, 0, 1, 2, 0, 0, 0, 0, 0]
+    assert "mate" not in bio.map_reads(reads, sample[1], interleaved=False)
 
 
 def test_bad_input(sample):
@@ -160,20 +244,30 @@ def test_bad_input(sample):
         bio.map_reads("MKL", sample[1])
     with pytest.raises(ValueError, match="min_score is 0"):
         bio.map_reads(*sample, 0)
+    with pytest.raises(ValueError, match="8 reads but 1 mates"):
+        bio.map_reads(*sample, mates=["ACGT"])
+    with pytest.raises(ValueError, match="read 1 is 'a', but its mate is 'b'"):
+        bio.map_reads({"a": "ACGT"}, sample[1], mates={"b": "ACGT"})
+    with pytest.raises(ValueError, match="insert_size is 300"):
+        bio.map_reads(*sample, insert_size=300)
+    with pytest.raises(ValueError, match="1 reads cannot all be interleaved"):
+        bio.map_reads("ACGT", sample[1], interleaved=True)
 
 
-@pytest.mark.exhaustive
 @needs("minimap2")
 @needs("samtools")
-def test_lambda_reads_land_where_minimap2_puts_them(data, tmp_path):
-    pytest.importorskip("jax")
-    reads, genome = data / "sequences/dna/lambda_reads_1.fq.gz", tmp_path / "lambda.fa"
+@pytest.mark.parametrize(
+    ("name", "preset", "count"), [("reads_1", "sr", 4000), ("longreads", "map-ont", 1000)]
+)
+def test_lambda_reads_land_where_minimap2_puts_them(data, tmp_path, name, preset, count):
+    reads, genome = data / f"sequences/dna/lambda_{name}.fq.gz", tmp_path / "lambda.fa"
     genome.write_bytes(
         (data / "sequences/dna/lambda_virus.fa").read_bytes()
     )  # samtools writes an index beside it
-    with ta.config(backend="jax", strict=True):
-        table = bio.map_reads(reads, genome)
-    output = subprocess.run(["minimap2", "-cx", "sr", genome, reads], check=True, capture_output=True).stdout
+    table = bio.map_reads(reads, genome)
+    output = subprocess.run(
+        ["minimap2", "-cx", preset, genome, reads], check=True, capture_output=True
+    ).stdout
     theirs = pd.read_csv(
         io.BytesIO(output), sep="\t", usecols=[0, 4, 7, 8], names=["read", "strand", "start", "end"]
     )
@@ -183,8 +277,8 @@ def test_lambda_reads_land_where_minimap2_puts_them(data, tmp_path):
         & (both["start"] < both["end_peer"])
         & (both["end"] > both["start_peer"])
     )
-    assert len(both) > 4000
-    assert agrees.mean() >= 0.98
+    assert len(both) > count
+    assert agrees.mean() >= 0.995
 
     # samtools recomputes NM from the reference, and complains wherever it differs.
     bio.write_sam(table, reads, genome, tmp_path / "out.sam")
@@ -192,10 +286,13 @@ def test_lambda_reads_land_where_minimap2_puts_them(data, tmp_path):
         ["samtools", "calmd", tmp_path / "out.sam", genome], check=True, capture_output=True
     )
     assert checked.stderr == b""
-    assert checked.stdout.count(b"MD:Z:") == table["mapped"].sum()
+    assert (
+        checked.stdout.count(b"MD:Z:")
+        == table["mapped"].sum() + table["supplementary"].dropna().str.count(";").sum()
+    )
 
 
-@pytest.mark.parametrize("strategy", ["gather", "scatter"])
+@pytest.mark.parametrize("strategy", ["gather", "native"])
 def test_reads_in_tandem_repeats_have_no_mapping_quality(strategy):
     unit, single = "GATTACAGGCTTAACCGTAG", "TTGACCATGCGTCAAGTCCT"
     reference = {"tandem": f"CC{unit}{unit}CC", "satellite": "TT" + "CA" * 14 + "TT", "single": single}

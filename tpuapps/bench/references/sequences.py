@@ -130,7 +130,6 @@ REFERENCES = {
     "bio.align": _ALIGNMENTS,
     "bio.kmer_counts": Known(_kmer_counts, _repeats),
     "bio.kmer_distance": Known(_shared_kmers),
-    "bio.map_reads.places": Known(_regions, _planted),
     "bio.scan_motifs": Known(_motif_hits),
     # Scores beyond 2,048 overflow a byte, and are rounded by any 16-bit float.
     "bio.scores": Known(_scores, lambda problem: _relatives(problem, 500)),

@@ -37,7 +37,8 @@ COUNTS = (
     "gaps",
 )
 _MATCH = STOP  # once moves are compacted, this number is free to mean a pair of equal letters
-_SYMBOLS = np.frombuffer(b"=XDI", np.uint8)
+CLIP = 4
+_SYMBOLS = np.frombuffer(b"=XDIS", np.uint8)
 _MOST_NATIVE_CELLS = 1 << 27
 _BYTES_PER_LETTER = 512  # describing a move takes 64 bytes, and several pieces are at work at once
 
@@ -82,14 +83,14 @@ def describe(
 
     breaks = np.flatnonzero(np.diff(owners * 4 + steps, prepend=-1))
     sizes, steps, owners = np.diff(breaks, append=len(steps)), steps[breaks], owners[breaks]
-    cigars = _cigars(sizes, steps, np.searchsorted(owners, np.arange(count + 1)))
+    cigars = cigar_strings(sizes, steps, np.searchsorted(owners, np.arange(count + 1)))
     pairings = (np.bincount(owners, sizes * (steps == kind), count) for kind in (_MATCH, PAIR))
     gaps = tally(steps >= DELETE)
     values = scores, query_starts, query_ends, target_starts, target_ends, lengths, *pairings, gaps
     return dict(zip(COUNTS, values, strict=True)) | {"cigar": cigars}
 
 
-def _cigars(sizes: np.ndarray, steps: np.ndarray, bounds: np.ndarray) -> list[str]:
+def cigar_strings(sizes: np.ndarray, steps: np.ndarray, bounds: np.ndarray) -> list[str]:
     """Runs of equal steps as text, cut at `bounds`."""
     powers = 10 ** np.arange(len(str(sizes.max(initial=0))))
     offsets = np.r_[0, np.cumsum(np.searchsorted(powers, sizes, "right") + 1)]

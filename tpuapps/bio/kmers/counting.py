@@ -50,6 +50,7 @@ class Kmers:
                 [partial(encoding.symbols, self.sequences, part, size)],
                 {"encoding": encoding, **options},
                 nbytes,
+                part.start,
             )
             for part in spans(self.size, size)
         ]

@@ -1,136 +1,60 @@
-"""Read mapping: find candidate places, align the read at each, and judge the best against the next."""
+"""Read mapping: the public function, which takes the reads through the stages a batch at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tpuapps import core
-from tpuapps.bio.align.lanes import Pairs
-from tpuapps.bio.align.paths import ALIGN
-from tpuapps.bio.kmers.words import KmerEncoding
+from tpuapps.bio.align.paths import CLIP, cigar_strings
+from tpuapps.bio.mapping.bands import Costs
+from tpuapps.bio.mapping.candidates import candidates
+from tpuapps.bio.mapping.groups import changes, flattened, owners
+from tpuapps.bio.mapping.index import Index, index_of
+from tpuapps.bio.mapping.mates import are_mates, check_in_step, first_mates
+from tpuapps.bio.mapping.pairs import Inserts, Pairing, confident_sizes
+from tpuapps.bio.mapping.quality import Ranking, Thresholds
+from tpuapps.bio.mapping.seeding import Batch, CrowdedError, gapless_matches
 from tpuapps.bio.scoring.scheme import Scoring, resolve_scoring
-from tpuapps.bio.search import prefilter
-from tpuapps.bio.search.regions import Anchors, PrefilterProblem, Regions, ranks_in_runs
-from tpuapps.bio.sequences.alphabets import Spans, codes_of
+from tpuapps.bio.sequences.alphabets import Encoded, Spans, codes_of
 from tpuapps.bio.sequences.database import encode
 from tpuapps.bio.sequences.inputs import SequenceInput
-from tpuapps.core import Array
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, Work, explainable, spans
+from tpuapps.runtime import explainable, host_memory, settings
 
-_PLACES_PER_STRAND = 4
-_SEED_STRIDE = 3
-_HIGHEST_QUALITY = 60
-_LONGEST_SHORT_READ = 500
-_ALIGNERS = {"auto": "auto", "conv": "wavefront", "gather": "gather", "scatter": "gather"}
+# For each name, the strategy of the index and that of the other stages.
+_STRATEGIES = {"auto": ("auto", "auto"), "native": ("host", "native")} | dict.fromkeys(
+    ("gather", "conv", "scatter"), ("sort", "gather")
+)
+_MOST_LETTERS, _LEAST_LETTERS, _BYTES_PER_LETTER = 1 << 22, 1 << 16, 32
+_SAMPLED_PAIRS = 2048
+_UNMAPPED: dict[str, Any] = {
+    "mapped": False,
+    "target": -1,
+    "start": -1,
+    "end": -1,
+    "strand": None,
+    "score": 0,
+    "mapq": 0,
+    "cigar": None,
+}
 
-
-def _example() -> PrefilterProblem:
-    read, reference = (
-        encode("GATTACAGGCTTAACCGTAGCA", "example"),
-        encode("CCGATTACAGGCTTAACCGTAGCATT", "example"),
-    )
-    scoring = resolve_scoring("example", [read, reference])
-    return PrefilterProblem(
-        read.spans, reference.spans, scoring, np.full(1, 30), np.full(1, 32), _PLACES_PER_STRAND
-    )
-
-
-PLACES: Operation[PrefilterProblem, Regions] = Operation("bio.map_reads.places", example=_example)
-PLACES.register(prefilter.Convolution)
-PLACES.register(prefilter.Gather)
-
-
-@PLACES.register
-class Seeds(Strategy[PrefilterProblem, Regions]):
-    """Scatters the reference's k-mers into a hash table and looks up those of the reads.
-
-    Its time grows with the sum of the two sizes, where that of scoring windows grows with their product.
-    """
-
-    name = "scatter"
-    uses_one_core = True
-
-    def work(self, problem: PrefilterProblem, target: Target) -> Work:
-        reads, reference = len(problem.queries.codes), len(problem.targets.codes)
-        entries = _PLACES_PER_STRAND * reference / _SEED_STRIDE * (1 + reads / (1 << 21))
-        return 4 * Work(scattered=entries, gathered=entries + 2 * _PLACES_PER_STRAND * reads)
-
-    def split(self, problem: PrefilterProblem, budget: Budget) -> list[Piece]:
-        reads, reference = len(problem.queries.codes), len(problem.targets.codes)
-        # Long enough that chance matches are rare, and short enough for 32 bits.
-        encoding = KmerEncoding(int(np.clip(np.ceil(np.log2(max(reference, 1)) / 2) + 4, 11, 15)), "dna")
-        budget.require(1 << 14)
-        fitting = 1 << (budget.nbytes // 96).bit_length() - 1
-        width = min(budget.bucket(reference, 1024), fitting, 1 << 23)
-        height = min(budget.bucket(reads, 1024), fitting, 1 << 21)
-        # The reads' reverse complements lie in descending order.
-        queries = problem.queries[np.argsort(problem.queries.starts)]
-        return [
-            Piece(
-                [
-                    partial(encoding.symbols, queries, rows, height),
-                    partial(encoding.symbols, problem.targets, columns, width),
-                ],
-                {"encoding": encoding},
-                48 * (width + height),
-                (rows.start, columns.start),
-            )
-            for columns in spans(reference, width)
-            for rows in spans(reads, height)
-        ]
-
-    @staticmethod
-    def kernel(reads: Array, reference: Array, *, encoding: KmerEncoding) -> Array:
-        """For each k-mer of the reads, up to `_PLACES_PER_STRAND` positions in the reference, or -1."""
-        (seeds,), is_seed = encoding.words(reads, core)
-        (words,), is_waiting = encoding.words(reference, core)
-        words, is_waiting = words[::_SEED_STRIDE], is_waiting[::_SEED_STRIDE]
-        bits, entries = (2 * len(words)).bit_length(), core.iota(len(words))
-
-        def slots(values: Array) -> Array:
-            return core.astype(core.astype(values, np.uint32) * np.uint32(2654435761) >> 32 - bits, np.int32)
-
-        found = []
-        for _ in range(_PLACES_PER_STRAND):
-            # Each round seats the first entry that still waits for its slot: a repeat, or a collision.
-            empty = core.full(1 << bits, len(words), np.int32)
-            table = core.scatter(empty, core.where(is_waiting, slots(words), -1), entries, "min")
-            is_waiting = is_waiting & (core.gather(table, slots(words)) != entries)
-            entry = core.gather(table, slots(seeds))
-            is_match = is_seed & (entry < len(words)) & (core.gather(words, entry) == seeds)
-            found.append(core.where(is_match, entry * _SEED_STRIDE, -1))
-        return core.stack(found)
-
-    def combine(self, problem: PrefilterProblem, outputs: Outputs) -> Regions:
-        return problem.merge(self._anchors(problem, outputs))
-
-    def _anchors(self, problem: PrefilterProblem, outputs: Outputs) -> Iterator[Anchors]:
-        order = np.lexsort((problem.queries.lengths, problem.queries.starts))
-        starts = problem.queries.starts[order]
-        for piece, output in outputs:
-            found = np.asarray(output)
-            hits = np.flatnonzero(found >= 0)
-            seeds = hits % found.shape[1] + piece.where[0]
-            places = found.ravel()[hits].astype(np.int64) + piece.where[1]
-            queries = order[np.searchsorted(starts, seeds, "right") - 1]
-            targets = np.searchsorted(problem.targets.starts, places, "right") - 1
-            diagonals = places - problem.targets.starts[targets] - (seeds - problem.queries.starts[queries])
-            yield Anchors(queries, targets, diagonals, diagonals, np.ones_like(hits))
+Found = dict[str, np.ndarray]
 
 
 @explainable
 def map_reads(
     reads: SequenceInput,
     reference: SequenceInput,
-    min_score: float = 30,
+    min_score: float | None = None,
     *,
+    mates: SequenceInput | None = None,
+    interleaved: bool | None = None,
+    insert_size: tuple[int, int] | None = None,
     match: float | None = None,
     mismatch: float | None = None,
     gap_open: float | None = None,
@@ -139,135 +63,197 @@ def map_reads(
 ) -> pd.DataFrame:
     """Each read's best place on either strand of a reference, as a table with a row for every read.
 
-    The columns are read, mapped, target, start, end, strand, score, mapq and cigar. Positions are 0-based and
+    The columns are read, mapped, target, start, end, strand, score, mapq, cigar, supplementary and record.
+    Pairs add mate, proper, mate_target, mate_start, mate_strand and insert_size. Positions are 0-based and
     half-open. `cigar` runs along the forward strand, with `S` for clipped ends. `mapq` is 0 when another
-    place is as good, and at most 60. A read with no local alignment of `min_score` has `mapped=False`,
-    positions of -1, and no target, strand or CIGAR. Scoring is that of `scores` for DNA. `strategy` is
-    "auto", "conv" or "gather" (ungapped windows), or "scatter" (exact seeds).
+    place is as good, and at most 60. An unmapped read has positions of -1, and no target, strand or CIGAR.
+
+    Args:
+        reads: DNA, short or long, in any form that `scores` takes.
+        reference: The same. A `Database` keeps its index for the next call, and a saved one has it stored.
+        min_score: The score that a read needs. By default 30, or more where chance would reach that.
+        mates: The second read of each pair, in the order of `reads`.
+        interleaved: Whether mates follow each other in `reads`. By default, neighbours that share a name do.
+        insert_size: The shortest and longest fragment of a proper pair. By default it is learned.
+        match: This and the other costs are those of `scores` for DNA.
+        strategy: "auto", "gather" (tensor programs) or "native". All give the same table.
 
     >>> table = map_reads("TGCTACGGTTAAGCCTGTAATC", {"chr": "CCGATTACAGGCTTAACCGTAGCATT"})
     >>> table[["target", "start", "end", "strand", "cigar"]].values.tolist()
     [['chr', 2, 24, '-', '22=']]
     """
-    if not isinstance(min_score, Real) or not 0 < min_score < np.inf:
-        raise ValueError(f"bio.map_reads: min_score is {min_score!r}. Pass a positive number, such as 30.")
-    if strategy not in _ALIGNERS:
-        raise ValueError(f"bio.map_reads has no strategy {strategy!r}. Choose one of {list(_ALIGNERS)}.")
-    inputs = [encode(reads, "bio.map_reads, reads"), encode(reference, "bio.map_reads, reference")]
+    _check_options(min_score, insert_size, strategy)
+    if mates is not None and interleaved:
+        raise ValueError("bio.map_reads: pass either `mates` or interleaved=True, not both.")
+    given = {"reads": reads, "reference": reference} | ({} if mates is None else {"mates": mates})
+    inputs = [encode(value, f"bio.map_reads, {name}") for name, value in given.items()]
     for encoded in inputs:
         encoded.check_alphabet("dna")
+    _check_roles(*inputs[:2])
     costs = {"match": match, "mismatch": mismatch, "gap_open": gap_open, "gap_extend": gap_extend}
     scoring = resolve_scoring("bio.map_reads", inputs, alphabet="dna", **costs)
-    per_match = max(int(scoring.table[(*codes_of("AA"),)]), 1)
-    lowest = min_score * scoring.scale
-    count, queries, targets = len(inputs[0].spans), inputs[0].spans.on_both_strands(), inputs[1].spans
 
-    # Candidates are always found with the default scoring, whose range suits the windows.
-    enough, margins = np.full(len(queries), 2 * lowest / per_match), 24 + queries.lengths // 16
-    plain = resolve_scoring("bio.map_reads", [], alphabet="dna")
-    problem = PrefilterProblem(queries, targets, plain, enough, margins, _PLACES_PER_STRAND)
-    regions = PLACES.run(problem, strategy, stand_in=partial(problem.guess, 0.5 / max(len(targets), 1)))
-    regions, places = _aligned_whole(problem, regions, scoring, _ALIGNERS[strategy], lowest)
-    stretches = regions.as_pairs(queries, targets, scoring).targets
-    places["is_reverse"], places["read"] = np.divmod(regions.queries, max(count, 1))
-    places["target"], places["margin"] = regions.targets, margins[regions.queries]
-    places["start"], places["end"] = (
-        regions.starts + places[name] for name in ("target_start", "target_end")
+    names, letters = inputs[0].ids, inputs[0].spans
+    if mates is None:
+        firsts = first_mates(inputs[0].sequences.ids, interleaved)
+    else:
+        check_in_step(inputs[0].sequences.ids, inputs[2].sequences.ids, "bio.map_reads")
+        order = np.arange(2 * len(names)).reshape(2, -1).T.ravel()
+        names, letters = np.r_[names, inputs[2].ids][order], Spans.joined([letters, inputs[2].spans])[order]
+        firsts = np.arange(0, len(names), 2)
+    steps = np.zeros(len(names), np.int64)
+    steps[firsts], steps[firsts + 1] = 1, -1
+
+    sorting, strategy = _STRATEGIES[strategy]
+    mapper = _Mapper(
+        letters, steps, inputs[1], _costs(scoring), index_of(inputs[1], sorting), scoring, min_score, strategy
     )
-
-    best, runner_up = _best_and_next(places[places["score"] >= lowest])
-    runner_up = np.where(_is_repeated(best, stretches), best["score"].to_numpy(), runner_up)
-    # As in BWA, each matching letter of lead makes the best place four times as likely: 6 on the Phred scale.
-    lead = (best["score"].to_numpy() - np.maximum(runner_up, lowest - per_match)) / per_match
-    cigars = best["query_start"], best["cigar"], queries.lengths[best["read"]] - best["query_end"]
+    inserts = Inserts(*insert_size) if insert_size else mapper.learn_inserts(firsts)
+    parts = list(mapper.in_batches(np.arange(len(names)), partial(mapper.report, inserts)))
     found = {
-        "mapped": (True, False),
-        "target": (inputs[1].ids[best["target"]], None),
-        "start": (best["start"], -1),
-        "end": (best["end"], -1),
-        "strand": (np.array(["+", "-"], object)[best["is_reverse"]], None),
-        "score": (scoring.unscaled(best["score"].to_numpy()), 0 if scoring.scale == 1 else 0.0),
-        "mapq": (np.minimum(np.rint(6.02 * lead), _HIGHEST_QUALITY), 0),
-        "cigar": (list(map(_with_clips, *(part.tolist() for part in cigars))), None),
+        name: np.concatenate([np.full(0, empty), *(part[name] for part in parts)])
+        for name, empty in (_UNMAPPED | {"supplementary": None, "proper": False}).items()
     }
-    table: dict[str, Any] = {"read": inputs[0].ids}
-    for name, (values, unmapped) in found.items():
-        table[name] = np.full(count, unmapped)
-        table[name][best["read"]] = values
-    return pd.DataFrame(table)
+    targets, proper = found["target"], found.pop("proper")
+    found |= {"target": np.append(inputs[1].ids, None)[targets], "score": scoring.unscaled(found["score"])}
+    table = {"read": names, **found, "record": np.arange(len(names))}
+    if mates is not None or interleaved or len(firsts):
+        table |= _pair_columns(found, targets, steps, proper)
+    return pd.DataFrame(table, copy=False)
 
 
-def _aligned_whole(
-    problem: PrefilterProblem, regions: Regions, scoring: Scoring, strategy: str, lowest: float
-) -> tuple[Regions, pd.DataFrame]:
-    """Align each region. Where a long deletion takes the read past a region's end, widen it and repeat."""
-    places = _aligned(regions.as_pairs(problem.queries, problem.targets, scoring), strategy, lowest)
-    first = regions.starts + (places["target_start"] - places["query_start"]).to_numpy()
-    last = regions.starts + (places["target_end"] - places["query_end"]).to_numpy()
-    first = np.maximum(first, 0)
-    last = np.minimum(
-        last + problem.queries.lengths[regions.queries], problem.targets.lengths[regions.targets]
+def _check_options(min_score: Any, insert_size: Any, strategy: str) -> None:
+    if min_score is not None and (not isinstance(min_score, Real) or not 0 < min_score < np.inf):
+        raise ValueError(f"bio.map_reads: min_score is {min_score!r}. Pass a positive number, such as 30.")
+    if strategy not in _STRATEGIES:
+        raise ValueError(f"bio.map_reads has no strategy {strategy!r}. Choose one of {list(_STRATEGIES)}.")
+    is_pair = (
+        isinstance(insert_size, tuple | list) and [isinstance(x, Integral) for x in insert_size] == [True] * 2
     )
-    is_cut = ((first < regions.starts) | (last > regions.ends)) & (places["score"].to_numpy() >= lowest)
-    if is_cut.any():
-        margins = problem.margins[regions.queries]
-        starts = np.clip(first - margins, 0, regions.starts)
-        ends = np.clip(last + margins, regions.ends, problem.targets.lengths[regions.targets])
-        regions = regions._replace(
-            starts=np.where(is_cut, starts, regions.starts), ends=np.where(is_cut, ends, regions.ends)
+    if insert_size is not None and not (is_pair and 0 <= insert_size[0] <= insert_size[1] <= 100_000):
+        raise ValueError(
+            f"bio.map_reads: insert_size is {insert_size!r}. Pass the shortest and the longest fragment, "
+            "such as (200, 600), up to 100,000."
         )
-        cut = np.flatnonzero(is_cut)
-        again = ALIGN.run(regions.chosen(cut).as_pairs(problem.queries, problem.targets, scoring), strategy)
-        places = pd.concat([places[~is_cut], again.set_axis(cut)]).sort_index()
-    return regions, places
 
 
-def _aligned(pairs: Pairs, strategy: str, lowest: float) -> pd.DataFrame:
-    """Each pair's alignment. One that scores under `lowest` may lack all but its score and its ends.
-
-    Most short reads have no gap. One pass settles those, and only the others pay for a traceback.
-    """
-    short = np.flatnonzero(pairs.queries.lengths <= _LONGEST_SHORT_READ)
-    if not len(short):
-        return ALIGN.run(pairs, strategy)
-    found = ALIGN.run(replace(pairs.chosen(short), traces_gaps=False), strategy).set_axis(short)
-    settled = found[(found["length"] > 0) | (found["score"] < lowest)]
-    if len(settled) == len(pairs.queries):
-        return settled
-    ends = np.stack([pairs.queries.lengths, pairs.targets.lengths])
-    ends[:, short] = found[["query_end", "target_end"]].to_numpy().T
-    rest = np.setdiff1d(np.arange(len(pairs.queries)), settled.index)
-    cut = Pairs(pairs.queries.narrowed(0, ends[0]), pairs.targets.narrowed(0, ends[1]), pairs.scoring)
-    return pd.concat([settled, ALIGN.run(cut.chosen(rest), strategy).set_axis(rest)]).sort_index()
+def _check_roles(reads: Encoded, reference: Encoded) -> None:
+    """Other mappers take their files in another order, and the mistake would give nonsense after hours."""
+    if reference.sequences._qualities is None or not len(reads) or not len(reference):
+        return
+    if reads.sequences._qualities is None and reads.spans.lengths.max() > reference.spans.lengths.max():
+        raise ValueError(
+            "bio.map_reads: the reference has qualities, and is shorter than the reads, which have none. "
+            "Give the reads first, then the reference."
+        )
+    if len(reference) > 1 or are_mates(reads.sequences.ids[0], reference.sequences.ids[0]):
+        raise ValueError(
+            "bio.map_reads: the reference has qualities, as reads do. Give the reads first, then the "
+            "reference as FASTA. The second file of a pair goes in `mates` (--mates)."
+        )
 
 
-def _best_and_next(places: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
-    """Each read's best place, and the best score at any other place."""
-    places = places.sort_values(["read", "score", "target", "start"], ascending=[True, False, True, True])
-    ranks = ranks_in_runs(places["read"].to_numpy())
-    leaders = np.arange(len(places)) - ranks
-
-    def from_leader(values: pd.Series) -> np.ndarray:
-        return np.abs(values.to_numpy() - values.to_numpy()[leaders])
-
-    # Overlapping regions can find one alignment twice.
-    is_elsewhere = from_leader(2 * places["target"] + places["is_reverse"]) > 0
-    is_elsewhere |= from_leader(places["start"] - places["query_start"]) > places["margin"].to_numpy()
-    others = np.where(is_elsewhere, places["score"], 0)
-    return places[ranks == 0], np.maximum.reduceat(others, np.flatnonzero(ranks == 0))
+def _costs(scoring: Scoring) -> Costs:
+    match, mismatch = scoring.table[codes_of("A"), codes_of("AC")].tolist()
+    if match <= 0 or mismatch > 0:
+        raise ValueError("bio.map_reads: a match must score above 0, and a mismatch must not. Try 2 and -3.")
+    return Costs(match, mismatch, scoring.gap_open, scoring.gap_extend)
 
 
-def _is_repeated(places: pd.DataFrame, regions: Spans) -> np.ndarray:
-    """Whether each place's letters recur in its region, whose one alignment would hide the other copy."""
-    text, chosen = regions.codes.tobytes(), regions[places.index.to_numpy()]
-    starts, ends = (chosen.starts + places[name].to_numpy() for name in ("target_start", "target_end"))
-    bounds = np.c_[chosen.starts, starts, ends, chosen.starts + chosen.lengths].tolist()
-    repeated = [
-        text.find(text[start:end], first, last) != text.rfind(text[start:end], first, last)
-        for first, start, end, last in bounds
-    ]
-    return np.array(repeated, bool)
+@dataclass(frozen=True, eq=False)
+class _Mapper:
+    """`steps` leads from each read to its mate: 1, -1, or 0 for a read that has none."""
+
+    reads: Spans
+    steps: np.ndarray
+    reference: Encoded
+    costs: Costs
+    index: Index
+    scoring: Scoring
+    min_score: float | None
+    strategy: str
+
+    def in_batches(self, records: np.ndarray, use: Callable[[Ranking, np.ndarray], Any]) -> Iterator[Any]:
+        """`use(ranking, mates)` for runs of these reads. No read's places depend on its run."""
+        fitting = (settings().memory_limit or host_memory()) // _BYTES_PER_LETTER
+        labels = np.cumsum(self.reads.lengths[records] + 16) // np.clip(
+            fitting, _LEAST_LETTERS, _MOST_LETTERS
+        )
+        waiting = self._cut(records, np.flatnonzero(changes(labels)))
+        while waiting:
+            some = waiting.pop(0)
+            queries = self.reads[some].compacted().on_both_strands()
+            batch = Batch(queries, self.reference.spans, self.index, self.costs, self.strategy)
+            try:
+                matches, dropped = gapless_matches(batch)
+            except CrowdedError:
+                waiting[:0] = self._cut(some, np.arange(4) * len(some) // 4)
+                continue
+            thresholds = Thresholds.of(batch, self.min_score, self.scoring.scale)
+            mates = np.where(self.steps[some], np.arange(len(some)) + self.steps[some], -1)
+            yield use(Ranking(batch, candidates(batch, matches), dropped, thresholds), mates)
+
+    def _cut(self, records: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
+        """Mates stay together."""
+        return np.split(records, np.unique(starts - (self.steps[records[starts]] < 0)))[1:]
+
+    def learn_inserts(self, firsts: np.ndarray) -> Inserts:
+        sample = firsts[:: len(firsts) // _SAMPLED_PAIRS + 1]
+        sizes = self.in_batches(np.stack([sample, sample + 1], axis=1).ravel(), confident_sizes)
+        return Inserts.learned(np.concatenate([np.zeros(0), *sizes]))
+
+    def report(self, inserts: Inserts, ranking: Ranking, mates: np.ndarray) -> Found:
+        chosen, proper, support = ranking.best(), np.zeros(len(mates), bool), None
+        if (mates >= 0).any():
+            pairing = Pairing(ranking, mates, inserts).with_rescued()
+            ranking, (chosen, proper), support = pairing.ranking, pairing.choose(), pairing.support()
+        found = {name: np.full(len(mates), empty) for name, empty in _UNMAPPED.items()}
+        for name, values in _described(ranking, chosen, support).items():
+            found[name][chosen >= 0] = values
+        supplementary, names = np.full(len(mates), None), self.reference.sequences.ids
+        for further in ranking.further_parts(chosen):
+            parts = _described(ranking, further, None)
+            parts["score"] = self.scoring.unscaled(parts["score"])
+            _, *columns = (np.asarray(values).tolist() for values in parts.values())
+            for read, target, *fields in zip(np.flatnonzero(further >= 0), *columns, strict=True):
+                supplementary[read] = (
+                    f"{supplementary[read] or ''}{names[target]},{','.join(map(str, fields))};"
+                )
+        return found | {"supplementary": supplementary, "proper": proper}
 
 
-def _with_clips(before: int, cigar: str, after: int) -> str:
-    return f"{before}S" * (before > 0) + cigar + f"{after}S" * (after > 0)
+def _described(ranking: Ranking, chosen: np.ndarray, support: np.ndarray | None) -> dict[str, Any]:
+    """The columns of the reads that have a chosen place."""
+    batch, places = ranking.batch, ranking.places[chosen[chosen >= 0]]
+    runs, ends = flattened(places.runs), np.cumsum(places.runs.lengths)
+    where = np.stack([ends - places.runs.lengths, ends], axis=1).ravel()
+    clips = np.stack([places.query_start, batch.queries.lengths[places.query] - places.query_end], axis=1)
+    sizes, steps = np.insert(runs >> 2, where, clips.ravel()), np.insert(runs & 3, where, CLIP)
+    sizes, steps, rows = (x[sizes > 0] for x in (sizes, steps, owners(places.runs.lengths + 2)))
+    firsts = np.flatnonzero(changes(rows, steps))  # a long read's stretches meet inside a run
+    bounds = np.searchsorted(rows[firsts], np.arange(len(places) + 1))
+    return {
+        "mapped": np.ones(len(places), bool),
+        "target": places.target,
+        "start": places.start,
+        "end": places.end,
+        "strand": np.array(["+", "-"], object)[places.query // batch.count],
+        "score": places.score,
+        "mapq": ranking.quality(chosen, support)[chosen >= 0],
+        "cigar": np.array(cigar_strings(np.add.reduceat(sizes, firsts), steps[firsts], bounds), object),
+    }
+
+
+def _pair_columns(found: Found, targets: np.ndarray, steps: np.ndarray, proper: np.ndarray) -> Found:
+    """`insert_size` is SAM's: from the first to the last mapped letter, and negative for the later mate."""
+    mates, starts, ends = np.arange(len(steps)) + steps, found["start"], found["end"]
+    order = 4 * starts + 2 * (found["strand"] == "-") + (steps < 0)
+    sizes = (np.maximum(ends, ends[mates]) - np.minimum(starts, starts[mates])) * np.sign(
+        order[mates] - order
+    )
+    of_mate = {
+        f"mate_{name}": np.where(steps != 0, found[name][mates], empty)
+        for name, empty in (("target", None), ("start", -1), ("strand", None))
+    }
+    sizes *= (targets == targets[mates]) & (targets >= 0)
+    return {"mate": steps % 3, "proper": proper, **of_mate, "insert_size": sizes}
