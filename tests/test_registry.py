@@ -16,7 +16,9 @@ from tpuapps.runtime.planning.compiler_reports import TpuReport
 from tpuapps.runtime.programs import Call
 
 OPERATIONS = selfcheck.library_operations()
-FOR_CPUS_ONLY = [(f"physics.{name}", "blocked") for name in ("evolve", "heat", "hotspot")]
+FOR_CPUS_ONLY = [
+    (f"physics.{name}", "blocked") for name in ("evolve", "heat", "hotspot", "wave", "wave_shots")
+]
 STRATEGIES = [
     (name, strategy.name)
     for name, operation in OPERATIONS.items()

@@ -28,7 +28,7 @@ def _stepped(step: Callable[[np.ndarray, Any], np.ndarray], *variants: Callable[
         u = widened(problem.fields[0])
         for _ in range(problem.steps):
             u = step(u, problem)
-        return u.astype(problem.dtype), problem.steps
+        return u.astype(problem.dtype), problem.steps, False
 
     return Known(answer, *variants)
 
@@ -138,20 +138,21 @@ def _ising(problem: Any) -> tuple[Any, ...]:
 
 
 def _wave(problem: Any) -> tuple[Any, ...]:
-    """Leapfrog steps with fourth-order differences, on cells of size 1, with one source and one receiver."""
+    """Leapfrog steps from rest with fourth-order differences, on cells of size 1, with one source and receiver."""
     u, older = map(widened, problem.fields)
-    courant, losses = widened(problem.velocity) * problem.dt, np.meshgrid(*problem.losses, indexing="ij")
+    courant, losses = widened(problem.coefficients[0]) * 0.25, np.broadcast_arrays(*problem.coefficients[1:])
+    ((_, source, samples),), ((_, receiver),) = problem.sources, problem.probes
     damping, traces = courant * np.abs(losses).sum(axis=0), []
-    for (sample,) in problem.samples:
+    for (sample,) in samples.values:
         force = np.zeros_like(u)
-        force[*problem.sources.cells[0].T] = sample * problem.sources.weights[0]
+        np.add.at(force, tuple(source.cells[0].T), sample * source.weights[0])
         force /= courant**2  # which the weights hold already
         for axis, loss in enumerate(losses):
             force += ndimage.correlate1d(u, np.array([-1, 16, -30, 16, -1]) / 12, axis, mode="constant")
             force -= loss * ndimage.correlate1d(u, [-1, 0, 1], axis, mode="constant")
         u, older = (2 * u - (1 - damping) * older + courant**2 * force) / (1 + damping), u
-        traces.append([u[*problem.receivers.cells[0].T] @ problem.receivers.weights[0]])
-    return (u.astype(problem.dtype), older)[: problem.final_fields], problem.steps, np.array(traces)
+        traces.append([u[*receiver.cells[0].T] @ receiver.weights[0]])
+    return u.astype(problem.dtype), problem.steps, np.array(traces), False
 
 
 def _float64(name: str) -> Callable[[Any], Any]:
@@ -173,4 +174,5 @@ REFERENCES = {
     "physics.ising": Known(_ising),
     "physics.poisson": _solved(lambda u: _laplacian(u, (0.5**-2, 0.5**-2), "constant")),
     "physics.wave": Known(_wave),
+    "physics.wave_shots": Known(lambda problem: [(place, _wave(shot)) for place, shot in problem.waiting]),
 }

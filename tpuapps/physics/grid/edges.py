@@ -23,8 +23,9 @@ class Edge:
     """How the ghost cells beyond one side follow from the cells inside.
 
     ``mode`` is one of ndimage's, or ``"odd"``: the first ghost is ``value``, and the rest are the inner cells
-    reflected through it. With ``"reflect"``, a cell and its image differ so that the outward slope per cell
-    is ``value - loss * u`` at the wall, which covers Neumann and Robin conditions.
+    reflected through it. ``"even"`` is the mirror image in that wall. With ``"reflect"``, a cell
+    and its image differ so that the outward slope per cell is ``value - loss * u`` at the wall, which covers
+    Neumann and Robin conditions.
     """
 
     mode: str
@@ -45,6 +46,8 @@ class Edge:
             gap = 2 * distance - 1
             scale = (2 - self.loss * gap) / (2 + self.loss * gap)
             offset = offset + 2 * gap * self.value / (2 + self.loss * gap)
+        elif self.mode == "even":
+            index = np.clip(distance - 2, 0, size - 1)
         elif self.mode == "odd":
             index = np.clip(distance - 2, 0, size - 1)
             scale = np.where(distance == 1, 0.0, -1.0)

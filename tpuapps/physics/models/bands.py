@@ -15,9 +15,9 @@ def require_2d(shape: tuple[int, ...]) -> None:
         raise UnsupportedError("the Numba kernel is for two dimensions")
 
 
-def row_bands(shape: tuple[int, ...]) -> list[slice]:
-    """A band of rows for each core that the grid is large enough to keep busy."""
-    threads = max(1, min(cores(), math.prod(shape) // _POINTS_PER_THREAD, shape[0] // 64))
+def row_bands(shape: tuple[int, ...], sharers: int = 1) -> list[slice]:
+    """A band of rows for each core that the grid keeps busy, if so many grids share the cores."""
+    threads = max(1, min(cores() // sharers, math.prod(shape) // _POINTS_PER_THREAD, shape[0] // 64))
     return spans(shape[0], -(-shape[0] // threads))
 
 

@@ -182,26 +182,48 @@ def diffuse_band(
 
 
 @kernel
-def _wave_row(
-    field: Any, i: int, older: Any, vdt2: Any, damping: Any, weights: Any, down_drift: Any, side_drift: Any
+def _wave_rows(
+    field: Any, older: Any, medium: Any, start: int, stop: int, kept: Any, replayed: Any, gradient: Any
 ) -> None:
-    """Overwrite ``older``, row ``i`` one step back, with that row one step on."""
+    """Overwrite some rows of ``older``, the wave a step back, with the wave a step on.
+
+    ``kept`` gets the new values' derivative by the logarithm of the speed, and ``gradient`` gains the
+    product of such a record, ``replayed``, with the wave. Each may be None, and then costs nothing.
+    """
+    vdt2, damping, weights, down_drifts, side_drifts = medium
     down_1, down_2, down_3, down_4 = weights[0, 0], weights[0, 1], weights[0, 2], weights[0, 3]
     side_1, side_2, side_3, side_4 = weights[1, 0], weights[1, 1], weights[1, 2], weights[1, 3]
-    row = field[i + 4]
-    above_1, above_2, above_3, above_4 = field[i + 3], field[i + 2], field[i + 1], field[i]
-    below_1, below_2, below_3, below_4 = field[i + 5], field[i + 6], field[i + 7], field[i + 8]
-    for j in range(older.size):
-        k = j + 4
-        twice = row[k] + row[k]
-        down = down_1 * (above_1[k] + below_1[k] - twice) + down_2 * (above_2[k] + below_2[k] - twice)
-        down += down_3 * (above_3[k] + below_3[k] - twice) + down_4 * (above_4[k] + below_4[k] - twice)
-        side = side_1 * (row[j + 3] + row[j + 5] - twice) + side_2 * (row[j + 2] + row[j + 6] - twice)
-        side += side_3 * (row[j + 1] + row[j + 7] - twice) + side_4 * (row[j] + row[j + 8] - twice)
-        down += down_drift * (below_1[k] - above_1[k])
-        side += side_drift[j] * (row[j + 5] - row[j + 3])
-        change = row[k] - older[j]
-        older[j] += damping[j] * (change + change + vdt2[j] * (down + side))
+    # Unsigned indices need no test for counting from the end, and slices would each count references.
+    one, two, three, four = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)
+    for row in range(np.uint64(start), np.uint64(stop)):
+        i = row + four
+        from_above, from_below = down_drifts[0, row], down_drifts[1, row]
+        for column in range(np.uint64(vdt2.shape[1])):
+            j = column + four
+            centre = field[i, j]
+            twice = centre + centre
+            above, below, left, right = (
+                field[i - one, j],
+                field[i + one, j],
+                field[i, j - one],
+                field[i, j + one],
+            )
+            down = down_1 * (above + below - twice) + down_2 * (field[i - two, j] + field[i + two, j] - twice)
+            down += down_3 * (field[i - three, j] + field[i + three, j] - twice)
+            down += down_4 * (field[i - four, j] + field[i + four, j] - twice)
+            side = side_1 * (left + right - twice) + side_2 * (field[i, j - two] + field[i, j + two] - twice)
+            side += side_3 * (field[i, j - three] + field[i, j + three] - twice)
+            side += side_4 * (field[i, j - four] + field[i, j + four] - twice)
+            down += from_above * above + from_below * below
+            side += side_drifts[0, column] * left + side_drifts[1, column] * right
+            force, before, share = vdt2[row, column] * (down + side), older[i, j], damping[row, column]
+            rate = centre - before
+            change = share * (rate + rate + force)
+            older[i, j] = before + change
+            if kept is not None:
+                kept[row, column] = share * (force + force + change) - change
+            if gradient is not None:
+                gradient[row, column] += centre * replayed[row, column]
 
 
 @kernel
@@ -227,47 +249,61 @@ def _inject_and_sample(
     field: Any, sources: Any, strengths: Any, samples: Any, receivers: Any, weights: Any, recorded: Any
 ) -> None:
     """Add one step's ``samples`` at the sources' corners of the flat field, and read it at the receivers'."""
-    for point, corner in np.ndindex(sources.shape):
-        field[sources[point, corner]] += strengths[point, corner] * samples[point]
-    for point, corner in np.ndindex(receivers.shape):
-        recorded[point] += weights[point, corner] * field[receivers[point, corner]]
+    for point in range(sources.shape[0]):
+        for corner in range(sources.shape[1]):
+            if sources[point, corner] >= 0:
+                field[sources[point, corner]] += strengths[point, corner] * samples[point]
+    for point in range(receivers.shape[0]):
+        for corner in range(receivers.shape[1]):
+            if receivers[point, corner] >= 0:
+                recorded[point] += weights[point, corner] * field[receivers[point, corner]]
 
 
 @kernel
 def wave_band(
-    fields: Any,
+    field: Any,
+    older: Any,
     medium: Any,
-    weights: Any,
     ghosts: Any,
     survey: Any,
     traces: Any,
+    kept: Any,
+    replayed: Any,
+    gradient: Any,
     signals: Any,
     start: int,
     stop: int,
 ) -> None:
     """Take a step of rows ``start:stop`` for each row of ``traces``, in step with the other bands.
 
-    ``fields`` holds the wave now and a step ago, with four ghost layers; they change places at every step.
-    A step is too short to return to Python between steps, so the threads synchronise through ``signals``.
+    ``field`` and ``older`` have four ghost layers, and change places at every step. ``kept`` has a grid for
+    each step. With a ``gradient`` this is the adjoint: it reads ``replayed`` from the end, and has its sources
+    and receivers before a step. A step is too short to return to Python, so threads meet through ``signals``.
     """
     mode = _swap_float_mode(FLUSH_SUBNORMALS, -1)
-    first_vdt2, later_vdt2, damping, down_drift, side_drift = medium
     sources, strengths, samples, receivers, shares = survey
-    rows = len(damping)
+    rows = len(medium[0])
     for step in range(len(traces)):
-        field, older = fields[step % 2], fields[1 - step % 2]
-        vdt2 = later_vdt2 if step else first_vdt2
         if start == 0:
+            if gradient is not None:
+                _inject_and_sample(
+                    field.reshape(-1), sources, strengths, samples[step], receivers, shares, traces[step]
+                )
             _fill_ghosts(field, ghosts[0], ghosts[1], ghosts[2])
         if not _barrier(signals, stop - start, (2 * step + 1) * rows):
             break
-        for i in range(start, stop):
-            row = older[i + WAVE_RADIUS, WAVE_RADIUS:-WAVE_RADIUS]
-            _wave_row(field, i, row, vdt2[i], damping[i], weights, down_drift[i], side_drift)
+        if kept is not None:
+            _wave_rows(field, older, medium, start, stop, kept[step], None, None)
+        if gradient is not None:
+            _wave_rows(field, older, medium, start, stop, None, replayed[len(traces) - 1 - step], gradient)
+        if kept is None:  # noqa: SIM102 (Numba drops only a plain test for None)
+            if gradient is None:
+                _wave_rows(field, older, medium, start, stop, None, None, None)
         if not _barrier(signals, stop - start, (2 * step + 2) * rows):
             break
-        if start == 0:
+        field, older = older, field
+        if start == 0 and gradient is None:
             _inject_and_sample(
-                older.reshape(-1), sources, strengths, samples[step], receivers, shares, traces[step]
+                field.reshape(-1), sources, strengths, samples[step], receivers, shares, traces[step]
             )
     _swap_float_mode(mode, 0)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 
+from tpuapps import core
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
-from tpuapps.physics.grid.edges import edges_of
-from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Native, Points, Shift, Shot
+from tpuapps.physics.grid.edges import Edges, edges_of
+from tpuapps.physics.models.wave_shots import run_survey
+from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Scheme, Survey, density_edges, density_ratio
+from tpuapps.physics.stepping.points import Points, cells_at, interpolation
 from tpuapps.physics.stepping.signals import Series, as_numbers
-from tpuapps.physics.stepping.stepper import Solution
-from tpuapps.runtime import Operation, explainable, format_bytes, host_memory, like_inputs
+from tpuapps.runtime import explainable, format_bytes, host_memory, like_inputs
 from tpuapps.runtime.labels import require_aligned
 
 _NAME = "physics.wave"
@@ -31,7 +32,8 @@ _MOST_CELL_LOSS = 0.5
 class WaveResult:
     """``u`` is the final field. ``traces[k]`` holds the receivers at ``times[k] = k * dt``, from time zero.
 
-    ``snapshots[k]`` is the field at ``snapshot_times[k]``.
+    ``snapshots[k]`` is the field at ``snapshot_times[k]``. For several shots, ``u``, ``traces`` and
+    ``snapshots`` have a first axis for them.
 
     >>> shot = wave(np.ones(9), dx=1, duration=1, dt=0.5, initial=1, boundary="neumann", receivers=[4])
     >>> shot.times, shot.traces[:, 0]
@@ -39,10 +41,10 @@ class WaveResult:
     """
 
     u: Any
-    traces: np.ndarray
+    traces: Any
     times: np.ndarray
     dt: float
-    snapshots: np.ndarray
+    snapshots: Any
     snapshot_times: np.ndarray
 
 
@@ -68,24 +70,13 @@ def ricker(frequency: float, delay: float | None = None) -> Callable[[Any], Any]
     )
 
 
-def _example() -> Shot:
-    velocity = 1 + np.random.default_rng(0).random((12, 10), np.float32)
-    return _encode(
-        velocity, 1.0, 2.0, [(5.5, 4.5)], ricker(1), [(3, 3)], None, 4, "absorbing", 4, None, None, None
-    )
-
-
-WAVE: Operation[Shot, Solution] = Operation(_NAME, example=_example)
-WAVE.register(Shift)
-WAVE.register(Native)
-
-
 @explainable
 def wave(
     velocity: Any,
     *,
     dx: float | Sequence[float],
     duration: float,
+    density: Any = None,
     sources: Any = None,
     wavelet: Any = None,
     receivers: Any = None,
@@ -105,66 +96,22 @@ def wave(
     ``boundary`` is as in :func:`heat`, or ``"absorbing"``: ``absorb_width`` cells outside the model. The
     field starts as ``initial``, changing at ``initial_rate``; both are zero unless given.
 
+    With a ``density`` ρ, ``∇²u`` becomes ``ρ div(grad(u) / ρ)``. ``sources`` of shape (shots, points, axes)
+    give independent shots, and ``receivers`` may then differ by shot too. A gradient needs ``dt``.
+
     >>> bump = np.exp(-((np.arange(100) - 20.0) ** 2) / 50)
     >>> shot = wave(np.full(100, 2.0), dx=1, duration=40, dt=0.25, initial=bump, receivers=[80])
     >>> float(shot.times[shot.traces[:, 0].argmax()])  # 60 cells at a speed of 2
     30.0
     """
-    problem = _encode(
-        velocity,
-        dx,
-        duration,
-        sources,
-        wavelet,
-        receivers,
-        dt,
-        order,
-        boundary,
-        absorb_width,
-        snapshot_every,
-        initial,
-        initial_rate,
-    )
-    result = WAVE.run(replace(problem, final_fields=1), strategy)
-    receivers = problem.receivers
-    at_start = np.sum(
-        problem.fields[0][tuple(np.moveaxis(receivers.cells, -1, 0))] * receivers.weights, axis=1
-    )
-    final = np.array(np.asarray(result.fields[0])[problem.snapshot_region])
-    times = np.arange(problem.steps + 1) * problem.dt
-    return WaveResult(
-        u=like_inputs(final, velocity),
-        traces=np.concatenate([at_start[None], *result.series], dtype=problem.dtype),
-        times=times,
-        dt=problem.dt,
-        snapshots=np.array(result.snapshots, problem.dtype).reshape(-1, *final.shape),
-        snapshot_times=times[snapshot_every::snapshot_every] if snapshot_every else times[:0],
-    )
-
-
-def _encode(
-    velocity: Any,
-    dx: Any,
-    duration: Any,
-    sources: Any,
-    wavelet: Any,
-    receivers: Any,
-    dt: Any,
-    order: int,
-    boundary: Any,
-    absorb_width: Any,
-    snapshot_every: Any,
-    initial: Any,
-    initial_rate: Any,
-) -> Shot:
-    require_aligned(_NAME, velocity=velocity, initial=initial, initial_rate=initial_rate)
-    model = np.asarray(checks.as_grid(velocity, "velocity", _NAME))
+    require_aligned(_NAME, velocity=velocity, density=density, initial=initial, initial_rate=initial_rate)
+    model = _in_memory(checks.as_grid(velocity, "velocity", _NAME))
     dtype = checks.solver_dtype(model.dtype)
     spacing = checks.spacing_of(dx, model.ndim, _NAME)
-    _, fastest = speed_range(model)
     if checks.whole_number(order, "order", _NAME) not in SECOND_DERIVATIVES:
         raise ValueError(f"{_NAME}: order must be 2, 4, 6 or 8, not {order}.")
     sides = parse_boundary(boundary, model.ndim, _NAME, ("absorbing",))
+    edges = edges_of(sides, spacing, _NAME)
     absorb_width = checks.whole_number(absorb_width, "absorb_width", _NAME)
     layers = [tuple(absorb_width * (side == "absorbing") for side in pair) for pair in sides]
     shape = tuple(size + sum(pair) for size, pair in zip(model.shape, layers, strict=True))
@@ -172,63 +119,173 @@ def _encode(
         raise ValueError(
             f"{_NAME}: order {order} needs {order // 2} cells on each axis, but the shape is {model.shape}."
         )
-    steps, step = wave_steps(duration, dt, order, fastest, spacing)
     if snapshot_every is not None:
         snapshot_every = checks.whole_number(snapshot_every, "snapshot_every", _NAME, least=1)
+    periodic = [pair[0] == "periodic" for pair in sides]
+    emitting, receiving, shots = _by_shot(sources, receivers, model.shape, spacing, periodic)
 
-    periodic = tuple(pair[0] == "periodic" for pair in sides)
-    origin = [low for low, _ in layers]
-    shots, probes = (
-        _points(positions, name, model.shape, spacing, periodic)
-        for positions, name in ((sources, "sources"), (receivers, "receivers"))
-    )
-    kept = steps * (2 + len(shots.cells) + len(probes.cells) + model.size / (snapshot_every or math.inf))
-    if (nbytes := 2 * (kept + 2 * math.prod(shape)) * dtype.itemsize) > host_memory():
-        raise MemoryError(
-            f"{_NAME}: {steps:,} steps on shape {shape} need {format_bytes(nbytes)} of host memory. "
-            "Check that dx, duration and velocity have matching units, or record less."
+    def require_room(steps: int) -> None:
+        points = (
+            2 + emitting.cells.shape[1] + receiving.cells.shape[1] + model.size / (snapshot_every or math.inf)
         )
-    strengths = shots.weights * (model[tuple(np.moveaxis(shots.cells, -1, 0))] * np.float64(step)) ** 2
-    now = _initial(initial, "initial", model.shape, layers, dtype)
-    return Shot(
-        fields=(
-            now,
-            now - dtype.type(step) * _initial(initial_rate, "initial_rate", model.shape, layers, dtype),
-        ),
-        dtype=dtype,
-        steps=steps,
-        radius=(order // 2,) * model.ndim,
-        periodic=periodic,
-        snapshot_every=snapshot_every,
-        snapshot_region=tuple(map(slice, origin, np.add(origin, model.shape))),
-        velocity=np.pad(model.astype(dtype, copy=False), layers, mode="edge"),
-        losses=tuple(map(_losses, model.shape, layers, spacing)),
-        spacing=spacing,
+        if (
+            nbytes := 2 * (shots or 1) * (steps * points + 2 * math.prod(shape)) * dtype.itemsize
+        ) > host_memory():
+            raise MemoryError(
+                f"{_NAME}: {steps:,} steps on shape {shape} need {format_bytes(nbytes)} of host memory. "
+                "Check that dx, duration and velocity have matching units, or record less."
+            )
+
+    def as_model(values: Any, name: str) -> Any:
+        values = checks.as_coefficient(0.0 if values is None else values, name, model.shape, _NAME)
+        spread = core.broadcast_to if checks.is_traced(values) else np.broadcast_to
+        return spread(_in_memory(values).astype(dtype), model.shape)
+
+    fastest = speed_range(model)[1]
+    require_room(0)
+    speeds = _extended(model.astype(dtype), layers)
+    if density is not None:
+        speed_range(density := as_model(density, "density"), "density")
+        density = _extended(density, layers)
+        fastest = _stiffest_speed(speeds, density, order, spacing, edges)
+    steps, step = wave_steps(duration, dt, order, fastest, spacing)
+    require_room(steps)
+    now, rate = (
+        _with_layers(as_model(*pair), layers)
+        for pair in [(initial, "initial"), (initial_rate, "initial_rate")]
+    )
+    origin = np.array([low for low, _ in layers], np.int32)
+    strengths = (
+        emitting.weights * (_at(model, emitting.cells).astype(np.float64) * step) ** 2 / math.prod(spacing)
+    )
+    survey = Survey(
+        *(now, now - dtype.type(step) * rate, speeds, density),
+        wavelet_samples(wavelet, emitting.cells.shape[1], steps, step, dt is not None, _NAME).astype(dtype),
+        Points(emitting.cells + origin, strengths.astype(dtype)),
+        Points(receiving.cells + origin, receiving.weights.astype(dtype)),
+    )
+    region = tuple(slice(low, low + size) for (low, _), size in zip(layers, model.shape, strict=True))
+    losses = tuple(map(_losses, model.shape, layers, spacing))
+    scheme = Scheme(steps, step, order, spacing, edges, losses, region, snapshot_every)
+    final, later, snapshots = run_survey(scheme, survey, strategy)
+
+    at_start = (_at(now, survey.receivers.cells) * survey.receivers.weights).sum(axis=-1)
+    traces = (core.concat if checks.is_traced(later) else np.concatenate)([at_start[:, None], later], 1)
+    times = np.arange(steps + 1) * step
+    if shots is None:
+        final, traces, snapshots = checks.with_labels(final[0], velocity), traces[0], snapshots[0]
+    return WaveResult(
+        u=like_inputs(final, velocity) if isinstance(velocity, core.Array) else final,
+        traces=traces,
+        times=times,
         dt=step,
-        edges=edges_of(sides, spacing, _NAME),
-        sources=Points(shots.cells + origin, strengths / math.prod(spacing)),
-        samples=wavelet_samples(wavelet, len(shots.cells), steps, step, dt is not None, _NAME),
-        receivers=Points(probes.cells + origin, probes.weights),
+        snapshots=snapshots,
+        snapshot_times=times[snapshot_every::snapshot_every] if snapshot_every else times[:0],
     )
 
 
-def speed_range(velocity: np.ndarray) -> tuple[float, float]:
-    """The slowest and the fastest speed of a model, which must be positive and finite."""
+def _in_memory(values: Any) -> Any:
+    return values if checks.is_traced(values) else np.asarray(values)
+
+
+def _at(grid: Any, cells: Any) -> Any:
+    if not (checks.is_traced(grid) or checks.is_traced(cells)):
+        return grid[tuple(np.moveaxis(cells, -1, 0))]
+    return core.gather(grid.reshape(-1), Points(cells, None).flat(grid.shape, [0] * grid.ndim).cells)
+
+
+def _take(grid: Any, indices: np.ndarray, axis: int) -> Any:
+    return (core.gather if checks.is_traced(grid) else np.take)(grid, indices, axis)
+
+
+def _extended(grid: Any, layers: Sequence[Sequence[int]]) -> Any:
+    """A model that goes on through the layers as it ends."""
+    for axis, (size, (low, high)) in enumerate(zip(grid.shape, layers, strict=True)):
+        grid = _take(grid, np.clip(np.arange(-low, size + high), 0, size - 1), axis)
+    return grid
+
+
+def _with_layers(field: Any, layers: Any) -> Any:
+    return (core.pad_constant if checks.is_traced(field) else np.pad)(field, layers)
+
+
+def _by_shot(
+    sources: Any, receivers: Any, shape: tuple[int, ...], spacing: Sequence[float], periodic: Sequence[bool]
+) -> tuple[Points, Points, int | None]:
+    """Both with a first axis for the shots, and how many there are if the caller gave that axis."""
+    given = {
+        name: as_numbers([] if positions is None else positions, name, _NAME)
+        for name, positions in (("sources", sources), ("receivers", receivers))
+    }
+    counts = {len(positions) for positions in given.values() if positions.ndim == 3}
+    if len(counts) > 1 or 0 in counts:
+        shapes = " and ".join(str(positions.shape) for positions in given.values())
+        raise ValueError(
+            f"{_NAME}: sources and receivers have shapes {shapes}. Give both for the same shots, at least one."
+        )
+    shots, found = max(counts, default=None), []
+    for name, positions in given.items():
+        lists = len(positions) if positions.ndim == 3 else 1
+        rows = (
+            positions.reshape(lists * positions.shape[1], positions.shape[2])
+            if positions.ndim == 3
+            else positions
+        )
+        points = interpolation(cells_at(rows, name, shape, spacing, periodic, _NAME), shape)
+        parts = (x.reshape(lists, len(x) // lists, *x.shape[1:]) for x in points)
+        found.append(Points(*(_take(x, np.arange(shots or 1) % lists, 0) for x in parts)))
+    return found[0], found[1], shots
+
+
+def speed_range(velocity: Any, name: str = "velocity") -> tuple[Any, Any]:
+    """The least and the greatest value of a model, which must be positive and finite."""
+    if checks.is_traced(velocity):
+        low, high = (
+            extreme(core.stop_gradient(velocity)).astype(np.float64) for extreme in (core.min, core.max)
+        )
+        core.checks.require(
+            (low > 0) & (high < math.inf), core.where(low > 0, high, low), _refuse_model, name
+        )
+        return low, high
     slowest, fastest = checks.value_range(velocity)
     if not 0 < slowest <= fastest < math.inf:
-        found = fastest if slowest > 0 else slowest
-        raise ValueError(f"{_NAME}: velocity must be positive and finite everywhere, but it holds {found}.")
+        _refuse_model(name, fastest if slowest > 0 else slowest)
     return slowest, fastest
 
 
+def _refuse_model(name: str, found: float) -> NoReturn:
+    raise ValueError(f"{_NAME}: {name} must be positive and finite everywhere, but it holds {found}.")
+
+
+def _stiffest_speed(velocity: Any, density: Any, order: int, spacing: Sequence[float], edges: Edges) -> Any:
+    """The speed that would limit the step as much at a constant density. Light cells pull harder on heavy ones."""
+    radius = order // 2
+    total, uniform = 0, 0.0
+    for axis, (dx, (low, high)) in enumerate(zip(spacing, density_edges(edges), strict=True)):
+        size = density.shape[axis]
+        cells = np.concatenate(
+            [low.ghosts(size, radius, 0)[0], np.arange(size), high.ghosts(size, radius, 1)[0]]
+        )
+        neighbours = {
+            k: _take(density, cells[radius + k : radius + k + size], axis) for k in range(-radius, radius + 1)
+        }
+        for k in range(1, radius + 1, 2):
+            weight = SECOND_DERIVATIVES[order][k - 1] / dx**2
+            ratios = sum(density_ratio(neighbours.__getitem__, distance) for distance in (-k, k))
+            total, uniform = total + weight / 2 * ratios.astype(np.float64), uniform + weight
+    return speed_range(velocity * (total / uniform) ** 0.5)[1]
+
+
 def wave_steps(
-    duration: Any, dt: Any, order: int, fastest: float, spacing: Sequence[float]
+    duration: Any, dt: Any, order: int, fastest: Any, spacing: Sequence[float]
 ) -> tuple[int, float]:
     """How many steps to take, and their length."""
     # The shortest wave alternates from cell to cell, so only the odd neighbours act on it.
     stiffness = sum(SECOND_DERIVATIVES[order][::2]) * sum(length**-2 for length in spacing)
     limit = 1 / (fastest * math.sqrt(stiffness))
     duration = checks.positive_number(duration, "duration", _NAME, or_zero=True)
+    if dt is None and checks.is_traced(fastest):
+        raise ValueError(f"{_NAME}: the model is being traced, so it sets no time step. Give dt.")
     if dt is None:
         return checks.steps_to_cover(duration, _SAFETY_FACTOR * limit, _NAME)
     dt = checks.positive_number(dt, "dt", _NAME)
@@ -246,42 +303,6 @@ def _losses(size: int, layers: Sequence[int], dx: float) -> np.ndarray:
         for width in layers
     )
     return np.concatenate([-low[::-1], np.zeros(size), high])
-
-
-def _initial(values: Any, name: str, shape: tuple[int, ...], layers: Any, dtype: np.dtype) -> np.ndarray:
-    values = checks.as_coefficient(0.0 if values is None else values, name, shape, _NAME)
-    return np.pad(np.broadcast_to(np.asarray(values, dtype), shape), layers)
-
-
-def _points(
-    positions: Any, name: str, shape: tuple[int, ...], spacing: Sequence[float], periodic: Sequence[bool]
-) -> Points:
-    """Multilinear interpolation at physical positions."""
-    ndim = len(shape)
-    given = np.asarray([] if positions is None else positions, np.float64)
-    if (
-        given.size
-        and not (given.shape[-1:] == (ndim,) and given.ndim <= 2)
-        and not (ndim == 1 and given.ndim < 2)
-    ):
-        raise ValueError(
-            f"{_NAME}: {name} has shape {given.shape}. Give one row of {ndim} coordinates for each."
-        )
-    given = given.reshape(-1, ndim)
-    last = np.subtract(shape, np.logical_not(periodic))
-    cells = given / spacing
-    outside = ~((cells >= -1e-6) & (cells <= last * (1 + 1e-6))).all(axis=1)
-    if outside.any():
-        raise ValueError(
-            f"{_NAME}: {name}[{outside.argmax()}] is at {tuple(given[outside.argmax()].tolist())}, "
-            f"outside the model, which spans from 0 to {tuple((last * spacing).tolist())}. "
-            "Positions follow the array's axes."
-        )
-    cells = np.clip(cells, 0, last)
-    corners = np.array(list(itertools.product((0, 1), repeat=ndim)))
-    below = np.floor(cells)[:, None]
-    weights = np.where(corners, cells[:, None] - below, 1 - cells[:, None] + below).prod(axis=-1)
-    return Points((below.astype(np.int64) + corners) % shape, weights)
 
 
 def wavelet_samples(

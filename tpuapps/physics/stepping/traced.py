@@ -15,7 +15,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array, tree
 from tpuapps.core.dispatch import device_for, library_kernel
-from tpuapps.physics.stepping.evolution import Evolution, Signals
+from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.shifts import Advance, Shift, plain_step, rule_ghosts
 from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.runtime import MemoryLimitError, format_bytes, settings
@@ -95,9 +95,7 @@ def memory_of(problem: Evolution) -> tuple[float, float]:
     return state, 2 * problem.points * Shift().point_bytes(problem)
 
 
-def traced_run(
-    problem: Evolution, operation: str, signals: Signals | None = None, members: int = 1
-) -> Solution:
+def traced_run(problem: Evolution, operation: str, members: int = 1) -> Solution:
     """The whole run, as part of the program being traced, in which so many ``members`` run side by side."""
     steps, step = problem.steps, problem.step
     state_bytes, fixed_bytes = (members * nbytes for nbytes in memory_of(problem))
@@ -112,9 +110,7 @@ def traced_run(
             _on_device(array, dtype) for array, dtype in zip(problem.arrays, problem.dtypes, strict=True)
         ]
         ghosts = rule_ghosts(step.stages, problem.edges, problem.shape, problem.dtypes)
-        signals, ghosts, numbers = as_traced(
-            (signals or problem.signals(steps), ghosts, problem.rule.numbers)
-        )
+        signals, ghosts, numbers = as_traced((problem.signals(steps), ghosts, problem.rule.numbers))
         advance = plain_step(step, signals, ghosts, numbers, arrays)
         start = tuple(arrays[: step.fields])
         if problem.tolerance is not None:
