@@ -19,7 +19,7 @@ SHOT = {
 }
 
 
-@pytest.fixture(params=["shift", "native"])
+@pytest.fixture(params=["shift", "blocked", "native"])
 def strategy(request):
     if request.param == "native":
         pytest.importorskip("numba")
@@ -180,9 +180,74 @@ def test_a_marmousi_shot_agrees_with_devito(data):
         (ValueError, "needs their interval", {"wavelet": [0, 1, 0]}),
         (ValueError, "spacing dx must be positive", {"dx": -1}),
         (ValueError, "velocity must be positive", {"velocity": np.zeros((30, 40))}),
+        (ValueError, "density must be positive", {"density": -model()}),
+        (ValueError, "the same shots", {"sources": np.ones((2, 1, 2)), "receivers": np.ones((3, 1, 2))}),
         (MemoryError, "matching units", {"duration": 1e11}),
     ],
 )
 def test_bad_input(error, message, changes):
     with pytest.raises(error, match=message):
         physics.wave(**{"velocity": model(), **SHOT, **changes})
+
+
+def test_a_constant_density_changes_nothing():
+    with ta.config(backend="numpy"):
+        assert_same_shot(physics.wave(model(float), density=2200, **SHOT), physics.wave(model(float), **SHOT))
+
+
+@pytest.mark.parametrize("order", [2, 8])
+def test_a_step_in_density_reflects_by_its_impedance(order):
+    cells = np.arange(240.0)
+    pulse = np.exp(-(((cells - 60) / 10) ** 2))
+    options = {"initial": pulse, "initial_rate": -np.gradient(pulse), "receivers": [80, 160], "order": order}
+    shot = physics.wave(np.ones(240), density=np.where(cells < 120, 1, 3), dx=1, duration=115, **options)
+    np.testing.assert_allclose(shot.traces[shot.times > 70].max(axis=0), [1 / 2, 3 / 2], rtol=0.02)
+
+
+def test_a_smooth_density_converges_at_second_order():
+    """With a density of exp(2x), exp(x) sin(πx) is a mode of frequency sqrt(1 + π²)."""
+
+    def error(cells):
+        x = np.arange(1, cells) / cells
+        mode, options = np.exp(x) * np.sin(np.pi * x), {"dx": 1 / cells, "order": 2, "boundary": "dirichlet"}
+        shot = physics.wave(np.ones(cells - 1), density=np.exp(2 * x), duration=0.4, initial=mode, **options)
+        return np.abs(shot.u - mode * np.cos(0.4 * np.hypot(1, np.pi))).max()
+
+    assert np.log2(error(40) / error(80)) == pytest.approx(2, abs=0.25)
+
+
+@pytest.mark.parametrize("wall", ["dirichlet", "neumann", "periodic", "absorbing"])
+def test_the_largest_step_is_stable_among_wild_densities(wall):
+    options = {"density": 10 ** (1.5 * noise(14)), "initial": noise(14, seed=1), "boundary": wall, "dx": 1}
+    step = physics.wave(np.ones(14), duration=1000, **options).dt / 0.8
+    assert np.abs(physics.wave(np.ones(14), duration=1000, dt=0.995 * step, **options).u).max() < 100
+
+
+SHOTS = {**SHOT, "sources": [[(103, 151)], [(5, 20)], [(200, 400)]], "order": 4}
+
+
+def assert_each_shot(ours, **changes):
+    for index, sources in enumerate(SHOTS["sources"]):
+        own = {name: value[index] for name, value in changes.items()}
+        with ta.config(backend="numpy", strict=False, cluster=None, device="cpu"):
+            alone = physics.wave(model(), **{**SHOTS, "sources": sources, **own}, strategy="shift")
+        for name in ("u", "traces", "snapshots"):
+            assert_close(getattr(ours, name)[index], getattr(alone, name), roundings=100)
+
+
+@pytest.mark.parametrize("limit", [None, 60_000])
+def test_shots_are_independent(strategy, limit):
+    receivers = 140 + 40 * noise((3, 4, 2))
+    with ta.config(memory_limit=limit):
+        ours = physics.wave(model(), **{**SHOTS, "receivers": receivers}, strategy=strategy)
+    assert_each_shot(ours, receivers=receivers)
+
+
+@pytest.mark.exhaustive
+def test_shots_go_to_a_cluster():
+    distributed = pytest.importorskip("distributed")
+    options = {"processes": False, "n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with distributed.Client(**options) as client, ta.config(cluster=client), ta.profile() as profile:
+        ours = physics.wave(model(), **SHOTS)
+    assert profile.steps[0].device == "cluster"
+    assert_each_shot(ours)

@@ -8,6 +8,7 @@ answer to memory that both processes map.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import subprocess
@@ -31,7 +32,7 @@ def interpreter() -> str | None:
 
 @contextlib.contextmanager
 def peer(problem: str, answer_shape: tuple[int, ...], **inputs: Any) -> Iterator[Callable[[], np.ndarray]]:
-    """Give a function that solves ``"heat"`` or ``"shot"`` in float32 with Devito, on all cores."""
+    """Give a function that solves ``"heat"``, ``"shot"`` or ``"gradient"`` in float32, on all cores."""
     python = interpreter()
     if python is None:
         raise RuntimeError(MISSING)
@@ -97,23 +98,41 @@ def _heat(
 
 
 def _shot(
-    devito: Any, velocity: np.ndarray, dx: Any, dt: Any, samples: Any, source: Any, receivers: Any, width: Any
+    devito: Any,
+    velocity: np.ndarray,
+    dx: Any,
+    dt: Any,
+    samples: Any,
+    source: Any,
+    receivers: Any,
+    width: Any,
+    with_gradient: bool = False,
 ) -> Callable[[], Any]:
-    """An eighth-order acoustic shot record, with the absorbing layers that ``docs/grids.md`` describes."""
+    """An eighth-order acoustic shot record, with the absorbing layers that ``docs/grids.md`` describes.
+
+    ``with_gradient`` gives that of half the record's squared norm instead, without the model's edge cells.
+    The forward operator then keeps the whole wavefield, so the adjoint one computes nothing again.
+    """
     dx, dt, width = float(dx), float(dt), int(width)
     shape = tuple(size + 2 * width for size in velocity.shape)
     grid = devito.Grid(shape, extent=tuple((size - 1) * dx for size in shape), origin=(-width * dx,) * 2)
-    u = devito.TimeFunction(name="u", grid=grid, time_order=2, space_order=8)
+    kept = len(samples) + 1 if with_gradient else None
+    u = devito.TimeFunction(name="u", grid=grid, time_order=2, space_order=8, save=kept)
+    back = devito.TimeFunction(name="back", grid=grid, time_order=2, space_order=8)
     speed = devito.Function(name="speed", grid=grid, space_order=1)
     equation = u.dt2 / speed**2 - u.laplace
+    adjoint = back.dt2 / speed**2 - back.laplace
     for dimension, size in zip(grid.dimensions, shape, strict=True):
         position = np.arange(size)
         depth = (position - np.clip(position, width, size - 1 - width)) / width
         loss = devito.Function(name=f"loss_{dimension}", dimensions=(dimension,), shape=(size,), grid=grid)
-        outward = devito.Function(name=f"out_{dimension}", dimensions=(dimension,), shape=(size,), grid=grid)
+        outward = devito.Function(
+            name=f"out_{dimension}", dimensions=(dimension,), shape=(size,), grid=grid, space_order=2
+        )
         loss.data[:] = 7.5 * depth**2 / (width * dx)
         outward.data[:] = np.sign(depth) * loss.data
         equation += 2 * loss * u.dtc / speed + 2 * outward * devito.Derivative(u, dimension, fd_order=2)
+        adjoint -= 2 * loss * back.dtc / speed + 2 * devito.Derivative(outward * back, dimension, fd_order=2)
     shot = devito.SparseTimeFunction(name="shot", grid=grid, npoint=1, nt=len(samples), coordinates=[source])
     shot.data[:, 0] = samples
     record = devito.SparseTimeFunction(
@@ -129,11 +148,32 @@ def _shot(
         operator(time_m=0, time_M=len(samples) - 1, dt=dt)
         return record.data
 
-    return solve
+    if not with_gradient:
+        return solve
+    gradient = devito.Function(name="gradient", grid=grid)
+    steps = [
+        devito.Eq(back.backward, devito.solve(adjoint, back.backward)),
+        record.inject(field=back.backward, expr=record * (speed * dt) ** 2),
+        devito.Inc(gradient, back * u.dt2),
+    ]
+    backward = devito.Operator(steps, subs=grid.spacing_map)
+    inner = (slice(width + 1, -width - 1),) * 2
+
+    def differentiate() -> Any:
+        u.data[:2] = back.data[:] = gradient.data[:] = 0
+        speed.data[:] = np.pad(velocity, width, mode="edge")
+        # A kept wavefield has no step before the first, so the first sample must be zero.
+        operator(time_m=1, time_M=len(samples) - 1, dt=dt)
+        backward(time_m=1, time_M=len(samples) - 1, dt=dt)
+        return 2 * np.asarray(gradient.data[inner]) / velocity[1:-1, 1:-1] ** 3
+
+    return differentiate
 
 
 def _serve(problem: str, folder: str) -> None:
-    build: Any = {"heat": _heat, "shot": _shot}[problem]
+    build: Any = {"heat": _heat, "shot": _shot, "gradient": functools.partial(_shot, with_gradient=True)}[
+        problem
+    ]
     solve = build(importlib.import_module("devito"), **np.load(Path(folder, "inputs.npz")))
     answer = np.load(Path(folder, "answer.npy"), mmap_mode="r+")
     for _ in sys.stdin:

@@ -53,7 +53,7 @@ def agree(tolerance: float) -> Callable[[Any, Any], None]:
     return functools.partial(metrics.check, tolerance=tolerance)
 
 
-def _devito(problem: str, shape: tuple[int, ...], tolerance: float, **inputs: Any) -> Peer:
+def devito(problem: str, shape: tuple[int, ...], tolerance: float, **inputs: Any) -> Peer:
     def prepare() -> Callable[[], np.ndarray]:
         with contextlib.ExitStack() as stack:
             solve = stack.enter_context(devito_peer.peer(problem, shape, **inputs))
@@ -105,7 +105,7 @@ def heat(u: np.ndarray, all_steps: int, boundary: str = "dirichlet", share: floa
     mode = {"dirichlet": "constant", "neumann": "reflect", "periodic": "wrap"}[boundary]
     peers = [Peer("ndimage loop", lambda: lambda: ndimage_loop(u, HEAT_STENCIL, steps, mode), is_slow=True)]
     if boundary != "neumann":
-        peers.insert(0, _devito("heat", u.shape, 2e-4, u=u, rate=RATE, steps=steps, periodic=mode == "wrap"))
+        peers.insert(0, devito("heat", u.shape, 2e-4, u=u, rate=RATE, steps=steps, periodic=mode == "wrap"))
     if boundary == "dirichlet":
         rate = np.array(RATE, u.dtype)
         peers += _gpu_loops(functools.partial(_flux_loop, u, rate, rate, steps))
@@ -147,7 +147,7 @@ def varying_heat(u: np.ndarray, diffusivity: np.ndarray, all_steps: int, share: 
             agree(1e-5)(np.rot90(ours, turns)[:_CHECKED_CELLS], strip(turns))
 
     peers = [
-        _devito("heat", u.shape, 1e-5, u=u, rate=RATE * diffusivity, steps=steps),
+        devito("heat", u.shape, 1e-5, u=u, rate=RATE * diffusivity, steps=steps),
         Peer("NumPy loop", lambda: functools.partial(loop, np.array), is_slow=True),
         *_gpu_loops(loop),
     ]
@@ -214,7 +214,7 @@ def shot(velocity: np.ndarray, all_steps: int, share: float = 1.0) -> Case:
 
     peers = [
         # Devito rounds the positions to float32, which shows at the receivers beside the source.
-        _devito("shot", (steps + 1, len(places["receivers"])), 5e-3, **inputs),
+        devito("shot", (steps + 1, len(places["receivers"])), 5e-3, **inputs),
         Peer("NumPy loop", lambda: functools.partial(loop, np.array), is_slow=True),
         *_gpu_loops(loop),
     ]

@@ -134,11 +134,11 @@ def _ising(problem: Any) -> tuple[Any, ...]:
             if _threefry(problem.seed, sweep, number) / 2**32 < np.exp(-cost / problem.temperature):
                 spins[site] *= -1
         series.append([spins.sum(), -(spins * ndimage.correlate(spins, ring, mode="wrap")).sum() // 2])
-    return spins, problem.steps, np.array(series)
+    return spins, problem.steps, np.array(series), False
 
 
 def _wave(problem: Any) -> tuple[Any, ...]:
-    """Leapfrog steps from rest with fourth-order differences, on cells of size 1, with one source and receiver."""
+    """Fourth-order leapfrog steps from rest, on cells of size 1, with one source and one receiver."""
     u, older = map(widened, problem.fields)
     courant, losses = widened(problem.coefficients[0]) * 0.25, np.broadcast_arrays(*problem.coefficients[1:])
     ((_, source, samples),), ((_, receiver),) = problem.sources, problem.probes

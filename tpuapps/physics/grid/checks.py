@@ -91,6 +91,24 @@ def positive_number(value: Any, name: str, operation: str, *, or_zero: bool = Fa
     return number
 
 
+def parameter(value: Any, name: str, operation: str, *, signed: bool = False, or_zero: bool = False) -> Any:
+    """A finite number, positive unless ``signed``. A traced one is checked when its program returns."""
+    if not is_traced(value) or isinstance(value, core.numbers.Number):
+        return _plain_parameter(name, operation, signed, or_zero, value)
+    if value.ndim or value.dtype.kind not in "iuf":
+        raise TypeError(f"{operation}: {name} must be a number, not {value.dtype} of shape {value.shape}.")
+    seen = core.stop_gradient(value).astype(np.float64)
+    holds = core.isfinite(seen) & (signed or (seen >= 0 if or_zero else seen > 0))
+    core.checks.require(holds, seen, _plain_parameter, name, operation, signed, or_zero)
+    return value
+
+
+def _plain_parameter(name: str, operation: str, signed: bool, or_zero: bool, value: Any) -> float:
+    if signed:
+        return finite_number(value, name, operation)
+    return positive_number(value, name, operation, or_zero=or_zero)
+
+
 def whole_number(value: Any, name: str, operation: str, *, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{operation}: {name} must be a whole number, not {value!r}.")

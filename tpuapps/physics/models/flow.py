@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps import core
 from tpuapps.core.errors import MemoryLimitError
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.correlation import fft_work
@@ -17,9 +18,11 @@ from tpuapps.physics.models.flow_steps import (
     USUAL_CFL,
     require_cfl,
     steps_by_lines,
+    traced_steps,
     wavenumbers_of,
     whole_steps,
 )
+from tpuapps.physics.stepping.traced import loop_levels
 from tpuapps.runtime import (
     Budget,
     Operation,
@@ -32,6 +35,7 @@ from tpuapps.runtime import (
     explainable,
     like_inputs,
 )
+from tpuapps.runtime.programs import as_traced
 from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE
 
 _NAME = "physics.flow"
@@ -57,7 +61,7 @@ class Flow:
     """``dt`` is zero where each step is chosen from the flow's speed."""
 
     vorticity: Any
-    viscosity: float
+    viscosity: Any
     spacing: tuple[float, ...]
     duration: float
     dt: float
@@ -137,7 +141,7 @@ def flow(
 
     Axis 0 is x and axis 1 is y, so the vorticity is ``dv/dx - du/dy`` and ``velocity`` is ``[u, v]``, with
     mean zero. ``dt=None`` fits each step to the flow's speed; a given ``dt`` is an error once the flow
-    outruns it.
+    outruns it. A gradient needs ``dt``.
 
     >>> x = np.linspace(0, 2 * np.pi, 8, endpoint=False)
     >>> result = flow(np.sin(x)[:, None] * np.sin(x), viscosity=0.5, dx=x[1], duration=1)
@@ -145,6 +149,8 @@ def flow(
     0.3679
     """
     problem = _encode(vorticity, viscosity, dx, duration, dt)
+    if core.dispatch.current_trace() is not None and problem.dt and strategy in ("auto", "spectral"):
+        return _traced(problem)
     try:
         result = FLOW.run(problem, strategy)
         final, velocity, steps = result.vorticity, result.velocity, result.steps
@@ -154,7 +160,18 @@ def flow(
         final, velocity, steps = steps_by_lines(
             start, wavenumbers, problem.viscosity, problem.duration, problem.dt
         )
-    return FlowResult(like_inputs(final, vorticity), like_inputs(velocity, vorticity), steps)
+    final = checks.with_labels(like_inputs(final, vorticity), vorticity)
+    return FlowResult(final, like_inputs(velocity, vorticity), steps)
+
+
+def _traced(problem: Flow) -> FlowResult:
+    shape, dtype = problem.vorticity.shape, problem.dtype
+    steps, nbytes = problem.expected_steps * (problem.duration > 0), math.prod(shape) * dtype.itemsize
+    levels = loop_levels(steps, nbytes, 2 * _WORKING_ARRAYS * nbytes, _NAME)
+    wavenumbers = as_traced(wavenumbers_of(shape, problem.spacing, dtype))
+    field, viscosity = (core.asarray(x).astype(dtype) for x in (problem.vorticity, problem.viscosity))
+    with core.dispatch.library_kernel():
+        return FlowResult(*traced_steps(field, wavenumbers, viscosity, problem.dt, steps, levels), steps)
 
 
 def _encode(vorticity: Any, viscosity: Any, dx: Any, duration: Any, dt: Any) -> Flow:
@@ -164,8 +181,11 @@ def _encode(vorticity: Any, viscosity: Any, dx: Any, duration: Any, dt: Any) -> 
             f"{_NAME}: vorticity must be a 2D grid of at least 2 × 2, but its shape is {field.shape}."
         )
     strongest = float(np.abs(checks.value_range(field)).max())
-    if not math.isfinite(strongest):
-        raise ValueError(f"{_NAME}: vorticity must be finite, and known before a function is compiled.")
+    if not math.isfinite(strongest) and not checks.is_traced(field):
+        raise ValueError(f"{_NAME}: vorticity must be finite, but it holds {strongest}.")
+    viscosity = checks.parameter(viscosity, "viscosity", _NAME, or_zero=True)
+    if dt is None and (checks.is_traced(field) or checks.is_traced(viscosity)):
+        raise ValueError(f"{_NAME}: the flow is being traced, so it sets no time step. Give dt.")
     spacing = checks.spacing_of(dx, 2, _NAME)
     duration = checks.positive_number(duration, "duration", _NAME, or_zero=True)
     if dt is None:
@@ -176,5 +196,4 @@ def _encode(vorticity: Any, viscosity: Any, dx: Any, duration: Any, dt: Any) -> 
         )
     else:
         steps, dt = checks.steps_to_cover(duration, checks.positive_number(dt, "dt", _NAME), _NAME)
-    viscosity = checks.positive_number(viscosity, "viscosity", _NAME, or_zero=True)
     return Flow(field, viscosity, spacing, duration, dt, max(steps, 1))

@@ -13,6 +13,7 @@ import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.physics.grid.checks import require_stable
+from tpuapps.physics.stepping.traced import repeat
 from tpuapps.runtime.mapping import map_batches
 
 _NAME = "physics.flow"
@@ -89,33 +90,45 @@ def _step_length(left: Any, fixed_dt: Any, rate: Any, where: Callable[..., Any])
     return where(left < wanted * (1 + 1e-6), left, wanted)
 
 
+def _whole_step(
+    modes: Array, wavenumbers: Any, shape: tuple[int, ...], viscosity: Array, length: Callable[[Array], Any]
+) -> tuple[Array, Array]:
+    """The modes a step on, and the rate of turning at its start, from which ``length`` gives its length."""
+    x, y = wavenumbers
+    dtype = x.number.dtype
+
+    # A TPU's compiler takes seconds over each transform, so the stages are a loop and share theirs.
+    def stage(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        start, total, trial, rate = state
+        u, v = tnp.fft.irfft2(core.stack(_velocity_modes(trial * (x.kept * y.kept), x, y)), shape)
+        *products, rates = _products(u, v, wavenumbers)
+        shear, stretch = tnp.fft.rfft2(core.stack(products))
+        change = _advection(shear, stretch, x, y)
+        rate = core.where(index == 0, core.max(core.stop_gradient(rates)).astype(np.float64), rate)
+        shares = core.asarray(_STAGES.astype(dtype))[index]
+        return *_after_stage(
+            start, total, change, shares, core.astype(length(rate), dtype), viscosity, x, y
+        ), rate
+
+    _, modes, _, rate = core.fori_loop(0, len(_STAGES), stage, (modes, modes, modes, np.float64(0)))
+    return modes, rate
+
+
+def _fields_of(modes: Array, wavenumbers: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    fields = tnp.fft.irfft2(core.stack([modes, *_velocity_modes(modes, *wavenumbers)]), shape)
+    return fields[0], fields[1:]
+
+
 def whole_steps(
     vorticity: Array, wavenumbers: Any, viscosity: Array, duration: Array, fixed_dt: Array, most_steps: Array
 ) -> Any:
     """The vorticity, the velocity, the time left, the steps taken, and the last rate of turning."""
-    x, y = wavenumbers
-    shape, dtype = vorticity.shape, vorticity.dtype
-
-    # A TPU's compiler takes seconds over each transform, so the stages are a loop and share theirs.
-    def advection(modes: Array) -> tuple[Array, Array]:
-        u, v = tnp.fft.irfft2(core.stack(_velocity_modes(modes * (x.kept * y.kept), x, y)), shape)
-        *products, rates = _products(u, v, wavenumbers)
-        shear, stretch = tnp.fft.rfft2(core.stack(products))
-        return _advection(shear, stretch, x, y), core.max(rates).astype(np.float64)
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        modes, left, steps, rate = state
-
-        def stage(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            start, total, trial, rate = state
-            change, trial_rate = advection(trial)
-            rate = core.where(index == 0, trial_rate, rate)
-            dt = _step_length(left, fixed_dt, rate, core.where).astype(dtype)
-            shares = core.asarray(_STAGES.astype(dtype))[index]
-            return *_after_stage(start, total, change, shares, dt, viscosity, x, y), rate
-
-        _, modes, _, rate = core.fori_loop(0, len(_STAGES), stage, (modes, modes, modes, rate))
-        return modes, left - _step_length(left, fixed_dt, rate, core.where), steps + 1, rate
+        modes, left, steps, _ = state
+        length = functools.partial(_step_length, left, fixed_dt, where=core.where)
+        modes, rate = _whole_step(modes, wavenumbers, vorticity.shape, viscosity, length)
+        return modes, left - length(rate), steps + 1, rate
 
     def goes_on(state: tuple[Array, ...]) -> Array:
         _, left, steps, rate = state
@@ -123,8 +136,26 @@ def whole_steps(
 
     start = tnp.fft.rfft2(vorticity), duration, np.int32(0), np.float64(0)
     modes, left, steps, rate = core.while_loop(goes_on, step, start)
-    fields = tnp.fft.irfft2(core.stack([modes, *_velocity_modes(modes, x, y)]), shape)
-    return fields[0], fields[1:], left, steps, rate
+    return *_fields_of(modes, wavenumbers, vorticity.shape), left, steps, rate
+
+
+def traced_steps(
+    vorticity: Array, wavenumbers: Any, viscosity: Array, dt: float, steps: int, levels: int
+) -> tuple[Array, Array]:
+    """The vorticity and the velocity after so many equal steps, in loops that a gradient can pass through."""
+
+    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        modes, rate = _whole_step(state[0], wavenumbers, vorticity.shape, viscosity, lambda _: dt)
+        # The first rate that is too high says more than the overflow that follows.
+        return (modes, core.where(state[1] * dt <= _STABLE_CFL, rate, state[1])), None
+
+    (modes, rate), _ = repeat(step, (tnp.fft.rfft2(vorticity), np.float64(0)), None, steps, levels)
+    core.checks.require(rate * dt <= _STABLE_CFL, rate, _require_cfl_later, dt, vorticity.dtype)
+    return _fields_of(modes, wavenumbers, vorticity.shape)
+
+
+def _require_cfl_later(dt: float, dtype: np.dtype, rate: float) -> None:
+    require_cfl(rate, dt, dtype)
 
 
 def steps_by_lines(

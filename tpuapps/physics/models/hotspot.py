@@ -46,7 +46,7 @@ class Chip:
         lengths = [checks.positive_number(length, "chip_size", operation) for length in chip_size]
         height, width = lengths[0] / shape[0], lengths[1] / shape[1]
         thickness = checks.positive_number(thickness, "thickness", operation)
-        conductivity = checks.positive_number(conductivity, "conductivity", operation)
+        conductivity = checks.parameter(conductivity, "conductivity", operation)
         sheet = 2 * conductivity * thickness
         cooling = conductivity * width * height / thickness * (shape[2] if len(shape) == 3 else 1)
         conductances = (sheet * width / height, sheet * height / width, cooling)
@@ -97,13 +97,15 @@ def hotspot(
     """
     name = "physics.hotspot"
     require_aligned(name, temp=temp, power=power)
-    temp = checks.as_grid(temp, "temp", name)
+    given, temp = temp, checks.as_grid(temp, "temp", name)
     power = checks.as_coefficient(power, "power", tuple(temp.shape), name)
     chip = Chip.of(tuple(temp.shape), chip_size, thickness, conductivity, name)
     check_precision(precision, name)
-    heat_capacity = _FITTING_FACTOR * checks.positive_number(heat_capacity, "heat_capacity", name)
+    heat_capacity = _FITTING_FACTOR * checks.parameter(heat_capacity, "heat_capacity", name)
     capacitance = heat_capacity * chip.cell_volume
     limit = 2 * capacitance / (4 * sum(chip.conductances) + chip.cooling)
+    if dt is None and checks.is_traced(limit):
+        raise ValueError(f"{name}: the chip's material is being traced, so it sets no time step. Give dt.")
     if dt is None:
         dt = _KELVIN_PER_STEP * heat_capacity * thickness / _PEAK_POWER_DENSITY
         if dt > limit:
@@ -120,12 +122,12 @@ def hotspot(
         power,
         chip,
         dt / capacitance,
-        checks.finite_number(ambient, "ambient", name),
+        checks.parameter(ambient, "ambient", name, signed=True),
         steps=checks.whole_number(steps, "steps", name),
         strategy=strategy,
         precision=precision,
     )
-    return advance(HOTSPOT, problem, strategy)[0]
+    return checks.with_labels(advance(HOTSPOT, problem, strategy)[0], given)
 
 
 def _encode(
@@ -160,11 +162,16 @@ def hotspot_steady(
            [305., 305.]])
     """
     name = "physics.hotspot_steady"
-    power = checks.as_grid(power, "power", name)
+    given, power = power, checks.as_grid(power, "power", name)
+    conductivity = checks.parameter(conductivity, "conductivity", name)
+    ambient = checks.parameter(ambient, "ambient", name, signed=True)
+    if checks.is_traced(conductivity) or checks.is_traced(ambient):
+        # The solver's eigenvalues must be known, and the rise is inverse to the conductivity.
+        unit = Chip.of(tuple(power.shape), chip_size, thickness, 1.0, name)
+        rise = solve(HOTSPOT_STEADY, _balance(power, unit, 0.0), strategy)
+        return (ambient + rise / conductivity).astype(rise.dtype)
     chip = Chip.of(tuple(power.shape), chip_size, thickness, conductivity, name)
-    return solve(
-        HOTSPOT_STEADY, _balance(power, chip, checks.finite_number(ambient, "ambient", name)), strategy
-    )
+    return checks.with_labels(solve(HOTSPOT_STEADY, _balance(power, chip, ambient), strategy), given)
 
 
 def _balance(power: Any, chip: Chip, ambient: float) -> Elliptic:

@@ -196,6 +196,12 @@ def ising(
     >>> run.magnetization, run.energy
     (array([1., 1.]), array([-2., -2.]))
     """
+    is_input = (checks.is_traced(x) and not isinstance(x, core.numbers.Number) for x in (temperature, spins))
+    if core.is_differentiating() and any(is_input):
+        raise UnsupportedError(
+            f"{_NAME} has no derivative: a spin flips or it does not. Run it outside the gradient, and "
+            "estimate a derivative by the temperature from the energy's fluctuations."
+        )
     problem = _encode(shape, temperature, sweeps, seed, spins)
     if snapshot_every is not None:
         every = checks.whole_number(snapshot_every, "snapshot_every", _NAME, least=1)

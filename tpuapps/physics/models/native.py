@@ -277,8 +277,8 @@ def wave_band(
     """Take a step of rows ``start:stop`` for each row of ``traces``, in step with the other bands.
 
     ``field`` and ``older`` have four ghost layers, and change places at every step. ``kept`` has a grid for
-    each step. With a ``gradient`` this is the adjoint: it reads ``replayed`` from the end, and has its sources
-    and receivers before a step. A step is too short to return to Python, so threads meet through ``signals``.
+    each step. With a ``gradient`` this is the adjoint: it reads ``replayed`` from the end, and injects and
+    samples before a step. A step is too short to return to Python, so threads meet through ``signals``.
     """
     mode = _swap_float_mode(FLUSH_SUBNORMALS, -1)
     sources, strengths, samples, receivers, shares = survey

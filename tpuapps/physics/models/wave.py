@@ -221,7 +221,7 @@ def _by_shot(
     if len(counts) > 1 or 0 in counts:
         shapes = " and ".join(str(positions.shape) for positions in given.values())
         raise ValueError(
-            f"{_NAME}: sources and receivers have shapes {shapes}. Give both for the same shots, at least one."
+            f"{_NAME}: sources and receivers have shapes {shapes}. Give both for the same shots."
         )
     shots, found = max(counts, default=None), []
     for name, positions in given.items():
@@ -258,7 +258,7 @@ def _refuse_model(name: str, found: float) -> NoReturn:
 
 
 def _stiffest_speed(velocity: Any, density: Any, order: int, spacing: Sequence[float], edges: Edges) -> Any:
-    """The speed that would limit the step as much at a constant density. Light cells pull harder on heavy ones."""
+    """The speed that would limit the step as much at a constant density. A contrast stiffens the scheme."""
     radius = order // 2
     total, uniform = 0, 0.0
     for axis, (dx, (low, high)) in enumerate(zip(spacing, density_edges(edges), strict=True)):

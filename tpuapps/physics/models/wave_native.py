@@ -269,7 +269,7 @@ class Adjoint:
         return np.array(fields), np.array(traces)
 
     def _replay(self, steps: slice, start: State, sources: Points, kept: np.ndarray) -> Iterator[slice]:
-        """Fill ``kept`` for each innermost block of these steps, from the last one on, and yield the block."""
+        """Yield these steps' innermost blocks, the last first, each once it has filled ``kept``."""
         state, nowhere = (start[0].copy(), start[1].copy()), Points(sources.cells[:0], sources.weights[:0])
         if steps.stop - steps.start <= len(kept):
             self._ahead.forward(state, steps, sources, self._survey.samples[steps], nowhere, kept)

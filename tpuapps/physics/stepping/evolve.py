@@ -11,7 +11,6 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.physics.grid.checks import is_traced, whole_number, with_labels
-from tpuapps.physics.grid.correlation import refuse_int8
 from tpuapps.physics.stepping.arguments import Layout, evolution_of, is_coupled
 from tpuapps.physics.stepping.blocking import Blocked
 from tpuapps.physics.stepping.checkpoints import run_to_last_checkpoint
@@ -23,7 +22,7 @@ from tpuapps.physics.stepping.rules import grouped
 from tpuapps.physics.stepping.shifts import Host, Shift
 from tpuapps.physics.stepping.stepper import Solution
 from tpuapps.physics.stepping.traced import traced_run
-from tpuapps.runtime import Operation, explainable, like_inputs
+from tpuapps.runtime import Operation, UnsupportedError, explainable, like_inputs
 from tpuapps.runtime.labels import require_aligned
 from tpuapps.runtime.tiling.sinks import open_sinks
 
@@ -40,11 +39,17 @@ def solve(
     operation: Operation[Evolution, Solution], problem: Evolution, strategy: str, name: str = ""
 ) -> Solution:
     """Run a problem, or add the run to the program being traced. ``name`` is the caller's, for errors."""
-    if core.dispatch.current_trace() is not None and strategy in ("auto", "shift"):
-        has_stops = problem.snapshot_every or problem.tolerance is not None
-        if problem.linear is None or has_stops or strategy == "shift" or any(map(is_traced, problem.arrays)):
-            refuse_int8(problem.precision)
-            return traced_run(problem, name or operation.name)
+    name, has_traced_input = name or operation.name, any(map(is_traced, problem.arrays))
+    has_stops = problem.snapshot_every or problem.tolerance is not None
+    is_plain = strategy == "shift" or (
+        strategy == "auto" and (problem.linear is None or has_stops or has_traced_input)
+    )
+    if core.dispatch.current_trace() is not None and is_plain and problem.precision != "int8":
+        return traced_run(problem, name)
+    if core.is_differentiating() and has_traced_input and strategy in ("auto", *operation.strategies):
+        raise UnsupportedError(
+            f'{name}: only strategy="shift" has a gradient, and not with precision="int8". Leave both out.'
+        )
     return operation.run(problem, strategy)
 
 
