@@ -21,19 +21,8 @@ from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Scheme, Survey
 from tpuapps.physics.stepping.evolution import Evolution, Signals
 from tpuapps.physics.stepping.points import Points
 from tpuapps.physics.stepping.shifts import RuleStepper
-from tpuapps.runtime import (
-    Budget,
-    MemoryLimitError,
-    Piece,
-    Target,
-    TaskGroup,
-    UnsupportedError,
-    Work,
-    cores,
-    format_bytes,
-    settings,
-    spans,
-)
+from tpuapps.physics.stepping.traced import refuse_gradient
+from tpuapps.runtime import Budget, Piece, Target, TaskGroup, UnsupportedError, Work, cores, settings, spans
 from tpuapps.runtime.devices import host_device, memory_limit
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window
@@ -226,10 +215,7 @@ class Adjoint:
                 ) * 2 * blocks + self._at_once * grids <= room
                 return
             least = min(least, grids)
-        raise MemoryLimitError(
-            f"physics.wave: the gradient of {steps:,} steps needs {format_bytes(least * grid_bytes)} even with "
-            "the fewest checkpoints. Raise memory_limit, or use a smaller grid."
-        )
+        refuse_gradient("physics.wave", steps, least * grid_bytes)
 
     def _each_shot(self, function: Callable[[int], Any]) -> Iterator[Any]:
         if self._at_once == 1:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -42,11 +42,15 @@ def loop_levels(steps: int, state_bytes: float, fixed_bytes: float, operation: s
     levels = fitting_levels(steps, state_bytes, fixed_bytes)
     if levels is None and core.is_differentiating():
         least = min(kept_states(steps, n) for n in range(2, _MOST_LEVELS + 1)) * state_bytes + fixed_bytes
-        raise MemoryLimitError(
-            f"{operation}: the gradient of {steps:,} steps needs {format_bytes(least)} even with the fewest "
-            "checkpoints. Raise memory_limit, or use a smaller grid."
-        )
+        refuse_gradient(operation, steps, least)
     return levels or 2
+
+
+def refuse_gradient(operation: str, steps: int, nbytes: float) -> NoReturn:
+    raise MemoryLimitError(
+        f"{operation}: the gradient of {steps:,} steps needs {format_bytes(nbytes)} even with the fewest "
+        "checkpoints. Raise memory_limit, or use a smaller grid."
+    )
 
 
 def repeat(step: Advance, state: Any, rows: Any, count: int, levels: int) -> tuple[Any, Any]:
