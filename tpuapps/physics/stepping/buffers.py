@@ -199,8 +199,15 @@ def buffered_steps(
     first_shared = len(start)
     start += [core.zeros_like(start[0])] * max(sum(p.field is None for p in passes) for passes in schedules)
 
-    def stage(program: Program, passes: Sequence[Pass], known: list[Any], state: Any, series: Any) -> Any:
-        old = list(state)
+    def corner_after(earlier: Sequence[Pass], passes: Sequence[Pass], state: Any) -> list[Any]:
+        """The margins, as if they came from the stage before: XLA copies a buffer that may be read late."""
+        fields = sorted({p.field for p in earlier if p.field is not None} - {p.field for p in passes})
+        seen = sum(core.astype(state[field][here] != 0, np.int32) for field in fields)
+        return [margin + seen * core.minimum(count, 0) if fields else margin for margin in margins]
+
+    def stage(number: int, known: list[Any], state: Any, series: Any) -> Any:
+        program, passes, old = step.stages[number], schedules[number], list(state)
+        corner = corner_after(schedules[number - 1], passes, state)
         for field in range(step.fields):
             read = [offset for array, offset in program.field_taps.values() if array == field]
             if any(map(any, read)):
@@ -216,19 +223,27 @@ def buffered_steps(
                     if over is None
                     else over
                 )
-                written = core.dynamic_update_slice(old[other], core.broadcast_to(value, shape), margins)
+                written = core.dynamic_update_slice(old[other], core.broadcast_to(value, shape), corner)
                 own = other if field is None else field
                 new[other], new[own] = old[own], written
                 value = value if index in program.field_taps else shifted(written, widths, here)
             return value
 
-        inputs = reader(lambda array, offset: shifted(old[array], widths, offset), numbers, series)
-        program.run(inputs, known, write)
+        def tap(array: int, offset: Offset) -> Array:
+            # A pass is in place only if it reads its buffer where it writes, by a slice that no other shares.
+            is_own = isinstance(corner[0], Array) and offset == here and any(p.over == array for p in passes)
+            return (
+                core.dynamic_slice(old[array], corner, shape)
+                if is_own
+                else shifted(old[array], widths, offset)
+            )
+
+        program.run(reader(tap, numbers, series), known, write)
         return new
 
     stages = [
-        functools.partial(stage, program, passes, invariants(arrays, tables, numbers, program))
-        for program, passes, tables in zip(step.stages, schedules, ghosts, strict=True)
+        functools.partial(stage, number, invariants(arrays, tables, numbers, program))
+        for number, (program, tables) in enumerate(zip(step.stages, ghosts, strict=True))
     ]
     swaps = any(p.over != p.field for passes in schedules for p in passes)
     advance = whole_step(step, stages, signals, start[0].shape, margins)

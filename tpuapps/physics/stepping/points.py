@@ -81,6 +81,11 @@ class Points(NamedTuple):
 def inject(field: Array, points: Points, samples: Array) -> Array:
     """``field`` with a sample added at each of the flat ``points``."""
     added = points.weights * samples[:, None]
+    if field.ndim > 1 and 2 * points.cells.size <= len(field):
+        # Flattening would keep XLA from updating the field in place, so a few points go as whole rows.
+        size = field.size // len(field)
+        rows = core.where(np.arange(size) == points.cells[..., None] % size, added[..., None], 0)
+        return core.scatter(field, points.cells // size, rows.reshape(*added.shape, *field.shape[1:]), "add")
     return core.scatter(field.reshape(-1), points.cells, added, "add").reshape(field.shape)
 
 
