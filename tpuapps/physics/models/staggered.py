@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+import tpuapps.numpy as tnp
 from tpuapps import core
 from tpuapps.ops.operands import cast, loaded, namespace
 from tpuapps.physics.grid import checks
@@ -31,6 +33,8 @@ DIFFERENCES = {2: (1.0,), 4: (9 / 8, -1 / 24), 6: (75 / 64, -25 / 384, 3 / 640)}
 _SAFETY_FACTOR = 0.9
 # What returns from behind a layer is down by exp(-loss). A steeper layer would reflect by itself.
 _LOSS_PER_CELL, _MOST_LOSS = 1.6, 20.0
+# A field's name, and the number of one of its parts.
+Key = tuple[str, int]
 
 
 class Term(NamedTuple):
@@ -137,7 +141,7 @@ class StaggeredGrid:
         ends = zip(self.sides[axis], (0, self.model_shape[axis]), (-1, 1), strict=True)
         return [end for end in ends if end[0] not in ("absorbing", "periodic")]
 
-    def _share(self, equation: Equation, axis: int) -> np.ndarray:
+    def share(self, equation: Equation, axis: int) -> np.ndarray:
         """How much of each point's cell lies within the walls. Zero too where the field must vanish."""
         at = self._positions(axis, equation.halves)
         share = np.ones(len(at))
@@ -146,12 +150,12 @@ class StaggeredGrid:
             share[at == wall] = 0 if kind == equation.odd_at(axis) else 0.5
         return share
 
-    def _taps(self, target: Equation, source: Equation, axis: int) -> dict[int, np.ndarray]:
+    def taps(self, target: Equation, source: Equation, axis: int) -> dict[int, np.ndarray]:
         """Each offset's weight in a derivative, for each point. A tap beyond a wall goes to its image."""
         at, reach = self._positions(axis, target.halves), len(self.differences)
         first = -reach + (axis in target.halves)
         taps = np.zeros((2 * reach, len(at)))
-        rows = np.flatnonzero(self._share(target, axis))
+        rows = np.flatnonzero(self.share(target, axis))
         for tap, weight in enumerate([*np.negative(self.differences[::-1]), *self.differences]):
             read, weights = at[rows] + tap - reach + 0.5, np.full(len(rows), weight)
             for kind, wall, outward in self._walls(axis):
@@ -161,7 +165,7 @@ class StaggeredGrid:
             taps[np.rint(read - at[rows] + reach - 0.5).astype(int), rows] += weights
         return dict(enumerate(taps, first))
 
-    def _damping(self, axis: int, halves: Sequence[int]) -> np.ndarray:
+    def damping(self, axis: int, halves: Sequence[int]) -> np.ndarray:
         """The loss per unit length, which grows with the cube of the depth into a layer."""
         at = self._positions(axis, halves)
         loss = np.zeros(len(at))
@@ -179,7 +183,7 @@ class StaggeredGrid:
         values = self.spread(values) * (equation.response != 0)
         for axis, size in enumerate(self.model_shape):
             at = self._positions(axis, equation.halves)
-            is_inside = (at >= 0) & (at <= size) & (self._share(equation, axis) > 0)
+            is_inside = (at >= 0) & (at <= size) & (self.share(equation, axis) > 0)
             values = values * along(is_inside.astype(self.dtype), axis, self.ndim)
         return cast(values, self.dtype)
 
@@ -221,7 +225,7 @@ class StaggeredGrid:
         series.update(dict.fromkeys(leading, arithmetic_mean(samples[:-1], samples[1:])))
         rules = _Rules(self, equations, list(leading), dt, speed)
         added = [
-            Source(cells, series[name], weights=weights * strength[:, None], **rules.place(name))
+            Source(cells, series[name], *rules.place((name, 0)), weights * strength[:, None])
             for name, strength in strengths.items()
             if strength.any()
             for cells, weights in [self._source_points(sources, equations[name], dt)]
@@ -231,7 +235,7 @@ class StaggeredGrid:
         zeros = np.broadcast_to(self.dtype.type(0), self.shape)
         result = run(
             self.name,
-            (stacked(list(start.values())), *[zeros] * len(rules.others)),
+            (stacked([zeros if n else start[name] for name, n in rules.first]), *[zeros] * len(rules.others)),
             [functools.partial(rules.step, names) for names in (tuple(lagging), tuple(leading))],
             steps,
             args=(Series(pace[:, 0]) if initial else 1.0, *rules.arrays),
@@ -239,27 +243,30 @@ class StaggeredGrid:
             mode=["wrap" if ring else "constant" for ring in self.periodic],
             sources=added,
             probes=[
-                Probe(cells, weights=weights, **rules.place(name))
-                for name, (cells, weights) in probes.items()
+                Probe(probes[key[0]][0], *rules.place(key), probes[key[0]][1])
+                for key in rules.first
                 if len(probed)
             ],
             snapshot_every=snapshot_every,
             strategy=strategy,
         )
-        traces = {}
-        for index, (name, (cells, weights)) in enumerate(probes.items()):
-            rows = result.traces[index] if len(probed) else np.zeros((steps, 0), self.dtype)
+
+        def totals(parts: Sequence[Any]) -> dict[str, Any]:
+            by_key = dict(zip([*rules.first, *rules.others], parts, strict=False))
+            return {name: rules.total(name, by_key.__getitem__) for name in equations if (name, 0) in by_key}
+
+        traces = totals(result.traces or [np.zeros((steps, 0), self.dtype)] * len(rules.first))
+        for name, (cells, weights) in probes.items():
             first = (_at(start[name], cells) * weights.astype(self.dtype)).sum(axis=1)[None]
-            traces[name] = (core.concat if namespace(first, rows) is core else np.concatenate)(
-                [first, rows], 0
+            traces[name] = (tnp if namespace(first, traces[name]) is core else np).concatenate(
+                [first, traces[name]]
             )
-        fields = zip([*leading, *rules.others], [*result.u[0], *result.u[1:]], strict=True)
-        movie = result.snapshots if snapshot_every else np.zeros((0, len(leading), *self.shape), self.dtype)
+        movie = result.snapshots if snapshot_every else np.zeros((0, *result.u[0].shape), self.dtype)
         times = np.arange(steps + 1) * dt
         return Record(
-            {name: field[self.inside] for name, field in fields},
+            totals([field[self.inside] for field in (*result.u[0], *result.u[1:])]),
             traces,
-            {name: movie[(slice(None), index, *self.inside)] for index, name in enumerate(leading)},
+            totals([movie[(slice(None), index, *self.inside)] for index in range(len(rules.first))]),
             times,
             times[snapshot_every::snapshot_every] if snapshot_every else times[:0],
         )
@@ -270,7 +277,7 @@ class StaggeredGrid:
     def _source_points(self, sources: np.ndarray, equation: Equation, dt: float) -> tuple[np.ndarray, Any]:
         cells, weights = self._points(sources, equation)
         share = math.prod(
-            _at(self._share(equation, axis), cells[..., axis, None]) for axis in range(self.ndim)
+            _at(self.share(equation, axis), cells[..., axis, None]) for axis in range(self.ndim)
         )
         weights = weights * dt / math.prod(self.spacing) / namespace(share).where(share > 0, share, np.inf)
         return cells, weights * _at(equation.response, cells) / (1 + dt / 2 * _at(equation.loss, cells))
@@ -283,8 +290,20 @@ def _at(values: Any, cells: np.ndarray) -> Any:
     return values[tuple(cells[..., axis] % size for axis, size in enumerate(values.shape))]
 
 
+class _Change(NamedTuple):
+    """A term in one step. Each factor is a number, or the index of one of the rules' arrays."""
+
+    term: Term
+    weights: dict[int, Any]
+    factors: tuple[Any, Any]
+    decay: Any
+
+
 class _Rules:
-    """The equations as update rules. Each coefficient is a number, or the index of one of ``arrays``."""
+    """The equations as update rules.
+
+    The engine takes snapshots of its first field, so the leading fields' parts are that one's components.
+    """
 
     def __init__(
         self,
@@ -297,34 +316,41 @@ class _Rules:
         self.grid, self.leading = grid, leading
         self.arrays: list[Any] = []
         self._indices: dict[int, tuple[int, Any]] = {}
-        self.others = [name for name in equations if name not in leading]
-        self.parts: dict[str, list[Any]] = {}
+        self.changes: dict[str, list[_Change]] = {}
         self.losses: dict[str, Any] = {}
+        self.parts: dict[str, int] = {}
+        lossless: list[Key] = []
         for name, equation in equations.items():
-            loss = equation.loss * (dt / 2)
-            self.losses[name] = self._kept((1 - loss) / (1 + loss)), self._kept(1 / (1 + loss))
-            self.parts[name] = []
-            for term in equation.terms:
-                axis = term.axis
-                damping = along(grid._damping(axis, equation.halves) * (dt / 2), axis, grid.ndim)
-                damping = damping * speed if damping.any() else 0.0
-                scale = term.sign * dt / grid.spacing[axis] / (1 + damping)
-                # A field that must vanish on a wall stays zero there, whatever the other axes say.
-                for other in set(range(grid.ndim)) - {axis}:
-                    if not (share := grid._share(equation, other)).all():
-                        scale = scale * along(share > 0, other, grid.ndim)
-                taps = grid._taps(equation, equations[term.field], axis)
-                weights = {offset: self._kept(along(tap, axis, grid.ndim)) for offset, tap in taps.items()}
-                factors = (
-                    self._kept(scale),
-                    self._kept(term.coefficient),
-                    self._kept((1 - damping) / (1 + damping)),
-                )
-                self.parts[name].append((term, weights, *factors))
-            if any(any(grid.layers[term.axis]) for term in equation.terms):
-                self.others += [f"part of {name}"] * (len(equation.terms) > 1)
-                # A layer matches a lossy medium only if it damps the field that there would be without loss.
-                self.others += [f"lossless {name}"] * bool(np.ndim(loss) or loss)
+            self.changes[name] = [
+                self._change(equation, equations[t.field], t, dt, speed) for t in equation.terms
+            ]
+            damped = [n for n, term in enumerate(equation.terms) if any(grid.layers[term.axis])]
+            self.parts[name] = len(equation.terms) if damped else 1
+            if np.ndim(loss := equation.loss * (dt / 2)) or loss:
+                # A layer matches a lossy medium only if it damps the parts that there would be without loss.
+                self.losses[name] = self._kept((1 - loss) / (1 + loss)), self._kept(1 / (1 + loss))
+                self.parts[name] = 1
+                lossless += [(f"lossless {name}", n) for n in damped]
+        keys = [(name, n) for name, count in self.parts.items() for n in range(count)]
+        self.first = [key for key in keys if key[0] in leading]
+        self.others = [key for key in keys if key[0] not in leading] + lossless
+
+    def _change(self, target: Equation, source: Equation, term: Term, dt: float, speed: Any) -> _Change:
+        grid, axis = self.grid, term.axis
+        damping = along(grid.damping(axis, target.halves) * (dt / 2), axis, grid.ndim)
+        damping = damping * speed if damping.any() else 0.0
+        scale = term.sign * dt / grid.spacing[axis] / (1 + damping)
+        # A field that must vanish on a wall stays zero there, whatever the other axes say.
+        for other in set(range(grid.ndim)) - {axis}:
+            if not (share := grid.share(target, other)).all():
+                scale = scale * along(share > 0, other, grid.ndim)
+        taps = grid.taps(target, source, axis)
+        weights = {offset: self._kept(along(tap, axis, grid.ndim)) for offset, tap in taps.items()}
+        is_number = not np.ndim(term.coefficient)
+        factors = (scale * term.coefficient, 1.0) if is_number else (scale, term.coefficient)
+        return _Change(
+            term, weights, tuple(map(self._kept, factors)), self._kept((1 - damping) / (1 + damping))
+        )
 
     def _kept(self, values: Any) -> Any:
         is_thin = not checks.is_traced(values) and (not np.ndim(values) or values.size in values.shape)
@@ -335,16 +361,17 @@ class _Rules:
             self.arrays.append(cast(values, self.grid.dtype))
         return self._indices[id(values)][0]
 
-    def place(self, name: str) -> dict[str, Any]:
-        """Where the engine has a field."""
-        if name in self.leading:
-            return {"field": 0, "component": self.leading.index(name)}
-        return {"field": 1 + self.others.index(name)}
+    def place(self, key: Key) -> tuple[int, int | None]:
+        """The engine's field and component."""
+        return (0, self.first.index(key)) if key in self.first else (1 + self.others.index(key), None)
+
+    def total(self, name: str, read: Callable[[Key], Any]) -> Any:
+        return functools.reduce(operator.add, (read((name, n)) for n in range(self.parts[name])))
 
     def step(self, names: tuple[str, ...], first: Any, *others: Any) -> tuple[Any, ...]:
         here = (0,) * self.grid.ndim
         pace, *arrays = others[len(self.others) :]
-        fields = dict(zip([*self.leading, *self.others], [*first, *others], strict=False))
+        grids = dict(zip([*self.first, *self.others], [*first, *others], strict=False))
 
         def times(values: Any, *factors: Any) -> Any:
             for factor in factors:
@@ -353,30 +380,29 @@ class _Rules:
             return values
 
         def derivative(term: Term, weights: dict[int, Any]) -> Any:
-            steps = np.eye(self.grid.ndim, dtype=int)[term.axis]
-            taps = [(fields[term.field][tuple(offset * steps)], weight) for offset, weight in weights.items()]
+            def value(distance: int) -> Any:
+                offset = tuple(distance * (axis == term.axis) for axis in range(len(here)))
+                return self.total(term.field, lambda key: grids[key][offset])
+
+            taps = [(value(distance), weight) for distance, weight in weights.items()]
             if all(isinstance(weight, float) for _, weight in taps):
                 pairs = zip(taps[len(taps) // 2 :], taps[len(taps) // 2 - 1 :: -1], strict=True)
                 taps = [(ahead - behind, weight) for (ahead, weight), (behind, _) in pairs]
-            return functools.reduce(core.add, (times(*tap) for tap in taps))
+            return functools.reduce(operator.add, (times(*tap) for tap in taps))
 
         new = {}
         for name in names:
-            changes = [
-                times(derivative(term, weights), scale, coefficient, 1.0 if name in self.leading else pace)
-                for term, weights, scale, coefficient, _ in self.parts[name]
-            ]
-            decays = [part[-1] for part in self.parts[name]]
-            lossless, split = f"lossless {name}", f"part of {name}"
-            rest = old = fields[lossless if lossless in fields else name][here]
-            if split in fields:
-                rest = old - fields[split][here]
-                changes[1] = new[split] = times(fields[split][here], decays[1]) + changes[1]
-            keep, gain = self.losses[name]
-            if lossless in fields:
-                new[lossless] = sum(changes, times(rest, *decays[:1]))
-                new[name] = times(fields[name][here], keep) + times(new[lossless] - old, gain)
-            else:
-                new[name] = sum((times(change, gain) for change in changes), times(rest, *decays[:1], keep))
-        leading = [new[name] for name in self.leading] if self.leading[0] in new else None
+            keep, gain = self.losses.get(name, (1.0, 1.0))
+            if not self.changes[name]:
+                new[name, 0] = times(grids[name, 0][here], keep)
+            for n, (term, weights, factors, decay) in enumerate(self.changes[name]):
+                change = times(derivative(term, weights), *factors, 1.0 if name in self.leading else pace)
+                if (lossless := (f"lossless {name}", n)) in grids:
+                    new[lossless] = times(grids[lossless][here], decay) + change
+                    change, decay = new[lossless] - grids[lossless][here], 1.0
+                key = name, min(n, self.parts[name] - 1)
+                new[key] = (new[key] if key in new else times(grids[key][here], decay, keep)) + times(
+                    change, gain
+                )
+        leading = [new[key] for key in self.first] if self.first[0] in new else None
         return leading, *map(new.get, self.others)
