@@ -14,6 +14,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array, dtypes
 from tpuapps.core.primitives.conversion import Shape, as_shape
+from tpuapps.core.tapes import accepting_foreign
 from tpuapps.numpy.support import placed, run_fused
 
 __all__ = ["bits", "fold_in", "key", "normal", "split", "uniform"]
@@ -85,6 +86,7 @@ def _one_of(dtype: Any, allowed: tuple[type, ...], caller: str) -> np.dtype:
     return np.dtype(dtype)
 
 
+@accepting_foreign
 @placed
 def key(seed: Any) -> Array:
     """The key for an integer seed of up to 64 bits.
@@ -100,6 +102,7 @@ def _split(key: Array, *, shape: tuple[int, ...]) -> Array:
     return core.stack(_words(key, shape), -1)
 
 
+@accepting_foreign
 @placed
 def split(key: Any, num: Shape = 2) -> Array:
     """`num` independent keys, as rows.
@@ -115,6 +118,7 @@ def _fold_in(key: Array, data: Any) -> Array:
     return core.stack(threefry(key, np.uint32(0), data))
 
 
+@accepting_foreign
 @placed
 def fold_in(key: Any, data: Any) -> Array:
     """Row `data` of `split(key, ...)`. With a loop's counter as `data`, it gives a key for each step.
@@ -132,6 +136,7 @@ def _bits(key: Array, *, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return core.astype(high ^ low, dtype)
 
 
+@accepting_foreign
 @placed
 def bits(key: Any, shape: Shape = (), dtype: Any = np.uint32) -> Array:
     """Unsigned integers in which every bit is random.
@@ -165,6 +170,7 @@ def _uniform(key: Array, *bounds: Array, shape: tuple[int, ...], dtype: np.dtype
     return core.where((scaled >= high) & (low < high), low, scaled)  # rounding must not reach the open end
 
 
+@accepting_foreign
 @placed
 def uniform(
     key: Any, shape: Shape = (), dtype: Any = np.float64, minval: Any = 0.0, maxval: Any = 1.0
@@ -192,6 +198,7 @@ def _normal(key: Array, *, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return core.sqrt(-2 * core.log(1 - height)) * core.cos(2 * math.pi * turn)
 
 
+@accepting_foreign
 @placed
 def normal(key: Any, shape: Shape = (), dtype: Any = np.float64) -> Array:
     """Numbers from the standard normal distribution. Devices agree up to the rounding of `log` and `cos`.

@@ -4,10 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import tpuapps as ta
 import tpuapps.numpy as tnp
-from tests.conftest import BACKENDS
-from tpuapps import UnsupportedError, linalg, ops, physics
+from tpuapps import linalg, ops, physics
 
 VALUES = np.array([[4.0, 1.0], [2.0, 3.0]])
 HEAT = {"dx": 1, "boundary": "neumann", "steps": 1}
@@ -40,24 +38,6 @@ def test_labels_that_disagree_with_positions_are_refused(name):
             CALLS[name](labelled, other)
         for agreeing in (labelled, VALUES, pd.DataFrame(VALUES)):
             np.testing.assert_array_equal(CALLS[name](labelled, agreeing), CALLS[name](VALUES, VALUES))
-
-
-@pytest.mark.skipif("tensorflow" not in BACKENDS, reason="TensorFlow is not being tested")
-def test_a_tensor_whose_gradient_would_be_lost_is_refused():
-    tf = pytest.importorskip("tensorflow")
-    variable, constant = tf.Variable(VALUES), tf.constant(VALUES)
-    calls = [physics.laplace, physics.gradient, linalg.inv, ops.cumsum, physics.Dirichlet]
-    calls += [lambda x: physics.correlate(VALUES, x), lambda x: physics.curl([x, x])]
-    calls += [tnp.sum, tnp.asarray, ta.jit(lambda x: 2 * x)]
-    with tf.GradientTape():
-        for call in calls:
-            for watched in (variable, 2 * variable):
-                with pytest.raises(UnsupportedError, match="stop_gradient"):
-                    call(watched)
-        inside = [physics.laplace(x) for x in (constant, tf.stop_gradient(variable))]
-    np.testing.assert_array_equal([*inside, physics.laplace(variable)], [physics.laplace(VALUES)] * 3)
-    with tf.autodiff.ForwardAccumulator(constant, constant), pytest.raises(UnsupportedError):
-        physics.laplace(constant)
 
 
 def test_ufuncs_refuse_what_pandas_would_align():

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -61,6 +61,34 @@ class Device:
 class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
+
+
+class Operator(Protocol):
+    """A traced call of ours, to be one operation in the caller's own use of a framework."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def operands(self) -> Sequence[Any]:
+        """Each has a shape and a dtype, as each of `results` does."""
+
+    @property
+    def results(self) -> Sequence[Any]: ...
+
+    def run(self, *raws: Raw) -> list[Raw]:
+        """The results for arrays that have values."""
+
+    def trace(self, *raws: Raw) -> tuple[list[Raw], list[Raw]]:
+        """The results for placeholders, and the status of its checks if it has any: a code and a number."""
+
+    def raise_failure(self, status: Any) -> None: ...
+
+    def pulled_back(self, wanted: Sequence[bool], seeded: Sequence[bool]) -> "Operator":
+        """From the operands and the cotangents of the `seeded` results to those of the `wanted` operands."""
+
+    def batched(self, mapped: Sequence[bool], size: int) -> "Operator":
+        """The same for `size` members, along a first axis of the `mapped` operands and of all results."""
 
 
 class Backend(ABC):
@@ -182,9 +210,21 @@ class Backend(ABC):
     def wait(self, raws: Sequence[Raw]) -> None:
         """Return once these arrays have been computed."""
 
-    def is_watched(self, value: Any) -> bool:
-        """Whether the user's own differentiation is recording what is done with this value."""
+    def is_foreign(self, value: Any) -> bool:
+        """Whether the user's own use of the framework is tracing this value, or recording its use."""
         return False
+
+    def describe_foreign(self, value: Any) -> tuple[Spec, bool]:
+        """Its shape and dtype, and whether it stands for a Python number."""
+        raise NotImplementedError
+
+    def callers_dtype(self, dtype: np.dtype) -> np.dtype:
+        """The dtype in which the user's own use of the framework gets such a result."""
+        return dtype
+
+    def embed(self, operator: Operator, operands: Sequence[Any]) -> Sequence[Any]:
+        """Apply `operator` to foreign values."""
+        raise NotImplementedError
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)

@@ -12,7 +12,8 @@ import numpy as np
 
 from tpuapps import backends, core
 from tpuapps.backends import Device
-from tpuapps.core import activity, donation
+from tpuapps.core import activity, donation, tapes
+from tpuapps.core.errors import ForeignValueError
 
 if TYPE_CHECKING:
     from tpuapps.core.views import View
@@ -45,7 +46,11 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Array, Any], Arra
         if not (is_operand or hasattr(other, "__array__")) or type(other) is core.Selected:
             return NotImplemented
         function = getattr(core.dispatch.ambient.namespace if name == "matmul" else core, name)
-        return function(other, self) if reflected else function(self, other)
+        operands = (other, self) if reflected else (self, other)
+        try:
+            return function(*operands)
+        except ForeignValueError as error:
+            return tapes.embedded(error.framework, function, operands, {})
 
     return method
 
@@ -60,6 +65,8 @@ def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
         if self.is_scalar or (trace is not None and trace.recorder is not None):
             return NotImplemented
         result = forward(self, other)
+        if result is not NotImplemented:
+            tapes.require_unwatched(result)
         return result if result is NotImplemented else core.views.store(self, result, name)
 
     return forward, _operator(name, reflected=True), in_place

@@ -21,7 +21,7 @@ _raisers: dict[int, Callable[[float], Any]] = {}
 _INDEXING = frozenset(
     f"tpuapps.{name}"
     for name in (
-        *("core.array", "core.views", "core.exchange", "core.primitives.selection"),
+        *("core.array", "core.tapes", "core.views", "core.exchange", "core.primitives.selection"),
         *("core.primitives.indexing", "numpy.searching", "numpy.support", "numpy.functions"),
     )
 )
@@ -62,7 +62,7 @@ def checks_indices() -> bool:
         return False
     while (module := frame.f_globals.get("__name__", "")) in _INDEXING and frame.f_back:
         frame = frame.f_back
-    return not module.startswith("tpuapps.")
+    return not module.startswith("tpuapps.") or module.startswith("tpuapps.runtime.transforms.")
 
 
 @contextlib.contextmanager

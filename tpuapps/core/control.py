@@ -27,6 +27,7 @@ from tpuapps.core.numbers import Number
 from tpuapps.core.primitives.conversion import asarray, astype, is_weak, result_type, with_weakness, zeros
 from tpuapps.core.primitives.indexing import dynamic_slice_axis, dynamic_update_axis
 from tpuapps.core.primitives.shapes import reshape, split_axis
+from tpuapps.core.tapes import accepting_foreign
 
 
 class _Retype(BaseException):
@@ -106,6 +107,7 @@ def _conform(result: Any, state: Sequence[Array], structure: Hashable, device: D
     )
 
 
+@accepting_foreign
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     """Replace the state by `body_fun(state)` for as long as `cond_fun(state)` holds.
 
@@ -242,6 +244,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Array, Any], Any], ini
     return while_loop(lambda loop: loop[0] < stop, step, start)[1]
 
 
+@accepting_foreign
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Their shapes and dtypes must match.
 
@@ -298,6 +301,7 @@ def _settled(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, x: Any, device
             state[retype.position] = astype(state[retype.position], retype.dtype)
 
 
+@accepting_foreign
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,

@@ -20,7 +20,7 @@ from tpuapps.backends.base import ALIGNMENT
 from tpuapps.core import activity, donation, dtypes, tree
 from tpuapps.core.array import Array
 from tpuapps.core.errors import TracedValueError
-from tpuapps.core.tapes import require_unwatched
+from tpuapps.core.tapes import adopted, require_unwatched
 
 # From this size on, the C library maps fresh pages for every allocation.
 _MAPPED_BYTES = 32 << 20
@@ -62,6 +62,8 @@ class Ambient:
     in_range: Callable[..., Any] = field(default=lambda name, operands, device, work: work(device))
     # `check_steep(name, x, result, device)` fails the program being traced if `result` left that range.
     check_steep: Callable[..., None] = field(default=lambda *_: None)
+    # Traces a call as an operation of the caller's own framework: see `core.tapes`.
+    embed: Any = None
     # These come from `tpuapps.numpy`: the module itself, a way to find a device by its name, the runtime's
     # `fall_back`, and whether the device that is planned for only emulates 64-bit types.
     namespace: Any = None
@@ -307,6 +309,12 @@ def to_device(value: Any, device: Device | None = None) -> Array:
     """Place `value` on a device. The result may share a host array's memory, so do not write to that."""
     if isinstance(value, Array) and (device is None or value.device == device):
         return value
+    if (
+        _trace.get() is not None
+        and isinstance(placeholder := adopted(value), Array)
+        and placeholder is not value
+    ):
+        return placeholder
     host = as_host(value)
     if _trace.get() is not None:
         return bind("constant", host)

@@ -13,6 +13,14 @@ class UnsupportedError(NotImplementedError):
     """No permitted strategy can do this work. A strategy's `cost` raises it, with a reason, to step aside."""
 
 
+class ForeignValueError(UnsupportedError):
+    """A value that the caller's own JAX or TensorFlow is tracing was met outside a program made for it."""
+
+    def __init__(self, message: str, framework: str = "") -> None:
+        super().__init__(message)
+        self.framework = framework
+
+
 class MemoryLimitError(MemoryError):
     """Even the smallest piece of the work needs more memory than the limit allows."""
 

@@ -1,21 +1,96 @@
-"""Another library's gradient cannot pass through the host, so values that it is recording are refused."""
+"""Foreign values: JAX's tracers, and tensors that TensorFlow is tracing or a `GradientTape` is watching.
 
-from typing import Any
+A call that meets one is traced as a whole, and handed to that framework as a single operation. Nothing may
+take such a value to the host, where its gradient would be lost.
+"""
 
-from tpuapps import backends
-from tpuapps.core.errors import UnsupportedError
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from tpuapps import backends, core
+from tpuapps.core import tree
+from tpuapps.core.errors import ForeignValueError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PACKAGES = {"jax": "jax", "tensorflow": "tensorflow", "keras": "tensorflow"}
+_CONTAINERS = (tuple, list, dict)
+_LONGEST_SEARCHED = 64  # a longer list holds numbers or records, so its first items stand for the rest
+
+
+@functools.lru_cache(maxsize=1024)
+def home_of(kind: type) -> str | None:
+    """The framework whose arrays are of this type, or "nested" for a container."""
+    if issubclass(kind, _CONTAINERS):
+        return "nested"
+    framework = _PACKAGES.get(str(kind.__module__).partition(".")[0])
+    return framework if framework and backends.is_imported(framework) and hasattr(kind, "dtype") else None
+
+
+def framework_of(values: Iterable[Any]) -> str | None:
+    """Whose foreign value is among these, at any depth."""
+    for value in values:
+        home = home_of(type(value))  # type: ignore[arg-type]
+        if home == "nested":
+            items = value.values() if isinstance(value, dict) else value
+            home = framework_of(items if len(value) <= _LONGEST_SEARCHED else [next(iter(items))])
+        elif home and not backends.load(home).is_foreign(value):
+            continue
+        if home:
+            return home
+    return None
 
 
 def require_unwatched(value: Any) -> None:
-    """JAX and PyTorch raise by themselves when such a value becomes a NumPy array. TensorFlow does not."""
-    if not backends.is_imported("tensorflow"):
-        return
-    if isinstance(value, list | tuple) and len(value) <= 64:  # a longer one holds numbers
-        for item in value:
-            require_unwatched(item)
-    is_tensor = type(value).__module__.startswith(("tensorflow.", "keras.")) and hasattr(value, "numpy")
-    if is_tensor and backends.load("tensorflow").is_watched(value):
-        raise UnsupportedError(
-            "A tf.GradientTape is watching this tensor, but no gradient passes through tpuapps. Pass "
-            "tf.stop_gradient(x) to treat it as a constant, or write this step with TensorFlow's functions."
+    if framework := framework_of([value]):
+        stop = "jax.lax.stop_gradient" if framework == "jax" else "tf.stop_gradient"
+        raise ForeignValueError(
+            f"{framework} is tracing or watching a value whose numbers are needed here. Pass it to a "
+            f"function under ta.jit as an argument. Outside compiled code, {stop}(x) makes a constant of it.",
+            framework,
         )
+
+
+def adopted(value: Any) -> Any:
+    """`value`, with traced Arrays for the foreign values in it."""
+    if not (framework := framework_of([value])):
+        return value
+    builder = getattr(core.dispatch.current_trace(), "builder", None)
+    if builder is None or not builder.adopts or builder.device.backend != framework:
+        require_unwatched(value)
+
+    def adopt(leaf: Any) -> Any:
+        return core.dispatch.wrap(*builder.adopt(leaf)) if framework_of([leaf]) else leaf  # type: ignore[union-attr]
+
+    return tree.map_leaves(adopt, value, as_is=True)
+
+
+def accepting_foreign(function: Function) -> Function:
+    """`function`, for foreign values too: among its arguments, or wherever else it finds them."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        framework = framework_of(args) or (kwargs and framework_of(kwargs.values()))
+        if not framework:
+            try:
+                return function(*args, **kwargs)
+            except ForeignValueError as error:
+                if core.dispatch.current_trace() is not None:
+                    raise
+                framework = error.framework
+        return embedded(framework, function, args, kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def embedded(framework: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def traced() -> Any:
+        return function(*adopted(args), **adopted(kwargs))
+
+    dispatch = core.dispatch
+    if dispatch.current_trace() is not None:
+        return traced()
+    return dispatch.ambient.embed(framework, traced, (*args, *kwargs.values()))

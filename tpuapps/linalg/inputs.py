@@ -8,16 +8,15 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.core.tapes import require_unwatched
+from tpuapps.core.tapes import adopted
 from tpuapps.core.tiles import Source
 from tpuapps.ops.factor.batches import check_matrices
 from tpuapps.ops.operands import cast, namespace
 
 
 def as_numbers(function: str, name: str, value: Any) -> Any:
-    if isinstance(value, Array):
+    if isinstance(value := adopted(value), Array):
         return value
-    require_unwatched(value)
     if hasattr(value, "toarray"):
         raise ValueError(f"{function}: {name} is a sparse matrix. Make it dense with toarray().")
     try:

@@ -13,6 +13,7 @@ from tpuapps import core
 from tpuapps.core import Array, dtypes, numbers, views
 from tpuapps.core.dispatch import current_trace, on_numpy, running_on_numpy
 from tpuapps.core.selected import Selected
+from tpuapps.core.tapes import accepting_foreign
 from tpuapps.runtime.labels import require_aligned, require_same_labels
 
 _UPDATES = {"add": "add", "subtract": "subtract", "multiply": "multiply", "minimum": "min", "maximum": "max"}
@@ -68,10 +69,14 @@ def _published(function: Callable[..., Any], name: str, original: Any) -> Callab
             result = core.where(where, result, kept)
         return result if out is None else views.store(out, result, name, broadcasts=True)
 
+    published = accepting_foreign(call)
     if is_ufunc:
-        outer, at = functools.partial(_outer, call, original), functools.partial(_at, original)
-        vars(call).update(nin=original.nin, outer=outer, at=at)
-    return call
+        outer, at = (
+            accepting_foreign(functools.partial(_outer, call, original)),
+            functools.partial(_at, original),
+        )
+        vars(published).update(nin=original.nin, outer=outer, at=at)
+    return published
 
 
 def _outer(function: Callable[..., Any], ufunc: np.ufunc, a: Any, b: Any, /, *, out: Any = None) -> Any:
@@ -116,7 +121,10 @@ def publish(*modules: Any) -> None:
         module.__getattr__ = functools.partial(_borrowed, module, numpy_module)
         for name in module.__all__:
             function, original = vars(module).get(name), getattr(numpy_module, name, None)
-            if inspect.isfunction(function) and original is not None and not name.startswith("_"):
-                setattr(module, name, made.setdefault(function, _published(function, name, original)))
+            if inspect.isfunction(function) and not name.startswith("_"):
+                new = (
+                    accepting_foreign(function) if original is None else _published(function, name, original)
+                )
+                setattr(module, name, made.setdefault(function, new))
     for function, published in made.items():
         setattr(sys.modules[function.__module__], function.__name__, published)  # where pickle looks

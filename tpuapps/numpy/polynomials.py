@@ -63,7 +63,7 @@ def polyfit(
     if full:
         return coefficients, residuals, core.astype(rank, np.int32), singular_values, rcond
     if not rank.traced and rank != order:
-        warnings.warn("polyfit may be poorly conditioned", np.exceptions.RankWarning, stacklevel=3)
+        warnings.warn("polyfit may be poorly conditioned", np.exceptions.RankWarning, stacklevel=4)
     if not cov:
         return coefficients
     if cov != "unscaled" and len(x) <= order:

@@ -27,6 +27,7 @@ from tpuapps.runtime.tiling.pieces import (
     spans,
 )
 from tpuapps.runtime.tiling.resident import Residents
+from tpuapps.runtime.transforms import embedding  # noqa: F401 (it serves `core.tapes`)
 from tpuapps.runtime.transforms.custom import checkpoint, closure_convert, custom_vjp
 from tpuapps.runtime.transforms.functions import grad, value_and_grad, vjp, vmap
 

@@ -13,6 +13,7 @@ from tpuapps.backends import Device
 from tpuapps.core import Array, checks, donation, tree, views
 from tpuapps.core.dispatch import current_trace, emulates_bf16, library_kernel, with_room
 from tpuapps.core.errors import TracedValueError, UnsupportedError, UntraceableError
+from tpuapps.core.tapes import accepting_foreign
 from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import Settings, settings
 from tpuapps.runtime.labels import require_same_labels
@@ -24,8 +25,10 @@ from tpuapps.runtime.report import profiling
 from tpuapps.runtime.tiling import blocks
 from tpuapps.runtime.tracing.arguments import Arguments
 from tpuapps.runtime.tracing.on_host import run_on_host
+from tpuapps.runtime.tracing.replay import Replay
 from tpuapps.runtime.tracing.traces import Graph, Verdict, verdict_on
 from tpuapps.runtime.tracing.watching import Watch
+from tpuapps.runtime.transforms import staging
 
 # For each kind of call, the positions of the numbers that are built in, and a trace for their values.
 _fixed_numbers, _verdicts = BoundedCache(4 * CACHE_SIZE), BoundedCache(CACHE_SIZE)
@@ -56,6 +59,11 @@ class _Place(NamedTuple):
 def _how(in_blocks: blocks.Blocks | None, moved: str) -> tuple[str, int]:
     """The reason and the number of batches, for plans and profiles."""
     return (blocks.REASON, in_blocks.count) if in_blocks else (moved or _REASON, 1)
+
+
+def _may_be_native(place: _Place) -> bool:
+    config = place.config
+    return place.device.kind == "cpu" and not config.strict and config.plan_for in (None, "cpu")
 
 
 def _run(call: Call, in_blocks: blocks.Blocks | None, place: _Place) -> tuple[Any, bool]:
@@ -246,6 +254,7 @@ class Compiled:
                 f"{self.__name__}: {error} Name other kinds of argument in static_argnames."
             ) from None
 
+    @accepting_foreign
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:
             return self._join(*self._separate(args, kwargs))
@@ -347,6 +356,17 @@ class Compiled:
         if (explanation := current_explanation()) is not None:
             self._describe(call, place, explanation)
             raise PlanEnds
+        if (
+            isinstance(call.function, Replay)
+            and _may_be_native(place)
+            and staging.has_kernels(call.function.block)
+        ):
+            result, compiled = staging.run(call.function.block, *call.inputs, device)
+            if step:
+                step.describe(
+                    self.__name__, "native", staging.REASON, device.label, device.backend, compiled, 1
+                )
+            return result
         in_blocks = blocks.blocks_for(call, device)
         result, compiled = with_room(lambda: _run(call, in_blocks, place), device)
         if step:

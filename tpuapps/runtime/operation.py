@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import UnsupportedError
+from tpuapps.core.tapes import accepting_foreign
 from tpuapps.runtime import executors, ranges
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.planning import planner
@@ -80,6 +81,7 @@ class Operation(Generic[Problem, Result]):
         self._strategies[strategy.name] = strategy()
         return strategy
 
+    @accepting_foreign
     def __call__(self, *args: Any, strategy: str = "auto", **kwargs: Any) -> Any:
         with profiling.step() as step:
             problem = self._encode(*args, **kwargs) if self._encode else _only(*args, **kwargs)

@@ -41,6 +41,10 @@ class Call:
         self.specs = tuple(Spec(leaf.shape, leaf.dtype) for leaf in self.leaves)
 
     @property
+    def inputs(self) -> Any:
+        return tree.unflatten(self._structure, self.leaves)
+
+    @property
     def signature(self) -> Hashable:
         """Equal for two calls that one program can serve."""
         # 1, 1.0 and True are equal as keys, but make different programs.

@@ -11,8 +11,8 @@ import numpy as np
 
 from tpuapps.backends import hardware
 from tpuapps.backends.as_written import AsWritten
-from tpuapps.backends.base import Backend, Backward, Device, FlatFunction, Forward, Raw, Spec
-from tpuapps.backends.jax import cpu_faults, disk_cache, internals, platforms, sharding
+from tpuapps.backends.base import Backend, Backward, Device, FlatFunction, Forward, Operator, Raw, Spec
+from tpuapps.backends.jax import cpu_faults, disk_cache, embedding, internals, platforms, sharding
 from tpuapps.backends.jax.internals import enable_x64
 from tpuapps.backends.jax.primitives import PRIMITIVES
 
@@ -66,7 +66,7 @@ class JaxBackend(Backend):
         return raw.shape, raw.dtype
 
     def put(self, host: np.ndarray, device: Device) -> Raw:
-        with enable_x64(True):
+        with enable_x64(True), jax.ensure_compile_time_eval():  # the user's own `jax.jit` would trace it
             return jax.device_put(host, self._sharding(host.shape, device))
 
     def get(self, raw: Raw) -> np.ndarray:
@@ -219,6 +219,17 @@ class JaxBackend(Backend):
     def wait(self, raws: Sequence[Raw]) -> None:
         for raw in raws:
             raw.block_until_ready()
+
+    is_foreign = is_placeholder
+
+    def describe_foreign(self, value: Any) -> tuple[Spec, bool]:
+        return Spec(value.shape, value.dtype), value.weak_type
+
+    def callers_dtype(self, dtype: np.dtype) -> np.dtype:
+        return jax.dtypes.canonicalize_dtype(dtype)
+
+    def embed(self, operator: Operator, operands: Sequence[Any]) -> Sequence[Any]:
+        return embedding.apply(operator, operands)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         # JAX raises ValueError for some failed allocations and its runtime error for the others.

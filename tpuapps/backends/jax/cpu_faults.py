@@ -1,8 +1,13 @@
-"""Compiler options that keep JAX's programs clear of known faults in XLA's code for CPUs."""
+"""Options and rewrites that keep JAX's programs clear of known faults in XLA's code for CPUs."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+
+from tpuapps.backends.base import FlatFunction, Raw
+from tpuapps.backends.jax import internals
 
 _LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 _PRODUCTS_ONLY = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
@@ -17,6 +22,31 @@ def options_for(stablehlo: str) -> dict[str, Any]:
         # A threaded FFT blocks one of XLA's threads while it waits, so several at once can hang.
         options["xla_cpu_multi_thread_eigen"] = False
     return options
+
+
+def guarded(function: FlatFunction) -> FlatFunction:
+    """For a part of the user's own program, which is compiled without those options."""
+    return internals.rewritten(function, _guard) if jax.__version_info__ >= (0, 10) else function
+
+
+def _guard(equation: Any) -> Callable[..., Raw] | None:
+    name, parameters = equation.primitive.name, equation.params
+    if name == "dot_general":  # XLA turns a product of vectors into a sum
+        (summed, _), (paired, _) = parameters["dimension_numbers"]
+        left, right = (x.aval for x in equation.invars)
+        if not left.size == right.size == math.prod(left.shape[axis] for axis in (*summed, *paired)):
+            return None
+    elif name not in ("reduce_sum", "reduce_prod", "reduce_min", "reduce_max"):
+        return None
+    return lambda *operands: equation.primitive.bind(*map(_fenced, operands), **parameters)
+
+
+def _fenced(x: Raw) -> Raw:
+    """YNNPACK takes no choice, so one that is never made keeps the steps before a reduction out of it."""
+    if x.dtype.kind in "bc":
+        return x
+    ramp = jax.lax.iota(x.dtype, x.size).reshape(x.shape)  # without it, the choice moves before a broadcast
+    return jax.numpy.where((x < ramp) & (x > ramp), 0, x)
 
 
 def compile_with(lowered: Any, options: dict[str, Any]) -> Any:

@@ -6,14 +6,17 @@ What is looked up by name does nothing once it has moved. `tests/backends/test_i
 import copyreg
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
-from jax.interpreters import mlir
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from tpuapps.backends.base import FlatFunction
+
+__all__ = ["Primitive", "ad", "batching", "mlir"]
 
 JAXLIB_VERSION = jax.lib.__version__
 # Where JAX reports a plugin that did not start.
@@ -51,6 +54,29 @@ def lower(
     if evict_trace:
         evict_trace(traced.jaxpr)
     return lowered
+
+
+def rewritten(function: FlatFunction, rewrite: Callable[[Any], Callable[..., Any] | None]) -> FlatFunction:
+    """`function`, with each equation at any depth replaced by what `rewrite` gives for it, if anything."""
+
+    def inside(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(inside, x))
+        if getattr(x, "jaxpr", x) is not x and hasattr(x, "consts"):
+            return x.replace(jaxpr=inside(x.jaxpr))
+        return x.replace(eqns=list(map(equation, x.eqns))) if hasattr(x, "eqns") else x
+
+    def equation(old: Any) -> Any:
+        if (replacement := rewrite(old)) is None:
+            return old.replace(params={name: inside(x) for name, x in old.params.items()})
+        (new,) = jax.make_jaxpr(jax.jit(replacement, inline=False))(*(x.aval for x in old.invars)).eqns
+        return new.replace(invars=old.invars, outvars=old.outvars)
+
+    def program(*raws: Any) -> Sequence[Any]:
+        traced = jax.make_jaxpr(function)(*raws)
+        return jax.core.eval_jaxpr(inside(traced).jaxpr, traced.consts, *raws)
+
+    return program
 
 
 def serialize(executable: Any) -> bytes:

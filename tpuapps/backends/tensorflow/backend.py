@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tpuapps.backends import environment_default, hardware
 from tpuapps.backends.as_written import AsWritten
-from tpuapps.backends.base import Backend, Backward, Device, FlatFunction, Forward, Raw, Spec
+from tpuapps.backends.base import Backend, Backward, Device, FlatFunction, Forward, Operator, Raw, Spec
 from tpuapps.backends.tensorflow import gradients, internals, linalg, sessions
 from tpuapps.backends.tensorflow.primitives import CPU_PRIMITIVES, PRIMITIVES, XLA_ONLY
 
@@ -146,8 +146,35 @@ class TensorFlowBackend(Backend):
         if any("CPU" not in raw.device for raw in raws):
             tf.test.experimental.sync_devices()
 
-    def is_watched(self, value: Any) -> bool:
-        return internals.is_on_a_tape(tf.convert_to_tensor(value))  # reading a variable starts its watch
+    def is_foreign(self, value: Any) -> bool:
+        if not isinstance(value, tf.Tensor | tf.Variable) and not hasattr(value, "__tf_tensor__"):
+            return False
+        tensor = tf.convert_to_tensor(value)  # reading a variable starts its watch
+        return tf.is_symbolic_tensor(tensor) or internals.is_on_a_tape(tensor)
+
+    def describe_foreign(self, value: Any) -> tuple[Spec, bool]:
+        tensor = tf.convert_to_tensor(value)
+        if not tensor.shape.is_fully_defined():
+            raise ValueError(
+                f"tpuapps compiles for fixed shapes, not {tensor.shape}. Use tf.ensure_shape first."
+            )
+        return Spec(*self.describe(tensor)), False
+
+    def embed(self, operator: Operator, operands: Sequence[Any]) -> Sequence[Any]:
+        return gradients.recorded(self._run_embedded, operator, _tensors(operands))
+
+    def _run_embedded(self, operator: Operator, operands: Sequence[Raw]) -> Sequence[Raw]:
+        if tf.executing_eagerly():
+            return operator.run(*operands)
+        token = _runs_here.set(True)
+        try:
+            results, status = _jit(lambda *raws: operator.trace(*raws))(*operands)
+        finally:
+            _runs_here.reset(token)
+        message = "A check of tpuapps' has failed, at this value. Call the function eagerly to see why."
+        asserted = [tf.debugging.Assert(tf.equal(status[0], 0), [message, status[1]])] if status else []
+        with tf.control_dependencies(asserted):
+            return list(map(tf.identity, results))
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError) or super().is_out_of_memory(error)

@@ -9,6 +9,7 @@ from tpuapps import core
 from tpuapps.core import dtypes, tree
 from tpuapps.core.array import Array
 from tpuapps.core.dispatch import aligned_empty, as_host, bind, current_trace, device_for, to_device
+from tpuapps.core.tapes import adopted, embedded, framework_of
 
 # What a function passes to `bind`: an Array, or a NumPy array as a constant.
 Operand = Array | np.ndarray
@@ -19,7 +20,11 @@ PYTHON_NUMBERS = (int, float, complex)
 def _holds_traced(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return current_trace() is not None and any(map(_holds_traced, value))
-    return isinstance(value, Array) and value.traced
+    return (
+        value.traced
+        if isinstance(value, Array)
+        else current_trace() is not None and bool(framework_of([value]))
+    )
 
 
 def asarray(value: Any, dtype: Any = None) -> Array:
@@ -31,6 +36,8 @@ def asarray(value: Any, dtype: Any = None) -> Array:
         copy.is_scalar = not copy.shape  # what is computed from a 0-d array is a scalar
         return copy
     if _holds_traced(value):
+        if not isinstance(value, list | tuple):
+            return asarray(adopted(value), dtype)
         return asarray(core.stack([asarray(item, dtype) for item in value]), dtype)
     host = as_host(value, dtype)
     if current_trace() is None:
@@ -165,6 +172,8 @@ def stop_gradient(x: Any) -> Any:
     3.0
     """
     trace = current_trace()
+    if framework := framework_of([x]):
+        return embedded(framework, stop_gradient, (x,), {})
     if trace is None or not (trace.is_differentiated or trace.recorder):
         return x
 

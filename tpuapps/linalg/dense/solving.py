@@ -110,7 +110,7 @@ def _checked_solution(function: str, parts: Parts, assume_a: str | None) -> Any:
     for flag, problem in _WARNINGS.items():
         if not is_tracing() and (chosen := np.asarray(parts[flag])).any():
             message = f"{function}: {name_matrices(chosen)} {problem}"
-            warnings.warn(message, scipy.linalg.LinAlgWarning, stacklevel=3)
+            warnings.warn(message, scipy.linalg.LinAlgWarning, stacklevel=4)
             break
     return parts["solution"]
 

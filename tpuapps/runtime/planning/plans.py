@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tpuapps.core.tapes import accepting_foreign
 from tpuapps.runtime import devices
 from tpuapps.runtime.configuration import config, settings
 from tpuapps.runtime.planning import compilers
@@ -112,7 +113,12 @@ def current_explanation() -> Explanation | None:
 
 
 def explainable(function: Function) -> Function:
-    """Mark a function or method that does all its device work through operations, for `explain`."""
+    """Mark a function or method that does all its device work through operations, for `explain`.
+
+    One that works on arrays also takes the values that the caller's own JAX or TensorFlow is tracing.
+    """
+    if function.__module__.startswith(("tpuapps.ops.", "tpuapps.linalg.", "tpuapps.physics.")):
+        function = accepting_foreign(function)
     function.is_explainable = True  # type: ignore[attr-defined]
     return function
 

@@ -13,7 +13,7 @@ from tpuapps.backends import Device
 from tpuapps.backends.base import ALIGNMENT
 from tpuapps.core import Array
 from tpuapps.core.errors import MemoryLimitError
-from tpuapps.core.tapes import require_unwatched
+from tpuapps.core.tapes import adopted
 from tpuapps.core.tiles import Region, Sink, Source
 from tpuapps.runtime.planning.targets import Target
 
@@ -240,7 +240,7 @@ def like_inputs(result: Any, *inputs: Any) -> Any:
 
 def as_source(value: Any) -> Any:
     """An Array or an array on disk as it is, and anything else as a NumPy array."""
-    require_unwatched(value)
+    value = adopted(value)
     if hasattr(value, "nnz") and hasattr(value, "toarray"):
         raise TypeError(f"This needs a dense array, not {type(value).__name__}. Convert it with toarray().")
     if isinstance(value, str | os.PathLike):

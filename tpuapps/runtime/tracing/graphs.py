@@ -110,8 +110,9 @@ class Scan(NamedTuple):
 class Builder:
     """Stands for a backend while a function is traced, and notes the primitives without running them."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, *, adopts: bool = False) -> None:
         self.device = device
+        self.adopts = adopts  # whether it takes foreign values
         self.instructions: list[Instruction] = []
         self.place: int | None = None  # counts while a kernel of the library's is traced
         self.refusal = ""
@@ -133,6 +134,11 @@ class Builder:
         if id(raw) not in self._fetched:  # a device array from outside the function
             self._fetched[id(raw)] = raw, backend.get(raw)
         return self._fetched[id(raw)][1]
+
+    def adopt(self, foreign: Any) -> tuple[Value, Device, bool]:
+        """What stands for a foreign value, on which device, and whether that is like a Python number."""
+        spec, is_weak = backends.load(self.device.backend).describe_foreign(foreign)
+        return self.captured.setdefault(id(foreign), (foreign, Value(*spec)))[1], self.device, is_weak
 
     def number(self, index: int, dtype: np.dtype) -> Value:
         """One of the numbers that the program takes."""

@@ -11,7 +11,7 @@ import numpy as np
 from tpuapps.backends import Device
 from tpuapps.core import Array, checks, tree, views
 from tpuapps.core.dispatch import Trace, raw_on, to_device, tracing, wrap
-from tpuapps.core.errors import TracedValueError, UnsupportedError
+from tpuapps.core.errors import ForeignValueError, TracedValueError, UnsupportedError
 from tpuapps.core.numbers import Number, Numbers, ValueNeeded
 from tpuapps.runtime.tracing.arguments import Arguments
 from tpuapps.runtime.tracing.graphs import Builder, Untraceable
@@ -99,6 +99,9 @@ def verdict_on(
             graph.replay.block = rolled(graph.replay.block)
         except ValueNeeded as needed:
             (guesses if guesses else fixed).update(needed.positions)
+        except ForeignValueError:
+            watch.undo()
+            raise
         except Untraceable as obstacle:
             watch.undo()
             return Verdict(watch, reason=str(obstacle))

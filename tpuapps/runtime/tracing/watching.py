@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, tapes, tree
 
 _MISSING = object()
 _PLAIN = (int, float, complex, str, bytes, np.generic, type(None))
@@ -62,6 +62,11 @@ def _same_elements(now: np.ndarray, then: np.ndarray) -> bool:
     if now.dtype.kind in "biuf" and now.itemsize <= 8 and now.nbytes > 1 << 16:
         return np.array_equal(now.view(f"u{now.itemsize}"), then.view(f"u{now.itemsize}"))
     return now.tobytes() == then.tobytes()
+
+
+def _unwatched_elements(tensor: Any) -> bytes | None:
+    """A variable may have been assigned to, and a tape may have begun to watch a tensor."""
+    return None if tapes.framework_of([tensor]) else np.asarray(tensor).tobytes()
 
 
 def _version(x: Array) -> Any:
@@ -202,6 +207,9 @@ class Watch:
             if not value.traced:  # no trace can write to it, so there is nothing to take back
                 read = functools.partial(_version, value)
                 self._notes.append(_Note(read, read(), operator.eq, id))
+        elif tapes.home_of(type(value)) == "tensorflow":  # type: ignore[arg-type]
+            read = functools.partial(_unwatched_elements, value)
+            self._notes.append(_Note(read, read(), operator.eq, id))
         elif isinstance(value, np.ndarray) or hasattr(type(value), "to_numpy"):
             if not self._minds_elements:
                 return

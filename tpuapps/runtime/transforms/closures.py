@@ -48,11 +48,13 @@ class Closure:
         return tree.unflatten(self.structure, outputs[: self.count])
 
 
-def close(function: Callable[..., Any], args: Sequence[Any], *, differentiated: bool = False) -> Closure:
+def close(
+    function: Callable[..., Any], args: Sequence[Any], *, differentiated: bool = False, adopts: bool = False
+) -> Closure:
     """Trace `function(*args)` inside the program being traced. Only the leaves' shapes and dtypes count."""
     outer: Any = current_trace()
     device, (likes, structure) = outer.device, tree.flatten(tuple(args))
-    builder = outer.builder or Builder(device)
+    builder = outer.builder or Builder(device, adopts=adopts)
     inner = Trace(
         device, None, None, builder, outer.is_checked, outer.status, differentiated or is_differentiating()
     )

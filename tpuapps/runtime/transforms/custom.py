@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tpuapps import core
-from tpuapps.core import Array, tree
+from tpuapps.core import Array, checks, tree
+from tpuapps.core.dispatch import current_trace
 from tpuapps.runtime.programs import as_traced
-from tpuapps.runtime.tracing.graphs import Instruction
+from tpuapps.runtime.tracing.graphs import Instruction, Value
 from tpuapps.runtime.transforms.closures import call, close, emit, emit_again, is_inexact, pruned, pull_back
 from tpuapps.runtime.transforms.rules import Rule, like
 
@@ -29,7 +30,8 @@ class CustomRule:
 
     def per_leaf(self, cotangents: Any) -> list[Any]:
         """What a backward function gave, with a None for each leaf of a tree that it left out."""
-        return tree.broadcast_prefix(tuple(cotangents), self.arguments, "A derivative rule's result")
+        leaves = tree.broadcast_prefix(tuple(cotangents), self.arguments, "A derivative rule's result")
+        return leaves if self.host is None else [*leaves, None, None]  # for the status
 
     def flat(self, step: Instruction, wanted: list[bool]) -> Rule:
         structures: list[Hashable] = []
@@ -72,6 +74,9 @@ def custom_vjp(
     def with_rule(*args: Any) -> Any:
         if not core.is_differentiating():
             return function(*args)
+        trace: Any = current_trace()
+        if host is not None and trace.is_checked and trace.status is None:
+            raise checks.FirstCheck
         args = as_traced(args)
         (leaves, structure), closure = tree.flatten(args), close(function, args)
         block = pruned(closure.block, closure.block.outputs[: closure.count])
@@ -80,12 +85,15 @@ def custom_vjp(
             raise TypeError(
                 "A function with a derivative rule reads a traced array from outside. Pass it in."
             )
-        rule = CustomRule(structure, closure.structure, backward, forward, host)
-        outputs = emit("custom", leaves, block.outputs, block, rule=rule)
         if closure.has_checks:
-            checks = pruned(closure.block, closure.block.outputs[closure.count :])
-            outputs += call(checks, core.stop_gradient([*leaves, *closure.captured]))
-        return closure.result(outputs)
+            checked = pruned(closure.block, closure.block.outputs[closure.count :])
+            trace.status = tuple(call(checked, core.stop_gradient([*leaves, *closure.captured])))
+        if host is not None:  # it must not run on values that have failed a check
+            status = core.stop_gradient(as_traced(trace.status or checks.PASSED))
+            inputs = (*block.inputs, *(Value(x.shape, x.dtype) for x in status))
+            leaves, block = [*leaves, *status], dataclasses.replace(block, inputs=inputs)
+        rule = CustomRule(structure, closure.structure, backward, forward, host)
+        return tree.unflatten(closure.structure, emit("custom", leaves, block.outputs, block, rule=rule))
 
     return with_rule
 
