@@ -19,6 +19,7 @@ from tpuapps.core.primitives.conversion import (
     ones_like,
     result_type,
     stop_gradient,
+    with_slope_of,
     zeros,
     zeros_like,
 )

@@ -64,6 +64,7 @@ class Ambient:
     check_steep: Callable[..., None] = field(default=lambda *_: None)
     # Traces a call as an operation of the caller's own framework: see `core.tapes`.
     embed: Any = None
+    custom_vjp: Any = None
     # These come from `tpuapps.numpy`: the module itself, a way to find a device by its name, the runtime's
     # `fall_back`, and whether the device that is planned for only emulates 64-bit types.
     namespace: Any = None

@@ -88,7 +88,16 @@ def accepting_foreign(function: Function) -> Function:
 
 def embedded(framework: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     def traced() -> Any:
-        return function(*adopted(args), **adopted(kwargs))
+        inputs = adopted((args, kwargs))
+        pairs = zip(*(tree.flatten(side, as_is=True)[0] for side in ((args, kwargs), inputs)), strict=True)
+        placeholders = [x for given, x in pairs if x is not given]
+        result = function(*inputs[0], **inputs[1])
+        for x in placeholders:
+            if x.view and x.view.storage.version:
+                raise TypeError(
+                    f"An array of {framework}'s cannot be written to. Return the changed copy instead."
+                )
+        return result
 
     dispatch = core.dispatch
     if dispatch.current_trace() is not None:

@@ -12,7 +12,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.dispatch import device_for
-from tpuapps.core.primitives.complex_parts import FUNCTIONS, is_negative
+from tpuapps.core.primitives.complex_parts import FUNCTIONS, is_negative, with_derivative
 from tpuapps.numpy.support import emulates_64_bit, run_fused
 
 # Examples of each class of part. The finite ones lie on both sides of 1, and in each quadrant as angles.
@@ -57,6 +57,8 @@ def also_complex(compute: Callable[[Any], Array], name: str) -> Callable[[Any], 
     def function(x: Any) -> Array:
         if core.result_type(x).kind != "c" or (device_for(x).backend == "numpy" and not emulates_64_bit()):
             return compute(x)
-        return run_fused(_complex_function, core.asarray(x), name=name)
+        return with_derivative(
+            name, functools.partial(run_fused, _complex_function, name=name), core.asarray(x)
+        )
 
     return function

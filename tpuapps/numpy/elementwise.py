@@ -77,7 +77,8 @@ def _logarithm(x: Any, base: int) -> Array:
     # Powers of the base must give whole numbers, or floor(log2(x)) would be off by one.
     quotient = natural / math.log(base)
     whole = core.rint(quotient)
-    return core.where(core.power(base, whole) == core.astype(x, whole.dtype), whole, quotient)
+    is_whole = core.power(base, whole) == core.astype(x, whole.dtype)
+    return core.with_slope_of(core.where(is_whole, whole, quotient), quotient)
 
 
 def _trunc(x: Any) -> Array:

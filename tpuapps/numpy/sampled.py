@@ -103,6 +103,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     slope = divided(y1 - y0, x1 - x0)
     y = slope * (x - x0) + y0
     y = core.where(core.isnan(y), slope * (x - x1) + y1, y)  # beside an infinity, start from the other end
-    y = core.where((x == x0) | ((y0 == y1) & ~core.isnan(x)), y0, y)
+    is_level = (x == x0) | ((y0 == y1) & ~core.isnan(x))
+    y = core.with_slope_of(core.where(is_level, y0, y), core.where(core.isfinite(y), y, y0))
     y = core.where(x < xp[0], fp[0] if left is None else left, y)
     return core.where(x > xp[-1], fp[-1] if right is None else right, y)

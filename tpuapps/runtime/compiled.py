@@ -329,7 +329,7 @@ class Compiled:
     ) -> tuple[Verdict, Any]:
         """The trace that serves this call, and the numbers that its program takes."""
         device, config = place.device, place.config
-        plan = device, config.plan_for, config.precision, emulates_bf16()
+        plan = device, config.plan_for, config.precision, config.memory_limit, config.strict, emulates_bf16()
         kind = self, arguments.key, static, exact_types(static), plan
         fixed = _fixed_numbers.get(kind) or ()
         verdict = _verdicts.get((kind, fixed, arguments.values_of(fixed)))

@@ -10,8 +10,10 @@ from tpuapps.backends.tensorflow import internals
 from tpuapps.backends.tensorflow.primitives import XLA_ONLY
 
 # XLA's operations have no gradients. A broadcast's is a sum that YNNPACK may get wrong, a tie's is not
-# shared, and the others leave out an operand.
-UNDERIVED = frozenset((*XLA_ONLY, "astype", "reduce", "broadcast_to", "maximum", "minimum", "pad", "fmod"))
+# shared, that of |0| is 0 where formulae count on 1, and the others leave out an operand.
+UNDERIVED = frozenset(
+    (*XLA_ONLY, "astype", "reduce", "broadcast_to", "absolute", "maximum", "minimum", "pad", "fmod")
+)
 
 
 def _is_inexact(x: Raw) -> bool:

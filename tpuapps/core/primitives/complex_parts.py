@@ -11,6 +11,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core.array import Array
+from tpuapps.core.dispatch import ambient
 
 Parts = tuple[Array, Array]
 # Beyond this, tanh rounds to 1.
@@ -48,7 +49,8 @@ def power_at_zeros(general: Array, base: Any, exponent: Any) -> Array:
     """The `general` power, which comes from a logarithm, with NumPy's answers where an operand is zero."""
     zero = np.zeros((), general.dtype)
     of_zero = core.where(exponent.real > 0, zero, complex(np.nan, np.nan))
-    return core.where(exponent == 0, 1, core.where(base == 0, of_zero, general))
+    general = core.where(base == 0, of_zero, general)
+    return core.with_slope_of(core.where(exponent == 0, 1, general), general)
 
 
 def _sign(x: Array, y: Array) -> Parts:
@@ -144,3 +146,25 @@ FUNCTIONS: dict[str, Callable[[Array, Array], Parts]] = {
     **{"arcsin": _asin, "arccos": _acos, "arctan": _turned(_atanh)},
     **{"arcsinh": _turned(_asin), "arccosh": _acosh, "arctanh": _atanh},
 }
+# The derivative at z, where the value is w. In terms of w, it is on the same side of a branch cut.
+_SLOPES: dict[str, Callable[[Array, Array], Array]] = {
+    **{"sqrt": lambda z, w: 0.5 / w, "log": lambda z, w: 1 / z, "log1p": lambda z, w: 1 / (1 + z)},
+    **{"exp": lambda z, w: w, "expm1": lambda z, w: core.exp(z)},
+    **{"sin": lambda z, w: core.cos(z), "cos": lambda z, w: -core.sin(z), "tan": lambda z, w: 1 + w * w},
+    **{"sinh": lambda z, w: core.cosh(z), "cosh": lambda z, w: core.sinh(z), "tanh": lambda z, w: 1 - w * w},
+    **{"arcsin": lambda z, w: 1 / core.cos(w), "arccos": lambda z, w: -1 / core.sin(w)},
+    **{"arcsinh": lambda z, w: 1 / core.cosh(w), "arccosh": lambda z, w: 1 / core.sinh(w)},
+    **{"arctan": lambda z, w: 1 / (1 + z * z), "arctanh": lambda z, w: 1 / (1 - z * z)},
+}
+
+
+def with_derivative(name: str, compute: Callable[[Array], Array], z: Array) -> Array:
+    """`compute(z)`, the function of this name. Its formula loses the slope on the axes."""
+    if name not in _SLOPES or not core.is_differentiating():
+        return compute(z)
+
+    def backward(residuals: Any, seed: Array, _: Any) -> tuple[Array]:
+        product = seed * _SLOPES[name](*residuals[0], residuals[1])
+        return (core.where((seed == 0) & core.isnan(product), 0, product),)
+
+    return ambient.custom_vjp(compute, backward)(z)

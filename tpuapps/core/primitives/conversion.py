@@ -8,7 +8,16 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import dtypes, tree
 from tpuapps.core.array import Array
-from tpuapps.core.dispatch import aligned_empty, as_host, bind, current_trace, device_for, to_device
+from tpuapps.core.dispatch import (
+    aligned_empty,
+    ambient,
+    as_host,
+    bind,
+    current_trace,
+    device_for,
+    is_differentiating,
+    to_device,
+)
 from tpuapps.core.tapes import adopted, embedded, framework_of
 
 # What a function passes to `bind`: an Array, or a NumPy array as a constant.
@@ -183,6 +192,15 @@ def stop_gradient(x: Any) -> Any:
         return with_weakness(bind("stop_gradient", leaf), leaf.weak)
 
     return tree.map_leaves(stopped, x, as_is=True)
+
+
+def with_slope_of(x: Array, smooth: Array) -> Array:
+    """`x`, which mends special values of the formula `smooth`, with the derivative of that."""
+    if not is_differentiating():
+        return x
+    return ambient.custom_vjp(lambda value, _: value, lambda _, seed, __: (None, seed))(
+        stop_gradient(x), smooth
+    )
 
 
 def barrier(*arrays: Any) -> tuple[Array, ...]:

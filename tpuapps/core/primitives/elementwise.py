@@ -88,9 +88,12 @@ def _needs_parts(*values: Any) -> bool:
 
 
 def _unary(name: str) -> Callable[[Any], Array]:
+    def by_parts(z: Any) -> Array:
+        return complex(*complex_parts.FUNCTIONS[name](real(z), imag(z)))
+
     def function(x: Any) -> Array:
         if name in complex_parts.FUNCTIONS and _needs_parts(x):
-            return complex(*complex_parts.FUNCTIONS[name](real(x), imag(x)))
+            return complex_parts.with_derivative(name, by_parts, x)
         return apply_ufunc(name, x)
 
     return function

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tpuapps import core
 from tpuapps.core import ceil_divide, checks, round_up
 from tpuapps.core.tiles import Sink, Source
 from tpuapps.linalg.inputs import as_points, real_dtype
@@ -279,8 +280,12 @@ def knn(points: Any, queries: Any, k: int = 1, *, out: Any = None, strategy: str
     with open_sinks(
         "linalg.knn", out, [(shape, dtype), (shape, np.int64)], inputs=(points, queries)
     ) as sinks:
-        problem = Search(points, queries, k, dtype, sinks)
+        problem = Search(*core.stop_gradient((points, queries)), k, dtype, sinks)
         result = KNN.run(problem, strategy) if queries.shape[0] else problem.destination()
     if sinks:
         return result
-    return Neighbors(*(like_inputs(part, points, queries) for part in result))
+    distances, indices = (like_inputs(part, points, queries) for part in result)
+    if core.is_differentiating():  # at no distance, the slope is taken as zero
+        squares = core.sum((core.gather(points, indices) - core.expand_dims(queries, 1)) ** 2, -1, dtype)
+        distances = core.with_slope_of(distances, core.where(squares > 0, core.sqrt(squares), 0))
+    return Neighbors(distances, indices)

@@ -8,10 +8,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tpuapps import core
 from tpuapps.core import Array
+from tpuapps.ops.factor.derivatives import quotient
 from tpuapps.ops.factor.stacks import nonzero_or_one
+from tpuapps.runtime.transforms.custom import custom_jvp
 
 Vector = Sequence[Array]
 Tensor = Sequence[Vector]
@@ -158,4 +161,17 @@ def principal(tensor: Tensor, directions: bool) -> tuple[list[Array], list[list[
         [tensor[i][j] if i == j else 0.5 * tensor[i][j] + 0.5 * tensor[j][i] for j in axes] for i in axes
     ]
     solver = _principal_in_plane if len(tensor) == 2 else _principal_in_space
-    return solver(symmetric, directions)
+    if not core.is_differentiating():
+        return solver(symmetric, directions)
+    values, vectors = custom_jvp(functools.partial(solver, directions=True), _tangents)(symmetric)
+    return values, vectors if directions else []
+
+
+def _tangents(_: Any, result: tuple[Vector, Tensor], change: Tensor) -> tuple[list[Array], list[list[Array]]]:
+    """First-order perturbation. The closed form's own derivative takes XLA a minute to compile."""
+    values, axes = core.barrier(*result[0]), range(len(change))
+    vectors = [core.barrier(*vector) for vector in result[1]]
+    inner = [[_dot(u, [_dot(row, v) for row in change]) for v in vectors] for u in vectors]
+    turns = [{j: quotient(inner[j][i], values[i] - values[j]) for j in axes if j != i} for i in axes]
+    moved = [[_total(x * vectors[j][k] for j, x in turn.items()) for k in axes] for turn in turns]
+    return [inner[i][i] for i in axes], moved

@@ -12,12 +12,13 @@ from tpuapps.core import Array
 from tpuapps.numpy import products
 from tpuapps.numpy.linalg.arguments import as_floats, as_matrices, compiled
 from tpuapps.numpy.linalg.decompositions import svd, svdvals
-from tpuapps.ops.factor import decompositions, systems
+from tpuapps.ops.factor import decompositions, derivatives, systems
 from tpuapps.ops.factor.batches import Parts, check_matrices, check_rank_tolerances, over_right_sides, refuse
 from tpuapps.ops.factor.decompositions import significant
 from tpuapps.ops.factor.stacks import adjoint, matmul, squared_magnitude
 from tpuapps.ops.operands import whole_number
 from tpuapps.runtime import current_target, jit
+from tpuapps.runtime.transforms.custom import custom_jvp
 
 
 class SlogdetResult(NamedTuple):
@@ -118,6 +119,12 @@ def _inverted(values: Array, kept: Array) -> Array:
     return core.where(kept | core.isnan(values), 1 / values, 0)
 
 
+def _pinv(a: Array, rtol: Any) -> Array:
+    left, values, right = svd(a, full_matrices=False)
+    kept = significant(values, a.shape, current_target(), rtol=rtol)
+    return matmul(adjoint(right), _inverted(values, kept)[..., None] * adjoint(left))
+
+
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
     """The pseudo-inverse. It drops the singular values that `matrix_rank` would at this `rtol` or `rcond`.
 
@@ -128,10 +135,9 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None
     """
     if rcond is not None and rtol is not None:
         raise ValueError("linalg.pinv takes rcond or rtol, not both.")
-    a = as_matrices("pinv", a)
-    left, values, right = svd(a, full_matrices=False)
-    kept = significant(values, a.shape, current_target(), rtol=rtol if rcond is None else rcond)
-    return matmul(adjoint(right), _inverted(values, kept)[..., None] * adjoint(left))
+    return custom_jvp(_pinv, derivatives.pseudo_inverse)(
+        as_matrices("pinv", a), rtol if rcond is None else rcond
+    )
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
@@ -154,6 +160,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     rtol = np.finfo(a.dtype).eps if rcond is not None and rcond < 0 else rcond
     kept = significant(values, a.shape, current_target(), rtol=rtol)
     solution = matmul(adjoint(right), _inverted(values, kept)[:, None] * matmul(adjoint(left), sides))
+    if core.is_differentiating():
+        solution = core.with_slope_of(solution, matmul(pinv(a, rtol), sides))
     residuals = core.sum(squared_magnitude(sides - matmul(a, solution)), axis=0)
     rank = core.sum(kept)
     has_residuals = a.shape[0] > a.shape[1] and (rank.traced or rank == a.shape[1])

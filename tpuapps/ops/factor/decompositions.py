@@ -14,6 +14,8 @@ from tpuapps.ops.factor.stacks import (
     adjoint,
     column_numbers,
     divide_by_real,
+    identity_like,
+    largest_magnitude,
     main_diagonal,
     matmul,
     mirrored,
@@ -21,11 +23,13 @@ from tpuapps.ops.factor.stacks import (
     pad_to,
     take_columns,
     take_rows,
+    transposed,
     unit_lower_triangle,
     upper_triangle,
 )
 from tpuapps.ops.operands import namespace
 from tpuapps.runtime import Target
+from tpuapps.runtime.transforms.custom import custom_jvp
 
 
 def lu(stack: Array, *, permute_l: bool, p_indices: bool) -> Parts:
@@ -45,7 +49,7 @@ def cholesky(stack: Array, *, lower: bool) -> Parts:
 
 
 def qr(stack: Array, *, complete: bool, basis: bool = True, pivoting: bool = False) -> Parts:
-    parts = {"p": householder.pivot_order(stack)} if pivoting else {}
+    parts = {"p": householder.pivot_order(core.stop_gradient(stack))} if pivoting else {}
     q, r = factorizations.qr(take_columns(stack, parts["p"]) if pivoting else stack, complete=complete)
     return {**parts, "q": q, "r": r} if basis else {**parts, "r": pad_to(r, *stack.shape[1:])}
 
@@ -96,6 +100,30 @@ def eig(stack: Array) -> Parts:
 
 
 def determinant(stack: Array) -> Parts:
+    return custom_jvp(_determinant, _determinant_tangents)(stack) if stack.size else _determinant(stack)
+
+
+def _determinant_tangents(args: tuple[Array], parts: Parts, change: Array) -> Parts:
+    """Jacobi's formula. A singular matrix gets its adjugate from a neighbour within rounding."""
+    packed, order, swaps = factorizations.lu(*args)
+    tiny = np.finfo(packed.dtype).eps * nonzero_or_one(largest_magnitude(core.stop_gradient(packed), (1, 2)))
+    is_zero = (packed == 0) & (identity_like(packed) != 0)
+    packed = packed + core.where(is_zero, tiny, 0)
+    trace = core.sum(
+        transposed(factorizations.solve_lu(packed, order, identity_like(packed))) * change, (1, 2)
+    )
+    nearby = core.astype(1 - 2 * (swaps & 1), packed.dtype) * core.prod(main_diagonal(packed), axis=1)
+    value = core.where(core.any(is_zero, (1, 2)), nearby, parts["value"])
+    # A determinant may overflow where its logarithm does not, and is then not used.
+    of_value = core.where(core.isfinite(value), value * trace, trace * np.inf)
+    return {
+        "value": of_value,
+        "sign": parts["sign"] * (trace - core.real(trace)),
+        "logarithm": core.real(trace),
+    }
+
+
+def _determinant(stack: Array) -> Parts:
     packed, _, swaps = factorizations.lu(stack)
     pivots = main_diagonal(packed)
     parity = core.astype(1 - 2 * (swaps & 1), stack.dtype)

@@ -8,14 +8,15 @@ multiply 64-bit types by slow emulation, so there too it uses these, whose produ
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, ceil_divide
 from tpuapps.core.dispatch import device_for, has_primitive
-from tpuapps.ops.factor import elimination, householder, jacobi, schur
+from tpuapps.ops.factor import derivatives, elimination, householder, jacobi, schur
 from tpuapps.ops.factor.stacks import (
     adjoint,
     balancing_scale,
@@ -34,8 +35,9 @@ from tpuapps.ops.factor.stacks import (
     unit_lower_triangle,
     upper_triangle,
 )
-from tpuapps.runtime import Target, current_target
+from tpuapps.runtime import Target, current_target, custom_vjp
 from tpuapps.runtime.planning.targets import target_of
+from tpuapps.runtime.transforms.custom import custom_jvp, without_derivative
 
 # The spacing of numbers near one in a TPU's float64, which is a pair of float32.
 _EMULATED_EPSILON = 2.0**-48
@@ -46,6 +48,33 @@ _MANY, _TINY_SIDE = 1024, 4
 # jaxlib shares a batch among threads from this many operations on. It counts up to these multiples of n³.
 _LEAST_SHARED_WORK = 200_000
 _WORK = {"lu": 1, "cholesky": 1, "solve_triangular": 1, "qr": 4, "eigh": 10, "svd": 10, "eig": 30}
+_COMPLETION = (
+    "The columns that complete a basis are not unique, and so have no derivative. "
+    'Ask for the reduced factors, as with full_matrices=False, or mode="economic" or "reduced".'
+)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _differentiable(function: Function) -> Function:
+    """A factorisation of one stack, with the derivative of its name. Its options are keywords."""
+
+    @functools.wraps(function)
+    def with_rule(stack: Array, **options: bool) -> Any:
+        if not (core.is_differentiating() and stack.size):
+            return function(stack, **options)
+        tangents = getattr(derivatives, function.__name__)
+        factors = custom_jvp(functools.partial(function, **options), tangents)(stack)
+        if not options.get("complete"):
+            return factors
+        rank = min(stack.shape[1:])
+        is_completed = (x.ndim == 3 and min(x.shape[1:]) > rank for x in factors)
+        return tuple(
+            without_derivative(x, _COMPLETION) if flag else x
+            for x, flag in zip(factors, is_completed, strict=True)
+        )
+
+    return with_rule  # type: ignore[return-value]
 
 
 def epsilon(dtype: np.dtype, target: Target) -> float:
@@ -84,6 +113,7 @@ def _native(name: str, *stacks: Array, **options: bool) -> Any:
     return core.map_row_blocks(decompose, ceil_divide(batch, trips), *stacks)
 
 
+@_differentiable
 def lu(stack: Array) -> tuple[Array, Array, Array]:
     """L and U packed in one matrix, the order of the rows in `L @ U`, and the number of swaps."""
     if not stack.size:
@@ -95,6 +125,7 @@ def lu(stack: Array) -> tuple[Array, Array, Array]:
     return _native("lu", stack) if _is_native("lu", stack) else elimination.lu(stack)
 
 
+@_differentiable
 def cholesky(stack: Array) -> tuple[Array, Array]:
     """The lower factor of Hermitian matrices, NaN unless positive definite, and which ones are."""
     if not stack.size:
@@ -110,6 +141,11 @@ def solve_triangular(stack: Array, right: Array, *, lower: bool) -> Array:
     """Solve `stack @ x = right`, reading only one triangle."""
     if not right.size:
         return right
+    if core.is_differentiating():
+        solve, backward = (
+            functools.partial(f, lower=lower) for f in (solve_triangular, derivatives.solve_triangular)
+        )
+        return custom_vjp(solve, backward)(stack, right)
     if _is_native("solve_triangular", stack):
         return _native("solve_triangular", stack, right, lower=lower)
     if lower:
@@ -126,6 +162,7 @@ def solve_cholesky(root: Array, right: Array) -> Array:
     return solve_triangular(adjoint(root), solve_triangular(root, right, lower=True), lower=False)
 
 
+@_differentiable
 def qr(stack: Array, *, complete: bool) -> tuple[Array, Array]:
     if not stack.size:
         batch, height, breadth = stack.shape
@@ -174,6 +211,7 @@ def _jacobi_eigh(stack: Array) -> tuple[Array, Array]:
     return values, adjoint(take_rows(basis, order))
 
 
+@_differentiable
 def eigh(stack: Array) -> tuple[Array, Array]:
     """The ascending eigenvalues of Hermitian matrices, and their eigenvectors as columns."""
     if not stack.size:
@@ -183,6 +221,7 @@ def eigh(stack: Array) -> tuple[Array, Array]:
     return values / scales[:, 0], _nan_where_unscaled(vectors, scales)
 
 
+@_differentiable
 def eig(stack: Array) -> tuple[Array, Array]:
     """Eigenvalues in no order and unit eigenvectors, both complex."""
     dtype = np.result_type(stack.dtype, np.complex64)
@@ -235,6 +274,7 @@ def _svd(stack: Array, vectors: bool, complete: bool) -> tuple[Array, ...]:
     return _jacobi_svd(stack, vectors, complete)
 
 
+@_differentiable
 def svd(stack: Array, *, complete: bool) -> tuple[Array, Array, Array]:
     """`U`, the descending singular values and `Vh`."""
     if not stack.size:
@@ -245,6 +285,7 @@ def svd(stack: Array, *, complete: bool) -> tuple[Array, Array, Array]:
     return _nan_where_unscaled(left, scales), values / scales[:, 0], _nan_where_unscaled(right, scales)
 
 
+@_differentiable
 def singular_values(stack: Array) -> Array:
     if not stack.size:
         return core.real(main_diagonal(stack))

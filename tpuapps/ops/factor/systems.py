@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -28,9 +29,11 @@ from tpuapps.ops.factor.stacks import (
     matmul,
     mirrored,
     row_numbers,
+    take_rows,
     transposed,
+    unit_lower_triangle,
 )
-from tpuapps.runtime import current_target
+from tpuapps.runtime import current_target, custom_vjp
 
 # Each step gains the digits that float32 has beyond the condition number. LAPACK stops at the same count.
 MOST_REFINEMENTS = 30
@@ -60,10 +63,33 @@ def _with_structure(stack: Array, structure: str | None, lower: bool) -> Array:
 def _factor(stack: Array, is_definite: bool) -> tuple[Solver, Array]:
     """A function that solves for right-hand sides, and which matrices could not be factored."""
     if is_definite:
-        root, succeeded = factorizations.cholesky(stack)
-        return functools.partial(factorizations.solve_cholesky, root), ~succeeded
-    packed, order, _ = factorizations.lu(stack)
-    return functools.partial(factorizations.solve_lu, packed, order), core.any(main_diagonal(packed) == 0, 1)
+        root, succeeded = factorizations.cholesky(core.stop_gradient(stack))
+        return functools.partial(_solution, stack, (root,)), ~succeeded
+    packed, order, _ = factorizations.lu(core.stop_gradient(stack))
+    return functools.partial(_solution, stack, (packed, order)), core.any(main_diagonal(packed) == 0, 1)
+
+
+def _solution(stack: Array, factors: tuple[Array, ...], right: Array, is_transposed: bool = False) -> Array:
+    """The derivative is a solve with the transpose, by the same factors."""
+
+    def substitute(_: Array, factors: tuple[Array, ...], right: Array) -> Array:
+        if len(factors) == 1:
+            root = core.conj(factors[0]) if is_transposed else factors[0]
+            return factorizations.solve_cholesky(root, right)
+        packed, order = factors
+        if not is_transposed:
+            return factorizations.solve_lu(packed, order, right)
+        forward = factorizations.solve_triangular(transposed(packed), right, lower=True)
+        rows = factorizations.solve_triangular(transposed(unit_lower_triangle(packed)), forward, lower=False)
+        return take_rows(rows, core.argsort(order))
+
+    def backward(residuals: Any, seed: Array, wanted: Any) -> tuple[Any, ...]:
+        (stack, factors, _), solution = residuals
+        of_right = _solution(stack, core.stop_gradient(factors), seed, not is_transposed)
+        rows, columns = (solution, of_right) if is_transposed else (of_right, solution)
+        return -matmul(rows, transposed(columns)) if wanted[0] else None, None, of_right
+
+    return custom_vjp(substitute, backward)(stack, factors, right)
 
 
 def _infinity_norm(stack: Array) -> Array:

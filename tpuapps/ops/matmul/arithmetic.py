@@ -13,7 +13,7 @@ from tpuapps.ops.matmul import ozaki
 from tpuapps.ops.matmul.limbs import Bits, integer_product, magnitude_bits, product_passes
 from tpuapps.ops.operands import working_dtype
 from tpuapps.ops.tiling import LANES, Shape
-from tpuapps.runtime import Target, Work, current_target
+from tpuapps.runtime import Target, Work, current_target, custom_vjp
 
 # How many values along the summed axis share one int8 scale.
 INT8_TILE = 1024
@@ -92,6 +92,9 @@ class Arithmetic:
 
     def raw_product(self, a: Array, b: Array) -> Array:
         """As `product`, but where floats are split, operands may be bits and the result is."""
+        if core.is_differentiating() and self.dtype.kind not in "biu" and not self.is_plain(current_target()):
+            operands = (as_values(x, self.dtype).astype(working_dtype(self.dtype)) for x in (a, b))
+            return custom_vjp(self.product, self._backward)(*operands)
         if self.splits_floats(current_target()):
             split = ozaki.complex128_product if self.dtype.kind == "c" else ozaki.float64_product
             return split(to_bits(a), to_bits(b), self.is_finite, self.is_normwise)
@@ -103,6 +106,12 @@ class Arithmetic:
         if self.runs_along_lanes((*a.shape[:-1], b.shape[-1], a.shape[-1]), current_target()):
             return _along_lanes(a, b)
         return core.matmul(a, b, precision=self.precision)
+
+    def _backward(self, residuals: Any, seed: Array, wanted: tuple[bool, bool]) -> tuple[Any, Any]:
+        """Digits have no derivative. That of the product is two more products, in the same arithmetic."""
+        a, b = (core.swapaxes(x, -1, -2) for x in residuals[0])
+        product = replace(self, is_finite=False).product
+        return product(seed, b) if wanted[0] else None, product(a, seed) if wanted[1] else None
 
     def product(self, a: Array, b: Array) -> Array:
         """`a @ b` for two matrices, or two stacks of as many. 16-bit floats give float32."""

@@ -24,6 +24,7 @@ from tpuapps.ops.segments.problem import (
     is_several,
     narrow_ids,
     reduce_in_blocks,
+    with_derivative,
 )
 from tpuapps.ops.segments.totals import MERGES, identity, merge_into
 from tpuapps.runtime import HostStrategy, Operation, Target, Work, bucket, current_target, explainable
@@ -129,6 +130,13 @@ class Host(HostStrategy[Segments, Columns]):
         return tuple(results)
 
 
+def _backward(column: Array, extremes: Array, seed: Array, ids: Array) -> Array:
+    """Rows that tie share the cotangent."""
+    is_extreme = column == core.gather(extremes, ids)
+    ties = core.scatter(core.zeros(seed.shape, np.int32), ids, is_extreme, "add")
+    return core.where(is_extreme, core.gather(seed / core.maximum(ties, 1).astype(seed.dtype), ids), 0)
+
+
 def _segment_extreme(how: str, values: Any, ids: Any, count: int, skip_nan: bool, strategy: str) -> Any:
     operation = f"ops.segment_{how}"
     problem = encode(operation, how, values, ids, count, skip_nan)
@@ -138,9 +146,11 @@ def _segment_extreme(how: str, values: Any, ids: Any, count: int, skip_nan: bool
     def stand_in() -> Columns:
         return tuple(np.zeros((problem.count, *x.shape[1:]), x.dtype) for x in problem.columns)
 
-    extremes = SEGMENT_EXTREME.run(problem, strategy, stand_in=stand_in)
-    inputs = problem.ids, *problem.columns
-    results = tuple(deliver(x, dtype, *inputs) for x, dtype in zip(extremes, problem.dtypes, strict=True))
+    def solve(given: Segments) -> Columns:
+        pairs = zip(SEGMENT_EXTREME.run(given, strategy, stand_in=stand_in), given.dtypes, strict=True)
+        return tuple(deliver(x, dtype, given.ids, *given.columns) for x, dtype in pairs)
+
+    results = with_derivative(solve, problem, _backward)
     return results if is_several(values) else results[0]
 
 

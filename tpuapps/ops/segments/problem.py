@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,18 @@ from tpuapps.core import Array, ceil_divide, tree
 from tpuapps.ops.float_bits import received, travels_as_bits
 from tpuapps.ops.operands import namespace, operand, stays_on_device, transferred, whole_number
 from tpuapps.ops.tiling import Operand, pads, unfused_rows
-from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work, aligned_spans, bucket, spans
+from tpuapps.runtime import (
+    Budget,
+    Outputs,
+    Piece,
+    Strategy,
+    Target,
+    Work,
+    aligned_spans,
+    bucket,
+    custom_vjp,
+    spans,
+)
 from tpuapps.runtime.planning.targets import target_of
 
 Columns = tuple[Any, ...]
@@ -95,6 +106,31 @@ def encode(operation: str, how: str, values: Any, ids: Any, count: Any, skip_nan
                 "Give one id for each row."
             )
     return Segments(columns, ids, count, how, bool(skip_nan))
+
+
+def with_derivative(
+    solve: Callable[[Segments], Columns], problem: Segments, backward: Callable[..., Array]
+) -> Columns:
+    """`solve(problem)`, which works on bits. `backward(column, result, cotangent, ids)` is its rule."""
+    if not core.is_differentiating():
+        return solve(problem)
+
+    def pull_back(residuals: Any, seeds: Columns, wanted: Any) -> tuple[Any, ...]:
+        (columns, ids), results = residuals
+        ids, found = narrow_ids(ids, problem.count), []
+        for column, result, seed, is_wanted in zip(columns, results, seeds, wanted[0], strict=True):
+            if not is_wanted:
+                found.append(None)
+                continue
+            counts = (ids >= 0).reshape(-1, *[1] * (column.ndim - 1))
+            counts = counts & ~core.isnan(column) if problem.skip_nan else counts
+            found.append(core.where(counts, backward(column, result, seed, ids), 0))
+        return found, None
+
+    def reduce(columns: Columns, ids: Array) -> Columns:
+        return solve(replace(problem, columns=columns, ids=ids))
+
+    return custom_vjp(reduce, pull_back)(problem.columns, problem.ids)
 
 
 def example(how: str) -> Segments:

@@ -24,6 +24,7 @@ from tpuapps.ops.segments.problem import (
     is_several,
     narrow_ids,
     reduce_in_blocks,
+    with_derivative,
 )
 from tpuapps.runtime import HostStrategy, Operation, Target, Work, bucket, current_target, explainable
 
@@ -197,6 +198,10 @@ def solve(problem: Segments, strategy: str) -> Columns:
     )
 
 
+def _backward(column: Array, sums: Array, seed: Array, ids: Array) -> Array:
+    return core.gather(seed, ids)
+
+
 @explainable
 def segment_sum(
     values: Any, segment_ids: Any, num_segments: int, *, skip_nan: bool = False, strategy: str = "auto"
@@ -211,7 +216,8 @@ def segment_sum(
     >>> ops.segment_sum([1, 2, 4, 8], [0, 2, 0, -1], 3)
     array([5, 0, 2])
     """
-    sums = solve(encode("ops.segment_sum", "add", values, segment_ids, num_segments, skip_nan), strategy)
+    problem = encode("ops.segment_sum", "add", values, segment_ids, num_segments, skip_nan)
+    sums = with_derivative(lambda given: solve(given, strategy), problem, _backward)
     return sums if is_several(values) else sums[0]
 
 

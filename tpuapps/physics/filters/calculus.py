@@ -15,7 +15,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array
-from tpuapps.core.tapes import require_unwatched
+from tpuapps.core.tapes import adopted
 from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
@@ -121,7 +121,7 @@ def _as_field(values: Any, operation: str) -> Any:
     if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
         raise TypeError(f"{operation}: the field has masked values. Replace them first, with `filled`.")
     require_aligned(operation, field=values)
-    require_unwatched(values)
+    values = adopted(values)
     is_stack = isinstance(values, (tuple, list)) and any(isinstance(part, Array) for part in values)
     field = core.stack(values) if is_stack else values if isinstance(values, Array) else np.asarray(values)
     if field.dtype.kind not in "biufc":

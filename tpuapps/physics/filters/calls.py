@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tpuapps.core.tapes import require_unwatched
+from tpuapps import core
+from tpuapps.core import tree
+from tpuapps.core.tapes import adopted
 from tpuapps.core.tiles import Sink
 from tpuapps.physics.filters.problem import Filter, Pass
 from tpuapps.physics.filters.strategies import FILTER
-from tpuapps.physics.grid.checks import MaxNorm
+from tpuapps.physics.grid.checks import MaxNorm, is_traced
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import MODES, parse_mode
 from tpuapps.runtime import as_source, like_inputs
@@ -65,8 +67,8 @@ class FilterCall:
     def weights(self, weights: Any, ndim: int) -> np.ndarray:
         if ndim == self.ndim > 1:
             require_aligned(self.operation, input=self._input, weights=weights)
-        require_unwatched(weights)
-        array = np.asarray(weights)
+        leaves = tree.flatten(weights := adopted(weights))[0]
+        array: Any = core.asarray(weights) if any(map(is_traced, leaves)) else np.asarray(weights)
         if array.dtype.kind not in "biufc":
             raise TypeError(
                 f"{self.operation}: the weights must be numbers, but their dtype is {array.dtype}."
@@ -92,6 +94,9 @@ class FilterCall:
         if not isinstance(mode, str):
             raise ValueError(f"{self.operation}: mode must be one name, such as 'reflect', not {mode!r}.")
         edges = parse_mode(mode, self.cval, self.ndim, self.operation)
+        if is_traced(weights):  # the stand-ins are not zero, whole, positive or symmetric, which are special
+            kind["traced"] = weights.reshape(shape)
+            weights = -np.pi * np.arange(1, weights.size + 1, dtype=weights.dtype)
         return Pass(weights.reshape(shape), tuple(centre), edges, **kind)
 
     def line(self, weights: Any, axis: int, mode: Mode, origin: int = 0, divisor: int = 1) -> Pass:
@@ -127,7 +132,7 @@ class FilterCall:
         ]
         values = [
             field,
-            *(one.weights for one in passes),
+            *(one.weights if one.traced is None else one.traced for one in passes),
             *(pair[0].value for one in passes for pair in one.edges),
         ]
         reference: Callable[..., np.ndarray] = functools.partial(

@@ -27,6 +27,7 @@ class Pass:
     edges: Edges
     is_line: bool = False
     divisor: int = 1
+    traced: Any = None  # weights that have no values yet, for which `weights` then only stand
 
     @property
     def widths(self) -> Widths:

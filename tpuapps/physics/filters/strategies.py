@@ -122,7 +122,10 @@ class Shift(Strategy[Filter, Any]):
     def _encode(self, problem: Filter, one: Pass) -> tuple[Layout, tuple[Any, ...]]:
         work = problem.work_dtype(self.name)
         terms, sign = one.terms if self.name == "shift" else ((), 1)
-        weights = np.array([one.weights[term[0]] for term in terms]) if self.name == "shift" else one.weights
+        weights = one.weights if one.traced is None else one.traced
+        if self.name == "shift":
+            places = [np.ravel_multi_index(term[0], weights.shape) for term in terms]
+            weights = weights.reshape(-1)[np.array(places, np.intp)]
         unrolled = len(terms) if len(terms) <= MOST_UNROLLED else (len(terms) - 1) % GROUP + 1
         looped = np.array(terms[unrolled:], np.int32) if unrolled < len(terms) else None
         is_exact = math.isfinite(problem.exact_bound)

@@ -49,14 +49,24 @@ class Closure:
 
 
 def close(
-    function: Callable[..., Any], args: Sequence[Any], *, differentiated: bool = False, adopts: bool = False
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    differentiated: bool | None = None,
+    adopts: bool = False,
 ) -> Closure:
     """Trace `function(*args)` inside the program being traced. Only the leaves' shapes and dtypes count."""
     outer: Any = current_trace()
     device, (likes, structure) = outer.device, tree.flatten(tuple(args))
     builder = outer.builder or Builder(device, adopts=adopts)
     inner = Trace(
-        device, None, None, builder, outer.is_checked, outer.status, differentiated or is_differentiating()
+        device,
+        None,
+        None,
+        builder,
+        outer.is_checked,
+        outer.status,
+        is_differentiating() if differentiated is None else differentiated,
     )
     structures: list[Hashable] = []
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 from tpuapps import core
 from tpuapps.core import Array, checks, tree
-from tpuapps.core.dispatch import current_trace
+from tpuapps.core.dispatch import ambient, current_trace
+from tpuapps.core.errors import UnsupportedError
 from tpuapps.runtime.programs import as_traced
 from tpuapps.runtime.tracing.graphs import Instruction, Value
 from tpuapps.runtime.transforms.closures import call, close, emit, emit_again, is_inexact, pruned, pull_back
@@ -78,7 +79,10 @@ def custom_vjp(
         if host is not None and trace.is_checked and trace.status is None:
             raise checks.FirstCheck
         args = as_traced(args)
-        (leaves, structure), closure = tree.flatten(args), close(function, args)
+        (leaves, structure), closure = (
+            tree.flatten(args),
+            close(function, args, differentiated=backward is None),
+        )
         block = pruned(closure.block, closure.block.outputs[: closure.count])
         block = dataclasses.replace(block, inputs=block.inputs[: len(leaves)])
         if block.free_values():
@@ -96,6 +100,33 @@ def custom_vjp(
         return tree.unflatten(closure.structure, emit("custom", leaves, block.outputs, block, rule=rule))
 
     return with_rule
+
+
+def custom_jvp(function: Function, tangents: Function) -> Function:
+    """`function`, whose derivative is the transpose of the linear map `tangents(args, result, *of_args)`.
+
+    That gives the result's nesting. What it gives for integers is ignored.
+    """
+
+    def backward(residuals: Any, cotangent: Any, _: Any) -> Any:
+        args, result = residuals
+        linear = close(functools.partial(tangents, args, result), args, differentiated=True)
+        leaves, structure = tree.flatten(args)
+        seeds = [x if is_inexact(x) else None for x in tree.flatten(cotangent)[0]]
+        wanted = [*map(is_inexact, leaves), *[False] * len(linear.captured)]
+        inputs = [*map(core.zeros_like, leaves), *linear.captured]
+        return tree.unflatten(structure, pull_back(linear.block, inputs, wanted, seeds)[1])
+
+    return custom_vjp(function, backward)
+
+
+def without_derivative(x: Array, message: str) -> Array:
+    """`x`. A gradient that reaches it raises."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise UnsupportedError(message)
+
+    return custom_vjp(core.asarray, refuse)(x)
 
 
 def closure_convert(function: Function, *examples: Any) -> tuple[Function, list[Array]]:
@@ -141,3 +172,6 @@ def checkpoint(function: Function) -> Function:
         return closure.result(custom_vjp(functools.partial(call, closure.block), backward)(closure.captured))
 
     return recomputed
+
+
+ambient.custom_vjp = custom_vjp

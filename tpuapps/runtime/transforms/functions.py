@@ -201,6 +201,8 @@ def _backward(traced: _Traced, inputs: list[Array], cotangent: Any) -> Any:
         if x.dtype.kind != "c" and core.result_type(seed).kind == "c":
             raise TypeError(f"vjp: a {x.dtype} result got a complex cotangent.")
         seeds[n] = core.astype(seed, x.dtype) if is_inexact(x) else None
+    # The caller's own JAX may have narrowed them.
+    inputs = [core.astype(x, like.dtype) for x, like in zip(inputs, traced.block.inputs, strict=True)]
     wanted = [n < traced.count and is_inexact(x) for n, x in enumerate(inputs)]
     found = zip(pull_back(traced.block, inputs, wanted, seeds)[1], inputs, strict=True)
     return tree.unflatten(traced.arguments, (core.zeros_like(x) if g is None else g for g, x in found))

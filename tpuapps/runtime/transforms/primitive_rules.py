@@ -156,6 +156,7 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "astype": lambda seeds, *_, dtype: seeds,
     "barrier": lambda seeds, *_: seeds,
     "nextafter": lambda seeds, *_: [seeds[0], None],
+    "absolute": lambda seeds, _, x: [core.where(x >= 0, seeds[0], -seeds[0])],
     "sign": _complex_sign,
     "broadcast_to": _broadcast_to,
     "reduce": _sum,
@@ -178,7 +179,7 @@ def backward_of(
 ) -> Callable[..., Sequence[Any]] | None:
     """The rule for a primitive whose first operand has this dtype, if it needs one."""
     how = parameters.get("how")
-    if name == "reduce" and how != "add":
+    if (name == "reduce" and how != "add") or (name, dtype.kind) == ("absolute", "c"):
         return None
     is_lacked_by_all = name in ("barrier", "nextafter") or (name, how) == ("scatter", "mul")
     return (
