@@ -1,4 +1,4 @@
-"""Protein search beside BLAST+ and MMseqs2, and read mapping beside minimap2. All start from files."""
+"""Protein search beside BLAST+ and MMseqs2. All start from files."""
 
 import dataclasses
 import functools
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 import tpuapps as ta
@@ -16,14 +15,10 @@ from benchmarks._shared import DATA, tpu_estimate
 from tpuapps import bio
 from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.jobs.sequences import as_hits, call, check_recall, pairs, program, recall, search_files
-from tpuapps.bio.scoring.scheme import resolve_scoring
-from tpuapps.bio.search.prefilter import PREFILTER
-from tpuapps.bio.search.regions import PrefilterProblem
-from tpuapps.bio.sequences.database import encode
+from tpuapps.bio.search.regions import PREFILTER, problem_of
 
 PROTEOME = DATA / "sequences/proteins/938293.PRJEB85.HG003687.faa"
 QUERIES = {"500 queries": DATA / "sequences/proteins/mmseqs2_QUERY.fasta", "proteome": PROTEOME}
-READS, GENOME = DATA / "sequences/dna/lambda_reads_1.fq.gz", DATA / "sequences/dna/lambda_virus.fa"
 THREADS = str(os.cpu_count())
 # The tensor programs search every so-manieth query.
 THINNING = 20
@@ -97,37 +92,14 @@ def tensor_only(run: Callable[..., Any], **options: Any) -> Any:
         return run(**options)
 
 
-def minimap2() -> dict[str, tuple[str, int, int]]:
-    lines = (
-        line.split("\t")
-        for line in call("minimap2", "-cx", "sr", "-t", THREADS, GENOME, READS).splitlines()[::-1]
-    )
-    return {fields[0]: (fields[4], int(fields[7]), int(fields[8])) for fields in lines}
-
-
-def check_places(ours: pd.DataFrame, theirs: dict[str, tuple[str, int, int]]) -> None:
-    rows = ours.set_index("read").loc[list(theirs)]
-    strands, starts, ends = map(np.array, zip(*theirs.values(), strict=True))
-    share = ((rows["strand"] == strands) & (rows["start"] < ends) & (rows["end"] > starts)).mean()
-    assert share >= 0.98, f"only {share:.1%} of minimap2's reads land at the same place"
-
-
 def prefilter_estimate() -> Figure:
     """The first stage alone, on one full piece."""
-    inputs = [encode(["MKVL" * 36] * 256, "queries"), encode("HEAG" * 8184, "targets")]
-    limits = np.full(256, 99)
-    problem = PrefilterProblem(
-        inputs[0].spans, inputs[1].spans, resolve_scoring("benchmark", inputs), limits, limits
-    )
+    problem = problem_of(["MKVL" * 36] * 256, ["HEAG" * 8184], 99)
     return tpu_estimate("Prefilter of 1.2 G cells", PREFILTER, problem)
 
 
 def cases() -> Iterator[Case | Figure]:
     for name, queries in QUERIES.items():
         yield from search_cases(name, queries)
-    peers = [program("minimap2", minimap2)]
-    yield Case(
-        "Mapping, 5,000 lambda reads", functools.partial(bio.map_reads, READS, GENOME), peers, check_places
-    )
     yield Figure("Search: recall on data that the prefilter was not tuned on", held_out_recall)
     yield prefilter_estimate()

@@ -6,7 +6,8 @@ import pytest
 from scipy import ndimage
 
 from tests.bio.helpers import needs, reference_scores
-from tests.bio.search.test_search import PROTEIN, blast, check_against_blast, written
+from tests.bio.search.blast import PLAIN, blast, check_against_blast, written
+from tests.bio.search.test_search import PROTEIN
 from tests.compiling import compiled_for
 from tests.db.query.helpers import assert_like_duckdb
 from tests.physics.helpers import assert_close
@@ -65,7 +66,7 @@ def test_a_protein_search(data, tmp_path, card):
     short = proteome[proteome.lengths < 256]
     queries, database = written(short[:8], tmp_path / "q.faa"), written(short[:120], tmp_path / "db.faa")
     with compiled_for(card) as reports:
-        ours = bio.search(queries, database, 1e-9, columns="std score")
+        ours = bio.search(queries, database, 1e-9, columns="std score", **PLAIN)
     check_against_blast(ours, blast(tmp_path, "blastp", queries, database, "-comp_based_stats", "0"))
     assert len(reports) >= 2  # the prefilter and the alignments
 

@@ -8,7 +8,7 @@ from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.pair_scores import SCORES
 from tpuapps.bio.align.paths import ALIGN
 from tpuapps.bio.scoring.scheme import resolve_scoring
-from tpuapps.bio.search.prefilter import PREFILTER
+from tpuapps.bio.search.regions import PREFILTER
 from tpuapps.bio.sequences.database import encode
 from tpuapps.runtime.planning.targets import TARGETS
 

@@ -34,7 +34,7 @@ def test_search_writes_blast_columns(tmp_path):
     fields = (tmp_path / "hits.tsv").read_text().rstrip("\n").split("\t")
     assert fields[:10] == ["q", "hit", "100.000", "33", "0", "0", "1", "33", "3", "35"]
     assert float(fields[10]) < 1e-15
-    assert fields[11:] == ["66.2", "hit a title"]
+    assert fields[11:] == ["67.1", "hit a title"]
 
 
 def test_map_writes_sam(capsys):

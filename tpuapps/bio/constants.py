@@ -9,3 +9,6 @@ STRIDE = 16
 WINDOW = 2 * STRIDE
 BLOCK = 32
 LOWEST_WINDOW_ENTRY, HIGHEST_WINDOW_ENTRY = -4, 11
+
+# Round a seed, the best ungapped alignment is sought in so many letters, of which `LEAD` precede its start.
+SEED_WINDOW, LEAD = 48, 22

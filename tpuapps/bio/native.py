@@ -1,4 +1,4 @@
-"""Numba kernels for a CPU: Smith-Waterman scores and paths, and the search prefilter.
+"""Numba kernels for a CPU: Smith-Waterman scores and paths, and the search's seeds.
 
 Each gives exactly what its tensor program gives. Importing this module loads Numba.
 """
@@ -9,20 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.bio.constants import BLOCK, DELETE, INSERT, LOWEST_WINDOW_ENTRY, PAIR, STRIDE
+from tpuapps.bio.constants import DELETE, INSERT, LEAD, PAIR, SEED_WINDOW, STRIDE
 from tpuapps.bio.sequences.alphabets import CODES, LETTERS
 from tpuapps.bio.vectors import (
     REGISTER_BYTES,
-    SWEEP,
-    add,
-    add_unsigned_up_to_limit,
     add_up_to_limit,
     filled,
     largest,
     load,
-    load_sweep,
     lookup,
     maximum,
+    shifted,
     store,
 )
 from tpuapps.bio.vectors import subtract_down_to_zero as reduced
@@ -30,8 +27,7 @@ from tpuapps.runtime.native import kernel, numba
 
 _LETTER_COUNT = len(LETTERS)
 _COLUMNS = 4  # computed in one pass down the query, so that the row state is read a quarter as often
-_TILE = 1024  # target positions whose profile stays in the first-level cache
-_TILE_ROW = _TILE + 64
+_TILE = 8 * REGISTER_BYTES  # windows of targets that stay in the first-level cache
 
 
 @numba.njit(inline="always")
@@ -122,61 +118,58 @@ def workspace(longest_query: int, dtype: np.dtype) -> np.ndarray:
     return room[-room.ctypes.data % 64 // room.itemsize :]
 
 
-@numba.njit(inline="always")
-def _striped(column: int, lanes: int, run: int) -> int:
-    """Where a column lies in a row, when each lane takes a run of columns (Farrar 2007)."""
-    return column % run * lanes + column // run
-
-
 @kernel()
-def _score_at(cells: Any, row: int, column: int) -> int:
-    lanes = REGISTER_BYTES // cells.itemsize
-    return cells[row, _striped(column - 1, lanes, cells.shape[1] // lanes)] if column else 0
+def _fill(
+    query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, cells: Any, carries: Any
+) -> Any:
+    """Put the scores in the striped rows of `cells`, after a row of zeros. Gives the best and its first row.
 
-
-@kernel()
-def _fill(query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, cells: Any) -> Any:
-    """Put every cell's score in the striped rows of `cells`, after a row of zeros.
-
-    Gives the best score and its first row. A gap along a row is found within each lane's run first, and then
-    carried into the later runs (Daily 2016).
+    Each lane takes a run of columns (Farrar 2007). `cells` has only the gaps along a row that open within a
+    run. `carries` has the best that enters each run (Daily 2016), and whoever reads a cell takes the larger.
     """
     lanes, width = REGISTER_BYTES // cells.itemsize, cells.shape[1]
     run = width // lanes
     letters = np.zeros(width + CODES, np.uint8)
-    for column in range(len(target)):
-        letters[_striped(column, lanes, run)] = target[column]
+    for lane in range(lanes):
+        for step in range(min(run, len(target) - lane * run)):
+            letters[step * lanes + lane] = target[lane * run + step]
     profile = np.empty((_LETTER_COUNT, width + CODES), cells.dtype)
     for code in range(_LETTER_COUNT):
         for at in range(0, width, CODES):
             store(profile[code], at, lookup(load(table, code * CODES), load(letters, at)))
-    downs, shifted = np.zeros(width, cells.dtype), np.zeros(lanes + 1, cells.dtype)
-    zero = load(shifted, 0)
+    downs, limit = np.zeros(width, cells.dtype), np.iinfo(cells.dtype).max
+    carry = zero = load(downs, 0)
     opening, extending = filled(zero, gap_open), filled(zero, gap_extend)
-    cells[0] = 0
+    to_last = filled(zero, min((run - 1) * gap_extend, limit))
+    over1, over2 = filled(zero, min(run * gap_extend, limit)), filled(zero, min(2 * run * gap_extend, limit))
+    over4, over8 = (
+        filled(zero, min(4 * run * gap_extend, limit)),
+        filled(zero, min(8 * run * gap_extend, limit)),
+    )
+    cells[0], carries[0] = 0, 0
     best, best_row = 0, 0
     for row in range(len(query)):
         above, here, scores = row * width, (row + 1) * width, query[row] * (width + CODES)
-        store(shifted, 1, load(cells, here - lanes))
-        diagonal, across, highest = load(shifted, 0), zero, zero
+        diagonal = shifted(maximum(load(cells, here - lanes), reduced(carry, to_last)), 1)
+        across = highest = zero
         for at in range(0, width, lanes):
-            cell = maximum(add(diagonal, load(profile, scores + at)), load(downs, at))
+            down = load(downs, at)
+            cell = maximum(add_up_to_limit(diagonal, load(profile, scores + at)), down)
+            opened = reduced(cell, opening)
             store(cells, here + at, maximum(cell, across))
-            across = maximum(reduced(across, extending), reduced(cell, opening))
-            diagonal, highest = load(cells, above + at), maximum(highest, cell)
-        store(shifted, 1, across)
-        carried = 0
-        for lane in range(1, lanes):
-            carried = max(carried - run * gap_extend, shifted[lane])
-            shifted[lane] = carried
-        across = load(shifted, 0)
-        for at in range(0, width, lanes):
-            cell = maximum(load(cells, here + at), across)
-            store(cells, here + at, cell)
-            store(downs, at, maximum(reduced(load(downs, at), extending), reduced(cell, opening)))
-            across = reduced(across, extending)
+            store(downs, at, maximum(reduced(down, extending), opened))
+            across, highest = maximum(reduced(across, extending), opened), maximum(highest, cell)
+            diagonal, carry = maximum(load(cells, above + at), carry), reduced(carry, extending)
+        carry = shifted(across, 1)
+        carry = maximum(carry, reduced(shifted(carry, 1), over1))
+        carry = maximum(carry, reduced(shifted(carry, 2), over2))
+        carry = maximum(carry, reduced(shifted(carry, 4), over4))
+        carry = maximum(carry, reduced(shifted(carry, 8), over8))
+        store(carries, (row + 1) * lanes, carry)
         if largest(highest) > best:
             best, best_row = largest(highest), row + 1
+            if best == limit:
+                break
     return best, best_row
 
 
@@ -189,19 +182,30 @@ def _trace(
     Where extending a gap is cheaper than opening one, the cells' scores alone settle each move, with the
     wavefront's ties: a pair, else the shortest deletion, else the shortest insertion.
     """
-    score, row = _fill(query, target, table, gap_open, gap_extend, cells)
-    column = np.int64(0)  # a literal would have Numba compile `_score_at` twice
-    while _score_at(cells, row, column) != score:
+    lanes = REGISTER_BYTES // cells.itemsize
+    carries = np.empty((len(cells), lanes), cells.dtype)
+    score, row = _fill(query, target, table, gap_open, gap_extend, cells, carries)
+    if score == np.iinfo(cells.dtype).max:
+        return score, 0, 0, 0
+    run, column = np.uint32(cells.shape[1] // lanes), 0
+
+    def score_at(row: int, column: int) -> int:
+        if not column:
+            return 0
+        lane, step = divmod(np.uint32(column - 1), run)
+        return max(cells[row, step * lanes + lane], carries[row, lane] - step * gap_extend)
+
+    while score_at(row, column) != score:
         column += 1
     query_end, target_end, count = row, column, 0
-    while _score_at(cells, row, column) > 0:
-        here, move, size = _score_at(cells, row, column), PAIR, 1
-        if _score_at(cells, row - 1, column - 1) + table[query[row - 1] * CODES + target[column - 1]] != here:
+    while score_at(row, column) > 0:
+        here, move, size = score_at(row, column), PAIR, 1
+        if score_at(row - 1, column - 1) + table[query[row - 1] * CODES + target[column - 1]] != here:
             opened = here + gap_open - gap_extend
-            while size < column and _score_at(cells, row, column - size) != opened + size * gap_extend:
+            while size < column and score_at(row, column - size) != opened + size * gap_extend:
                 size += 1
             move, size = (DELETE, size) if size < column else (INSERT, 1)
-            while move == INSERT and _score_at(cells, row - size, column) != opened + size * gap_extend:
+            while move == INSERT and score_at(row - size, column) != opened + size * gap_extend:
                 size += 1
         for _ in range(size):
             moves[count] = move
@@ -225,7 +229,8 @@ def local_paths(
 ) -> Any:
     """For pairs given as in `local_scores`: four rows of what `_trace` gives, and all moves, last first.
 
-    `room` holds the cells of the largest pair, in their type, and `moves` has a byte for every letter.
+    `table` holds one table, or one for each pair. `room` holds the cells of the largest pair, in their type,
+    and `moves` has a byte for every letter. A pair whose score reaches that type's limit gets no moves.
     """
     lanes = REGISTER_BYTES // room.itemsize
     found = np.empty((4, len(query_spans)), np.int64)
@@ -235,52 +240,70 @@ def local_paths(
         target = target_codes[target_spans[index, 0] :][: target_spans[index, 1]]
         height, width = len(query) + 1, (len(target) // lanes + 1) * lanes
         cells = room[: height * width].reshape(height, width)
-        for field, value in enumerate(
-            _trace(query, target, table, gap_open, gap_extend, cells, moves[used:])
-        ):
+        own = table[index * CODES**2 % len(table) :]
+        for field, value in enumerate(_trace(query, target, own, gap_open, gap_extend, cells, moves[used:])):
             found[field, index] = value
         used += found[3, index]
     return found, moves[:used]
 
 
-@kernel()
-def window_scores(queries: Any, lengths: Any, text: Any, table: Any, blocks: int) -> Any:
-    """Per query and block of the text, the best score of an ungapped window, clipped to 0..127.
+@numba.njit(inline="always")
+def _follows_a_seed(query: Any, row: int, text: Any, column: int, classes: Any, shape: Any) -> bool:
+    """Whether a seed on the same diagonal starts earlier in this stride of the query."""
+    for back in range(1, row % STRIDE + 1):
+        for offset in shape:
+            kind = classes[query[row - back + offset]]
+            if kind < 0 or kind != classes[text[column - back + offset]]:
+                break
+        else:
+            return True
+    return False
 
-    Entries are shifted to 0..15, so the sum over half a window fits a byte, and each half serves two windows.
+
+@kernel()
+def seed_hits(
+    query: Any, seeds: Any, text: Any, places: Any, table: Any, classes: Any, shape: Any, found: Any
+) -> int:
+    """Puts the (row, column, score) of each hit that passes in `found`, as far as there is room. Counts all.
+
+    `seeds` has rows of `Seeds`, with equal seeds together. The windows round their places are transposed
+    once, so that a register holds one letter of many windows. Scores start from -128, where a byte saturates.
     """
-    result = np.zeros((len(queries), blocks), np.int8)
-    shifted = (table - LOWEST_WINDOW_ENTRY).astype(np.int8).ravel()
-    letters = np.zeros(_TILE_ROW, np.uint8)
-    profile = np.zeros(CODES * _TILE_ROW, np.int8)
-    halves = np.zeros(2 * _TILE_ROW, np.int8)
-    best = np.zeros(_TILE, np.int8)
-    zero = filled(load_sweep(best, 0), 0)
-    bias = filled(load(best, 0), -2 * STRIDE * LOWEST_WINDOW_ENTRY)
-    blocks_per_tile = _TILE // BLOCK - 1
-    for first_block in range(0, blocks, blocks_per_tile):
-        piece = text[first_block * BLOCK : first_block * BLOCK + _TILE_ROW]
-        letters[: len(piece)] = piece
-        for code in range(_LETTER_COUNT):
-            for at in range(0, _TILE_ROW, CODES):
-                found = lookup(load(shifted, code * CODES), load(letters, at))
-                store(profile, code * _TILE_ROW + at, found)
-        for index in range(len(queries)):
-            query = queries[index]
-            best[:] = 0
-            for half in range(max(-(-lengths[index] // STRIDE), 2)):
-                current, previous = half % 2 * _TILE_ROW, (half + 1) % 2 * _TILE_ROW
-                for at in range(0, _TILE, SWEEP):
-                    total = zero
-                    for offset in range(STRIDE):
-                        row = query[np.uint64(half * STRIDE + offset)] * _TILE_ROW
-                        total = add(total, load_sweep(profile, row + at + offset))
-                    store(halves, current + at, total)
-                for at in range(0, _TILE if half else 0, BLOCK):
-                    both = add_unsigned_up_to_limit(
-                        load(halves, previous + at), load(halves, current + at + STRIDE)
-                    )
-                    store(best, at, maximum(load(best, at), reduced(both, bias)))
-            for block in range(min(blocks_per_tile, blocks - first_block)):
-                result[index, first_block + block] = largest(load(best, block * BLOCK))
-    return result
+    lanes = REGISTER_BYTES
+    windows, scores = np.zeros(SEED_WINDOW * _TILE, np.uint8), np.zeros(2 * lanes, np.int8)
+    zero = filled(load(scores, 0), -128)
+    count = start = 0
+    while start < len(seeds):
+        first, size, stop = seeds[start, 1], seeds[start, 2], start + 1
+        while stop < len(seeds) and seeds[stop, 1] == first:
+            stop += 1
+        for tile in range(first, first + size, _TILE):
+            used = min(first + size - tile, _TILE)
+            for lane in range(used):
+                at, source = lane // lanes * lanes * SEED_WINDOW + lane % lanes, places[tile + lane] - LEAD
+                for step in range(SEED_WINDOW):
+                    windows[np.uint64(at + step * lanes)] = text[np.uint64(source + step)]
+            for seed in range(start, stop):
+                row, lowest = seeds[seed, 0], seeds[seed, 3] - 128
+                for group in range(0, used, 2 * lanes):
+                    run0 = run1 = best0 = best1 = zero
+                    for step in range(SEED_WINDOW):
+                        entries = load(table, query[np.uint64(row - LEAD + step)] * CODES)
+                        at = group * SEED_WINDOW + step * lanes
+                        run0 = add_up_to_limit(run0, lookup(entries, load(windows, at)))
+                        run1 = add_up_to_limit(run1, lookup(entries, load(windows, at + SEED_WINDOW * lanes)))
+                        best0, best1 = maximum(best0, run0), maximum(best1, run1)
+                    if largest(maximum(best0, best1)) < lowest:
+                        continue
+                    store(scores, 0, best0)
+                    store(scores, lanes, best1)
+                    for lane in range(min(2 * lanes, used - group)):
+                        if scores[lane] >= lowest:
+                            column = places[tile + group + lane]
+                            if not _follows_a_seed(query, row, text, column, classes, shape):
+                                if count < len(found):
+                                    found[count, 0], found[count, 1] = row, column
+                                    found[count, 2] = scores[lane] + 128
+                                count += 1
+        start = stop
+    return count

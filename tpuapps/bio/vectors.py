@@ -17,7 +17,6 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 REGISTER_BYTES = 32
-SWEEP = 256
 
 
 class Vector(types.Type):
@@ -54,13 +53,6 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def load_sweep(_: Any, array: Any, offset: Any) -> Any:
-    """As `load`, for `SWEEP` elements: several registers that LLVM works on side by side."""
-    result = Vector(array.dtype, SWEEP)
-    return result(array, types.intp), _loader(array, result)
-
-
-@intrinsic
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     """Write a vector, sign-extended if the array's type is wider."""
 
@@ -85,6 +77,18 @@ def filled(_: Any, like: Any, value: Any) -> Any:
         return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(index, like.count), None))
 
     return like(like, value), build
+
+
+@intrinsic(prefer_literal=True)
+def shifted(_: Any, vector: Any, count: Any) -> Any:
+    """Moved up by `count` lanes, a literal, with zeros in the first."""
+
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        lanes = [lane if lane >= 0 else vector.count for lane in range(-count.literal_value, vector.count)]
+        order = ir.Constant(ir.VectorType(ir.IntType(32), vector.count), lanes[: vector.count])
+        return builder.shuffle_vector(values[0], ir.Constant(values[0].type, None), order)
+
+    return vector(vector, count), build
 
 
 def _shuffle_bytes(builder: Any, table: Any, indices: Any) -> Any:
@@ -136,7 +140,6 @@ def _binary(name: str) -> Callable[..., Any]:
 
 maximum = _binary("smax")
 add_up_to_limit = _binary("sadd.sat")
-add_unsigned_up_to_limit = _binary("uadd.sat")
 subtract_down_to_zero = _binary("usub.sat")
 
 

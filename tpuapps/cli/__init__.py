@@ -21,6 +21,7 @@ _COMMANDS = {
     "sql": "run a SQL query on CSV and Parquet files",
     "align": "align sequences exactly",
     "search": "search a sequence database, with BLAST's tabular output",
+    "makedb": "store sequences with their masks and indexes, for search and map",
     "map": "map reads to a reference, with SAM output",
     "simulate": "run a physics simulation",
     "bench": "run the headline jobs, TPC-H or the papers' benchmarks, and write a report",

@@ -12,17 +12,28 @@ from tpuapps.outputs import check_output, open_output
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The output is BLAST's -outfmt 6: tab-separated, with no header."
     parser.add_argument("queries", help="a FASTA or FASTQ file, or - for standard input")
-    parser.add_argument("database", help="a FASTA or FASTQ file")
+    parser.add_argument("database", help="a FASTA or FASTQ file, or one that makedb wrote")
     parser.add_argument(
         "-e", "--evalue", type=float, default=1e-3, help="the largest to report (default: 1e-3)"
     )
     parser.add_argument(
-        "--max-hits", type=int, default=500, metavar="N", help="for each query (default: 500)"
+        "--max-hits", type=int, default=500, metavar="N", help="targets for each query (default: 500)"
+    )
+    parser.add_argument("--max-hsps", type=int, metavar="N", help="alignments for each target (default: all)")
+    flag = argparse.BooleanOptionalAction
+    parser.add_argument("--mask", action=flag, default=True, help="mask low complexity (default: on)")
+    parser.add_argument(
+        "--composition", action=flag, default=True, help="adjust scores to each pair's letters (default: on)"
+    )
+    parser.add_argument(
+        "--genetic-code", type=int, default=1, metavar="N", help="NCBI's number, for translating (default: 1)"
     )
     parser.add_argument("--exhaustive", action="store_true", help="align every pair, with no prefilter")
-    parser.add_argument("--columns", metavar="NAMES", help='such as "std qlen slen qcovhsp stitle"')
+    parser.add_argument(
+        "--columns", "--outfmt", metavar="NAMES", help='such as "std qlen slen qcovhsp stitle"'
+    )
     parser.add_argument("--header", action="store_true", help="start with a line of column names")
-    sequences.add_common_arguments(parser)
+    sequences.add_common_arguments(parser, translates=True)
 
 
 def _evalue(value: float) -> str:
@@ -42,6 +53,8 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "evalue": _evalue,
     "bitscore": _bit_score,
     "pident": "{:.3f}".format,
+    "ppos": "{:.2f}".format,
+    "scovhsp": "{:.1f}".format,
     "stitle": lambda title: title.replace("\t", " "),
 }
 
@@ -55,6 +68,10 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.max_hits,
         arguments.exhaustive,
         arguments.columns,
+        mask=arguments.mask,
+        composition=arguments.composition,
+        max_hsps=arguments.max_hsps,
+        genetic_code=arguments.genetic_code,
         **sequences.common_options(arguments),
     )
     columns = [map(_FORMATS.get(name, str), hits[name].tolist()) for name in hits.columns]

@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from tpuapps import bio
 from tpuapps.bio.sequences.reading import read_chunks
+from tpuapps.bio.sequences.stored import is_stored
 
 _COSTS = {
     "match": "score of equal letters (DNA: 2)",
@@ -16,15 +17,18 @@ _COSTS = {
 }
 
 
-def add_common_arguments(parser: argparse.ArgumentParser, *, proteins: bool = True) -> None:
-    parser.add_argument("-o", "--output", type=Path, help="write the result here, and not to standard output")
+def add_common_arguments(
+    parser: argparse.ArgumentParser, *, proteins: bool = True, translates: bool = False
+) -> None:
+    parser.add_argument("-o", "--output", help="write the result here, and not to standard output")
     parser.add_argument("--strategy", default="auto", help="force a strategy (default: auto)")
     scoring = parser.add_argument_group("scoring")
     for name, meaning in _COSTS.items():
         scoring.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="N", help=meaning)
     if proteins:
         scoring.add_argument("--matrix", help="a name or an NCBI-format file (protein: BLOSUM62)")
-        scoring.add_argument("--alphabet", choices=["auto", "dna", "protein"], default="auto")
+        translated = ["dna:protein", "protein:dna"] if translates else []
+        scoring.add_argument("--alphabet", choices=["auto", "dna", "protein", *translated], default="auto")
 
 
 def common_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -33,7 +37,8 @@ def common_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def read(path: str) -> bio.Sequences:
-    sequences = bio.read(_source(path))
+    source = _source(path)
+    sequences = bio.Database(source).sequences if is_stored(source) else bio.read(source)
     _check_any(path, len(sequences) > 0)
     return sequences
 
@@ -41,7 +46,7 @@ def read(path: str) -> bio.Sequences:
 def database(path: str) -> Path | bio.Database:
     """A file is left to be read in parts. A pipe can be read only once."""
     source = _source(path)
-    if isinstance(source, Path) and source.is_file():
+    if isinstance(source, Path) and source.is_file() and not is_stored(source):
         _check_any(path, any(read_chunks(source)))
         return source
     stored = bio.Database(source)

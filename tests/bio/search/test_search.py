@@ -1,36 +1,26 @@
-import io
-import subprocess
+import itertools
 
 import numpy as np
 import pandas as pd
 import pytest
 from Bio.Align import substitution_matrices
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tpuapps as ta
-from tests.bio.helpers import AMINO_ACIDS, BLOSUM62, aligner, mutated, needs, random_sequence, rescored
+from tests.bio.helpers import AMINO_ACIDS, BLOSUM62, aligner, mutated, random_sequence, rescored
+from tests.bio.search.blast import COLUMNS, ENDS, PLAIN
 from tpuapps import bio
-from tpuapps.bio.align import paths
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.scoring.scheme import resolve_scoring
-from tpuapps.bio.search import prefilter
-from tpuapps.bio.search.regions import PrefilterProblem
+from tpuapps.bio.search import seeds, traceback
+from tpuapps.bio.search.index import SEEDS
+from tpuapps.bio.search.masking import masked
+from tpuapps.bio.search.regions import PREFILTER, problem_of
+from tpuapps.bio.sequences.alphabets import LETTERS
 from tpuapps.bio.sequences.database import encode
 
 PROTEIN = {"matrix": "BLOSUM62", "gap_open": 12, "gap_extend": 1}
-COLUMNS = [
-    "qseqid",
-    "sseqid",
-    "pident",
-    "length",
-    "mismatch",
-    "gapopen",
-    "qstart",
-    "qend",
-    "sstart",
-    "send",
-    "evalue",
-    "bitscore",
-]
 
 
 @pytest.fixture(scope="module")
@@ -58,34 +48,52 @@ def check_family(hits, queries, database):
         assert (hit.slen, hit.gapopen) == (len(target), hit.cigar.count("I") + hit.cigar.count("D"))
 
 
-@pytest.mark.parametrize(("strategy", "plan"), [("gather", "cpu"), ("auto", "tpu-v5e")])
-def test_search_finds_relatives(backend, family, strategy, plan):
-    with ta.config(plan_for=plan), ta.profile() as profile:
-        hits = bio.search(*family, columns="std score cigar slen", strategy=strategy)
-    assert profile.steps[0].strategy == ("conv" if plan != "cpu" else strategy)
-    check_family(hits, *family)
+def test_plain_hits_are_smith_watermans(backend, family):
+    check_family(bio.search(*family, columns="std score cigar slen", strategy="gather", **PLAIN), *family)
+
+
+@pytest.fixture(scope="module")
+def domains():
+    """Two domains in either order, a run of one letter beside them, and a target with only the run."""
+    rng = np.random.default_rng(8)
+    a, b = (f"W{random_sequence(rng, 48, AMINO_ACIDS)}W" for _ in range(2))
+    database = {"swapped": f"{b}{a}", "run": "MK" + "Q" * 40, "self": a + b + "Q" * 30}
+    with ta.config(backend="numpy"):
+        return database["self"], database, bio.search(database["self"], database, strategy="gather")
+
+
+def test_both_domains_are_found_and_no_run_but_a_copys(domains):
+    assert domains[2][["sseqid", "pident"]].values.tolist() == [["self", 100], *[["swapped", 100]] * 2]
+    assert sorted(domains[2][ENDS].values.tolist()) == [[1, 50, 51, 100], [1, 130, 1, 130], [51, 100, 1, 50]]
+    pytest.importorskip("numba")
+    for options in ({"mask": False}, {"composition": False}, {"exhaustive": True}):
+        assert set(bio.search(*domains[:2], strategy="native", **options)["sseqid"]) == {"self", "swapped"}
+    assert "run" in set(bio.search(*domains[:2], strategy="native", **PLAIN)["sseqid"])
+
+
+def test_a_tpus_plan_gives_the_same_table(framework, domains):
+    with ta.config(plan_for="tpu-v5e"), ta.profile() as profile:
+        pd.testing.assert_frame_equal(bio.search(*domains[:2]), domains[2])
+    assert {step.strategy for step in profile.steps} == {"shift", "conv", "matmul", "wavefront"}
 
 
 def test_native_exhaustive_and_batched_searches_agree(family):
     pytest.importorskip("numba")
     options = {"columns": "std score cigar slen", "strategy": "native"}
+    check_family(bio.search(*family, **options, **PLAIN), *family)
     hits = bio.search(*family, **options)
-    check_family(hits, *family)
+    alone = [bio.search({name: query}, family[1], **options) for name, query in family[0].items()]
+    pd.testing.assert_frame_equal(pd.concat(alone, ignore_index=True), hits)
     pd.testing.assert_frame_equal(bio.search(*family, exhaustive=True, **options), hits)
-    with ta.config(memory_limit="20kB"):
+    with ta.config(memory_limit="40kB"):
         pd.testing.assert_frame_equal(bio.search(family[0], bio.Database(family[1]), **options), hits)
     with ta.config(backend="numpy"):
         pd.testing.assert_frame_equal(bio.search(*family, **options | {"strategy": "gather"}), hits)
-    with ta.config(memory_limit="3kB"), ta.profile() as profile:
-        assert len(bio.search(family[0], ["P" * 3000], strategy="native")) == 0
-    assert profile.steps[0].batches > 1
 
 
-@pytest.mark.parametrize("strategy", ["conv", "gather", "native"])
+@pytest.mark.parametrize("strategy", ["conv", "gather"])
 @pytest.mark.parametrize("limit", ["1GB", "300kB"])
-def test_prefilter_keeps_the_pairs_that_a_plain_loop_keeps(backend, strategy, limit):
-    if strategy == "native":
-        pytest.importorskip("numba")
+def test_windows_keep_the_pairs_that_a_plain_loop_keeps(backend, strategy, limit):
     rng = np.random.default_rng(5)
     queries = [random_sequence(rng, length, AMINO_ACIDS) for length in (5, 33, 48, 150, 560)]
     targets = [random_sequence(rng, length, AMINO_ACIDS) for length in (1, 31, 64, 90, 1100, 12, 20, 40)]
@@ -100,18 +108,61 @@ def test_prefilter_keeps_the_pairs_that_a_plain_loop_keeps(backend, strategy, li
             for at in range(0, max(len(query) - 16, 1), 16)
         )
 
-    inputs = [encode(queries, "queries"), encode(targets, "targets")]
     enough = np.array([5, 9, 11, 13, 15])  # all below the thresholds of chance
-    problem = PrefilterProblem(
-        inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs), enough, np.full(5, 2000)
-    )
     with ta.config(memory_limit=limit):
-        regions = prefilter.PREFILTER.run(problem, strategy)
+        regions = PREFILTER.run(problem_of(queries, targets, enough), strategy).regions
     expected = np.argwhere(
         [[best_window(query, t) >= low for t in targets] for query, low in zip(queries, enough, strict=True)]
     )
     assert 8 < len(expected) < 32
-    np.testing.assert_array_equal(np.c_[regions.queries, regions.targets], expected)
+    np.testing.assert_array_equal(np.unique(np.c_[regions.queries, regions.targets], axis=0), expected)
+
+
+@pytest.mark.parametrize("strategy", ["seeds", "native"])
+@pytest.mark.parametrize(("letters", "limit"), [("ALIKRWX", "1GB"), ("ACGT", "32kB")])
+def test_seeds_give_the_hits_that_a_plain_loop_gives(backend, strategy, letters, limit, monkeypatch):
+    if strategy == "native":
+        pytest.importorskip("numba")
+    rng = np.random.default_rng(6)
+    queries = [random_sequence(rng, length, letters) for length in (0, 4, 70, 33)]
+    targets = [mutated(rng, queries[n % 4], 0.15, letters) for n in range(12)]
+    problem, hits = problem_of(queries, targets, 22), []
+    seed, table = SEEDS[problem.scoring.alphabet], problem.scoring.table
+    group = {LETTERS.index(letter): name for name in seed.groups.split() for letter in name}
+    query, text = problem.queries.codes, problem.targets.masked.codes
+
+    def keys(codes):
+        found = {at: tuple(group.get(codes[at + o]) for o in seed.shape) for at in range(len(codes) - 16)}
+        return {at: key for at, key in found.items() if None not in key}.items()
+
+    expected, seen = [], set()
+    for (row, one), (column, other) in itertools.product(keys(query), keys(text)):
+        if one == other and (row // 16, column - row) not in seen:
+            seen.add((row // 16, column - row))
+            scores = table[query[row - 22 : row + 26], text[column - 22 : column + 26]].tolist()
+            best = max(itertools.accumulate(scores, lambda run, score: max(run + score, 0), initial=0))
+            expected += [[row, column, best]] * (best >= 22)
+    monkeypatch.setattr(seeds, "_candidates", lambda _, found: hits.extend(found))
+    with ta.config(memory_limit=limit):
+        PREFILTER.run(problem, strategy)
+    assert len(expected) > 10
+    assert sorted(np.hstack(hits).T.tolist()) == expected
+
+
+@pytest.mark.parametrize("strategy", ["shift", "host"])
+def test_masks_do_not_depend_on_pieces_or_neighbours(backend, strategy):
+    flank = "GATTACAGGCTTAACCGTAGCATTGGC"
+    for alphabet, sequence, expected in (
+        ("protein", "MKVLAWHE" + "QQQPQQQ" * 9 + "GFDSTRIC", "MKVLAWHE" + "X" * 63 + "GFDSTRIC"),
+        ("dna", flank + "AT" * 40 + flank, flank + "N" * 80 + flank),
+    ):
+        with ta.config(memory_limit="5kB"):
+            found = masked(encode([sequence, "A" * 5, "A" * 5] * 4, "test").spans, alphabet, strategy)
+        assert ["".join(LETTERS[c] for c in found.letters(n)) for n in range(12)] == [
+            expected,
+            "A" * 5,
+            "A" * 5,
+        ] * 4
 
 
 @pytest.mark.parametrize(
@@ -134,23 +185,42 @@ def test_native_paths_break_ties_as_the_wavefront_does(letters, costs):
     inputs = [encode(queries + targets, "queries"), encode(targets + queries, "targets")]
     pairs = Pairs(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs, **costs))
     with ta.config(backend="numpy"):
-        expected = paths.SEARCH_ALIGN.run(pairs, "gather")
-    assert (expected["gaps"] > 0).sum() > 20
-    pd.testing.assert_frame_equal(paths.SEARCH_ALIGN.run(pairs, "native"), expected)
+        expected = traceback.TRACE.run(traceback.Tracing(pairs), "gather")
+    assert (expected.moves > 1).sum() > 100
+    np.testing.assert_equal(traceback.TRACE.run(traceback.Tracing(pairs), "native"), expected)
 
 
-@pytest.mark.exhaustive
 def test_native_paths_past_16_bits():
     pytest.importorskip("numba")
-    hits = bio.search("W" * 3100, "W" * 1500 + "PPP" + "W" * 1600, columns="score cigar", strategy="native")
-    assert hits.values.tolist() == [[3100 * 11 - 14, "1500=3D1600="]]
+    targets = ["W" * 1500 + "PPP" + "W" * 1600, "W" * 30]
+    hits = bio.search("W" * 3100, targets, exhaustive=True, columns="score cigar", strategy="native", **PLAIN)
+    assert hits.values.tolist() == [[3100 * 11 - 14, "1500=3D1600="], [330, "30="]]
 
 
 def test_large_pairs_are_traced_apart(family, monkeypatch):
-    monkeypatch.setattr(paths, "_MOST_NATIVE_CELLS", 3000)
+    monkeypatch.setattr(traceback, "_MOST_NATIVE_CELLS", 3000)
     with ta.profile() as profile:
-        check_family(bio.search(*family, columns="std score cigar slen"), *family)
-    assert [step.operation for step in profile.steps].count("bio.search.align") == 2
+        check_family(bio.search(*family, columns="std score cigar slen", **PLAIN), *family)
+    assert [step.operation for step in profile.steps].count("bio.search.traceback") == 2
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.booleans(), st.sampled_from([0, 7, 900])), min_size=1, max_size=6),
+    st.booleans(),
+    st.integers(1, 7),
+)
+def test_every_copy_of_a_gene_is_a_row(copies, exhaustive, most):
+    pytest.importorskip("numba")
+    rng = np.random.default_rng(0)
+    gene, genome, expected = random_sequence(rng, 80), "", []
+    for is_reverse, space in copies:
+        genome += random_sequence(rng, space) + (bio.reverse_complement(gene) if is_reverse else gene)
+        expected.append([1, 80, *[len(genome) - 79, len(genome)][:: -1 if is_reverse else 1]])
+    options = {"evalue": 1e-8, "exhaustive": exhaustive, "strategy": "native"}
+    hits = bio.search(gene, genome, **options)
+    assert sorted(hits[ENDS].values.tolist()) == sorted(expected)
+    pd.testing.assert_frame_equal(bio.search(gene, genome, max_hsps=most, **options), hits[:most])
 
 
 def test_dna_is_searched_on_both_strands_of_a_long_target():
@@ -171,9 +241,23 @@ def test_limits_and_empty_results(family):
             assert (len(hits), list(hits.columns)) == (0, COLUMNS)
 
 
-def test_plan_shows_every_stage(family):
-    plan = ta.explain(bio.search, *family, plan_for="tpu-v5e")
-    assert [step.strategy for step in plan.steps] == ["conv", "wavefront", "wavefront"]
+def test_plan_shows_every_stage_and_leaves_no_made_up_mask(domains):
+    database = bio.Database(domains[1])
+    plan = ta.explain(bio.search, domains[0], database, plan_for="tpu-v5e", strategy="conv")
+    assert [step.strategy for step in plan.steps] == [
+        "shift",
+        "shift",
+        "conv",
+        "matmul",
+        "wavefront",
+    ]
+    pd.testing.assert_frame_equal(bio.search(domains[0], database), domains[2])
+
+
+@pytest.mark.parametrize(("plan", "strategy"), [("gpu-h100", "seeds"), ("tpu-v5e", "conv")])
+def test_the_planner_chooses_the_prefilter(plan, strategy):
+    problem = problem_of(["MKVL" * 100] * 500, ["HEAG" * 100] * 2000, 70)
+    assert ta.explain(PREFILTER, problem, plan_for=plan).steps[0].strategy == strategy
 
 
 @pytest.mark.parametrize(
@@ -184,77 +268,16 @@ def test_plan_shows_every_stage(family):
         ({"evalue": -1}, "evalue is -1"),
         ({"max_hits": 0}, "max_hits is 0"),
         ({"strategy": "fast"}, "no strategy 'fast'"),
-        ({"queries": "ACGT" * 10}, "look like dna"),
+        ({"max_hsps": 0}, "max_hsps is 0"),
+        ({"mask": "no"}, "mask is 'no'"),
+        ({"genetic_code": 7}, "genetic_code is 7"),
+        ({"alphabet": "dna:protein"}, "not an IUPAC nucleotide"),
+        ({"matrix": substitution_matrices.load("BLOSUM80")}, "half bits"),
     ],
 )
 def test_bad_input(family, options, message):
     with pytest.raises(ValueError, match=message):
         bio.search(**{"queries": family[0], "database": family[1]} | options)
-
-
-def written(sequences, path):
-    path.write_text("".join(f">{record.id}\n{record.sequence.rstrip('*')}\n" for record in sequences))
-    return path
-
-
-def blast(tmp_path, program, queries, database, *options):
-    kind = "prot" if program == "blastp" else "nucl"
-    subprocess.run(
-        ["makeblastdb", "-in", database, "-dbtype", kind, "-out", tmp_path / "db"],
-        check=True,
-        capture_output=True,
-    )
-    command = [
-        program,
-        "-query",
-        queries,
-        "-db",
-        tmp_path / "db",
-        "-evalue",
-        "1e-10",
-        "-outfmt",
-        "6 std score",
-        *options,
-    ]
-    table = pd.read_csv(io.BytesIO(subprocess.check_output(command)), sep="\t", names=[*COLUMNS, "score"])
-    return table.drop_duplicates(["qseqid", "sseqid"])
-
-
-def check_against_blast(ours, theirs):
-    both = theirs.merge(
-        ours.drop_duplicates(["qseqid", "sseqid"]), on=["qseqid", "sseqid"], suffixes=("_blast", "")
-    )
-    assert len(both) >= 0.98 * len(theirs) > 5
-    same = both[(both["score"] == both["score_blast"]) & (both["evalue_blast"] > 0)]
-    assert len(same) > 5
-    np.testing.assert_allclose(same["evalue"], same["evalue_blast"], rtol=0.1)
-    np.testing.assert_allclose(same["bitscore"], same["bitscore_blast"], atol=1)
-    ends = ["qstart", "qend", "sstart", "send"]
-    assert (same[ends].to_numpy() == same[[f"{end}_blast" for end in ends]].to_numpy()).mean() > 0.9
-
-
-@needs("blastp")
-@pytest.mark.parametrize("matrix", ["BLOSUM62", "BLOSUM45", "PAM70"])
-def test_proteins_match_blastp(data, tmp_path, matrix):
-    pytest.importorskip("numba")
-    pytest.importorskip("scoring_matrices")
-    queries = written(
-        bio.read(data / "sequences/proteins/mmseqs2_QUERY.fasta")[:14], tmp_path / "queries.faa"
-    )
-    database = written(
-        bio.read(data / "sequences/proteins/938293.PRJEB85.HG003687.faa"), tmp_path / "database.faa"
-    )
-    theirs = blast(tmp_path, "blastp", queries, database, "-comp_based_stats", "0", "-matrix", matrix)
-    check_against_blast(bio.search(queries, database, 1e-9, columns="std score", matrix=matrix), theirs)
-
-
-@needs("blastn")
-def test_dna_matches_blastn(data, tmp_path):
-    pytest.importorskip("numba")
-    queries = written(bio.read(data / "sequences/dna/lambda_reads_1.fq.gz")[:100], tmp_path / "queries.fa")
-    genome = written(bio.read(data / "sequences/dna/lambda_virus.fa"), tmp_path / "genome.fa")
-    theirs = blast(tmp_path, "blastn", queries, genome, "-task", "blastn", "-dust", "no")
-    check_against_blast(bio.search(queries, genome, 1e-9, columns="std score", strategy="native"), theirs)
 
 
 def test_recall_on_the_proteome(data):
@@ -276,7 +299,7 @@ def test_recall_on_the_proteome(data):
 
 @pytest.mark.parametrize("given", [{"gap_open": 16}, {"gap_extend": 2}])
 def test_each_gap_cost_defaults_to_the_matrixs_own(given):
-    options = {"matrix": "BLOSUM45", "exhaustive": True, "strategy": "gather"}
+    options = {"matrix": "BLOSUM45", "exhaustive": True, "strategy": "gather", **PLAIN}
     with ta.config(backend="numpy"):
         hits = bio.search("MKWCHAYWCKW", "MKWCHGGAYWCKW", **options, **given, columns="score cigar")
     scoring = {"matrix": substitution_matrices.load("BLOSUM45"), "gap_open": 16, "gap_extend": 2}

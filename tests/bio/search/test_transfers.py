@@ -12,12 +12,10 @@ import tpuapps as ta
 from tests.bio.helpers import AMINO_ACIDS, mutated, random_sequence, reference_scores
 from tests.processes import run_python
 from tpuapps import bio, core
-from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.search import prefilter
 from tpuapps.bio.search.compaction import first_true
-from tpuapps.bio.search.regions import PrefilterProblem
+from tpuapps.bio.search.regions import PREFILTER, problem_of
 from tpuapps.bio.sequences import partitions
-from tpuapps.bio.sequences.database import encode
 from tpuapps.runtime import programs
 from tpuapps.runtime.tiling import resident
 
@@ -44,10 +42,8 @@ def searched(database, strategy, **options):
     return hits, [step for step in profile.steps if step.operation == "bio.search.prefilter"]
 
 
-def problem_with(enough):
-    inputs = [encode(QUERIES, "queries"), encode(TARGETS, "targets")]
-    limits = np.full(len(QUERIES), enough), np.full(len(QUERIES), 8)
-    return PrefilterProblem(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs), *limits)
+def passing(enough, strategy):
+    return PREFILTER.run(problem_of(QUERIES, TARGETS, enough), strategy).regions
 
 
 @pytest.mark.exhaustive
@@ -116,22 +112,23 @@ def test_a_forked_child_searches_its_parent_s_database(framework):
 
 
 @pytest.mark.parametrize(("enough", "overflows"), [(40, False), (12, True)])
-def test_survivors_beyond_the_room_are_not_lost(backend, strategy, enough, overflows):
-    pytest.importorskip("numba")
+def test_survivors_beyond_the_room_are_not_lost(backend, strategy, enough, overflows, monkeypatch):
     with ta.profile() as profile:
-        regions = prefilter.PREFILTER.run(problem_with(enough), strategy)
-    np.testing.assert_array_equal(regions, prefilter.PREFILTER.run(problem_with(enough), "native"))
+        regions = passing(enough, strategy)
+    monkeypatch.setattr(prefilter, "_CELLS_PER_SURVIVOR", 1)
+    with ta.config(backend="numpy"):
+        np.testing.assert_array_equal(regions, passing(enough, strategy))
     assert (profile.bytes_to_host > 16 * 256) == overflows
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("error", [-1e-3, 1e-3])
 def test_an_inexact_convolution_keeps_the_same_pairs(backend, error, monkeypatch):
-    expected = prefilter.PREFILTER.run(problem_with(25), "gather")
+    expected = passing(25, "gather")
     conv = core.conv
     monkeypatch.setattr(core, "conv", lambda *args, **options: conv(*args, **options) + error)
     monkeypatch.setattr(programs, "cache", programs.BoundedCache(8))
-    np.testing.assert_array_equal(prefilter.PREFILTER.run(problem_with(25), "conv"), expected)
+    np.testing.assert_array_equal(passing(25, "conv"), expected)
 
 
 @pytest.mark.parametrize("size", [1, 32, 33, 1025, 40_000])
@@ -146,9 +143,9 @@ def test_first_true_is_flatnonzero(backend, size):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("card", ["gpu-t4", "gpu-h100"])
 def test_each_card_s_narrow_float_keeps_the_same_pairs(backend, card):
-    expected = prefilter.PREFILTER.run(problem_with(25), "gather")
+    expected = passing(25, "gather")
     with ta.config(plan_for=card):
-        np.testing.assert_array_equal(prefilter.PREFILTER.run(problem_with(25), "conv"), expected)
+        np.testing.assert_array_equal(passing(25, "conv"), expected)
 
 
 @pytest.mark.parametrize("plan_for", ["cpu", "gpu-h100"])

@@ -54,7 +54,7 @@ def hits_in_memory(**options):
 def test_search_of_a_file_in_parts(path, exhaustive):
     with ta.config(**SMALL), ta.profile() as profile:
         hits = bio.search(QUERIES, path, exhaustive=exhaustive, **OPTIONS)
-    assert sum(step.operation == "bio.scores" for step in profile.steps) > 2
+    assert sum(step.operation == "bio.search.traceback" for step in profile.steps) > 2
     pd.testing.assert_frame_equal(hits, hits_in_memory(exhaustive=exhaustive))
 
 
@@ -77,7 +77,7 @@ def test_both_strands_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(partitions, "_MOST_BYTES", 70)
     arguments = gene, tmp_path / "genome.fa"
     plan = ta.explain(bio.search, *arguments, plan_for="tpu-v5e")
-    assert [step.strategy for step in plan.steps] == ["conv", "wavefront", "wavefront"]
+    assert [step.strategy for step in plan.steps] == ["shift", "conv", "wavefront"]
     hits = bio.search(*arguments, columns="sseqid sstart send", strategy="native")
     assert hits.values.tolist() == [["a", 3, 42], ["c", 40, 1]]
 

@@ -158,7 +158,7 @@ def search_files(queries: Path, database: Path) -> Case:
     asked, searched = bio.read(queries).lengths, bio.read(database).lengths
     return Case(
         f"Protein search, {len(asked):,} queries in {len(searched):,} proteins",
-        lambda: bio.search(queries, database, columns="std score"),
+        lambda: bio.search(queries, database, columns="std score", mask=False, composition=False, max_hsps=1),
         [program("blastp", functools.partial(blastp, queries, database), "makeblastdb")],
         check_recall,
         # The prefilter alone: one addition of bytes for every cell.

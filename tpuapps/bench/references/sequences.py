@@ -6,11 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import signal
 
 from tpuapps.bench.jobs import proteins
 from tpuapps.bench.references.known import Known
-from tpuapps.bio.constants import WINDOW
 from tpuapps.bio.sequences.alphabets import LETTERS
 from tpuapps.bio.sequences.database import encode
 
@@ -19,18 +17,18 @@ def _text(codes: np.ndarray) -> str:
     return "".join(LETTERS[code] for code in codes)
 
 
-def _each(spans: Any) -> list[np.ndarray]:
+def each_span(spans: Any) -> list[np.ndarray]:
     return [
         spans.codes[start : start + length] for start, length in zip(spans.starts, spans.lengths, strict=True)
     ]
 
 
 def _scores(problem: Any) -> np.ndarray:
-    queries, targets = ([*map(_text, _each(spans))] for spans in (problem.queries, problem.targets))
+    queries, targets = ([*map(_text, each_span(spans))] for spans in (problem.queries, problem.targets))
     return np.array([[proteins.local_score(query, target) for target in targets] for query in queries])
 
 
-def _alignment(query: np.ndarray, target: np.ndarray, scoring: Any) -> list[Any]:
+def best_alignment(query: np.ndarray, target: np.ndarray, scoring: Any) -> list[Any]:
     """Gotoh's recurrence, in which each cell keeps its score, its start and its whole path."""
     best: dict[tuple[int, int], tuple[Any, ...]] = {}
     gapped: dict[tuple[int, int, str], tuple[Any, ...]] = {}
@@ -57,8 +55,8 @@ def _alignment(query: np.ndarray, target: np.ndarray, scoring: Any) -> list[Any]
 
 
 def _alignments(problem: Any) -> list[np.ndarray]:
-    pairs = zip(_each(problem.queries), _each(problem.targets), strict=True)
-    return [*map(np.array, zip(*(_alignment(*pair, problem.scoring) for pair in pairs), strict=True))]
+    pairs = zip(each_span(problem.queries), each_span(problem.targets), strict=True)
+    return [*map(np.array, zip(*(best_alignment(*pair, problem.scoring) for pair in pairs), strict=True))]
 
 
 def _with_sequences(problem: Any, queries: list[str], targets: list[str], **changes: Any) -> Any:
@@ -67,38 +65,17 @@ def _with_sequences(problem: Any, queries: list[str], targets: list[str], **chan
     )
 
 
-def _relatives(problem: Any, length: int) -> Any:
+def with_relatives(problem: Any, length: int) -> Any:
     """A protein and a copy that has lost three residues and changed one, each as query and as target."""
     half = proteins.random_protein(np.random.default_rng(0), length // 2)
     whole, cut = f"{half}WCH{half[::-1]}AY", f"{half}{half[::-1]}SY"
     return _with_sequences(problem, [whole, cut], [cut, whole])
 
 
-def _regions(problem: Any) -> list[np.ndarray]:
-    """Pairs with an ungapped window that scores enough. The margins are so wide that a region is a target."""
-    queries, targets, found = _each(problem.queries), _each(problem.targets), []
-    for (row, query), (column, target) in itertools.product(enumerate(queries), enumerate(targets)):
-        windows = signal.convolve2d(problem.scoring.table[np.ix_(query, target)], np.eye(WINDOW, dtype=int))
-        # A window that hangs over an end of the query is not one that the filter scores.
-        if windows[min(len(query), WINDOW) - 1 : max(len(query), WINDOW)].max() >= problem.enough[row]:
-            found.append((row, column, 0, len(target)))
-    return [*np.transpose(found)]
-
-
-def _planted(problem: Any) -> Any:
-    """Each query is a stretch of one target."""
-    random = np.random.default_rng(0)
-    letters = list("ACGT" if problem.scoring.alphabet == "dna" else proteins.LETTERS)
-    targets = ["".join(random.choice(letters, 150)) for _ in range(5)]
-    queries = [targets[3][7:71], targets[0][80:144], targets[4][30:94]]
-    enough = WINDOW * min(problem.scoring.table[code, code] for code in map(LETTERS.index, letters))
-    return _with_sequences(problem, queries, targets, enough=np.full(3, enough), margins=np.full(3, 200))
-
-
 def _kmer_counts(problem: Any) -> list[np.ndarray]:
     """A k-mer and its reverse complement count as the lesser of the two."""
     k, complement = problem.encoding.k, str.maketrans("ACGT", "TGCA")
-    texts = map(_text, _each(problem.sequences))
+    texts = map(_text, each_span(problem.sequences))
     words = (text[start : start + k] for text in texts for start in range(len(text) - k + 1))
     counts = Counter(min(word, word[::-1].translate(complement)) for word in words if "N" not in word)
     return [*map(np.array, zip(*sorted(counts.items()), strict=True))]
@@ -125,14 +102,13 @@ def _motif_hits(problem: Any) -> list[np.ndarray]:
     return [*np.transpose(hits)]
 
 
-_ALIGNMENTS = Known(_alignments, lambda problem: _relatives(problem, 70))
+_ALIGNMENTS = Known(_alignments, lambda problem: with_relatives(problem, 70))
 REFERENCES = {
     "bio.align": _ALIGNMENTS,
     "bio.kmer_counts": Known(_kmer_counts, _repeats),
     "bio.kmer_distance": Known(_shared_kmers),
     "bio.scan_motifs": Known(_motif_hits),
     # Scores beyond 2,048 overflow a byte, and are rounded by any 16-bit float.
-    "bio.scores": Known(_scores, lambda problem: _relatives(problem, 500)),
+    "bio.scores": Known(_scores, lambda problem: with_relatives(problem, 500)),
     "bio.search.align": _ALIGNMENTS,
-    "bio.search.prefilter": Known(_regions, _planted),
 }

@@ -27,7 +27,7 @@ from tpuapps.bio.sequences.alphabets import (
 MODES = ("local", "global", "infix", "overlap")
 MAX_COST = 1_000_000
 _SCALES = (1, 2, 4, 5, 10, 20, 100, 1000)
-_STAND_INS = {"protein": {"U": "C", "O": "K", "J": "X"}, "dna": {"U": "T", "T": "U"}}
+_STAND_INS = {"protein": {"U": "C", "O": "K", "J": "X"}, "dna": {"U": "T", "T": "U", "X": "N"}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ def resolve_scoring(
         raise ValueError(f"{operation}: pass either matrix, or match and mismatch, not both.")
     frame = None if matrix is None else load_matrix(matrix)
     if alphabet == "auto" and frame is not None:
-        alphabet = "dna" if set("ACG") <= set(frame.index) <= set(NUCLEOTIDES + "X*") else "protein"
+        alphabet = "dna" if set("ACG") <= set(frame.index) <= set(NUCLEOTIDES + "*") else "protein"
     alphabet = choose_alphabet("dna" if alphabet == "auto" and by_identity else alphabet, inputs, operation)
     if frame is None and alphabet == "protein" and not by_identity:
         matrix = "BLOSUM62"

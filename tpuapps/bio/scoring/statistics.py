@@ -8,11 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpuapps.bio.scoring.matrices import load_matrix
+from tpuapps.bio.scoring.matrices import as_in_blast, load_matrix
 from tpuapps.bio.scoring.scheme import Scoring, identity_table
 from tpuapps.bio.sequences.alphabets import codes_of
 
 AMINO_ACIDS = "ARNDCQEGHILKMFPSTWYV"
+# Per thousand residues, in that order (after Robinson and Robinson 1991).
+_BACKGROUND = (
+    *(78.05, 51.29, 44.87, 53.64, 19.25, 42.64, 62.95, 73.77, 21.99, 51.42),
+    *(90.19, 57.44, 22.43, 38.56, 52.03, 71.20, 58.41, 13.30, 32.16, 64.41),
+)
 
 # Gapped parameters have no closed form. These are the ones that BLAST+ prints, keyed by this library's gap
 # costs. Matrix: its ungapped (a, alpha), and for each (gap_open, gap_extend) the gapped (lambda, K, a, alpha,
@@ -36,24 +41,56 @@ _PROTEIN = {
     ),
     "BLOSUM45": ((0.911, 9.61), {(16, 2): (0.195, 0.032, 1.9, 60.7, 61.1)}),
     "BLOSUM50": ((0.690, 5.39), {(15, 2): (0.193, 0.035, 1.6, 42.1, 42.5)}),
+    "BLOSUM80": (
+        (0.5222, 1.918),
+        {
+            (11, 1): (0.299, 0.071, 1.1, 13.83, 14.53),
+            (10, 1): (0.279, 0.048, 1.4, 24.35, 25.31),
+            (12, 1): (0.314, 0.095, 0.90, 8.809, 9.223),
+            (8, 2): (0.268, 0.045, 1.4, 19.96, 20.44),
+            (9, 2): (0.293, 0.070, 1.1, 11.59, 11.84),
+            (10, 2): (0.308, 0.090, 0.89, 7.537, 7.686),
+            (11, 2): (0.319, 0.11, 0.76, 5.576, 5.668),
+            (15, 2): (0.336, 0.15, 0.59, 2.673, 2.692),
+            (27, 2): (0.342, 0.17, 0.52, 1.731, 1.731),
+        },
+    ),
     "BLOSUM90": ((0.443, 1.38), {(11, 1): (0.290, 0.075, 1.04, 11.5, 12.3)}),
     "PAM30": ((0.194, 0.162), {(10, 1): (0.294, 0.110, 0.48, 2.46, 3.19)}),
     "PAM70": ((0.325, 0.633), {(11, 1): (0.291, 0.091, 0.71, 6.00, 6.72)}),
     "PAM250": ((0.980, 11.8), {(16, 2): (0.182, 0.024, 2.5, 96.3, 96.8)}),
 }
-# (match, mismatch, gap_open, gap_extend): (lambda, K, H, beta).
+# (match, mismatch, gap_open, gap_extend): (lambda, K, alpha, beta). Where gaps are so dear that BLAST takes
+# the ungapped values, it computes them: it prints three digits of lambda, and uses them all.
 _DNA = {
-    (2, -3, 7, 2): (0.625, 0.41, 0.78, -2),
-    (2, -3, 8, 2): (0.63, 0.42, 0.84, -2),
-    (2, -3, 6, 2): (0.61, 0.35, 0.68, -3),
-    (2, -3, 8, 4): (0.63, 0.42, 0.84, -2),
-    (1, -2, 4, 2): (1.33, 0.62, 1.1, 0),
-    (1, -2, 7, 2): (1.33, 0.621, 1.12, 0),
-    (1, -3, 4, 2): (1.37, 0.70, 1.2, 0),
-    (1, -3, 7, 2): (1.374, 0.711, 1.31, 0),
-    (1, -1, 6, 2): (1.099, 0.333, 0.549, -2),
-    (4, -5, 20, 8): (0.301, 0.306, 0.753, 0),
+    (2, -3, 7, 2): (0.625, 0.41, 0.8, -2),
+    (2, -3, 8, 2): (0.63, 0.42, 0.75, -2),
+    (2, -3, 6, 2): (0.61, 0.35, 0.9, -3),
+    (2, -3, 8, 4): (0.63, 0.42, 0.75, -2),
+    (1, -2, 4, 2): (1.33, 0.62, 1.2, 0),
+    (1, -2, 7, 2): (1.332706, 0.621, 1.1856, 0),
+    (1, -3, 4, 2): (1.37, 0.70, 1.1, 0),
+    (1, -3, 7, 2): (1.374063, 0.7106, 1.0511, 0),
+    (1, -1, 6, 2): (1.098612, 0.3333, 2.0, -2),
+    (4, -5, 20, 8): (0.301052, 0.306, 0.3997, 0),
 }
+
+
+def background(alphabet: str) -> tuple[np.ndarray, np.ndarray]:
+    """The codes of the usual letters, and their shares in a random sequence."""
+    letters, weights = ("ACGT", (1,) * 4) if alphabet == "dna" else (AMINO_ACIDS, _BACKGROUND)
+    return codes_of(letters), np.array(weights) / sum(weights)
+
+
+def ungapped_decay(scoring: Scoring) -> float:
+    """Karlin and Altschul's lambda: the natural logarithm of the odds that one unit of score stands for."""
+    codes, shares = background(scoring.alphabet)
+    scores, chances = scoring.table[np.ix_(codes, codes)].ravel(), np.outer(shares, shares).ravel()
+    decay = 8 / scores.max()
+    for _ in range(12):  # Newton's method comes down a convex function without overshooting
+        terms = chances * np.exp(decay * scores)
+        decay -= np.log(terms.sum()) * terms.sum() / (terms @ scores)
+    return float(decay)
 
 
 @dataclass(frozen=True)
@@ -123,7 +160,7 @@ def _normal_distribution(values: np.ndarray) -> np.ndarray:
 class _DnaStatistics(Statistics):
     """Every sequence is shortened by the expected length of a chance alignment (Altschul and Gish 1996)."""
 
-    entropy: float
+    alpha: float
     beta: float
     score_step: int
 
@@ -141,7 +178,7 @@ class _DnaStatistics(Statistics):
         most = np.maximum(np.minimum(query_lengths, letters / count) - 1 / self.k, 0)
         trimmed = np.zeros(np.shape(query_lengths))
         for _ in range(5):
-            trimmed = np.clip(np.log(self.k * space(trimmed)) / self.entropy + self.beta, 0, most)
+            trimmed = np.clip(np.log(self.k * space(trimmed)) * self.alpha / self.decay + self.beta, 0, most)
         return self.k * space(np.floor(trimmed)) * np.exp(-self.decay * (scores - scores % self.score_step))
 
 
@@ -156,7 +193,7 @@ def _known_statistics(scoring: Scoring) -> Iterator[tuple[tuple[int, int], Stati
     letters = list(AMINO_ACIDS)
     table = scoring.table[np.ix_(codes_of(AMINO_ACIDS), codes_of(AMINO_ACIDS))]
     for name, ((a_ungapped, alpha_ungapped), rows) in _PROTEIN.items():
-        if np.array_equal(table, load_matrix(name).loc[letters, letters]):
+        if np.array_equal(table, load_matrix(as_in_blast(name)).loc[letters, letters]):
             for gaps, (decay, k, a, alpha, sigma) in rows.items():
                 lines = [(a, a_ungapped), (alpha, alpha_ungapped), (sigma, alpha_ungapped)]
                 yield (
@@ -182,5 +219,6 @@ def statistics_for(scoring: Scoring) -> Statistics:
         pairs = list(dict.fromkeys(key[:2] for key in _DNA))
         advice = (
             f"at all. Use whole costs with a matrix of {list(_PROTEIN)}, or a (match, mismatch) of {pairs}"
+            " (BLOSUM80 must be in half bits, as the name gives it, and not in thirds, as NCBI's file is)"
         )
     raise ValueError(f"bio.search: no E-values are known for this scoring {advice}; or call bio.scores.")

@@ -1,8 +1,8 @@
-"""Finding each query's best hits in a database: the prefilter, exact scores, and their E-values."""
+"""Finding each query's best hits in a database, a part at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -10,156 +10,206 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuapps.bio.align.lanes import Pairs
-from tpuapps.bio.align.pair_scores import SCORES
 from tpuapps.bio.scoring.scheme import Scoring
 from tpuapps.bio.scoring.statistics import Statistics
-from tpuapps.bio.search.prefilter import PREFILTER
-from tpuapps.bio.search.regions import PrefilterProblem, Regions, ranks_in_runs
-from tpuapps.bio.sequences.alphabets import Encoded, Spans, spans_of
-from tpuapps.bio.sequences.database import Partitioned, Shard
-from tpuapps.bio.sequences.records import Sequences, join_chunks
-from tpuapps.runtime import Residents, settings, spans
+from tpuapps.bio.search import prefilter, seeds  # noqa: F401 (they register the prefilter's strategies)
+from tpuapps.bio.search.alignments import Aligner, Alignments, Side
+from tpuapps.bio.search.columns import Table, comparison, coverage, positions
+from tpuapps.bio.search.regions import PREFILTER, Candidates, PrefilterProblem, Regions, ranks_in_runs
+from tpuapps.bio.search.targets import Reading, Targets
+from tpuapps.bio.sequences.alphabets import Encoded, Spans
+from tpuapps.bio.sequences.database import Partitioned, Shard, encode_part
+from tpuapps.bio.sequences.translation import FRAMES
+from tpuapps.runtime import settings, spans
 from tpuapps.runtime.executors.partitions import map_partitions
 
-# One window with this share of the score that the E-value asks for is always followed up.
+# One ungapped alignment with this share of the score that the E-value asks for is always followed up.
 _ENOUGH = 0.7
-_SURVIVING_SHARE = 0.03
+_SURVIVING_SHARE = 0.01
 _LEAST_PAIRS, _MOST_PAIRS = 1 << 16, 1 << 24
 _PAIR_BYTES = 32
+_CELLS_PER_PAIR = 1 << 18  # for which a prefilter holds as much as an exhaustive search does for one pair
 
 
-class Hits(NamedTuple):
-    """Pairs within the E-value. They hold all that is needed of their targets, so those can be let go.
-
-    `regions` are the letters to align, and `starts` their places in the targets.
-    """
-
-    queries: np.ndarray
-    targets: np.ndarray
-    scores: np.ndarray
-    evalues: np.ndarray
-    starts: np.ndarray
-    target_lengths: np.ndarray
-    ids: np.ndarray
-    titles: np.ndarray
-    regions: Spans
+class Strategies(NamedTuple):
+    mask: str
+    prefilter: str
+    composition: str
+    align: str
 
 
 @dataclass(frozen=True)
 class Search:
-    """What is the same for all parts of a database. `target_count` and `letters` are those of the whole.
-
-    Queries from `query_count` on are reverse complements. Without a `prefilter`, every pair is scored.
-    """
+    """What is the same for all parts of a database. `target_count` and `letters` are those of the whole."""
 
     scoring: Scoring
     statistics: Statistics
+    readings: tuple[Reading, Reading]
+    composition: bool
+    exhaustive: bool
     evalue: float
     max_hits: int
-    query_count: int
+    max_hsps: int | None
+    columns: Sequence[str]
     target_count: int
     letters: int
-    prefilter: str | None
-    aligner: str
+    strategies: Strategies
 
-    def run(self, queries: Spans, database: Encoded | Partitioned) -> Hits:
-        """In the order of the queries, best hit first."""
+    def run(self, queries: Spans, database: Encoded | Partitioned) -> Table:
+        """In the order of the queries, best target first. "query" and "target" number the sequences."""
         if isinstance(database, Encoded):
-            return self._best(
-                self._hits(queries, 0, database.sequences, database.spans, 0, database.residents)
-            )
+            return self._best(self._hits(queries, 0, database, 0))
         tasks = [(queries[shard.rows], shard) for shard in database.shards(queries)]
         return self._best(map_partitions("bio.search", self._search_shard, tasks))
 
-    def _search_shard(self, task: tuple[Spans, Shard]) -> Hits:
+    def _search_shard(self, task: tuple[Spans, Shard]) -> Table:
         queries, (rows, columns, part, residents) = task
-        sequences = join_chunks(part())
-        targets, residents = spans_of(sequences), residents or Residents()
-        return self._best(self._hits(queries, rows.start, sequences, targets, columns.start, residents))
+        return self._best(self._hits(queries, rows.start, encode_part(part, residents), columns.start))
 
-    def _best(self, parts: Iterable[Hits]) -> Hits:
+    def _best(self, parts: Iterable[Table]) -> Table:
         """Thin the hits out whenever they have doubled, so that they stay near the result's size."""
-        held: list[Hits] = []
+        held: list[Table] = []
         room = 0
         for part in parts:
             held.append(part)
-            room -= len(part.queries)
+            room -= len(part["query"])
             if room < 0:
                 held = [self._thinned(held)]
-                room = len(held[0].queries)
+                room = len(held[0]["query"])
         return held[0] if len(held) == 1 else self._thinned(held)
 
-    def _thinned(self, parts: list[Hits]) -> Hits:
-        *columns, regions = zip(*parts, strict=True)
-        hits = Hits._make([*map(np.concatenate, columns), Spans.joined(regions)])
-        owners = hits.queries % self.query_count
-        order = np.lexsort((hits.queries, hits.targets, -hits.scores, hits.evalues, owners))
-        order = order[ranks_in_runs(owners[order]) < self.max_hits]
-        return Hits._make([*(column[order] for column in hits[:-1]), hits.regions[order].compacted()])
+    def _thinned(self, parts: list[Table]) -> Table:
+        """A pair's rows are together and best first, and stay so."""
+        table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        queries, targets = table["query"], table["target"]
+        pairs = _pair_numbers(queries, targets)
+        best = np.searchsorted(pairs, pairs)
+        order = np.lexsort((targets, -table["bitscore"][best], table["evalue"][best], queries))
+        pairs, queries = _pair_numbers(queries[order], targets[order]), queries[order]
+        order = order[pairs - pairs[np.searchsorted(queries, queries)] < self.max_hits]
+        return {name: column[order] for name, column in table.items()}
+
+    def _frames(self, side: int) -> tuple[int, ...]:
+        """The frames in which the queries (0) or the targets (1) are read, as BLAST numbers them."""
+        if self.readings[side].genetic_code is not None:
+            return FRAMES
+        if self.scoring.alphabet == "dna":
+            return (1,) if side else (1, -1)
+        return (1 if self.readings[1 - side].genetic_code is None else 0,)
 
     def _hits(
-        self,
-        queries: Spans,
-        first_query: int,
-        names: Sequences,
-        targets: Spans,
-        first_target: int,
-        residents: Residents,
-    ) -> Iterator[Hits]:
-        targets, limit = targets.without_stops(), settings().memory_limit
-        pairs = _MOST_PAIRS if limit is None else min(max(limit // _PAIR_BYTES, _LEAST_PAIRS), _MOST_PAIRS)
-        ids, titles = np.array(names.ids, object), np.array(names.descriptions, object)
-        for block in spans(len(queries), max(pairs // max(len(targets), 1), 1)):
-            for regions, scores in self._scored(queries[block], targets, residents):
-                lengths = queries.lengths[block][regions.queries], targets.lengths[regions.targets]
-                evalues = self.statistics.evalues(scores, *lengths, self.letters, self.target_count)
-                rows = np.flatnonzero((scores > 0) & (evalues <= self.evalue))
-                found = regions.chosen(rows)
-                yield Hits(
-                    found.queries + first_query + block.start,
-                    found.targets + first_target,
-                    scores[rows],
-                    evalues[rows],
-                    found.starts,
-                    targets.lengths[found.targets],
-                    ids[found.targets],
-                    titles[found.targets],
-                    targets[found.targets].narrowed(found.starts, found.ends).compacted(),
-                )
+        self, queries: Spans, first_query: int, database: Encoded, first_target: int
+    ) -> Iterator[Table]:
+        targets, limit = Targets.of(database, self.readings[1], self.strategies.mask), settings().memory_limit
+        most = _MOST_PAIRS if limit is None else min(max(limit // _PAIR_BYTES, _LEAST_PAIRS), _MOST_PAIRS)
+        if self.exhaustive:
+            pairs = np.full(len(queries), float(len(targets) * len(self._frames(0))))
+        else:
+            pairs = (
+                queries.lengths
+                * (1 + len(self._frames(0)[1:2]))
+                * (1 + targets.letters.total / _CELLS_PER_PAIR)
+            )
+        for rows in np.split(np.arange(len(queries)), np.flatnonzero(np.diff(np.cumsum(pairs) // most)) + 1):
+            block = queries[rows].compacted()
+            aligner = self._aligner(block, targets)
+            candidates, screens = self._candidates(aligner, targets)
+            found = aligner.distinct(candidates, self.max_hsps, screens=screens)
+            table = self._table(found, aligner, block, database)
+            yield table | {
+                "query": rows[table["query"]] + first_query,
+                "target": table["target"] + first_target,
+            }
 
-    def _scored(
-        self, queries: Spans, targets: Spans, residents: Residents
-    ) -> Iterator[tuple[Regions, np.ndarray]]:
-        if self.prefilter is not None:
-            yield self._survivors(queries, targets, residents, self.prefilter)
-            return
-        scores = self._scores(Pairs(queries, targets, self.scoring, crossed=True))
-        for part in spans(len(scores), max(len(scores) // 16, 1)):  # E-values take many temporaries
-            rows, columns = np.nonzero(scores[part])
-            rows += part.start
-            yield Regions(rows, columns, np.zeros_like(rows), targets.lengths[columns]), scores[rows, columns]
+    def _aligner(self, queries: Spans, targets: Targets) -> Aligner:
+        reading, letters = self.readings[0], self.readings[0].letters(queries)
+        letters = letters.on_both_strands() if reading.alphabet == "dna" else letters
 
-    def _survivors(
-        self, queries: Spans, targets: Spans, residents: Residents, strategy: str
-    ) -> tuple[Regions, np.ndarray]:
-        """The best region of each pair that passes the prefilter, and its score."""
-        space = self.statistics.k * np.maximum(queries.lengths, 1) * self.letters
-        needed = (np.log(space) - np.log(max(self.evalue, 1e-300))) / self.statistics.decay
-        problem = PrefilterProblem(
-            queries, targets, self.scoring, _ENOUGH * needed, queries.lengths + 64, residents=residents
+        def evalues(regions: Regions, scores: np.ndarray) -> np.ndarray:
+            lengths = letters.lengths[regions.queries], targets.letters.lengths[regions.targets]
+            return self.statistics.evalues(scores, *lengths, self.letters, self.target_count)
+
+        return Aligner(
+            Side(letters, reading.text(letters, self.strategies.mask), reading.genetic_code is not None),
+            Side(targets.letters, targets.masked, targets.reading.genetic_code is not None),
+            self.scoring,
+            evalues,
+            self.evalue,
+            self.strategies.align,
+            self.strategies.composition if self.composition else None,
         )
-        regions = PREFILTER.run(problem, strategy, stand_in=partial(problem.guess, _SURVIVING_SHARE))
-        scores = self._scores(regions.as_pairs(queries, targets, self.scoring))
-        pairs = regions.queries * len(targets) + regions.targets
-        order = np.lexsort((-scores, pairs))
-        best = order[ranks_in_runs(pairs[order]) == 0]
-        return regions.chosen(best), scores[best]
 
-    def _scores(self, pairs: Pairs) -> np.ndarray:
-        def guess() -> np.ndarray:
-            """For planning only: a hit for each query."""
-            scores = np.zeros(pairs.shape, np.int64)
-            scores.flat[:: max(scores.size // pairs.distinct_queries, 1)] = 1000
-            return scores
+    def _candidates(self, aligner: Aligner, targets: Targets) -> tuple[Candidates, bool]:
+        """The regions to align, and whether most of them will hold nothing."""
+        queries = aligner.queries.masked
+        if self.exhaustive:
+            scores, parts = aligner.scores(Pairs(queries, targets.masked, self.scoring, crossed=True)), []
+            for part in spans(len(scores), max(len(scores) // 16, 1)):  # E-values take many temporaries
+                rows, columns = np.nonzero(scores[part])
+                regions = Regions.whole(rows + part.start, columns, queries, targets.letters)
+                parts.append(regions.chosen(aligner.is_promising(regions, scores[part][rows, columns])))
+            return Candidates(Regions.joined(parts)), False
+        space = self.statistics.k * np.maximum(queries.lengths, 1) * self.letters
+        needed = (np.log(space) - np.log(max(self.evalue, 1e-3))) / self.statistics.decay
+        problem = PrefilterProblem(
+            queries, targets, self.scoring, _ENOUGH * needed, self.letters, keeps_anchors=True
+        )
+        found = PREFILTER.run(
+            problem, self.strategies.prefilter, stand_in=partial(problem.guess, _SURVIVING_SHARE)
+        )
+        return found, found.anchors is not None and bool(found.anchors.blur.any())
 
-        return SCORES.run(pairs, self.aligner, stand_in=guess)
+    def _table(self, found: Alignments, aligner: Aligner, queries: Spans, database: Encoded) -> Table:
+        boxes, evalues = found.boxes, aligner.evalues(found.boxes, found.scores)
+        query_frames, rows = np.divmod(boxes.queries, max(len(queries), 1))
+        target_frames, columns = np.divmod(boxes.targets, max(len(database), 1))
+        ties = boxes.query_starts, boxes.target_starts, target_frames, query_frames
+        order = np.lexsort((*ties, -found.scores, evalues, columns, rows))
+        pairs = _pair_numbers(rows[order], columns[order])
+        if self.max_hsps is not None:
+            order, pairs = (x[ranks_in_runs(pairs) < self.max_hsps] for x in (order, pairs))
+        found, rows, columns = found.chosen(order), rows[order], columns[order]
+        table = {"query": rows, "target": columns, "evalue": evalues[order]}
+        table |= {
+            "bitscore": self.statistics.bit_scores(found.scores),
+            "score": (found.scores + 0.5).astype(np.int64),
+        }
+        for side, (prefix, lengths, frames, (starts, ends)) in enumerate(
+            [
+                ("q", queries.without_stops().lengths[rows], query_frames, found.boxes[2:4]),
+                ("s", database.spans[columns].without_stops().lengths, target_frames, found.boxes[4:]),
+            ]
+        ):
+            frames, step = (
+                np.array(self._frames(side))[frames[order]],
+                1 if self.readings[side].genetic_code is None else 3,
+            )
+            first, last = positions(starts, ends, frames, lengths, step)
+            table |= {
+                f"{prefix}start": first,
+                f"{prefix}end": last,
+                f"{prefix}frame": frames,
+                f"{prefix}len": lengths,
+            }
+        # Between two DNAs, BLAST shows the query's own strand.
+        is_turned = (table["qframe"] < 0) & (self.scoring.alphabet == "dna")
+        for one, other in (("qstart", "qend"), ("sstart", "send"), ("qframe", "sframe")):
+            table[one], table[other] = np.where(
+                is_turned, [table[other], table[one]], [table[one], table[other]]
+            )
+        table["sstrand"] = np.array(["plus", "minus"], object)[(table["sframe"] < 0).astype(int)]
+        for name, texts in (("sseqid", database.sequences.ids), ("stitle", database.sequences.descriptions)):
+            table[name] = np.array([texts[column] for column in columns.tolist()], object)
+        table["saccver"] = table["sseqid"]
+        table |= coverage(table, pairs)
+        table |= comparison(
+            found, aligner.queries.letters, aligner.targets.letters, self.scoring, is_turned, self.columns
+        )
+        return {
+            name: table[name] for name in {"query", "target", "evalue", "bitscore", *self.columns} & {*table}
+        }
+
+
+def _pair_numbers(queries: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Numbers the runs of rows that have the same query and target."""
+    return np.cumsum((np.diff(queries, prepend=-1) != 0) | (np.diff(targets, prepend=-1) != 0))

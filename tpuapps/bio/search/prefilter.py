@@ -1,32 +1,30 @@
-"""The prefilter: ungapped windows of each query against every position of the targets.
+"""The prefilter by windows: ungapped windows of each query against every position of the targets.
 
-All strategies compute the same scores. A block of positions passes when its best window is unlikely by
+Both strategies compute the same scores. A block of positions passes when its best window is unlikely by
 chance.
 """
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpuapps import core
-from tpuapps.bio.align.pair_scores import example_pairs
 from tpuapps.bio.align.substitution import put_rows, take_rows
 from tpuapps.bio.constants import BLOCK, HIGHEST_WINDOW_ENTRY, LOWEST_WINDOW_ENTRY, STRIDE, WINDOW
 from tpuapps.bio.convolution import one_hot, slide
-from tpuapps.bio.scoring.statistics import AMINO_ACIDS
-from tpuapps.bio.search.compaction import first_true
-from tpuapps.bio.search.regions import Anchors, PrefilterProblem, Regions
-from tpuapps.bio.sequences.alphabets import CODES, LETTERS, Spans, codes_of, translate
+from tpuapps.bio.scoring.statistics import background
+from tpuapps.bio.search.compaction import FETCHED, Survivors, listed, survivors
+from tpuapps.bio.search.regions import PREFILTER, Anchors, Candidates, PrefilterProblem
+from tpuapps.bio.search.text import Text
+from tpuapps.bio.sequences.alphabets import CODES, LETTERS, Spans, repeated, translate
 from tpuapps.core import Array
 from tpuapps.runtime import (
     Budget,
-    Operation,
     Outputs,
     Piece,
     Residents,
@@ -36,17 +34,14 @@ from tpuapps.runtime import (
     current_target,
     spans,
 )
-from tpuapps.runtime.strategy import native_start
 
-# Per thousand residues, in the order of `AMINO_ACIDS` (after Robinson and Robinson 1991).
-_BACKGROUND = (78, 51, 45, 54, 19, 43, 63, 74, 22, 51, 90, 57, 22, 39, 52, 71, 58, 13, 32, 64)
 # A window passes if its chance is below _CHANCE * (cells / _CELLS) ** -_STRICTNESS. Larger pairs have more
 # windows, so they are held to more. Chosen on protein searches, to keep 99% of the hits at E <= 1e-10.
 _CHANCE, _CELLS, _STRICTNESS = 4e-6, 1e5, 0.63
 _HIGHEST = 127
 _CLASSES = 64  # of the targets' sizes, up to 3 billion letters
 # Between proteins, one cell in 100 to 300 passes.
-_CELLS_PER_SURVIVOR, _LEAST_ROOM = 64, 64
+_CELLS_PER_SURVIVOR = 64
 
 
 class Rows(NamedTuple):
@@ -64,25 +59,6 @@ class TargetBlocks(NamedTuple):
     classes: Any
 
 
-class Survivors(NamedTuple):
-    """How many cells of a piece passed, and each one's flat position × 128 + score, as far as there is room.
-
-    `grid` has the passing scores in their places. It leaves the device only if the room was too small.
-    """
-
-    total: Any
-    cells: Any
-    grid: Any
-
-
-def _example() -> PrefilterProblem:
-    pairs = example_pairs(crossed=True)
-    return PrefilterProblem(pairs.queries, pairs.targets, pairs.scoring, np.full(2, 15), np.full(2, 64))
-
-
-PREFILTER: Operation[PrefilterProblem, Regions] = Operation("bio.search.prefilter", example=_example)
-
-
 def _window_table(problem: PrefilterProblem) -> np.ndarray:
     return np.clip(problem.scoring.table, LOWEST_WINDOW_ENTRY, HIGHEST_WINDOW_ENTRY).astype(np.int8)
 
@@ -94,9 +70,9 @@ def _size_class(lengths: np.ndarray) -> np.ndarray:
 
 def _thresholds(problem: PrefilterProblem) -> np.ndarray:
     """The passing score for each size class, from the exact distribution of a random window's score."""
-    letters, weights = ("ACGT", (1,) * 4) if problem.scoring.alphabet == "dna" else (AMINO_ACIDS, _BACKGROUND)
-    entries = _window_table(problem)[np.ix_(codes_of(letters), codes_of(letters))] - LOWEST_WINDOW_ENTRY
-    one_pair = np.bincount(entries.ravel(), np.outer(weights, weights).ravel() / sum(weights) ** 2)
+    codes, shares = background(problem.scoring.alphabet)
+    entries = _window_table(problem)[np.ix_(codes, codes)] - LOWEST_WINDOW_ENTRY
+    one_pair = np.bincount(entries.ravel(), np.outer(shares, shares).ravel())
     chances = np.ones(1)
     for _ in range(WINDOW):
         chances = np.convolve(chances, one_pair)
@@ -113,31 +89,12 @@ def _passing(problem: PrefilterProblem, thresholds: np.ndarray, queries: np.ndar
     return np.minimum(thresholds[classes], np.clip(problem.enough[queries], 1, _HIGHEST).astype(np.int8))
 
 
-class _Text:
-    """The targets end to end, in whole blocks. Each starts with an empty one, so no window meets two."""
-
-    def __init__(self, targets: Spans) -> None:
-        self.targets = targets
-        self.first_blocks = np.concatenate([[0], np.cumsum(1 + -(-targets.lengths // BLOCK))])
-        self.blocks = int(self.first_blocks[-1])
-
-    def owners(self, blocks: Any) -> np.ndarray:
-        return np.searchsorted(self.first_blocks, blocks, "right") - 1
-
-    def letters(self, blocks: slice, size: int) -> np.ndarray:
-        """`size` blocks from the first of `blocks`, and one more for the last windows to reach into."""
-        chosen = np.arange(blocks.start, min(blocks.stop + 1, self.blocks))
-        owners = self.owners(chosen)
-        targets, offsets = self.targets[owners], (chosen - self.first_blocks[owners] - 1) * BLOCK
-        parts = targets.narrowed(np.maximum(offsets, 0), np.minimum(offsets + BLOCK, targets.lengths))
-        return parts.padded(BLOCK, size + 1).ravel()
-
-    def classes(self, blocks: slice, size: int) -> np.ndarray:
-        lengths = self.targets.lengths[self.owners(np.arange(blocks.start, blocks.stop))]
-        return np.pad(np.minimum(_size_class(lengths), _CLASSES - 1), (0, size - len(lengths)))
+def _classes(text: Text, blocks: slice, size: int) -> np.ndarray:
+    lengths = text.spans.lengths[text.owners(blocks)]
+    return np.pad(np.minimum(_size_class(lengths), _CLASSES - 1), (0, size - len(lengths)))
 
 
-class WindowStrategy(Strategy[PrefilterProblem, Regions]):
+class WindowStrategy(Strategy[PrefilterProblem, Candidates]):
     """Queries are cut into rows of `windows` windows. A kernel lists the pairs of row and block that pass."""
 
     windows = 32
@@ -154,14 +111,16 @@ class WindowStrategy(Strategy[PrefilterProblem, Regions]):
         return _window_table(problem), np.arange(CODES, dtype=np.uint8)
 
     def cells(self, problem: PrefilterProblem) -> float:
-        return float((problem.queries.lengths + STRIDE).sum()) * float((problem.targets.lengths + 48).sum())
+        return float((problem.queries.lengths + STRIDE).sum()) * float(
+            (problem.targets.letters.lengths + 48).sum()
+        )
 
     def _rows(self, queries: Spans) -> tuple[Spans, np.ndarray, np.ndarray]:
         """The rows, with each one's query and its offset there."""
         step = self.windows * STRIDE
         counts = np.maximum(-(-(queries.lengths - STRIDE) // step), 1)
-        owners = np.repeat(np.arange(len(queries)), counts)
-        offsets = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * step
+        owners, ranks = repeated(counts)
+        offsets = ranks * step
         ends = np.minimum(offsets + step + STRIDE, queries.lengths[owners])
         return queries[owners].narrowed(offsets, ends), owners, offsets
 
@@ -170,7 +129,7 @@ class WindowStrategy(Strategy[PrefilterProblem, Regions]):
         return self.nbytes(rows, blocks) + rows * (_CLASSES + 8 * blocks)
 
     def split(self, problem: PrefilterProblem, budget: Budget) -> list[Piece]:
-        text, (rows, owners, _) = _Text(problem.targets), self._rows(problem.queries)
+        text, (rows, owners, _) = Text(problem.targets.masked), self._rows(problem.queries)
         if not len(rows) or not text.blocks:
             return []
         height = min(budget.bucket(len(rows)), self.most_rows)
@@ -189,24 +148,20 @@ class WindowStrategy(Strategy[PrefilterProblem, Regions]):
             )
 
         def load_blocks(blocks: slice) -> TargetBlocks:
-            return TargetBlocks(translate(text.letters(blocks, width), symbols), text.classes(blocks, width))
+            letters = text.letters(blocks.start, width + 1)  # one more for the last windows to reach into
+            return TargetBlocks(translate(letters, symbols), _classes(text, blocks, width))
 
+        name = problem.targets.reading, width, symbols.tobytes()
         texts = [
-            (
-                blocks,
-                problem.residents.keep(
-                    (blocks.start, width, symbols.tobytes()), partial(load_blocks, blocks)
-                ),
-            )
+            (blocks, problem.targets.residents.keep((*name, blocks.start), partial(load_blocks, blocks)))
             for blocks in spans(text.blocks, width)
         ]
         queries: list[tuple[slice, Any]] = [(some, partial(pack, some)) for some in spans(len(rows), height)]
         if len(texts) > 1:
             kept = Residents()
             queries = [(chosen, kept.keep(chosen.start, load)) for chosen, load in queries]
-        listed = attrgetter("total", "cells")
         return [
-            Piece([some, part, table], {}, nbytes, (chosen, blocks, width), self.windows, fetched=listed)
+            Piece([some, part, table], {}, nbytes, (chosen, blocks, width), self.windows, fetched=FETCHED)
             for blocks, part in texts
             for chosen, some in queries
         ]
@@ -215,31 +170,18 @@ class WindowStrategy(Strategy[PrefilterProblem, Regions]):
     def kernel(cls, rows: Rows, text: TargetBlocks, table: Array) -> Survivors:  # type: ignore[override]
         scores = cls.scores(rows.letters, rows.lengths, text.letters, table)
         passes = scores >= core.transpose(core.gather(rows.passing, text.classes))
-        grid = core.where(passes, scores, 0)
-        places = first_true(passes, max(grid.size // _CELLS_PER_SURVIVOR, _LEAST_ROOM))
-        cells = places * (_HIGHEST + 1) + core.gather(core.reshape(grid, -1), places)
-        return Survivors(core.sum(passes, dtype=np.int32), cells, grid)
+        return survivors(core.where(passes, scores, 0), _CELLS_PER_SURVIVOR)
 
-    def combine(self, problem: PrefilterProblem, outputs: Outputs) -> Regions:
-        return problem.merge(self._anchors(problem, outputs))
-
-    def _anchors(self, problem: PrefilterProblem, outputs: Outputs) -> Iterator[Anchors]:
-        text, (rows, owners, offsets) = _Text(problem.targets), self._rows(problem.queries)
-        for piece, (total, cells, grid) in outputs:
-            (chosen, blocks, width), count = piece.where, int(total)
-            cells = np.asarray(cells)[:count] if count <= len(cells) else _listed(np.asarray(grid))
-            places, scores = np.divmod(cells.astype(np.int64), _HIGHEST + 1)
-            row, block = chosen.start + places // width, blocks.start + places % width
-            targets = text.owners(block)
-            highest = (block - text.first_blocks[targets]) * BLOCK - offsets[row]
-            lowest = highest - np.maximum(rows.lengths[row], WINDOW) - STRIDE
-            yield Anchors(owners[row], targets, lowest, highest, scores)
-
-
-def _listed(grid: np.ndarray) -> np.ndarray:
-    """`Survivors.cells` for all the scores of a grid that are not zero."""
-    places = np.flatnonzero(grid != 0)
-    return places * (_HIGHEST + 1) + grid.ravel()[places]
+    def combine(self, problem: PrefilterProblem, outputs: Outputs) -> Candidates:
+        text, (rows, owners, offsets) = Text(problem.targets.letters), self._rows(problem.queries)
+        parts = []
+        for piece, output in outputs:
+            (chosen, blocks, width), (places, _) = piece.where, listed(output)
+            row = chosen.start + places // width
+            targets, columns = text.locate((blocks.start + places % width) * BLOCK)
+            half = np.maximum(rows.lengths[row], WINDOW) // 2
+            parts.append(Anchors(owners[row], targets, offsets[row] + half, columns + BLOCK, half + BLOCK))
+        return problem.candidates(Anchors.joined(parts))
 
 
 def _window_counts(lengths: Array) -> Array:
@@ -261,6 +203,8 @@ class Convolution(WindowStrategy):
             dtype=target.narrow_float,
             convolved=products,
             bytes_moved=self.cells(problem),
+            launches=self.cells(problem)
+            / (self.most_rows * self.windows * STRIDE * self.most_blocks * BLOCK),
         )
 
     def nbytes(self, rows: int, blocks: int) -> int:
@@ -299,11 +243,11 @@ class Gather(WindowStrategy):
     most_blocks = 512
 
     def work(self, problem: PrefilterProblem, target: Target) -> Work:
-        pieces = 1 + problem.targets.total // (self.most_blocks * BLOCK)
+        pieces = 1 + problem.targets.letters.total // (self.most_blocks * BLOCK)
         # Each piece gathers and converts the profile of its text.
         piece = Work(launches=1, loop_trips=self.loop_steps(problem))
         return pieces * piece + Work(
-            shifted=1.5 * self.cells(problem), gathered=2 * CODES * problem.targets.total
+            shifted=1.5 * self.cells(problem), gathered=2 * CODES * problem.targets.letters.total
         )
 
     def loop_steps(self, problem: PrefilterProblem) -> float:
@@ -340,26 +284,3 @@ class Gather(WindowStrategy):
             return put_rows(result, row, core.astype(core.clip(best, 0, _HIGHEST), np.int8)[None])
 
         return core.fori_loop(0, len(letters), next_row, core.zeros((len(letters), size // BLOCK), np.int8))
-
-
-@PREFILTER.register
-class Native(WindowStrategy):
-    name = "native"
-    uses_one_core = True
-    most_blocks = 8192
-
-    def work(self, problem: PrefilterProblem, target: Target) -> Work:
-        return native_start() + Work.arithmetic(1.5 * self.cells(problem), np.uint8)
-
-    def nbytes(self, rows: int, blocks: int) -> int:
-        return (blocks + 1) * (BLOCK + rows) + rows * (self.windows + 1) * STRIDE
-
-    @staticmethod
-    def kernel(rows: Rows, text: TargetBlocks, table: np.ndarray) -> Survivors:  # type: ignore[override]
-        from tpuapps.bio import native
-
-        used = np.flatnonzero(rows.lengths).max(initial=0) + 1
-        chosen = rows.letters[:used], rows.lengths[:used]
-        scores = native.window_scores(*chosen, text.letters, table, len(text.classes))
-        cells = _listed(scores * (scores >= np.take(rows.passing.T[:used], text.classes, axis=1)))
-        return Survivors(len(cells), cells, None)

@@ -1,109 +1,138 @@
-"""Where to align: merging a filter's evidence into stretches of the targets."""
+"""Where to align: the prefilter's problem, and the rectangles that its evidence points to."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tpuapps.bio.align.lanes import Pairs
-from tpuapps.bio.scoring.scheme import Scoring
+from tpuapps.bio.scoring.scheme import Scoring, resolve_scoring
+from tpuapps.bio.search.targets import Reading, Targets
+from tpuapps.bio.search.text import Text
 from tpuapps.bio.sequences.alphabets import Spans
-from tpuapps.runtime import Residents
+from tpuapps.bio.sequences.database import encode
+from tpuapps.runtime import Operation
 
-_WEAKEST_SHARE = 0.2
+_LEAST_MARGIN = 64
 
 
 class Anchors(NamedTuple):
-    """Signs that a query starts between two positions of a target."""
+    """Signs that an alignment passes within `blur` letters of a query's row and a target's column."""
 
     queries: np.ndarray
     targets: np.ndarray
-    lowest: np.ndarray
-    highest: np.ndarray
-    strengths: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+    blur: np.ndarray
+
+    def chosen(self, rows: np.ndarray) -> Anchors:
+        return Anchors(*(column[rows] for column in self))
+
+    @staticmethod
+    def joined(parts: Sequence[Anchors]) -> Anchors:
+        return Anchors(*map(np.concatenate, zip(np.zeros((5, 0), np.int64), *parts, strict=True)))
 
 
 class Regions(NamedTuple):
+    """Rectangles: a stretch of a query against a stretch of a target."""
+
     queries: np.ndarray
     targets: np.ndarray
-    starts: np.ndarray
-    ends: np.ndarray
+    query_starts: np.ndarray
+    query_ends: np.ndarray
+    target_starts: np.ndarray
+    target_ends: np.ndarray
+
+    @staticmethod
+    def whole(rows: np.ndarray, columns: np.ndarray, queries: Spans, targets: Spans) -> Regions:
+        zeros = np.zeros_like(rows)
+        return Regions(rows, columns, zeros, queries.lengths[rows], zeros, targets.lengths[columns])
+
+    @staticmethod
+    def joined(parts: Sequence[Regions]) -> Regions:
+        return Regions(*map(np.concatenate, zip(*parts, strict=True)))
 
     def chosen(self, rows: np.ndarray) -> Regions:
         return Regions(*(column[rows] for column in self))
 
+    def in_queries(self, queries: Spans) -> Spans:
+        return queries[self.queries].narrowed(self.query_starts, self.query_ends)
+
+    def in_targets(self, targets: Spans) -> Spans:
+        return targets[self.targets].narrowed(self.target_starts, self.target_ends)
+
     def as_pairs(self, queries: Spans, targets: Spans, scoring: Scoring) -> Pairs:
-        return Pairs(queries[self.queries], targets[self.targets].narrowed(self.starts, self.ends), scoring)
+        return Pairs(self.in_queries(queries), self.in_targets(targets), scoring)
+
+
+class Candidates(NamedTuple):
+    """Regions that share no alignment, and if they were asked for, the anchors with each one's region."""
+
+    regions: Regions
+    anchors: Anchors | None = None
+    owners: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class PrefilterProblem:
     """The problem of finding the regions that are worth aligning.
 
-    - `enough`: for each query, a window score that always passes.
-    - `margins`: for each query, how far gaps may take its alignment from an anchor.
-    - `most`: if not 0, keep only so many of the strongest regions of each query.
-    - `residents`: what devices hold of these targets, perhaps from an earlier search.
+    - `queries`: laid out as a `Text`.
+    - `enough`: for each query, an ungapped score that always passes.
+    - `letters`: the size of the whole database. In a smaller one, weaker alignments are significant.
     """
 
     queries: Spans
-    targets: Spans
+    targets: Targets
     scoring: Scoring
     enough: np.ndarray
-    margins: np.ndarray
-    most: int = 0
-    residents: Residents = field(default_factory=Residents)
+    letters: int
+    keeps_anchors: bool = False
 
-    def merge(self, parts: Iterable[Anchors]) -> Regions:
-        """Join anchors that lie within a margin of each other, and widen them to hold the whole query."""
-        nothing = Anchors(*np.zeros((5, 0), np.int64))
-        anchors = Anchors(
-            *map(np.concatenate, zip(nothing, *(self._joined(part) for part in parts), strict=True))
-        )
-        anchors = self._joined(anchors)
-        margins = self.margins[anchors.queries]
-        ends = anchors.highest + self.queries.lengths[anchors.queries] + margins
-        regions = Regions(
-            anchors.queries,
-            anchors.targets,
-            np.maximum(anchors.lowest - margins, 0),
-            np.clip(ends, 0, self.targets.lengths[anchors.targets]),
-        )
-        if not self.most:
-            return regions
-        order = np.lexsort((-anchors.strengths, anchors.queries))
-        ranks, strengths = ranks_in_runs(anchors.queries[order]), anchors.strengths[order]
-        strongest = strengths[np.arange(len(order)) - ranks]
-        return regions.chosen(order[(ranks < self.most) & (strengths >= _WEAKEST_SHARE * strongest)])
-
-    def _joined(self, anchors: Anchors) -> Anchors:
-        if not len(anchors.queries):
-            return anchors
+    def candidates(self, anchors: Anchors) -> Candidates:
+        """Anchors on near diagonals make one region, with room for gaps as long as the shorter sequence."""
         pairs = anchors.queries * len(self.targets) + anchors.targets
-        order = np.lexsort((anchors.lowest, pairs))
-        queries, targets, lowest, highest, strengths = (column[order].astype(np.int64) for column in anchors)
-        # Moving each pair far from the one before lets one running maximum serve them all.
-        apart = highest.max() - lowest.min() + self.margins.max() + 1
-        shifts = np.cumsum(np.diff(pairs[order], prepend=-1) != 0) * apart
-        reach = np.maximum.accumulate(highest + shifts)
-        firsts = np.flatnonzero(np.r_[True, (lowest + shifts - self.margins[queries])[1:] > reach[:-1]])
-        merged = np.maximum.reduceat(highest, firsts), np.add.reduceat(strengths, firsts)
-        return Anchors(queries[firsts], targets[firsts], lowest[firsts], *merged)
+        order = np.lexsort((anchors.columns - anchors.rows, pairs))
+        anchors, pairs = anchors.chosen(order), pairs[order]
+        heights, widths = self.queries.lengths[anchors.queries], self.targets.letters.lengths[anchors.targets]
+        diagonals, shorter = anchors.columns - anchors.rows, np.minimum(heights, widths)
+        margins = shorter + _LEAST_MARGIN + 2 * anchors.blur.max(initial=0)
+        is_first = (np.diff(pairs, prepend=-1) != 0) | (np.diff(diagonals, prepend=0) > 2 * margins + shorter)
+        firsts, lasts = np.flatnonzero(is_first), np.flatnonzero(np.roll(is_first, -1))
+        lowest, highest = (diagonals - margins)[firsts], (diagonals + margins)[lasts]
+        heights, widths = heights[firsts], widths[firsts]
+        rows = np.maximum(-highest, 0), np.minimum(widths - lowest, heights)
+        columns = np.maximum(lowest, 0), np.minimum(highest + heights, widths)
+        regions = Regions(anchors.queries[firsts], anchors.targets[firsts], *rows, *columns)
+        return (
+            Candidates(regions, anchors, np.cumsum(is_first) - 1)
+            if self.keeps_anchors
+            else Candidates(regions)
+        )
 
-    def guess(self, share: float) -> Regions:
-        """Whole targets for a share of the pairs, for planning the steps that follow."""
+    def guess(self, share: float) -> Candidates:
+        """Regions for a share of the pairs, for planning the steps that follow."""
         pairs = len(self.queries) * len(self.targets)
         count = min(int(np.ceil(share * pairs)), 1 << 20)
-        queries, targets = np.divmod(
-            np.linspace(0, pairs - 1, count).astype(np.int64), max(len(self.targets), 1)
-        )
-        ends = np.minimum(
-            self.targets.lengths[targets], self.queries.lengths[queries] + 2 * self.margins[queries]
-        )
-        return Regions(queries, targets, np.zeros(count, np.int64), ends)
+        chosen = np.divmod(np.linspace(0, pairs - 1, count).astype(np.int64), max(len(self.targets), 1))
+        return self.candidates(Anchors(*chosen, *np.zeros((3, count), np.int64)))
+
+
+def problem_of(queries: Sequence[str], targets: Sequence[str], enough: int | np.ndarray) -> PrefilterProblem:
+    """With the usual scoring and no masks."""
+    inputs = encode(queries, "example"), encode(targets, "example")
+    scoring = resolve_scoring("example", inputs)
+    searched = Targets.of(inputs[1], Reading(scoring.alphabet, mask=False))
+    limits = np.full(len(queries), enough), inputs[1].spans.total
+    return PrefilterProblem(Text(inputs[0].spans).laid_out(), searched, scoring, *limits)
+
+
+PREFILTER: Operation[PrefilterProblem, Candidates] = Operation(
+    "bio.search.prefilter", example=lambda: problem_of(["MKVLAWC", "HEAGAWGHEE"], ["MKVLAWC", "PAWHEAE"], 35)
+)
 
 
 def ranks_in_runs(labels: np.ndarray) -> np.ndarray:

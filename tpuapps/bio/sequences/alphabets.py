@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,10 @@ LETTERS = " " + string.ascii_uppercase + "*"
 PAD = 0  # fills lanes beyond a sequence's end, and scores zero against everything
 CODES = 32
 INVALID = CODES - 1
-NUCLEOTIDES = "ACGTURYSWKMBDHVN"
-_COMPLEMENTS = "TGCAAYRSWMKVHDBN"
+NUCLEOTIDES = "ACGTURYSWKMBDHVNX"  # masking programs write X for N
+_COMPLEMENTS = "TGCAAYRSWMKVHDBNX"
+# Shorter records do not show their alphabet: "GAT" and "MKV" are each valid in both.
+TELLING_LENGTH = 10
 _CHUNK = 1 << 15
 _WIDEST_WINDOW = 1024
 _HINTS = {
@@ -49,9 +51,27 @@ def translate(codes: np.ndarray, table: np.ndarray) -> np.ndarray:
 _COMPLEMENT_OF_CODE = np.arange(CODES, dtype=np.uint8)
 _COMPLEMENT_OF_CODE[codes_of(NUCLEOTIDES)] = codes_of(_COMPLEMENTS)
 
+
+def complement(codes: np.ndarray) -> np.ndarray:
+    return translate(codes, _COMPLEMENT_OF_CODE)
+
+
 NO_BASE = 4
 BASE_OF_CODE = np.full(CODES, NO_BASE, np.uint8)
 BASE_OF_CODE[codes_of("ACGTU")] = [0, 1, 2, 3, 3]
+
+
+def repeated(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each index `counts[index]` times, and beside it 0, 1, 2 and so on."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def run_sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The sums of consecutive runs of `values`, which may be empty."""
+    sums, is_filled = np.zeros(len(lengths), np.int64), lengths > 0
+    sums[is_filled] = np.add.reduceat(values, (np.cumsum(lengths) - lengths)[is_filled], dtype=np.int64)
+    return sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +96,20 @@ class Spans:
     @property
     def total(self) -> int:
         return int(self.lengths.sum())
+
+    def flattened(self) -> np.ndarray:
+        """The letters of each span in turn."""
+        ends = (self.starts + self.lengths).tolist()
+        return np.concatenate(
+            [self.codes[:0], *(self.codes[a:b] for a, b in zip(self.starts.tolist(), ends, strict=True))]
+        )
+
+    def cut(self, width: int) -> tuple[Spans, np.ndarray]:
+        """Each span in parts of at most `width` letters, and the span that each part is from."""
+        owners, ranks = repeated(-(-self.lengths // width))
+        return self[owners].narrowed(
+            ranks * width, np.minimum((ranks + 1) * width, self.lengths[owners])
+        ), owners
 
     def letters(self, index: int) -> np.ndarray:
         return self.codes[self.starts[index] : self.starts[index] + self.lengths[index]]
@@ -128,7 +162,7 @@ class Spans:
 
     def on_both_strands(self) -> Spans:
         """These spans, followed by their reverse complements in the same order."""
-        codes = np.concatenate([self.codes, translate(self.codes[::-1], _COMPLEMENT_OF_CODE)])
+        codes = np.concatenate([self.codes, complement(self.codes[::-1])])
         mirrored = len(codes) - self.starts - self.lengths
         return Spans(codes, np.concatenate([self.starts, mirrored]), np.tile(self.lengths, 2))
 
@@ -158,6 +192,11 @@ class Counted(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def longest(self) -> np.ndarray:
+        """The lengths of the longest records that, taken alone, are DNA and are protein."""
+
     @abstractmethod
     def check_letters(self, allowed: str, outside: str) -> None:
         """Raise on the first letter that is not allowed. `outside` completes "which is not ..."."""
@@ -177,16 +216,27 @@ class Counted(ABC):
 
 @dataclass(frozen=True)
 class Encoded(Counted):
-    """Sequences that are held whole: their names, their codes, and how to call them in an error."""
+    """Sequences that are held whole: their names, their codes, and how to call them in an error.
+
+    `arrays` keeps what has been derived from them, such as indexes. A `Database` shares it between calls,
+    and stores it.
+    """
 
     sequences: Sequences
     spans: Spans
     counts: np.ndarray
     where: str
     residents: Residents = field(default_factory=Residents, compare=False)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
         return len(self.spans)
+
+    @property
+    def longest(self) -> np.ndarray:
+        if "longest" not in self.arrays:
+            self.arrays["longest"] = longest_records(self.spans)
+        return self.arrays["longest"]
 
     @property
     def letters_without_stops(self) -> int:
@@ -215,16 +265,57 @@ class Encoded(Counted):
         )
 
 
-def choose_alphabet(alphabet: str, inputs: Iterable[Counted], operation: str) -> str:
-    """Settle on "dna" or "protein". "auto" is DNA if all letters are IUPAC nucleotides and 75% are ACGTUN."""
+# What a letter says of the alphabet. X, and what is no letter, say nothing.
+_SILENT, _BASE, _EITHER, _AMINO_ACID = range(4)
+_KIND_OF_CODE = np.full(CODES, _SILENT, np.uint8)
+for _letters, _kind in (
+    (LETTERS[1:], _AMINO_ACID),
+    (NUCLEOTIDES, _EITHER),
+    ("ACGTUN", _BASE),
+    ("X", _SILENT),
+):
+    _KIND_OF_CODE[codes_of(_letters)] = _kind
+
+
+def _is_dna(bases: Any, either: Any, amino_acids: Any) -> Any:
+    """Mostly bases with a stray letter are DNA too, so that the letter is reported."""
+    return bases >= np.where(amino_acids > 0, 0.95, 0.75) * (bases + either + amino_acids)
+
+
+def longest_records(spans: Spans) -> np.ndarray:
+    """`Counted.longest` for spans that lie end to end. Only the letters that say something count."""
+    parts, owners = spans.cut(_CHUNK)
+    counts = np.zeros((3, len(spans)), np.int64)
+    for chosen in np.split(np.arange(len(parts)), np.flatnonzero(np.diff(parts.starts // _CHUNK)) + 1):
+        kinds = translate(parts[chosen].flattened(), _KIND_OF_CODE)
+        for row, kind in zip(counts, (_BASE, _EITHER, _AMINO_ACID), strict=True):
+            np.add.at(row, owners[chosen], run_sums(kinds == kind, parts.lengths[chosen]))
+    is_dna, lengths = _is_dna(*counts), counts.sum(axis=0)
+    return np.array([lengths[is_dna].max(initial=0), lengths[~is_dna].max(initial=0)])
+
+
+def likely_alphabet(counts: np.ndarray) -> str:
+    """For the counts of each code: DNA if all letters are IUPAC nucleotides and 75% are ACGTUN."""
+    return "dna" if _is_dna(*np.bincount(_KIND_OF_CODE, counts)[_BASE:]) else "protein"
+
+
+def choose_alphabet(alphabet: str, inputs: Sequence[Counted], operation: str) -> str:
+    """Settle on "dna" or "protein". "auto" refuses a batch of which a pair, taken alone, has the other."""
     if alphabet in ("dna", "protein"):
         return alphabet
     if alphabet != "auto":
         raise ValueError(f"{operation}: alphabet is {alphabet!r}. Use 'auto', 'dna' or 'protein'.")
-    counts = np.sum([encoded.counts for encoded in inputs], axis=0)
-    total = counts[:INVALID].sum()
-    nucleotides_only = counts[codes_of(NUCLEOTIDES)].sum() == total
-    return "dna" if nucleotides_only and counts[codes_of("ACGTUN")].sum() >= 0.75 * total else "protein"
+    alphabet = likely_alphabet(np.sum([encoded.counts for encoded in inputs], axis=0))
+    if all(encoded.longest[int(alphabet == "dna")] >= TELLING_LENGTH for encoded in inputs):
+        raise mixed_alphabets(operation)
+    return alphabet
+
+
+def mixed_alphabets(where: str) -> ValueError:
+    return ValueError(
+        f"{where}: some sequences look like DNA and others like proteins. Pass the two kinds in separate "
+        "calls, or name the alphabet of all with alphabet='dna' or alphabet='protein'."
+    )
 
 
 _DNA_COMPLEMENT = bytes.maketrans(

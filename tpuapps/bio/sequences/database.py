@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuapps.bio.sequences import partitions
-from tpuapps.bio.sequences.alphabets import Counted, Encoded, Spans, count_codes, spans_of
+from tpuapps.bio.sequences.alphabets import Counted, Encoded, Spans, count_codes, likely_alphabet, spans_of
 from tpuapps.bio.sequences.inputs import SequenceInput, as_sequences, is_file, is_path
 from tpuapps.bio.sequences.partitions import Part
 from tpuapps.bio.sequences.reading import read_chunks
 from tpuapps.bio.sequences.records import Chunk, Sequences, join_chunks
+from tpuapps.bio.sequences.stored import StoredPart, is_stored, open_parts, write_parts
 from tpuapps.runtime import Residents, settings, spans
 from tpuapps.runtime.executors.partitions import map_partitions, partition_workers
 
@@ -33,11 +35,21 @@ class Summary(NamedTuple):
     counts: np.ndarray
     records: int
     stops: int
+    longest: np.ndarray
+
+    @staticmethod
+    def of(part: Encoded) -> Summary:
+        return Summary(part.counts, len(part), part.spans.total - part.letters_without_stops, part.longest)
 
 
 def _summarize(chunks: Iterable[Chunk]) -> Summary:
-    found = spans_of(join_chunks(chunks))
-    return Summary(count_codes(found.codes), len(found), len(found.codes) - found.without_stops().total)
+    return Summary.of(encode(join_chunks(chunks), ""))
+
+
+def encode_part(part: Part, residents: Residents | None = None) -> Encoded:
+    """A stored part comes with what was derived from it."""
+    encoded = part.encoded("") if isinstance(part, StoredPart) else encode(join_chunks(part()), "")
+    return replace(encoded, residents=residents or Residents())
 
 
 def _summarize_part(part: Part) -> Summary:
@@ -71,6 +83,10 @@ class Partitioned(Counted):
     @cached_property
     def counts(self) -> np.ndarray:  # type: ignore[override]
         return np.sum([summary.counts for summary in self.summaries], axis=0)
+
+    @property
+    def longest(self) -> np.ndarray:
+        return np.max([summary.longest for summary in self.summaries], axis=0)
 
     @property
     def letters_without_stops(self) -> int:
@@ -112,6 +128,7 @@ class Database:
     It is accepted wherever sequences are, and suits any scoring. A file of more than 64 MiB, or one that
     is large for `memory_limit`, goes to a temporary file. `search`, `scores` and `edit_distance` stream that.
     What those send of it to a device stays there for the next call, within `memory_limit`.
+    The path of a file that `save` or `tpuapps makedb` wrote is opened by memory map.
 
     >>> Database(["MKVLA", "MKILA"])
     <Database: 2 sequences, 10 letters>
@@ -134,6 +151,16 @@ class Database:
         """All the records. Their names stay in memory from then on."""
         return self._whole.sequences
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the sequences with their masks and indexes to one file, which `Database(path)` opens."""
+        from tpuapps.bio.search.storing import with_indexes  # it builds on this module
+
+        content = self._content
+        alphabet = likely_alphabet(content.counts)
+        content.check_alphabet("protein")
+        parts = [content] if isinstance(content, Encoded) else map(encode_part, content.parts)
+        write_parts(path, (with_indexes(part, alphabet, part is content) for part in parts))
+
     def __len__(self) -> int:
         return len(self._content)
 
@@ -143,6 +170,7 @@ class Database:
 
 def encode(value: SequenceInput, where: str) -> Encoded:
     """All of the sequences at once. `where` names the function and its argument, for errors."""
+    value = Database(value) if is_stored(value) else value
     if isinstance(value, Database):
         return replace(value._whole, where=where)
     sequences = as_sequences(value, where)
@@ -152,7 +180,7 @@ def encode(value: SequenceInput, where: str) -> Encoded:
 
 def encode_targets(value: SequenceInput, where: str) -> Encoded | Partitioned:
     """As `encode`, but a file stays in parts if it is large, or if a cluster's workers can read it."""
-    size = partitions.plain_fasta_size(value) if is_path(value) else None
+    size = partitions.plain_fasta_size(value) if is_path(value) and not is_stored(value) else None
     step, on_cluster = partitions.part_bytes(), settings().cluster is not None
     if size and on_cluster:
         step = min(step, max(size // (_TASKS_PER_WORKER * partition_workers()), _LEAST_TASK_BYTES))
@@ -173,6 +201,11 @@ def _load(value: SequenceInput, where: str) -> Encoded | Partitioned:
         return replace(value._content, where=where)
     if not is_file(value):
         return encode(value, where)
+    if is_stored(value):
+        stored = open_parts(value)
+        if len(stored) == 1:
+            return stored[0].encoded(where)
+        return Partitioned(stored, [Summary.of(part.encoded(where)) for part in stored], where)
     runs = partitions.groups(read_chunks(value), partitions.whole_bytes())
     first = list(itertools.islice(runs, 2))
     if len(first) == 1:

@@ -1,0 +1,238 @@
+"""The prefilter by seeds: only places that share a seed are compared, and an index lists those.
+
+A hit's score is that of the best ungapped alignment in the window round it. Of the hits on one diagonal in
+one stride of the query, only the first counts. Hits on near diagonals add up their evidence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.bio.constants import BLOCK, LEAD, SEED_WINDOW, STRIDE
+from tpuapps.bio.scoring.statistics import background, ungapped_decay
+from tpuapps.bio.search.compaction import FETCHED, MOST_CELLS, Survivors, listed, survivors
+from tpuapps.bio.search.index import SEEDS, SLAB, Slab, classes, slabs
+from tpuapps.bio.search.regions import PREFILTER, Anchors, Candidates, PrefilterProblem
+from tpuapps.bio.search.text import Text
+from tpuapps.bio.sequences.alphabets import CODES, repeated
+from tpuapps.core import Array
+from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, Target, Work, bucket, spans
+from tpuapps.runtime.strategy import native_start
+
+# Scores here are in nats. A hit counts from the first of these, and adds what it has over the second.
+_LEAST_HIT = {"protein": 12.0, "dna": 16.5}
+_CHANCE_HIT = {"protein": 10.0, "dna": 16.5}
+_NEAR_DIAGONALS = 48
+_HIGHEST = 255
+_HITS_PER_SURVIVOR = 64
+_SLAB_BYTES = 48  # for each letter, while its index is made
+
+
+class Seeds(NamedTuple):
+    """A query's seed at `rows` occurs at `counts` places of a slab from `firsts` on. A hit needs `lowest`."""
+
+    rows: Any
+    firsts: Any
+    counts: Any
+    lowest: Any
+
+
+def _hit_count(problem: PrefilterProblem) -> float:
+    """As between random sequences. The index is made once for all searches, and is not counted."""
+    seed, (codes, shares) = SEEDS[problem.scoring.alphabet], background(problem.scoring.alphabet)
+    chance = (np.bincount(classes(seed.groups)[codes], shares) ** 2).sum() ** len(seed.shape)
+    return chance * problem.queries.total * problem.targets.letters.total
+
+
+def _matches(problem: PrefilterProblem, budget: Budget) -> Iterator[tuple[Slab, Seeds]]:
+    budget.require(4 * BLOCK * _SLAB_BYTES)
+    alphabet, text = problem.scoring.alphabet, Text(problem.queries)
+    rows, keys = SEEDS[alphabet].keys(problem.queries.codes)
+    lowest = np.minimum(problem.enough, _LEAST_HIT[alphabet] / ungapped_decay(problem.scoring))
+    lowest = np.clip(np.ceil(lowest), 1, _HIGHEST).astype(np.int32)[text.owners(rows // BLOCK)]
+    for slab in slabs(problem.targets, min(1 << (budget.nbytes // _SLAB_BYTES).bit_length() - 1, SLAB)):
+        firsts, ends = (slab.bounds[np.searchsorted(slab.keys, keys, side)] for side in ("left", "right"))
+        if len(found := np.flatnonzero(ends > firsts)):
+            yield slab, Seeds(rows[found], firsts[found], (ends - firsts)[found], lowest[found])
+
+
+def _passing(problem: PrefilterProblem, queries: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The evidence that these pairs need, in nats. A larger region has more hits by chance."""
+    lengths = problem.queries.lengths[queries], problem.targets.letters.lengths[targets]
+    shorter = np.minimum(*lengths).astype(float)
+    cells = shorter * np.minimum(np.maximum(*lengths), 4 * shorter)
+    return 17.0 + np.log(cells / 2e5) + 0.5 * np.log(min(problem.letters / 1e7, 1))
+
+
+def _candidates(problem: PrefilterProblem, hits: list[np.ndarray]) -> Candidates:
+    """`hits` are arrays of (position in the queries' text, position in the targets' text, score)."""
+    rows, columns, scores = np.concatenate([np.zeros((3, 0), np.int64), *hits], axis=1)
+    queries, rows = Text(problem.queries).locate(rows)
+    targets, columns = Text(problem.targets.letters).locate(columns)
+    # The diagonals of all pairs on one line, with those of different pairs far apart.
+    height = int(problem.queries.lengths.max(initial=0)) + _NEAR_DIAGONALS
+    ends = np.cumsum(problem.targets.letters.lengths + height)
+    diagonals = queries * ends.max(initial=0) + np.r_[0, ends][targets] + columns - rows + height
+    order = np.argsort(diagonals)
+    steps = np.diff(diagonals[order], prepend=-_NEAR_DIAGONALS - 1)
+    is_first = steps > _NEAR_DIAGONALS
+    groups, firsts, lines = np.cumsum(is_first) - 1, order[is_first], np.flatnonzero(steps)
+    # Windows on one diagonal may hold the same letters, so only its best counts.
+    decay, chance = ungapped_decay(problem.scoring), _CHANCE_HIT[problem.scoring.alphabet]
+    best = decay * np.maximum.reduceat(scores[order], lines)
+    strongest = np.maximum.reduceat(best, np.flatnonzero(is_first[lines]))
+    evidence = np.bincount(groups[lines], np.maximum(best - chance, 0), len(firsts)) + np.minimum(
+        strongest, chance
+    )
+    needed = np.minimum(
+        _passing(problem, queries[firsts], targets[firsts]), decay * problem.enough[queries[firsts]]
+    )
+    kept = order[(evidence >= needed - 1e-9)[groups]]
+    return problem.candidates(Anchors(queries, targets, rows, columns, np.zeros_like(rows)).chosen(kept))
+
+
+def _table(problem: PrefilterProblem) -> np.ndarray:
+    return np.clip(problem.scoring.table, -127, 127).astype(np.int8).ravel()
+
+
+@PREFILTER.register
+class Lookup(Strategy[PrefilterProblem, Candidates]):
+    """A piece is a grid of hits. A row holds one seed of a query, and some of its places in the targets."""
+
+    name = "seeds"
+    uses_one_core = True
+    hit_bytes = 32
+
+    def work(self, problem: PrefilterProblem, target: Target) -> Work:
+        letters = 1.3 * SEED_WINDOW * _hit_count(problem)  # with the grids' padding
+        return Work(
+            gathered=2 * letters, elementwise=8 * letters, launches=letters / SEED_WINDOW / MOST_CELLS
+        )
+
+    def split(self, problem: PrefilterProblem, budget: Budget) -> list[Piece]:
+        seed, pieces = SEEDS[problem.scoring.alphabet], []
+        kinds = classes(seed.groups)
+        # An entry is twice the score, and one more where the letters are of one group.
+        table = 2 * _table(problem).astype(np.int32) + ((kinds[:, None] == kinds) & (kinds >= 0)).ravel()
+        query = Residents().keep("queries", partial(_padded, problem.queries.codes))
+        most = min(
+            1 << 18 if budget.target.prefers_cached_blocks else MOST_CELLS,
+            budget.nbytes // 2 // self.hit_bytes,
+        )
+        for slab, seeds in _matches(problem, budget):
+            width = min(bucket(seeds.counts.mean() / 4, 1), 128, 1 << most.bit_length() - 1)
+            ends = np.cumsum(-(-seeds.counts // width))
+            height = min(bucket(ends[-1], 64), 1 << (most // width).bit_length() - 1)
+            name = problem.targets.reading, "seeds", slab.start, len(slab.text)
+            index = problem.targets.residents.keep(
+                name, lambda slab=slab: (_padded(slab.text), _padded(slab.places))
+            )  # type: ignore[misc]
+            nbytes = height * width * self.hit_bytes + 5 * len(slab.text)
+            for rows in spans(int(ends[-1]), height):
+                load = partial(_grid_rows, seeds, ends, rows, height, width)
+                options = {"shape": seed.shape, "width": width}
+                pieces.append(
+                    Piece([load, query, index, table], options, nbytes, (slab, load), fetched=FETCHED)
+                )
+        return pieces
+
+    @staticmethod
+    def kernel(
+        seeds: Seeds,
+        query: Array,
+        index: tuple[Array, Array],
+        table: Array,
+        *,
+        shape: tuple[int, ...],
+        width: int,
+    ) -> Survivors:
+        (text, places), lanes, rows = index, core.iota(width), seeds.rows[:, None]
+        columns = core.gather(places, seeds.firsts[:, None] + lanes)
+        run = best = alike = core.zeros_like(columns)
+        for offset in range(-LEAD, SEED_WINDOW - LEAD):
+            letters = core.astype(core.gather(query, rows + offset), np.int32)
+            entries = core.gather(table, letters * CODES + core.gather(text, columns + offset))
+            run = core.clip(run + (entries >> 1), 0, _HIGHEST)
+            best = core.maximum(best, run)
+            if -STRIDE < offset < shape[-1]:
+                alike = alike | (entries & 1) << offset + STRIDE
+        # Bit `STRIDE - n` stands for a seed that starts n letters earlier.
+        starts = reduce(core.bitwise_and, (alike >> offset for offset in shape))
+        is_first = (starts & (1 << STRIDE) - 1) >> STRIDE - rows % STRIDE == 0
+        passes = is_first & (lanes < seeds.counts[:, None]) & (best >= seeds.lowest[:, None])
+        return survivors(core.astype(core.where(passes, best, 0), np.uint8), _HITS_PER_SURVIVOR)
+
+    def combine(self, problem: PrefilterProblem, outputs: Outputs) -> Candidates:
+        hits = []
+        for piece, output in outputs:
+            (slab, load), (cells, scores) = piece.where, listed(output)
+            (rows, lanes), seeds = np.divmod(cells, piece.options["width"]), load()
+            columns = slab.places[seeds.firsts[rows] + lanes].astype(np.int64) + slab.start
+            hits.append(np.stack([seeds.rows[rows], columns, scores]))
+        return _candidates(problem, hits)
+
+
+def _padded(values: np.ndarray) -> np.ndarray:
+    return np.pad(values, (0, bucket(len(values), 1024) - len(values)))
+
+
+def _grid_rows(seeds: Seeds, ends: np.ndarray, rows: slice, height: int, width: int) -> Seeds:
+    """These of the rows that come of cutting each seed's places into runs. `ends` counts the runs."""
+    first, last = np.searchsorted(ends, [rows.start, rows.stop - 1], "right")
+    some = Seeds(*(column[first : last + 1] for column in seeds))
+    runs = -(-some.counts // width)
+    owners, ranks = (
+        x[rows.start - ends[first] + runs[0] :][: rows.stop - rows.start] for x in repeated(runs)
+    )
+    grid = np.zeros((4, height), np.int32)
+    grid[:, : len(owners)] = [column[owners] for column in some]
+    grid[1:3, : len(owners)] += [ranks * width, -ranks * width]
+    return Seeds(*grid)
+
+
+@PREFILTER.register
+class Native(Strategy[PrefilterProblem, Candidates]):
+    """The same hits as "seeds"."""
+
+    name = "native"
+    uses_one_core = True
+    hits_per_piece = 1 << 24
+
+    def work(self, problem: PrefilterProblem, target: Target) -> Work:
+        return native_start() + Work(host_steps=3 * _hit_count(problem))
+
+    def split(self, problem: PrefilterProblem, budget: Budget) -> list[Piece]:
+        pieces, seed = [], SEEDS[problem.scoring.alphabet]
+        rule = _table(problem), classes(seed.groups), np.array(seed.shape)
+        for slab, seeds in _matches(problem, budget):
+            labels = np.cumsum(seeds.counts, dtype=np.int64) // self.hits_per_piece
+            for some in np.split(np.stack(seeds, axis=1), np.flatnonzero(np.diff(labels)) + 1):
+                inputs = [problem.queries.codes, some, slab.text, slab.places, *rule]
+                pieces.append(Piece(inputs, {}, 5 * len(slab.text), slab.start))
+        return pieces
+
+    @staticmethod
+    def kernel(query: np.ndarray, seeds: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        from tpuapps.bio import native
+
+        count = int(seeds[:, 2].sum()) // _HITS_PER_SURVIVOR + 64
+        while True:
+            found = np.empty((count, 3), np.int32)
+            count = native.seed_hits(*map(_readonly, (query, seeds, *others)), found)
+            if count <= len(found):
+                return found[:count].copy()
+
+    def combine(self, problem: PrefilterProblem, outputs: Outputs) -> Candidates:
+        return _candidates(problem, [(found + np.array([0, piece.where, 0])).T for piece, found in outputs])
+
+
+def _readonly(values: np.ndarray) -> np.ndarray:
+    """Numba would compile once for a mapped file's arrays, and again for writable ones."""
+    values = np.asarray(values).view()
+    values.flags.writeable = False
+    return values

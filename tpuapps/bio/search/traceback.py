@@ -1,0 +1,180 @@
+"""The best local alignment of each pair, as its moves. A pair may have a substitution table of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpuapps.bio.align.lanes import Pairs
+from tpuapps.bio.align.pair_scores import (
+    WavefrontStrategy,
+    as_arrays,
+    check_native_scoring,
+    example_pairs,
+    runs,
+)
+from tpuapps.bio.align.wavefront import Batch, path_kernel
+from tpuapps.bio.constants import STOP
+from tpuapps.bio.sequences.alphabets import CODES, Spans
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, UnsupportedError, Work
+from tpuapps.runtime.strategy import native_start
+
+_MOST_NATIVE_CELLS = 1 << 27
+
+
+@dataclass(frozen=True, eq=False)
+class Tracing:
+    """With `tables`, the table of the pairs' scoring is only a bound on their entries."""
+
+    pairs: Pairs
+    tables: np.ndarray | None = None
+
+    def chosen(self, rows: np.ndarray) -> Tracing:
+        return Tracing(self.pairs.chosen(rows), None if self.tables is None else self.tables[rows])
+
+
+class Paths(NamedTuple):
+    """`moves` has those of all the paths in turn."""
+
+    scores: np.ndarray
+    query_ends: np.ndarray
+    target_ends: np.ndarray
+    lengths: np.ndarray
+    moves: np.ndarray
+
+    def spans(self) -> Spans:
+        return Spans(self.moves, np.cumsum(self.lengths) - self.lengths, self.lengths)
+
+    @staticmethod
+    def in_order(parts: Iterable[tuple[np.ndarray, Paths]]) -> Paths:
+        """From parts that each come with the rows of their pairs."""
+        nothing = np.zeros(0, np.int64)
+        rows, found = zip((nothing, Paths(*[nothing] * 4, np.zeros(0, np.uint8))), *parts, strict=True)
+        order, paths = np.argsort(np.concatenate(rows)), Paths(*map(np.concatenate, zip(*found, strict=True)))
+        return Paths._make([*(column[order] for column in paths[:-1]), paths.spans()[order].flattened()])
+
+
+def _example() -> Tracing:
+    pairs = example_pairs(crossed=False)
+    return Tracing(pairs, np.stack([pairs.narrow_table] * len(pairs.queries)))
+
+
+TRACE: Operation[Tracing, Paths] = Operation("bio.search.traceback", example=_example)
+
+
+def _is_large(pairs: Pairs) -> np.ndarray:
+    """For these pairs the wavefront's far smaller memory is worth more than the native kernel's speed."""
+    return pairs.queries.lengths * pairs.targets.lengths > _MOST_NATIVE_CELLS
+
+
+def best_paths(problem: Tracing, strategy: str) -> Paths:
+    """Large pairs are planned apart, so that one of them does not slow all the others."""
+    is_large = _is_large(problem.pairs)
+    if is_large.all() or not is_large.any():
+        return TRACE.run(problem, strategy)
+    groups = np.flatnonzero(~is_large), np.flatnonzero(is_large)
+    return Paths.in_order((rows, TRACE.run(problem.chosen(rows), strategy)) for rows in groups)
+
+
+class _Wavefront(WavefrontStrategy):
+    with_paths = True
+    kernel = staticmethod(path_kernel)
+
+    def work(self, problem: Any, target: Target) -> Work:
+        return super().work(problem.pairs, target)
+
+    def loop_steps(self, problem: Any) -> float:
+        return super().loop_steps(problem.pairs)
+
+    def split(self, problem: Any, budget: Budget) -> list[Piece]:
+        def with_tables(load: Callable[[], Batch], rows: np.ndarray) -> Batch:
+            batch = load()
+            padding = [(0, len(batch.target_lengths) - len(rows)), (0, 0), (0, 0)]
+            return batch._replace(table=np.pad(problem.tables[rows], padding))
+
+        pieces = super().split(problem.pairs, budget)
+        if problem.tables is None:
+            return pieces
+        return [
+            replace(
+                piece, inputs=[partial(with_tables, piece.inputs[0], piece.where.queries), *piece.inputs[1:]]
+            )
+            for piece in pieces
+        ]
+
+    def combine(self, problem: Any, outputs: Outputs) -> Paths:
+        def unpacked(rows: np.ndarray, best: Any, moves: Any) -> tuple[np.ndarray, Paths]:
+            ends = [np.asarray(part)[: len(rows)].astype(np.int64) for part in best]
+            moves = np.ascontiguousarray(np.asarray(moves)[: (ends[1] + ends[2]).max() + 1, : len(rows)].T)
+            is_move = moves != STOP
+            return rows, Paths._make([*ends, np.count_nonzero(is_move, axis=1), moves[is_move]])
+
+        return Paths.in_order(unpacked(piece.where.queries, *output) for piece, output in outputs)
+
+
+@TRACE.register
+class Wavefront(_Wavefront):
+    name = "wavefront"
+
+
+@TRACE.register
+class Gather(_Wavefront):
+    name = "gather"
+
+
+def _room(pairs: Pairs) -> int:
+    """The most cells of any pair, with a row of zeros and up to a register of padding."""
+    return int(((pairs.queries.lengths + 1) * (pairs.targets.lengths + 16)).max(initial=0))
+
+
+@TRACE.register
+class Native(Strategy[Tracing, Paths]):
+    """One pair at a time, with the score of every cell: in 16 bits, and then in 32 if those overflow."""
+
+    name = "native"
+    uses_one_core = True
+
+    def work(self, problem: Tracing, target: Target) -> Work:
+        pairs = problem.pairs
+        check_native_scoring(pairs)
+        if pairs.scoring.gap_extend == pairs.scoring.gap_open:
+            raise UnsupportedError("it needs gap_extend below gap_open")
+        return native_start() + Work(host_steps=pairs.cells * (50 if _is_large(pairs).any() else 0.5))
+
+    def split(self, problem: Tracing, budget: Budget) -> list[Piece]:
+        queries, targets = problem.pairs.queries, problem.pairs.targets
+        if not len(queries):
+            return []
+        itemsize = problem.pairs.dtype_for(queries, targets).itemsize
+        budget.require(nbytes := (_room(problem.pairs) + (CODES + 4) * int(targets.lengths.max())) * itemsize)
+        most = budget.nbytes // (CODES * CODES + 4 * int(queries.lengths.max() + targets.lengths.max()))
+        blocks = runs(np.arange(len(queries)), queries.lengths * targets.lengths * 8, min(max(most, 1), 1024))
+        return [Piece([partial(problem.chosen, rows)], {}, nbytes, rows) for rows in blocks]
+
+    @staticmethod
+    def kernel(problem: Tracing, dtype: type = np.int16) -> Paths:
+        from tpuapps.bio import native
+
+        pairs, scoring = problem.pairs, problem.pairs.scoring
+        table = pairs.narrow_table if problem.tables is None else problem.tables
+        room, moves = (
+            np.empty(_room(pairs), dtype),
+            np.empty(pairs.queries.total + pairs.targets.total, np.uint8),
+        )
+        sequences = *as_arrays(pairs.queries), *as_arrays(pairs.targets)
+        found, moves = native.local_paths(
+            *sequences, table.ravel(), scoring.gap_open, scoring.gap_extend, room, moves
+        )
+        paths, is_full = Paths._make([*found, moves[::-1].copy()]), found[0] == np.iinfo(dtype).max
+        if not is_full.any():
+            return paths
+        done, left = np.flatnonzero(~is_full), np.flatnonzero(is_full)
+        again = Native.kernel(problem.chosen(left), np.int32)
+        return Paths.in_order([(done, Paths._make([*found[:, done], paths.moves])), (left, again)])
+
+    def combine(self, problem: Tracing, outputs: Outputs) -> Paths:
+        return Paths.in_order((piece.where, output) for piece, output in outputs)
