@@ -48,7 +48,11 @@ def test_animate_writes_a_frame_for_each_step():
 
 
 @pytest.mark.parametrize(
-    "line", ["heat --steps 9", "hotspot", "wave --duration 0.1", "ising --steps 4", "flow --duration 0.05"]
+    "line",
+    [
+        *("heat --steps 9", "hotspot", "wave --duration 0.1", "ising --steps 4", "flow --duration 0.05"),
+        *("elastic --duration 0.02", "maxwell --duration 2e-11", "lattice-boltzmann --steps 9"),
+    ],
 )
 def test_built_in_cases(line):
     assert simulate(f"{line} --shape 16,24 --frames 2 -o a.gif -o a.npy --transpose") == 0
@@ -72,6 +76,43 @@ def test_heat_on_a_users_grid_is_printed(capsys):
     boundary = {0: "periodic", 1: (physics.Dirichlet(3), physics.Robin(2, 1))}
     theirs = physics.heat(field, diffusivity=1 + field**2, dx=(1, 2), duration=0.5, boundary=boundary)
     assert_close(np.loadtxt(io.StringIO(capsys.readouterr().out)), theirs)
+
+
+def test_models_read_their_materials_from_files():
+    model, mask = 2 + noise((6, 7)) ** 2, np.eye(6, 7, 2, bool)
+    np.save("model.npy", model)
+    np.save("mask.npy", mask)
+    shot = {"dx": 1, "sources": [(2, 3)], "receivers": [(1, 1)], "boundary": "periodic"}
+    flags = "--dx 1 --source 2,3 --receiver 1,1 --boundary periodic --traces t.npy"
+    cavity = "--boundary wall,wall/velocity:0.1:0"
+    lid = {0: "wall", 1: ("wall", physics.Dirichlet((0.1, 0)))}
+    for line, theirs in {
+        "poisson model.npy --dx 2 --coefficient model.npy --mask mask.npy --mask-value 3": physics.poisson(
+            model, dx=2, boundary="dirichlet", coefficient=model, mask=mask, mask_value=3
+        ),
+        f"wave model.npy --density model.npy --duration 1 --frequency 1 {flags}": physics.wave(
+            model, density=model, duration=1, wavelet=physics.ricker(1), **shot
+        ).u,
+        f"elastic model.npy --vs 1 --density model.npy --direction 0,1 --duration 1 --frequency 1 {flags}": (
+            physics.elastic(
+                model, 1, model, direction=(0, 1), duration=1, wavelet=physics.ricker(1), **shot
+            ).velocity[0]
+        ),
+        f"maxwell model.npy --mask mask.npy --direction 0,1,0 --duration 1e-8 --frequency 1e8 {flags}": (
+            physics.maxwell(
+                model, metal=mask, direction="y", duration=1e-8, wavelet=physics.ricker(1e8), **shot
+            ).E[1]
+        ),
+        f"lattice-boltzmann mask.npy --viscosity 0.1 --steps 5 {cavity} --component 1": (
+            physics.lattice_boltzmann(
+                np.zeros((2, 6, 7), "f4"), viscosity=0.1, steps=5, boundary=lid, solid=mask
+            ).velocity[1]
+        ),
+    }.items():
+        assert simulate(f"{line} -o out.npy") == 0
+        assert_close(np.load("out.npy"), theirs, 4000)
+    assert simulate("poisson model.npy --dx 1 --mask mask.npy -o mask.npy") != 0
+    assert simulate("poisson --shape 16,24 -o out.npy") == 0
 
 
 def test_a_shot_through_a_raw_model():

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tpuapps.cli.simulate.models import BOUNDARY_HELP, MODELS
-from tpuapps.cli.simulate.output import FORMATS, check_outputs, write
+from tpuapps.cli.simulate.inputs import BOUNDARY_HELP
+from tpuapps.cli.simulate.models import MODELS
+from tpuapps.cli.simulate.output import FORMATS, MATERIALS, check_outputs, write
 
 _MOST_FRAMES = 10_000
 
@@ -21,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_argument(
         "grid",
         nargs="?",
-        help=".npy or text: temperature (heat, hotspot), velocity (wave), spins (ising), vorticity (flow)",
+        help=".npy or text: temperature (heat, hotspot), f (poisson), velocity (wave), P speed (elastic), "
+        "permittivity (maxwell), spins (ising), vorticity (flow), solid cells (lattice-boltzmann)",
     )
     files = parser.add_argument_group("files")
     files.add_argument(
@@ -35,8 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (kind, text) in _OPTIONS.items():
         users = ", ".join(model for model, (_, accepted) in MODELS.items() if name in accepted.split())
         action = "append" if name in ("source", "receiver") else "store"
-        options.add_argument(f"--{name}", type=kind, action=action, help=f"{text} [{users}]")
+        options.add_argument(_flag(name), type=kind, action=action, help=f"{text} [{users}]")
     options.add_argument("--strategy", default="auto", help="shift, conv, matmul, spectral, ...")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _listed(kind: type) -> Callable[[str], tuple[Any, ...]]:
@@ -50,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     simulate, accepted = MODELS[arguments.model]
     for name in _OPTIONS:
         if getattr(arguments, name) is not None and name not in accepted.split():
-            raise ValueError(f"--{name} does not apply to {arguments.model}.")
+            raise ValueError(f"{_flag(name)} does not apply to {arguments.model}.")
     outputs = [Path(name) for name in arguments.output]
     check_outputs(arguments)
     is_animated = any(path.suffix.lower() == ".gif" for path in outputs)
@@ -76,9 +82,17 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "dx": (_listed(float), "the spacing, or one for each axis between commas"),
     "boundary": (
         str,
-        f"{BOUNDARY_HELP}, or for waves absorbing; by axis between commas; by side as LOW/HIGH",
+        f"{BOUNDARY_HELP}; absorbing for waves, free or rigid (elastic), pec or pmc (maxwell); wall, outflow "
+        "or velocity:V0:V1 (lattice-boltzmann); by axis between commas; by side as LOW/HIGH",
     ),
-    "diffusivity": (str, "a number, or a file with a grid of them"),
+    **dict.fromkeys(MATERIALS, (str, "a number, or a file with a grid of them")),
+    "mask": (str, "a file that is not zero where the potential is held, or where there is metal"),
+    "direction": (
+        _listed(float),
+        "of a source's force or current (default: an explosion; a current along z)",
+    ),
+    "component": (int, "the axis along which a vector is written (default: depth; the current's; the speed)"),
+    "force": (_listed(float), "on each cell of fluid, by axis between commas"),
     "frequency": (float, "of the Ricker source (default: 12 cells to the shortest peak wavelength)"),
     "source": (_listed(float), "a position, by axis between commas; repeatable"),
     "receiver": (_listed(float), "a position; repeatable (default: a line at the source's depth)"),

@@ -41,3 +41,25 @@ def shear_layers(shape: tuple[int, int]) -> np.ndarray:
     down, across = _unit_square(shape)
     edges = 30 / np.cosh(30 * (down - 0.25)) ** 2 - 30 / np.cosh(30 * (down - 0.75)) ** 2
     return (edges - 0.1 * np.pi * np.cos(2 * np.pi * across)).astype(np.float32)
+
+
+def _distance(shape: tuple[int, ...], down: float, across: float) -> np.ndarray:
+    """From a point of the unit square, in units of the grid's height."""
+    rows, columns = _unit_square((shape[0], shape[1]))
+    return np.hypot(rows - down, (columns - across) * (shape[1] / shape[0]))
+
+
+def glass_rod(shape: tuple[int, ...]) -> np.ndarray:
+    """The relative permittivity of a rod seen end on."""
+    return np.where(_distance(shape, 0.5, 0.5) < 0.22, 4, 1).astype(np.float32)
+
+
+def two_charges(shape: tuple[int, int]) -> np.ndarray:
+    """Opposite charges, left and right of the middle."""
+    left, right = (np.exp(-((_distance(shape, 0.5, across) / 0.06) ** 2)) for across in (0.25, 0.75))
+    return 1000 * (right - left)
+
+
+def cylinder(shape: tuple[int, int]) -> np.ndarray:
+    """An obstacle near the left. It is a little off centre, so that it soon sheds vortices."""
+    return _distance(shape, 0.503, 0.2) < 0.08

@@ -4,87 +4,24 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tpuapps import physics
-from tpuapps.cli.simulate import cases
-from tpuapps.cli.simulate.output import write
+from tpuapps.cli.simulate import cases, waves
+from tpuapps.cli.simulate.inputs import (
+    Outcome,
+    case_shape,
+    component,
+    given,
+    number_or_grid,
+    own_or_built_in,
+    parse_boundary,
+    read,
+)
 from tpuapps.physics.grid.checks import spacing_of
 from tpuapps.physics.models.heat import heat_steps
-from tpuapps.physics.models.wave import speed_range, wave_steps
-
-BOUNDARY_HELP = "periodic, neumann[:FLUX], dirichlet[:VALUE] or robin:H:AMBIENT"
-_MOST_CASE_CELLS = 1 << 28
-
-
-@dataclass
-class Outcome:
-    """The field as the run goes on, of which the last is the result, and how to draw it."""
-
-    frames: Iterator[np.ndarray]
-    style: dict[str, Any] = field(default_factory=dict)
-
-
-def _read(path: str, arguments: argparse.Namespace, *, is_plane: bool = True) -> np.ndarray:
-    grid = physics.read_grid(path, shape=arguments.shape, raw=arguments.raw)
-    if not 1 <= grid.ndim <= 3 or not grid.size or grid.dtype.kind == "c":
-        raise ValueError(
-            f"{path} holds {grid.dtype} values of shape {grid.shape}. "
-            "Give a grid of real numbers in 1 to 3 dimensions."
-        )
-    if grid.ndim == 1 and is_plane and arguments.shape is None:
-        # Rodinia's files have one value a line, for a square chip.
-        side = math.isqrt(grid.size)
-        if side * side != grid.size:
-            raise ValueError(
-                f"{path} holds {grid.size} values in a line, which make no square. Give --shape."
-            )
-        return grid.reshape(side, side)
-    return grid
-
-
-def _case_shape(arguments: argparse.Namespace, usual: tuple[int, int]) -> tuple[int, int]:
-    shape = arguments.shape or usual
-    if len(shape) != 2 or min(shape) < 8:
-        raise ValueError(f"a built-in case needs --shape ROWS,COLUMNS of at least 8 each, not {shape}.")
-    if math.prod(shape) > _MOST_CASE_CELLS:
-        raise ValueError(
-            f"--shape {shape} is over the limit of {_MOST_CASE_CELLS:,} cells for a built-in case."
-        )
-    return shape
-
-
-def _given(arguments: argparse.Namespace, name: str, usual: Any, *, needed_with_grid: bool = False) -> Any:
-    value = getattr(arguments, name)
-    if value is None and needed_with_grid and arguments.grid:
-        raise ValueError(f"{arguments.model} on your own grid needs --{name}.")
-    if name == "dx" and value is not None and len(value) == 1:
-        return value[0]
-    return usual if value is None else value
-
-
-def _boundary(text: str, ndim: int) -> Any:
-    """One condition, or one for each axis between commas, where LOW/HIGH gives the sides apart."""
-
-    def condition(word: str) -> Any:
-        name, *numbers = word.strip().lower().split(":")
-        kinds: dict[str, Any] = {
-            "dirichlet": physics.Dirichlet,
-            "neumann": physics.Neumann,
-            "robin": physics.Robin,
-        }
-        try:
-            return kinds[name](*map(float, numbers)) if numbers or name == "robin" else name
-        except (KeyError, TypeError, ValueError):
-            raise ValueError(f"cannot read the boundary {word!r}. Use {BOUNDARY_HELP}.") from None
-
-    axes = [[condition(word) for word in part.split("/")] for part in text.split(",")]
-    axes = axes * ndim if len(axes) == 1 else axes
-    return {axis: sides[0] if len(sides) == 1 else sides for axis, sides in enumerate(axes)}
 
 
 def _shares(steps: int, frames: int) -> list[int]:
@@ -103,22 +40,14 @@ def _stages(
 
 
 def _heat(arguments: argparse.Namespace, frames: int) -> Outcome:
-    start = (
-        _read(arguments.grid, arguments, is_plane=False)
-        if arguments.grid
-        else cases.hot_spots(_case_shape(arguments, (200, 200)))
-    )
-    diffusivity: Any = _given(arguments, "diffusivity", "1")
-    try:
-        diffusivity = float(diffusivity)
-    except ValueError:
-        diffusivity = _read(diffusivity, arguments, is_plane=False)
+    start = own_or_built_in(arguments, cases.hot_spots, (200, 200))
+    diffusivity = number_or_grid(arguments, "diffusivity", 1.0)
     dx, boundary = (
-        _given(arguments, "dx", 1.0),
-        _boundary(_given(arguments, "boundary", "neumann"), start.ndim),
+        given(arguments, "dx", 1.0),
+        parse_boundary(given(arguments, "boundary", "neumann"), start.ndim),
     )
     options = {"diffusivity": diffusivity, "dx": dx, "boundary": boundary}
-    steps = _given(arguments, "steps", 400 if arguments.duration is None else None)
+    steps = given(arguments, "steps", 400 if arguments.duration is None else None)
     steps, dt = heat_steps(
         steps, arguments.duration, arguments.dt, diffusivity, spacing_of(dx, start.ndim, "physics.heat")
     )
@@ -135,76 +64,26 @@ def _hotspot(arguments: argparse.Namespace, frames: int) -> Outcome:
     if bool(arguments.grid) != bool(arguments.power):
         raise ValueError("hotspot needs both a grid of temperatures and --power, or neither.")
     if arguments.grid:
-        start, power = _read(arguments.grid, arguments), _read(arguments.power, arguments)
+        start, power = read(arguments.grid, arguments), read(arguments.power, arguments)
     else:
-        power = cases.four_cores(_case_shape(arguments, (128, 128)))
+        power = cases.four_cores(case_shape(arguments, (128, 128)))
         start = np.full(power.shape, 318.0)
-    options = {"dt": arguments.dt, "ambient": _given(arguments, "ambient", 318.15)}
+    options = {"dt": arguments.dt, "ambient": given(arguments, "ambient", 318.15)}
 
     def advance(field: np.ndarray, steps: int) -> np.ndarray:
         return physics.hotspot(field, power, steps=steps, **options, strategy=arguments.strategy)
 
-    steps = _given(arguments, "steps", 30_000, needed_with_grid=True)
+    steps = given(arguments, "steps", 30_000, needed_with_grid=True)
     return Outcome(
         _stages(start, advance, _shares(steps, frames)), {"title": "Chip temperature", "label": "K"}
     )
 
 
-def _wave(arguments: argparse.Namespace, frames: int) -> Outcome:
-    velocity = (
-        _read(arguments.grid, arguments, is_plane=False)
-        if arguments.grid
-        else cases.layers(_case_shape(arguments, (160, 320)))
-    )
-    dx = _given(arguments, "dx", 10.0, needed_with_grid=True)
-    spacing = np.array(spacing_of(dx, velocity.ndim, "physics.wave"))
-    extent = (np.array(velocity.shape) - 1) * spacing
-    # The usual source is just under the middle of the top, which is the side drawn at the top.
-    depth_axis = int(bool(arguments.transpose and arguments.grid) and velocity.ndim == 2)
-    is_depth = np.arange(velocity.ndim) == depth_axis
-    source = np.where(is_depth, np.minimum(2 * spacing, extent), extent / 2)
-    for name in ("source", "receiver"):
-        if any(len(position) != velocity.ndim for position in getattr(arguments, name) or ()):
-            raise ValueError(f"--{name} needs one coordinate for each of the grid's {velocity.ndim} axes.")
-    receivers = arguments.receiver
-    if arguments.traces:
-        across = min(1 - depth_axis, velocity.ndim - 1)
-        line = np.tile((arguments.source or [source])[0], (velocity.shape[across], 1))
-        line[:, across] = np.arange(len(line)) * spacing[across]
-        receivers = receivers or line
-    elif receivers:
-        raise ValueError("--receiver needs --traces, to say where the record goes.")
-    slowest, fastest = speed_range(velocity)
-    duration = _given(arguments, "duration", 0.8 * extent[depth_axis] / slowest)
-    _, dt = wave_steps(duration, arguments.dt, 8, fastest, spacing.tolist())
-    shot = physics.wave(
-        velocity,
-        dx=dx,
-        duration=duration,
-        dt=arguments.dt,
-        sources=arguments.source or [source],
-        wavelet=physics.ricker(_given(arguments, "frequency", slowest / 12 / spacing.max())),
-        receivers=receivers,
-        boundary=_boundary(_given(arguments, "boundary", "absorbing"), velocity.ndim),
-        snapshot_every=max(math.ceil(duration / dt / frames), 1) if frames > 1 else None,
-        strategy=arguments.strategy,
-    )
-    if arguments.traces:
-        style = {
-            "title": "Shot record",
-            "dx": (shot.dt, 1),
-            "axis_labels": ("time", "receiver"),
-            "cmap": "gray",
-        }
-        write(Path(arguments.traces), [shot.traces], style)
-    return Outcome(iter([*shot.snapshots, shot.u]), {"title": "Acoustic wave", "label": "pressure", "dx": dx})
-
-
 def _ising(arguments: argparse.Namespace, frames: int) -> Outcome:
-    spins: Any = _read(arguments.grid, arguments) if arguments.grid else "random"
+    spins: Any = read(arguments.grid, arguments) if arguments.grid else "random"
     shape = spins.shape if arguments.grid else arguments.shape or (192, 192)
-    options = {"temperature": _given(arguments, "temperature", 2.2), "seed": _given(arguments, "seed", 0)}
-    sweeps = _given(arguments, "steps", 200)
+    options = {"temperature": given(arguments, "temperature", 2.2), "seed": given(arguments, "seed", 0)}
+    sweeps = given(arguments, "steps", 200)
     every = max(math.ceil(sweeps / frames), 1) if frames > 1 else None
     result = physics.ising(
         shape, sweeps=sweeps, spins=spins, snapshot_every=every, **options, strategy=arguments.strategy
@@ -219,13 +98,13 @@ def _ising(arguments: argparse.Namespace, frames: int) -> Outcome:
 
 def _flow(arguments: argparse.Namespace, frames: int) -> Outcome:
     start = (
-        _read(arguments.grid, arguments)
+        read(arguments.grid, arguments)
         if arguments.grid
-        else cases.shear_layers(_case_shape(arguments, (128, 128)))
+        else cases.shear_layers(case_shape(arguments, (128, 128)))
     )
-    dx = _given(arguments, "dx", 1 / max(start.shape), needed_with_grid=True)
+    dx = given(arguments, "dx", 1 / max(start.shape), needed_with_grid=True)
     options = {
-        "viscosity": _given(arguments, "viscosity", 4e-4, needed_with_grid=True),
+        "viscosity": given(arguments, "viscosity", 4e-4, needed_with_grid=True),
         "dx": dx,
         "dt": arguments.dt,
     }
@@ -233,17 +112,65 @@ def _flow(arguments: argparse.Namespace, frames: int) -> Outcome:
     def advance(field: np.ndarray, duration: float) -> np.ndarray:
         return physics.flow(field, duration=duration, **options, strategy=arguments.strategy).vorticity
 
-    parts = [_given(arguments, "duration", 1.2, needed_with_grid=True) / frames] * frames
+    parts = [given(arguments, "duration", 1.2, needed_with_grid=True) / frames] * frames
     return Outcome(
         _stages(start, advance, parts),
         {"title": "Flow", "label": "vorticity", "dx": dx, "axis_labels": ("x", "y")},
     )
 
 
+def _poisson(arguments: argparse.Namespace, frames: int) -> Outcome:
+    f = own_or_built_in(arguments, cases.two_charges, (160, 240))
+    dx = given(arguments, "dx", 1 / len(f), needed_with_grid=True)
+    usual = 1.0 if arguments.grid else cases.glass_rod(f.shape)
+    u = physics.poisson(
+        f,
+        dx=dx,
+        boundary=parse_boundary(given(arguments, "boundary", "dirichlet"), f.ndim),
+        coefficient=number_or_grid(arguments, "coefficient", usual),
+        mask=read(arguments.mask, arguments, is_plane=False) != 0 if arguments.mask else None,
+        mask_value=number_or_grid(arguments, "mask_value", 0.0),
+        strategy=arguments.strategy,
+    )
+    return Outcome(iter([u]), {"title": "Poisson's equation", "label": "potential", "dx": dx})
+
+
+def _lattice_boltzmann(arguments: argparse.Namespace, frames: int) -> Outcome:
+    solid = own_or_built_in(arguments, cases.cylinder, (100, 300)) != 0
+    if solid.ndim == 1:
+        raise ValueError("lattice-boltzmann needs a grid of 2 or 3 dimensions. Give --shape.")
+    index = component(arguments, 0, solid.ndim)
+    start = np.zeros((solid.ndim, *solid.shape), np.float32)
+    start[1] = 0 if arguments.grid or arguments.boundary else 0.08
+    boundary = given(arguments, "boundary", "periodic,velocity:0:0.08/outflow", needed_with_grid=True)
+    steps = given(arguments, "steps", 80 * len(solid), needed_with_grid=True)
+    result = physics.lattice_boltzmann(
+        start,
+        viscosity=given(arguments, "viscosity", max(len(solid) / 8000, 0.012), needed_with_grid=True),
+        steps=steps,
+        boundary=parse_boundary(boundary, solid.ndim),
+        solid=solid,
+        force=arguments.force,
+        snapshot_every=max(math.ceil(steps / frames), 1) if frames > 1 else None,
+        strategy=arguments.strategy,
+    )
+    print(f"force on the solid cells: {', '.join(f'{part:.6g}' for part in result.drag)}", file=sys.stderr)
+    is_speed = arguments.component is None
+    return Outcome(
+        (np.linalg.norm(u, axis=0) if is_speed else u[index] for u in [*result.snapshots, result.velocity]),
+        {"title": "Lattice-Boltzmann flow", "label": "speed" if is_speed else f"velocity along axis {index}"},
+    )
+
+
+_SHOT = "duration dt dx boundary frequency source receiver traces"
 MODELS: dict[str, tuple[Callable[[argparse.Namespace, int], Outcome], str]] = {
     "heat": (_heat, "steps duration dt dx boundary diffusivity"),
-    "wave": (_wave, "duration dt dx boundary frequency source receiver traces"),
+    "poisson": (_poisson, "dx boundary coefficient mask mask_value"),
+    "wave": (waves.wave, f"{_SHOT} density"),
+    "elastic": (waves.elastic, f"{_SHOT} vs density direction component"),
+    "maxwell": (waves.maxwell, f"{_SHOT} conductivity mask direction component"),
     "hotspot": (_hotspot, "steps dt power ambient"),
     "ising": (_ising, "steps temperature seed"),
     "flow": (_flow, "duration dt dx viscosity"),
+    "lattice-boltzmann": (_lattice_boltzmann, "steps boundary viscosity force component"),
 }

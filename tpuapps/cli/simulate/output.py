@@ -12,6 +12,7 @@ from tpuapps.core.optional import require
 from tpuapps.outputs import check_output, format_suffix, open_output
 
 FORMATS: tuple[str, ...] = (".npy", ".png", ".gif", ".txt", ".csv")
+MATERIALS = ("diffusivity", "coefficient", "mask_value", "density", "vs", "conductivity")
 _PICTURES = (".png", ".gif")
 
 
@@ -29,7 +30,7 @@ def check_outputs(arguments: argparse.Namespace) -> None:
         if suffix in _PICTURES:
             require("matplotlib", "Drawing")
     for target in [name for name, _ in outputs] + [None] * (not arguments.output):
-        check_output(target, [arguments.grid, arguments.power, arguments.diffusivity])
+        check_output(target, [getattr(arguments, name) for name in ("grid", "power", "mask", *MATERIALS)])
 
 
 def write(
