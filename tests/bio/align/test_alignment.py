@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -21,7 +22,8 @@ from tests.bio.helpers import (
     rescored,
 )
 from tpuapps import bio
-from tpuapps.bio.align import lanes
+from tpuapps.bio.align import lanes, turns
+from tpuapps.runtime import host_memory
 
 DNA = {"match": 2, "mismatch": -3, "gap_open": 5, "gap_extend": 2}
 PROTEIN = {"matrix": "BLOSUM62", "gap_open": 12, "gap_extend": 1}
@@ -334,7 +336,10 @@ def test_small_input_needs_no_framework_and_no_optional_package():
     script = """
 import sys
 sys.modules.update(numba=None, scoring_matrices=None)
+import math
 from tpuapps import bio
+from tpuapps.runtime import host_memory
+from tpuapps.bio.align import turns
 assert bio.scores("MKVLAW" * 30, "MKVLAW" * 30).item() == 33 * 30
 assert bio.align("MKVLAW" * 30, "MKVLAW" * 30).cigar == "180="
 assert len(bio.search("MKVLAW" * 30, "MKVLAW" * 30)) == 1
@@ -368,3 +373,25 @@ def test_mitochondrial_genomes_align_within_a_memory_limit(data):
         == rescored(found.cigar, human, orang, **scoring)
         == aligner("global", **scoring).score(human, orang)
     )
+
+
+@pytest.mark.parametrize("mode", ["local", "global"])
+def test_long_sweeps_run_in_turns(monkeypatch, mode):
+    rng = np.random.default_rng(7)
+    target = random_sequence(rng, 30)
+    queries = [mutated(rng, target, 0.1), target[5:18] + random_sequence(rng, 15), "ACG"]
+    with ta.config(backend="numpy", memory_limit="8kB"):
+        expected = bio.align(queries, target, mode, strategy="gather")
+        monkeypatch.setattr(turns, "SECONDS_PER_PIECE", 1e-9)
+        with ta.profile() as profile:
+            assert bio.align(queries, target, mode, strategy="gather") == expected
+            scores = bio.scores(queries, [target] * 3, mode, pairwise=True, strategy="gather")
+    assert scores.tolist() == [found.score for found in expected]
+    assert min(step.batches for step in profile.steps) > 3
+
+
+@pytest.mark.parametrize("function", [bio.scores, bio.edit_distance, bio.align])
+def test_a_result_larger_than_memory_is_refused_at_once(function):
+    many = bio.Database(["A"] * (math.isqrt(host_memory() // 8) + 1))
+    with pytest.raises(MemoryError, match="sequences would take"):
+        function(many, many)

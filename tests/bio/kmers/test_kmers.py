@@ -1,3 +1,4 @@
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import pdist, squareform
 
 import tpuapps as ta
+from benchmarks._reads import dna, with_errors
 from tests.bio.helpers import AMINO_ACIDS, mutated, random_sequence
 from tpuapps import bio
 
@@ -74,9 +76,11 @@ def test_distances_match_scipy(backend, target, k, metric):
     sequences = relatives(11)
     expected = reference_distances(sequences, k, metric)
     np.testing.assert_allclose(
-        bio.kmer_distance(sequences, k, metric, strategy="matmul"), expected, atol=1e-12
+        bio.kmer_distance(sequences, k, metric, canonical=False, strategy="matmul"), expected, atol=1e-12
     )
-    np.testing.assert_allclose(bio.kmer_distance(sequences, k, metric, strategy="host"), expected, atol=1e-12)
+    np.testing.assert_allclose(
+        bio.kmer_distance(sequences, k, metric, canonical=False, strategy="host"), expected, atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("metric", ["jaccard", "cosine"])
@@ -105,7 +109,47 @@ def test_sequences_with_nothing_in_common(metric, strategy, k):
         )
         assert bio.kmer_distance([], k, metric, strategy=strategy).shape == (0, 0)
     assert list(found.index) == list(found.columns) == ["a", "b", "c", "d"]
-    assert found.to_numpy().tolist() == [[0, 1, 1, 1], [1, 0, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0]]
+    np.testing.assert_array_equal(found, [[0, 1, 1, 1], [1, 0, 1, 1], [1, 1, 0, np.nan], [1, 1, np.nan, 0]])
+
+
+def test_mash_takes_either_strand_of_dna():
+    genome = random_sequence(np.random.default_rng(0), 500)
+    both = [genome, bio.reverse_complement(genome)]
+    assert bio.kmer_distance(both, 21, "mash").iloc[0, 1] == 0
+    assert bio.kmer_distance(both, 21, "mash", canonical=False).iloc[0, 1] == 1
+    assert bio.kmer_distance(["MKVLAW", "MKVLAW"], 3, "mash").iloc[0, 1] == 0
+
+
+def test_a_row_for_each_genome_file(tmp_path):
+    contigs = relatives(5)
+    genomes = {tmp_path / "a.fa": contigs[:2], tmp_path / "b.fa": contigs[1:], tmp_path / "c.fa": contigs[:1]}
+    for path, records in genomes.items():
+        path.write_text("".join(f">contig\n{record}\n" for record in records))
+    found = bio.kmer_distance(list(genomes), 9)
+    assert list(found.index) == list(map(str, genomes))
+    np.testing.assert_allclose(
+        found, reference_distances(list(map("N".join, genomes.values())), 9, "jaccard")
+    )
+    named = bio.kmer_distance(dict(zip("abc", map(str, genomes), strict=True)), 9)
+    pd.testing.assert_frame_equal(named, pd.DataFrame(found.to_numpy(), named.index, list("abc")))
+
+
+@pytest.mark.parametrize(
+    ("k", "metric", "strategy"), [(21, "mash", "auto"), (40, "cosine", "host"), (5, "cosine", "matmul")]
+)
+def test_long_sequences_stay_within_the_memory_limit(k, metric, strategy):
+    rng = np.random.default_rng(1)
+    genome = dna(rng, 150_000) + "A" * 100_000
+    sequences = [genome, "", with_errors(rng, genome, 0.02), genome[::-1]]
+    with ta.config(backend="numpy"):
+        expected = bio.kmer_distance(sequences, k, metric, strategy="host")
+        tracemalloc.start()
+        with ta.config(memory_limit="16MB"):
+            found = bio.kmer_distance(sequences, k, metric, strategy=strategy)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 16e6
+    pd.testing.assert_frame_equal(found, expected, check_exact=True)
 
 
 def test_bad_input():

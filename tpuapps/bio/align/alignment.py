@@ -18,10 +18,11 @@ from tpuapps.bio.sequences.database import Database, Partitioned, encode, encode
 from tpuapps.bio.sequences.inputs import SequenceInput, is_file, is_single
 from tpuapps.bio.sequences.partitions import Part
 from tpuapps.bio.sequences.records import Sequences, join_chunks
-from tpuapps.runtime import Residents, explainable
+from tpuapps.runtime import Residents, explainable, format_bytes, host_memory
 from tpuapps.runtime.executors.partitions import map_partitions
 
 _LINE = 60
+_ALIGNMENT_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,15 @@ class Alignment:
         return "\n".join(lines)
 
 
-def _check_pairwise(operation: str, queries: Counted, targets: Counted, pairwise: bool) -> None:
+def _check_pairs(
+    operation: str, queries: Counted, targets: Counted, pairwise: bool, pair_bytes: int = 8
+) -> None:
+    if not pairwise and (nbytes := len(queries) * len(targets) * pair_bytes) > host_memory():
+        raise MemoryError(
+            f"{operation}: the result for {len(queries):,} × {len(targets):,} sequences would take "
+            f"{format_bytes(nbytes)}, more than this machine's memory. Pass fewer at a time, or "
+            "pairwise=True, or find the similar pairs with bio.search."
+        )
     if pairwise and len(queries) != len(targets):
         raise ValueError(
             f"{operation}: pairwise=True needs as many queries as targets, but got {len(queries)} "
@@ -133,7 +142,7 @@ def scores(
     """
     _check_mode("bio.scores", mode)
     inputs = encode(queries, "bio.scores, queries"), encode_targets(targets, "bio.scores, targets")
-    _check_pairwise("bio.scores", *inputs, pairwise)
+    _check_pairs("bio.scores", *inputs, pairwise)
     costs = {"match": match, "mismatch": mismatch, "gap_open": gap_open, "gap_extend": gap_extend}
     scoring = resolve_scoring("bio.scores", inputs, alphabet=alphabet, matrix=matrix, **costs)
     return scoring.unscaled(_all_scores(*inputs, _Request(scoring, mode, not pairwise, strategy)))
@@ -206,7 +215,7 @@ def align(
     if strands is None:
         raise ValueError(f"bio.align: strand is {strand!r}. Use 'forward', 'reverse' or 'both'.")
     queries, targets = inputs = encode(query, "bio.align, queries"), encode(target, "bio.align, targets")
-    _check_pairwise("bio.align", *inputs, pairwise)
+    _check_pairs("bio.align", *inputs, pairwise, _ALIGNMENT_BYTES)
     costs = {"match": match, "mismatch": mismatch, "gap_open": gap_open, "gap_extend": gap_extend}
     scoring = resolve_scoring("bio.align", inputs, alphabet=alphabet, matrix=matrix, **costs)
     if strand != "forward" and scoring.alphabet != "dna":
@@ -289,7 +298,7 @@ def edit_distance(
         encode(queries, "bio.edit_distance, queries"),
         encode_targets(targets, "bio.edit_distance, targets"),
     )
-    _check_pairwise("bio.edit_distance", *inputs, pairwise)
+    _check_pairs("bio.edit_distance", *inputs, pairwise)
     alphabet = choose_alphabet(alphabet, inputs, "bio.edit_distance")
     for encoded in inputs:
         encoded.check_alphabet(alphabet)

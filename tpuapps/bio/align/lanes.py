@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE
 
 # (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its second-level cache.
 _CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (32, 64), (128, 32))
-_SHORT_PAIRS_SHAPE = (512, 32)  # for reads, whose edges are short
 # NumPy compiles nothing and pays for each step, so it gets many shapes, up to a size whose loops it records.
 _NUMPY_SHAPES = tuple(
     (lanes, rows)
@@ -45,8 +44,8 @@ _NUMPY_STEP, _NUMPY_CELL = Work(host_calls=7), Work(host_steps=10)
 class Pairs:
     """Every query against every target if `crossed`, else query i against target i.
 
-    Without `traces_gaps`, a local alignment that has a gap gets only its score and its ends. `residents` is
-    what devices hold of these targets, perhaps from an earlier call.
+    `residents` is what devices hold of these targets, perhaps from an earlier call. `progress` is what
+    earlier rounds have done, if the work takes several.
     """
 
     queries: Spans
@@ -54,8 +53,8 @@ class Pairs:
     scoring: Scoring
     mode: str = "local"
     crossed: bool = False
-    traces_gaps: bool = True
     residents: Residents | None = None
+    progress: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -126,6 +125,13 @@ class Placement(NamedTuple):
     last_strips: np.ndarray
 
 
+@dataclass(frozen=True, eq=False)
+class Sweep(Piece):
+    """A piece with its estimated time. Its `iterations` are its strips."""
+
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True)
 class Packer:
     """Splits pairs into pieces for one strategy on one kind of device."""
@@ -138,19 +144,13 @@ class Packer:
 
     @property
     def passes(self) -> int:
-        return 3 if self._keeps_sources else 1
-
-    @property
-    def _keeps_sources(self) -> bool:
-        return self.with_paths and self.pairs.traces_gaps
+        return 3 if self.with_paths else 1
 
     @property
     def _usual_shapes(self) -> tuple[tuple[int, int], ...]:
         if not self._in_cache:
             return _ACCELERATOR_SHAPES
-        if self.on_numpy:
-            return _NUMPY_SHAPES
-        return _CPU_SHAPES if self.pairs.traces_gaps else (*_CPU_SHAPES, _SHORT_PAIRS_SHAPE)
+        return _NUMPY_SHAPES if self.on_numpy else _CPU_SHAPES
 
     def form(self, lanes: int) -> str:
         if self.by_product:
@@ -205,7 +205,7 @@ class Packer:
             return needed + 1
         if shape in _SMALL_MEMORY_SHAPES or needed > _MOST_COARSE_WIDTH:
             return bucket(needed, 64)
-        if self.form(shape.lanes) in ("lookup", "comparison") and not self._keeps_sources:
+        if self.form(shape.lanes) in ("lookup", "comparison") and not self.with_paths:
             return _coarse_bucket(needed, 512)  # unused columns cost next to nothing
         return bucket(needed, 256 if self.with_paths else 128) + 2  # rows 2**n apart would share cache sets
 
@@ -225,7 +225,7 @@ class Packer:
         room = self._room(shape, min(strips, _STRIPS_PER_PIECE // 2) if self.pairs.crossed else strips)
         per_column = 32 + (64 + 2 * shape.rows if self.form(shape.lanes) == "profile" else 0)
         per_row = 48 + (320 if self.by_product else 0)
-        if self._keeps_sources:
+        if self.with_paths:
             per_column += 2 * shape.rows + 8 * room
         letters = room * (12 + (0 if self.pairs.crossed else shape.rows))
         return shape.lanes * (
@@ -293,14 +293,13 @@ class Packer:
             "reopens": pairs.scoring.gap_extend > pairs.scoring.gap_open,
             "whole_width": not in_cache,
         }
-        if self.with_paths:
-            options["traces_gaps"] = pairs.traces_gaps
         load = partial(self._pack, shape, queries, targets, dtype)
         letters: Callable[[], np.ndarray] = partial(_columns, targets, width, shape.lanes)
         if pairs.residents is not None:
             letters = pairs.residents.keep(("lanes", target_rows.tobytes(), width, shape.lanes), letters)
         where = Placement(query_rows, target_rows, last_strips)
-        return Piece([load, letters], options, self._nbytes(shape, columns, strips), where, strips)
+        nbytes, seconds = self._nbytes(shape, columns, strips), strips * self._strip_seconds(shape, columns)
+        return Sweep([load, letters], options, nbytes, where, strips, seconds=seconds)
 
     def _pack(self, shape: Shape, queries: Spans, targets: Spans, dtype: np.dtype) -> Batch:
         (lanes, rows), scoring = shape, self.pairs.scoring

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.bio.align.lanes import Packer, Pairs
+from tpuapps.bio.align.lanes import Pairs
+from tpuapps.bio.align.turns import InTurns
+from tpuapps.bio.align.turns import WavefrontStrategy as WavefrontStrategy
 from tpuapps.bio.align.wavefront import score_kernel
 from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.sequences.alphabets import Spans
@@ -21,10 +23,8 @@ from tpuapps.runtime import (
     Target,
     UnsupportedError,
     Work,
-    settings,
     spans,
 )
-from tpuapps.runtime.planning.targets import host_target
 from tpuapps.runtime.strategy import native_start
 
 _NATIVE_CELLS_PER_PIECE = 1e9
@@ -41,40 +41,19 @@ def example_pairs(*, crossed: bool) -> Pairs:
 SCORES: Operation[Pairs, np.ndarray] = Operation("bio.scores", example=partial(example_pairs, crossed=True))
 
 
-class WavefrontStrategy(Strategy[Pairs, Any]):
-    """What scoring and tracing share: "wavefront" multiplies one-hot letters, and "gather" looks them up."""
-
-    uses_one_core = True
-    with_paths = False
-
-    def _packer(self, pairs: Pairs, target: Target, on_numpy: bool = False) -> Packer:
-        return Packer(pairs, target, self.name == "wavefront", self.with_paths, on_numpy)
-
-    def work(self, pairs: Pairs, target: Target) -> Work:
-        return self._packer(pairs, target).work()
-
-    def loop_steps(self, pairs: Pairs) -> float:
-        return pairs.loop_steps * self._packer(pairs, host_target()).passes
-
-    def split(self, pairs: Pairs, budget: Budget) -> list[Piece]:
-        # A cluster's device is described as NumPy's, whatever its workers use.
-        on_numpy = budget.device.backend == "numpy" and settings().cluster is None
-        return self._packer(pairs, budget.target, on_numpy).pieces(budget)
-
-
 @SCORES.register
-class Wavefront(WavefrontStrategy):
+class Wavefront(InTurns):
     name = "wavefront"
     kernel = staticmethod(score_kernel)
 
-    def combine(self, pairs: Pairs, outputs: Outputs) -> np.ndarray:
-        scores = np.zeros(pairs.shape, np.int64)
-        for piece, output in outputs:
-            queries, targets, last_strips = piece.where
-            scores[np.ix_(queries, targets) if pairs.crossed else queries] = np.asarray(output)[
-                last_strips if pairs.crossed else last_strips[0], : len(targets)
-            ]
-        return scores
+    def empty(self, pairs: Pairs) -> np.ndarray:
+        return np.zeros(pairs.shape, np.int64)
+
+    def fill(self, pairs: Pairs, result: np.ndarray, sweep: Piece, output: Any) -> None:
+        queries, targets, last_strips = sweep.where
+        result[np.ix_(queries, targets) if pairs.crossed else queries] = np.asarray(output)[
+            last_strips if pairs.crossed else last_strips[0], : len(targets)
+        ]
 
 
 @SCORES.register
@@ -103,7 +82,13 @@ class Native(Strategy[Pairs, np.ndarray]):
         check_native_scoring(pairs)
         partners = len(pairs.targets) if pairs.crossed else len(pairs.queries) / pairs.distinct_queries
         # One step takes a cell of each pair in a register.
-        return native_start() + Work(host_steps=pairs.cells / np.clip(partners, 1, 32))
+        steps = pairs.cells / np.clip(partners, 1, 32)
+        # A huge pair has its register and its core to itself, overflows twice, and cannot be interrupted.
+        rows, columns = pairs.queries.lengths.astype(float), pairs.targets.lengths
+        largest = (
+            rows.max(initial=0) * columns.max(initial=0) if pairs.crossed else (rows * columns).max(initial=0)
+        )
+        return native_start() + Work(host_steps=steps + 8 * largest * (largest > _NATIVE_CELLS_PER_PIECE / 2))
 
     def split(self, pairs: Pairs, budget: Budget) -> list[Piece]:
         if 0 in pairs.shape:

@@ -12,12 +12,12 @@ import pandas as pd
 
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.pair_scores import (
-    WavefrontStrategy,
     as_arrays,
     check_native_scoring,
     example_pairs,
     runs,
 )
+from tpuapps.bio.align.turns import InTurns
 from tpuapps.bio.align.wavefront import path_kernel
 from tpuapps.bio.constants import DELETE, INSERT, PAIR, STOP
 from tpuapps.bio.scoring.scheme import identity_table
@@ -104,9 +104,13 @@ def cigar_strings(sizes: np.ndarray, steps: np.ndarray, bounds: np.ndarray) -> l
     return [text[first:last] for first, last in itertools.pairwise(offsets[bounds].tolist())]
 
 
-def _table(pairs: Pairs, found: Iterable[tuple[np.ndarray, Any]]) -> pd.DataFrame:
+def _empty_columns(pairs: Pairs) -> dict[str, np.ndarray]:
     columns = {name: np.zeros(len(pairs.queries), np.int64) for name in COUNTS}
-    columns["cigar"] = np.full(len(pairs.queries), "", object)
+    return columns | {"cigar": np.full(len(pairs.queries), "", object)}
+
+
+def _table(pairs: Pairs, found: Iterable[tuple[np.ndarray, Any]]) -> pd.DataFrame:
+    columns = _empty_columns(pairs)
     for rows, described in found:
         for name, values in described.items():
             columns[name][rows] = values
@@ -115,19 +119,24 @@ def _table(pairs: Pairs, found: Iterable[tuple[np.ndarray, Any]]) -> pd.DataFram
 
 @ALIGN.register
 @SEARCH_ALIGN.register
-class Wavefront(WavefrontStrategy):
+class Wavefront(InTurns):
     name = "wavefront"
     kernel = staticmethod(path_kernel)
+    empty = staticmethod(_empty_columns)
     with_paths = True
 
-    def combine(self, pairs: Pairs, outputs: Outputs) -> pd.DataFrame:
-        def unpacked(rows: np.ndarray, best: Any, moves: Any) -> tuple[np.ndarray, Any]:
-            ends = [np.asarray(part)[: len(rows)] for part in best]
-            moves = np.ascontiguousarray(np.asarray(moves).T[: len(rows)])
-            taken = np.flatnonzero(moves != STOP)
-            return rows, describe(pairs.chosen(rows), ends, moves.ravel()[taken], taken // moves.shape[1])
+    def fill(self, pairs: Pairs, result: Any, sweep: Piece, output: Any) -> None:
+        rows, (best, moves) = sweep.where.queries, output
+        ends = [np.asarray(part)[: len(rows)] for part in best]
+        moves = np.ascontiguousarray(np.asarray(moves).T[: len(rows)])
+        taken = np.flatnonzero(moves != STOP)
+        for name, values in describe(
+            pairs.chosen(rows), ends, moves.ravel()[taken], taken // moves.shape[1]
+        ).items():
+            result[name][rows] = values
 
-        return _table(pairs, (unpacked(piece.where.queries, *output) for piece, output in outputs))
+    def finished(self, result: Any) -> pd.DataFrame:
+        return pd.DataFrame(result)
 
 
 @ALIGN.register

@@ -18,7 +18,6 @@ import numpy as np
 from tpuapps import core
 from tpuapps.bio.align.substitution import FORMS, put_rows, take_rows
 from tpuapps.bio.constants import DELETE, INSERT, PAIR, STOP
-from tpuapps.bio.sequences.alphabets import CODES
 from tpuapps.core import Array
 
 Edge = tuple[Array, Array]
@@ -197,8 +196,19 @@ def _at_rows(cells: Array, offsets: Array) -> Array:
     return core.max(core.where(core.iota(len(cells))[:, None] == offsets, cells, 0), axis=0)
 
 
-def score_kernel(batch: Batch, targets: Array, **options: Any) -> Array:
-    """The best score of each lane after each strip. A query's last strip has its answer."""
+def score_kernel(
+    batch: Batch,
+    targets: Array,
+    state: Any = None,
+    trips: Any = None,
+    only_starts: bool = False,
+    **options: Any,
+) -> Any:
+    """The best score of each lane after each strip. A query's last strip has its answer.
+
+    To run in turns, `only_starts` gives a state, and then each call takes it through a range of `trips`. The
+    state ends with the result.
+    """
     sweeper = Sweeper(batch, targets, **options)
     top = sweeper.first_edge()
 
@@ -213,61 +223,39 @@ def score_kernel(batch: Batch, targets: Array, **options: Any) -> Array:
         edge, best = sweeper.improve(strip, edge, best, locate=False)
         return edge, put_rows(scores, strip, best.score[None])
 
-    scores = core.zeros((len(batch.strips), sweeper.lanes), sweeper.dtype)
-    return core.fori_loop(0, batch.trips[0], next_strip, (top, scores))[1]
+    if state is not None:
+        return core.fori_loop(trips[0], core.minimum(trips[1], batch.trips[0]), next_strip, state)
+    state = top, core.zeros((len(batch.strips), sweeper.lanes), sweeper.dtype)
+    return state if only_starts else core.fori_loop(0, batch.trips[0], next_strip, state)[1]
 
 
 def path_kernel(
-    batch: Batch, targets: Array, *, traces_gaps: bool = True, **options: Any
-) -> tuple[Best, Array]:
-    """Each lane's best cell, and the moves that lead there: in order, with `STOP` wherever there is none."""
+    batch: Batch,
+    targets: Array,
+    state: Any = None,
+    trips: Any = None,
+    only_starts: bool = False,
+    **options: Any,
+) -> Any:
+    """Each lane's best cell, and the moves that lead there, with `STOP` wherever there is none.
+
+    The move into cell (i, j) is at index i + j. The first pass keeps only the strips' edges. The second goes
+    from the last strip to the first, computes one strip's sources again and walks back through them, so
+    memory grows far slower than the number of cells. Turns are those of `score_kernel`, with a trip for each
+    strip in each pass.
+    """
     sweeper = Sweeper(batch, targets, **options)
-    return _traced_paths(sweeper) if traces_gaps else _diagonal_paths(sweeper)
-
-
-def _diagonal_paths(sweeper: Sweeper) -> tuple[Best, Array]:
-    """The local alignments that have no gap, in one pass. The other lanes get no moves.
-
-    If the letters on the diagonal that leads to the best cell add up to its score, every cell among them has
-    its best score from that diagonal too. A traceback would take the shortest such run.
-    """
-    batch = sweeper.batch
-    _, best = core.fori_loop(
-        0,
-        batch.trips[0],
-        lambda strip, state: sweeper.improve(strip, *state, locate=True),
-        (sweeper.first_edge(), sweeper.first_best(batch.query_lengths[0])),
-    )
-    queries = core.reshape(batch.strips, (-1, sweeper.lanes))
-    targets, entries = core.reshape(sweeper.targets, -1), core.reshape(batch.table, -1)
-    lanes = core.iota(sweeper.lanes)
-
-    def step_back(taken: Array, walk: tuple[Array, Array]) -> tuple[Array, Array]:
-        missing, first = walk
-        row = last_row - 1 - taken
-        facing = core.gather(targets, core.maximum(best.column - best.row + row + 1, 0) * len(lanes) + lanes)
-        score = core.gather(entries, core.astype(take_rows(queries, row)[0], np.int32) * CODES + facing)
-        is_walking = (row < best.row) & (missing != 0)
-        return missing - core.where(is_walking, score, 0), core.where(is_walking, row, first)
-
-    last_row = core.max(best.row)
-    owed = core.astype(best.score, np.promote_types(sweeper.dtype, np.int32))
-    missing, first = core.fori_loop(0, last_row, step_back, (owed, best.row))
-    rows = core.iota(len(queries))[:, None]
-    is_paired = (missing == 0) & (rows >= first) & (rows < best.row)
-    return best, core.where(is_paired, np.uint8(PAIR), np.uint8(STOP))
-
-
-def _traced_paths(sweeper: Sweeper) -> tuple[Best, Array]:
-    """The move into cell (i, j) is at index i + j.
-
-    The first pass keeps only the strips' edges. The second goes from the last strip to the first, computes
-    one strip's sources again and walks back through them, so memory grows far slower than the number of
-    cells.
-    """
-    batch = sweeper.batch
-    strips, rows, lanes = len(batch.strips), sweeper.rows, sweeper.lanes
-    top = sweeper.first_edge()
+    strips, rows, lanes, used = len(batch.strips), sweeper.rows, sweeper.lanes, batch.trips[0]
+    is_whole = state is None
+    if is_whole:
+        top, best = sweeper.first_edge(), sweeper.first_best(batch.query_lengths[0])
+        edges = tuple(core.zeros((strips, *part.shape), part.dtype) for part in top)
+        moves = core.zeros((strips * rows + sweeper.width, lanes), np.uint8)
+        state = top, edges, (best.row, best.column, core.full(lanes, PAIR, np.int32)), (best, moves)
+    if only_starts:
+        return state
+    first_trip, last_trip = (0, 2 * used) if is_whole else (trips[0], core.minimum(trips[1], 2 * used))
+    edge, edges, position, (best, moves) = state
 
     def forward(strip: Array, state: Any) -> Any:
         edge, edges, best = state
@@ -275,13 +263,12 @@ def _traced_paths(sweeper: Sweeper) -> tuple[Best, Array]:
         edge, best = sweeper.improve(strip, edge, best, locate=True)
         return edge, edges, best
 
-    edges = tuple(core.zeros((strips, *part.shape), part.dtype) for part in top)
-    _, edges, best = core.fori_loop(
-        0, batch.trips[0], forward, (top, edges, sweeper.first_best(batch.query_lengths[0]))
+    edge, edges, best = core.fori_loop(
+        first_trip, core.minimum(last_trip, used), forward, (edge, edges, best)
     )
 
-    def backward(done: Array, walk: Any) -> Any:
-        strip = last_strip - done
+    def backward(trip: Array, walk: Any) -> Any:
+        strip = 2 * used - 1 - trip
         edge = take_rows(edges[0], strip)[0], take_rows(edges[1], strip)[0]
         _, sources = sweeper.sweep(
             strip,
@@ -309,7 +296,8 @@ def _traced_paths(sweeper: Sweeper) -> tuple[Best, Array]:
         first = strip * rows + 1
         return *position, put_rows(moves, first, take_rows(moves, first, sweeper.width) | new_moves)
 
-    last_strip = (core.max(best.row) - 1) // rows
-    moves = core.zeros((strips * rows + sweeper.width, lanes), np.uint8)
-    walk = best.row, best.column, core.full(lanes, PAIR, np.int32), moves
-    return best, core.fori_loop(0, last_strip + 1, backward, walk)[-1]
+    row, column = (core.where(first_trip < used, *ends) for ends in zip(best[1:], position, strict=False))
+    needed = 2 * used - 1 - (core.max(best.row) - 1) // rows
+    walk = row, column, position[2], moves
+    *position, moves = core.fori_loop(core.maximum(first_trip, needed), last_trip, backward, walk)
+    return (best, moves) if is_whole else (edge, edges, tuple(position), (best, moves))

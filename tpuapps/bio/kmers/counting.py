@@ -63,15 +63,22 @@ class Kmers:
 
 
 def as_kmers(operation: str, encoded: Encoded, k: int, canonical: bool, alphabet: str) -> Kmers:
+    return Kmers(encoded.spans, choose_encoding(operation, [encoded], k, canonical, alphabet))
+
+
+def choose_encoding(
+    operation: str, inputs: list[Encoded], k: int, canonical: bool, alphabet: str
+) -> KmerEncoding:
     if not isinstance(k, Integral) or isinstance(k, bool):
         raise TypeError(f"{operation}: k is {k!r}. Pass a whole number.")
     if not 1 <= k <= MAX_K:
         raise ValueError(f"{operation}: k is {k}. Use 1 to {MAX_K}.")
-    alphabet = choose_alphabet("dna" if canonical and alphabet == "auto" else alphabet, [encoded], operation)
+    alphabet = choose_alphabet("dna" if canonical and alphabet == "auto" else alphabet, inputs, operation)
     if canonical and alphabet != "dna":
         raise ValueError(f"{operation}: proteins have no other strand. Leave out canonical=True.")
-    encoded.check_alphabet(alphabet)
-    return Kmers(encoded.spans, KmerEncoding(int(k), alphabet, bool(canonical)))
+    for encoded in inputs:
+        encoded.check_alphabet(alphabet)
+    return KmerEncoding(int(k), alphabet, bool(canonical))
 
 
 COUNT: Operation[Kmers, Counts] = Operation(

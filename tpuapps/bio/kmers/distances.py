@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property, partial
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tpuapps import core, ops
-from tpuapps.bio.kmers.counting import Kmers, as_kmers
+from tpuapps.bio.kmers.counting import Kmers, as_kmers, choose_encoding
+from tpuapps.bio.kmers.occurrences import Occurrences, occurrences
 from tpuapps.bio.sequences.database import encode
-from tpuapps.bio.sequences.inputs import SequenceInput
+from tpuapps.bio.sequences.inputs import SequenceInput, is_file
 from tpuapps.core import Array
 from tpuapps.runtime import (
     Budget,
@@ -28,57 +32,14 @@ from tpuapps.runtime import (
     host_memory,
     spans,
 )
+from tpuapps.storage.text import source_name
 
 METRICS = ("jaccard", "cosine", "mash")
-_DIRECT_BITS = 14
-_WORDS_AT_ONCE = 1 << 18
-
-
-@dataclass(frozen=True, eq=False)
-class Occurrences:
-    """The row (sequence) and column (k-mer) of every k-mer, by rising row.
-
-    A k-mer that occurs just once can be shared with no other sequence, so it needs no column: `singles`
-    counts those for each row.
-    """
-
-    rows: np.ndarray
-    columns: np.ndarray
-    width: int
-    singles: np.ndarray
-    presence_only: bool
-
-    @cached_property
-    def count_bits(self) -> int:
-        """No count is larger than its row's sum."""
-        return 1 if self.presence_only else max(int(np.bincount(self.rows).max(initial=0)).bit_length(), 1)
-
-    def with_singles(self, products: np.ndarray) -> np.ndarray:
-        products[np.diag_indices(len(products))] += self.singles
-        return products
-
-
-def _occurrences(kmers: Kmers, presence_only: bool) -> Occurrences:
-    parts = [kmers.host_words(part) for part in spans(kmers.size, _WORDS_AT_ONCE)]
-    words = [np.concatenate(word) for word in zip(*(part[0] for part in parts), strict=True)]
-    firsts = np.searchsorted(np.concatenate([part[1] for part in parts]), kmers.sequences.starts)
-    rows = np.repeat(np.arange(len(firsts), dtype=np.int32), np.diff(firsts, append=len(words[0])))
-    if (bits := kmers.encoding.k * kmers.encoding.bits) <= _DIRECT_BITS:
-        return Occurrences(rows, words[0], 1 << bits, np.zeros(len(firsts), np.int64), presence_only)
-    columns = pd.factorize(words[0])[0]
-    for word in words[1:]:
-        codes, distinct = pd.factorize(word)
-        columns = pd.factorize(columns * len(distinct) + codes)[0]
-    is_shared = np.bincount(columns) > 1
-    kept = is_shared[columns]
-    singles = np.bincount(rows[~kept], minlength=len(firsts))
-    return Occurrences(
-        rows[kept], (np.cumsum(is_shared) - 1)[columns[kept]], int(is_shared.sum()), singles, presence_only
-    )
 
 
 def _example() -> Occurrences:
-    return _occurrences(as_kmers("example", encode(["ACGTACGA", "CGTTT"], "example"), 3, False, "dna"), True)
+    kmers = as_kmers("example", encode(["ACGTACGA", "CGTTT"], "example"), 3, False, "dna")
+    return next(occurrences([(kmers, np.arange(2))], 2, presence_only=True))
 
 
 GRAM: Operation[Occurrences, np.ndarray] = Operation("bio.kmer_distance", example=_example)
@@ -116,16 +77,19 @@ class Matmul(Strategy[Occurrences, np.ndarray]):
         stripe, offsets = np.divmod(problem.columns, width) if stripes > 1 else (0, problem.columns)
         tiles = stripe * bands + problem.rows // height
         cells = (problem.rows % height * width + offsets).astype(np.int32)
+        weights = problem.weights
         if stripes > 1:
             order = np.argsort(tiles.astype(np.min_scalar_type(bands * stripes)), kind="stable")
-            tiles, cells = tiles[order], cells[order]
+            tiles, cells, weights = tiles[order], cells[order], weights if weights is None else weights[order]
         bounds = np.searchsorted(tiles, np.arange(bands * stripes + 1))
         # Tiles of one stripe are padded alike, so that few programs are compiled.
         sizes = [bucket(most, 256) for most in np.diff(bounds).reshape(stripes, bands).max(axis=1, initial=0)]
 
-        def tile(index: int) -> np.ndarray:
-            entries = cells[bounds[index] : bounds[index + 1]]
-            return np.pad(entries, (0, sizes[index // bands] - len(entries)), constant_values=-1)
+        def tile(index: int) -> tuple[np.ndarray, Any]:
+            chosen = slice(bounds[index], bounds[index + 1])
+            padding = 0, sizes[index // bands] - chosen.stop + chosen.start
+            counts = 1 if weights is None else np.pad(weights[chosen], padding)
+            return np.pad(cells[chosen], padding, constant_values=-1), counts
 
         loads = [partial(tile, index) for index in range(bands * stripes)]
         options = {
@@ -147,10 +111,15 @@ class Matmul(Strategy[Occurrences, np.ndarray]):
 
     @staticmethod
     def kernel(
-        upper: Array, lower: Array, *, shape: tuple[int, int], bits: int, presence_only: bool
+        upper: tuple[Array, Any],
+        lower: tuple[Array, Any],
+        *,
+        shape: tuple[int, int],
+        bits: int,
+        presence_only: bool,
     ) -> Array:
         empty = core.zeros(shape[0] * shape[1], np.int32)
-        left, right = (core.reshape(core.scatter(empty, cells, 1, "add"), shape) for cells in (upper, lower))
+        left, right = (core.reshape(core.scatter(empty, *tile, "add"), shape) for tile in (upper, lower))
         if not presence_only:
             return ops.matmul(core.astype(left, np.int64), core.astype(right, np.int64).T, bits=(bits, bits))
         exact = current_target().narrow_float
@@ -182,7 +151,8 @@ class Host(HostStrategy[Occurrences, np.ndarray]):
     def run(self, problem: Occurrences) -> np.ndarray:
         from scipy import sparse
 
-        entries = np.ones(len(problem.rows), np.int64), (problem.rows, problem.columns)
+        weights = np.ones(len(problem.rows)) if problem.weights is None else problem.weights
+        entries = weights.astype(np.int64), (problem.rows, problem.columns)
         counts = sparse.csr_array(entries, shape=(len(problem.singles), problem.width))
         if problem.presence_only:
             counts.data[:] = 1
@@ -195,37 +165,63 @@ def kmer_distance(
     k: int,
     metric: str = "jaccard",
     *,
-    canonical: bool = False,
+    canonical: bool | None = None,
     alphabet: str = "auto",
     strategy: str = "auto",
 ) -> pd.DataFrame:
     """The distance of every sequence from every other, as a DataFrame labelled with their ids.
 
+    A list or dict of files gives a row for each file, whose records count together, as a genome's contigs do.
+
     "jaccard" compares the sets of k-mers, and "cosine" their counts: both give 1 - similarity. "mash"
     estimates the share of mutated letters, -ln(2j / (1 + j)) / k for the exact Jaccard index j, and at most
-    1. Sequences without any k-mer are at 0 from each other and 1 from the rest. K-mers are those of
-    `kmer_counts`: pass `canonical=True` if strands are unknown. `strategy` is "auto", "matmul" or "host".
+    1. Sequences without any k-mer are at NaN from each other and 1 from the rest. K-mers are those of
+    `kmer_counts`. `canonical` is True by default for "mash" on DNA, as in Mash, and otherwise False.
+    `strategy` is "auto", "matmul" or "host".
 
     >>> kmer_distance({"a": "ACGT", "b": "ACGA"}, 2).loc["a", "b"].item()
     0.5
     """
     if metric not in METRICS:
         raise ValueError(f"bio.kmer_distance: metric is {metric!r}. Use one of {list(METRICS)}.")
-    encoded = encode(seqs, "bio.kmer_distance")
-    if 16 * len(encoded.spans) ** 2 > host_memory():
+    seqs = list(seqs) if isinstance(seqs, Iterator) and not is_file(seqs) else seqs  # such as `Path.glob`
+    files = _files(seqs)
+    inputs = [encode(file, f"bio.kmer_distance, {name}") for name, file in files]
+    inputs = inputs or [encode(seqs, "bio.kmer_distance")]
+    ids = pd.Index([name for name, _ in files] or inputs[0].ids)
+    if 24 * len(ids) ** 2 > host_memory():
         raise MemoryError(
-            f"bio.kmer_distance: a table for {len(encoded.spans):,} sequences is larger than this machine's "
+            f"bio.kmer_distance: a table for {len(ids):,} sequences is larger than this machine's "
             "memory. Pass fewer."
         )
-    kmers = as_kmers("bio.kmer_distance", encoded, k, canonical, alphabet)
-    products = GRAM.run(_occurrences(kmers, metric != "cosine"), strategy)
+    encoding = choose_encoding("bio.kmer_distance", inputs, k, bool(canonical), alphabet)
+    if canonical is None and metric == "mash":
+        encoding = replace(encoding, canonical=encoding.alphabet == "dna")
+    sources = [
+        (Kmers(encoded.spans, encoding), np.full(len(encoded), row) if files else np.arange(len(encoded)))
+        for row, encoded in enumerate(inputs)
+    ]
+    parts = (GRAM.run(part, strategy) for part in occurrences(sources, len(ids), metric != "cosine"))
+    products = reduce(operator.iadd, parts)
     sizes = products.diagonal().astype(float)
     distances = np.empty(products.shape)
     for rows in spans(len(sizes), 64):  # temporaries stay in cache
         distances[rows] = _distances(products[rows], sizes[rows, None], sizes, metric, k)
     np.fill_diagonal(distances, 0)
-    ids = pd.Index(encoded.ids)
     return pd.DataFrame(distances, ids, ids, copy=False)
+
+
+def _files(seqs: Any) -> list[tuple[str, Any]]:
+    """The label and the file of each row, if `seqs` is a collection of files."""
+    is_labelled = isinstance(seqs, Mapping | pd.Series)
+    if not is_labelled and not isinstance(seqs, list | tuple | np.ndarray):
+        return []
+    values = seqs.values() if isinstance(seqs, Mapping) else seqs
+    if not all(map(is_file, values)):
+        return []
+    if is_labelled:
+        return [(str(label), file) for label, file in seqs.items()]
+    return [(source_name(file), file) for file in seqs]
 
 
 def _distances(shared: np.ndarray, left: np.ndarray, right: np.ndarray, metric: str, k: int) -> np.ndarray:
@@ -237,5 +233,5 @@ def _distances(shared: np.ndarray, left: np.ndarray, right: np.ndarray, metric: 
     else:
         with np.errstate(divide="ignore"):
             distances = np.minimum(np.log(np.maximum(both, 1) / (2 * shared)) / k, 1)
-    distances[both == 0] = 0
+    distances[both == 0] = np.nan
     return distances

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -84,12 +84,12 @@ class KmerEncoding:
 
 def _over_windows(values: Any, join: Any) -> Any:
     """A function from a width to the joined values of all windows that wide, built by halves."""
+    return partial(_joined, {1: values}, join)
 
-    @cache
-    def windows(width: int) -> Any:
-        if width == 1:
-            return values
+
+def _joined(known: dict[int, Any], join: Any, width: int) -> Any:
+    # A cached closure that calls itself would keep its arrays until the garbage collector runs.
+    if width not in known:
         head, tail = width // 2, width - width // 2
-        return join(windows(head)[:-tail], windows(tail)[head:], head, tail)
-
-    return windows
+        known[width] = join(_joined(known, join, head)[:-tail], _joined(known, join, tail)[head:], head, tail)
+    return known[width]

@@ -1,1 +1,1 @@
-"""Scanning DNA for motifs."""
+"""Scanning sequences for motifs."""

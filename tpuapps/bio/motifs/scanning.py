@@ -1,10 +1,10 @@
-"""Scanning DNA for motifs on both strands."""
+"""Scanning for motifs: DNA on both strands, and proteins."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
@@ -14,9 +14,10 @@ import pandas as pd
 from tpuapps import core
 from tpuapps.bio.align.substitution import put_rows, take_rows
 from tpuapps.bio.convolution import slide
-from tpuapps.bio.motifs.models import BASES, MAX_COUNT, as_motifs
+from tpuapps.bio.motifs.counts import BASES, MAX_COUNT, Motif
+from tpuapps.bio.motifs.models import as_motifs
 from tpuapps.bio.motifs.weights import Weights, weigh
-from tpuapps.bio.sequences.alphabets import BASE_OF_CODE, NO_BASE, Encoded, translate
+from tpuapps.bio.sequences.alphabets import BASE_OF_CODE, CODES, Encoded, codes_of, translate
 from tpuapps.bio.sequences.database import encode
 from tpuapps.bio.sequences.inputs import SequenceInput
 from tpuapps.core import Array
@@ -25,6 +26,7 @@ from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target,
 _FILTERS = 32  # a piece reports a position's hits as the bits of one word
 _DIGIT = 1 << 11
 _CACHED_POSITIONS = 1 << 14
+_SURELY_DNA = 50  # no protein has so many letters that are all bases
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,18 +35,28 @@ class Scan:
 
     codes: np.ndarray
     filters: list[Weights]
+    letters: str = BASES
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """Each code's place in `letters`. All others share the place after the last."""
+        if self.letters == BASES:
+            return BASE_OF_CODE
+        numbers = np.full(CODES, len(self.letters), np.uint8)
+        numbers[codes_of(self.letters)] = np.arange(len(self.letters))
+        return numbers
 
     def bases(self, start: int, size: int) -> np.ndarray:
-        part = translate(self.codes[start : start + size], BASE_OF_CODE)
-        return np.pad(part, (0, size - len(part)), constant_values=NO_BASE)
+        part = translate(self.codes[start : start + size], self.numbers)
+        return np.pad(part, (0, size - len(part)), constant_values=len(self.letters))
 
     def operands(self, chosen: slice, width: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Losses as (width, 5, filters), and for each filter the first loss that is too large."""
-        losses, limits = np.zeros((width, NO_BASE + 1, count), np.int32), np.zeros(count, np.int32)
+        """Losses as (width, letters + 1, filters), and for each filter the first loss that is too large."""
+        losses, limits = np.zeros((width, len(self.letters) + 1, count), np.int32), np.zeros(count, np.int32)
         for index, weights in enumerate(self.filters[chosen]):
             limits[index] = limit = len(weights.pvalues)
-            losses[: len(weights.losses), :NO_BASE, index] = np.minimum(weights.losses, limit)
-            losses[: len(weights.losses), NO_BASE, index] = limit
+            losses[: len(weights.losses), :-1, index] = np.minimum(weights.losses, limit)
+            losses[: len(weights.losses), -1, index] = limit
         return losses, limits
 
 
@@ -66,7 +78,7 @@ class Convolution(Strategy[Scan, Hits]):
 
     def work(self, scan: Scan, target: Target) -> Work:
         width = max((len(weights.losses) for weights in scan.filters), default=0)
-        taps = len(scan.codes) * width * (NO_BASE + 1) * -(-len(scan.filters) // _FILTERS)
+        taps = len(scan.codes) * width * (len(scan.letters) + 1) * -(-len(scan.filters) // _FILTERS)
         return Work(products=2 * _FILTERS * taps, convolved=2 * _FILTERS * taps, rearranged=32 * taps)
 
     def split(self, scan: Scan, budget: Budget) -> list[Piece]:
@@ -121,7 +133,7 @@ class Shift(Convolution):
     def work(self, scan: Scan, target: Target) -> Work:
         # Each position of a motif chooses among the bases' losses, and adds.
         taps = sum(len(weights.losses) for weights in scan.filters)
-        return Work(shifted=8 * len(scan.codes) * taps, loop_trips=self.loop_steps(scan))
+        return Work(shifted=2 * len(scan.letters) * len(scan.codes) * taps, loop_trips=self.loop_steps(scan))
 
     def loop_steps(self, scan: Scan) -> float:
         return sum(len(weights.losses) for weights in scan.filters) * (
@@ -143,8 +155,8 @@ class Shift(Convolution):
 
                 def add_position(offset: Array, total: Array) -> Array:
                     letters, entries = take_rows(text, offset, size), take_rows(rows, offset)[0]
-                    loss = entries[NO_BASE]
-                    for base in range(NO_BASE):
+                    loss = entries[-1]
+                    for base in range(len(entries) - 1):
                         loss = core.where(letters == base, entries[base], loss)
                     return total + loss
 
@@ -177,13 +189,13 @@ def scan_motifs(
     code. `score` is the log-odds in bits, and `pvalue` the chance that a random site scores as well.
 
     Args:
-        seqs: DNA, in any form that `scores` takes.
-        motifs: A JASPAR or PFM file, an IUPAC pattern, a table of counts (4 x width, or a
-            DataFrame labelled ACGT), a Biopython motif, or a list or dict of these.
+        seqs: DNA, or proteins for protein motifs, in any form that `scores` takes.
+        motifs: A JASPAR, MEME, TRANSFAC or PFM file, an IUPAC pattern, a table of counts (4 or 20 x width, or
+            a DataFrame labelled with the letters), a Biopython motif, or a list or dict of these.
         pvalue: The largest p-value to report. A pattern's matches are reported whatever theirs is.
-        strand: "both", "forward" or "reverse".
+        strand: "both", "forward" or "reverse". A protein has only the forward one.
         pseudocount: Added to every count.
-        background: The frequencies of A, C, G and T, as a list or dict. They are equal by default.
+        background: The letters' frequencies, as a dict or in alphabetical order. They are equal by default.
         strategy: "auto", "conv" or "shift".
 
     >>> scan_motifs("TATATAT", "TRT")[["start", "strand"]].values.tolist()
@@ -196,28 +208,47 @@ def scan_motifs(
         raise ValueError(f"bio.scan_motifs: pvalue is {pvalue!r}. Pass a number above 0 and at most 1.")
     if not isinstance(pseudocount, Real) or not 0 <= pseudocount <= MAX_COUNT:
         raise ValueError(f"bio.scan_motifs: pseudocount is {pseudocount!r}. Pass 0 to {MAX_COUNT:g}.")
-    weighed = [weigh(motif, pvalue, pseudocount, _frequencies(background)) for motif in as_motifs(motifs)]
+    found, encoded = as_motifs(motifs), encode(seqs, "bio.scan_motifs")
+    if (letters := _letters(found, encoded)) != BASES:
+        if strand == "reverse":
+            raise ValueError("bio.scan_motifs: proteins have no other strand. Leave out strand='reverse'.")
+        signs = "+"
+    weighed = [weigh(motif, pvalue, pseudocount, _frequencies(background, letters)) for motif in found]
     filters = [weights if sign == "+" else weights.on_other_strand() for weights in weighed for sign in signs]
-    encoded = encode(seqs, "bio.scan_motifs")
-    encoded.check_alphabet("dna")
-    return _table(encoded, filters, signs, *SCAN.run(Scan(encoded.spans.codes, filters), strategy))
+    scan = Scan(encoded.spans.codes, filters, letters)
+    return _table(encoded, scan, signs, *SCAN.run(scan, strategy))
 
 
-def _frequencies(background: Any) -> np.ndarray:
-    if isinstance(background, Mapping | pd.Series):
-        background = [background.get(base, np.nan) for base in BASES]
-    values = np.asarray([1] * 4 if background is None else background)
-    if values.shape != (4,) or values.dtype.kind not in "iuf" or not ((values > 0) & (values < np.inf)).all():
+def _letters(motifs: list[Motif], encoded: Encoded) -> str:
+    """The motifs' alphabet, which the sequences must share."""
+    letters, *others = {motif.letters for motif in motifs} or {BASES}
+    if others:
+        raise ValueError("bio.scan_motifs: some motifs are of DNA and some of protein. Scan for them apart.")
+    encoded.check_alphabet("dna" if letters == BASES else "protein")
+    if letters != BASES and encoded.counts[codes_of("ACGTUN")].sum() == encoded.counts.sum() >= _SURELY_DNA:
         raise ValueError(
-            f"bio.scan_motifs: background is {background!r}. Pass four positive numbers, for ACGT."
+            "bio.scan_motifs: the motifs are of protein, but the sequences are DNA. Translate them."
+        )
+    return letters
+
+
+def _frequencies(background: Any, letters: str) -> np.ndarray:
+    if isinstance(background, Mapping | pd.Series):
+        background = [background.get(letter, np.nan) for letter in letters]
+    values = np.asarray([1] * len(letters) if background is None else background)
+    is_numbers = values.shape == (len(letters),) and values.dtype.kind in "iuf"
+    if not is_numbers or not ((values > 0) & (values < np.inf)).all():
+        raise ValueError(
+            f"bio.scan_motifs: background is {background!r}. Pass {'four' if letters == BASES else 20} "
+            f"positive numbers, for {letters}."
         )
     return values / values.sum()
 
 
 def _table(
-    encoded: Encoded, filters: list[Weights], signs: str, positions: np.ndarray, found: np.ndarray
+    encoded: Encoded, scan: Scan, signs: str, positions: np.ndarray, found: np.ndarray
 ) -> pd.DataFrame:
-    sequences = encoded.spans
+    sequences, filters = encoded.spans, scan.filters
     owners = np.searchsorted(sequences.starts, positions, "right") - 1
     starts = positions - sequences.starts[owners]
     ends = starts + np.array([len(weights.losses) for weights in filters], np.int64)[found]
@@ -225,7 +256,7 @@ def _table(
     for index, rows in pd.Series(found).groupby(found).indices.items():
         weights = filters[index]
         offsets = np.arange(len(weights.losses))
-        sites = translate(sequences.codes[positions[rows, None] + offsets], BASE_OF_CODE)
+        sites = translate(sequences.codes[positions[rows, None] + offsets], scan.numbers)
         scores[rows] = weights.scores[offsets, sites].sum(axis=1)
         pvalues[rows] = weights.pvalues[weights.losses[offsets, sites].sum(axis=1)]
     columns = {

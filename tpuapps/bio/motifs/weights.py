@@ -10,17 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpuapps.bio.motifs.models import Motif
+from tpuapps.bio.motifs.counts import USUAL_SITES, Motif
 
 _STEPS_PER_BIT = 1000
 _COARSE = 100
 MAX_BITS = 64  # the distribution has an entry for every step of loss
-_SITES_BEHIND_FREQUENCIES = 20  # what MEME assumes of a motif that does not say
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """`scores` and `losses` are (width, 4). `pvalues[loss]` covers exactly the losses that are reported."""
+    """`scores` and `losses` are (width, letters). `pvalues[loss]` covers exactly the reported losses."""
 
     name: str
     scores: np.ndarray
@@ -38,7 +37,7 @@ def weigh(motif: Motif, pvalue: float, pseudocount: float, background: np.ndarra
         scores = np.broadcast_to(-np.log2(chances)[:, None], counts.shape)
         return Weights(motif.name, scores, (counts == 0).astype(np.int64), np.array([chances.prod()]))
     if np.allclose(counts.sum(axis=1), 1, atol=0.02):
-        counts = counts * _SITES_BEHIND_FREQUENCIES
+        counts = counts * (motif.sites or USUAL_SITES)
     counts = counts + pseudocount
     with np.errstate(divide="ignore"):
         scores = np.log2(counts / counts.sum(axis=1, keepdims=True) / background)
