@@ -1,4 +1,3 @@
-import dataclasses
 
 import pytest
 
@@ -6,7 +5,6 @@ import tpuapps as ta
 from tpuapps import bio
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.pair_scores import SCORES
-from tpuapps.bio.align.paths import ALIGN
 from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.search.regions import PREFILTER
 from tpuapps.bio.sequences.database import encode

@@ -95,6 +95,8 @@ def test_a_square_table_is_not_guessed_at():
         (table(COUNTS[:4].T[:3]), "needs four rows"),
         (table(COUNTS) + "1 2 3\n", "needs four rows"),
         (table(PROFILE.T), "Start each with its amino acid"),
+        ("Pos\tA\tC\tG\tT\n1\t\t2\t3\t4\n", "line 2: expected 4 counts"),
+        ("Pos A C G\n" + table(COUNTS[:, :3], "{} "), "all four bases"),
         ("HMMER3/f\n", "hidden Markov model"),
     ],
 )

@@ -39,11 +39,13 @@ class _Block:
     labels: list[str] = field(default_factory=list)
     by_position: bool | None = None
     sites: float = 0
+    is_numbered: bool = False
 
     def add_position(self, number: int, counts: list[float] | None, line: str) -> None:
-        """The counts may follow the position's number, from 0 or 1."""
-        if counts and len(counts) == len(self.labels) + 1 and counts[0] - len(self.rows) in (0, 1):
-            counts = counts[1:]
+        """The counts follow the position's number, from 0 or 1, in all rows or in none."""
+        self.is_numbered |= not self.rows and len(counts or ()) > len(self.labels)
+        if counts and self.is_numbered:
+            counts = counts[1:] if counts[0] - len(self.rows) in (0, 1) else None
         if not counts or len(counts) != len(self.labels):
             expected = f"{len(self.labels)} counts for position {len(self.rows) + 1}"
             raise _LineError(number, f"expected {expected}, found {line[:30]!r}.")
@@ -166,7 +168,7 @@ def _transfac(lines: Lines, name: str) -> Iterator[_Block]:
         elif _TRANSFAC.match(line):
             if blocks:
                 raise _LineError(number, "a second matrix starts in one record. End each record with '//'.")
-            blocks.append(_Block(name, number, labels=fields, by_position=True))
+            blocks.append(_Block(name, number, labels=fields, by_position=True, is_numbered=True))
         elif key.isdigit():
             if not blocks:
                 raise _LineError(number, "these counts have no 'P0' line above them to name their letters.")
@@ -201,6 +203,10 @@ def _tables(lines: Lines, name: str) -> list[_Block]:
         has_rows = is_open and bool(blocks[-1].rows)
         if not counts and not heading:
             is_numbering = _numbers(words[1:]) == list(range(1, len(words))) and after_break
+            if sum(word in BASES for word in words) > 2:
+                raise _LineError(
+                    number, f"the heading {line[:30]!r} must end in all four bases, or all 20 residues."
+                )
             if not is_numbering and (not after_break or _numbers(words[:1]) or _numbers(words[-1:])):
                 raise _LineError(number, f"expected a '>' title or a row of counts, found {line[:30]!r}.")
             if words[0] in ("Motif", "Gene") or (not given and len(words) < 3 and re.search(r"\d", words[0])):
@@ -211,7 +217,7 @@ def _tables(lines: Lines, name: str) -> list[_Block]:
         block = start(number) if not is_open or (has_rows and heading) or is_repeated else blocks[-1]
         is_open, after_break, given = True, False, ""
         if heading:
-            block.labels, block.by_position = heading, True
+            block.labels, block.by_position, block.is_numbered = heading, True, heading != words
         elif block.by_position:
             block.add_position(number, counts, line)
         else:
