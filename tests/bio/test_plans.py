@@ -1,4 +1,3 @@
-
 import pytest
 
 import tpuapps as ta
