@@ -15,9 +15,9 @@ EMPTY = 2**31 - 1
 _ODD = -0x61C8864680B583EB  # 2⁶⁴ divided by the golden ratio
 
 
-def _probes(keys: Sequence[Array], slots: int) -> tuple[Array, Array]:
+def _probes(keys: Sequence[Array], slots: int, seed: int = 0) -> tuple[Array, Array]:
     """The first slot of each key and an odd stride, which visits all of a power of two of slots."""
-    mixed: Any = 0
+    mixed: Any = seed << 40
     for key in keys:
         mixed = (key.astype(np.int64) + mixed) * _ODD
         mixed = (mixed ^ (mixed >> 32)) * _ODD
@@ -57,6 +57,13 @@ def insert(mask: Array, stored: Sequence[Array], slots: int, block: int) -> tupl
 
     nothing = core.full((slots,), EMPTY, np.int32), core.zeros(mask.shape, np.int32)
     return core.fori_loop(0, len(mask) // block, add_block, nothing)
+
+
+def probe_once(mask: Array, keys: Sequence[Array], slots: int, seed: int) -> Array:
+    """For each row the first row with its key, or −1 outside the mask and where another key has the slot."""
+    slot = core.where(mask, _probes(keys, slots, seed)[0], -1)
+    owner = core.gather(core.scatter(core.full((slots,), EMPTY, np.int32), slot, core.iota(len(mask)), "min"), slot)
+    return core.where(mask & _is_equal(keys, owner, keys), owner, -1)
 
 
 def find(table: Array, stored: Sequence[Array], mask: Array, keys: Sequence[Array]) -> Array:

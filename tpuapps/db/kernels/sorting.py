@@ -11,6 +11,9 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.runtime import current_target
 
+_FEWEST_SORTED_BY_DIGITS = 1 << 12
+_MOST_DIGITS = 4
+
 
 def sort_with_rows(words: Sequence[Array], span: int | None = None) -> tuple[Array, ...]:
     """The words in ascending order, with ties as they were, and then the row that each came from.
@@ -29,8 +32,34 @@ def sort_with_rows(words: Sequence[Array], span: int | None = None) -> tuple[Arr
     return (packed >> shift).astype(words[0].dtype), (packed & ((1 << shift) - 1)).astype(np.int32)
 
 
-def sorted_rows(words: Sequence[Array], span: int | None) -> Array:
-    return sort_with_rows(words, span)[-1]
+def sorted_rows(words: Sequence[Array], spans: Sequence[int | None]) -> Array:
+    """The rows in the stable order of the words. One that has a span is in [0, span).
+
+    Long keys are sorted a digit at a time from the last, where a digit is what fits beside a row's number.
+    """
+    size = len(words[0])
+    room = 63 - (size - 1).bit_length()
+    widths = [
+        8 * word.dtype.itemsize if span is None else max(span - 1, 1).bit_length()
+        for word, span in zip(words, spans, strict=True)
+    ]
+    is_worthwhile = size >= _FEWEST_SORTED_BY_DIGITS and room < sum(widths) <= _MOST_DIGITS * room
+    if not is_worthwhile or not current_target().has_native_64_bit:
+        return sort_with_rows(words, spans[0] if len(words) == 1 else None)[-1]
+    digits: list[Array] = []
+    used = room
+    for word, span, width in list(zip(words, spans, widths, strict=True))[::-1]:
+        word = (word if span else word ^ np.iinfo(word.dtype).min).astype(np.int64)
+        while width:
+            if used == room:
+                digits, used = [*digits, core.zeros((), np.int64)], 0
+            taken = min(width, room - used)
+            digits[-1] = digits[-1] | ((word & ((1 << taken) - 1)) << used)
+            word, width, used = word >> taken, width - taken, used + taken
+    order = sort_with_rows(digits[:1], 1 << room)[-1]
+    for digit in digits[1:]:
+        order = core.gather(order, sort_with_rows([core.gather(digit, order)], 1 << room)[-1])
+    return order
 
 
 def bound_of_least(values: Array, count: int) -> Array:

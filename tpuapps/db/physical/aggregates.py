@@ -60,7 +60,7 @@ def aggregate(rows: Rows, node: plan.Aggregate, estimates: Estimates) -> Rows:
     )
     if not is_dense or any(needs_table(one, rows) for one in node.measures.values()):
         rows = collecting.packed(
-            rows, plan.reads(node).union(name for name in rows.entries if not isinstance(name, Ref))
+            rows.unblocked(), plan.reads(node).union(name for name in rows.entries if not isinstance(name, Ref))
         )
     rows, columns = rows.evaluate([*node.keys.values(), *arguments])
     values: dict[Expression, Column] = dict(zip([*node.keys.values(), *arguments], columns, strict=True))
@@ -78,7 +78,7 @@ def aggregate(rows: Rows, node: plan.Aggregate, estimates: Estimates) -> Rows:
         )
     else:
         strategy = rows.query.choose("db.group", subject, keys.numbering_work(rows.size))
-        leaders = keys.leaders(rows, group_keys, strategy)[0]
+        leaders = keys.first_rows(rows, group_keys, strategy)
         sums = Totals(rows, leaders, rows.size)
     measuring = Groups(sums, values, subject, may_be_empty=not node.keys)
     results = {ref: measuring.result(one) for ref, one in node.measures.items()}

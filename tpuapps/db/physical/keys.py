@@ -12,9 +12,12 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Column
-from tpuapps.db.columns.integers import Integers, choose, dtype_for
+from tpuapps.db.columns.integers import Integers, bits_for, choose, dtype_for, limbs_for
 from tpuapps.db.columns.terms import BOOL, INT32, Term, all_of, positions, where
+from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.kernels import hashing, sorting
+from tpuapps.db.logical.expressions import Ref
+from tpuapps.db.physical import collecting
 from tpuapps.db.physical.query import Query
 from tpuapps.db.physical.rows import Rows
 from tpuapps.runtime import Work, settings
@@ -26,6 +29,8 @@ _MOST_SLOTS = 1 << 28
 MOST_ONE_HOT_SLOTS = 1 << 14
 _HASH_ROUNDS = 5
 _CACHED_HASH_BLOCK = 1024
+_FEWEST_PROBED_ONCE = 1 << 16
+_MOST_PROBES = 4
 _FEWEST_SORTED_ON_HOST = 1 << 15
 
 
@@ -77,6 +82,20 @@ class Packing:
                 words, used = [*words, digit], span
         return words or [terms.constant(0, INT32)]
 
+    @property
+    def word_spans(self) -> tuple[int | None, ...]:
+        """What each of `words` is below, or None if it may be any integer."""
+        spans: list[int | None] = []
+        for (low, high), span in zip(self._bounds, self._spans, strict=True):
+            if span > _WORD_SPAN:
+                limbs = 1 if bits_for(low, high) <= 64 else limbs_for(low, high)
+                spans += [None] * limbs
+            elif spans and spans[-1] and spans[-1] * span <= _WORD_SPAN:
+                spans[-1] *= span
+            else:
+                spans.append(span)
+        return tuple(spans)
+
     def keys(self, slots: Term) -> list[Integers]:
         """The keys behind some words, if there is only one for each."""
         keys = []
@@ -124,12 +143,9 @@ def sorted_rows(rows: Rows, keys: Sequence[Integers]) -> Term:
     packing = Packing(keys)
     words = packing.words(keys)
     # A row outside the mask may be beyond the bounds, and so disturb the digit that says so.
-    words = [
-        where(rows.mask, words[0], packing.slots - 1 if packing.span else np.iinfo(words[0].dtype).max),
-        *words[1:],
-    ]
-    words = [rows.broadcast(word) for word in words]
-    order = terms.kept(Term(_sorted_rows, words, INT32, (packing.span,)))
+    spans = packing.word_spans
+    words = [rows.broadcast(word) for word in (where(rows.mask, words[0], (spans[0] or 0) - 1), *words[1:])]
+    order = terms.kept(Term(_sorted_rows, words, INT32, (spans,)))
     may_use_host = query.target.shares_host_memory and query.strategy == "auto" and not settings().strict
     if may_use_host and rows.size >= _FEWEST_SORTED_ON_HOST and query.device.backend != "numpy":
         query.note("db.sort", "host", "NumPy sorts faster than XLA on a CPU")
@@ -161,6 +177,10 @@ def scattered(size: int, fill: int, places: Term, values: Term | int, how: str =
 
 def _insert(mask: Array, *rest: Any) -> tuple[Array, Array]:
     return hashing.insert(mask, rest[:-2], *rest[-2:])
+
+
+def _probe_once(mask: Array, *rest: Any) -> Array:
+    return hashing.probe_once(mask, rest[:-2], *rest[-2:])
 
 
 def _find(table: Array, mask: Array, *words: Array) -> Array:
@@ -202,6 +222,23 @@ def leaders(rows: Rows, keys: Sequence[Integers], strategy: str) -> tuple[Term, 
     return first, [where(rows.mask.take(order), order, -1), *(word.take(order) for word in words)]
 
 
+def first_rows(rows: Rows, keys: Sequence[Integers], strategy: str, seed: int = 1) -> Term:
+    """The first result of `leaders`. In a long table most rows find theirs at the first probe, so only the
+    others go on, as a shorter table.
+    """
+    if strategy != "hash" or rows.size < _FEWEST_PROBED_ONCE or seed > _MOST_PROBES:
+        return leaders(rows, keys, strategy)[0]
+    words = [rows.broadcast(word) for word in Packing(keys).words(keys)]
+    slots = 1 << (3 * rows.size // 2).bit_length()
+    first = terms.kept(Term(_probe_once, (rows.mask, *words), INT32, (slots, seed)))
+    own = [Integers((positions(rows.size),), 0, rows.size), *keys]
+    columns = {Ref("key", BIGINT): Column(BIGINT, key) for key in own}
+    rest = collecting.packed(rows.where(first < 0, rows.estimate / 4).only(()).beside(columns), columns)
+    numbers, *keys = (rest.evaluator.value(ref).data for ref in columns)
+    found = numbers.term.take(first_rows(rest, keys, strategy, seed + 1))
+    return terms.kept(Term(core.scatter, (first, where(rest.mask, numbers.term, -1), found), INT32, ("set",)))
+
+
 def find(index: Sequence[Term], strategy: str, probes: Rows, words: Sequence[Term]) -> Term:
     """The leader of each key in the mask, or −1."""
     table, *stored = index
@@ -217,6 +254,4 @@ def group_slots(rows: Rows, keys: Sequence[Integers], subject: Any) -> tuple[Ter
     packing = Packing(keys)
     if packing.is_dense(rows.query, min(rows.estimate, rows.size), 16):
         return where(rows.mask, packing.words(keys)[0], -1), packing.slots
-    return leaders(rows, keys, rows.query.choose("db.group", subject, numbering_work(rows.size)))[
-        0
-    ], rows.size
+    return first_rows(rows, keys, rows.query.choose("db.group", subject, numbering_work(rows.size))), rows.size

@@ -109,6 +109,7 @@ class Rows:
     loops: tuple[Loop, ...] = ()
     faults: tuple[tuple[int, Fault], ...] = ()
     total: Term | None = None  # the rows of all trips of the innermost loop, while no filter has dropped any
+    blocked: tuple[Rows, Term, Entries] | None = None  # a table, and what `in_blocks` made of it
 
     @staticmethod
     def table(query: Query, columns: Mapping[Any, Column], count: int) -> Rows:
@@ -137,7 +138,17 @@ class Rows:
         start = loop.trip * block
         mask = positions(block) < parameter(self.count) - start
         entries = selected(self.entries, Selection(start, block))
-        return replace(self, entries=entries, size=block, mask=mask, count=None, loops=(loop,))
+        return replace(
+            self, entries=entries, size=block, mask=mask, count=None, loops=(loop,), blocked=(self, mask, entries)
+        )
+
+    def unblocked(self) -> Rows:
+        """The table behind `in_blocks`, if nothing has been done to its blocks, and else the same rows."""
+        if self.blocked is None or self.faults:
+            return self
+        table, mask, entries = self.blocked
+        is_untouched = mask is self.mask and all(entries.get(name) is one for name, one in self.entries.items())
+        return table.only(self.entries) if is_untouched else self
 
     @functools.cached_property
     def evaluator(self) -> Evaluator:
