@@ -88,6 +88,8 @@ class Term:
         return Term(core.greater_equal, (self, other), BOOL)
 
     def __invert__(self) -> Term:
+        if self is TRUE or self is FALSE:  # so that a test for nulls costs nothing where there are none
+            return FALSE if self is TRUE else TRUE
         return Term(core.invert, (self,), self.dtype)
 
     def __neg__(self) -> Term:

@@ -189,9 +189,9 @@ class Rows:
 
     def where(self, condition: Term | None, estimate: float | None = None) -> Rows:
         rows = self if estimate is None else replace(self, estimate=estimate)
-        return (
-            rows if condition is None else replace(rows, mask=self.mask & condition, count=None, total=None)
-        )
+        if condition is None or condition is terms.TRUE:
+            return rows
+        return replace(rows, mask=self.mask & condition, count=None, total=None)
 
     def filtered(self, predicates: Sequence[Expression]) -> Rows:
         rows = self

@@ -77,10 +77,7 @@ class _Bundle(NamedTuple):
 
 
 def _side_by_side(*columns: Array) -> Array:
-    import os
-    if os.environ.get("STACK"):
-        shape = np.broadcast_shapes(*(c.shape for c in columns))
-        return core.stack([core.broadcast_to(c, shape) for c in columns], -1)
+    """XLA's `stack` is half as fast."""
     places, matrix = core.iota(len(columns)), columns[0][..., None]
     for place, column in enumerate(columns[1:], 1):
         matrix = core.where(places == place, column[..., None], matrix)
