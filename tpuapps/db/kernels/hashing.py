@@ -62,7 +62,9 @@ def insert(mask: Array, stored: Sequence[Array], slots: int, block: int) -> tupl
 def probe_once(mask: Array, keys: Sequence[Array], slots: int, seed: int) -> Array:
     """For each row the first row with its key, or −1 outside the mask and where another key has the slot."""
     slot = core.where(mask, _probes(keys, slots, seed)[0], -1)
-    owner = core.gather(core.scatter(core.full((slots,), EMPTY, np.int32), slot, core.iota(len(mask)), "min"), slot)
+    owner = core.gather(
+        core.scatter(core.full((slots,), EMPTY, np.int32), slot, core.iota(len(mask)), "min"), slot
+    )
     return core.where(mask & _is_equal(keys, owner, keys), owner, -1)
 
 

@@ -60,7 +60,8 @@ def aggregate(rows: Rows, node: plan.Aggregate, estimates: Estimates) -> Rows:
     )
     if not is_dense or any(needs_table(one, rows) for one in node.measures.values()):
         rows = collecting.packed(
-            rows.unblocked(), plan.reads(node).union(name for name in rows.entries if not isinstance(name, Ref))
+            rows.unblocked(),
+            plan.reads(node).union(name for name in rows.entries if not isinstance(name, Ref)),
         )
     rows, columns = rows.evaluate([*node.keys.values(), *arguments])
     values: dict[Expression, Column] = dict(zip([*node.keys.values(), *arguments], columns, strict=True))

@@ -254,4 +254,6 @@ def group_slots(rows: Rows, keys: Sequence[Integers], subject: Any) -> tuple[Ter
     packing = Packing(keys)
     if packing.is_dense(rows.query, min(rows.estimate, rows.size), 16):
         return where(rows.mask, packing.words(keys)[0], -1), packing.slots
-    return first_rows(rows, keys, rows.query.choose("db.group", subject, numbering_work(rows.size))), rows.size
+    return first_rows(
+        rows, keys, rows.query.choose("db.group", subject, numbering_work(rows.size))
+    ), rows.size

@@ -139,7 +139,13 @@ class Rows:
         mask = positions(block) < parameter(self.count) - start
         entries = selected(self.entries, Selection(start, block))
         return replace(
-            self, entries=entries, size=block, mask=mask, count=None, loops=(loop,), blocked=(self, mask, entries)
+            self,
+            entries=entries,
+            size=block,
+            mask=mask,
+            count=None,
+            loops=(loop,),
+            blocked=(self, mask, entries),
         )
 
     def unblocked(self) -> Rows:
@@ -147,7 +153,9 @@ class Rows:
         if self.blocked is None or self.faults:
             return self
         table, mask, entries = self.blocked
-        is_untouched = mask is self.mask and all(entries.get(name) is one for name, one in self.entries.items())
+        is_untouched = mask is self.mask and all(
+            entries.get(name) is one for name, one in self.entries.items()
+        )
         return table.only(self.entries) if is_untouched else self
 
     @functools.cached_property

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Column, Fault
 from tpuapps.db.columns.integers import Integers, bits_for, dtype_for
@@ -17,75 +16,15 @@ from tpuapps.db.columns.terms import INT32, INT64, Term, all_of, positions, wher
 from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.logical.measures import Measure
 from tpuapps.db.physical import keys
+from tpuapps.db.physical.bundles import Channel, bundled
 from tpuapps.db.physical.rows import Rows
 from tpuapps.ops.segments import totals
 from tpuapps.runtime import Work
 
 FLOAT64 = np.dtype(np.float64)
 MOST_REDUCED_SLOTS = 256
-_FLOAT_BITS = 53
 _MOST_LIMB_ROWS = 1 << 33
 Result = Callable[[], Column]
-
-
-class _Channel(NamedTuple):
-    values: Term
-    valid: Term | None
-    how: str
-    dtype: np.dtype
-    fits_float: bool
-
-
-class _Bundle(NamedTuple):
-    """Channels that are merged as the columns of one matrix. Among several, a minimum is that of `~values`."""
-
-    channels: list[_Channel]
-    how: str
-    dtype: np.dtype
-    strategy: str
-
-    @property
-    def _identity(self) -> float:
-        return totals.identity(self.how.split()[0], self.dtype)
-
-    def initial(self, count: int) -> Term:
-        shape = (count, len(self.channels)) if len(self.channels) > 1 else (count,)
-        return Term(core.broadcast_to, (terms.constant(self._identity, self.dtype),), self.dtype, (shape,))
-
-    def rows(self, slots: Term) -> tuple[Term, Term]:
-        """The slots, and the values to merge into them."""
-        if len(self.channels) == 1:
-            (one,) = self.channels
-            return slots if one.valid is None else where(one.valid, slots, -1), one.values
-        columns = []
-        for one in self.channels:
-            values = ~one.values.astype(self.dtype) if one.how == "min" else one.values.astype(self.dtype)
-            columns.append(values if one.valid is None else where(one.valid, values, self._identity))
-        return slots, terms.apply(_side_by_side, *columns)
-
-    def merged(self, state: Term, slots: Term, values: Term) -> Term:
-        return Term(totals.merge_into, (state, slots, values), self.dtype, (self.how, self.strategy))
-
-    def results(self, total: Term) -> dict[Hashable, Term]:
-        if len(self.channels) == 1:
-            return {self.channels[0][:3]: total}
-        columns = [terms.apply(_column, total, options=(place,)) for place in range(len(self.channels))]
-        return {
-            one[:3]: ~column if one.how == "min" else column.astype(one.dtype)
-            for one, column in zip(self.channels, columns, strict=True)
-        }
-
-
-def _side_by_side(*columns: Array) -> Array:
-    """XLA's `stack` is half as fast."""
-    places, matrix = core.iota(len(columns)), columns[0][..., None]
-    for place, column in enumerate(columns[1:], 1):
-        matrix = core.where(places == place, column[..., None], matrix)
-    return matrix
-
-
-def _column(matrix: Array, place: int) -> Array:
-    return matrix[:, place]
 
 
 class Totals:
@@ -94,23 +33,27 @@ class Totals:
     def __init__(self, rows: Rows, slots: Term, count: int) -> None:
         self.rows, self.count = rows, count
         self.slots = where(rows.mask, slots, -1)
-        self._channels: dict[Hashable, _Channel] = {}
-        self._totals: dict[Hashable, Term] = {}
+        self._channels: dict[Channel, None] = {}
+        self._totals: dict[Channel, Term] = {}
         self._waiting: list[Callable[[], None]] = []
         self._has_rows: Callable[[], Term] | None = None
 
     def channel(
-        self, values: Term, valid: Term | None, how: str, dtype: np.dtype, bits: int | None = None
+        self,
+        values: Term,
+        valid: Term | None,
+        how: str,
+        dtype: np.dtype,
+        bounds: tuple[int, int] | None = None,
     ) -> Callable[[], Term]:
-        """Merge the valid values. The results have at most so many `bits`, if that is known."""
-        name = values, valid, how
-        fits_float = dtype.kind == "f" or (bits or 8 * dtype.itemsize) <= _FLOAT_BITS
-        self._channels.setdefault(name, _Channel(values, valid, how, dtype, fits_float))
-        return functools.partial(self._totals.__getitem__, name)
+        """Merge the valid values. `bounds` are those of sums of integers."""
+        channel = Channel(values, valid, how, dtype, bounds)
+        self._channels[channel] = None
+        return functools.partial(self._totals.__getitem__, channel)
 
     def counts(self, valid: Term | None) -> Result:
         bound = self.rows.bound
-        total = self.channel(terms.TRUE, valid, "add", dtype_for(0, bound))
+        total = self.channel(terms.TRUE, valid, "add", dtype_for(0, bound), (0, bound))
         return lambda: Column(BIGINT, Integers((total(),), 0, bound))
 
     def present(self) -> Callable[[], Term]:
@@ -135,7 +78,7 @@ class Totals:
         if bits_for(low, high) <= 64:
             narrow = next(f"i{size}" for size in (1, 2, 4, 8) if bits_for(data.low, data.high) <= 8 * size)
             word = data.words[0].astype(narrow) if self.rows.query.target.has_matrix_unit else data.words[0]
-            total = self.channel(word, column.valid, "add", dtype_for(low, high), bits_for(low, high))
+            total = self.channel(word, column.valid, "add", dtype_for(low, high), (low, high))
             return lambda: Integers((total(),), low, high)
         limbs = [self.channel(limb.astype(INT32), column.valid, "add", INT64) for limb in data.limbs()]
         counts, query = self.counts(None) if bound > _MOST_LIMB_ROWS else None, self.rows.query
@@ -202,32 +145,20 @@ class Totals:
             for step in waiting:
                 step()
 
-    def _bundles(self, channels: Sequence[_Channel], subject: Any) -> list[_Bundle]:
-        """A compiled scatter on a CPU merges a short row of values in little more time than one value."""
-        query = self.rows.query
-        is_wide = query.target.has_serial_kernels and query.device.backend != "numpy"
-        is_wide = is_wide and 4 * self.count <= self.rows.places
+    def _pass(self, subject: Any) -> None:
+        channels, query = [one for one in self._channels if one not in self._totals], self.rows.query
         kinds = dict.fromkeys((one.how, one.dtype.kind) for one in channels)
         strategies = {(how, kind): self._strategy(how, np.dtype(f"{kind}8"), subject) for how, kind in kinds}
-        bundles: dict[Hashable, _Bundle] = {}
-        for place, one in enumerate(channels):
-            strategy = strategies[one.how, one.dtype.kind]
-            how, dtype = "max" if one.how == "min" else one.how, one.dtype
-            name: Hashable = place
-            if is_wide and strategy == "scatter" and how in ("add", "max") and (how, dtype.kind) != ("max", "f"):
-                name = how, (dtype := FLOAT64 if how == "add" and one.fits_float else dtype)
-            bundles.setdefault(name, _Bundle([], how, dtype, strategy)).channels.append(one)
-        return [
-            one if len(one.channels) > 1 else one._replace(how=one.channels[0].how, dtype=one.channels[0].dtype)
-            for one in bundles.values()
-        ]
-
-    def _pass(self, subject: Any) -> None:
-        channels = [one for name, one in self._channels.items() if name not in self._totals]
-        bundles = self._bundles(channels, subject)
+        bundles = bundled(
+            {one: strategies[one.how, one.dtype.kind] for one in channels},
+            shares_words=query.target.has_serial_kernels,
+            is_wide=query.device.backend != "numpy" and 4 * self.count <= self.rows.places,
+        )
 
         def step(state: list[Term]) -> list[Term]:
-            return [one.merged(total, *one.rows(self.slots)) for total, one in zip(state, bundles, strict=True)]
+            return [
+                one.merged(total, *one.rows(self.slots)) for total, one in zip(state, bundles, strict=True)
+            ]
 
         initial = [one.initial(self.count) for one in bundles]
         first, *others = self.rows.fold(initial, step, self.rows.shares(self.count))
