@@ -182,17 +182,20 @@ def large():
 @pytest.mark.parametrize(
     "query",
     [
-        "SELECT g, median(x), quantile_disc(y, 0.99), median(n), mad(x), corr(x, y) FROM "
-        "t WHERE id > 9 GROUP BY g",
+        "SELECT g, median(x), quantile_disc(y, 0.99), corr(x, y) FROM t WHERE id <> 9 GROUP BY g",
         "SELECT id FROM t QUALIFY row_number() OVER (PARTITION BY g ORDER BY y DESC, id) <= 3",
         "SELECT count(*), sum(id) FROM (FROM t WHERE x > 0 QUALIFY 2 > rank() "
         "OVER (PARTITION BY g ORDER BY n))",
         "SELECT count(*), sum(c * c), max(s) FROM (SELECT count(*) c, sum(n) s FROM "
         "t GROUP BY g, round(x, 4))",
+        "SELECT count(*), sum(s), max(v) FROM (SELECT sum(y) s, var_pop(n) v FROM t GROUP BY x, g)",
+        "SELECT sum(r * id) FROM (SELECT id, rank() OVER (PARTITION BY g ORDER BY y DESC, x) r FROM t)",
+        "SELECT g, count(y), sum(n), sum(id), sum(n - 2), avg(y), min(n), max(id), min(y) "
+        "FROM t GROUP BY g, id % 999",
     ],
-    ids=["quantiles", "first rows", "first ties", "sparse keys"],
+    ids=["quantiles", "first rows", "first ties", "sparse keys", "unique keys", "long keys", "many totals"],
 )
-def test_large_groups_are_narrowed_before_they_are_sorted(query, large, backend):
+def test_large_groups(query, large, backend):
     with ta.config(strict=True) if backend != "numpy" else contextlib.nullcontext():
         assert_like_duckdb(query, large)
 

@@ -18,9 +18,11 @@ from tpuapps.db.logical.expressions import Expression, Ref
 from tpuapps.db.physical import collecting, keys
 from tpuapps.db.physical.groups import Groups, needs_table
 from tpuapps.db.physical.keys import Packing
-from tpuapps.db.physical.rows import Rows
-from tpuapps.db.physical.totals import MOST_REDUCED_SLOTS, Totals
+from tpuapps.db.physical.rows import Rows, total_of
+from tpuapps.db.physical.totals import MOST_REDUCED_SLOTS, SingleRows, Totals
 from tpuapps.runtime import Work
+
+_FEWEST_COUNTED_ROWS = 1 << 16  # from here on it pays to wait and see whether the keys are unique
 
 
 def with_results(groups: Rows, columns: Mapping[Ref, Column]) -> Rows:
@@ -80,13 +82,19 @@ def aggregate(rows: Rows, node: plan.Aggregate, estimates: Estimates) -> Rows:
     else:
         strategy = rows.query.choose("db.group", subject, keys.numbering_work(rows.size))
         leaders = keys.first_rows(rows, group_keys, strategy)
-        sums = Totals(rows, leaders, rows.size)
+        firsts = leaders.equals(positions(rows.size))
+        is_first: Term | None = firsts
+        groups_guess = min(estimates.rows(node), rows.estimate)
+        if rows.size >= _FEWEST_COUNTED_ROWS:
+            (groups_guess,) = rows.query.sizes([total_of(firsts)], [groups_guess])
+            is_first = None if isinstance(rows.count, int) and groups_guess == rows.count else firsts
+        sums = SingleRows(rows) if is_first is None else Totals(rows, leaders, rows.size)
     measuring = Groups(sums, values, subject, may_be_empty=not node.keys)
     results = {ref: measuring.result(one) for ref, one in node.measures.items()}
     if not is_dense:
         sums.run(subject)
         groups = rows.beside({ref: values[key] for ref, key in node.keys.items()}).only(node.keys)
-        groups = groups.where(leaders.equals(positions(rows.size)), min(estimates.rows(node), rows.estimate))
+        groups = groups.where(is_first, groups_guess)
         return with_results(groups, {ref: result() for ref, result in results.items()})
 
     exists = sums.present() if node.keys else lambda: terms.TRUE

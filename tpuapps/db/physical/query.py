@@ -40,7 +40,6 @@ STRATEGIES = {
     "matmul": ("matmul",),
     "blocked": ("blocked", "matmul"),
     "gather": ("gather", "hash", "scatter"),
-    "scatter": ("gather", "hash", "scatter"),
     "sort": ("sort", "scatter"),
     "host": (),
 }

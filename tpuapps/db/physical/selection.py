@@ -20,7 +20,7 @@ from tpuapps.db.physical import collecting, keys
 from tpuapps.db.physical.rows import Rows, Selection
 from tpuapps.db.physical.totals import Totals
 
-_FEWEST_NARROWED_ROWS = 1 << 14
+_FEWEST_NARROWED_ROWS = 1 << 16
 _FEWEST_BUCKETS = 16
 _ROWS_PER_BUCKET = 4
 _MOST_COUNTERS = 1 << 20

@@ -57,7 +57,7 @@ class Totals:
         return lambda: Column(BIGINT, Integers((total(),), 0, bound))
 
     def present(self) -> Callable[[], Term]:
-        """Which slots have rows. A sum of positive numbers tells that without a count, and so do most extremes."""
+        """Which slots have rows. An extreme, or a sum of positive numbers, tells that without a count."""
         if self._has_rows:
             return self._has_rows
         counts = self.counts(None)
@@ -187,6 +187,19 @@ class Totals:
     def key(self) -> Integers:
         """Each row's slot."""
         return Integers((self.slots,), 0, self.count - 1)
+
+
+class SingleRows(Totals):
+    """Each row of a table is a group of its own, so there is nothing to merge."""
+
+    def __init__(self, table: Rows) -> None:
+        super().__init__(table, positions(table.size), table.size)
+
+    def _pass(self, subject: Any) -> None:
+        for one in self._channels:
+            nothing = totals.identity(one.how.split()[0], one.dtype)
+            counts = self.rows.mask if one.valid is None else self.rows.mask & one.valid
+            self._totals.setdefault(one, where(counts, one.values.astype(one.dtype), nothing))
 
 
 def unique_flags(table: Rows, key_values: Sequence[Integers], keep: str | bool, subject: Any) -> Term:

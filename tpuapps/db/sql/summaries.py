@@ -191,7 +191,9 @@ def _entered(
 ) -> Expression:
     try:
         inspect.signature(entry).bind(use, *arguments)
-    except TypeError:
+    except TypeError as error:
+        if "missing" in str(error):
+            raise ValueError(f"{syntax.name.upper()} lacks an argument.") from None
         raise unsupported(syntax.node, f"{syntax.name.upper()} of {len(arguments)} arguments") from None
     return entry(use, *arguments)
 
