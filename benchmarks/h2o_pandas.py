@@ -83,7 +83,9 @@ def _times(question: Callable[[Any], Any], data: Any, repeats: int) -> list[floa
 
 
 def report(title: str, questions: Mapping[str, Any], make: Callable[[], Any], options: Any) -> None:
-    chosen = {name: one for name, one in questions.items() if name.split()[0] in (options.only or name.split())}
+    chosen = {
+        name: one for name, one in questions.items() if name.split()[0] in (options.only or name.split())
+    }
     if not chosen:
         return
     data, ratios = make(), []

@@ -16,11 +16,11 @@ from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.dictionaries import Dictionary
 from tpuapps.db.columns.integers import LIMB_BITS, LIMB_MASK, Integers, bits_for, limbs_for
 from tpuapps.db.columns.statistics import SAMPLE_ROWS, Statistics, distinct_values, sample_rows
+from tpuapps.db.columns.threads import by_blocks
 from tpuapps.db.columns.types import Type
 
 _ROWS_PER_CODE = 4  # text that repeats less than this is not worth hashing
 _MOST_SORTED_VALUES = 1 << 16
-_CACHED_ROWS = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +42,8 @@ class Chunk:
             return self.type.limits
         top = self.words[-1] if self.valid is None else self.words[-1][self.valid]
         shift = LIMB_BITS * (len(self.words) - 1)
-        blocks = [top[start : start + _CACHED_ROWS] for start in range(0, len(top), _CACHED_ROWS)]
-        ends = [int(end) for block in blocks for end in (block.min(), block.max())]
-        return (min(ends) << shift, (max(ends) + 1 << shift) - 1) if ends else None
+        ends = extremes(top)
+        return ends and (ends[0] << shift, (ends[1] + 1 << shift) - 1)
 
     def narrowed(self) -> Chunk:
         """In the least memory."""
@@ -92,6 +91,12 @@ class Chunk:
         if len(self.words) == 1:
             return True
         return _is_narrow(_regrouped(self.words, LIMB_BITS, 64, 4), self.valid)
+
+
+def extremes(values: np.ndarray) -> tuple[int, int] | None:
+    """The least and the greatest of some integers, if there are any."""
+    ends = by_blocks(lambda rows: (int(values[rows].min()), int(values[rows].max())), len(values))
+    return (min(low for low, _ in ends), max(high for _, high in ends)) if ends else None
 
 
 def _regrouped(words: Sequence[np.ndarray], old_bits: int, new_bits: int, count: int) -> np.ndarray:
@@ -161,7 +166,10 @@ def from_arrow(values: pa.Array, type_: Type) -> Chunk:
 def _coded(values: pa.Array, type_: Type) -> Chunk:
     if not pa.types.is_dictionary(values.type):
         values = values.cast(type_.to_arrow())
-        values = pc.dictionary_encode(values) if type_.kind == "text" and _repeats(values) else values
+        if type_.kind == "text" and len(values) <= SAMPLE_ROWS:
+            values = pc.dictionary_encode(values)
+        elif type_.kind == "text" and (distinct := _distinct(values)) * _ROWS_PER_CODE <= len(values):
+            values = pa.DictionaryArray.from_arrays(*dictionaries.encode(values, distinct), safe=False)
     has_nulls = values.null_count or getattr(values, "dictionary", values).null_count
     if not pa.types.is_dictionary(values.type):
         valid = values.is_valid().to_numpy(zero_copy_only=False) if has_nulls else None
@@ -172,11 +180,9 @@ def _coded(values: pa.Array, type_: Type) -> Chunk:
     return Chunk(type_, (codes,), None if valid is None else valid.to_numpy(zero_copy_only=False), dictionary)
 
 
-def _repeats(values: pa.Array) -> bool:
-    if len(values) <= SAMPLE_ROWS:
-        return True
+def _distinct(values: pa.Array) -> float:
     counts = pc.value_counts(values.take(sample_rows(len(values)))).field("counts").to_numpy()
-    return distinct_values(counts, len(values)) * _ROWS_PER_CODE <= len(values)
+    return distinct_values(counts, len(values))
 
 
 def _one_dictionary(chunks: Sequence[Chunk]) -> tuple[Dictionary, list[Chunk]]:
@@ -204,7 +210,10 @@ def _empty(size: int, dtype: Any) -> np.ndarray:
 def _padded(parts: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
     rows = sum(map(len, parts))
     result = _empty(terms.padded_size(rows), dtype)
-    np.concatenate(parts, out=result[:rows], casting="unsafe")
+    if len(parts) == 1:
+        by_blocks(lambda block: np.copyto(result[block], parts[0][block], "unsafe"), rows)
+    else:
+        np.concatenate(parts, out=result[:rows], casting="unsafe")
     result[rows:] = 0
     return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,14 @@ import pyarrow.compute as pc
 
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.terms import Term
+from tpuapps.db.columns.threads import by_blocks, by_shares
+
+# Each core makes a dictionary of its own, and one core merges them all.
+_ROWS_PER_MERGED_VALUE = 16
+_WORD_BYTES = 8
+_FEWEST_ROWS_AS_WORDS = 1 << 16
+
+_remembered: dict[int, tuple[np.ndarray, pa.Array]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,3 +62,92 @@ def merge(parts: Sequence[pa.Array], *, is_sorted: bool) -> tuple[Dictionary, li
         ranks[order] = np.arange(len(order))
         values, codes = values.take(order), ranks[codes]
     return Dictionary(values, True, is_sorted), np.split(codes, np.cumsum([len(part) for part in parts[:-1]]))
+
+
+def encode(values: pa.Array | pa.ChunkedArray, distinct: float = 0) -> tuple[np.ndarray, pa.Array]:
+    """Narrow codes, and the values behind them in order of appearance. Null is one of the values.
+
+    `distinct` is about how many there are.
+
+    >>> codes, found = encode(pa.array(["b", None, "a", "b"]))
+    >>> codes.tolist(), found.to_pylist()
+    ([0, 1, 2, 0], ['b', None, 'a'])
+    """
+    if len(values) == 0:
+        return np.zeros(0, np.int8), pa.array([], values.type)
+    shortest = distinct * _ROWS_PER_MERGED_VALUE
+    shares = by_shares(lambda rows: (rows.start, *_hashed(values[rows])), len(values), shortest)
+    merged = pc.dictionary_encode(pa.concat_arrays([own for *_, own in shares]), null_encoding="encode")
+    codes = np.empty(len(values), np.min_scalar_type(-len(merged.dictionary)))
+    new = merged.indices.to_numpy().astype(codes.dtype)
+    tables = np.split(new, np.cumsum([len(own) for *_, own in shares]))
+    work = {start: (table, old) for (start, old, _), table in zip(shares, tables, strict=False)}
+
+    def renumber(rows: slice) -> None:
+        table, old = work[rows.start]
+        new = pc.take(table, old, boundscheck=False) if rows.start else old
+        np.concatenate([part.to_numpy() for part in new.chunks], out=codes[rows], casting="unsafe")
+
+    by_shares(renumber, len(values), shortest)
+    return codes, merged.dictionary
+
+
+def _hashed(values: pa.Array | pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.Array]:
+    parts = [part for part in getattr(values, "chunks", [values]) if len(part)]
+    if len(parts) == 1 and (found := _hashed_as_words(parts[0])):
+        return found
+    encoded = pc.dictionary_encode(pa.chunked_array(parts), null_encoding="encode").chunks
+    return pa.chunked_array([part.indices for part in encoded]), encoded[-1].dictionary
+
+
+def _hashed_as_words(values: pa.Array) -> tuple[pa.ChunkedArray, pa.Array] | None:
+    """Text of one length that varies only in its last 8 bytes, as codes and numbered names do.
+
+    Arrow hashes integers three times as fast as text.
+    """
+    offset_type = {pa.string(): np.int32, pa.large_string(): np.int64}.get(values.type)
+    if offset_type is None or values.null_count or len(values) < _FEWEST_ROWS_AS_WORDS:
+        return None
+    _, offsets, data = values.buffers()
+    offsets = np.frombuffer(offsets, offset_type, len(values) + 1, values.offset * offset_type().itemsize)
+    start, width = int(offsets[0]), int(offsets[1] - offsets[0])
+    if not 0 < width <= 2 * _WORD_BYTES or offsets[-1] != start + width * len(values):
+        return None
+    text = np.frombuffer(data, np.uint8, width * len(values), start)
+    shared, own = max(width - _WORD_BYTES, 0), min(width, _WORD_BYTES)
+
+    def words_at(first: int, rows: slice, size: int) -> np.ndarray:
+        block = text[rows.start * width + first :][: (rows.stop - rows.start) * width + _WORD_BYTES]
+        if rows.stop + _WORD_BYTES > len(values):  # the last words would reach beyond the text
+            block = np.concatenate([block, np.zeros(_WORD_BYTES, np.uint8)])
+        return np.ndarray(rows.stop - rows.start, "<u8", block, strides=width) & (1 << 8 * size) - 1
+
+    prefix, words = words_at(0, slice(0, 1), shared), np.empty(len(values), "<u8")
+
+    def fill(rows: slice) -> bool:
+        words[rows] = words_at(shared, rows, own)
+        is_even = bool((np.diff(offsets[rows.start : rows.stop + 1]) == width).all())
+        return is_even and not (shared and (words_at(0, rows, shared) != prefix).any())
+
+    if not (fill(slice(0, 1024)) and all(by_blocks(fill, len(values)))):
+        return None
+    encoded = pc.dictionary_encode(pa.array(words))
+    found = np.empty((len(encoded.dictionary), width), np.uint8)
+    found[:, :shared] = text[:shared]
+    found[:, shared:] = encoded.dictionary.to_numpy().view(np.uint8).reshape(-1, _WORD_BYTES)[:, :own]
+    buffers = [None, pa.py_buffer(np.arange(len(found) + 1, dtype=offset_type) * width), pa.py_buffer(found)]
+    return pa.chunked_array([encoded.indices]), pa.Array.from_buffers(values.type, len(found), buffers)
+
+
+def remembered(values: pa.ChunkedArray, distinct: float = 0) -> tuple[np.ndarray, pa.Array]:
+    """`encode`, once in the life of an array of text. pandas changes such a column by replacing its array."""
+    if (found := _remembered.get(id(values))) is None:
+        found = _remembered[id(values)] = encode(values, distinct)
+        found[0].flags.writeable = False
+        weakref.finalize(values, _remembered.pop, id(values), None)
+    return found
+
+
+def forget() -> None:
+    """Drop all that is `remembered`."""
+    _remembered.clear()

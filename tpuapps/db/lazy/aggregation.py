@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE
-from tpuapps.db.functions import call, cast, literal
+from tpuapps.db.columns.types import BIGINT, BOOLEAN
+from tpuapps.db.functions import call
 from tpuapps.db.functions.like_pandas import as_type, factored, nan_as_null
 from tpuapps.db.lazy import kinds
 from tpuapps.db.lazy.chain import Chain, through_frame
@@ -20,10 +20,11 @@ from tpuapps.db.lazy.lowering import comparable, presence, rank
 from tpuapps.db.lazy.operators import NoRule
 from tpuapps.db.lazy.state import INT64, Binder, State, Value
 from tpuapps.db.logical import plan
-from tpuapps.db.logical.expressions import Expression, Literal, Ref, calls_in, column_for
-from tpuapps.db.logical.measures import Measure, SortKey
+from tpuapps.db.logical.expressions import Expression, Ref, calls_in, column_for
+from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.logical.plan import Node
 from tpuapps.db.pandas.grouping import groupby
+from tpuapps.db.pandas.reductions import Measures, or_neutral
 
 # The reductions that have measures, with the options that those model.
 _OPTIONS = {
@@ -150,29 +151,24 @@ def _result_kind(kind: Kind, function: str) -> Kind:
 _plain_result_kind = functools.lru_cache(maxsize=1024)(_result_kind)
 
 
-class _Measures:
-    """The measures of one aggregate, each of them once."""
+class _Measures(Measures):
+    """With the dtypes that pandas gives the results."""
 
     def __init__(self, node: Node, takes_factors: bool) -> None:
         self.joins = [part for part in plan.nodes_in(node) if isinstance(part, plan.Join)]
         self._takes_factors = takes_factors
-        self._refs: dict[Measure, Ref] = {}
-
-    @property
-    def by_ref(self) -> dict[Ref, Measure]:
-        return {ref: measure for measure, ref in self._refs.items()}
+        super().__init__()
 
     @property
     def arguments(self) -> list[Expression]:
-        return [one for measure in self._refs for one in measure.expressions]
+        return [one for measure in self.by_ref.values() for one in measure.expressions]
 
     def add(self, function: str, argument: Expression | None = None, **options: Any) -> Expression:
         if function in ("sum", "count") and argument and not options and self._takes_factors:
             sides = (map(plan.outputs, plan.children(join)) for join in self.joins)
             if any(all(argument.refs & refs for refs in both) for both in sides):
                 argument = factored(argument)
-        measure = Measure(function, argument, **options)
-        return self._refs.setdefault(measure, Ref(str(measure), measure.type))
+        return super().add(function, argument, **options)
 
     def result(self, request: Request, value: Value) -> tuple[Value, Any]:
         """A request's column, and maybe a narrower dtype that it has if its values allow."""
@@ -199,24 +195,17 @@ class _Measures:
             ("boolean", "integer", "decimal", "float", "interval") if function == "sum" else ("float",)
         ):
             raise NoRule
-        given = cast(given, {"float": DOUBLE, "boolean": BIGINT}.get(given.type.kind, given.type))
-        total = self.add("sum" if function == "sum" else "product", given)
+        total = self.total(function, given)
         if kind.type.kind == "integer" and kind.type.bits < 64:
             narrow, name = kind.dtype, str(kind.dtype).replace(str(kind.type.bits), "64")
             kind = Kind(pd.api.types.pandas_dtype(name), replace(kind.type, bits=64))
         total = total if kind.type.kind == "decimal" and kind.dtype == OBJECT else as_type(total, kind.type)
         kind = replace(kind, type=total.type, null=None)
         if fewest <= 0:
-            neutral = int(function == "prod")
-            total = call(
-                "coalesce",
-                total,
-                Literal(float(neutral) if total.type.kind == "float" else neutral, total.type),
-            )
+            total = or_neutral(function, total)
         elif fewest > 1 and not kind.holds_nulls:
             raise NoRule
-        elif fewest > 1:
-            total = call("case", call("ge", self.add("count", given), literal(fewest)), total)
+        total = self.with_at_least(fewest, given, total)
         return Value(
             kind, nan_as_null(total) if total.type.kind == "float" and not kind.keeps_nan else total
         ), narrow
@@ -235,23 +224,5 @@ class _Measures:
             return self.add(function, given)
         if not (type_.is_number or type_ == BOOLEAN) or not 0 <= q <= 1:
             raise NoRule
-        if function in ("any", "all"):
-            extreme = self.add("max" if function == "any" else "min", cast(given, BOOLEAN))
-            return call("coalesce", extreme, literal(function == "all"))
-        numbers = cast(given, DOUBLE)
-        if function in ("median", "quantile"):
-            low, high = (self.add("quantile", numbers, share=float(q), is_upper=up) for up in (False, True))
-            if function == "median":
-                return nan_as_null(call("truediv", call("add", low, high), literal(2.0)))
-            place = call("mul", call("sub", self.add("count", numbers), literal(1)), literal(float(q)))
-            share = call("sub", place, call("floor", place))
-            between = nan_as_null(call("add", low, call("mul", call("sub", high, low), share)))
-            return call("case", call("eq", share, literal(0.0)), low, between)
-        if function == "mean":
-            exact = given if type_.is_exact_number else cast(given, BIGINT) if type_ == BOOLEAN else numbers
-            return nan_as_null(call("truediv", self.add("sum", exact), self.add("count", exact)))
-        free = call("sub", self.add("count", numbers), literal(ddof))
-        variance = call(
-            "case", call("gt", free, literal(0)), call("truediv", self.add("squares", numbers), free)
-        )
-        return nan_as_null(call("sqrt", variance) if function == "std" else variance)
+        result = self.statistic(function, given, ddof, q)
+        return nan_as_null(result) if result.type.kind == "float" else result

@@ -7,14 +7,14 @@ from typing import Any
 
 from pandas.api.types import is_integer
 
-from tpuapps.db.pandas import grouping, merging  # noqa: F401 (registers their hooks)
+from tpuapps.db.pandas import adapter  # noqa: F401 (registers the hooks)
 from tpuapps.db.pandas.routing import Route, routed_everywhere
 
 _extension = contextlib.ExitStack()
 
 
 def accelerate(min_rows: int | None = None) -> contextlib.AbstractContextManager[None]:
-    """Within the block, pandas' own merges, group-bys, pivot tables and value counts use tpuapps.
+    """Within the block, pandas' own merges, group-bys, sorts and the like use tpuapps.
 
     By default the planner weighs each call against pandas. With `min_rows`, every supported call on at
     least so many rows runs as a tensor program. The switch holds for all threads, results are ordinary

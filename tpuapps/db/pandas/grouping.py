@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from tpuapps.db.pandas import adapter  # noqa: F401 (registers the hooks)
+from tpuapps.db.pandas.costs import most_host_seconds
 from tpuapps.db.pandas.errors import naming_missing_columns, require_table
-from tpuapps.db.pandas.groups import hooks  # noqa: F401 (registers the hooks)
-from tpuapps.db.pandas.groups.costs import most_host_seconds
 from tpuapps.db.pandas.routing import Refusal, Route, check_strategy, hand_to_pandas, routed
 from tpuapps.runtime import explainable
 
@@ -74,7 +74,9 @@ class GroupBy:
     count = _accelerated("count")
     cumcount = _accelerated("cumcount")
     cumsum = _accelerated("cumsum")
+    diff = _accelerated("diff")
     first = _accelerated("first")
+    head = _accelerated("head")
     idxmax = _accelerated("idxmax")
     idxmin = _accelerated("idxmin")
     last = _accelerated("last")
@@ -85,12 +87,19 @@ class GroupBy:
     nunique = _accelerated("nunique")
     prod = _accelerated("prod")
     quantile = _accelerated("quantile")
+    rank = _accelerated("rank")
+    shift = _accelerated("shift")
     size = _accelerated("size")
     std = _accelerated("std")
     sum = _accelerated("sum")
+    tail = _accelerated("tail")
     transform = _accelerated("transform")
     value_counts = _accelerated("value_counts")
     var = _accelerated("var")
+
+    def rolling(self, *args: Any, **options: Any) -> Any:
+        """pandas' `rolling`, whose methods also take `strategy`."""
+        return _Rolling(self._pandas.rolling(*args, **options), self._strategy)
 
     def __getitem__(self, columns: Any) -> GroupBy:
         with naming_missing_columns("db.groupby", table=self._pandas.obj):
@@ -125,3 +134,32 @@ class GroupBy:
         return (
             f"<tpuapps.db.GroupBy of a {type(self._pandas.obj).__name__} with {len(self._pandas.obj):,} rows>"
         )
+
+
+class _Rolling:
+    """pandas' grouped windows, whose methods run on a route."""
+
+    def __init__(self, windows: Any, strategy: str) -> None:
+        self._pandas = windows
+        self._strategy = strategy
+
+    def __getitem__(self, columns: Any) -> _Rolling:
+        return _Rolling(self._pandas[columns], self._strategy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        attribute = getattr(self._pandas, name)
+        if isinstance(attribute, type(self._pandas)):
+            return _Rolling(attribute, self._strategy)
+
+        @explainable
+        def method(*args: Any, strategy: str = self._strategy, **options: Any) -> Any:
+            check_strategy(f"db.groupby.rolling.{name}", strategy, GROUP_STRATEGIES)
+            with routed(Route(strategy)):
+                return attribute(*args, **options)
+
+        return method if inspect.ismethod(attribute) else attribute
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._pandas)

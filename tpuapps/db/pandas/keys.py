@@ -1,115 +1,59 @@
-"""Turn key columns of any dtype into dense integer codes, on the host.
+"""Key columns of any dtype as narrow integer codes, on the host and on all cores.
 
-Integers of small range are their own codes, because hashing them costs more than the work that
-follows. Some codes may therefore belong to no row. The code -1 marks a row that takes no part.
+Integers of small range are their own codes, and Arrow hashes the rest: objects by their addresses, which
+needs no Python. pandas then looks only at the distinct values, so its rules for what is equal hold.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-Column = Any  # a Series, an Index, a NumPy array or an ExtensionArray
+from tpuapps.db.columns import dictionaries
+from tpuapps.db.columns.chunks import extremes
+from tpuapps.db.columns.statistics import SAMPLE_ROWS, sample_rows
+from tpuapps.db.columns.threads import by_blocks
+
+Values = Any  # a NumPy array or an ExtensionArray
 
 _ALWAYS_DENSE = 65_536
-_SAMPLE_ROWS = 1024
+# The distinct values are hashed twice more, on one core.
+_ROWS_PER_HASHED_VALUE = 8
+_FIRST_BLOCK = 4096
+_LONGEST_BLOCK = 1 << 18
 
 
 @dataclass(frozen=True)
-class Groups:
-    """One code below `count` for each row. `codes` may share memory with the key: never write to it.
+class Codes:
+    """A code in [0, count) for each row, null included. Some codes may belong to no row.
 
-    `labels(codes)` gives the keys behind some codes, as one Index per key column.
+    `labels(codes)` gives the values behind some codes. Unless `is_distinct`, two codes may have equal values.
+    With `is_in_order`, the codes were given out as their values first appeared.
     """
 
     codes: np.ndarray
     count: int
-    labels: Callable[[np.ndarray], list[pd.Index]]
+    labels: Callable[[np.ndarray], Values]
+    is_distinct: bool = True
+    is_in_order: bool = False
+
+    @property
+    def all_labels(self) -> Values:
+        return self.labels(np.arange(self.count))
 
 
 @dataclass(frozen=True)
-class PairCodes:
-    """Codes below `count` for the rows of two tables; equal keys have equal codes."""
+class Survey:
+    """What a sample shows: the quick way to encode a column, if any, and about how many values it has."""
 
-    left: np.ndarray
-    right: np.ndarray
-    count: int
-
-
-def encode(columns: Sequence[Column], *, sort: bool = True, dropna: bool = True) -> Groups:
-    """Give each distinct combination of `columns` a code. With `sort`, keys ascend, nulls last.
-
-    >>> groups = encode([np.array(["b", "a", None, "b"], dtype=object)])
-    >>> groups.codes.tolist(), groups.labels(np.array([1]))[0].tolist()
-    ([1, 0, -1, 1], ['b'])
-    """
-    groups = _encode_column(columns[0], sort, dropna)
-    for column in columns[1:]:
-        groups = _refine(groups, _encode_column(column, sort, dropna), sort)
-    return groups
-
-
-def combine_pairs(pairs: Sequence[PairCodes], *, sort: bool) -> PairCodes:
-    """The codes of a composite join key, from those of its columns."""
-    if len(pairs) == 1:
-        return pairs[0]
-    codes, count = np.concatenate([pairs[0].left, pairs[0].right]), pairs[0].count
-    for pair in pairs[1:]:
-        codes, count, _ = _mix(codes, count, np.concatenate([pair.left, pair.right]), pair.count, sort)
-    left_rows = len(pairs[0].left)
-    return PairCodes(codes[:left_rows], codes[left_rows:], count)
-
-
-def own_pair_codes(left: Column, right: Column) -> PairCodes | None:
-    """Two integer columns as their own codes, or None if they are not integers of a small joint range."""
-    if not (is_integer_array(left) and is_integer_array(right)):
-        return None
-    limit = dense_limit(len(left) + len(right))
-    left_range = small_range(left, limit)
-    right_range = left_range and small_range(right, limit)
-    if left_range is None or right_range is None:
-        return None
-    low = min(left_range[0], right_range[0])
-    count = max(left_range[1], right_range[1]) - low + 1
-    if count > limit:
-        return None
-    return PairCodes(_shifted(left, low, count), _shifted(right, low, count), count)
-
-
-def sampled_span(column: Column) -> int | None:
-    """A cheap lower bound on the codes that an integer column needs as its own; None for other types."""
-    values = _array(column)
-    if not is_integer_array(values) or len(values) == 0:
-        return None
-    sample = _sample(values)
-    return int(sample.max()) - int(sample.min()) + 1
-
-
-def sampled_distinct(column: Column) -> int:
-    """About how many values an integer column holds, by the birthday problem. Skew makes it too few."""
-    sample = _sample(_array(column))
-    repeats = len(sample) - len(pd.unique(sample))
-    return min(len(sample) ** 2 // max(2 * repeats, 1), sampled_span(column) or 0)
-
-
-def seems_unique(column: Column) -> bool:
-    """Whether an integer column has the range for distinct values, and repeats none in its first rows.
-
-    Among n values, some 8√n hold dozens of repeats if each value occurs twice.
-    """
-    head = _array(column)[: 8 * math.isqrt(len(column))]
-    return (sampled_span(column) or 0) >= 0.9 * len(column) and len(pd.unique(head)) == len(head)
-
-
-def seems_sorted(column: Column) -> bool:
-    """Whether a sample of an integer column ascends."""
-    sample = _sample(_array(column))
-    return bool((sample[:-1] <= sample[1:]).all())
+    method: Literal["range", "categories", "hash"] | None
+    distinct: float
 
 
 def dense_limit(rows: int) -> int:
@@ -117,109 +61,184 @@ def dense_limit(rows: int) -> int:
     return max(2 * rows, _ALWAYS_DENSE)
 
 
-def is_integer_array(values: Column) -> bool:
+def is_integer_array(values: Values) -> bool:
     return isinstance(values, np.ndarray) and values.dtype.kind in "iub" and values.dtype.isnative
 
 
-def _array(column: Column) -> Any:
-    """The NumPy array or ExtensionArray behind a column, without copying."""
-    if isinstance(column, pd.MultiIndex):
-        return column.to_numpy()
-    if isinstance(column, (pd.Series, pd.Index)):
-        return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
-    return column
+def is_text(values: Values) -> bool:
+    dtype = values.dtype
+    return isinstance(dtype, pd.StringDtype) or (isinstance(dtype, pd.ArrowDtype) and dtype.kind == "U")
 
 
-def _sample(values: np.ndarray) -> np.ndarray:
-    return values[:: max(1, len(values) // _SAMPLE_ROWS)]
+def is_in_arrow(values: Values) -> bool:
+    return isinstance(values, pd.arrays.ArrowExtensionArray)
 
 
-def small_range(values: np.ndarray, limit: int) -> tuple[int, int] | None:
-    """Bounds of an integer array, if less than `limit` apart. The lower one may be a loose 0."""
-    if len(values) == 0:
+def seems_sorted(values: Values) -> bool:
+    """Whether a column is of numbers, and a sample of it ascends."""
+    if not (isinstance(values, np.ndarray) and values.dtype.kind in "iuf"):
+        return False
+    sample = values[:: len(values) // 1024 + 1]
+    return bool((sample[:-1] <= sample[1:]).all())
+
+
+def _hashable(values: Values) -> Any:
+    """Arrow's array, or integers that are equal only where the values are the same. It copies nothing."""
+    if is_in_arrow(values):
+        return values.__arrow_array__() if is_text(values) or values.dtype.kind in "iumM" else None
+    if isinstance(values, pd.arrays.DatetimeArray | pd.arrays.TimedeltaArray):
+        return values.asi8
+    values = np.asarray(values) if is_text(values) else values
+    if not isinstance(values, np.ndarray) or not values.dtype.isnative:
         return None
-    sample = _sample(values)
-    low, high = int(sample.min()), int(sample.max())
-    if high - low >= limit:
+    if values.dtype == object:
+        return np.frombuffer(values, np.intp) if values.flags.c_contiguous and len(values) else None
+    return (
+        values.view(f"i{values.itemsize}") if values.dtype.kind in "iufmM" and values.itemsize <= 8 else None
+    )
+
+
+def _sampled_distinct(hashable: Any) -> float:
+    """Chao's estimate, which a few common values do not mislead."""
+    rows = sample_rows(len(hashable))
+    if isinstance(hashable, np.ndarray):
+        counts = np.unique(hashable[rows], return_counts=True)[1]
+    else:  # Arrow would join all the chunks to take from them
+        starts = np.cumsum([0, *map(len, hashable.chunks)])
+        parts = zip(hashable.chunks, np.split(rows, np.searchsorted(rows, starts[1:])), starts, strict=False)
+        sample = pa.concat_arrays([chunk.take(own - start) for chunk, own, start in parts])
+        counts = sample.value_counts().field("counts").to_numpy()
+    once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
+    return len(counts) + min(once * (once - 1) / (2 * twice + 1), once * (len(hashable) / len(rows) - 1))
+
+
+def survey(values: Values) -> Survey:
+    rows = len(values)
+    if isinstance(values, pd.Categorical):
+        return Survey("categories", len(values.categories))
+    if rows and is_integer_array(values):
+        sample = values[:: rows // 1024 + 1]
+        if (span := int(sample.max()) - int(sample.min()) + 1) <= dense_limit(rows):
+            return Survey("range", span if span <= 256 else min(span, _sampled_distinct(values)))
+    if not rows or (hashable := _hashable(values)) is None:
+        return Survey(None, rows)
+    distinct = _sampled_distinct(hashable)
+    return Survey(
+        "hash" if rows <= SAMPLE_ROWS or distinct * _ROWS_PER_HASHED_VALUE <= rows else None, distinct
+    )
+
+
+def repeats(values: Values) -> Codes | None:
+    """The codes that are quick to find, if the column has such."""
+    found = survey(values)
+    if found.method == "categories":
+        codes = _shifted(values.codes, -1, len(values.categories) + 1)
+        return Codes(
+            codes,
+            len(values.categories) + 1,
+            lambda own: pd.Categorical.from_codes(own.astype(np.intp) - 1, dtype=values.dtype),
+        )
+    if found.method == "range":
+        return _own_codes(values)
+    return _hashed(values, found.distinct) if found.method else None
+
+
+def _own_codes(values: np.ndarray) -> Codes | None:
+    low, high = extremes(values) or (0, 0)
+    if high - low >= dense_limit(len(values)):
         return None
-    if 0 <= low <= high // 8:
-        # Read as unsigned, a negative number is huge, so that one pass checks both bounds.
-        high = int(values.view(f"u{values.itemsize}").max())
-        if high < min(limit, 2 ** (8 * values.itemsize - 1)):
-            return 0, high
-    low, high = int(values.min()), int(values.max())
-    return (low, high) if high - low < limit else None
+    dtype, wide = values.dtype, np.uint64 if values.dtype.kind == "u" else np.int64
+    codes = _shifted(values, low, high - low + 1)
+    return Codes(codes, high - low + 1, lambda own: (own.astype(wide) + wide(low)).astype(dtype, copy=False))
 
 
-def _code_dtype(count: int) -> np.dtype:
-    return np.dtype(np.int32 if count < 2**31 else np.int64)
+def _empty_codes(rows: int, count: int) -> np.ndarray:
+    return np.empty(rows, np.min_scalar_type(-max(count, 1)))
 
 
 def _shifted(values: np.ndarray, low: int, count: int) -> np.ndarray:
-    """`values - low` as signed integers."""
-    if low == 0 and count <= 2 ** (8 * values.itemsize - 1):
-        return values.view(f"i{values.itemsize}")
+    codes = _empty_codes(len(values), count)
     # Both operands wrap round in the same way, and the difference is known to fit.
-    dtype = _code_dtype(count)
-    offset = np.array(low % 2**64, dtype=np.uint64).astype(dtype)
-    return np.subtract(values, offset, dtype=dtype, casting="unsafe")
+    offset = np.array(low % 2**64, np.uint64).astype(codes.dtype)
+    by_blocks(
+        lambda rows: np.subtract(values[rows], offset, codes[rows], dtype=codes.dtype, casting="unsafe"),
+        len(values),
+    )
+    return codes
 
 
-def _encode_column(column: Column, sort: bool, dropna: bool) -> Groups:
-    values = _array(column)
-    bounds = small_range(values, dense_limit(len(values))) if is_integer_array(values) else None
-    if bounds is not None:
-        low, high = bounds
-        dtype, wide = values.dtype, np.uint64 if values.dtype.kind == "u" else np.int64
-
-        def integer_labels(codes: np.ndarray) -> list[pd.Index]:
-            return [pd.Index((codes.astype(wide) + wide(low)).astype(dtype))]
-
-        return Groups(_shifted(values, low, high - low + 1), high - low + 1, integer_labels)
-
-    if isinstance(values, pd.Categorical):
-        row_codes = values.codes
-        uniques = pd.Categorical.from_codes(np.arange(len(values.categories)), dtype=values.dtype)
+def _hashed(values: Values, distinct: float) -> Codes:
+    hashable = _hashable(values)
+    if is_in_arrow(values):
+        # Numbers may share their memory with an array that can change.
+        codes, found = (dictionaries.remembered if is_text(values) else dictionaries.encode)(
+            hashable, distinct
+        )
+        labels = values.dtype.__from_arrow__(pa.chunked_array([found]))
     else:
-        row_codes, uniques = pd.factorize(values, sort=sort)
-    null_code = len(uniques)
-    keeps_nulls = not dropna and _has_nulls(row_codes)
-
-    def labels(codes: np.ndarray) -> list[pd.Index]:
-        positions = np.where(codes == null_code, -1, codes.astype(np.intp))
-        taken = pd.api.extensions.take(uniques, positions, allow_fill=True)
-        return [pd.Index(taken, dtype=object if taken.dtype == object else None, tupleize_cols=False)]
-
-    if keeps_nulls:
-        row_codes = np.where(row_codes < 0, np.int64(null_code), row_codes)
-    return Groups(row_codes, null_code + keeps_nulls, labels)
+        codes, found = dictionaries.encode(pa.array(hashable), distinct)
+        labels = values.take(first_rows(codes, len(found), len(found))[1])
+    return Codes(codes, len(found), labels.take, is_in_arrow(values) or is_integer_array(values), True)
 
 
-def _has_nulls(codes: np.ndarray) -> bool:
-    return len(codes) > 0 and bool(codes.min() < 0)
+def encode(values: Values) -> Codes:
+    """Codes that are equal where pandas takes the values for equal.
+
+    >>> found = encode(np.array(["b", "a", None, "b", np.nan], dtype=object))
+    >>> found.codes.tolist(), found.all_labels.tolist()
+    ([0, 1, 2, 0, 2], ['b', 'a', nan])
+    """
+    found = repeats(values)
+    if found is not None and found.is_distinct:
+        return found
+    codes, labels = pd.factorize(values if found is None else found.all_labels, use_na_sentinel=False)
+    merged = Codes(codes, len(labels), labels.take, is_in_order=True)
+    if found is None:
+        return merged
+    is_same = len(labels) == found.count
+    return replace(
+        merged, codes=found.codes if is_same else taken(codes.astype(found.codes.dtype), found.codes)
+    )
 
 
-def _mix(
-    major: np.ndarray, major_count: int, minor: np.ndarray, minor_count: int, sort: bool
-) -> tuple[np.ndarray, int, np.ndarray | None]:
-    """Codes of pairs of codes, their count and, if they were renumbered, each one's mixed-radix number."""
-    count = major_count * minor_count
-    codes = np.multiply(major, minor_count, dtype=_code_dtype(max(count, minor_count)), casting="unsafe")
-    np.add(codes, minor, out=codes, casting="unsafe")
-    if _has_nulls(major) or _has_nulls(minor):
-        codes[(major < 0) | (minor < 0)] = -1
-    if count <= dense_limit(len(codes)):
-        return codes, count, None
-    codes, numbers = pd.factorize(pd.arrays.IntegerArray(codes, codes < 0), sort=sort)
-    return codes, len(numbers), numbers.to_numpy(dtype=np.int64)
+def taken(table: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """`table[codes]`, where -1 is the last entry."""
+    result = np.empty(len(codes), table.dtype)
+    by_blocks(lambda rows: table.take(codes[rows], out=result[rows], mode="wrap"), len(codes))
+    return result
 
 
-def _refine(major: Groups, minor: Groups, sort: bool) -> Groups:
-    row_codes, count, numbers = _mix(major.codes, major.count, minor.codes, minor.count, sort)
-    major_labels, minor_labels, radix = major.labels, minor.labels, max(minor.count, 1)
+def first_rows(codes: np.ndarray, count: int, used: int) -> tuple[np.ndarray, np.ndarray]:
+    """The codes in order of appearance, and the first row of each. It stops once it has seen `used` of them.
 
-    def labels(codes: np.ndarray) -> list[pd.Index]:
-        high, low = np.divmod(codes.astype(np.int64) if numbers is None else numbers[codes], radix)
-        return major_labels(high) + minor_labels(low)
+    >>> [part.tolist() for part in first_rows(np.array([2, 2, 0, 2]), 3, 2)]
+    [[2, 0], [0, 2]]
+    """
+    first, found = np.full(count, len(codes)), [np.zeros(0, np.intp)]
+    start, size = 0, _FIRST_BLOCK
+    while used > 0 and start < len(codes):
+        block = codes[start : start + size].astype(np.intp)
+        rows = np.flatnonzero(first[block] == len(codes))
+        block, rows = block[rows], rows + start
+        np.minimum.at(first, block, rows)
+        found.append(rows[first[block] == rows])
+        start, size, used = start + size, min(2 * size, _LONGEST_BLOCK), used - len(found[-1])
+    rows = np.concatenate(found)
+    return codes[rows].astype(np.intp), rows
 
-    return Groups(row_codes, count, labels)
+
+def mixed(keys: Sequence[Codes]) -> np.ndarray:
+    """The codes of several keys as the digits of one number, of which the first is the most significant."""
+    if len(keys) == 1:
+        return keys[0].codes
+    codes = _empty_codes(len(keys[0].codes), math.prod(max(key.count, 1) for key in keys) + 1)
+
+    def fill(rows: slice) -> None:
+        block = codes[rows]
+        block[:] = keys[0].codes[rows]
+        for key in keys[1:]:
+            block *= key.count
+            np.add(block, key.codes[rows], block, casting="unsafe")
+
+    by_blocks(fill, len(codes))
+    return codes

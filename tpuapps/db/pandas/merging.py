@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from tpuapps.db.pandas import adapter  # noqa: F401 (registers the hooks)
 from tpuapps.db.pandas.errors import naming_missing_columns, require_table
-from tpuapps.db.pandas.joins import hooks  # noqa: F401 (registers the hooks)
 from tpuapps.db.pandas.routing import Route, check_strategy, routed
 from tpuapps.runtime import explainable
 

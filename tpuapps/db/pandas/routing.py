@@ -1,7 +1,7 @@
 """Sends the heavy steps of pandas' own calls to tensor programs, or back to pandas with a reason.
 
 pandas validates the arguments and labels the result, so both are its own. Only the step in between is
-replaced, by a *hook*: one of its functions, swapped for a wrapper while any route is open.
+replaced, by a *hook*: one of its functions, swapped for a wrapper while any route is open. `adapter` has them.
 """
 
 from __future__ import annotations
@@ -9,16 +9,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
-
-import pandas as pd
-from pandas.util import _exceptions
 
 from tpuapps.core.dispatch import current_trace
 from tpuapps.runtime import (
@@ -28,6 +23,7 @@ from tpuapps.runtime import (
     Strategy,
     Target,
     UnsupportedError,
+    config,
     fall_back,
     settings,
 )
@@ -36,12 +32,8 @@ from tpuapps.runtime.planning import planner, plans
 from tpuapps.runtime.planning.targets import host_target
 from tpuapps.runtime.report import profiling
 
-PANDAS_VERSION = tuple(int(part) for part in pd.__version__.split(".")[:2])
-
 # No step takes less as tensor programs: planning, threads, padding and labelling.
 CALL_SECONDS = 5e-3
-
-_PACKAGE_FOLDER = str(Path(__file__).parents[2]) + os.sep
 
 Describer = TypeVar("Describer", bound=Callable[..., Any])
 
@@ -84,27 +76,53 @@ class Steps:
     host_seconds: float
 
 
+@dataclass(frozen=True)
+class Shortcut:
+    """Host work that is quicker our way, whoever does the rest. `run` is given pandas' function."""
+
+    run: Callable[[Callable[..., Any]], Any]
+
+
 Description = Request | Refusal | Steps | None
 
 _PLANNED = Route()
-_hooks: list[tuple[Any, str, Callable[..., Description]]] = []
+_patches: list[tuple[Any, str, Callable[[Any], Any]]] = []
 _originals: list[tuple[Any, str, Any]] = []
 _lock = threading.Lock()
 _users = 0
 _process_routes: list[Route] = []
 _observers: list[Callable[[Request | Refusal], None]] = []
 _local_route: ContextVar[Route | None] = ContextVar("tpuapps.db.route")
-_tensor_only: ContextVar[bool] = ContextVar("tpuapps.db.tensor_only", default=False)
+_is_placed: ContextVar[bool] = ContextVar("tpuapps.db.is_placed", default=False)
 
 
-def hook(name: str, *owners: Any) -> Callable[[Describer], Describer]:
+def patch(owner: Any, name: str, change: Callable[[Any], Any]) -> None:
+    """While any route is open, `owner.name` is `change` of itself. What the installed pandas lacks is left."""
+    if name in vars(owner):
+        _patches.append((owner, name, change))
+
+
+def hook(name: str, *owners: Any, is_optional: bool = False) -> Callable[[Describer], Describer]:
     """Register a function that describes a call of `owner.name`, or gives None to let it pass unseen.
 
-    A hook that the installed pandas lacks is left out, and such calls stay on pandas.
+    pandas calls an optional step from many other methods. So only `accelerate` routes it, and `strict` lets
+    it fall back.
     """
 
     def register(describe: Describer) -> Describer:
-        _hooks.extend((owner, name, describe) for owner in owners if name in vars(owner))
+        for owner in owners:
+            patch(owner, name, functools.cache(lambda original: _wrapper(original, describe, is_optional)))
+        return describe
+
+    return register
+
+
+def shortcut(name: str, *owners: Any) -> Callable[[Describer], Describer]:
+    """As `hook`, for a function that gives a `Shortcut` or None. It also serves the steps that pandas does."""
+
+    def register(describe: Describer) -> Describer:
+        for owner in owners:
+            patch(owner, name, functools.cache(lambda original: _with_shortcut(original, describe)))
         return describe
 
     return register
@@ -114,10 +132,10 @@ def hook(name: str, *owners: Any) -> Callable[[Describer], Describer]:
 def routed(route: Route, most_seconds: float = math.inf) -> Iterator[None]:
     """Route this thread's or task's pandas calls, of which no step takes pandas over `most_seconds`."""
     if _needs_no_plan(route, most_seconds):
-        with _local(None):
+        with _set(_local_route, None):
             yield
     else:
-        with _hooks_in_place(), _local(route):
+        with _hooks_in_place(), _set(_local_route, route), _set(_is_placed, False):
             yield
 
 
@@ -144,12 +162,12 @@ def observed(observe: Callable[[Request | Refusal], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _local(route: Route | None) -> Iterator[None]:
-    token = _local_route.set(route)
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _local_route.reset(token)
+        variable.reset(token)
 
 
 @contextlib.contextmanager
@@ -157,9 +175,9 @@ def _hooks_in_place() -> Iterator[None]:
     global _users
     with _lock:
         if _users == 0:
-            for owner, name, describe in _hooks:
-                _replace(owner, name, _wrapper(vars(owner)[name], describe))
-            _hide_from_warnings()
+            for owner, name, change in _patches:
+                _originals.append((owner, name, vars(owner)[name]))
+                setattr(owner, name, change(vars(owner)[name]))
         _users += 1
     try:
         yield
@@ -170,52 +188,49 @@ def _hooks_in_place() -> Iterator[None]:
                 setattr(*_originals.pop())
 
 
-def _replace(owner: Any, name: str, value: Any) -> None:
-    _originals.append((owner, name, vars(owner)[name]))
-    setattr(owner, name, value)
+def _route() -> Route | None:
+    return _local_route.get(next(reversed(_process_routes), None))
 
 
-def _hide_from_warnings() -> None:
-    """pandas blames a warning on the first caller outside its folder, which must not be our wrapper."""
-    if hasattr(_exceptions, "_pkg_dir"):
-        _exceptions.find_stack_level()  # fills the folder in
-        _replace(_exceptions, "_pkg_dir", (_exceptions._pkg_dir, _PACKAGE_FOLDER))
-
-
-@functools.lru_cache(maxsize=64)
-def _wrapper(original: Callable[..., Any], describe: Callable[..., Description]) -> Any:
+def _with_shortcut(original: Callable[..., Any], describe: Callable[..., Shortcut | None]) -> Any:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        route = _local_route.get(next(reversed(_process_routes), None))
-        step = None if route is None or _tensor_only.get() else describe(*args, **kwargs)
-        if route is None or step is None:
-            return original(*args, **kwargs)
-        if not isinstance(step, Refusal) and _needs_no_plan(route, step.host_seconds):
-            with _local(None):
-                return original(*args, **kwargs)
-        if isinstance(step, Steps):
-            return original(*args, **kwargs)
-        if isinstance(step, Request):
-            reason = _reason_for_host(step, route)
-            step = Refusal(step.operation, reason) if reason else step
-        for observe in _observers:
-            observe(step)
-        if isinstance(step, Refusal):
-            return hand_to_pandas(step, route.strategy, lambda: original(*args, **kwargs))
-        token = _tensor_only.set(True)
-        try:
-            return step.run(route.strategy)
-        finally:
-            _tensor_only.reset(token)
+        route = _route()
+        step = None if route is None or route.strategy == "host" else describe(*args, **kwargs)
+        return original(*args, **kwargs) if step is None else step.run(original)
 
     return wrapper
 
 
-def host_cost(seconds: float) -> float:
-    """What a host strategy's `cost` returns. It steps aside once a step is bound for a tensor program."""
-    if _tensor_only.get():
-        raise UnsupportedError("the call is bound for a tensor program")
-    return seconds
+def _wrapper(original: Callable[..., Any], describe: Callable[..., Description], is_optional: bool) -> Any:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        route = _route()
+        if route is None or _is_placed.get() or (is_optional and _local_route.get(None)):
+            return original(*args, **kwargs)
+        token = _is_placed.set(True)  # what a step calls in its turn is not routed
+        try:
+            step = describe(*args, **kwargs)
+            if isinstance(step, Request | Steps) and _needs_no_plan(route, step.host_seconds):
+                return original(*args, **kwargs)
+            if isinstance(step, Request | Refusal):
+                return _place(step, route, is_optional, lambda: original(*args, **kwargs))
+        finally:
+            _is_placed.reset(token)
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def _place(step: Request | Refusal, route: Route, is_optional: bool, on_pandas: Callable[[], Any]) -> Any:
+    if isinstance(step, Request) and (reason := _reason_for_host(step, route)):
+        step = Refusal(step.operation, reason)
+    for observe in _observers:
+        observe(step)
+    if isinstance(step, Request):
+        return step.run(route.strategy)
+    with config(strict=False) if is_optional and settings().strict else contextlib.nullcontext():
+        return hand_to_pandas(step, route.strategy, on_pandas)
 
 
 def hand_to_pandas(refusal: Refusal, strategy: str, call: Callable[[], Any]) -> Any:
@@ -225,7 +240,7 @@ def hand_to_pandas(refusal: Refusal, strategy: str, call: Callable[[], Any]) -> 
             f'{refusal.operation} has no "{strategy}" strategy for this call: {refusal.reason}. '
             'Use strategy="auto".'
         )
-    with _local(None):
+    with _set(_is_placed, True):
         return fall_back(refusal.operation, refusal.reason, call)
 
 
@@ -250,9 +265,9 @@ def _only_cost_matters() -> bool:
     """Whether nothing insists on a device, and nobody will read the reason for a choice."""
     if _is_watched() or current_trace() is not None:
         return False
-    config = settings()
-    insists = config.strict or config.cluster is not None or config.plan_for not in (None, "cpu")
-    return not insists and config.device in ("auto", "cpu")
+    options = settings()
+    insists = options.strict or options.cluster is not None or options.plan_for not in (None, "cpu")
+    return not insists and options.device in ("auto", "cpu")
 
 
 def _reason_for_host(request: Request, route: Route) -> str | None:

@@ -1,4 +1,4 @@
-"""The steps of pandas' group-bys and value counts that tensor programs take over."""
+"""The steps of pandas' group-bys and value counts that the engine takes over."""
 
 from __future__ import annotations
 
@@ -8,31 +8,35 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas._libs import groupby as group_kernels
 from pandas.api.types import is_bool, is_integer, is_scalar
 from pandas.core.base import IndexOpsMixin
 from pandas.core.groupby.generic import DataFrameGroupBy, SeriesGroupBy
 from pandas.core.groupby.groupby import GroupBy
 from pandas.core.groupby.ops import BaseGrouper
 
-from tpuapps.db.pandas import keys
-from tpuapps.db.pandas.groups import costs, dtypes
-from tpuapps.db.pandas.groups.blocks import Reduction, accumulate_block, reduce_block
-from tpuapps.db.pandas.groups.reductions import cumulative
-from tpuapps.db.pandas.groups.rows import GroupedRows, first_rows
-from tpuapps.db.pandas.routing import PANDAS_VERSION, Refusal, Request, Steps, hook
+from tpuapps.db.pandas import costs, keys, reductions, windows
+from tpuapps.db.pandas.adapter import dtypes, groupers
+from tpuapps.db.pandas.adapter.blocks import Reduction, reduce_block, transform_block
+from tpuapps.db.pandas.adapter.dtypes import PANDAS_VERSION
+from tpuapps.db.pandas.adapter.groupers import GroupedRows
+from tpuapps.db.pandas.routing import Refusal, Request, Shortcut, Steps, hook, shortcut
 
 _ARITHMETIC = ("sum", "prod", "mean", "median", "var", "std", "min", "max")
 _REDUCTIONS = (*_ARITHMETIC, "first", "last", "any", "all", "idxmin", "idxmax")
 _INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
+_TIES = ("average", "min", "max", "first", "dense")
 
 
-def _request(how: str, grouper: Any, blocks: Sequence[Any], run: Callable[[GroupedRows], Any]) -> Request:
+def request(how: str, grouper: Any, blocks: Sequence[Any], run: Callable[[GroupedRows], Any]) -> Request:
     def obstacle() -> str | None:
         return next(filter(None, (dtypes.why_unsupported(how, block) for block in blocks)), None)
 
     rows = len(grouper.axis) if hasattr(grouper, "axis") else int(grouper.bins.max(initial=0))  # time bins
-    times = costs.estimate_step(how, rows, blocks, grouper)
-    return Request(f"db.groupby.{how}", rows, *times, lambda name: run(GroupedRows(grouper, name)), obstacle)
+    times = costs.of_group_step(how, rows, blocks, lambda: groupers.next_step(grouper))
+    return Request(
+        f"db.groupby.{how}", rows, *times, lambda name: run(groupers.rows_of(grouper, name)), obstacle
+    )
 
 
 def _blocks(manager: Any) -> list[Any]:
@@ -66,7 +70,7 @@ def _reduction(
         reduced = manager.grouped_reduce(lambda block: reduce_block(block, reduction, rows))
         return label(rows.labeller(groupby), groupby._wrap_agged_manager(reduced))
 
-    return _request(how, groupby._grouper, blocks, run)
+    return request(how, groupby._grouper, blocks, run)
 
 
 @hook("agg", SeriesGroupBy, DataFrameGroupBy)
@@ -81,14 +85,21 @@ def _aggregate_several(groupby: Any, /, func: Any = None, *args: Any, **named: A
         steps = [*func] * math.prod(groupby._obj_with_exclusions.shape[1:])
     else:
         steps = [func]
-    costs.expect(groupby._grouper, steps)
+    groupers.expect(groupby._grouper, steps)
     return Steps(costs.most_host_seconds(groupby.obj.size))
+
+
+@shortcut("_insert_inaxis_grouper", GroupBy)
+def _insert_keys(groupby: Any, *args: Any, **kwargs: Any) -> Shortcut | None:
+    """With `as_index=False`, `agg` would hash the keys after all, only to label its steps' results."""
+    rows = groupers.known_rows(groupby._grouper)
+    return rows and Shortcut(lambda original: original(rows.labeller(groupby), *args, **kwargs))
 
 
 @hook("_transform", GroupBy)
 def _transform(groupby: Any, /, *args: Any, **kwargs: Any) -> Steps:
     """pandas spreads the groups' results over the rows with its own codes."""
-    costs.expect(groupby._grouper, ["transform"])
+    groupers.expect(groupby._grouper, ["transform"])
     return Steps(costs.most_host_seconds(groupby.obj.size))
 
 
@@ -150,18 +161,20 @@ def quantile(groupby: Any, q: Any = 0.5, interpolation: Any = "linear", numeric_
 @hook("size", BaseGrouper)
 def _size(grouper: Any) -> Request | Refusal:
     def run(rows: GroupedRows) -> pd.Series:
-        return pd.Series(rows.sizes[rows.order], index=rows.labelled_grouper.result_index)
+        return pd.Series(rows.sizes(), index=rows.result_index, copy=False)
 
-    return _request("size", grouper, [], run)
+    return request("size", grouper, [], run)
 
 
 @hook("_cython_transform", SeriesGroupBy, DataFrameGroupBy)
 def _accumulate(groupby: Any, how: str, numeric_only: Any = False, axis: int = 0, **options: Any) -> Any:
     operation = f"db.groupby.{how}"
-    if how != "cumsum":
+    if how not in ("cumsum", "rank"):
         return Refusal(operation, f"{how} has no tensor program")
-    if _is_by_columns(groupby) or options not in ({}, {"skipna": True}):
+    if _is_by_columns(groupby) or (how == "cumsum" and options not in ({}, {"skipna": True})):
         return Refusal(operation, "only the default axis and skipna have a tensor program")
+    if how == "rank" and options["ties_method"] not in _TIES:
+        return Refusal(operation, f"method={options['ties_method']!r} is not usual")
     source = groupby._obj_with_exclusions
     manager = (
         source._mgr
@@ -176,24 +189,58 @@ def _accumulate(groupby: Any, how: str, numeric_only: Any = False, axis: int = 0
     def run(rows: GroupedRows) -> Any:
         if source.ndim == 1:
             return source._constructor(
-                accumulate_block(source._values, rows), index=source.index, name=source.name
+                transform_block(source._values, how, options, rows), index=source.index, name=source.name
             )
-        totals = manager.apply(lambda block: accumulate_block(block, rows))
+        totals = manager.apply(lambda block: transform_block(block, how, options, rows))
         return groupby.obj._constructor_from_mgr(totals, axes=totals.axes)
 
-    return _request(how, groupby._grouper, _blocks(manager), run)
+    return request(how, groupby._grouper, _blocks(manager), run)
 
 
 @hook("_cumcount_array", GroupBy)
 def _number_rows(groupby: Any, ascending: Any = True) -> Request | Refusal:
     def run(rows: GroupedRows) -> np.ndarray:
-        direction = slice(None, None, 1 if ascending else -1)
-        numbers = cumulative("cumcount", None, rows.codes[direction], rows.count, strategy=rows.strategy)[
-            direction
-        ]
-        return np.where(rows.codes < 0, np.nan, numbers) if rows.drops_rows else np.ascontiguousarray(numbers)
+        places = _places(rows, ascending)
+        return places.astype(np.int64) if rows.dropped is None else np.where(rows.dropped, np.nan, places)
 
-    return _request("cumcount", groupby._grouper, [], run)
+    return request("cumcount", groupby._grouper, [], run)
+
+
+def _places(rows: GroupedRows, ascending: Any) -> np.ndarray:
+    direction = slice(None, None, 1 if ascending else -1)
+    return windows.places(rows.codes[direction], rows.strategy)[direction]
+
+
+def _end_rows(how: str, groupby: Any, n: Any) -> Request | Refusal:
+    if _is_by_columns(groupby) or not is_integer(n):
+        return Refusal(f"db.groupby.{how}", "only a whole number of rows has a tensor program")
+
+    def run(rows: GroupedRows) -> Any:
+        places = _places(rows, (how == "head") == (n >= 0))
+        kept = places < int(n) if n >= 0 else places >= -int(n)
+        return groupby._selected_obj[kept if rows.dropped is None else kept & ~rows.dropped]
+
+    return request(how, groupby._grouper, [], run)
+
+
+@hook("head", GroupBy)
+def head(groupby: Any, n: Any = 5) -> Request | Refusal:
+    return _end_rows("head", groupby, n)
+
+
+@hook("tail", GroupBy)
+def tail(groupby: Any, n: Any = 5) -> Request | Refusal:
+    return _end_rows("tail", groupby, n)
+
+
+@hook("group_shift_indexer", group_kernels)
+def _shift(out: np.ndarray, ids: np.ndarray, groups: int, periods: int) -> Request:
+    """`shift`, `diff` and `pct_change` then take the rows in `out`."""
+
+    def run(strategy: str) -> None:
+        out[:] = np.where(ids < 0, -1, windows.shifted_rows(ids, int(periods), strategy))
+
+    return Request("db.groupby.shift", len(ids), *costs.of_window("shift", len(ids)), run)
 
 
 @hook("_python_agg_general", SeriesGroupBy, DataFrameGroupBy)
@@ -205,12 +252,11 @@ def _aggregate_with_callable(groupby: Any, func: Any, /, *args: Any, **kwargs: A
         return Refusal("db.groupby.agg", "a Python callable runs once for each group")
 
     def run(rows: GroupedRows) -> Any:
-        sizes = source._mgr.grouped_reduce(
-            lambda block: np.tile(rows.sizes[rows.order], (*block.shape[:-1], 1))
-        )
+        counts = rows.sizes()
+        sizes = source._mgr.grouped_reduce(lambda block: np.tile(counts, (*block.shape[:-1], 1)))
         return rows.labeller(groupby)._wrap_aggregated_output(groupby._wrap_agged_manager(sizes))
 
-    return _request("size", groupby._grouper, [], run)
+    return request("size", groupby._grouper, [], run)
 
 
 @hook("_transform_general", SeriesGroupBy, DataFrameGroupBy)
@@ -246,18 +292,22 @@ def value_counts(
             )
         return (result / result.sum()).rename("proportion") if normalize else result
 
-    times = costs.estimate_value_counts(series)
-    return Request("db.value_counts", len(series), *times, run)
+    return Request("db.value_counts", len(series), *costs.of_value_counts(values), run)
 
 
 def _count_values(series: pd.Series, dropna: bool, strategy: str) -> pd.Series:
     """Unsorted counts. pandas labels and orders them itself, from the first row of each value."""
-    groups = keys.encode([series], sort=False, dropna=False)
-    codes, rows, sizes = first_rows(groups.codes, groups.count, strategy)
-    distinct = series.iloc[rows]
+    key = keys.encode(series._values)
+    used, ((found, _),) = reductions.aggregate(
+        key.codes, [], lambda measures: [measures.add("count")], strategy
+    )
+    codes, rows = keys.first_rows(key.codes, key.count, len(used))
+    sizes = np.zeros(key.count, np.int64)
+    sizes[used] = found
+    distinct, sizes = series.iloc[rows], sizes[codes]
     ones = distinct.value_counts(sort=False, dropna=dropna)
     is_null, counts = distinct.isna().to_numpy(), np.zeros(len(ones), np.int64)
     is_categorical = isinstance(series.dtype, pd.CategoricalDtype)
-    counts[codes[~is_null] if is_categorical else ~ones.index.isna()] = sizes[~is_null]
+    counts[distinct.array.codes[~is_null] if is_categorical else ~ones.index.isna()] = sizes[~is_null]
     counts[ones.index.isna()] = sizes[is_null].sum()
     return pd.Series(counts, index=ones.index, name=ones.name, dtype=ones.dtype)

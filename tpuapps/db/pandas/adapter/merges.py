@@ -1,68 +1,61 @@
-"""The step of pandas' merges that tensor programs take over: finding which rows go together."""
+"""The step of pandas' merges that the engine takes over: finding which rows go together."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas._libs import join as join_kernels
 
-from tpuapps.db.pandas import keys
-from tpuapps.db.pandas.joins.blocks import RowPairs
-from tpuapps.db.pandas.joins.lookups import join_seconds
-from tpuapps.db.pandas.joins.pairs import PAIR_BYTES, join_rows, join_size, refuse_if_too_large
-from tpuapps.db.pandas.keys import PairCodes
-from tpuapps.db.pandas.routing import CALL_SECONDS, Refusal, Request, hook
-from tpuapps.db.pandas.sorting import argsort, sort_seconds
-from tpuapps.runtime import Target, host_memory
+from tpuapps.db.pandas import costs, joins, keys, windows
+from tpuapps.db.pandas.routing import Refusal, Request, Shortcut, hook, shortcut
+from tpuapps.runtime import host_memory
 
 pandas_merge: Any = importlib.import_module("pandas.core.reshape.merge")
 
 _OPERATION = "db.merge"
-# pandas' seconds for a row of either side, beyond the hashing that both ways pay.
-_PAIRING = 1e-8
-_HASHING_INTEGERS = 8e-9
-_MERGING_SORTED = 3e-9
-_BOXING_TEXT = 1e-7  # it turns Arrow strings into objects to see whether they are sorted
-_NEW_KEY = 1e-7  # for each row of the table that is looked up in, beyond those in the cache
-_KEYS_IN_CACHE = 50_000
-_WORTH_SAMPLING = 200_000
 _ROWS_PER_SAMPLE = 500
 _FEWEST_SAMPLES = 64
+_factorize_keys = pandas_merge._factorize_keys
 
 
-def match_rows(codes: PairCodes, how: str, sort: bool, strategy: str, row_bytes: int = 0) -> RowPairs:
-    """The left and right row of each row of a merge, in pandas' order. -1 stands for no row."""
-    if how == "right":
-        return match_rows(PairCodes(codes.right, codes.left, codes.count), "left", sort, strategy, row_bytes)[
-            ::-1
-        ]
-    left, rows = codes.left, None
-    if how == "outer":
-        # A stand-in on the left for each key that only the right has turns it into a left join.
-        only_right = np.zeros(codes.count, bool)
-        only_right[codes.right] = True
-        only_right[codes.left] = False
-        left = np.concatenate([left, np.flatnonzero(only_right)])
-    if sort or how == "outer":
-        rows = argsort([left.astype(np.int32)], strategy="sort" if strategy != "auto" else strategy)
-        left, rows = left[rows], np.where(rows < len(codes.left), rows, -1)
-    kind = "inner" if how == "inner" else "left"
-    left_rows, right_rows = join_rows(
-        left, codes.right, codes.count, how=kind, strategy=strategy, row_bytes=row_bytes, ends_plan=True
+def _pair_codes(left: Any, right: Any, sort: bool) -> tuple[np.ndarray, np.ndarray, int]:
+    """pandas compares the values, each only once if they repeat, so its rules for types and nulls hold."""
+    # What pandas casts integers to can depend on their values, and a range has values that no row has.
+    found = [None if keys.is_integer_array(side) else keys.repeats(side) for side in (left, right)]
+    labels = [side if one is None else one.all_labels for side, one in zip((left, right), found, strict=True)]
+    *tables, count = _factorize_keys(*labels, sort=sort)
+    left, right = (
+        table if one is None else keys.taken(table.astype(np.min_scalar_type(-count - 1)), one.codes)
+        for table, one in zip(tables, found, strict=True)
     )
-    return (left_rows if rows is None else rows[left_rows]), right_rows
+    return left, right, count
 
 
-def _encode(left: Sequence[Any], right: Sequence[Any], sort: bool) -> PairCodes:
-    """pandas encodes all but small integers, so that its rules for mixed types and for nulls hold."""
-    pairs = [
-        keys.own_pair_codes(one, other) or PairCodes(*pandas_merge._factorize_keys(one, other, sort=sort))
-        for one, other in zip(left, right, strict=True)
-    ]
-    return keys.combine_pairs(pairs, sort=sort)
+def _encode(left: Sequence[Any], right: Sequence[Any], sort: bool) -> tuple[joins.Keys, joins.Keys]:
+    def as_integers(*pair: Any) -> Sequence[np.ndarray]:
+        are_plain = all(keys.is_integer_array(x) and x.dtype not in (bool, np.uint64) for x in pair)
+        return pair if are_plain else _pair_codes(pair[0], pair[1], sort)
+
+    pairs = list(map(as_integers, left, right))
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+
+@shortcut("_factorize_keys", pandas_merge)
+def _encode_text(lk: Any, rk: Any, sort: bool = True, how: Any = None) -> Shortcut | None:
+    """For the merges that pandas does, such as `merge_asof` with `by`."""
+    if not costs.is_worth_encoding(max(lk, rk, key=len)):
+        return None
+
+    def run(_: Any) -> tuple[np.ndarray, np.ndarray, int]:
+        left, right, count = _pair_codes(lk, rk, sort)
+        return left.astype(np.intp), right.astype(np.intp), count
+
+    return Shortcut(run)
 
 
 def _request(
@@ -74,21 +67,13 @@ def _request(
     row_bytes: int = 0,
 ) -> Request:
     """A join of two lists of key arrays. `finish(left_rows, right_rows)` gives what the hook returns."""
-    probe, build = (right, left) if how == "right" else (left, right)
-    probe_rows, build_rows = len(probe[0]), len(build[0])
-    rows = probe_rows + build_rows
-    _refuse_explosion(left, right, PAIR_BYTES + row_bytes)
-    lookup_seconds = _pandas_lookup_seconds(probe, build) if rows >= _WORTH_SAMPLING else None
-
-    def tensor_seconds(target: Target) -> float:
-        pairs = probe_rows if lookup_seconds is None else None
-        seconds = CALL_SECONDS + join_seconds(target, probe_rows, build_rows, pairs)
-        return seconds + (sort_seconds(target, probe_rows) if sort or how == "outer" else 0)
+    _refuse_explosion(left, right, joins.PAIR_BYTES + row_bytes)
+    times = costs.of_merge(*((right, left) if how == "right" else (left, right)), sort or how == "outer")
 
     def run(strategy: str) -> Any:
-        return finish(*match_rows(_encode(left, right, sort), how, sort, strategy, row_bytes))
+        return finish(*joins.match_rows(*_encode(left, right, sort or how == "outer"), how, sort, strategy))
 
-    return Request(_OPERATION, rows, lookup_seconds or rows * _PAIRING, tensor_seconds, run)
+    return Request(_OPERATION, len(left[0]) + len(right[0]), *times, run)
 
 
 def _refuse_explosion(left: Sequence[Any], right: Sequence[Any], row_bytes: int) -> None:
@@ -100,34 +85,12 @@ def _refuse_explosion(left: Sequence[Any], right: Sequence[Any], row_bytes: int)
     for side in (left, right):
         rows = random.integers(len(side[0]), size=max(len(side[0]) // _ROWS_PER_SAMPLE, _FEWEST_SAMPLES))
         samples.append([key.take(rows) for key in side])
-    # Hashed, since so few rows would be lost in a table with a slot for every integer.
-    hashed = [
-        PairCodes(*pandas_merge._factorize_keys(*pair, sort=False)) for pair in zip(*samples, strict=True)
-    ]
-    codes = keys.combine_pairs(hashed, sort=False)
-    share = join_size(codes.left, codes.right, codes.count) / (len(codes.left) * len(codes.right))
+    one, other, _ = zip(
+        *(_factorize_keys(*pair, sort=False) for pair in zip(*samples, strict=True)), strict=True
+    )
+    share = joins.join_size(one, other) / (len(one[0]) * len(other[0]))
     if share * all_pairs * row_bytes > memory / 2:
-        codes = _encode(left, right, sort=False)
-        refuse_if_too_large(join_size(codes.left, codes.right, codes.count), row_bytes)
-
-
-def _pandas_lookup_seconds(probes: Sequence[Any], builds: Sequence[Any]) -> float | None:
-    """pandas' time, if the keys need little hashing by us and a row seems to have one partner at most."""
-    (probe, *others), build = probes, builds[0]
-    rows = len(probe) + len(build)
-    if others:
-        return None
-    if all(isinstance(key, pd.arrays.ArrowStringArray) for key in (probe, build)):
-        is_lookup = len(build) <= len(probe) // 4 and len(build.unique()) == len(build)
-        return rows * _BOXING_TEXT if is_lookup else None
-    probe_span, build_span = keys.sampled_span(probe), keys.sampled_span(build)
-    if probe_span is None or build_span is None or max(probe_span, build_span) > rows:
-        return None
-    if not keys.seems_unique(build):
-        return None
-    if keys.seems_sorted(probe) and keys.seems_sorted(build):
-        return rows * _MERGING_SORTED
-    return rows * (_PAIRING + _HASHING_INTEGERS) + max(len(build) - _KEYS_IN_CACHE, 0) * _NEW_KEY
+        joins.refuse_if_too_large(joins.join_size(*_encode(left, right, sort=False)), row_bytes)
 
 
 def _row_bytes(operation: Any) -> int:
@@ -246,3 +209,44 @@ def _join_all(operation: Any) -> Request:
 
 if hasattr(pandas_merge, "_CrossMergeOperation"):  # older versions join on a constant column
     hook("_get_join_indexers", pandas_merge._CrossMergeOperation)(_join_all)
+
+
+def _join_nearest(
+    direction: str,
+    left: np.ndarray,
+    right: np.ndarray,
+    left_by: np.ndarray | None,
+    right_by: np.ndarray | None,
+    is_exact: bool = True,
+    tolerance: Any = None,
+    *_: Any,
+) -> Request | Refusal:
+    """The kernel of `merge_asof`. pandas has checked that the times ascend, and has encoded `by`."""
+    if left.dtype != right.dtype or left.dtype.kind not in "iuf" or left.dtype == np.float16:
+        return Refusal("db.merge_asof", f"keys of {left.dtype} have no tensor program")
+    rows = len(left) + len(right)
+
+    def side(is_forward: bool, strategy: str) -> tuple[np.ndarray, np.ndarray]:
+        codes = np.zeros(rows, np.int8) if left_by is None else np.concatenate([right_by, left_by])  # type: ignore[list-item]
+        found = windows.nearest_rows(
+            codes, np.append(right, left), len(right), is_forward, is_exact, strategy
+        )
+        times = right[found] if len(right) else left
+        with np.errstate(all="ignore"):
+            gaps = times - left if is_forward else left - times
+        return found if tolerance is None else np.where(gaps > left.dtype.type(tolerance), -1, found), gaps
+
+    def run(strategy: str) -> tuple[np.ndarray, np.ndarray]:
+        found, gaps = side(direction == "forward", strategy)
+        if direction == "nearest":
+            later, later_gaps = side(True, strategy)
+            found = np.where((later < 0) | ((found >= 0) & (gaps <= later_gaps)), found, later)
+        return np.arange(len(left)), found
+
+    return Request("db.merge_asof", rows, *costs.of_window("merge_asof", rows), run)
+
+
+for _direction in ("backward", "forward", "nearest"):
+    hook(f"asof_join_{_direction}_on_X_by_Y", join_kernels, is_optional=True)(
+        functools.partial(_join_nearest, _direction)
+    )

@@ -13,7 +13,10 @@ import pandas as pd
 from pandas.core.dtypes.cast import maybe_downcast_to_dtype
 
 from tpuapps.core.optional import require
-from tpuapps.db.pandas.routing import PANDAS_VERSION
+from tpuapps.db.pandas import keys
+from tpuapps.db.pandas.plans import Numbers
+
+PANDAS_VERSION = tuple(int(part) for part in pd.__version__.split(".")[:2])
 
 Block = Any
 Family = Literal["plain", "nullable", "time", "arrow", "other"]
@@ -25,7 +28,7 @@ _NOT_A_TIME = np.iinfo(np.int64).min
 
 _ORDERING = frozenset({"min", "max", "idxmin", "idxmax"})
 _ANY_DTYPE = frozenset({"count", "nunique", "first", "last"})
-_ON_INSTANTS = _ANY_DTYPE | _ORDERING | {"mean", "median", "quantile"}
+_ON_INSTANTS = _ANY_DTYPE | _ORDERING | {"mean", "median", "quantile", "rank"}
 _ON_DURATIONS = _ON_INSTANTS | {"sum", "cumsum"}
 _TOTALS = frozenset({"sum", "prod", "cumsum"})
 _AVERAGES = frozenset({"mean", "median", "var", "std"})
@@ -51,6 +54,8 @@ def columns_of(block: Block) -> list[Block]:
 def why_unsupported(how: str, block: Block) -> str | None:
     """The reason why `how` cannot run on this block as a tensor program, if there is one."""
     kind = family(block)
+    if how == "rank" and kind in ("nullable", "arrow"):
+        return f"rank of {block.dtype} values has no tensor program"
     if kind == "arrow" and how == "quantile" and PANDAS_VERSION < (3, 1):
         return "this pandas takes quantiles of Arrow columns outside Arrow's types"
     if kind == "arrow":
@@ -79,19 +84,14 @@ def _may_overflow(ticks: np.ndarray) -> bool:
 
 
 def _is_label_like(block: Block) -> bool:
-    return block.dtype == object or isinstance(block.dtype, pd.CategoricalDtype) or _is_text(block)
-
-
-def _is_text(block: Block) -> bool:
-    dtype = block.dtype
-    return isinstance(dtype, pd.StringDtype) or (isinstance(dtype, pd.ArrowDtype) and dtype.kind == "U")
+    return block.dtype == object or isinstance(block.dtype, pd.CategoricalDtype) or keys.is_text(block)
 
 
 def _is_ordered(block: Block) -> bool:
     if block.dtype == object:
         # pandas refuses to compare a string with a null.
         return all(pd.api.types.infer_dtype(column, skipna=False) == "string" for column in columns_of(block))
-    return _is_text(block) or bool(block.dtype.ordered)
+    return keys.is_text(block) or bool(block.dtype.ordered)
 
 
 def from_arrow(block: Block) -> Block:
@@ -107,22 +107,30 @@ def to_arrow(result: Block) -> Block:
     return pd.arrays.ArrowExtensionArray(require("pyarrow").array(result))
 
 
-def to_numbers(how: str, column: Block) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The numbers that `how` needs from one column, and which rows are valid (None: all that are not NaN)."""
+def to_numbers(how: str, column: Block) -> Numbers:
+    """The numbers that `how` needs from one column. Labels are their ranks, or else their rows."""
     kind = family(column)
+    if kind == "arrow":
+        return to_numbers(how, from_arrow(column))
     if kind == "plain":
-        return (column.astype(np.float32) if column.dtype == np.float16 else column), None
+        return Numbers(column.astype(np.float32) if column.dtype == np.float16 else column)
     if kind == "nullable":
-        return column._data, ~column._mask
+        return _where(column._data, ~column._mask)
     if kind == "time":
         ticks = column.asi8
-        return (_as_float_would_hold(ticks) if how == "mean" else ticks), ticks != _NOT_A_TIME
+        return _where(_as_float_would_hold(ticks) if how == "mean" else ticks, ticks != _NOT_A_TIME)
     if how in ("count", "first", "last"):
-        return None, np.asarray(pd.notna(column))
+        return _where(np.arange(len(column)), np.asarray(pd.notna(column)))
     if isinstance(column, pd.Categorical):
-        return column.codes, column.codes >= 0
-    ranks, _ = pd.factorize(column, sort=how in _ORDERING)
-    return ranks, ranks >= 0
+        return _where(column.codes, column.codes >= 0)
+    found = keys.repeats(column)
+    ranks, _ = pd.factorize(column if found is None else found.all_labels, sort=how != "nunique")
+    ranks = ranks if found is None else keys.taken(ranks.astype(found.codes.dtype), found.codes)
+    return _where(ranks, ranks >= 0)
+
+
+def _where(values: np.ndarray, valid: np.ndarray) -> Numbers:
+    return Numbers(values, None if valid.all() else valid)
 
 
 def _as_float_would_hold(ticks: np.ndarray) -> np.ndarray:

@@ -1,1 +1,0 @@
-"""The step of a merge that finds which rows go together."""

@@ -1,0 +1,157 @@
+"""What each row gets from the other rows of its group, as the engine's window functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tpuapps.db.columns.types import BIGINT, DOUBLE
+from tpuapps.db.functions import cast
+from tpuapps.db.logical import plan
+from tpuapps.db.logical.expressions import Expression, Ref
+from tpuapps.db.logical.measures import Frame, SortKey, WindowFunction
+from tpuapps.db.pandas import plans
+from tpuapps.db.pandas.plans import Numbers
+
+_SO_FAR, _WHOLE = Frame(None, 0, False), Frame(None, None, False)
+
+
+def _windows(
+    codes: Sequence[np.ndarray],
+    columns: Sequence[Numbers],
+    lower: Callable[..., tuple[Sequence[WindowFunction], Sequence[SortKey]]],
+    strategy: str,
+) -> list[Numbers]:
+    """Each row's results of `lower(*columns)`: some functions, and an order whose ties stay as they are."""
+
+    def run(rows: np.ndarray | slice) -> list[Numbers]:
+        table, refs = plans.scan(*(one[rows] for one in codes), *(one.take(rows) for one in columns))
+        functions, order = lower(*refs[len(codes) :])
+        results = {Ref(str(one), one.type): one for one in functions}
+        node = plan.Window(table, results, tuple(refs[: len(codes)]), tuple(order))
+        return plans.run(node, list(results), strategy)
+
+    parts = _whole_groups(codes, plans.most_rows(len(codes[0]), len(codes) + len(columns)))
+    if not parts:
+        return run(slice(None))
+    places = np.empty(len(codes[0]), np.intp)
+    places[np.concatenate(parts)] = np.arange(len(places))
+    return [_joined(found).take(places) for found in zip(*map(run, parts), strict=True)]
+
+
+def _whole_groups(codes: Sequence[np.ndarray], most: int) -> list[np.ndarray]:
+    """The rows in parts of about `most` that divide no group, or none if they all fit."""
+    if len(codes[0]) <= most:
+        return []
+    count = -(-len(codes[0]) // most)
+    mixed = np.zeros(len(codes[0]), np.uint32)
+    for one in codes:
+        mixed = (mixed + one.astype(np.uint32)) * np.uint32(0x9E3779B1)
+    part = ((mixed >> 8) % count).astype(np.min_scalar_type(count))
+    parts = np.split(np.argsort(part, kind="stable"), np.cumsum(np.bincount(part)))
+    return [rows for rows in parts if len(rows)]
+
+
+def _joined(parts: Sequence[Numbers]) -> Numbers:
+    flags = [np.ones(len(values), bool) if valid is None else valid for values, valid in parts]
+    return Numbers(np.concatenate([values for values, _ in parts]), np.concatenate(flags))
+
+
+def _summed(given: Expression) -> Expression:
+    return cast(given, {"float": DOUBLE, "boolean": BIGINT}.get(given.type.kind, given.type))
+
+
+def _rows(codes: np.ndarray) -> Numbers:
+    return Numbers(plans.row_numbers(len(codes)))
+
+
+def leaders(codes: Sequence[np.ndarray], strategy: str) -> np.ndarray:
+    """The first row that has each row's codes."""
+    first = _windows(
+        codes, [_rows(codes[0])], lambda row: ([WindowFunction("min", row, _WHOLE)], ()), strategy
+    )
+    return first[0].values
+
+
+def places(codes: np.ndarray, strategy: str) -> np.ndarray:
+    """How many rows of its group come before each.
+
+    >>> places(np.array([0, 1, 0, 0]), "auto").tolist()
+    [0, 0, 1, 2]
+    """
+    return _windows([codes], [], lambda: ([WindowFunction("row_number")], ()), strategy)[0].values - 1
+
+
+def running_sums(codes: np.ndarray, column: Numbers, strategy: str) -> np.ndarray:
+    """As int64, which wraps, or as float64."""
+    (sums,) = _windows(
+        [codes], [column], lambda x: ([WindowFunction("sum", _summed(x), _SO_FAR)], ()), strategy
+    )
+    return sums.filled(0, np.float64 if column.values.dtype.kind == "f" else np.int64)
+
+
+def shifted_rows(codes: np.ndarray, periods: int, strategy: str) -> np.ndarray:
+    """The row of its group that is `periods` before each, or -1."""
+    frame = Frame(-periods, -periods, False)
+    (rows,) = _windows(
+        [codes], [_rows(codes)], lambda x: ([WindowFunction("first_value", x, frame)], ()), strategy
+    )
+    return rows.filled(-1, np.int64)
+
+
+def ranks(
+    codes: np.ndarray, column: Numbers, method: str, ascending: bool, nulls: str, pct: bool, strategy: str
+) -> np.ndarray:
+    """pandas' `rank`, whose `na_option` is `nulls`."""
+    column = column.without_nan()
+    least, most = WindowFunction("rank"), WindowFunction("count", None, Frame(None, 0, True))
+    functions = {
+        **{"average": [least, most], "min": [least], "max": [most]},
+        **{"first": [WindowFunction("row_number")], "dense": [WindowFunction("dense_rank")]},
+    }[method]
+    found = _windows(
+        [codes], [column], lambda x: (functions, [SortKey(x, not ascending, nulls == "top")]), strategy
+    )
+    result = sum(one.values.astype(np.float64) for one in found) / len(found)
+    counted = Numbers(found[0].values, column.valid if nulls == "keep" else None)
+    if pct:
+        how = "max" if method == "dense" else "count"
+        (sizes,) = _windows([codes], [counted], lambda x: ([WindowFunction(how, x, _WHOLE)], ()), strategy)
+        result /= np.maximum(sizes.filled(1, np.int64), 1)
+    return Numbers(result, counted.valid).filled(np.nan, np.float64)
+
+
+def rolling(
+    codes: np.ndarray, values: np.ndarray, how: str, frame: tuple[int, int], fewest: int, strategy: str
+) -> np.ndarray:
+    """The "sum", "mean", "min" or "max" of float64s, from the first offset of `frame` to the second."""
+
+    def lower(given: Ref) -> tuple[list[WindowFunction], tuple[()]]:
+        names = "sum" if how == "mean" else how, "count"
+        return [WindowFunction(name, given, Frame(*frame, False)) for name in names], ()
+
+    found, (counts, _) = _windows([codes], [Numbers(values)], lower, strategy)
+    result = found.filled(0 if how == "sum" else np.nan, np.float64)
+    result[counts < fewest] = np.nan
+    return result / np.maximum(counts, 1) if how == "mean" else result
+
+
+def nearest_rows(
+    codes: np.ndarray, times: np.ndarray, right_rows: int, is_forward: bool, is_exact: bool, strategy: str
+) -> np.ndarray:
+    """For each row after the first `right_rows`, the nearest of those in its group on one side, or -1.
+
+    The times of those first rows ascend. With `is_exact`, an equal time counts.
+    """
+    rows = plans.row_numbers(len(codes))
+    is_right = rows < right_rows
+
+    def lower(row: Ref, time: Ref, side: Ref) -> tuple[list[WindowFunction], list[SortKey]]:
+        nearest = WindowFunction("min" if is_forward else "max", row, _SO_FAR)
+        return [nearest], [SortKey(time, is_forward), SortKey(side, is_exact)]
+
+    (found,) = _windows(
+        [codes], [Numbers(rows, is_right), Numbers(times), Numbers(is_right)], lower, strategy
+    )
+    return found.take(slice(right_rows, None)).filled(-1, np.intp)
