@@ -1,5 +1,6 @@
 """Random pandas calls on small tables. Each function gives the call and a line that describes it."""
 
+import numpy as np
 import pandas as pd
 
 from tests.db.helpers import PANDAS_3, POOLS, column
@@ -120,3 +121,73 @@ def random_summary(random):
     }
     style = pick(random, list(calls))
     return calls[style], f"{style} of {keys} {counting} {pivoting} {function}, {rows} rows"
+
+
+def random_window(random):
+    rows, keys = pick(random, [1, 4, 12, 30]), key_names(random)
+    style = pick(random, ["head", "tail", "rank", "rank", "shift", "diff", "rolling", "rolling"])
+    usable = list(POOLS) if style != "rolling" else ["int8", "float32", "float64", "Int8", "bool"]
+    values = [pick(random, usable)] * pick(random, [1, 2])
+    frame = table(random, keys, "k", rows).join(table(random, values, "v", rows))
+    frame.index = frame.index[::-1] * 2 if random.integers(2) else frame.index
+    options = {**flags(random, "sort", "dropna", "as_index"), "observed": random.integers(4) > 0}
+    arguments = {"n" if style in ("head", "tail") else "periods": pick(random, [-2, -1, 0, 1, 2])}
+    if style == "rank":
+        arguments = flags(random, "ascending", "pct") | {
+            "method": pick(random, ["average", "min", "max", "first", "dense"]),
+            "na_option": pick(random, ["keep", "top", "bottom"]),
+        }
+    if style == "rolling":
+        options |= {"dropna": True, "as_index": True}
+        arguments = flags(random, "center") | {
+            "window": pick(random, [2, 3, 4]),
+            "min_periods": pick(random, [None, 0, 1, 2]),
+            "closed": pick(random, [None, "left", "both", "neither"]),
+        }
+    function, is_series = pick(random, ["sum", "mean", "min", "max", "count"]), random.integers(2)
+
+    def call():
+        groups = frame.groupby(list(frame.columns[: len(keys)]), **options)
+        result = getattr(groups["v0"] if is_series else groups, style)(**arguments)
+        return getattr(result, function)() if style == "rolling" else result
+
+    return call, f"{style} {function} {arguments} of {values} ({is_series}) by {keys} {options}, {rows} rows"
+
+
+def random_choice_of_rows(random):
+    rows, keys = pick(random, [1, 4, 12, 30]), key_names(random)
+    frame = table(random, keys, "k", rows).assign(row=range(rows))
+    frame.index = frame.index[::-1] * 2
+    by, n = list(frame.columns[:-1]), int(random.integers(1, 6))
+    sorting = {
+        "kind": pick(random, ["stable", "stable", "quicksort"]),
+        "na_position": pick(random, ["first", "last"]),
+    }
+    up = [bool(flag) for flag in random.integers(2, size=len(by))]
+    keep, end = pick(random, ["first", "last", False]), pick(random, ["nlargest", "nsmallest"])
+    members = [*column(pick(random, [keys[0], keys[0], pick(random, list(POOLS))]), 2, random)]
+    calls = {
+        "sort": lambda: frame.sort_values(by, ascending=up, **sorting),
+        "sort one": lambda: frame["k0"].sort_values(ascending=up[0], **sorting),
+        "ends": lambda: getattr(frame, end)(n, by, keep or "all"),
+        "drop_duplicates": lambda: frame.drop_duplicates(by, keep=keep),
+        "isin": lambda: frame["k0"].isin(members),
+    }
+    style = pick(random, list(calls))
+    return calls[style], f"{style} by {keys} {sorting} {up} {end} {n} {keep} {members}, {rows} rows"
+
+
+def random_asof(random):
+    by, dtype = key_names(random)[: random.integers(3)], pick(random, ["int64", "float64", "uint8", "M8[s]"])
+    left, right = (
+        table(random, by, "k", rows)
+        .reindex(range(rows))
+        .assign(t=np.sort(random.integers(12, size=rows)).astype(dtype), row=range(rows))
+        for rows in (pick(random, [0, 1, 9, 20]), pick(random, [0, 1, 9, 20]))
+    )
+    options = flags(random, "allow_exact_matches") | {
+        "direction": pick(random, ["backward", "forward", "nearest"]),
+        "tolerance": pick(random, [None, pd.Timedelta(seconds=2) if dtype == "M8[s]" else 2]),
+        "by": list(left.columns[: len(by)]) or None,
+    }
+    return lambda: pd.merge_asof(left, right, on="t", **options), f"{options} on {dtype} by {by}"

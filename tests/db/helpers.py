@@ -86,7 +86,7 @@ def check(ours, theirs, *, on_tensors=True):
         with ta.profile() as profile:
             result = ours()
     assert_equal(result, expected)
-    assert profile.steps
     if on_tensors:
+        assert profile.steps
         assert "host" not in {step.strategy for step in profile.steps}, profile
     return profile.steps

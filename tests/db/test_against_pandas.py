@@ -15,7 +15,10 @@ from tpuapps.db.pandas.routing import Request, observed
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("make_call", "count"),
-    [(calls.random_groupby, 200), (calls.random_merge, 100), (calls.random_summary, 30)],
+    [
+        *((calls.random_groupby, 200), (calls.random_merge, 100), (calls.random_summary, 30)),
+        *((calls.random_window, 100), (calls.random_choice_of_rows, 100), (calls.random_asof, 40)),
+    ],
 )
 def test_accelerated_pandas_equals_pandas(make_call, count):
     steps = []

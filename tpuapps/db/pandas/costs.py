@@ -67,7 +67,7 @@ _SLOWEST_STEP = max(step.seconds for step in _STEPS.values())
 
 
 class Grouping(NamedTuple):
-    """The keys that pandas has not hashed, if we can encode them, and this step's `share` of what is to come."""
+    """The keys that pandas has not hashed, if we can encode them, and a step's `share` of that work."""
 
     columns: Sequence[Any] = ()
     surveys: Sequence[keys.Survey] = ()
@@ -145,7 +145,7 @@ def _surveyed(columns: Sequence[Any]) -> list[keys.Survey]:
 
 
 def _quick_hashing(column: Any, survey: keys.Survey) -> tuple[float, float]:
-    """The seconds of a pandas method that hashes a column without numbering its rows, and ours to encode it."""
+    """pandas' seconds to hash a column without numbering its rows, and ours to encode it."""
     rows, new = len(column), survey.distinct * _NEW_KEY
     if survey.method == "hash":
         return rows * (3e-8 if column.dtype == object else _HASHING) + new, rows * _HASHING / 2 + 3 * new

@@ -114,7 +114,7 @@ def aggregate(
     measures, key = Measures(), Ref("group", code.type)
     results = list(map(plans.in_one_word, lower(measures, *refs)))
     node = plan.Aggregate(table, {key: code}, measures.by_ref)
-    # A TPU's float64 is short of bits and range, and XLA fuses and flushes. The groups are few beside the rows.
+    # A TPU's float64 is short of bits and range, and XLA fuses products and flushes subnormals.
     ends_on_host = any(isinstance(one, Call) and one.type.kind == "float" for one in results)
     try:
         used, *found = execution.run(node, [key, *(node.measures if ends_on_host else results)], strategy)

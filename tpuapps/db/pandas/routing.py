@@ -1,7 +1,7 @@
 """Sends the heavy steps of pandas' own calls to tensor programs, or back to pandas with a reason.
 
 pandas validates the arguments and labels the result, so both are its own. Only the step in between is
-replaced, by a *hook*: one of its functions, swapped for a wrapper while any route is open. `adapter` has them.
+replaced, by a *hook*: one of its functions, swapped for a wrapper while any route is open.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ _is_placed: ContextVar[bool] = ContextVar("tpuapps.db.is_placed", default=False)
 
 
 def patch(owner: Any, name: str, change: Callable[[Any], Any]) -> None:
-    """While any route is open, `owner.name` is `change` of itself. What the installed pandas lacks is left."""
+    """While any route is open, `owner.name` is `change` of itself. A name that pandas lacks is left out."""
     if name in vars(owner):
         _patches.append((owner, name, change))
 
@@ -118,7 +118,7 @@ def hook(name: str, *owners: Any, is_optional: bool = False) -> Callable[[Descri
 
 
 def shortcut(name: str, *owners: Any) -> Callable[[Describer], Describer]:
-    """As `hook`, for a function that gives a `Shortcut` or None. It also serves the steps that pandas does."""
+    """As `hook`, for a function that gives a `Shortcut` or None. It serves pandas' steps too."""
 
     def register(describe: Describer) -> Describer:
         for owner in owners:

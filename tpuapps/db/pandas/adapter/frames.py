@@ -168,8 +168,7 @@ def duplicated(table: Any, subset: Any = None, keep: Any = "first") -> Request |
 def isin(source: Any, values: Any) -> Request | None:
     """pandas tests each distinct value, so its rules for unlike types and for nulls hold."""
     column = source._values
-    # Nullable columns give nullable flags, and a range of huge integers has values that change those rules.
-    if not is_list_like(values) or dtypes.family(column) == "nullable" or len(column) == 0:
+    if not is_list_like(values) or len(column) == 0:
         return None
     found = functools.cache(lambda: keys.repeats(column))
 

@@ -145,7 +145,7 @@ class _OwnGroups:
         rows: Any = slice(None)
         if any(own.min() < 0 for own in places):
             rows = np.flatnonzero(np.min(places, axis=0) >= 0)
-        if self._sort and not (self._is_dense and all(self._are_integers)):
+        if self._sort and not (self._is_dense and all(map(self._ascends, range(len(levels))))):
             rows = np.arange(len(groups))[rows]
             rows = rows[_lexical_order([own[rows] for own in places], list(map(len, levels)))]
         self.order, self.index = groups[rows], levels[0]
@@ -156,8 +156,12 @@ class _OwnGroups:
             )
         self.is_labelled = True
 
+    def _ascends(self, place: int) -> bool:
+        """Whether a key's codes ascend as its values do."""
+        return self._are_integers[place] and not self.keys[place].is_in_order
+
     def _level(self, place: int, digits: np.ndarray) -> tuple[pd.Index, np.ndarray]:
-        """One key's labels, and each group's place among them or -1. pandas finds both from the distinct values."""
+        """One key's labels, and each group's place among them or -1. pandas sees only distinct values."""
         key, grouping, seen = self.keys[place], self._groupings[place], digits
         if self.keys[1:]:
             is_seen = np.zeros(key.count, bool)
@@ -166,7 +170,7 @@ class _OwnGroups:
             if not self._sort and not key.is_in_order:
                 seen = keys.first_rows(digits, key.count, len(seen))[0]
         labels = key.labels(seen)
-        if self._are_integers[place] and not (self._sort and key.is_in_order):
+        if self._ascends(place) or (self._are_integers[place] and not self._sort):
             level, ids = pd.Index(labels, name=grouping.name, copy=False), np.arange(len(seen))
         else:
             stand_in = copy.copy(grouping)
