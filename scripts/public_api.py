@@ -44,7 +44,7 @@ MODELS = {
 # What the manual shows as syntax: indexing, iteration, calling and conversion. Operators have other tests.
 _PROTOCOLS = ("__getitem__", "__setitem__", "__iter__", "__len__", "__call__", "__array__")
 # The operations whose strategies the manual names, beside those that have an exported function's name.
-NAMED_OPERATIONS = {"ops.segment_extreme", "physics.filter", "db.aggregate", "db.join"}
+NAMED_OPERATIONS = {"ops.segment_extreme", "physics.filter"}
 ROOT = Path(__file__).parents[1]
 
 

@@ -1,4 +1,4 @@
-"""Group-bys, merges and sorts, by rows, groups and kinds of key.
+"""Group-bys and merges, by rows, groups and kinds of key.
 
 Sorting and one-hot products are far behind on a CPU, so only short tables get them.
 """
@@ -13,7 +13,6 @@ import pandas as pd
 from benchmarks.groupby import same
 from benchmarks.sweeps import Draw, Point
 from tpuapps import db
-from tpuapps.db.pandas.sorting import argsort
 
 _SHORT = 20_000
 _NEED_ORDER = ("median", "nunique", "cumsum")
@@ -44,11 +43,6 @@ def _merge(how: str, left_rows: int, right_rows: int, distinct: int, kind: str) 
     return functools.partial(db.merge, left, right, how, on="key")
 
 
-def _sort(rows: int, dtypes: tuple[str, ...]) -> Callable[..., Any]:
-    random = np.random.default_rng(0)
-    return functools.partial(argsort, [(random.random(rows) * rows / 4).astype(dtype) for dtype in dtypes])
-
-
 def points(draw: Draw) -> Iterator[Point]:
     for method in ["sum", "sum", "sum", "sum", "mean", "mean", "max", "std", "size", *_NEED_ORDER]:
         rows = draw.size(1e4, 5e5 if method in _NEED_ORDER else 4e6)
@@ -71,10 +65,4 @@ def points(draw: Draw) -> Iterator[Point]:
             functools.partial(_merge, how, left, right, distinct, kind),
             ["host", "gather"] + ["matmul", "sort"] * (left < _SHORT),
             same,
-        )
-    for _ in range(3):
-        rows, dtypes = draw.size(1e4, 5e5), draw.choice([("int32",), ("float64",), ("int32", "float64")])
-        name = f"sort by {' and '.join(dtypes)}, {rows:,} rows"
-        yield Point(
-            name, functools.partial(_sort, rows, dtypes), ["host", "sort"], np.testing.assert_array_equal
         )

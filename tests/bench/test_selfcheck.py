@@ -50,7 +50,7 @@ def test_every_strategy_agrees_on_a_cpu(name):
     assert [outcome.strategy for outcome in outcomes] == list(OPERATIONS[name].strategies)
 
 
-@pytest.mark.parametrize("name", ["bio.scores", "db.aggregate", "linalg.invariants", "ops.semiring_matmul"])
+@pytest.mark.parametrize("name", ["bio.scores", "linalg.invariants", "ops.semiring_matmul"])
 def test_a_kernel_that_is_wrong_on_every_backend_is_reported(name, monkeypatch):
     def one_more(kernel):
         return lambda *args, **options: core.tree.map_leaves(lambda x: x + 1, kernel(*args, **options))
@@ -90,7 +90,7 @@ def test_rounded_products_are_reported(name, bits, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        *("db.aggregate", "db.running_totals", "db.sort", "map_batches"),
+        "map_batches",
         *("graph.minimum_spanning_tree", "graph.pagerank", "graph.shortest_path", "linalg.solve"),
         *(
             "physics.derivatives",
@@ -108,7 +108,7 @@ def test_narrowing_to_32_bits_is_reported(name, monkeypatch):
         return lambda *args, **options: kernel(*core.tree.map_leaves(narrowed, args), **options)
 
     wrong = wrap_kernels(monkeypatch, name, on_narrow_input)
-    assert failures(name, "gpu", "Error" if name == "db.sort" else "AssertionError") == wrong
+    assert failures(name, "gpu", "AssertionError") == wrong
 
 
 @pytest.mark.parametrize("expected", [np.array([0.1]), np.array([2**60 + 1])])

@@ -127,6 +127,9 @@ def random_window(random):
     rows, keys = pick(random, [1, 4, 12, 30]), key_names(random)
     style = pick(random, ["head", "tail", "rank", "rank", "shift", "diff", "rolling", "rolling"])
     usable = list(POOLS) if style != "rolling" else ["int8", "float32", "float64", "Int8", "bool"]
+    function, is_series = pick(random, ["sum", "mean", "min", "max", "count", "std"]), random.integers(2)
+    if style == "rolling" and function == "std":  # pandas' running sums keep the error of a large value
+        usable = ["int64", "bool"]
     values = [pick(random, usable)] * pick(random, [1, 2])
     frame = table(random, keys, "k", rows).join(table(random, values, "v", rows))
     frame.index = frame.index[::-1] * 2 if random.integers(2) else frame.index
@@ -144,7 +147,6 @@ def random_window(random):
             "min_periods": pick(random, [None, 0, 1, 2]),
             "closed": pick(random, [None, "left", "both", "neither"]),
         }
-    function, is_series = pick(random, ["sum", "mean", "min", "max", "count"]), random.integers(2)
 
     def call():
         groups = frame.groupby(list(frame.columns[: len(keys)]), **options)

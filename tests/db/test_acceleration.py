@@ -17,10 +17,14 @@ from tpuapps.runtime.planning import planner
 TABLE = pd.DataFrame({"k": [2, 1, 2], "v": [1.0, 2.0, 4.0]})
 
 
-def strategies(call=lambda: TABLE.groupby("k")["v"].sum()):
+def strategies(call=lambda: TABLE.groupby("k")["v"].max()):
     with ta.profile() as profile:
         call()
-    return [step.strategy for step in profile.steps]
+    return chosen(profile.steps)
+
+
+def chosen(steps):
+    return [step.strategy for step in steps if step.strategy not in ("fused", "encode")]
 
 
 def functions_of_pandas():
@@ -49,7 +53,7 @@ def test_leaving_restores_pandas_exactly_even_after_an_error():
 
 def first_strategy(call, *args, **kwargs):
     with db.accelerate(), ta.config(backend="jax" if backends.is_installed("jax") else "tensorflow"):
-        return ta.explain(explainable(lambda: call(*args, **kwargs))).steps[0].strategy
+        return chosen(ta.explain(explainable(lambda: call(*args, **kwargs))).steps)[0]
 
 
 def test_the_saving_on_hashing_is_shared_among_the_steps_of_a_group_by():
@@ -80,7 +84,7 @@ def test_small_calls_skip_the_planner_unless_a_setting_could_change_its_choice(m
     assert asked == []
     with ta.config(backend="numpy", plan_for="tpu-v5e"):
         assert db.groupby(TABLE, "k").v.sum().tolist() == [2, 5]
-    assert "db.aggregate" in asked
+    assert "db.query" in asked
     with ta.config(strict=True), pytest.raises(ta.UnsupportedError, match="callable"):
         db.groupby(TABLE, "k").v.agg(lambda values: 0)
 

@@ -12,9 +12,7 @@ from tests.db.calls import METHODS
 from tests.db.helpers import POOLS, check, column
 from tpuapps import db
 
-SORTED = {"median", "quantile", "nunique", "cumsum", "cumcount"}
-ADDED = {"sum", "count", "size", "mean", "var", "std", "any", "all"}
-STRATEGIES = {"matmul": ADDED, "scatter": set(METHODS) - SORTED, "sort": set(METHODS)}
+STRATEGIES = ["matmul", "scatter", "sort"]
 
 
 @pytest.fixture(params=["matmul", "scatter"])
@@ -36,7 +34,7 @@ def one_group(values, dtype=None):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_each_method_runs_on_the_strategy_or_raises(strategy):
+def test_each_method_runs_under_each_strategy(strategy):
     random = np.random.default_rng(0)
     frame = pd.DataFrame(
         {"k": random.integers(-3, 9, 200) * 2, "v": random.normal(size=200), "w": np.arange(200) % 3}
@@ -46,12 +44,8 @@ def test_each_method_runs_on_the_strategy_or_raises(strategy):
     with ta.config(backend="numpy"):
         for name in METHODS:
             ours = getattr(db.groupby(frame, "k"), name)
-            if name in STRATEGIES[strategy]:
-                steps = check(lambda ours=ours: ours(strategy=strategy), getattr(frame.groupby("k"), name))
-                assert {step.strategy for step in steps} == {strategy}
-            else:
-                with pytest.raises(ta.UnsupportedError):
-                    ours(strategy=strategy)
+            steps = check(lambda ours=ours: ours(strategy=strategy), getattr(frame.groupby("k"), name))
+            assert name not in ("count", "size") or strategy in {step.strategy for step in steps}
     pd.testing.assert_frame_equal(frame, before)
 
 
@@ -173,8 +167,8 @@ def test_flights(framework, data):
     [
         (lambda g: g.v.agg(lambda v: v.max() - v.min()), "Python callable"),
         (lambda g: g.v.transform(lambda v: v - v.mean()), "Python callable"),
-        (lambda g: g.v.transform("shift"), "shift has no"),
-        (lambda g: g.v.rank(), "rank has no"),
+        (lambda g: g.v.transform("ffill"), "ffill has no"),
+        (lambda g: g.v.cummax(), "cummax has no"),
         (lambda g: g.v.agg(["sem"]), "sem has no"),
         (lambda g: g.s.sum(), "sum of object values"),
         (lambda g: g.half.sum(), "sum of float16 values"),
@@ -195,8 +189,8 @@ def test_explain_plans_every_step_and_runs_nothing():
     groups = db.groupby(pd.DataFrame({"k": np.arange(5000) % 50, "v": 1}), "k")
     with ta.profile() as profile:
         plan = ta.explain(groups.v.agg, ["sum", "mean", "idxmax", "median", "std"], plan_for="tpu-v5e")
-    assert (plan.steps[0].strategy, plan.steps[0].device) == ("matmul", "tpu-v5e")
-    assert "db.sort" in [step.operation for step in plan.steps]
+    assert {step.device for step in plan.steps} == {"tpu-v5e"}
+    assert [step.operation for step in plan.steps].count("db.scan") == 5
     assert ta.explain(groups.v.sum).steps[0].strategy == "host"
     assert not profile.steps
 

@@ -1,63 +1,98 @@
+"""Encoding keys, on several threads and in short blocks."""
+
+import gc
+
 import numpy as np
 import pandas as pd
-from hypothesis import given, settings
+import pyarrow as pa
+import pytest
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.db.helpers import POOLS, column, examples
+from tpuapps import db
+from tpuapps.db.columns import dictionaries, threads, words
 from tpuapps.db.pandas import keys
 
-POOLS = {
-    "int8": pd.Series([-128, -1, 0, 127], dtype="int8"),
-    "uint8": pd.Series([0, 1, 200, 255], dtype="uint8"),
-    "years": pd.Series([1992, 1993, 1997, 1998]),
-    "wide": pd.Series([-(2**63), 0, 2**53 + 1, 2**63 - 1]),
-    "top": pd.Series([2**64 - 9, 2**64 - 3, 2**64 - 2, 2**64 - 1], dtype="uint64"),
-    "sparse": pd.Series([0, 5, 300, 60_000], dtype="int32"),
-    "bool": pd.Series([False, True, False, True]),
-    "float": pd.Series([-0.5, np.nan, 5.0, 2.0**53]),
-    "nullable": pd.Series([5, None, 0, 2**53], dtype="Int64"),
-    "object": pd.Series(["b", np.nan, "a", ""], dtype=object),
-    "string": pd.Series(["b", None, "c", ""], dtype="string[pyarrow]"),
-    "category": pd.Series(["c", None, "a", "b"], dtype=pd.CategoricalDtype(["c", "z", "b", "a"])),
-    "time": pd.Series(pd.to_datetime(["2020-01-02", None, "1960-01-01", "2020-01-01"], utc=True)),
-}
+
+@pytest.fixture
+def short_shares(monkeypatch):
+    monkeypatch.setattr(threads, "cores", lambda: 3)
+    monkeypatch.setattr(threads, "_SHORTEST_SHARE", 500)
+    monkeypatch.setattr(threads, "_CACHED_ROWS", 300)
+    monkeypatch.setattr(words, "_BLOCK_ROWS", 128)
 
 
-def draw_column(data, name, rows):
-    picks = data.draw(st.lists(st.integers(0, 3), min_size=rows, max_size=rows))
-    return POOLS[name].take(picks).reset_index(drop=True)
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize("rows", [0, 7, 6000])
+def test_codes_are_equal_where_pandas_finds_the_values_equal(name, rows, short_shares):
+    series = column(name, rows, np.random.default_rng(rows))
+    found = keys.encode(series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array)
+    np.testing.assert_array_equal(pd.factorize(found.codes)[0], series.factorize(use_na_sentinel=False)[0])
+    pd.testing.assert_series_equal(pd.Series(found.labels(found.codes), dtype=series.dtype), series)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@examples(40)
 @given(
-    st.data(),
-    st.lists(st.sampled_from(list(POOLS)), min_size=1, max_size=3),
-    st.integers(0, 8),
-    st.booleans(),
+    prefix=st.sampled_from(["", "id", "é00000", "a long prefix"]),
+    digits=st.integers(1, 9),
+    stray=st.sampled_from([(), (None,), ("",), ("short", "longer than that"), "shifted", "other prefix"]),
+    cuts=st.lists(st.integers(0, 4000), max_size=2),
+    type_=st.sampled_from([pa.string(), pa.large_string()]),
 )
-def test_codes_follow_pandas_groups_and_give_back_the_keys(data, names, rows, dropna):
-    columns = [draw_column(data, name, rows) for name in names]
-    groups = keys.encode(columns, dropna=dropna)
-    kept = groups.codes >= 0
-    expected = pd.Series(0, index=range(rows)).groupby(columns, dropna=dropna, observed=True).ngroup()
-    assert np.unique(groups.codes[kept], return_inverse=True)[1].tolist() == expected.dropna().tolist()
-    assert (groups.codes < groups.count).all()
-    for column, labels in zip(columns, groups.labels(groups.codes[kept]), strict=True):
-        pd.testing.assert_series_equal(
-            pd.Series(labels, dtype=labels.dtype), column[kept].reset_index(drop=True)
-        )
+def test_text_gets_codes_in_order_of_appearance(prefix, digits, stray, cuts, type_, short_shares):
+    texts = [f"{prefix}{n:0{digits}}"[: len(prefix) + digits] for n in np.arange(4003) * 7919 % 211]
+    if stray == "shifted":  # the lengths still add up
+        texts[2500:2502] = texts[2500][:-1], texts[2500][-1] + texts[2501]
+    elif stray == "other prefix":
+        texts[2500] = texts[2500].replace("id", "no").replace("é", "è")
+    else:
+        texts[2500 : 2500 + len(stray)] = stray
+    whole, ends = pa.array(texts, type_)[3:], [0, *sorted(cuts), 4000]
+    codes, found = dictionaries.encode(
+        pa.chunked_array(whole[a:b] for a, b in zip(ends, ends[1:], strict=False))
+    )
+    assert found.to_pylist() == list(dict.fromkeys(texts[3:]))
+    assert found.take(codes).equals(whole)
 
 
-def test_samples_tell_distinct_sorted_and_unique_keys():
-    shuffled = np.random.default_rng(0).permutation(1_000_000)
-    assert 500 < keys.sampled_distinct(shuffled % 1000 * 1000) < 2000
-    assert keys.sampled_distinct(shuffled) > 500_000
-    assert [keys.seems_unique(column) for column in (shuffled, shuffled & -2)] == [True, False]
-    assert [keys.seems_sorted(column) for column in (shuffled, np.arange(5000) // 7)] == [False, True]
+def test_equal_objects_at_other_addresses_share_a_code(short_shares):
+    objects = np.array(["".join(["a", "b"]), "".join(["a", "b"]), None, float("nan"), "c"] * 1000, object)
+    assert keys.survey(objects).method == "hash"
+    assert keys.encode(objects).codes.tolist() == [0, 0, 1, 1, 2] * 1000
 
 
-def test_a_negative_key_that_the_sample_misses_is_found():
-    column = np.arange(10_000) % 50
-    column[1] = -3
-    groups = keys.encode([column])
-    assert groups.labels(groups.codes)[0].tolist() == column.tolist()
-    assert groups.codes.min() == 0
+def test_a_few_common_values_do_not_hide_many_rare_ones():
+    values = np.where(np.arange(400_000) % 2, 0, np.arange(400_000) << 30)
+    assert keys.survey(values).method is None
+
+
+@pytest.mark.parametrize("dtype", ["string[pyarrow]", "string[python]", object, "category"])
+def test_a_changed_frame_never_gives_a_stale_answer(dtype):
+    frame = pd.DataFrame({"k": pd.Series(list("abab"), dtype=dtype), "n": [0, 1, 0, 1], "v": [1, 2, 4, 8]})
+
+    def answers():
+        sums = [frame.groupby(key, observed=True)["v"].sum().to_dict() for key in ("k", "n")]
+        return sums, frame["k"].isin(["a"]).tolist(), len(frame.merge(frame, on="k"))
+
+    for change in (
+        lambda: None,
+        lambda: frame.loc.__setitem__((1, "k"), "a"),
+        lambda: frame["k"].array.__setitem__(0, "b") if dtype != object else None,
+        lambda: frame.iloc.__setitem__((2, slice(1, 3)), 5),
+        lambda: frame.sort_values("v", ascending=False, inplace=True),
+    ):
+        change()
+        with db.accelerate(0):
+            ours = answers()
+        assert ours == answers()
+
+
+def test_the_codes_of_text_last_as_long_as_its_array():
+    values = pd.array(["a", "b", "a"], "string[pyarrow]")
+    assert keys.encode(values).codes is keys.encode(values).codes
+    gc.collect()
+    held = len(dictionaries._remembered)
+    del values
+    gc.collect()
+    assert len(dictionaries._remembered) == held - 1

@@ -21,7 +21,8 @@ def compare(left, right, strategy, **options):
     steps = check(
         lambda: db.merge(left, right, strategy=strategy, **options), lambda: pd.merge(left, right, **options)
     )
-    assert strategy in ("auto", steps[-1].strategy)
+    # A one-hot product serves only unique keys, and a table of slots only dense ones.
+    assert strategy != "sort" or {step.strategy for step in steps if step.operation == "db.join"} == {"sort"}
     return db.merge(left, right, strategy=strategy, **options)
 
 
@@ -105,10 +106,14 @@ def test_a_result_too_large_for_memory_is_refused_with_its_size(strategy):
 
 def test_explain_follows_the_device():
     assert [step.strategy for step in ta.explain(db.merge, LEFT, RIGHT, on="k").steps] == ["host"]
-    (step,) = ta.explain(db.merge, LEFT, RIGHT, on="k", plan_for="tpu-v5e").steps
-    assert step.strategy in STRATEGIES
+
+    def on_a_tpu(left, right):
+        steps = ta.explain(db.merge, left, right, on="k", plan_for="tpu-v5e").steps
+        return next(step.strategy for step in steps if step.operation == "db.join")
+
+    assert on_a_tpu(LEFT, RIGHT) in STRATEGIES
     many = pd.DataFrame({"k": np.arange(1_000_000)})
-    assert ta.explain(db.merge, many, many, on="k", plan_for="tpu-v5e").steps[0].strategy != "matmul"
+    assert on_a_tpu(many, many) != "matmul"
 
 
 @pytest.mark.parametrize("strategy", ["auto", "gather"])

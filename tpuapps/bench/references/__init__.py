@@ -3,11 +3,11 @@
 None of them runs a strategy or a kernel. They take from the library only the types of problems and results.
 """
 
-from tpuapps.bench.references import arrays, graphs, grids, linear_algebra, mapping, search, sequences, tables
+from tpuapps.bench.references import arrays, graphs, grids, linear_algebra, mapping, search, sequences
 from tpuapps.bench.references.known import Known
 
 REFERENCES: dict[str, Known] = {
     name: known
-    for module in (arrays, graphs, grids, linear_algebra, mapping, search, sequences, tables)
+    for module in (arrays, graphs, grids, linear_algebra, mapping, search, sequences)
     for name, known in module.REFERENCES.items()
 }

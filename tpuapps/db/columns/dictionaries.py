@@ -11,14 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuapps.db.columns import terms
+from tpuapps.db.columns import terms, words
 from tpuapps.db.columns.terms import Term
-from tpuapps.db.columns.threads import by_blocks, by_shares
+from tpuapps.db.columns.threads import by_shares
 
 # Each core makes a dictionary of its own, and one core merges them all.
 _ROWS_PER_MERGED_VALUE = 16
-_WORD_BYTES = 8
-_FEWEST_ROWS_AS_WORDS = 1 << 16
 
 _remembered: dict[int, tuple[np.ndarray, pa.Array]] = {}
 
@@ -51,13 +49,13 @@ def merge(parts: Sequence[pa.Array], *, is_sorted: bool) -> tuple[Dictionary, li
     """One dictionary of the distinct values of several arrays, and the codes of each array in it."""
     try:
         encoded = pc.dictionary_encode(pa.concat_arrays(parts) if len(parts) > 1 else parts[0])
+        values, codes = encoded.dictionary, encoded.indices.fill_null(0).to_numpy()
+        order = pc.sort_indices(values).to_numpy() if is_sorted and len(values) else None
     except pa.ArrowNotImplementedError:
         raise TypeError(
             f"values of the type {parts[0].type} cannot be compared, grouped or sorted."
         ) from None
-    values, codes = encoded.dictionary, encoded.indices.fill_null(0).to_numpy()
-    if is_sorted and len(values):
-        order = pc.sort_indices(values).to_numpy()
+    if order is not None:
         ranks = np.empty(len(order), np.int32)
         ranks[order] = np.arange(len(order))
         values, codes = values.take(order), ranks[codes]
@@ -76,7 +74,7 @@ def encode(values: pa.Array | pa.ChunkedArray, distinct: float = 0) -> tuple[np.
     if len(values) == 0:
         return np.zeros(0, np.int8), pa.array([], values.type)
     shortest = distinct * _ROWS_PER_MERGED_VALUE
-    shares = by_shares(lambda rows: (rows.start, *_hashed(values[rows])), len(values), shortest)
+    shares = by_shares(lambda rows: (rows.start, *_hashed(values[rows], distinct)), len(values), shortest)
     merged = pc.dictionary_encode(pa.concat_arrays([own for *_, own in shares]), null_encoding="encode")
     codes = np.empty(len(values), np.min_scalar_type(-len(merged.dictionary)))
     new = merged.indices.to_numpy().astype(codes.dtype)
@@ -92,51 +90,12 @@ def encode(values: pa.Array | pa.ChunkedArray, distinct: float = 0) -> tuple[np.
     return codes, merged.dictionary
 
 
-def _hashed(values: pa.Array | pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.Array]:
+def _hashed(values: pa.Array | pa.ChunkedArray, distinct: float) -> tuple[pa.ChunkedArray, pa.Array]:
     parts = [part for part in getattr(values, "chunks", [values]) if len(part)]
-    if len(parts) == 1 and (found := _hashed_as_words(parts[0])):
-        return found
+    if len(parts) == 1 and (found := words.encode(parts[0], distinct)):
+        return pa.chunked_array([found[0]]), found[1]
     encoded = pc.dictionary_encode(pa.chunked_array(parts), null_encoding="encode").chunks
     return pa.chunked_array([part.indices for part in encoded]), encoded[-1].dictionary
-
-
-def _hashed_as_words(values: pa.Array) -> tuple[pa.ChunkedArray, pa.Array] | None:
-    """Text of one length that varies only in its last 8 bytes, as codes and numbered names do.
-
-    Arrow hashes integers three times as fast as text.
-    """
-    offset_type = {pa.string(): np.int32, pa.large_string(): np.int64}.get(values.type)
-    if offset_type is None or values.null_count or len(values) < _FEWEST_ROWS_AS_WORDS:
-        return None
-    _, offsets, data = values.buffers()
-    offsets = np.frombuffer(offsets, offset_type, len(values) + 1, values.offset * offset_type().itemsize)
-    start, width = int(offsets[0]), int(offsets[1] - offsets[0])
-    if not 0 < width <= 2 * _WORD_BYTES or offsets[-1] != start + width * len(values):
-        return None
-    text = np.frombuffer(data, np.uint8, width * len(values), start)
-    shared, own = max(width - _WORD_BYTES, 0), min(width, _WORD_BYTES)
-
-    def words_at(first: int, rows: slice, size: int) -> np.ndarray:
-        block = text[rows.start * width + first :][: (rows.stop - rows.start) * width + _WORD_BYTES]
-        if rows.stop + _WORD_BYTES > len(values):  # the last words would reach beyond the text
-            block = np.concatenate([block, np.zeros(_WORD_BYTES, np.uint8)])
-        return np.ndarray(rows.stop - rows.start, "<u8", block, strides=width) & (1 << 8 * size) - 1
-
-    prefix, words = words_at(0, slice(0, 1), shared), np.empty(len(values), "<u8")
-
-    def fill(rows: slice) -> bool:
-        words[rows] = words_at(shared, rows, own)
-        is_even = bool((np.diff(offsets[rows.start : rows.stop + 1]) == width).all())
-        return is_even and not (shared and (words_at(0, rows, shared) != prefix).any())
-
-    if not (fill(slice(0, 1024)) and all(by_blocks(fill, len(values)))):
-        return None
-    encoded = pc.dictionary_encode(pa.array(words))
-    found = np.empty((len(encoded.dictionary), width), np.uint8)
-    found[:, :shared] = text[:shared]
-    found[:, shared:] = encoded.dictionary.to_numpy().view(np.uint8).reshape(-1, _WORD_BYTES)[:, :own]
-    buffers = [None, pa.py_buffer(np.arange(len(found) + 1, dtype=offset_type) * width), pa.py_buffer(found)]
-    return pa.chunked_array([encoded.indices]), pa.Array.from_buffers(values.type, len(found), buffers)
 
 
 def remembered(values: pa.ChunkedArray, distinct: float = 0) -> tuple[np.ndarray, pa.Array]:

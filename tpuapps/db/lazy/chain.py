@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpuapps.db.lazy import tables
+from tpuapps.db.lazy import joins, tables
 from tpuapps.db.lazy.kinds import array_of
 from tpuapps.db.lazy.lowering import NeedsPandas, lowered
 from tpuapps.db.lazy.recording import Field, Method, Recorded, folding
-from tpuapps.db.lazy.state import Binder, NeedsRows, State, frame_of
+from tpuapps.db.lazy.state import Binder, NeedsRows, State, Value, frame_of
 from tpuapps.runtime import fall_back
 
 Rows = Callable[[Binder], State]
@@ -88,9 +88,20 @@ class Chain:
         """The plan, with these columns after the chain's own."""
         state, wanted = self.rows(binder), [*(recorded for _, recorded in self.columns), *more]
         fields = (*state.columns, *state.index)
-        value = folding(lambda field: fields[field.place], functools.partial(lowered, binder, state.plan))
+        node = state.plan
+
+        def apply(method: Method, *operands: Any) -> Value:
+            nonlocal node
+            if isinstance(operands[-1], Chain) and (
+                found := joins.membership(node, operands[0], operands[-1].bound(binder))
+            ):
+                node = found[0]
+                return found[1]
+            return lowered(binder, node, method, *_with_members(binder, operands))
+
         try:
-            return replace(state, columns=tuple(map(value, wanted)))
+            columns = tuple(map(folding(lambda field: fields[field.place], apply), wanted))
+            return replace(state, plan=node, columns=columns)
         except NeedsPandas as need:
             reason = str(need)
         work = functools.partial(_in_pandas, binder, state, wanted, reason)
@@ -142,12 +153,24 @@ def on_frames(
     return Chain.of(rows, names, levels, inputs[0].columns_name)
 
 
+def _with_members(binder: Binder, operands: Sequence[Any]) -> Sequence[Any]:
+    """With the values of a lazy column that `isin` was given."""
+    if not isinstance(members := operands[-1], Chain):
+        return operands
+    if binder.is_dry:
+        raise NeedsRows("isin of a column of another dtype")
+    return *operands[:-1], binder.once(members, lambda: members.collect(binder).iloc[:, 0].drop_duplicates())
+
+
 def _in_pandas(binder: Binder, state: State, wanted: Sequence[Recorded], reason: str) -> pd.DataFrame:
     read: dict[Field, int] = {}
     list(map(folding(lambda field: read.setdefault(field, len(read)), lambda *_: None), wanted))
     fields = (*state.columns, *state.index)
     frame = binder.frame(replace(state, columns=tuple(fields[field.place] for field in read)))
-    value = folding(lambda field: frame[read[field]].reset_index(drop=True), Method.__call__)
+    value = folding(
+        lambda field: frame[read[field]].reset_index(drop=True),
+        lambda method, *operands: method(*_with_members(binder, operands)),
+    )
     arrays = fall_back("db.lazy", reason, lambda: [array_of(value(one)) for one in wanted])
     return frame_of(arrays, len(frame)).set_axis(frame.index)
 

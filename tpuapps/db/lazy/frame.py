@@ -295,6 +295,23 @@ class LazyFrame:
         options = {"ascending": directions, "nulls_first": na_position == "first"}
         return self._then(steps.in_order, *keys, ignore_index=ignore_index, **options)
 
+    def nlargest(self, n: int, columns: Any, keep: str = "first") -> LazyFrame:
+        """The `n` rows with the greatest values."""
+        return self._best("nlargest", n, columns, keep)
+
+    def nsmallest(self, n: int, columns: Any, keep: str = "first") -> LazyFrame:
+        """The `n` rows with the least values."""
+        return self._best("nsmallest", n, columns, keep)
+
+    def _best(self, method: str, n: int, columns: Any, keep: str) -> LazyFrame:
+        if keep not in ("first", "last", "all"):
+            raise ValueError(f"db.lazy {method}: keep must be 'first', 'last' or 'all', not {keep!r}.")
+        keys = [self._chain.column(name, method) for name in as_list(columns)]
+        if keep != "first":  # pandas orders their ties by the number of rows
+            step = f"{method}(keep={keep!r})"
+            return self._in_pandas(step, operator.methodcaller(method, n, columns, keep), self._chain.names)
+        return self._then(steps.best_first, *keys, method=method).head(max(operator.index(n), 0))
+
     def head(self, n: int = 5) -> LazyFrame:
         """The first rows."""
         return self._then(steps.sliced, start=0, stop=operator.index(n))

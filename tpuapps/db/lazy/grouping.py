@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from tpuapps.db.lazy import steps
 from tpuapps.db.lazy.aggregation import Request, aggregated
 from tpuapps.db.lazy.chain import Chain, as_list
 from tpuapps.db.lazy.series import LazySeries
@@ -88,6 +90,19 @@ class LazyGroupBy:
         return self._frame([Request((column, name), column, one) for column, name, one in pairs])
 
     aggregate = agg
+
+    def head(self, n: int = 5) -> LazyFrame | LazySeries:
+        """The first rows of each group, in their own order."""
+        from tpuapps.db.lazy.frame import LazyFrame
+
+        if operator.index(n) < 0:
+            raise ValueError(
+                f"db.lazy head: n must not be negative, but is {n}. Call collect() before groupby."
+            )
+        keys = [self._chain.column(key, "groupby", or_index=True) for key in self._keys]
+        step = functools.partial(steps.group_heads, most=int(n), dropna=self._options["dropna"])
+        frame = LazyFrame(self._chain.then(step, *keys))
+        return frame if self._selection is None else frame[self._selection]
 
     def _named_request(self, name: str, spec: Any) -> Request:
         if self._is_series:

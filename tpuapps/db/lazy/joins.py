@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from tpuapps.db.columns.types import BIGINT, TEXT
+from tpuapps.db.columns.types import BIGINT, BOOLEAN, TEXT
 from tpuapps.db.lazy import kinds
-from tpuapps.db.lazy.kinds import Kind
-from tpuapps.db.lazy.lowering import rank, widened
+from tpuapps.db.lazy.kinds import OBJECT, Kind
+from tpuapps.db.lazy.lowering import FLAGS, rank, widened
 from tpuapps.db.lazy.operators import in_one_type
 from tpuapps.db.lazy.state import Binder, State, Value, relaxed
 from tpuapps.db.logical import plan
@@ -73,6 +73,22 @@ def joined(binder: Binder, left: State, right: State, how: str, pairs: Sequence[
         order = _order(left, right)
     columns = (*(shared.get(place) or own[0][place] for place in range(len(left.columns))), *own[1].values())
     return State(node, columns, order=order)
+
+
+def membership(node: plan.Node, value: Value, members: State) -> tuple[plan.Node, Value] | None:
+    """The rows with a flag for `value.isin(members)`, unless the dtypes bring in rules of pandas' own."""
+    kinds_ = value.kind, (other := members.columns[0]).kind
+    are_integers = all(one.is_numpy and one.dtype.kind == "i" for one in kinds_)
+    are_texts = all(one.type == TEXT and not one.is_categorical for one in kinds_)
+    is_plain = are_texts or (value.kind.is_numpy and value.kind.dtype != OBJECT)
+    if any(one.is_opaque for one in kinds_) or not (
+        are_integers or (is_plain and kinds_[0].dtype == other.kind.dtype)
+    ):
+        return None
+    key, mark = _key(value, other), Ref("isin", BOOLEAN)
+    if value.kind.dtype == OBJECT and (value.kind.null is None) != (other.kind.null is None):
+        key = replace(key, nulls_match=False)  # None is not NaN
+    return Join(node, members.plan, "mark", (key,), mark=mark, is_ordered=True), Value(FLAGS, mark)
 
 
 def _with_column(state: State, place: int, value: Value) -> State:

@@ -116,6 +116,14 @@ class LazySeries:
         frame = self.to_frame("values to sort")
         return self._from_frame(frame.sort_values("values to sort", **options))
 
+    def nlargest(self, n: int = 5, keep: str = "first") -> LazySeries:
+        """The `n` greatest values."""
+        return self._from_frame(self.to_frame("values").nlargest(n, "values", keep))
+
+    def nsmallest(self, n: int = 5, keep: str = "first") -> LazySeries:
+        """The `n` least values."""
+        return self._from_frame(self.to_frame("values").nsmallest(n, "values", keep))
+
     def reset_index(self, *, drop: bool = False, name: Hashable = None) -> LazyFrame | LazySeries:
         """Number the rows from 0, and unless `drop` give a frame with the old index as columns."""
         frame = self.to_frame(name).reset_index(drop=drop)
@@ -164,6 +172,11 @@ class LazySeries:
             if known and len(arguments) > len(known):
                 raise TypeError(f"db.lazy: give the options of {function} by keyword.")
             operands = (*arguments, *keywords.values())
+            if function == "isin" and len(operands) == 1 and isinstance(operands[0], LazySeries):
+                members = operands[0].to_frame()._chain
+                return LazySeries(
+                    self._chain, Operation(Method("isin"), (self._recorded, members)), self.name
+                )
             if function in ("isin", "map") and any(isinstance(value, LazySeries) for value in operands):
                 raise TypeError(f"db.lazy: {function} needs constant values, not a lazy column.")
             return self._call(Method(function, tuple(keywords)), self, *operands)

@@ -193,7 +193,7 @@ def relaxed(node: Node, needed: frozenset[Ref], *, is_ordered: bool = True) -> N
             is_ordered |= any(map(functions.can_fail, node.predicates))
         case plan.Join():
             node = replace(node, is_ordered=node.is_ordered and is_ordered)
-        case plan.Number() | plan.Limit() | plan.Unique():
+        case plan.Number() | plan.Limit() | plan.Unique() | plan.Window():
             is_ordered = True
     needed |= plan.reads(node)
     return plan.with_children(node, (relaxed(x, needed, is_ordered=is_ordered) for x in plan.children(node)))

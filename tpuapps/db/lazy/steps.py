@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tpuapps.db.columns.types import BOOLEAN, INTEGER, NULL
+import pandas as pd
+
+from tpuapps.db.columns.types import BIGINT, BOOLEAN, INTEGER, NULL
 from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.lazy.lowering import comparable, presence, rank
 from tpuapps.db.lazy.operators import predicates
 from tpuapps.db.lazy.state import State, Value
 from tpuapps.db.logical import plan
-from tpuapps.db.logical.expressions import Expression
-from tpuapps.db.logical.measures import SortKey
+from tpuapps.db.logical.expressions import Expression, Ref
+from tpuapps.db.logical.measures import SortKey, WindowFunction
 
 
 def filtered(state: State, condition: Value) -> State:
@@ -42,6 +44,24 @@ def without_duplicates(state: State, *keys: Value, keep: str | bool) -> State:
 def in_order(state: State, *keys: Value, ascending: Sequence[bool], nulls_first: bool) -> State:
     ranks = tuple(SortKey(rank(key), not up, nulls_first) for key, up in zip(keys, ascending, strict=True))
     return replace(state, plan=plan.Sort(state.plan, ranks), order=None) if keys else state
+
+
+def best_first(state: State, *keys: Value, method: str) -> State:
+    """In the order of "nlargest" or "nsmallest"."""
+    for key in keys:
+        if key.kind.dtype.kind not in "biufmM" and not isinstance(key.kind.dtype, pd.PeriodDtype):
+            raise TypeError(
+                f"{method} needs numbers or times, not {key.kind.dtype}. Use sort_values and head."
+            )
+    return in_order(state, *keys, ascending=[method == "nsmallest"] * len(keys), nulls_first=False)
+
+
+def group_heads(state: State, *keys: Value, most: int, dropna: bool) -> State:
+    """The first rows of each group."""
+    state = without_nulls(state, *keys, fewest=len(keys)) if dropna else state
+    number, groups = Ref("number", BIGINT), tuple(comparable(key).expression for key in keys)
+    node = plan.Window(state.plan, {number: WindowFunction("row_number")}, groups, ())
+    return replace(state, plan=plan.Filter(node, (call("le", number, literal(most)),)))
 
 
 def sliced(state: State, *, start: int, stop: int | None) -> State:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tpuapps.db.columns.types import BIGINT, DOUBLE
-from tpuapps.db.functions import cast
+from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Ref
 from tpuapps.db.logical.measures import Frame, SortKey, WindowFunction
@@ -69,7 +69,7 @@ def _rows(codes: np.ndarray) -> Numbers:
 def leaders(codes: Sequence[np.ndarray], strategy: str) -> np.ndarray:
     """The first row that has each row's codes."""
     first = _windows(
-        codes, [_rows(codes[0])], lambda row: ([WindowFunction("min", row, _WHOLE)], ()), strategy
+        codes, [_rows(codes[0])], lambda row: ([WindowFunction("min", row, frame=_WHOLE)], ()), strategy
     )
     return first[0].values
 
@@ -83,10 +83,22 @@ def places(codes: np.ndarray, strategy: str) -> np.ndarray:
     return _windows([codes], [], lambda: ([WindowFunction("row_number")], ()), strategy)[0].values - 1
 
 
+def leading_rows(codes: np.ndarray, count: int, most: int, strategy: str) -> np.ndarray:
+    """The first `most` rows of each of about `count` groups, in order."""
+    if 8 * count * most > len(codes) or len(codes) > plans.most_rows(len(codes), 2):
+        return np.flatnonzero(places(codes, strategy) < most)
+    # Given an order, the engine drops most of the rows before it sorts.
+    table, (code, row) = plans.scan(codes, _rows(codes))
+    number = Ref("number", BIGINT)
+    node = plan.Window(table, {number: WindowFunction("row_number")}, (code,), (SortKey(row),))
+    (rows,) = plans.run(plan.Filter(node, (call("le", number, literal(most)),)), [row], strategy)
+    return np.sort(rows.values)
+
+
 def running_sums(codes: np.ndarray, column: Numbers, strategy: str) -> np.ndarray:
     """As int64, which wraps, or as float64."""
     (sums,) = _windows(
-        [codes], [column], lambda x: ([WindowFunction("sum", _summed(x), _SO_FAR)], ()), strategy
+        [codes], [column], lambda x: ([WindowFunction("sum", _summed(x), frame=_SO_FAR)], ()), strategy
     )
     return sums.filled(0, np.float64 if column.values.dtype.kind == "f" else np.int64)
 
@@ -95,7 +107,7 @@ def shifted_rows(codes: np.ndarray, periods: int, strategy: str) -> np.ndarray:
     """The row of its group that is `periods` before each, or -1."""
     frame = Frame(-periods, -periods, False)
     (rows,) = _windows(
-        [codes], [_rows(codes)], lambda x: ([WindowFunction("first_value", x, frame)], ()), strategy
+        [codes], [_rows(codes)], lambda x: ([WindowFunction("first_value", x, frame=frame)], ()), strategy
     )
     return rows.filled(-1, np.int64)
 
@@ -105,7 +117,7 @@ def ranks(
 ) -> np.ndarray:
     """pandas' `rank`, whose `na_option` is `nulls`."""
     column = column.without_nan()
-    least, most = WindowFunction("rank"), WindowFunction("count", None, Frame(None, 0, True))
+    least, most = WindowFunction("rank"), WindowFunction("last_rank")
     functions = {
         **{"average": [least, most], "min": [least], "max": [most]},
         **{"first": [WindowFunction("row_number")], "dense": [WindowFunction("dense_rank")]},
@@ -117,24 +129,30 @@ def ranks(
     counted = Numbers(found[0].values, column.valid if nulls == "keep" else None)
     if pct:
         how = "max" if method == "dense" else "count"
-        (sizes,) = _windows([codes], [counted], lambda x: ([WindowFunction(how, x, _WHOLE)], ()), strategy)
+        (sizes,) = _windows(
+            [codes], [counted], lambda x: ([WindowFunction(how, x, frame=_WHOLE)], ()), strategy
+        )
         result /= np.maximum(sizes.filled(1, np.int64), 1)
     return Numbers(result, counted.valid).filled(np.nan, np.float64)
 
 
 def rolling(
-    codes: np.ndarray, values: np.ndarray, how: str, frame: tuple[int, int], fewest: int, strategy: str
+    codes: np.ndarray, values: np.ndarray, how: str, frame: Frame, fewest: int, ddof: int, strategy: str
 ) -> np.ndarray:
-    """The "sum", "mean", "min" or "max" of float64s, from the first offset of `frame` to the second."""
-
-    def lower(given: Ref) -> tuple[list[WindowFunction], tuple[()]]:
-        names = "sum" if how == "mean" else how, "count"
-        return [WindowFunction(name, given, Frame(*frame, False)) for name in names], ()
-
-    found, (counts, _) = _windows([codes], [Numbers(values)], lower, strategy)
+    """The "sum", "mean", "min", "max", "var" or "std" of float64s, where a frame has at least `fewest`."""
+    names = {"mean": "sum", "var": "squares", "std": "squares"}.get(how, how), "count"
+    found, (counts, _) = _windows(
+        [codes],
+        [Numbers(values)],
+        lambda x: ([WindowFunction(n, x, frame=frame) for n in names], ()),
+        strategy,
+    )
     result = found.filled(0 if how == "sum" else np.nan, np.float64)
+    if how in ("mean", "var", "std"):
+        free = counts - np.float64(0 if how == "mean" else ddof)
+        result /= np.where(free > 0, free, np.nan)
     result[counts < fewest] = np.nan
-    return result / np.maximum(counts, 1) if how == "mean" else result
+    return np.sqrt(result) if how == "std" else result
 
 
 def nearest_rows(
@@ -148,7 +166,7 @@ def nearest_rows(
     is_right = rows < right_rows
 
     def lower(row: Ref, time: Ref, side: Ref) -> tuple[list[WindowFunction], list[SortKey]]:
-        nearest = WindowFunction("min" if is_forward else "max", row, _SO_FAR)
+        nearest = WindowFunction("min" if is_forward else "max", row, frame=_SO_FAR)
         return [nearest], [SortKey(time, is_forward), SortKey(side, is_exact)]
 
     (found,) = _windows(

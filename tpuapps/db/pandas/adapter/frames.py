@@ -68,6 +68,26 @@ def _has_ties(column: Numbers) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
+# Registered first, so that it lies inside the hook.
+@shortcut("nargsort", frame, series)
+def _argsort(
+    items: Any, kind: Any = "quicksort", ascending: Any = True, na_position: Any = "last", key: Any = None
+) -> Shortcut | None:
+    """pandas' own call of NumPy, for numbers without nulls, which it would set aside in several copies."""
+    if key is not None or na_position not in ("first", "last") or len(items) < _FEWEST_COPIED_ON_THREADS:
+        return None
+    if (
+        not isinstance(items, np.ndarray)
+        or items.dtype.kind not in "iuf"
+        or items.ndim != 1
+        or np.isnan(items.min())
+    ):
+        return None
+    if ascending:
+        return Shortcut(lambda _: items.argsort(kind=kind))
+    return Shortcut(lambda _: len(items) - 1 - items[::-1].copy().argsort(kind=kind)[::-1])
+
+
 @hook("nargsort", frame, series, is_optional=True)
 def _sort_by_one(
     items: Any,

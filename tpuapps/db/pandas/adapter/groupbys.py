@@ -200,15 +200,11 @@ def _accumulate(groupby: Any, how: str, numeric_only: Any = False, axis: int = 0
 @hook("_cumcount_array", GroupBy)
 def _number_rows(groupby: Any, ascending: Any = True) -> Request | Refusal:
     def run(rows: GroupedRows) -> np.ndarray:
-        places = _places(rows, ascending)
+        direction = slice(None, None, 1 if ascending else -1)
+        places = windows.places(rows.codes[direction], rows.strategy)[direction]
         return places.astype(np.int64) if rows.dropped is None else np.where(rows.dropped, np.nan, places)
 
     return request("cumcount", groupby._grouper, [], run)
-
-
-def _places(rows: GroupedRows, ascending: Any) -> np.ndarray:
-    direction = slice(None, None, 1 if ascending else -1)
-    return windows.places(rows.codes[direction], rows.strategy)[direction]
 
 
 def _end_rows(how: str, groupby: Any, n: Any) -> Request | Refusal:
@@ -216,8 +212,11 @@ def _end_rows(how: str, groupby: Any, n: Any) -> Request | Refusal:
         return Refusal(f"db.groupby.{how}", "only a whole number of rows has a tensor program")
 
     def run(rows: GroupedRows) -> Any:
-        places = _places(rows, (how == "head") == (n >= 0))
-        kept = places < int(n) if n >= 0 else places >= -int(n)
+        direction = slice(None, None, 1 if (how == "head") == (n >= 0) else -1)
+        kept = np.full(len(rows.codes), n < 0)
+        kept[direction][
+            windows.leading_rows(rows.codes[direction], rows.count, abs(int(n)), rows.strategy)
+        ] = n >= 0
         return groupby._selected_obj[kept if rows.dropped is None else kept & ~rows.dropped]
 
     return request(how, groupby._grouper, [], run)

@@ -255,9 +255,11 @@ class GroupedRows:
         if self._own:
             index, grouper = self.result_index, copy.copy(self._grouper)
             grouper._cache = {"result_index_and_ids": (index, None), "result_index": index}
-            if PANDAS_VERSION < (3, 0):
-                grouper.get_group_levels = lambda: [
-                    index.get_level_values(n)._values for n in range(index.nlevels)
-                ]
+            if not groupby.as_index:  # the keys become columns, and the index is thrown away
+                levels = on_threads(index.get_level_values, range(index.nlevels), len(index))
+                if PANDAS_VERSION < (3, 0):
+                    grouper.get_group_levels = lambda: [level._values for level in levels]
+                elif index.nlevels > 1:
+                    index.get_level_values = levels.__getitem__
             stand_in._grouper = grouper
         return stand_in

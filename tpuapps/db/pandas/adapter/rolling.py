@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +11,20 @@ import pandas as pd
 from pandas.api.types import is_integer
 from pandas.core.window import rolling as pandas_rolling
 
+from tpuapps.db.logical.measures import Frame
 from tpuapps.db.pandas import keys, orders, windows
 from tpuapps.db.pandas.adapter import dtypes
 from tpuapps.db.pandas.adapter.groupbys import request
 from tpuapps.db.pandas.adapter.groupers import GroupedRows
 from tpuapps.db.pandas.routing import Refusal, Request, hook
 
-_FUNCTIONS = ("sum", "mean", "min", "max", "count")
+_FUNCTIONS = ("sum", "mean", "min", "max", "count", "var", "std")
 _OWNER = getattr(pandas_rolling, "RollingGroupBy", None) or pandas_rolling.RollingGroupby
 
 
-def _why_pandas(window: Any, name: str, options: dict[str, Any]) -> str | None:
+def _why_pandas(window: Any, name: str) -> str | None:
     grouper, source = window._grouper, window._selected_obj
-    if name not in _FUNCTIONS or options.get("numba_args") or window.method != "single":
+    if name not in _FUNCTIONS or window.method != "single":
         return f"a rolling {name} has no tensor program"
     if not is_integer(window.window) or window.window < 1 or window.on is not None or window.win_type:
         return "only windows of a number of rows have a tensor program"
@@ -40,17 +42,28 @@ def _why_pandas(window: Any, name: str, options: dict[str, Any]) -> str | None:
 
 
 @hook("_apply", _OWNER.__mro__[1])
-def _roll(window: Any, func: Any, name: str, *args: Any, **options: Any) -> Request | Refusal | None:
-    if type(window) is not _OWNER:  # expanding or weighted
+def _apply(window: Any, func: Any, name: str, *args: Any, **options: Any) -> Request | Refusal | None:
+    return None if name in ("var", "std") else _roll(window, name)
+
+
+def _spread(name: str, window: Any, ddof: Any = 1, *args: Any, **options: Any) -> Request | Refusal | None:
+    """`_apply` is not told `ddof`."""
+    return _roll(window, name, ddof) if is_integer(ddof) and not options.get("engine") else None
+
+
+for _name in ("var", "std"):
+    hook(_name, pandas_rolling.RollingAndExpandingMixin)(functools.partial(_spread, _name))
+
+
+def _roll(window: Any, name: str, ddof: int = 1) -> Request | Refusal | None:
+    if type(window) is not _OWNER:  # expanding, weighted or without groups
         return None
-    if reason := _why_pandas(window, name, options):
+    if reason := _why_pandas(window, name):
         return Refusal("db.groupby.rolling", reason)
     source, size = window._selected_obj, int(window.window)
     last = (size - 1) // 2 if window.center else 0
-    frame = (
-        last + 1 - size - (window.closed in ("left", "both")),
-        last - (window.closed in ("left", "neither")),
-    )
+    first = last + 1 - size - (window.closed in ("left", "both"))
+    frame = Frame(first, last - (window.closed in ("left", "neither")), peers=False)
     fewest = size if window.min_periods is None else window.min_periods
 
     def run(rows: GroupedRows) -> Any:
@@ -61,7 +74,7 @@ def _roll(window: Any, func: Any, name: str, *args: Any, **options: Any) -> Requ
         def rolled(column: Any) -> np.ndarray:
             values = window._prep_values(pd.notna(column) if name == "count" else column)
             how = "sum" if name == "count" else name
-            return windows.rolling(groups, keys.taken(values, order), how, frame, fewest, rows.strategy)
+            return windows.rolling(groups, keys.taken(values, order), how, frame, fewest, ddof, rows.strategy)
 
         index = _index(rows.result_index, groups, source.index, order)
         if source.ndim == 1:

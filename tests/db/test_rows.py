@@ -1,0 +1,138 @@
+"""Sorts, choices of rows and windows under `accelerate`, compiled and in batches; and the host's shortcuts."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tpuapps as ta
+from tests.db.helpers import assert_equal, check
+from tpuapps import db
+from tpuapps.bench import h2o
+from tpuapps.db.pandas import costs
+from tpuapps.db.pandas.adapter import frames
+
+OPTIONS = {"as_index": False, "sort": False, "dropna": False}
+
+
+def table(rows):
+    random = np.random.default_rng(0)
+    frame = h2o.groupby_table(rows, 7).assign(t=np.sort(random.integers(rows, size=rows)))
+    return frame.assign(
+        id1=frame.id1.where(random.random(rows) < 0.9), v3=frame.v3.round().where(frame.v2 > 1)
+    )
+
+
+GROUPED = {
+    "text keys": lambda t: t.groupby(["id1", "id2"], **OPTIONS).agg({"v1": "sum", "v3": "mean"}),
+    "many keys": lambda t: t.groupby(["id1", "id3", "id6", "t"], **OPTIONS).agg({"v3": "sum", "v1": "size"}),
+    "statistics": lambda t: t.groupby("id3").agg(
+        {"v3": ["median", "std", "nunique"], "v1": ["idxmax", "prod"]}
+    ),
+    "head": lambda t: t.groupby("id1").head(2),
+    "tail": lambda t: t.groupby("id4").tail(-3),
+    "rank": lambda t: t.groupby("id1").v3.rank(pct=True),
+    "diff": lambda t: t.groupby("id6").v3.diff(2),
+    "cumsum": lambda t: t.groupby("id6").v3.cumsum(),
+    "rolling": lambda t: t.groupby("id1").v3.rolling(4, min_periods=2).mean(),
+    "many to many": lambda t: t[["id6", "v1"]].merge(t[["id6", "v2"]], "left", "id6"),
+    "merge_asof": lambda t: pd.merge_asof(t, t[::3], on="t", by="id2", direction="nearest", tolerance=9),
+}
+WHOLE = {
+    "sort_values": lambda t: t.sort_values(["id1", "v3"], ascending=[False, True], na_position="first"),
+    "nlargest": lambda t: t.v3.nlargest(5, keep="all"),
+    "drop_duplicates": lambda t: t.drop_duplicates(["id1", "v1"], keep="last"),
+    "isin": lambda t: t.id1.isin(["id002", "id005", "none"]),
+}
+
+
+def on_engine(call, frame):
+    def ours():
+        with db.accelerate(0):
+            return call(frame)
+
+    steps = check(ours, lambda: call(frame))
+    assert "db.program" in {step.operation for step in steps}
+    return steps
+
+
+@pytest.mark.parametrize("name", GROUPED | WHOLE)
+def test_each_call_runs_on_the_engine(name, backend):
+    on_engine((GROUPED | WHOLE)[name], table(200))
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_work_beyond_the_memory_limit_runs_in_parts(name):
+    frame = table(3000)
+    with ta.config(backend="numpy"):
+        whole = len(on_engine(GROUPED[name], frame))
+        with ta.config(memory_limit="40kB"):
+            assert len(on_engine(GROUPED[name], frame)) > whole
+
+
+def test_the_first_rows_of_long_groups():
+    with ta.config(backend="numpy"):
+        on_engine(lambda t: t.groupby("id4").tail(3), table(20_000))
+
+
+def test_ties_of_an_unstable_sort_are_in_numpys_order_even_under_strict(framework):
+    frame = table(200)
+    with db.accelerate(0), ta.config(strict=True), ta.profile() as profile:
+        result = frame.sort_values("v1")
+    assert_equal(result, frame.sort_values("v1"))
+    assert "order of ties" in profile.steps[0].reason
+
+
+def test_a_group_by_s_own_windows_take_a_strategy():
+    frame = table(50)
+    with ta.config(backend="numpy"):
+        for call in (lambda g: g.rolling(2).v1.std(), lambda g: g.v3.shift(), lambda g: g.head(1)):
+            ours = db.groupby(frame[["id4", "v1", "v3"]], "id4", strategy="sort")
+            check(lambda: call(ours), lambda: call(frame[["id4", "v1", "v3"]].groupby("id4")))  # noqa: B023
+
+
+def test_the_results_of_one_group_by_do_not_share_their_index():
+    groups = db.groupby(table(50), "id4", strategy="scatter").v1
+    groups.sum().index.name = "renamed"
+    assert groups.max().index.name == "id4"
+
+
+@pytest.mark.parametrize("text", ["str", object, "string[python]"])
+def test_steps_that_pandas_does_get_codes_and_rows_from_all_cores(text, monkeypatch):
+    monkeypatch.setattr(costs, "_WORTH_SAMPLING", 100)
+    monkeypatch.setattr(frames, "_FEWEST_COPIED_ON_THREADS", 10)
+    frame = table(300).astype({"id2": "category", "v1": "Int8", "id5": "M8[s]"}).assign(flag=True)
+    frame = frame if text == "str" else frame.astype({"id1": text})
+    calls = [
+        lambda t: t.groupby(["id1", "id3"], dropna=False).v3.sem(),
+        lambda t: t.groupby("id1", sort=False).v3.cummax(),
+        lambda t: t.merge(t[:20], "left", "id3"),
+        lambda t: t[t.v2 > 3].sort_values("v2"),
+        lambda t: pd.merge_asof(t, t[::3], on="t", by="id1"),
+    ]
+    for call in calls:
+        with db.accelerate(10**9):
+            result = call(frame)
+        assert_equal(result, call(frame))
+
+
+LAZY = {
+    "nlargest": lambda t, _: t.nlargest(7, ["v1", "v2"]),
+    "nsmallest": lambda t, _: t.v3.nsmallest(195),
+    "all ties": lambda t, _: t.nlargest(2, "v1", keep="all"),
+    "head": lambda t, _: t.sort_values(["v3", "t"]).groupby("id1")[["v1", "t"]].head(2),
+    "isin": lambda t, other: t[t.id1.isin(other.id1) & ~t.id6.isin(other.v2)],
+    "isin itself": lambda t, _: t.assign(seen=t.t.isin(t.id6)).groupby("seen").v1.sum(),
+    "isin unlike": lambda t, other: t.v3.isin(other.v2),
+}
+
+
+@pytest.mark.parametrize("name", LAZY)
+def test_lazy_frames_choose_rows_too(name):
+    frame = table(200)
+    other = frame[frame.id1.isna() | (frame.id1 < "id003")].head(6)
+    assert_equal(LAZY[name](db.lazy(frame), db.lazy(other)).collect(), LAZY[name](frame, other))
+
+
+def test_lazy_frames_name_what_they_cannot_choose_by():
+    with pytest.raises(TypeError, match="nlargest needs numbers or times"):
+        db.lazy(table(9)).nlargest(1, "id1").collect()
