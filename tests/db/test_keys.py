@@ -1,6 +1,7 @@
 """Encoding keys, on several threads and in short blocks."""
 
 import gc
+import itertools
 
 import numpy as np
 import pandas as pd
@@ -50,7 +51,7 @@ def test_text_gets_codes_in_order_of_appearance(prefix, digits, stray, cuts, typ
         texts[2500 : 2500 + len(stray)] = stray
     whole, ends = pa.array(texts, type_)[3:], [0, *sorted(cuts), 4000]
     codes, found = dictionaries.encode(
-        pa.chunked_array(whole[a:b] for a, b in zip(ends, ends[1:], strict=False))
+        pa.chunked_array(whole[a:b] for a, b in itertools.pairwise(ends))
     )
     assert found.to_pylist() == list(dict.fromkeys(texts[3:]))
     assert found.take(codes).equals(whole)

@@ -1,4 +1,4 @@
-"""Sorts, choices of rows and windows under `accelerate`, compiled and in batches; and the host's shortcuts."""
+"""Sorts, choices of rows and windows under `accelerate`, compiled and in batches, and the shortcuts."""
 
 import numpy as np
 import pandas as pd

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tpuapps.db.columns.types import BIGINT, BOOLEAN
-from tpuapps.db.functions import cast
+from tpuapps.db.functions import call, cast
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Ref
@@ -66,6 +66,18 @@ def _pairs(left: Keys, right: Keys, keeps_left: bool, strategy: str) -> RowPairs
         return np.arange(rows), partners.filled(-1, np.intp)
     matched = np.flatnonzero(partners.valid)
     return matched, keys.taken(partners.values, matched).astype(np.intp)
+
+
+def nearest_rows(left: Keys, right: Keys, comparison: str, strategy: str) -> np.ndarray:
+    """For each left row, the right row with its keys whose time is the nearest to meet `comparison`, or -1.
+
+    The first of each side's arrays has the times. Of equal ones, "ge" and "gt" take the last.
+    """
+    probes, (time, *own) = plans.scan(*left)
+    table, (row, their_time, *theirs) = plans.scan(plans.row_numbers(len(right[0])), *right)
+    on = tuple(map(plan.JoinKey, own, theirs))
+    node = plan.Join(probes, table, "asof", on, (call(comparison, time, their_time),), is_ordered=True)
+    return plans.run(node, [row], strategy)[0].filled(-1, np.intp)
 
 
 def flags_of(codes: np.ndarray, flags: np.ndarray, strategy: str) -> np.ndarray:

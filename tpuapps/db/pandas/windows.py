@@ -153,23 +153,3 @@ def rolling(
         result /= np.where(free > 0, free, np.nan)
     result[counts < fewest] = np.nan
     return np.sqrt(result) if how == "std" else result
-
-
-def nearest_rows(
-    codes: np.ndarray, times: np.ndarray, right_rows: int, is_forward: bool, is_exact: bool, strategy: str
-) -> np.ndarray:
-    """For each row after the first `right_rows`, the nearest of those in its group on one side, or -1.
-
-    The times of those first rows ascend. With `is_exact`, an equal time counts.
-    """
-    rows = plans.row_numbers(len(codes))
-    is_right = rows < right_rows
-
-    def lower(row: Ref, time: Ref, side: Ref) -> tuple[list[WindowFunction], list[SortKey]]:
-        nearest = WindowFunction("min" if is_forward else "max", row, frame=_SO_FAR)
-        return [nearest], [SortKey(time, is_forward), SortKey(side, is_exact)]
-
-    (found,) = _windows(
-        [codes], [Numbers(rows, is_right), Numbers(times), Numbers(is_right)], lower, strategy
-    )
-    return found.take(slice(right_rows, None)).filled(-1, np.intp)

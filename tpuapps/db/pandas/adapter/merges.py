@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from pandas._libs import join as join_kernels
 
-from tpuapps.db.pandas import costs, joins, keys, windows
+from tpuapps.db.pandas import costs, joins, keys
 from tpuapps.db.pandas.routing import Refusal, Request, Shortcut, hook, shortcut
 from tpuapps.runtime import host_memory
 
@@ -225,12 +225,11 @@ def _join_nearest(
     if left.dtype != right.dtype or left.dtype.kind not in "iuf" or left.dtype == np.float16:
         return Refusal("db.merge_asof", f"keys of {left.dtype} have no tensor program")
     rows = len(left) + len(right)
+    sides = [[times] if by is None else [times, by] for times, by in ((left, left_by), (right, right_by))]
 
     def side(is_forward: bool, strategy: str) -> tuple[np.ndarray, np.ndarray]:
-        codes = np.zeros(rows, np.int8) if left_by is None else np.concatenate([right_by, left_by])  # type: ignore[list-item]
-        found = windows.nearest_rows(
-            codes, np.append(right, left), len(right), is_forward, is_exact, strategy
-        )
+        comparison = ("l" if is_forward else "g") + ("e" if is_exact else "t")
+        found = joins.nearest_rows(sides[0], sides[1], comparison, strategy)
         times = right[found] if len(right) else left
         with np.errstate(all="ignore"):
             gaps = times - left if is_forward else left - times
