@@ -1,4 +1,4 @@
-"""Run pandas' own group-by and merge tests under `db.accelerate(min_rows=0)`.
+"""Run pandas' own tests of the accelerated methods under `db.accelerate(min_rows=0)`.
 
     python scripts/pandas_suite.py [--backend numpy] [--sample 0.1] [test files, relative to pandas/tests]
 
@@ -29,7 +29,15 @@ from tpuapps.db.pandas import routing
 Job = Findings = dict[str, Any]
 
 TESTS = Path(pd.__file__).parent / "tests"
-LISTED = {"db.merge", "db.value_counts", *(f"db.groupby.{name}" for name in vars(db.GroupBy))}
+_CHOICES = ("sort_values", "nlargest", "drop_duplicates", "duplicated")
+FILES = [
+    *("reshape/merge", "groupby", "window/test_groupby.py", "series/methods/test_isin.py"),
+    *(f"{kind}/methods/test_{name}.py" for kind in ("frame", "series") for name in _CHOICES),
+]
+LISTED = {
+    *(f"db.{name}" for name in ("merge", "merge_asof", "value_counts", "isin", "nsmallest", *_CHOICES)),
+    *(f"db.groupby.{name}" for name in vars(db.GroupBy)),
+}
 REQUIRED_SHARE = 0.5
 
 
@@ -125,7 +133,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("files", nargs="*", default=["reshape/merge", "groupby"])
+    parser.add_argument("files", nargs="*", default=FILES)
     parser.add_argument(
         "--backend", default="numpy", help="runs the kernels (default: numpy, which compiles nothing)"
     )

@@ -81,7 +81,7 @@ def test_a_changed_frame_never_gives_a_stale_answer(dtype):
         lambda: frame.loc.__setitem__((1, "k"), "a"),
         lambda: frame["k"].array.__setitem__(0, "b") if dtype != object else None,
         lambda: frame.iloc.__setitem__((2, slice(1, 3)), 5),
-        lambda: frame.sort_values("v", ascending=False, inplace=True),
+        lambda: frame.__setitem__("k", frame["k"].array[::-1]),
     ):
         change()
         with db.accelerate(0):
