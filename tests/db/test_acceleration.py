@@ -66,8 +66,8 @@ def test_the_saving_on_hashing_is_shared_among_the_steps_of_a_group_by():
     assert first_strategy(table.groupby("k").v.transform, "sum") == "host"
 
 
-@pytest.mark.parametrize("keys, expected", [("shuffled", "gather"), ("sorted", "host"), ("twice", "gather")])
-def test_a_merge_leaves_pandas_only_for_keys_that_it_would_hash(keys, expected):
+@pytest.mark.parametrize("keys, expected", [("shuffled", "gather"), ("sorted", "host"), ("twice", "host")])
+def test_a_merge_leaves_pandas_only_for_lookups_that_it_would_hash(keys, expected):
     shuffled = np.random.default_rng(0).permutation(500_000)
     table = pd.DataFrame(
         {"k": {"shuffled": shuffled, "sorted": np.sort(shuffled), "twice": shuffled & -2}[keys]}

@@ -50,9 +50,7 @@ def test_text_gets_codes_in_order_of_appearance(prefix, digits, stray, cuts, typ
     else:
         texts[2500 : 2500 + len(stray)] = stray
     whole, ends = pa.array(texts, type_)[3:], [0, *sorted(cuts), 4000]
-    codes, found = dictionaries.encode(
-        pa.chunked_array(whole[a:b] for a, b in itertools.pairwise(ends))
-    )
+    codes, found = dictionaries.encode(pa.chunked_array(whole[a:b] for a, b in itertools.pairwise(ends)))
     assert found.to_pylist() == list(dict.fromkeys(texts[3:]))
     assert found.take(codes).equals(whole)
 

@@ -105,6 +105,9 @@ def test_steps_that_pandas_does_get_codes_and_rows_from_all_cores(text, monkeypa
     calls = [
         lambda t: t.groupby(["id1", "id3"], dropna=False).v3.sem(),
         lambda t: t.groupby("id1", sort=False).v3.cummax(),
+        lambda t: t[t.id2 != "id003"].groupby("id2", sort=False, observed=True).v3.sem(),
+        lambda t: t.groupby(t.id1.astype("category"), dropna=False, observed=True).v3.sem(),
+        lambda t: t.sort_values("v2", ascending=False),
         lambda t: t.merge(t[:20], "left", "id3"),
         lambda t: t[t.v2 > 3].sort_values("v2"),
         lambda t: pd.merge_asof(t, t[::3], on="t", by="id1"),

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from tpuapps.db.pandas import keys
 from tpuapps.db.pandas.routing import CALL_SECONDS
@@ -31,6 +32,7 @@ _BOXING_TEXT = 1e-7  # a merge turns Arrow strings into objects to see whether t
 _NEW_KEY = 6e-8
 _SORTING_KEY = 1e-7
 _LABELLING = 4e-8
+_ROLLING_GROUP = 1.5e-5
 
 
 class _Step(NamedTuple):
@@ -46,22 +48,24 @@ _REDUCTIONS = {
     **dict.fromkeys(("size", "count"), _Step(2e-9, 1)),
     **dict.fromkeys(("sum", "mean"), _Step(3.5e-9, 2)),
     **dict.fromkeys(("min", "max", "any", "all"), _Step(3e-9, 2)),
-    **dict.fromkeys(("first", "last", "prod"), _Step(3e-9, 4)),
-    **dict.fromkeys(("idxmin", "idxmax"), _Step(3e-9, 8, 2)),
-    **dict.fromkeys(("var", "std"), _Step(6e-9, 10, 2)),
-    "median": _Step(2.5e-8, 2, 2, 4),
-    "quantile": _Step(8e-8, 2, 2, 4),
-    "nunique": _Step(6e-8, 30, 30),
+    "prod": _Step(3e-9, 4),
+    **dict.fromkeys(("first", "last"), _Step(3e-9, 12)),
+    **dict.fromkeys(("idxmin", "idxmax"), _Step(3e-9, 30, 30)),
+    **dict.fromkeys(("var", "std"), _Step(6e-9, 12, 4)),
+    "median": _Step(2.5e-8, 18, 10),
+    "quantile": _Step(8e-8, 18, 10),
+    "nunique": _Step(5e-8, 35, 30),
 }
 REDUCTIONS = frozenset(_REDUCTIONS)
 _STEPS = {
     **_REDUCTIONS,
-    **dict.fromkeys(("cumcount", "head", "tail"), _Step(5e-8, 5, 10, 1)),
-    "cumsum": _Step(5e-9, 5, 40, 1),
-    "shift": _Step(3e-9, 5, 20, 1),
-    "rank": _Step(3e-7, 5, 30, 4),
-    "rolling": _Step(1.5e-7, 5, 50, 2),
-    "merge_asof": _Step(1e-8, 5, 40, 4),
+    **dict.fromkeys(("head", "tail"), _Step(3.5e-8, 6, 10)),
+    "cumcount": _Step(3e-8, 10, 50, 1),
+    "cumsum": _Step(5e-9, 10, 80, 1),
+    "shift": _Step(3e-9, 10, 50, 1),
+    "rank": _Step(3.5e-7, 20, 120, 8),
+    "rolling": _Step(1e-7, 20, 100, 2),
+    "merge_asof": _Step(1e-8, 5, 60, 1),
 }
 _SLOWEST_STEP = max(step.seconds for step in _STEPS.values())
 
@@ -91,6 +95,10 @@ def is_worth_encoding(values: Any) -> bool:
     return _is_long_text(values) and keys.survey(values).method is not None
 
 
+def is_worth_recoding(values: pd.Categorical) -> bool:
+    return len(values) >= max(_WORTH_SAMPLING, 32 * len(values.categories))
+
+
 def _engine(rows: float, step: _Step, host: float = 0, calls: int = 1) -> Callable[[Target], float]:
     """The time of so many queries on the rows, and of the host's work beside them."""
 
@@ -113,11 +121,13 @@ def _saved_by_encoding(column: Any, survey: keys.Survey, sorts: bool) -> float:
         return len(column) * (_HASHING / (1 + 4 * is_sorted) - _ENCODING) + survey.distinct * per_key
     if survey.method is None:  # pandas then looks at the distinct values once more
         return -survey.distinct * _NEW_KEY * 2
-    return len(column) * _WIDENING
+    return len(column) * (_WIDENING if survey.method == "hash" else _WIDENING / 2)
 
 
-def of_group_step(how: str, rows: int, blocks: Sequence[Any], grouping: Callable[[], Grouping]) -> Estimate:
-    """`grouping` is asked only about a long table."""
+def of_group_step(
+    how: str, rows: int, blocks: Sequence[Any], grouping: Callable[[], Grouping], n: int = 1
+) -> Estimate:
+    """`grouping` is asked only about a long table. `n` rows or quantiles are wanted of each group."""
     columns = max(1, sum(1 if block.ndim == 1 else len(block) for block in blocks))
     step, own = _STEPS[how], grouping() if rows >= _WORTH_SAMPLING else Grouping()
     groups = min(math.prod(one.distinct for one in own.surveys), rows) if own.surveys else rows / 16
@@ -126,7 +136,16 @@ def of_group_step(how: str, rows: int, blocks: Sequence[Any], grouping: Callable
         saved += rows * _COMBINING + groups * _NEW_KEY * (len(own.columns) - 1)
     if own.is_encoded:
         saved = max(saved, 0) + groups * _LABELLING
-    if groups > _KEYS_IN_CACHE * 8:
+    if how in ("head", "tail") and 32 * groups * n > rows:
+        step = _STEPS["cumcount"]
+    elif how in ("median", "quantile"):  # the engine narrows a few long groups down, and sorts all others
+        is_narrowed = groups <= min(rows / 128, _KEYS_IN_CACHE)
+        step = step._replace(scatters=n * step.scatters, sorts=0 if is_narrowed else 8)
+    elif how == "rolling":
+        step = step._replace(
+            seconds=step.seconds + _ROLLING_GROUP * groups * bool(own.surveys) / max(rows, 1)
+        )
+    elif groups > _KEYS_IN_CACHE * 8 and how in REDUCTIONS:
         step = step._replace(scatters=3 * step.scatters, seconds=2 * step.seconds)
     # Labels and extension arrays are unpacked on the host first.
     unpacking = sum(rows * step.seconds for block in blocks if block.dtype.kind not in "biuf")
@@ -162,8 +181,9 @@ def of_value_counts(column: Any) -> Estimate:
 def of_isin(column: Any) -> Estimate:
     surveys = _surveyed([column])
     theirs, ours = _quick_hashing(column, surveys[0]) if surveys else (0, 0)
-    # NumPy finds small integers in a table, as we would.
-    return theirs * (not keys.is_integer_array(column)), _engine(len(column), _Step(0, 0, 2), ours)
+    # NumPy finds small integers in a table, and Arrow soon rules out text that is not among a few values.
+    is_slow = not (keys.is_integer_array(column) or keys.is_in_arrow(column))
+    return theirs * is_slow, _engine(len(column), _Step(0, 0, 2), ours)
 
 
 def of_duplicates(columns: Sequence[Any]) -> Estimate:
@@ -179,22 +199,22 @@ def of_duplicates(columns: Sequence[Any]) -> Estimate:
 
 def of_sort(columns: Sequence[Any], is_stable: bool) -> Estimate:
     """To tell that an unstable sort has no ties takes a sort, so that one is never worth it on a CPU."""
-    rows = len(columns[0])
-    surveys = _surveyed(columns) if is_stable and not keys.seems_sorted(columns[0]) else []
-    are_narrow = all(
-        x.dtype.kind not in "fmM" and (one.method == "range" or x.dtype.kind not in "iu")
-        for x, one in zip(columns, surveys, strict=False)
-    )
-    is_narrow = bool(surveys) and are_narrow and math.prod(one.distinct for one in surveys) * rows < 2**58
-    is_radix = all(
-        x.dtype.itemsize <= 2 if isinstance(x, np.ndarray) else hasattr(x, "codes") for x in columns
-    )
-    theirs = rows * len(columns) * (6e-8 if is_narrow and not is_radix else _HASHING)
-    return theirs, _engine(rows, _Step(0, 0, 2, 1 if is_narrow else 4 * len(columns)))
+    rows, theirs, sorts = len(columns[0]), 0.0, 1
+    if is_stable and rows >= _WORTH_SAMPLING and not keys.seems_sorted(columns[0]):
+        for column in columns:
+            found, is_number = keys.survey(column), column.dtype.kind in "iufmM"
+            is_wide = found.method is None or (is_number and found.method != "range")
+            # NumPy sorts keys of up to 16 bits by radix, and few distinct values soon form runs.
+            is_radix = found.method == "categories" or (
+                isinstance(column, np.ndarray) and column.itemsize <= 2
+            )
+            theirs += _HASHING if is_radix else 1e-8 * math.log2(found.distinct + 1)
+            sorts += is_wide * (8 if is_number else 40)
+    return rows * theirs, _engine(rows, _Step(0, 0, 30, sorts))
 
 
 def of_selection(rows: int, n: int) -> Estimate:
-    return rows * 2e-8, _engine(rows, _Step(0, 1, 4, 4 * (n > 1024)))
+    return rows * 1.3e-8, _engine(rows, _Step(0, 1, 8, 8 * (n > 1024)))
 
 
 def of_merge(probes: Sequence[Any], builds: Sequence[Any], sorts: bool) -> Estimate:
@@ -205,7 +225,7 @@ def of_merge(probes: Sequence[Any], builds: Sequence[Any], sorts: bool) -> Estim
         return rows * _HASHING, _engine(rows, _Step(0, 10, 20, sorts))
     own, theirs = keys.survey(probe), keys.survey(build)
     is_lookup = len(probes) == 1 and theirs.distinct >= 0.7 * len(build) and _starts_unique(build)
-    step = _Step(0, 1, 2, sorts) if is_lookup else _Step(0, 4, 10, len(build) / rows + sorts)
+    step = _Step(0, 1, 2, 4 * sorts) if is_lookup else _Step(0, 20, 80, len(build) / rows + sorts)
     seconds = rows * (_HASHING if is_lookup else 3e-8) + max(theirs.distinct - _KEYS_IN_CACHE, 0) * _NEW_KEY
     if len(probes) == 1 and keys.is_in_arrow(probe) and keys.is_text(probe):
         seconds += rows * _BOXING_TEXT
@@ -219,8 +239,4 @@ def of_merge(probes: Sequence[Any], builds: Sequence[Any], sorts: bool) -> Estim
 def _starts_unique(values: Any) -> bool:
     """Among n values, some 8√n hold dozens of repeats if each value occurs twice."""
     head = values[: 8 * math.isqrt(len(values))]
-    return (
-        keys.encode(head).count >= len(head)
-        if not keys.is_integer_array(head)
-        else len(np.unique(head)) == len(head)
-    )
+    return len(pd.unique(head)) == len(head)

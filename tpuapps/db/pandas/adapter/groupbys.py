@@ -11,6 +11,7 @@ import pandas as pd
 from pandas._libs import groupby as group_kernels
 from pandas.api.types import is_bool, is_integer, is_scalar
 from pandas.core.base import IndexOpsMixin
+from pandas.core.groupby import grouper as pandas_grouper
 from pandas.core.groupby.generic import DataFrameGroupBy, SeriesGroupBy
 from pandas.core.groupby.groupby import GroupBy
 from pandas.core.groupby.ops import BaseGrouper
@@ -28,12 +29,14 @@ _INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 _TIES = ("average", "min", "max", "first", "dense")
 
 
-def request(how: str, grouper: Any, blocks: Sequence[Any], run: Callable[[GroupedRows], Any]) -> Request:
+def request(
+    how: str, grouper: Any, blocks: Sequence[Any], run: Callable[[GroupedRows], Any], n: int = 1
+) -> Request:
     def obstacle() -> str | None:
         return next(filter(None, (dtypes.why_unsupported(how, block) for block in blocks)), None)
 
     rows = len(grouper.axis) if hasattr(grouper, "axis") else int(grouper.bins.max(initial=0))  # time bins
-    times = costs.of_group_step(how, rows, blocks, lambda: groupers.next_step(grouper))
+    times = costs.of_group_step(how, rows, blocks, lambda: groupers.next_step(grouper), n)
     return Request(
         f"db.groupby.{how}", rows, *times, lambda name: run(groupers.rows_of(grouper, name)), obstacle
     )
@@ -70,7 +73,7 @@ def _reduction(
         reduced = manager.grouped_reduce(lambda block: reduce_block(block, reduction, rows))
         return label(rows.labeller(groupby), groupby._wrap_agged_manager(reduced))
 
-    return request(how, groupby._grouper, blocks, run)
+    return request(how, groupby._grouper, blocks, run, np.size(reduction.quantiles))
 
 
 @hook("agg", SeriesGroupBy, DataFrameGroupBy)
@@ -94,6 +97,25 @@ def _insert_keys(groupby: Any, *args: Any, **kwargs: Any) -> Shortcut | None:
     """With `as_index=False`, `agg` would hash the keys after all, only to label its steps' results."""
     rows = groupers.known_rows(groupby._grouper)
     return rows and Shortcut(lambda original: original(rows.labeller(groupby), *args, **kwargs))
+
+
+@shortcut("recode_for_groupby", pandas_grouper)
+def _recode_categories(key: Any, sort: Any, observed: Any) -> Shortcut | None:
+    """pandas drops unused categories and reorders the rest. The first row of each tells it as much as all."""
+    if not observed or not isinstance(key, pd.Categorical) or not costs.is_worth_recoding(key):
+        return None
+
+    def run(original: Callable[..., Any]) -> Any:
+        count = len(key.categories)
+        old, rows = keys.first_rows(key.codes, count + 1, count + (key.codes.min() < 0))
+        found = original(key.take(rows), sort, observed)
+        few = found if PANDAS_VERSION >= (3, 0) else found[0]
+        table = np.zeros(count + 1, few.codes.dtype)
+        table[old] = few.codes
+        recoded = pd.Categorical.from_codes(keys.taken(table, key.codes), dtype=few.dtype, validate=False)
+        return recoded if PANDAS_VERSION >= (3, 0) else (recoded, key)
+
+    return Shortcut(run)
 
 
 @hook("_transform", GroupBy)
@@ -219,7 +241,7 @@ def _end_rows(how: str, groupby: Any, n: Any) -> Request | Refusal:
         ] = n >= 0
         return groupby._selected_obj[kept if rows.dropped is None else kept & ~rows.dropped]
 
-    return request(how, groupby._grouper, [], run)
+    return request(how, groupby._grouper, [], run, abs(int(n)))
 
 
 @hook("head", GroupBy)
