@@ -109,11 +109,11 @@ def _recode_categories(key: Any, sort: Any, observed: Any) -> Shortcut | None:
         count = len(key.categories)
         old, rows = keys.first_rows(key.codes, count + 1, count + (key.codes.min() < 0))
         found = original(key.take(rows), sort, observed)
-        few = found if PANDAS_VERSION >= (3, 0) else found[0]
+        few = found[0] if isinstance(found, tuple) else found  # pandas 2 also gives the key as it was
         table = np.zeros(count + 1, few.codes.dtype)
         table[old] = few.codes
         recoded = pd.Categorical.from_codes(keys.taken(table, key.codes), dtype=few.dtype, validate=False)
-        return recoded if PANDAS_VERSION >= (3, 0) else (recoded, key)
+        return (recoded, key) if isinstance(found, tuple) else recoded
 
     return Shortcut(run)
 
