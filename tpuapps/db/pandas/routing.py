@@ -228,7 +228,8 @@ def _place(step: Request | Refusal, route: Route, is_optional: bool, on_pandas: 
     for observe in _observers:
         observe(step)
     if isinstance(step, Request):
-        return step.run(route.strategy)
+        # The engine has one name for looking keys up in slots and for scattering into them.
+        return step.run("gather" if route.strategy == "scatter" else route.strategy)
     with config(strict=False) if is_optional and settings().strict else contextlib.nullcontext():
         return hand_to_pandas(step, route.strategy, on_pandas)
 
