@@ -6,17 +6,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.compute as pc
 
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.column import Column
+from tpuapps.db.columns.sources import on_threads
 from tpuapps.db.columns.terms import INT32, INT64, Term, parameter, positions
 from tpuapps.db.kernels import expansion
 from tpuapps.db.logical.expressions import Expression
 from tpuapps.db.physical.rows import Rows, Selection, total_of
-from tpuapps.runtime import MemoryLimitError, format_bytes, host_memory
+from tpuapps.runtime import MemoryLimitError, format_bytes, host_memory, settings
 
 # Room for so many rows costs little. If more come, the pipeline runs again with room for all.
 _FIRST_GUESS_ROWS = 1 << 17
@@ -32,8 +34,8 @@ def as_table(rows: Rows, names: Collection[Expression], limit: int | None = None
     return _collected(rows.only(names), limit) if rows.loops else rows
 
 
-def packed(rows: Rows, names: Collection[Expression], limit: int | None = None) -> Rows:
-    """As `as_table`, and without gaps."""
+def packed(rows: Rows, names: Collection[Expression], limit: int | None = None, *, gaps: float = 0) -> Rows:
+    """As `as_table`, and without gaps, unless they are less than that share of a large table."""
     rows = as_table(rows, names, limit)
     if rows.count is not None:
         return rows
@@ -46,6 +48,8 @@ def packed(rows: Rows, names: Collection[Expression], limit: int | None = None) 
         (known,) = rows.query.sizes([total], [min(rows.estimate, rows.bound)])
         if known == rows.size:
             return replace(rows, count=known, bound=known, estimate=known)
+        if known > (1 - gaps) * rows.size:
+            return rows
         return rows.first(_flagged(flags, terms.padded_size(known)), terms.padded_size(known), known)
     return rows.first(_flagged(flags, size), size, count)
 
@@ -138,22 +142,30 @@ def fetched(rows: Rows, columns: Sequence[Column], *, is_last: bool = False) -> 
         kept: np.ndarray | slice = slice(0)
     else:
         kept = np.flatnonzero(values[-1]) if known is None else slice(known)
-    whole = {
-        array: x if x.ndim else np.broadcast_to(x, rows.size)
-        for array, x in zip(arrays, values, strict=False)
-    }
-    chunks = [
-        Chunk(
-            column.type,
-            tuple(whole[word] for word in column.data.words),
-            None if column.valid is None else whole[column.valid],
-            None if column.dictionary is None else column.dictionary.values,
-        ).take(kept)
-        for column in columns
-    ]
-    return kept.stop if isinstance(kept, slice) else len(kept), chunks
+    count = kept.stop if isinstance(kept, slice) else len(kept)
+
+    def taken(x: np.ndarray) -> np.ndarray:
+        if not x.ndim or isinstance(kept, slice) or count < _MOST_MASKED_RESULT_ROWS:
+            return np.broadcast_to(x, rows.size)[kept] if not x.ndim else x[kept]
+        # Arrow takes twice as fast as NumPy, and its pool spares the page faults.
+        return pc.take(x.view(f"i{x.itemsize}"), kept, boundscheck=False).to_numpy().view(x.dtype)
+
+    own = dict(zip(arrays, on_threads(taken, values[: len(arrays)], count), strict=True))
+
+    def chunk(column: Column) -> Chunk:
+        words, valid = tuple(own[word] for word in column.data.words), own.get(column.valid)  # type: ignore[arg-type]
+        if column.dictionary is None:
+            return Chunk(column.type, words, valid)
+        whole = Chunk(column.type, words, valid, column.dictionary.values)
+        return whole.take(slice(None)) if len(column.dictionary) > 2 * count else whole
+
+    return count, list(map(chunk, columns))
 
 
 def for_result(rows: Rows, names: Collection[Expression]) -> Rows:
     """A table with few enough gaps to be fetched as it is."""
-    return packed(rows, names) if rows.loops or rows.size > _MOST_MASKED_RESULT_ROWS else rows
+    if not rows.loops and rows.size <= _MOST_MASKED_RESULT_ROWS:
+        return rows
+    # Where a fetch copies nothing, the host drops a few gaps while it makes the result's own copy.
+    is_free = rows.query.target.shares_host_memory and not settings().strict
+    return packed(rows, names, gaps=1 / 2 if is_free else 0)

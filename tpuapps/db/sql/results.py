@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,57 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tpuapps.core import ceil_divide
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.sources import on_threads
-from tpuapps.db.columns.types import Type
+from tpuapps.db.columns.types import TEXT, Type
+from tpuapps.runtime import cores, spans
 
+_FEWEST_SHARED_ROWS = 1 << 18
 # By the identities of a dictionary and a dtype. Holding the dtype keeps its identity from being used again.
 _codes: dict[tuple[int, int], tuple[pd.CategoricalDtype, np.ndarray | None]] = {}
 
 
 def frame(types: Mapping[str, Type], chunks: Sequence[Chunk], *, is_exact: bool = False) -> pd.DataFrame:
     """With `is_exact`, dates and nested values stay as they are, and NaN apart from null, as a file needs."""
-    rows, typed = len(chunks[0]), list(zip(chunks, types.values(), strict=True))
-    columns = on_threads(lambda pair: _values(*pair, is_exact), typed, rows)
-    return pd.DataFrame(dict(zip(types, columns, strict=True)), index=pd.RangeIndex(rows), copy=False)
+    rows, own = len(chunks[0]), dict(zip(types, chunks, strict=True))
+    text_dtype = pd.api.types.pandas_dtype("str")  # pandas 3's; before it, text is objects
+    texts = [
+        name for name, one in types.items() if one == TEXT and one.enum is None and text_dtype.kind == "O"
+    ]
+    others = [name for name in types if name not in texts]
+    found = on_threads(lambda name: _values(own[name], types[name], is_exact), others, rows)
+    columns = dict(zip(others, found, strict=True))
+    columns |= {name: text_dtype.__from_arrow__(_texts(own[name])) for name in texts}
+    return pd.DataFrame({name: columns[name] for name in types}, index=pd.RangeIndex(rows), copy=False)
+
+
+def _texts(chunk: Chunk) -> pa.Array | pa.ChunkedArray:
+    """Text costs far more than numbers, so all cores share each column. Arrow's memory needs no copy."""
+    (codes,), rows = chunk.words, len(chunk)
+    is_whole = rows and chunk.valid is None and codes[0] == 0 and codes[-1] == rows - 1
+    if is_whole and (codes[1:] > codes[:-1]).all():
+        return chunk.dictionary[:rows]  # type: ignore[index]
+
+    def part(span: slice) -> pa.Array:
+        valid = None if chunk.valid is None else chunk.valid[span]
+        return replace(chunk, words=(codes[span],), valid=valid).to_arrow()
+
+    runs = spans(rows, max(ceil_divide(rows, cores()), _FEWEST_SHARED_ROWS))
+    return pa.chunked_array(on_threads(part, runs, rows), TEXT.to_arrow())
+
+
+def _numbers(chunk: Chunk) -> Any:
+    """In one pass, into Arrow's pool, which spares the page faults of new memory."""
+    type_, (word,) = chunk.type, chunk.words
+    is_float = type_.kind == "float"
+    dtype = np.dtype(f"{'f' if is_float else 'i' if type_.is_signed else 'u'}{min(type_.bits, 64) // 8}")
+    values = np.frombuffer(pa.allocate_buffer(len(word) * dtype.itemsize), dtype)
+    np.copyto(values.view(f"i{dtype.itemsize}"), word, "unsafe")
+    if chunk.valid is None or chunk.valid.all():
+        return values
+    np.putmask(values, nulls := ~chunk.valid, np.nan if is_float else 0)
+    return values if is_float else pd.arrays.IntegerArray(values, nulls)
 
 
 def _category_codes(dictionary: pa.Array, dtype: pd.CategoricalDtype) -> np.ndarray | None:
@@ -51,6 +90,8 @@ def _values(chunk: Chunk, type_: Type, is_exact: bool) -> Any:
     """As in DuckDB, integers are nullable only if they hold a null, and a date is a time at midnight."""
     if type_.enum is not None:
         return _categorical(chunk, type_.enum)
+    if len(chunk.words) == 1 and (type_.kind == "integer" or (type_.kind == "float" and not is_exact)):
+        return _numbers(chunk)
     values, kind = chunk.to_arrow(), type_.kind
     if is_exact and (values.type.num_fields or "binary" in str(values.type)):
         return pd.arrays.ArrowExtensionArray(values)
@@ -66,8 +107,6 @@ def _values(chunk: Chunk, type_: Type, is_exact: bool) -> Any:
         return values.to_pandas(integer_object_nulls=True).to_numpy(copy=True)
     if kind == "date":
         values = values.cast(pa.timestamp("us"))
-    if kind == "text" and (dtype := pd.api.types.pandas_dtype("str")).kind == "O":
-        return dtype.__from_arrow__(values)  # pandas 3's; before it, text is objects
     return values.to_pandas().array.copy() if type_.zone else _copied(values)
 
 
