@@ -20,12 +20,11 @@ from typing import NamedTuple
 import duckdb
 import pandas as pd
 import pyarrow as pa
-import sqlglot
 
 import tpuapps as ta
 from tests.db.query.logic_files import records
 from tpuapps.db.errors import reported_as
-from tpuapps.db.sql import statements
+from tpuapps.db.sql import dialect, statements
 
 FOLDERS = ("aggregate", "join", "window", "subquery")
 VERDICTS = ("right", "refused", "wrong", "crashed", "slow")
@@ -198,7 +197,7 @@ def _sorted(rows):
 
 def _ordered_columns(case):
     """The places of the result's columns whose order the query fixes. Ties may come in any order."""
-    order = sqlglot.parse_one(case.sql, dialect="duckdb").args.get("order")
+    order = dialect.parse(case.sql)[0].args.get("order")
     names, places = [name.lower() for name in case.expected.column_names], []
     for key in [item.this for item in order.expressions] if order else []:
         if key.is_int:
@@ -219,13 +218,17 @@ def _agree(case, rows, expected):
     return _are_equal(*([[row[place] for place in places] for row in side] for side in (rows, expected)))
 
 
-def _depends_on_row_order(case, expected):
+def _depends_on_row_order(case):
     """Whether DuckDB itself answers differently once the rows of the tables are reversed."""
-    connection = _connect()
-    for name, table in case.tables.items():
-        connection.register(name, table.take(pa.array(range(len(table))[::-1], pa.int64())))
+
+    def answer(step):
+        connection = _connect()
+        for name, table in case.tables.items():
+            connection.register(name, table.take(pa.array(range(len(table))[::step], pa.int64())))
+        return _rows(_arrow(connection.sql(case.sql)).columns)
+
     with contextlib.suppress(duckdb.Error):
-        return not _agree(case, _rows(_arrow(connection.sql(case.sql)).columns), expected)
+        return not _agree(case, answer(1), answer(-1))
     return False
 
 
@@ -258,7 +261,7 @@ def judge(case):
     expected = _rows(case.expected.columns)
     if _agree(case, rows, expected):
         return "right", ""
-    if _depends_on_row_order(case, expected):
+    if _depends_on_row_order(case):
         return "left out", "differs, as DuckDB's own answer does with the rows reversed"
     pairs = zip(rows, expected, strict=False)
     first = next((f"{one} for {other}" for one, other in pairs if not _are_equal([one], [other])), "")

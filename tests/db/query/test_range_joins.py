@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tpuapps as ta
-from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, examples
+from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, assert_same_rows, examples, in_duckdb
 from tpuapps import db
 
 
@@ -51,6 +51,21 @@ INTERVALS = "SELECT a.id, b.id FROM a LEFT JOIN b ON a.t >= b.t AND a.t < b.u"
 def test_joins_are_duckdbs(join):
     with ta.config(backend="numpy"):
         assert_like_duckdb(f"SELECT a.id, b.id FROM a {join}", TABLES, STRATEGIES)
+
+
+@pytest.mark.parametrize(
+    ("join", "condition"),
+    [
+        ("(SELECT 40 AS t) a ASOF JOIN b ON a.t >= b.t + o.k", "40 >= t + o.k"),
+        ("(SELECT 40 AS t) a ASOF JOIN b ON a.t >= b.t", "40 >= t"),
+        ("(FROM a WHERE id = o.id) a ASOF JOIN (FROM b WHERE k = o.k) b USING (t)", "k = o.k AND o.t >= t"),
+    ],
+)
+def test_asof_of_constants_and_in_subqueries(join, condition):
+    """DuckDB fails on a correlated ASOF, so it answers an equivalent query."""
+    nearest = f"SELECT id, (SELECT arg_max(id, t) FROM b WHERE {condition}) FROM a o"
+    found = db.sql(f"SELECT id, (SELECT b.id FROM {join}) FROM a o", TABLES)
+    assert_same_rows(found, in_duckdb(nearest, TABLES)[1], ordered=False)
 
 
 @examples(40)

@@ -217,7 +217,7 @@ class Joining:
     def _bounds(self) -> Sequence[Inequality]:
         """The inequalities that are worth a search."""
         if self.node.kind == "asof":
-            return inequalities(self.node)[:1]
+            return [inequalities(self.node)[0]]
         rows = self.left.estimate + self.table.estimate
         pays = self.pairs > _FEWEST_SEARCHED_PAIRS * rows or self.query.strategy == "sort"
         if not pays or self.is_unique or self.node.is_ordered:

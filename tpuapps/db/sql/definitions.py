@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,7 +17,8 @@ from tpuapps.db.logical.rules.decorrelation import free_refs
 from tpuapps.db.physical.collecting import most_rows, too_large
 from tpuapps.db.sql import constants, enums, sets
 from tpuapps.db.sql.context import Context
-from tpuapps.db.sql.scope import Relation, check_clauses, renamed
+from tpuapps.db.sql.scope import FROM, WITH, Relation, check_clauses, clause, renamed
+from tpuapps.db.sql.summaries import aggregate_name
 
 MAX_STEPS = 100_000
 
@@ -54,6 +56,26 @@ def _definition(definition: exp.Expression, context: Context) -> Callable[[], Re
     return share if context.statement.table_uses.get(definition.alias.lower(), 0) > 1 else bind
 
 
+def _rows_read(definition: exp.Expression, context: Context) -> float:
+    """A recursion without an end is fine if the query only takes its first rows."""
+    query = definition.parent and definition.parent.parent
+    source = query and clause(query, FROM)
+    if not (query and query.args.get("limit") and source and isinstance(source.this, exp.Table)):
+        return math.inf
+    limit, own = query.args["limit"], set(map(id, definition.find_all(exp.Table)))
+    table, *others = (one for one in query.find_all(exp.Table) if id(one) not in own)
+    given = {key for node in (query, table, limit) for key, value in node.args.items() if value}
+    is_plain = given <= {*WITH, *FROM, "expressions", "limit", "this", "alias", "expression"}
+    reads_all = any(
+        aggregate_name(one) or one.key in ("window", "explode")
+        for item in query.expressions
+        for one in item.walk()
+    )
+    if others or reads_all or not is_plain:
+        return math.inf
+    return int(limit.expression.name) if limit.expression.is_int else math.inf
+
+
 def _recursion(definition: exp.Expression, context: Context) -> Callable[[], Relation]:
     """It runs when its name is first read. The step is planned once, and runs until it gives no rows."""
     union, name = definition.this.unnest(), definition.alias
@@ -83,8 +105,9 @@ def _recursion(definition: exp.Expression, context: Context) -> Callable[[], Rel
             same = tuple(call("same", *pair) for pair in zip(step.values, old.values, strict=True))
             step = replace(step, node=plan.Join(step.node, old.node, "anti", (), same))
         prepared, rows = context.prepared(step.node, step.values, definition), len(parts[0][0])
+        wanted = _rows_read(definition, context)
         for _ in range(MAX_STEPS):
-            if not len(parts[-1][0]):
+            if not len(parts[-1][0]) or rows >= wanted:
                 return functools.partial(
                     constants.scan, constants.rows_source(name, types, parts), first.names
                 )

@@ -133,7 +133,8 @@ def _nearest(pairs: Join) -> Node:
     node: Node = Join(pairs.left, right, "asof", (), (bound.condition, *others))
     assert isinstance(node, Join)
     tests = with_keys(node).conditions[1:]
-    if any(one.refs & plan.outputs(right) or any(map(needs_rows, calls_in(one))) for one in tests):
+    is_plain = bound.right.refs <= plan.outputs(right) and not any(map(needs_rows, calls_in(*tests)))
+    if not is_plain or refs_of(tests) & plan.outputs(right):
         # No search finds the nearest row that meets such a condition, so all the pairs are made.
         number = Ref("row", BIGINT)
         node = replace(node, left=plan.Number(pairs.left, number), kind="left")

@@ -25,7 +25,8 @@ from tpuapps.db.sql import dialect
 
 MAX_QUERY_CHARACTERS = 1_000_000
 NOW = "now()"  # The clock is a parameter, so that a kept plan never serves a later time.
-_QUERY_STARTS = {"SELECT", "WITH", "FROM", "(", "VALUES", "DESCRIBE", "SUMMARIZE", "PIVOT", "UNPIVOT"}
+_QUERY_STARTS = {"SELECT", "WITH", "FROM", "(", "VALUES", "TABLE"}
+_QUERY_STARTS |= {"DESCRIBE", "DESC", "SUMMARIZE", "PIVOT", "UNPIVOT"}
 _CLOCKS = {
     **dict.fromkeys(["currentdate", "today"], DATE),
     **dict.fromkeys(["localtimestamp", "current_localtimestamp"], TIMESTAMP),

@@ -32,7 +32,8 @@ Choice = tuple[str, list[exp.Expression]]  # the name of some of the new columns
 def bind_statement(node: exp.Expression, source: Relation, context: Context) -> Relation:
     if not node.args.get("unpivot"):
         check_clauses(node, "this", "expressions", "using", "group", *WITH)
-        return _pivot(source, node.expressions or [], node.args.get("using") or [], node, context)
+        measures = [one.this if isinstance(one, exp.Paren) else one for one in node.args.get("using") or []]
+        return _pivot(source, node.expressions or [], measures, node, context)
     check_clauses(node, "this", "expressions", "unpivot", "into", *WITH)
     into = node.args.get("into")
     name, values = (into.this.name, [one.name for one in into.expressions]) if into else ("name", ["value"])
@@ -91,7 +92,7 @@ def _choices(field: exp.Expression, source: Relation, context: Context) -> list[
         listed = list(map(exp.Literal.string, dict.fromkeys(texts.to_arrow().drop_null().to_pylist())))
     else:
         check_clauses(field, "this", "expressions")
-        listed = field.expressions
+        listed = [one.this if isinstance(one, exp.Paren) else one for one in field.expressions]
 
     def choice(item: exp.Expression) -> Choice:
         # A bare word is a value here, and not a column.

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from sqlglot import exp
+from sqlglot import ErrorLevel, exp
 
 from tpuapps.db.columns.sources import Table
 from tpuapps.db.errors import UnsupportedQueryError
@@ -91,9 +91,9 @@ def unknown(what: str, name: str, known: Iterable[str]) -> KeyError:
 
 
 def unsupported(node: exp.Expression, what: str | None = None) -> UnsupportedQueryError:
-    text = node.sql(dialect="duckdb").strip()
-    if what is None and isinstance(node, exp.Func):
-        what = f"the function {text.partition('(')[0].upper()}"
+    text = node.sql(dialect="duckdb", unsupported_level=ErrorLevel.IGNORE).strip()
+    if what is None and isinstance(node, exp.Func) and (name := text.partition("(")[0]).isidentifier():
+        what = f"the function {name.upper()}"
     shown = text if len(text) <= 80 else text[:77] + "..."
     return UnsupportedQueryError(f"{what or node.key.upper()} is not supported, in: {shown}")
 
@@ -103,9 +103,9 @@ def clause(node: exp.Expression, keys: Sequence[str]) -> exp.Expression | None:
 
 
 def check_clauses(node: exp.Expression, *known: str) -> None:
-    """Refuse any part of `node` that the caller would otherwise ignore."""
+    """Refuse any part of `node` that the caller would otherwise ignore. All tables are in the schema main."""
     for key, value in node.args.items():
-        if value and key not in known:
+        if value and key not in known and (key, getattr(value, "name", "").lower()) != ("db", "main"):
             part = value[0] if isinstance(value, list) else value
             is_named = isinstance(part, exp.Expression) and part.key not in ("identifier", "alias", "var")
             name = _CLAUSE_NAMES.get(key, part.key if is_named else key)

@@ -53,7 +53,7 @@ class Select:
         self.aliases: Outputs = []  # the last comes first, since it hides the others
         # A subquery has new columns each time it is bound, so GROUP BY looks for it in the select list.
         self.selected: dict[exp.Expression, Expression] = {}
-        self.rows = context.binder(self.scope, self._named)
+        self.rows = replace(context, before=self.plan).binder(self.scope, self._named)
         self.summaries = Summaries(
             self.rows, {one.name.lower(): one for one in node.args.get("windows") or []}
         )

@@ -1,4 +1,4 @@
-"""Table functions: range, generate_series, and unnest of a list that is written out."""
+"""Table functions: range, generate_series and unnest."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref
 from tpuapps.db.logical.measures import Measure
 from tpuapps.db.sql import constants, parsing, sets
 from tpuapps.db.sql.context import Context
-from tpuapps.db.sql.scope import Relation, check_clauses, unsupported
+from tpuapps.db.sql.scope import Relation, check_clauses, one_row, unsupported
 from tpuapps.runtime import spans
 
 MAX_ROWS = 1 << 36
@@ -94,10 +94,19 @@ def _items(node: exp.Expression, context: Context) -> Relation:
     elif isinstance(node, exp.Array):
         items = [item.copy() for item in node.expressions]
     else:
-        raise unsupported(node, "UNNEST of anything but a range, a parameter or a list that is written out")
+        return _elements(node, context)
     numbers = [exp.cast(exp.Literal.number(place + 1), "bigint") for place in range(len(items))]
     rows = [exp.Tuple(expressions=list(pair)) for pair in zip(items, numbers, strict=True)]
     return sets.values(rows, context) if rows else _counting(BIGINT, 0, 1, 0)
+
+
+def _elements(node: exp.Expression, context: Context) -> Relation:
+    """Of a list that is computed or stored."""
+    lists, one = context.known(node), Literal(1, BIGINT)
+    if lists.type.kind != "other":
+        raise TypeError(f"UNNEST needs a list, but {node.sql(dialect='duckdb')} is {lists.type}.")
+    places = _lateral(node, one, call("length", lists), one, True, context)
+    return replace(places, values=[call("list_extract", lists, places.values[1]), places.values[1]])
 
 
 def _series(node: exp.Expression, context: Context) -> Relation:
@@ -147,8 +156,6 @@ def _lateral(
     node: exp.Expression, start: Expression, stop: Expression, step: Literal, has_end: bool, context: Context
 ) -> Relation:
     """The ends read the tables before it. Each of their rows takes the first few of the longest's numbers."""
-    if context.before is None:
-        raise unsupported(node, "a series that reads the rows of an enclosing query")
     if start.type == BIGINT:
         span, least = call("sub", cast(stop, DOUBLE), cast(start, DOUBLE)), step.value
     else:
@@ -157,7 +164,9 @@ def _lateral(
     # Enough steps, though perhaps too many: the exact test follows.
     steps = cast(call("add", call("floor", call("truediv", span, literal(least))), literal(1)), BIGINT)
     most = Ref("steps", BIGINT)
-    (chunk,) = context.fetch(plan.Aggregate(context.before, {}, {most: Measure("max", steps)}), [most], node)
+    (chunk,) = context.fetch(
+        plan.Aggregate(context.before or one_row(), {}, {most: Measure("max", steps)}), [most], node
+    )
     numbers = _counting(BIGINT, 0, 1, (chunk.to_arrow()[0].as_py() or 0) + 1)
     value = call("add", start, call("mul", step, numbers.values[0]))
     if step.type.kind == "months":

@@ -33,6 +33,9 @@ def inline_computes(root: Node, outputs: Sequence[Expression]) -> tuple[Node, li
         if isinstance(node, plan.Join) and node.kind in ("left", "asof"):
             # In a row without a partner the column is null, whatever its expression gives for nulls.
             below[1] = _partly_computed(*below[1], largest=0)
+        if isinstance(node, plan.Join) and node.kind == "asof":
+            # Its inequality must go on reading both sides, even if one's value is a constant.
+            below[0] = _partly_computed(*below[0], largest=0)
         known = {ref: one for _, own in below for ref, one in own.items()}
         node = plan.with_children(node, [child for child, _ in below])
         node = plan.with_expressions(node, lambda one: substitute(one, known)) if known else node
