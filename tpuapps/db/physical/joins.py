@@ -218,8 +218,11 @@ class Joining:
         """The inequalities that are worth a search."""
         if self.node.kind == "asof":
             return [inequalities(self.node)[0]]
+        # A computed key, such as the day of a time, may have far fewer values than its estimate says.
+        is_known = all(self.estimates.measured(key.right) for key in self.keys)
+        pairs = self.pairs if is_known else self.left.estimate * self.table.estimate
         rows = self.left.estimate + self.table.estimate
-        pays = self.pairs > _FEWEST_SEARCHED_PAIRS * rows or self.query.strategy == "sort"
+        pays = pairs > _FEWEST_SEARCHED_PAIRS * rows or self.query.strategy == "sort"
         if not pays or self.is_unique or self.node.is_ordered:
             return []
 

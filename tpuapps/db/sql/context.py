@@ -42,6 +42,7 @@ class Progress:
     """A plan `is_reusable` unless it holds a result, or a seed that must be new for each call."""
 
     strategy: str
+    stored: Mapping[str, Callable[[], Relation]]  # the caller's tables, which no WITH hides from `main.name`
     is_reusable: bool = True
     tables: Iterator[int] = field(default_factory=lambda: count(1))
 

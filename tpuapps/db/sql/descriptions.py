@@ -29,7 +29,7 @@ def _type_name(type_: Type) -> str:
         return "ENUM('" + "', '".join(name.replace("'", "''") for name in type_.enum.categories) + "')"
     if type_.kind == "timestamp" and not type_.zone and type_.unit != "us":
         return f"TIMESTAMP_{type_.unit.upper()}"
-    return str(type_)
+    return '"NULL"' if type_.kind == "null" else str(type_)
 
 
 def described(relation: Relation) -> Relation:

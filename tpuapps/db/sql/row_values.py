@@ -14,7 +14,7 @@ from tpuapps.db.functions import call, literal
 from tpuapps.db.logical.expressions import Expression
 from tpuapps.db.sql import enums, parsing
 from tpuapps.db.sql.scalars import Binder
-from tpuapps.db.sql.scope import check_clauses
+from tpuapps.db.sql.scope import check_clauses, unsupported
 
 _OPPOSITES = {"eq": "neq", "lt": "gte", "gt": "lte", "nullsafeeq": "nullsafeneq"}
 _OPPOSITES |= {two: one for one, two in _OPPOSITES.items()}
@@ -62,19 +62,29 @@ def _any(binder: Binder, how: str, row: exp.Expression, query: exp.Expression) -
     return binder.subqueries.some(_compared(how, values, relation.values), relation)
 
 
-def _is_list(binder: Binder, node: exp.Expression) -> bool:
-    is_given = isinstance(node, exp.Placeholder) and parsing.is_list(binder.parameters[node.name.lower()])
-    return is_given or isinstance(node, exp.Array)
+def _items(binder: Binder, node: exp.Expression) -> list[exp.Expression] | None:
+    """Those of `x = ANY (list)` or `x <> ALL (list)`, as IN takes them."""
+    other = node.args.get("expression")
+    if isinstance(node, exp.EQ) and isinstance(other, exp.Any):
+        listed = other.this.unnest()
+    elif isinstance(node, exp.NEQ) and isinstance(other, exp.Anonymous) and other.name.lower() == "all":
+        listed = next(iter(other.expressions), None)
+    else:
+        return None
+    if isinstance(listed, exp.Placeholder) and parsing.is_list(binder.parameters[listed.name.lower()]):
+        return [listed.copy()]
+    return listed.copy().expressions if isinstance(listed, exp.Array) else None
 
 
 def bind(binder: Binder, node: exp.Expression) -> Expression | None:
+    if isinstance(node, exp.Tuple):
+        raise unsupported(node, "a row value outside a comparison")
     if not isinstance(node, exp.Predicate):
         return None
     other = node.args.get("expression")
-    if isinstance(node, exp.EQ) and isinstance(other, exp.Any) and _is_list(binder, other.this.unnest()):
-        items = other.this.unnest().copy()
-        listed = items.expressions if isinstance(items, exp.Array) else [items]
-        return binder.bind(exp.In(this=node.this.copy(), expressions=listed)) if listed else literal(False)
+    if (items := _items(binder, node)) is not None:
+        found = binder.bind(exp.In(this=node.this.copy(), expressions=items)) if items else literal(False)
+        return found if isinstance(node, exp.EQ) else call("not", found)
     if not _is_row(node.args.get("this")):
         return None
     if node.key in _OPPOSITES and isinstance(other, exp.Any):

@@ -137,6 +137,8 @@ class Select:
         values = [self._lifted(self.constants.get(value, value)) for _, value in self.outputs]
         order, unique_keys = self._lifted_order(order), list(map(self._lifted, unique_keys))
         relation = Relation(self.plan, [name for name, _ in self.outputs], values)
+        if self.subqueries.row_numbers:  # so that a lateral subquery draws anew for each row that it reads
+            relation = relation.computed()
         if distinct and not unique_keys:
             relation, order, unique_keys = _apply_distinct(relation, order)
         result = plan.Sort(relation.node, order) if order else relation.node
@@ -220,7 +222,8 @@ class Select:
         if not _groups_by_all(group):
             return grouping.grouping_sets(group, keys)
         check_clauses(group, "all" if group.args.get("all") else "expressions")
-        return [tuple(value for _, value in self.outputs if value.refs and not value.refs & self._results)]
+        varying = (value for _, value in self.outputs if value.refs - self.subqueries.row_numbers)
+        return [tuple(value for value in varying if not value.refs & self._results)]
 
     def _late_column(self, node: exp.Column) -> Expression:
         """After grouping, a name means an output unless it is a column that was grouped on."""

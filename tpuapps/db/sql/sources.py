@@ -76,10 +76,11 @@ def _bind_source(node: exp.Expression, context: Context, before: Sequence[Entry]
         side = _named(_relation(side), node, before) if node.alias else side
     elif isinstance(node, exp.Table) and isinstance(node.this, exp.Identifier):
         check_clauses(node, "this", "alias", *AROUND_SOURCE)
-        matches = [name for name in context.tables if name.lower() == node.name.lower()]
+        tables = context.progress.stored if node.db else context.tables
+        matches = [name for name in tables if name.lower() == node.name.lower()]
         if not matches:
-            raise unknown("table", node.name, context.tables)
-        side = _named(context.tables[node.name if node.name in matches else matches[0]](), node, before)
+            raise unknown("table", node.name, tables)
+        side = _named(tables[node.name if node.name in matches else matches[0]](), node, before)
     elif isinstance(function, exp.Subquery | exp.Values):
         if function is not node:
             check_clauses(node, "this", "alias", "joins")

@@ -80,7 +80,7 @@ def _planned(
     strategy: str,
 ) -> _Plan:
     scans = {name: functools.partial(_scan, opener) for name, opener in openers.items()}
-    context = Context(statement, scans, parameters, queries.bind_query, Progress(strategy))
+    context = Context(statement, scans, parameters, queries.bind_query, Progress(strategy, scans))
     relation = queries.bind_query(statement.tree, context)
     # pandas has no months, so one is 30 days there, as in DuckDB's frames.
     values = [cast(value, INTERVAL) if value.type == MONTHS else value for value in relation.values]

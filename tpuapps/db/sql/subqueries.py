@@ -43,6 +43,10 @@ class Subqueries:
         self.steps.append(plan.Number(one_row(), number))
         return number
 
+    @property
+    def row_numbers(self) -> frozenset[Ref]:
+        return frozenset(step.ref for step in self.steps if isinstance(step, plan.Number))
+
     def some(self, condition: Expression, relation: Relation) -> Expression:
         """True if a condition is for some row, else null if it is for some."""
         node, copy, copies = used_twice(relation.node)
