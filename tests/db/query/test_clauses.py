@@ -147,6 +147,11 @@ def test_a_sorted_subquery_keeps_its_order_in_little_memory(query):
     assert found and found == expected[: len(found)]
 
 
+def test_a_limit_in_percent_counts_the_rows_of_each_outer_row():
+    found = db.sql("SELECT i, j FROM range(5) a(i), (FROM range(i * 2) b(j) ORDER BY j DESC LIMIT 50%)")
+    assert sorted(zip(found.i, found.j, strict=True)) == [(i, j) for i in range(5) for j in range(i, 2 * i)]
+
+
 def test_summarize_is_exact_where_duckdb_estimates():
     price = TABLES["t"].price.astype(float)
     row = db.sql("SUMMARIZE SELECT price FROM t", TABLES).iloc[0]

@@ -8,7 +8,7 @@ from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.functions import call, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Literal, Ref
-from tpuapps.db.logical.measures import Measure, SortKey
+from tpuapps.db.logical.measures import Measure, SortKey, WindowFunction
 from tpuapps.db.logical.rules.decorrelation import used_twice
 from tpuapps.db.sql.context import Context
 from tpuapps.db.sql.scope import check_clauses, unsupported
@@ -36,8 +36,10 @@ def first_share(node: plan.Node, part: float, start: int = 0, rounding: str = "f
     number, count = Ref("row", BIGINT), Ref("rows", BIGINT)
     node, copy, _ = used_twice(node)
     total = plan.Aggregate(copy, {}, {count: Measure("count")})
-    counted = plan.Join(plan.Number(plan.Limit(node, start, None), number), total, "inner", is_ordered=True)
-    return plan.Filter(counted, (call("lt", number, call(rounding, call("mul", count, literal(part)))),))
+    # Unlike `Number`, a window starts again for each row of an enclosing query.
+    numbered = plan.Window(plan.Limit(node, start, None), {number: WindowFunction("row_number")}, (), ())
+    counted = plan.Join(numbered, total, "inner", is_ordered=True)
+    return plan.Filter(counted, (call("le", number, call(rounding, call("mul", count, literal(part)))),))
 
 
 def sampled(node: plan.Node, sample: exp.Expression | None, context: Context) -> plan.Node:

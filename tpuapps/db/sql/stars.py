@@ -38,7 +38,9 @@ def _starred(node: exp.Expression, scope: Sequence[Entry]) -> Picked:
 
     def matching(column: exp.Expression) -> list[Entry]:
         if not isinstance(column, exp.Column):
-            raise ValueError(f"{star.sql(dialect='duckdb')} needs the names of columns.")
+            raise ValueError(
+                f"EXCLUDE needs the names of columns, as does RENAME, in {star.sql(dialect='duckdb')}."
+            )
         own = visible(entries, column.table or table)
         if not (found := [entry for entry in own if entry.name.lower() == column.name.lower()]):
             raise unknown("column", column.name, (entry.name for entry in entries))

@@ -175,7 +175,8 @@ def _pushed(node: Node, domain: Node, keys: Columns, *, is_top: bool = False) ->
         columns = {ref: replace(ref) for ref in keys}
         return plan.Shared(domain, {columns[ref]: key for ref, key in keys.items()}), columns
 
-    if not free_refs(node):
+    # Row numbers seed random numbers, which each row of the domain draws anew.
+    if not free_refs(node) and not isinstance(node, plan.Number):
         values, columns = use()
         return Join(values, node, "inner"), columns
     if isinstance(node, plan.Stack):
