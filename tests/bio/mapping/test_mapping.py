@@ -105,6 +105,18 @@ def test_the_table_does_not_depend_on_memory_or_on_other_reads(sample, mixed, mo
     pd.testing.assert_frame_equal(bio.map_reads(*mixed[0], strategy="native"), mixed[1])
 
 
+def test_a_database_is_indexed_once(sample, tmp_path):
+    reads, kept = sample[0], bio.Database(sample[1])
+    ta.explain(bio.map_reads, reads, kept)
+    expected = bio.map_reads(reads, kept)
+    check_sample(expected, *sample)
+    bio.Database(sample[1]).save(tmp_path / "genome.tdb")
+    for reference in (kept, tmp_path / "genome.tdb"):
+        with ta.profile() as profile:
+            pd.testing.assert_frame_equal(bio.map_reads(reads, reference), expected)
+        assert profile.steps[0].operation == "bio.map_reads.seeds"
+
+
 def test_a_plan_shows_the_stages(sample):
     with ta.config(backend="numpy"):
         plan = ta.explain(bio.map_reads, *sample, plan_for="tpu-v5e")

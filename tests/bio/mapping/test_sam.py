@@ -96,7 +96,8 @@ def files(tmp_path, monkeypatch):
 @needs("samtools")
 def test_samtools_finds_nothing_to_fix_in_pairs(files):
     assert main(["map", "r1.fq", "ref.fa", "--mates", "r2.fq", "-o", "two.sam"]) == 0
-    assert main(["map", "both.fq", "ref.fa", "-o", "one.sam"]) == 0
+    assert main(["makedb", "ref.fa", "-o", "ref.tdb"]) == 0
+    assert main(["map", "both.fq", "ref.tdb", "-o", "one.sam"]) == 0
     text = (files / "two.sam").read_text()
     assert text == (files / "one.sam").read_text()
     fixed = subprocess.run(

@@ -102,13 +102,11 @@ def _motif_hits(problem: Any) -> list[np.ndarray]:
     return [*np.transpose(hits)]
 
 
-_ALIGNMENTS = Known(_alignments, lambda problem: with_relatives(problem, 70))
 REFERENCES = {
-    "bio.align": _ALIGNMENTS,
+    "bio.align": Known(_alignments, lambda problem: with_relatives(problem, 70)),
     "bio.kmer_counts": Known(_kmer_counts, _repeats),
     "bio.kmer_distance": Known(_shared_kmers),
     "bio.scan_motifs": Known(_motif_hits),
     # Scores beyond 2,048 overflow a byte, and are rounded by any 16-bit float.
     "bio.scores": Known(_scores, lambda problem: with_relatives(problem, 500)),
-    "bio.search.align": _ALIGNMENTS,
 }

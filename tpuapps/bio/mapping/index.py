@@ -28,6 +28,7 @@ from tpuapps.runtime import (
     Work,
     spans,
 )
+from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.runtime.strategy import native_start
 
 MAX_LETTERS = 2**31 - 1
@@ -75,7 +76,10 @@ def _guess(size: int) -> Any:
 
 
 def index_of(reference: Encoded, strategy: str) -> Index:
-    arrays = index_arrays(reference, strategy)
+    # Under `explain` the index is made up, and must not be found by a later call.
+    arrays = reference.arrays if current_explanation() is None else dict(reference.arrays)
+    if _NAMES[-1] not in arrays:
+        arrays.update(index_arrays(reference, strategy))
     words, positions, directory = (arrays[name] for name in _NAMES)
     return Index(seed_length(len(reference.spans.codes)), words, positions, directory, reference.residents)
 
@@ -187,7 +191,9 @@ class Gather(Strategy[Seeds, Hits]):
                 chosen,
             )
             for part in spans(len(words), width)
-            for stored in [seeds.index.residents.keep("words", Tile(words, (part,), (width,), _NO_WORD))]
+            for stored in [
+                seeds.index.residents.keep("mapping.words", Tile(words, (part,), (width,), _NO_WORD))
+            ]
             for chosen in spans(len(seeds.starts), size)
         ]
 
