@@ -171,6 +171,21 @@ def test_past_the_memory_limit(query):
         assert_like_duckdb(query, table(3000))
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT id, s, sum(f) OVER (PARTITION BY id // 7, s ORDER BY id) FROM t",
+        "SELECT DISTINCT ON (id // 7, s) id, f FROM t",
+    ],
+)
+def test_partitions_of_a_window_need_not_fit_together(query):
+    tables = table(3000)
+    expected = db.sql(query, tables)
+    with ta.config(backend="numpy", memory_limit="64kB"), ta.profile() as profile:
+        pd.testing.assert_frame_equal(db.sql(query, tables), expected)
+    assert sum(step.operation in ("db.window", "db.unique") for step in profile.steps) > 1
+
+
 @pytest.fixture(scope="module")
 def large():
     random, rows = np.random.default_rng(2), 150_000

@@ -19,10 +19,10 @@ from tpuapps.core import ceil_divide
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.integers import LIMB_MASK
 from tpuapps.db.columns.sources import Batch, Batches, Bound, Source, Table, persisted
-from tpuapps.db.columns.types import Type
+from tpuapps.db.columns.types import BIGINT, Type
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
-from tpuapps.db.logical.expressions import Call, Expression, Ref, refs_of
+from tpuapps.db.logical.expressions import Call, Expression, Ref, column_for, refs_of
 from tpuapps.db.logical.plan import Aggregate, Node
 from tpuapps.db.physical.collecting import most_rows, too_large
 from tpuapps.runtime import config, devices, settings
@@ -243,6 +243,8 @@ class Streaming:
                 return self._join(node, self.split(node.left, below), self.split(node.right, below), below)
             case Aggregate():
                 return self._aggregate(node, self.split(node.child, below))
+            case plan.Window(partition=(_, *_) as keys) | plan.Unique(keys=(_, *_) as keys):
+                return self._key_by_key(node, keys, needed)
             case plan.Shared():
                 if node.plan not in self._shared:
                     columns = _kept(node.plan, plan.outputs(node.plan))
@@ -260,6 +262,31 @@ class Streaming:
                 rows = self._whole(self._gathered(best, _kept(best, below), None if sort else stop))
                 return replace(node, child=replace(sort, child=rows) if sort else rows)
         return plan.with_children(node, map(table, plan.children(node)))
+
+    def _key_by_key(
+        self, node: plan.Window | plan.Unique, keys: Sequence[Expression], needed: Collection[Ref]
+    ) -> Node:
+        """Each key's rows go to one partition. Their numbers then put the results back in order."""
+        below, own = {*needed, *plan.reads(node)}, {column_for(key): key for key in keys}
+        child = self.split(node.child, below)
+        scan = self._gathered(child, _kept(child, below) | own)
+        if (count := self._parts_needed(scan)) == 1:
+            return replace(node, child=self._whole(scan))
+        number, batches, start = Ref("row", BIGINT), [], 0
+        for batch in scan.source.read(list(scan.source.types), ()):
+            numbers = Chunk(BIGINT, (np.arange(start, start := start + batch.rows),))
+            batches.append(Batch(batch.rows, {**batch.columns, "row": numbers}))
+        source = Batches(scan.source.name, {**scan.source.types, "row": BIGINT}, batches)
+        node = replace(
+            node, child=self._by_key(plan.Scan(source, {**scan.columns, number: "row"}), list(own), count)
+        )
+        scan = self._gathered(node, _kept(node, {*needed, number}))
+        names = list(scan.source.types)
+        (rows,) = scan.source.load(names).read(names, ())
+        rows = rows.take(np.argsort(rows.columns[scan.columns[number]].words[0]), rows.rows)
+        return partitioned(
+            replace(scan, source=Batches(source.name, scan.source.types, [rows])), self._memory
+        )
 
     def _join(self, node: plan.Join, left: Node, right: Node, needed: Collection[Ref]) -> Node:
         if not streams(left) and not streams(right):
