@@ -141,7 +141,7 @@ def random_window(random):
             "na_option": pick(random, ["keep", "top", "bottom"]),
         }
     if style == "rolling":
-        options |= {"dropna": True, "as_index": True}
+        options |= {"dropna": bool(frame.iloc[:, : len(keys)].notna().all(axis=1).any()), "as_index": True}
         arguments = flags(random, "center") | {
             "window": pick(random, [2, 3, 4]),
             "min_periods": pick(random, [None, 0, 1, 2]),

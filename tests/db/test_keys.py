@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.db.helpers import POOLS, column, examples
 from tpuapps import db
-from tpuapps.db.columns import dictionaries, threads, words
+from tpuapps.db.columns import chunks, dictionaries, statistics, threads, words
 from tpuapps.db.pandas import keys
 
 
@@ -53,6 +53,15 @@ def test_text_gets_codes_in_order_of_appearance(prefix, digits, stray, cuts, typ
     codes, found = dictionaries.encode(pa.chunked_array(whole[a:b] for a, b in itertools.pairwise(ends)))
     assert found.to_pylist() == list(dict.fromkeys(texts[3:]))
     assert found.take(codes).equals(whole)
+
+
+@pytest.mark.parametrize("stray", [3, 128, -1, 2**40])
+def test_a_value_that_the_sample_misses_is_not_cut_short(stray):
+    values = np.arange(70_000) % 100
+    values[np.setdiff1d(np.arange(69_000, 70_000), statistics.sample_rows(70_000))[0]] = stray
+    data = chunks.encode(pa.array(values)).data
+    assert (data.low, data.high) == (values.min(), values.max())
+    np.testing.assert_array_equal(data.term.value[:70_000], values)
 
 
 def test_equal_objects_at_other_addresses_share_a_code(short_shares):

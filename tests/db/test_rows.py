@@ -25,6 +25,7 @@ def table(rows):
 GROUPED = {
     "text keys": lambda t: t.groupby(["id1", "id2"], **OPTIONS).agg({"v1": "sum", "v3": "mean"}),
     "many keys": lambda t: t.groupby(["id1", "id3", "id6", "t"], **OPTIONS).agg({"v3": "sum", "v1": "size"}),
+    "unique keys": lambda t: t.reset_index().groupby(["id1", "id3", "index"], **OPTIONS).agg({"v1": "sum"}),
     "statistics": lambda t: t.groupby("id3").agg(
         {"v3": ["median", "std", "nunique"], "v1": ["idxmax", "prod"]}
     ),

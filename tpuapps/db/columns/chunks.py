@@ -218,9 +218,36 @@ def _padded(parts: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
     return result
 
 
+def _narrow_copy(chunk: Chunk) -> np.ndarray | None:
+    """A long column's padded word, as narrow as a sample suggests. The same pass finds the chunk's bounds."""
+    word, is_plain = chunk.words[0], len(chunk.words) == 1 and chunk.valid is None and not chunk.type.is_coded
+    if (
+        not is_plain
+        or chunk.type.kind in ("float", "boolean")
+        or len(word) < 16 * SAMPLE_ROWS
+        or "bounds" in vars(chunk)
+    ):
+        return None
+    sample = word[sample_rows(len(word))]
+    result = _empty(
+        terms.padded_size(len(word)), _stored_dtype(chunk.type, int(sample.min()), int(sample.max()))
+    )
+    result[len(word) :], most = 0, np.iinfo(result.dtype).max
+
+    def copy(rows: slice) -> tuple[int, int]:
+        np.copyto(result[rows], word[rows], "unsafe")
+        exact = (result if 0 <= np.bitwise_or.reduce(word[rows]) <= most else word)[rows]
+        return int(exact.min()), int(exact.max())
+
+    lows, highs = zip(*by_blocks(copy, len(word)), strict=True)
+    vars(chunk)["bounds"] = min(lows), max(highs)
+    return result
+
+
 def to_column(chunks: Sequence[Chunk]) -> Column:
     """One or more chunks of one type, end to end, in memory of their own and padded to a shared size."""
     type_, rows, dictionary = chunks[0].type, sum(map(len, chunks)), None
+    guess = _narrow_copy(chunks[0]) if len(chunks) == 1 else None
     if type_.is_coded:
         dictionary, chunks = _one_dictionary(chunks)
         low, high = 0, max(len(dictionary) - 1, 0)
@@ -237,7 +264,10 @@ def to_column(chunks: Sequence[Chunk]) -> Column:
         for chunk in chunks
     ]
     dtype = np.int64 if count > 1 else _stored_dtype(type_, low, high)
-    words = [_padded([part[place] for part in parts], dtype) for place in range(count)]
+    if guess is not None and guess.dtype == dtype:
+        words = [guess]
+    else:
+        words = [_padded([part[place] for part in parts], dtype) for place in range(count)]
     statistics = None
     if count == 1 and type_.kind != "float":
         known = words[0][:rows].view(np.int8) if dtype == bool else words[0][:rows]

@@ -11,7 +11,7 @@ from tpuapps.runtime import cores, fork_join, spans
 Result = TypeVar("Result")
 
 _SHORTEST_SHARE = 1 << 18
-_CACHED_ROWS = 1 << 17
+_CACHED_ROWS = 1 << 16
 
 
 def by_shares(function: Callable[[slice], Result], rows: int, shortest: float = 0) -> list[Result]:

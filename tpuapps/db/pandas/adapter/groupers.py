@@ -107,6 +107,7 @@ class _OwnGroups:
     def __init__(self, grouper: Any, columns: Sequence[Any], strategy: str) -> None:
         self._groupings, self._sort, self._dropna = list(grouper.groupings), grouper._sort, grouper.dropna
         self._are_integers = list(map(keys.is_integer_array, columns))
+        self._texts = [one.copy() if keys.is_text(one) and keys.is_in_arrow(one) else None for one in columns]
         self.keys = list(map(keys.encode, columns))
         self.count, rows = math.prod(key.count for key in self.keys), len(columns[0])
         self._is_dense = len(columns) == 1 or self.count <= keys.dense_limit(rows)
@@ -131,7 +132,9 @@ class _OwnGroups:
         is_used[used] = True
         groups = np.flatnonzero(is_used)
         if not self._is_dense:
-            digits = [keys.taken(key.codes, groups) for key in self.keys]
+            digits = [
+                x.codes if len(groups) == self.count else keys.taken(x.codes, groups) for x in self.keys
+            ]
         else:
             if not self._sort and not (len(self.keys) == 1 and self.keys[0].is_in_order):
                 groups = keys.first_rows(self.codes, self.count, len(groups))[0]
@@ -156,6 +159,12 @@ class _OwnGroups:
             )
         self.is_labelled = True
 
+    def key_column(self, place: int) -> pd.Index:
+        """One key of each row of the result. If the rows are the groups, their text need not be copied."""
+        if self._sort or len(self.order) < len(self.codes) or (text := self._texts[place]) is None:
+            return self.index.get_level_values(place)
+        return pd.Index(text.copy(), name=self.index.names[place])
+
     def _ascends(self, place: int) -> bool:
         """Whether a key's codes ascend as its values do."""
         return self._are_integers[place] and not self.keys[place].is_in_order
@@ -163,11 +172,13 @@ class _OwnGroups:
     def _level(self, place: int, digits: np.ndarray) -> tuple[pd.Index, np.ndarray]:
         """One key's labels, and each group's place among them or -1. pandas sees only distinct values."""
         key, grouping, seen = self.keys[place], self._groupings[place], digits
-        if self.keys[1:]:
+        if self.keys[1:] and key.is_in_order:
+            seen = np.arange(key.count)
+        elif self.keys[1:]:
             is_seen = np.zeros(key.count, bool)
             is_seen[digits] = True
             seen = np.flatnonzero(is_seen)
-            if not self._sort and not key.is_in_order:
+            if not self._sort:
                 seen = keys.first_rows(digits, key.count, len(seen))[0]
         labels = key.labels(seen)
         if self._ascends(place) or (self._are_integers[place] and not self._sort):
@@ -256,7 +267,7 @@ class GroupedRows:
             index, grouper = self.result_index, copy.copy(self._grouper)
             grouper._cache = {"result_index_and_ids": (index, None), "result_index": index}
             if not groupby.as_index:  # the keys become columns, and the index is thrown away
-                levels = on_threads(index.get_level_values, range(index.nlevels), len(index))
+                levels = on_threads(self._own.key_column, range(index.nlevels), len(index))
                 if PANDAS_VERSION < (3, 0):
                     grouper.get_group_levels = lambda: [level._values for level in levels]
                 elif index.nlevels > 1:
