@@ -61,7 +61,7 @@ def test_a_value_that_the_sample_misses_is_not_cut_short(stray):
     values[np.setdiff1d(np.arange(69_000, 70_000), statistics.sample_rows(70_000))[0]] = stray
     data = chunks.encode(pa.array(values)).data
     assert (data.low, data.high) == (values.min(), values.max())
-    np.testing.assert_array_equal(data.term.value[:70_000], values)
+    np.testing.assert_array_equal(data.words[0].value[:70_000], values)
 
 
 def test_equal_objects_at_other_addresses_share_a_code(short_shares):
