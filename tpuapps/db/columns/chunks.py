@@ -52,7 +52,7 @@ class Chunk:
         # One quick pass bounds values that are not negative. The exact bounds then read far fewer bytes.
         (word,), bits = self.words, int(np.bitwise_or.reduce(self.words[0]))
         bounds = (0, bits) if bits >= 0 else self.bounds or (0, 0)
-        chunk = replace(self, words=(_empty(len(word), _stored_dtype(self.type, *bounds)),))
+        chunk = replace(self, words=(empty(len(word), _stored_dtype(self.type, *bounds)),))
         np.copyto(chunk.words[0], word, "unsafe")
         _ = chunk.bounds  # while the values are in the cache
         return chunk
@@ -202,14 +202,14 @@ def _one_dictionary(chunks: Sequence[Chunk]) -> tuple[Dictionary, list[Chunk]]:
     return dictionary, [replace(chunk, words=(new,)) for chunk, new in zip(chunks, codes, strict=True)]
 
 
-def _empty(size: int, dtype: Any) -> np.ndarray:
+def empty(size: int, dtype: Any) -> np.ndarray:
     """Arrow's buffers are aligned as XLA wants them, and its pool spares the next query the page faults."""
     return np.frombuffer(pa.allocate_buffer(size * np.dtype(dtype).itemsize), dtype)
 
 
 def _padded(parts: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
     rows = sum(map(len, parts))
-    result = _empty(terms.padded_size(rows), dtype)
+    result = empty(terms.padded_size(rows), dtype)
     if len(parts) == 1:
         by_blocks(lambda block: np.copyto(result[block], parts[0][block], "unsafe"), rows)
     else:
@@ -229,7 +229,7 @@ def _narrow_copy(chunk: Chunk) -> np.ndarray | None:
     ):
         return None
     sample = word[sample_rows(len(word))]
-    result = _empty(
+    result = empty(
         terms.padded_size(len(word)), _stored_dtype(chunk.type, int(sample.min()), int(sample.max()))
     )
     result[len(word) :], most = 0, np.iinfo(result.dtype).max

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from tpuapps.db.columns import chunks
+from tpuapps.db.columns.threads import by_blocks
 from tpuapps.db.columns.types import BIGINT, BOOLEAN
 from tpuapps.db.functions import call, cast
 from tpuapps.db.logical import plan
@@ -17,13 +21,13 @@ from tpuapps.db.pandas import keys, orders, plans
 from tpuapps.runtime import MemoryLimitError, format_bytes, host_memory
 
 Keys = Sequence[np.ndarray]
-RowPairs = tuple[np.ndarray, np.ndarray]
+RowPairs = tuple[Any, Any]
 
 PAIR_BYTES = 16
 
 
 def match_rows(left: Keys, right: Keys, how: str, sort: bool, strategy: str) -> RowPairs:
-    """The left and right row of each row of a merge. -1 stands for no row.
+    """The left and right row of each row of a merge. -1 stands for no row, and None for all rows in order.
 
     >>> pairs = match_rows([np.array([1, 0, 2])], [np.array([2, 1, 1])], "left", False, "auto")
     >>> [rows.tolist() for rows in pairs]
@@ -34,6 +38,7 @@ def match_rows(left: Keys, right: Keys, how: str, sort: bool, strategy: str) -> 
     left_rows, right_rows = _pairs(left, right, how != "inner", strategy)
     if not sort and how != "outer":
         return left_rows, right_rows
+    left_rows = np.arange(len(left[0])) if left_rows is None else left_rows
     is_alone = np.full(len(right[0]) + 1, how == "outer")
     is_alone[right_rows] = False
     alone = np.flatnonzero(is_alone[:-1])
@@ -56,16 +61,27 @@ def _pairs(left: Keys, right: Keys, keeps_left: bool, strategy: str) -> RowPairs
         probes, table, "left" if keeps_left or is_lookup else "inner", tuple(on), is_ordered=fits
     )
     if not is_lookup:
-        left_rows, right_rows = (
-            x.filled(-1, np.intp) for x in plans.run(node, [own[-1], right_row], strategy)
-        )
+        left_rows, right_rows = (x.as_rows() for x in plans.run(node, [own[-1], right_row], strategy))
         order = slice(None) if fits else np.lexsort([right_rows, left_rows])
         return left_rows[order], right_rows[order]
     (partners,) = plans.run(node, [right_row], strategy)
     if keeps_left or partners.valid is None:
-        return np.arange(rows), partners.filled(-1, np.intp)
-    matched = np.flatnonzero(partners.valid)
-    return matched, keys.taken(partners.values, matched).astype(np.intp)
+        return None, partners.as_rows()
+    return _matched(partners.values, partners.valid)
+
+
+def _matched(partners: np.ndarray, valid: np.ndarray) -> RowPairs:
+    counts = dict(by_blocks(lambda rows: (rows.start, np.count_nonzero(valid[rows])), len(valid)))
+    ends = dict(zip(counts, itertools.accumulate(counts.values()), strict=True))
+    left_rows, right_rows = (chunks.empty(sum(counts.values()), np.intp) for _ in range(2))
+
+    def fill(rows: slice) -> None:
+        kept, end = np.flatnonzero(valid[rows]), ends[rows.start]
+        np.add(kept, rows.start, out=left_rows[end - len(kept) : end])
+        right_rows[end - len(kept) : end] = partners[rows].take(kept)
+
+    by_blocks(fill, len(valid))
+    return left_rows, right_rows
 
 
 def nearest_rows(left: Keys, right: Keys, comparison: str, strategy: str) -> np.ndarray:
@@ -77,7 +93,7 @@ def nearest_rows(left: Keys, right: Keys, comparison: str, strategy: str) -> np.
     table, (row, their_time, *theirs) = plans.scan(plans.row_numbers(len(right[0])), *right)
     on = tuple(map(plan.JoinKey, own, theirs))
     node = plan.Join(probes, table, "asof", on, (call(comparison, time, their_time),), is_ordered=True)
-    return plans.run(node, [row], strategy)[0].filled(-1, np.intp)
+    return plans.run(node, [row], strategy)[0].as_rows()
 
 
 def flags_of(codes: np.ndarray, flags: np.ndarray, strategy: str) -> np.ndarray:

@@ -15,7 +15,7 @@ from tpuapps.db.pandas.plans import Numbers
 
 
 def _rows_of(node: plan.Node, row: Ref, strategy: str) -> np.ndarray:
-    return plans.run(node, [row], strategy)[0].filled(-1, np.intp)
+    return plans.run(node, [row], strategy)[0].as_rows()
 
 
 def sorted_rows(

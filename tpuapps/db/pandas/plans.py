@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,9 +31,11 @@ class Numbers(NamedTuple):
     def take(self, rows: np.ndarray | slice) -> Numbers:
         return Numbers(self.values[rows], None if self.valid is None else self.valid[rows])
 
-    def filled(self, fill: float, dtype: type | np.dtype) -> np.ndarray:
+    def filled(
+        self, fill: float, dtype: type | np.dtype, empty: Callable[..., np.ndarray] = np.empty
+    ) -> np.ndarray:
         """A new array, with `fill` for null."""
-        result = np.empty(len(self.values), dtype)
+        result = empty(len(self.values), dtype)
 
         def copy(rows: slice) -> None:
             result[rows] = self.values[rows]
@@ -42,6 +44,10 @@ class Numbers(NamedTuple):
 
         by_blocks(copy, len(result))
         return result
+
+    def as_rows(self) -> np.ndarray:
+        """Row numbers for pandas to take, with -1 for null."""
+        return self.filled(-1, np.intp, chunks.empty)
 
     def without_nan(self) -> Numbers:
         values = self.values

@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.api.types import is_bool, is_integer, is_list_like
 from pandas.core import algorithms, frame, series
 from pandas.core.base import IndexOpsMixin
 from pandas.core.internals.managers import BaseBlockManager
 from pandas.core.methods.selectn import SelectNSeries
 
+from tpuapps.db.columns.chunks import extremes
 from tpuapps.db.columns.sources import on_threads
 from tpuapps.db.pandas import costs, joins, keys, orders, plans
 from tpuapps.db.pandas.adapter import dtypes
@@ -231,25 +234,38 @@ def _copy_rows(
     ):
         return None
 
-    def run(_: Any) -> Any:
-        rows, blocks, tasks = indexer.astype(np.intp, copy=False), list(manager.blocks), []
-        has_gaps = rows.min() < 0
+    rows = indexer.astype(np.intp, copy=False)
+    least, greatest = extremes(rows) or (0, 0)
+    if least < -1 or greatest >= len(manager.axes[1]):
+        return None
 
-        def whole(place: int) -> None:
-            blocks[place] = blocks[place].take_nd(rows, axis=1, fill_value=blocks[place].fill_value)
+    def run(_: Any) -> Any:
+        blocks, slow, quick = list(manager.blocks), [], []
+        validity = pa.py_buffer(np.packbits(rows >= 0, bitorder="little")) if least < 0 else None
+        indices = pa.Array.from_buffers(
+            pa.int64(), len(rows), [validity, pa.py_buffer(np.ascontiguousarray(rows))]
+        )
+
+        def take_whole(place: int) -> None:
+            block = blocks[place]
+            if keys.is_in_arrow(block.values) and keys.is_text(block.values):
+                texts = pc.take(block.values.__arrow_array__(), indices, boundscheck=False)
+                blocks[place] = block.make_block_same_class(block.dtype.__from_arrow__(texts))
+            else:
+                blocks[place] = block.take_nd(rows, axis=1, fill_value=block.fill_value)
 
         for place, block in enumerate(manager.blocks):
             values = block.values
-            if has_gaps or dtypes.family(values) != "plain" or values.strides[1] != values.itemsize:
-                tasks.insert(0, functools.partial(whole, place))  # text takes longest
+            if least < 0 or dtypes.family(values) != "plain" or values.strides[1] != values.itemsize:
+                (slow if keys.is_text(values) else quick).append(functools.partial(take_whole, place))
                 continue
             copies = np.empty((len(values), len(rows)), values.dtype)
             blocks[place] = block.make_block_same_class(copies)
-            tasks += [
+            quick += [
                 functools.partial(x.take, rows, None, out, "clip")
                 for x, out in zip(values, copies, strict=True)
             ]
-        on_threads(operator.methodcaller("__call__"), tasks, len(rows))
+        on_threads(operator.call, slow + quick, len(rows))
         return type(manager).from_blocks(blocks, [manager.axes[0].view(), new_axis])
 
     return Shortcut(run)

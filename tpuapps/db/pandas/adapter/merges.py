@@ -65,13 +65,19 @@ def _request(
     sort: bool,
     finish: Callable[..., Any],
     row_bytes: int = 0,
+    takes_none: bool = False,
 ) -> Request:
-    """A join of two lists of key arrays. `finish(left_rows, right_rows)` gives what the hook returns."""
+    """A join of two lists of key arrays. `finish(left_rows, right_rows)` gives what the hook returns.
+
+    If it `takes_none`, that may stand for all the rows of a side.
+    """
     _refuse_explosion(left, right, joins.PAIR_BYTES + row_bytes)
     times = costs.of_merge(*((right, left) if how == "right" else (left, right)), sort or how == "outer")
 
     def run(strategy: str) -> Any:
-        return finish(*joins.match_rows(*_encode(left, right, sort or how == "outer"), how, sort, strategy))
+        pairs = joins.match_rows(*_encode(left, right, sort or how == "outer"), how, sort, strategy)
+        sides = zip(pairs, (left, right), strict=True)
+        return finish(*(np.arange(len(own[0])) if x is None and not takes_none else x for x, own in sides))
 
     return Request(_OPERATION, len(left[0]) + len(right[0]), *times, run)
 
@@ -98,9 +104,9 @@ def _row_bytes(operation: Any) -> int:
     return 8 * (len(operation.left.columns) + len(operation.right.columns))
 
 
-def _unless_all(rows: np.ndarray, length: int) -> np.ndarray | None:
+def _unless_all(rows: np.ndarray | None, length: int) -> np.ndarray | None:
     """pandas writes None for all the rows in their own order, and then copies nothing."""
-    return None if pandas_merge.is_range_indexer(rows, length) else rows
+    return None if rows is None or pandas_merge.is_range_indexer(rows, length) else rows
 
 
 @hook("_get_join_indexers", pandas_merge._MergeOperation)
@@ -124,7 +130,9 @@ def _join_on_keys(operation: Any) -> Request:
             for pair in zip(*((left, right) if left_length else (right, left)), strict=True)
         ]
         left, right = ([key[:length] for key in longer] for length in (left_length, right_length))
-    return _request(left, right, how, operation.sort, finish, _row_bytes(operation))
+    return _request(
+        left, right, how, operation.sort, finish, _row_bytes(operation), left_length * right_length > 0
+    )
 
 
 def _comparable(key: Any, empty: Any) -> Any:
