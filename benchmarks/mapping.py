@@ -109,9 +109,9 @@ def cases() -> Iterator[Case | Figure]:
                 case = Case(
                     f"Mapping {label} to E. coli", run.ours, [program("minimap2", run.theirs)], run.check
                 )
-                yield case.against({"minimap2": 0.5 if label.endswith("0 reads") else None})
                 if has_peer:
                     yield Figure(f"{case.name}: placements", run.describe)
+                yield case.against({"minimap2": 0.5 if label.endswith("0 reads") else None})
         for label, repeat in REPEATS.items() if has_peer else ():
             genome = family(np.random.default_rng(1), *repeat)
             yield Figure(f"Placements, {label}", Run(folder, genome, 4000, **SHORT).describe)

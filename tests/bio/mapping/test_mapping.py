@@ -102,6 +102,7 @@ def test_the_table_does_not_depend_on_memory_or_on_other_reads(sample, mixed, mo
         check_sample(bio.map_reads(reads, reference, strategy="scatter"), reads, reference)
     assert min(step.batches for step in profile.steps[:2]) > 2
     monkeypatch.setattr(seeding, "_MOST_HITS", 1)
+    monkeypatch.setattr("tpuapps.bio.mapping.reads._MOST_LETTERS", 500)
     pd.testing.assert_frame_equal(bio.map_reads(*mixed[0], strategy="native"), mixed[1])
 
 

@@ -18,7 +18,7 @@ from tpuapps.bio.mapping.seeding import Batch, Places
 _HIGHEST_QUALITY = 60
 _USUAL_LEAST_SCORE = 30
 # In matching letters beyond what chance reaches once for each read.
-_SIGNIFICANT, _SUPPLEMENTARY = 6, 10
+_LUCKY, _SIGNIFICANT, _SUPPLEMENTARY = 2, 6, 10
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -41,7 +41,9 @@ class Thresholds:
         least = scale * (_USUAL_LEAST_SCORE if min_score is None else min_score)
         significant = np.minimum(chance + _SIGNIFICANT * match, match * lengths) * (min_score is None)
         further = np.maximum(chance + _SUPPLEMENTARY * match, least)
-        return cls(least, np.maximum(significant, least), further, np.maximum(chance, least - match))
+        return cls(
+            least, np.maximum(significant, least), further, np.maximum(chance + _LUCKY * match, least - match)
+        )
 
 
 class Ranking:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,7 +16,7 @@ import pandas as pd
 from tpuapps.bio.align.paths import CLIP, cigar_strings
 from tpuapps.bio.mapping.bands import Costs
 from tpuapps.bio.mapping.candidates import candidates
-from tpuapps.bio.mapping.groups import changes, flattened, owners
+from tpuapps.bio.mapping.groups import Columns, changes, flattened, owners
 from tpuapps.bio.mapping.index import Index, index_of
 from tpuapps.bio.mapping.mates import are_mates, check_in_step, first_mates
 from tpuapps.bio.mapping.pairs import Inserts, Pairing, confident_sizes
@@ -25,12 +27,13 @@ from tpuapps.bio.sequences.alphabets import Encoded, Spans, codes_of
 from tpuapps.bio.sequences.database import encode
 from tpuapps.bio.sequences.inputs import SequenceInput
 from tpuapps.runtime import explainable, host_memory, settings
+from tpuapps.runtime.executors.partitions import map_partitions
 
 # For each name, the strategy of the index and that of the other stages.
 _STRATEGIES = {"auto": ("auto", "auto"), "native": ("host", "native")} | dict.fromkeys(
     ("gather", "conv", "scatter"), ("sort", "gather")
 )
-_MOST_LETTERS, _LEAST_LETTERS, _BYTES_PER_LETTER = 1 << 22, 1 << 16, 32
+_MOST_LETTERS, _LEAST_LETTERS, _BYTES_PER_LETTER = 1 << 21, 1 << 16, 256
 _SAMPLED_PAIRS = 2048
 _UNMAPPED: dict[str, Any] = {
     "mapped": False,
@@ -105,11 +108,18 @@ def map_reads(
     steps[firsts], steps[firsts + 1] = 1, -1
 
     sorting, strategy = _STRATEGIES[strategy]
+    genome, records = inputs[1], _Reads(letters, steps)
     mapper = _Mapper(
-        letters, steps, inputs[1], _costs(scoring), index_of(inputs[1], sorting), scoring, min_score, strategy
+        genome.spans,
+        genome.sequences.ids,
+        _costs(scoring),
+        index_of(genome, sorting),
+        scoring,
+        min_score,
+        strategy,
     )
-    inserts = Inserts(*insert_size) if insert_size else mapper.learn_inserts(firsts)
-    parts = list(mapper.in_batches(np.arange(len(names)), partial(mapper.report, inserts)))
+    inserts = Inserts(*insert_size) if insert_size else mapper.learn_inserts(records)
+    parts = mapper.in_batches(records, partial(mapper.report, inserts))
     found = {
         name: np.concatenate([np.full(0, empty), *(part[name] for part in parts)])
         for name, empty in (_UNMAPPED | {"supplementary": None, "proper": False}).items()
@@ -161,45 +171,54 @@ def _costs(scoring: Scoring) -> Costs:
 
 
 @dataclass(frozen=True, eq=False)
-class _Mapper:
+class _Reads(Columns):
     """`steps` leads from each read to its mate: 1, -1, or 0 for a read that has none."""
 
-    reads: Spans
+    letters: Spans
     steps: np.ndarray
-    reference: Encoded
+
+    def cut(self, starts: np.ndarray) -> list[_Reads]:
+        """Mates stay together."""
+        bounds = [*np.unique(starts - (self.steps[starts] < 0)).tolist(), len(self)]
+        return [self[start:stop] for start, stop in pairwise(bounds)]
+
+
+Use = Callable[[Ranking, np.ndarray], Any]
+"""What to make of a batch's places, given each read's mate or -1."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Mapper:
+    targets: Spans
+    names: list[str]
     costs: Costs
     index: Index
     scoring: Scoring
     min_score: float | None
     strategy: str
 
-    def in_batches(self, records: np.ndarray, use: Callable[[Ranking, np.ndarray], Any]) -> Iterator[Any]:
-        """`use(ranking, mates)` for runs of these reads. No read's places depend on its run."""
+    def in_batches(self, reads: _Reads, use: Use) -> list[Any]:
+        """No read's places depend on the others in its batch."""
         fitting = (settings().memory_limit or host_memory()) // _BYTES_PER_LETTER
-        labels = np.cumsum(self.reads.lengths[records] + 16) // np.clip(
-            fitting, _LEAST_LETTERS, _MOST_LETTERS
-        )
-        waiting = self._cut(records, np.flatnonzero(changes(labels)))
-        while waiting:
-            some = waiting.pop(0)
-            queries = self.reads[some].compacted().on_both_strands()
-            batch = Batch(queries, self.reference.spans, self.index, self.costs, self.strategy)
-            try:
-                matches, dropped = gapless_matches(batch)
-            except CrowdedError:
-                waiting[:0] = self._cut(some, np.arange(4) * len(some) // 4)
-                continue
+        labels = np.cumsum(reads.letters.lengths + 16) // np.clip(fitting, _LEAST_LETTERS, _MOST_LETTERS)
+        batches = reads.cut(np.flatnonzero(changes(labels)))
+        found = map_partitions("bio.map_reads", partial(self._map, use), batches) if batches else []
+        return list(chain.from_iterable(found))
+
+    def _map(self, use: Use, reads: _Reads) -> list[Any]:
+        queries = reads.letters.compacted().on_both_strands()
+        batch = Batch(queries, self.targets, self.index, self.costs, self.strategy)
+        with suppress(CrowdedError):
+            matches, dropped = gapless_matches(batch)
             thresholds = Thresholds.of(batch, self.min_score, self.scoring.scale)
-            mates = np.where(self.steps[some], np.arange(len(some)) + self.steps[some], -1)
-            yield use(Ranking(batch, candidates(batch, matches), dropped, thresholds), mates)
+            mates = np.where(reads.steps, np.arange(len(reads)) + reads.steps, -1)
+            return [use(Ranking(batch, candidates(batch, matches), dropped, thresholds), mates)]
+        return [found for some in reads.cut(np.arange(4) * len(reads) // 4) for found in self._map(use, some)]
 
-    def _cut(self, records: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
-        """Mates stay together."""
-        return np.split(records, np.unique(starts - (self.steps[records[starts]] < 0)))[1:]
-
-    def learn_inserts(self, firsts: np.ndarray) -> Inserts:
+    def learn_inserts(self, reads: _Reads) -> Inserts:
+        firsts = np.flatnonzero(reads.steps > 0)
         sample = firsts[:: len(firsts) // _SAMPLED_PAIRS + 1]
-        sizes = self.in_batches(np.stack([sample, sample + 1], axis=1).ravel(), confident_sizes)
+        sizes = self.in_batches(reads[np.stack([sample, sample + 1], axis=1).ravel()], confident_sizes)
         return Inserts.learned(np.concatenate([np.zeros(0), *sizes]))
 
     def report(self, inserts: Inserts, ranking: Ranking, mates: np.ndarray) -> Found:
@@ -210,7 +229,7 @@ class _Mapper:
         found = {name: np.full(len(mates), empty) for name, empty in _UNMAPPED.items()}
         for name, values in _described(ranking, chosen, support).items():
             found[name][chosen >= 0] = values
-        supplementary, names = np.full(len(mates), None), self.reference.sequences.ids
+        supplementary, names = np.full(len(mates), None), self.names
         for further in ranking.further_parts(chosen):
             parts = _described(ranking, further, None)
             parts["score"] = self.scoring.unscaled(parts["score"])

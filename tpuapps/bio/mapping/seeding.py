@@ -11,13 +11,14 @@ from tpuapps.bio.mapping.bands import EXTEND, BandProblem, Bands, Costs, Paths
 from tpuapps.bio.mapping.groups import changes, leaders, owners, ranges
 from tpuapps.bio.mapping.index import LOOK_UP, Index, Seeds
 from tpuapps.bio.sequences.alphabets import Spans
+from tpuapps.runtime import settings
 
 LONGEST_SHORT_READ = 512
 _WINDOW = 128  # a long read is matched a window at a time
 _LONG_STRIDE = 5
 _HITS_PER_LETTER, _LEAST_HITS = 7, 1024
 _SAMPLED_HITS = 256
-_MOST_HITS = 1 << 22
+_MOST_HITS, _BYTES_PER_HIT = 1 << 21, 512
 _DIAGONAL_BITS = 38
 _SPACING = 2 * LONGEST_SHORT_READ  # between targets, so that no diagonal meets two
 
@@ -119,7 +120,8 @@ class _Windows:
         query, firsts = chosen[seeded[found]], firsts[found]
         offsets = starts[found] - batch.queries.starts[query]
         counts, dropped, is_sampled = _rarest(query, counts[found].astype(np.int64), batch.queries.lengths)
-        if counts.sum() > _MOST_HITS and batch.count > 2:
+        fitting = (settings().memory_limit or np.inf) / _BYTES_PER_HIT
+        if counts.sum() > min(_MOST_HITS, max(fitting, 16 * _LEAST_HITS)) and batch.count > 2:
             raise CrowdedError
 
         window = offsets // _WINDOW * batch.is_long[query]
@@ -133,6 +135,9 @@ class _Windows:
         keys, votes = np.unique(keys, return_counts=True)
         weights = np.zeros(len(batch.queries))
         weights[chosen] = strides / k
+        # In a long satellite, a read's errors alone make some rare seeds that chain up.
+        followed, seen = (np.bincount(query, hits, len(weights)) for hits in (counts > 0, None))
+        weights *= np.where(batch.is_long, followed / np.maximum(seen, 1), 1)
         return keys, votes * (weights * ~is_sampled)[self.queries[keys >> _DIAGONAL_BITS]], dropped
 
     def matches(self, keys: np.ndarray, votes: np.ndarray) -> Places:
