@@ -257,10 +257,10 @@ class _Sweep:
                 core.where(is_pair, chosen, column),
                 core.where(is_here & ~is_pair, inserted + 1, 0),
                 is_done | (is_pair & (before == 0) & (self.lanes.firsts == FREE)),
-                put_rows(steps, row, core.astype(step, np.int16)[None]),
+                put_rows(steps, row, core.astype(step, steps.dtype)[None]),
             )
 
-        steps = core.zeros((self.rows, self.count), np.int16)
+        steps = core.zeros((self.rows, self.count), np.int16 if self.width < 4096 else np.int32)
         state = score, column, core.zeros(self.count, np.int32), core.zeros(self.count, bool), steps
         return core.fori_loop(0, top + 1, step_back, state)[-1]
 

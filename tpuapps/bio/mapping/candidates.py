@@ -67,7 +67,7 @@ def _chains(batch: Batch, matches: Places) -> tuple[np.ndarray, np.ndarray, np.n
         [some.query_start, some.start, some.end - some.start, some.score * LETTER // match], axis=1
     )
     # A gap is charged half its length, since the letters between matches would earn more than is counted.
-    costs = (min(cost * LETTER // match, 1 << 20) for cost in (gap_open, gap_extend // 2))
+    costs = (min(cost // match, 1 << 20) for cost in (gap_open * LETTER, gap_extend * LETTER // 2))
     totals, links = CHAIN.run(Matches(table.astype(np.int32), sizes[sizes > 1], *costs), batch.strategy)
     previous = np.arange(len(order)) - links
     lasts = last_matches(totals, previous)
