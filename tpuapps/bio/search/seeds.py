@@ -19,7 +19,7 @@ from tpuapps.bio.search.compaction import FETCHED, MOST_CELLS, Survivors, listed
 from tpuapps.bio.search.index import SEEDS, SLAB, Slab, classes, slabs
 from tpuapps.bio.search.regions import PREFILTER, Anchors, Candidates, PrefilterProblem
 from tpuapps.bio.search.text import Text
-from tpuapps.bio.sequences.alphabets import CODES, repeated
+from tpuapps.bio.sequences.alphabets import CODES
 from tpuapps.core import Array
 from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, Target, Work, bucket, spans
 from tpuapps.runtime.strategy import native_start
@@ -125,7 +125,7 @@ class Lookup(Strategy[PrefilterProblem, Candidates]):
             budget.nbytes // 2 // self.hit_bytes,
         )
         for slab, seeds in _matches(problem, budget):
-            width = min(bucket(seeds.counts.mean() / 4, 1), 128, 1 << most.bit_length() - 1)
+            width = min(bucket(seeds.counts.mean() / 4, 1), 256, 1 << most.bit_length() - 1)
             ends = np.cumsum(-(-seeds.counts // width))
             height = min(bucket(ends[-1], 64), 1 << (most // width).bit_length() - 1)
             name = problem.targets.reading, "seeds", slab.start, len(slab.text)
@@ -137,7 +137,7 @@ class Lookup(Strategy[PrefilterProblem, Candidates]):
                 load = partial(_grid_rows, seeds, ends, rows, height, width)
                 options = {"shape": seed.shape, "width": width}
                 pieces.append(
-                    Piece([load, query, index, table], options, nbytes, (slab, load), fetched=FETCHED)
+                    Piece([load, query, index, table], options, nbytes, (slab, seeds, ends, rows.start), fetched=FETCHED)
                 )
         return pieces
 
@@ -170,10 +170,12 @@ class Lookup(Strategy[PrefilterProblem, Candidates]):
     def combine(self, problem: PrefilterProblem, outputs: Outputs) -> Candidates:
         hits = []
         for piece, output in outputs:
-            (slab, load), (cells, scores) = piece.where, listed(output)
-            (rows, lanes), seeds = np.divmod(cells, piece.options["width"]), load()
-            columns = slab.places[seeds.firsts[rows] + lanes].astype(np.int64) + slab.start
-            hits.append(np.stack([seeds.rows[rows], columns, scores]))
+            (slab, seeds, ends, first), width = piece.where, piece.options["width"]
+            cells, scores = listed(output)
+            cells += first * width
+            owners = np.searchsorted(ends, cells // width, "right")
+            entries = seeds.firsts[owners] + cells - np.where(owners, ends[owners - 1], 0) * width
+            hits.append(np.stack([seeds.rows[owners], slab.places[entries] + np.int64(slab.start), scores]))
         return _candidates(problem, hits)
 
 
@@ -186,12 +188,15 @@ def _grid_rows(seeds: Seeds, ends: np.ndarray, rows: slice, height: int, width: 
     first, last = np.searchsorted(ends, [rows.start, rows.stop - 1], "right")
     some = Seeds(*(column[first : last + 1] for column in seeds))
     runs = -(-some.counts // width)
-    owners, ranks = (
-        x[rows.start - ends[first] + runs[0] :][: rows.stop - rows.start] for x in repeated(runs)
-    )
+    skipped, count = rows.start - ends[first] + runs[0], rows.stop - rows.start
+    # A row's offset in its seed's places is its number less that of the seed's first row.
+    bases = (np.cumsum(runs, dtype=np.int32) - runs) * width
+    columns = np.stack([some.rows, some.firsts - bases, some.counts + bases, some.lowest])
     grid = np.zeros((4, height), np.int32)
-    grid[:, : len(owners)] = [column[owners] for column in some]
-    grid[1:3, : len(owners)] += [ranks * width, -ranks * width]
+    grid[:, :count] = np.repeat(columns, runs, axis=1)[:, skipped : skipped + count]
+    offsets = np.arange(skipped, skipped + count, dtype=np.int32) * width
+    grid[1, :count] += offsets
+    grid[2, :count] -= offsets
     return Seeds(*grid)
 
 
