@@ -19,8 +19,8 @@ from tpuapps.bio.align.pair_scores import (
 )
 from tpuapps.bio.align.wavefront import Batch, path_kernel
 from tpuapps.bio.constants import STOP
-from tpuapps.bio.sequences.alphabets import CODES, Spans
-from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, UnsupportedError, Work
+from tpuapps.bio.sequences.alphabets import CODES, TRANSPOSED_AT_ONCE, Spans
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, UnsupportedError, Work, spans
 from tpuapps.runtime.strategy import native_start
 
 _MOST_NATIVE_CELLS = 1 << 27
@@ -107,13 +107,21 @@ class _Wavefront(WavefrontStrategy):
         ]
 
     def combine(self, problem: Any, outputs: Outputs) -> Paths:
-        def unpacked(rows: np.ndarray, best: Any, moves: Any) -> tuple[np.ndarray, Paths]:
-            ends = [np.asarray(part)[: len(rows)].astype(np.int64) for part in best]
-            moves = np.ascontiguousarray(np.asarray(moves)[: (ends[1] + ends[2]).max() + 1, : len(rows)].T)
-            is_move = moves != STOP
-            return rows, Paths._make([*ends, np.count_nonzero(is_move, axis=1), moves[is_move]])
-
-        return Paths.in_order(unpacked(piece.where.queries, *output) for piece, output in outputs)
+        parts = []
+        for piece, (best, moves) in outputs:
+            rows, best, moves = (
+                piece.where.queries,
+                np.array([*map(np.asarray, best)], np.int64),
+                np.asarray(moves),
+            )
+            for lanes in spans(len(rows), TRANSPOSED_AT_ONCE):
+                ends = best[:, lanes]
+                some = np.ascontiguousarray(moves[: (ends[1] + ends[2]).max() + 1, lanes]).T.copy()
+                is_move = some != STOP
+                parts.append(
+                    (rows[lanes], Paths._make([*ends, is_move.sum(axis=1, dtype=np.int32), some[is_move]]))
+                )
+        return Paths.in_order(parts)
 
 
 @TRACE.register

@@ -26,6 +26,7 @@ _COMPLEMENTS = "TGCAAYRSWMKVHDBNX"
 TELLING_LENGTH = 10
 _CHUNK = 1 << 15
 _WIDEST_WINDOW = 1024
+TRANSPOSED_AT_ONCE = 128
 _HINTS = {
     "-.": "Remove the gaps from aligned sequences first.",
     "/\\": "A list holds sequences, not paths: pass one file.",
@@ -158,6 +159,15 @@ class Spans:
             np.multiply(windows, is_inside.view(np.uint8), out=block[: len(self)])
         for row in np.flatnonzero(~is_window).tolist():
             block[row, : self.lengths[row]] = self.letters(row)
+        return block
+
+    def in_columns(self, height: int, columns: int) -> np.ndarray:
+        """`padded`, transposed. That is far faster a few columns at a time, only as far as they reach."""
+        block = np.zeros((height, columns), np.uint8)
+        for first in range(0, len(self), TRANSPOSED_AT_ONCE):
+            some = self[first : first + TRANSPOSED_AT_ONCE]
+            reach = int(some.lengths.max()) | 1  # rows 2**n apart would share cache sets
+            block[:reach, first : first + len(some)] = some.padded(reach, len(some)).T[:height]
         return block
 
     def on_both_strands(self) -> Spans:
