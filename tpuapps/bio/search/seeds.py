@@ -137,7 +137,13 @@ class Lookup(Strategy[PrefilterProblem, Candidates]):
                 load = partial(_grid_rows, seeds, ends, rows, height, width)
                 options = {"shape": seed.shape, "width": width}
                 pieces.append(
-                    Piece([load, query, index, table], options, nbytes, (slab, seeds, ends, rows.start), fetched=FETCHED)
+                    Piece(
+                        [load, query, index, table],
+                        options,
+                        nbytes,
+                        (slab, seeds, ends, rows.start),
+                        fetched=FETCHED,
+                    )
                 )
         return pieces
 
