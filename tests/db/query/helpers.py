@@ -1,6 +1,8 @@
 """Comparing queries with DuckDB and pandas."""
 
 import datetime
+import importlib.metadata
+import importlib.util
 import math
 from decimal import Decimal
 
@@ -11,6 +13,10 @@ from hypothesis import HealthCheck, Phase, settings
 from tpuapps import db
 
 STRATEGIES = ["auto", "matmul", "blocked", "gather", "sort"]
+needs_duckdb_2 = pytest.mark.skipif(
+    importlib.metadata.version("duckdb").startswith("1.") if importlib.util.find_spec("duckdb") else True,
+    reason="DuckDB 1.4 gives another answer",
+)
 IS_PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 
 

@@ -5,12 +5,8 @@ import pandas as pd
 import pytest
 
 import tpuapps as ta
-from tests.db.query.helpers import assert_like_duckdb, assert_same_rows, in_duckdb
+from tests.db.query.helpers import assert_like_duckdb, assert_same_rows, in_duckdb, needs_duckdb_2
 from tpuapps import db
-
-needs_duckdb_2 = pytest.mark.skipif(
-    pytest.importorskip("duckdb").__version__.startswith("1."), reason="DuckDB 1.4 gives another answer"
-)
 
 
 def sales(rows):
@@ -53,7 +49,7 @@ QUERIES = [
     "SELECT year % 2 odd, grouping_id(year % 2) g FROM t GROUP BY CUBE (1) HAVING grouping(year % 2) = 0",
     "SELECT id, b, c FROM t, (SELECT b, count(*) c FROM edges WHERE a = units GROUP BY ROLLUP (b))",
     "PIVOT (SELECT size, units, year FROM t) ON size, year",
-    "WITH u AS (FROM t) PIVOT u ON units * 3 USING round(avg(price), 1) GROUP BY shop ORDER BY shop LIMIT 2",
+    "WITH u AS (FROM t) PIVOT u ON units * 3 USING floor(avg(price)) GROUP BY shop ORDER BY shop LIMIT 2",
     "PIVOT t USING sum(units)",
     "PIVOT t ON year IN (2020 AS first, 2021) USING sum(units) / 2 AS half, max(id) top GROUP BY size",
     "PIVOT t ON units IN (SELECT a FROM edges WHERE a < 3) USING 1 + count(id) GROUP BY shop LIMIT 9;",
@@ -94,7 +90,6 @@ QUERIES = [
     "SELECT a, a % 2 AS a FROM edges ORDER BY a, 1 LIMIT 2",
     "FROM t ORDER BY id LIMIT 11% OFFSET 3",
     "FROM t ORDER BY id LIMIT (SELECT max(a) FROM edges)",
-    "FROM (edges JOIN t ON a = id) j FULL JOIN edges e ON EXISTS (FROM t WHERE units = j.a AND id = e.b)",
     "SELECT id FROM t WHERE (shop, year) IN (('north', 2020), ('west', 2021)) OR id = ANY([1, 2])",
     "SELECT column_name, column_type FROM (DESCRIBE SELECT id, shop, size, price, 1.5 AS d FROM t)",
     "SELECT * EXCLUDE (approx_unique, avg, std, q25, q50, q75) FROM (SUMMARIZE t)",
@@ -103,6 +98,8 @@ QUERIES = [
         for query in [
             "SELECT (shop, units) < ('south', 3) a, (year, 1) <> (2020, 1) b, (id, year) >= (9, 1) c FROM t",
             "SELECT (units, year) > ANY (SELECT a, b FROM edges) x, (units, 2) <> ALL (FROM edges) y FROM t",
+            """FROM (edges JOIN t ON a = id) j
+                FULL JOIN edges e ON EXISTS (FROM t WHERE units = j.a AND id = e.b)""",
             "SELECT r, r.range + 1 AS s FROM range(3) r",
         ]
     ),

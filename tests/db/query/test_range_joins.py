@@ -7,7 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tpuapps as ta
-from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, assert_same_rows, examples, in_duckdb
+from tests.db.query.helpers import (
+    STRATEGIES,
+    assert_like_duckdb,
+    assert_same_rows,
+    examples,
+    in_duckdb,
+    needs_duckdb_2,
+)
 from tpuapps import db
 
 
@@ -28,8 +35,10 @@ def spans(rows, seed, longest=50):
 TABLES = {"a": spans(90, 1), "b": spans(120, 2, longest=400)}
 ASOF = "SELECT a.id, b.id FROM a ASOF LEFT JOIN b ON a.k = b.k AND a.t >= b.t"
 INTERVALS = "SELECT a.id, b.id FROM a LEFT JOIN b ON a.t >= b.t AND a.t < b.u"
+QUERIES = [pytest.param(ASOF, marks=needs_duckdb_2), INTERVALS]
 
 
+@needs_duckdb_2
 @pytest.mark.parametrize(
     "join",
     [
@@ -83,13 +92,13 @@ def test_any_inequalities(kind, comparisons, key, rows):
         assert_like_duckdb(f"SELECT count(*), {total} FROM a {kind} JOIN b ON {conditions}", tables, ["sort"])
 
 
-@pytest.mark.parametrize("query", [ASOF, INTERVALS])
+@pytest.mark.parametrize("query", QUERIES)
 def test_on_a_tpus_plan(framework, query):
     with ta.config(plan_for="tpu-v5e"):
         assert_like_duckdb(query, TABLES)
 
 
-@pytest.mark.parametrize("query", [ASOF, INTERVALS])
+@pytest.mark.parametrize("query", QUERIES)
 def test_in_little_memory(query):
     with ta.config(backend="numpy", memory_limit=100_000):
         assert_like_duckdb(query, {"a": spans(4000, 3), "b": spans(4000, 4, longest=200)})

@@ -12,16 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import tpuapps as ta
-from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, in_duckdb
+from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, in_duckdb, needs_duckdb_2
 from tests.processes import run_python
 from tpuapps import db
 from tpuapps.cli import main
 from tpuapps.db.physical import execution
 
 arrow = pd.ArrowDtype
-needs_duckdb_2 = pytest.mark.skipif(
-    pytest.importorskip("duckdb").__version__.startswith("1."), reason="DuckDB 1.4 gives another answer"
-)
 
 
 @pytest.fixture(scope="module")

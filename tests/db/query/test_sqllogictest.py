@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import tpuapps as ta
+from tests.db.query.logic_files import records
 from tpuapps import db
 
 CHECKOUT = os.environ.get("TPUAPPS_SQLLOGICTEST")
@@ -43,16 +44,14 @@ def is_right(values, expected):
 @pytest.mark.parametrize(("name", "count"), [("select1", 1000), ("select2", 1000), ("select3", 3320)])
 def test_every_query_is_right(name, count):
     text = Path(CHECKOUT, "test", f"{name}.test").read_text()
-    records = re.findall(r"^query I+ (\w+).*\n((?:.+\n)+?)----\n((?:.+\n)*)", text, re.MULTILINE)
-    assert len(records) == count
+    queries = [record for record in records(text) if record.header[0] == "query"]
+    assert len(queries) == count
     with ta.config(backend="numpy"):
         table = db.lazy(table_of(text)).persist()
         # In SQLite, / of integers is DuckDB's //.
         wrong = [
             query
-            for sorting, query, expected in records
-            if not is_right(
-                printed(db.sql(query.replace("/", "//"), t1=table), sorting), expected.splitlines()
-            )
+            for _, header, query, expected in queries
+            if not is_right(printed(db.sql(query.replace("/", "//"), t1=table), header[2]), expected)
         ]
     assert not wrong, f"{len(wrong)} of {count} are wrong, such as {min(wrong, key=len)}"

@@ -138,14 +138,14 @@ def _index(
 
 
 class _Partners(NamedTuple):
-    """Each left row has `count` of them, from the place `first` on in an `order` of the right rows.
+    """Each left row has so many `matches`, from the place `first` on in an `order` of the right rows.
 
-    `count` is a flag if there is at most one. A partner must also be in the mask `still`. Each of the `gaps`
+    That is a flag if there is at most one. A partner must also be in the mask `still`. Each of the `gaps`
     says from which partner on, and by how many more places, they are further on.
     """
 
     first: Term
-    count: Term
+    matches: Term
     order: Term | None = None
     still: Term | None = None
     gaps: Sequence[tuple[Term, Term]] = ()
@@ -312,7 +312,7 @@ class Joining:
 
     def rows(self) -> Rows:
         partners = self._searched(bounds) if (bounds := self._bounds()) else self._looked_up()
-        left, kind, first, matches = self.left, self.node.kind, partners.first, partners.count
+        left, kind, first, matches = self.left, self.node.kind, partners.first, partners.matches
         if matches.dtype == bool:
             if kind == "inner":
                 return self._beside(left.where(matches), Selection(first)).filtered(self.conditions)
@@ -328,7 +328,7 @@ class Joining:
         own = [one for one in self.conditions if one.refs <= plan.outputs(self.node.left)]
         guards = [left.evaluator.value(one).holds for one in own if not functions.can_fail(one)]
         matches = where(guard, matches, 0) if (guard := all_of(*guards)) is not None else matches
-        partners = partners._replace(count=matches)
+        partners = partners._replace(matches=matches)
         if kind == "inner":
             return self._pairs(left, partners)[0]
         has_partner, has_tests = matches > 0, self.conditions or partners.still is not None
@@ -361,7 +361,7 @@ class Joining:
 
     def _pairs(self, left: Rows, partners: _Partners) -> tuple[Rows, Term]:
         """The pairs that meet the conditions, and the left row of each."""
-        first, matches, still = partners.first, partners.count, partners.still
+        first, matches, still = partners.first, partners.matches, partners.still
         # These travel as columns, so that they follow the rows through a compaction.
         names = [Ref(name, BOOLEAN) for name in ("first", "matches", "row")]
         carried = [

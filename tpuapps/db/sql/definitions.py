@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from sqlglot import exp
 
+from tpuapps.db.columns.sources import Source
 from tpuapps.db.columns.types import INTEGER, NULL
 from tpuapps.db.functions import call, cast
 from tpuapps.db.logical import plan
@@ -113,7 +114,7 @@ def _recursion(definition: exp.Expression, context: Context) -> Callable[[], Rel
                 )
             if rows > most_rows(len(types)):
                 raise too_large(rows, len(types), is_all=False)
-            tables = [constants.rows_source(last.name, types, parts[-1:])]
+            tables: list[Source] = [constants.rows_source(last.name, types, parts[-1:])]
             if union.args.get("distinct"):
                 tables.append(constants.rows_source(found.name, types, parts).load(list(found.types)))
                 parts = [list(tables[1].read(list(found.types), ())[0].columns.values())]

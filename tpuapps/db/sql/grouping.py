@@ -103,7 +103,7 @@ def grouped(
         results = {ref: _finished(measures[ref], total) for ref, total in totals.items()}
         measures = {totals[ref]: one for ref, one in merged.items()}
 
-    def part(rows: Node, own: Sequence[Keys], copies: Mapping[Ref, Ref]) -> tuple[Node, list[Expression]]:
+    def part(rows: Node, own: Sequence[Keys], copies: Mapping[Ref, Ref]) -> tuple[Node, Sequence[Expression]]:
         """For sets that all have keys, or that all have none, and so have a group even of no rows."""
         columns: list[constants.Cells] = [(BIGINT, range(len(own)))]
         columns += [(BIGINT, [_bits(arguments, one) for one in own]) for arguments in groupings.values()]

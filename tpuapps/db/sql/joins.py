@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from sqlglot import exp
 
@@ -144,8 +143,9 @@ def _nearest(pairs: Join) -> Node:
     return plan.filtered(node, {"left": [], "anti": [is_lone]}.get(pairs.kind, [call("not", is_lone)]))
 
 
-def _stacked(matched: Node, rest: Node, unmatched: dict[Any, Expression], scope: list[Entry]) -> Side:
-    """`unmatched` has what stands for each column of the first plan in the second."""
+def _stacked(matched: Node, rest: Node, rights: dict[Ref, Ref], scope: list[Entry]) -> Side:
+    """The `rest` has a copy of each of the `rights`, and nulls for the other columns."""
+    unmatched = {ref: rights.get(ref) or Literal(None, ref.type) for ref in plan.outputs(matched)}
     refs = {entry.expression: column_for(entry.expression) for entry in scope}
     columns = {ref: (value, substitute(value, unmatched)) for value, ref in refs.items()}
     scope = [replace(entry, expression=refs[entry.expression]) for entry in scope]
@@ -158,8 +158,7 @@ def _full_join(left: Node, right: Node, conditions: list[Expression], scope: lis
     rest = Join(
         right_copy, left_copy, "anti", (), tuple(substitute(one, lefts | rights) for one in conditions)
     )
-    unmatched = {**{ref: Literal(None, ref.type) for ref in lefts}, **rights}
-    return _stacked(Join(left, right, "left", (), tuple(conditions)), rest, unmatched, scope)
+    return _stacked(Join(left, right, "left", (), tuple(conditions)), rest, rights, scope)
 
 
 def _with_unmatched(pairs: Join, scope: list[Entry], syntax: exp.Join) -> Side:
@@ -176,8 +175,7 @@ def _with_unmatched(pairs: Join, scope: list[Entry], syntax: exp.Join) -> Side:
     pairs = replace(pairs, right=right, kind="left" if pairs.kind == "outer" else "inner")
     matched, again, copies = used_twice(_nearest(pairs) if syntax.method == "ASOF" else pairs)
     rest = Join(copy, again, "anti", (), (call("eq", rights[number], copies[number]),))
-    unmatched = {**{ref: Literal(None, ref.type) for ref in plan.outputs(pairs.left)}, **rights}
-    return _stacked(matched, rest, unmatched, scope)
+    return _stacked(matched, rest, rights, scope)
 
 
 def _side_by_side(left: Node, right: Node, scope: list[Entry], syntax: exp.Join) -> Side:

@@ -56,8 +56,9 @@ def run(
 
     values = tuple((name, _constants(value)) for name, value in parameters.items())
     key = query, values, strategy, settings(), tuple((name, weakref.ref(openers[name]())) for name in named)
-    found = next(iter(_plans.get(key) or ()), None)
-    if found is None and (found := _planned(statement, openers, parameters, strategy)).is_reusable:
+    kept = next(iter(_plans.get(key) or ()), None)
+    found = kept or _planned(statement, openers, parameters, strategy)
+    if found.is_reusable and not kept:
         entry: list[Any] = [found]
         entry += [weakref.ref(table, lambda _: entry.clear()) for table in named.values()]
         _plans.add(key, entry)
