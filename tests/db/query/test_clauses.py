@@ -97,9 +97,10 @@ QUERIES = [
         pytest.param(query, marks=needs_duckdb_2)
         for query in [
             "SELECT (shop, units) < ('south', 3) a, (year, 1) <> (2020, 1) b, (id, year) >= (9, 1) c FROM t",
-            "SELECT (units, year) > ANY (SELECT a, b FROM edges) x, (units, 2) <> ALL (FROM edges) y FROM t",
+            "SELECT (units, year) > ANY (SELECT a, b FROM edges) x FROM t",
+            "SELECT (units, 2) <> ALL (SELECT a, b FROM edges) x FROM t",
             """FROM (edges JOIN t ON a = id) j
-                FULL JOIN edges e ON EXISTS (FROM t WHERE units = j.a AND id = e.b)""",
+                FULL JOIN edges e ON EXISTS (SELECT 1 FROM t WHERE units = j.a AND id = e.b)""",
             "SELECT r, r.range + 1 AS s FROM range(3) r",
         ]
     ),
@@ -115,7 +116,10 @@ def test_rows_and_names_are_duckdbs(query):
     assert len(set(names)) < len(names) or list(result.columns) == names
 
 
-@pytest.mark.parametrize("query", [ROLLUP, UNPIVOT, REACHED, SERIES])
+@pytest.mark.parametrize(
+    "query",
+    [ROLLUP, *(pytest.param(one, marks=pytest.mark.exhaustive) for one in (UNPIVOT, REACHED, SERIES))],
+)
 def test_on_a_tpus_plan(framework, query):
     with ta.config(plan_for="tpu-v5e"):
         assert_like_duckdb(query, TABLES)

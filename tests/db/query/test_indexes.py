@@ -50,3 +50,13 @@ def test_not_in_pairs_only_the_rows_with_nulls_with_all(many_rows):
     query = "SELECT COUNT(*) FROM a WHERE (k, nullif(v, 9)) NOT IN (SELECT k * 2, nullif(v, 900) FROM a)"
     # The four rows of the key 0 are found. (2, null) may be, and so may the four rows beside (450, null).
     assert db.sql(query, many_rows).iloc[0, 0] == 100_000 - 4 - 1 - 4
+
+
+@pytest.mark.parametrize("repeats", [0, 1])
+def test_a_long_key_of_text_is_unique_only_if_its_values_are(repeats):
+    names = [f"n{number}" for number in range(5000)]
+    tables = {
+        "a": pd.DataFrame({"k": names[::7] * 9}),
+        "b": pd.DataFrame({"k": names + names[:repeats], "w": range(5000 + repeats)}),
+    }
+    assert_like_duckdb("SELECT count(*), sum(w) FROM a LEFT JOIN b USING (k) WHERE w < 50", tables)

@@ -20,7 +20,23 @@ _RANGE = 0.51  # so that one comparison alone is no reason to compact
 _BETWEEN = 1 / 8
 _UNKNOWN = 1 / 10
 _YEARS = 16
+_MOST_CHECKED_TEXTS = 1 << 20
 _PAIRS_IN_RANGE = 2  # for each row of a join that has bounds at both ends
+
+
+def _never_repeats(scan: plan.Scan, key: Expression) -> bool:
+    if not (isinstance(key, Ref) and key in scan.columns and isinstance(scan.source, Table)):
+        return False
+    column = scan.source.columns[scan.columns[key]]
+    if column.statistics is None or not column.statistics.is_unique:
+        return False
+    texts = column.dictionary
+    if texts is None or texts.is_distinct:
+        return True
+    # A join that looks the key up needs this dictionary without repeats anyway.
+    return (
+        key.type.kind == "text" and len(texts) <= _MOST_CHECKED_TEXTS and len(texts.distinct[0]) == len(texts)
+    )
 
 
 class Estimates:
@@ -190,9 +206,7 @@ class Estimates:
         match node:
             case plan.Scan():
                 is_short = isinstance(node.source, Table) and node.source.rows < 2
-                return is_short or any(
-                    key in node.columns and (s := self._statistics(key)) and s.is_unique for key in keys
-                )
+                return is_short or any(_never_repeats(node, key) for key in keys)
             case plan.Aggregate():
                 return keys.issuperset(node.keys)
             case plan.Shared() | plan.Compute():
