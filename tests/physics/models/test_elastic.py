@@ -55,6 +55,7 @@ def test_point_sources_converge_at_second_order(direction):
             "wavelet": PULSE,
             "receivers": [(0.24, 0.04)],
             "absorb_width": 12,
+            "cross_damping": 0,
         }
         model = np.full((cells, cells // 3), vp)
         ours = physics.elastic(
@@ -109,6 +110,13 @@ def test_air_over_rock_is_stable():
         *materials, dx=1, duration=0.005, boundary="rigid", initial=noise((2, 12, 6)) * ~is_rock
     )
     assert np.abs(shot.velocity).max() < 20
+
+
+def test_waves_that_a_soft_layer_guides_do_not_grow_in_the_absorbing_ones(framework):
+    is_soft = np.arange(20)[:, None].repeat(4, 1) < 4
+    materials = np.where(is_soft, 1500, 4000).astype(np.float32), np.where(is_soft, 300, 2300), 2000
+    options = {"boundary": {0: ("free", "absorbing"), 1: "absorbing"}, "initial": noise((2, 20, 4))}
+    assert np.abs(physics.elastic(*materials, dx=10, duration=5, **options).velocity).max() < 1
 
 
 def test_gradients(framework, target):

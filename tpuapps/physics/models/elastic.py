@@ -53,7 +53,8 @@ def elastic(
     dt: float | None = None,
     order: int = 4,
     boundary: Any = "absorbing",
-    absorb_width: int = 20,
+    absorb_width: int = 40,
+    cross_damping: float = 0.1,
     snapshot_every: int | None = None,
     initial: Any = None,
     strategy: str = "auto",
@@ -64,6 +65,9 @@ def elastic(
     ``wavelet(t) * direction``. ``boundary`` is ``"absorbing"``, ``"free"``, ``"rigid"`` or ``"periodic"``, or
     a dict of these by axis and side. ``initial`` gives both components of the velocity at the start.
     ``order`` is 2, 4 or 6. The other arguments are those of :func:`wave`.
+
+    Absorbing layers also damp along their side, ``cross_damping`` times as much. With 0 they are perfectly
+    matched and reflect far less, but waves that a layered solid guides into them can grow without bound.
 
     >>> bump = np.exp(-((np.arange(100) - 20.0) ** 2) / 50)[:, None]
     >>> options = dict(dx=1, duration=30, dt=0.125, initial=(bump, bump), receivers=[(45, 0)])
@@ -110,6 +114,7 @@ def elastic(
         steps=steps,
         dt=step,
         speed=vp.mean(dtype=np.float64),
+        cross_damping=checks.positive_number(cross_damping, "cross_damping", _NAME, or_zero=True),
         initial=dict(zip(velocities, start, strict=False)),
         sources=cells,
         strengths=strengths,

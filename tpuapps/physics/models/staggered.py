@@ -33,6 +33,8 @@ DIFFERENCES = {2: (1.0,), 4: (9 / 8, -1 / 24), 6: (75 / 64, -25 / 384, 3 / 640)}
 _SAFETY_FACTOR = 0.9
 # What returns from behind a layer is down by exp(-loss). A steeper layer would reflect by itself.
 _LOSS_PER_CELL, _MOST_LOSS = 1.6, 20.0
+# A layer that damps across its axis reflects in proportion to its loss, so it gets less.
+_MOST_CROSS_LOSS = 8.0
 # A field's name, and the number of one of its parts.
 Key = tuple[str, int]
 
@@ -165,13 +167,13 @@ class StaggeredGrid:
             taps[np.rint(read - at[rows] + reach - 0.5).astype(int), rows] += weights
         return dict(enumerate(taps, first))
 
-    def damping(self, axis: int, halves: Sequence[int]) -> np.ndarray:
+    def damping(self, axis: int, halves: Sequence[int], most: float) -> np.ndarray:
         """The loss per unit length, which grows with the cube of the depth into a layer."""
         at = self._positions(axis, halves)
         loss = np.zeros(len(at))
         for width, depth in zip(self.layers[axis], (-at, at - self.model_shape[axis]), strict=True):
             if width:
-                loss += 2 * min(_LOSS_PER_CELL, _MOST_LOSS / width) * (depth.clip(0) / width) ** 3
+                loss += 2 * min(_LOSS_PER_CELL, most / width) * (depth.clip(0) / width) ** 3
         return loss / self.spacing[axis]
 
     def _points(self, cells: np.ndarray, equation: Equation) -> tuple[np.ndarray, np.ndarray]:
@@ -195,6 +197,7 @@ class StaggeredGrid:
         steps: int,
         dt: float,
         speed: Any,
+        cross_damping: float = 0.0,
         initial: Mapping[str, Any],
         sources: np.ndarray,
         strengths: Mapping[str, np.ndarray],
@@ -206,7 +209,8 @@ class StaggeredGrid:
     ) -> Record:
         """Leapfrog. The ``lagging`` fields start at zero, and end half a step before the ``leading`` ones.
 
-        ``speed`` is the typical one, for which the layers are made.
+        ``speed`` is the typical one, for which the layers are made. They damp the parts made by other axes
+        ``cross_damping`` times as much, without which guided waves that run backwards would grow in them.
         """
         equations, probed = {**leading, **lagging}, self.cells(receivers, "receivers")
         if snapshot_every is not None:
@@ -223,7 +227,7 @@ class StaggeredGrid:
         pace = np.r_[0.5, np.ones(steps)][:steps, None]
         series = {**dict.fromkeys(lagging, samples[:-1] * pace)}
         series.update(dict.fromkeys(leading, arithmetic_mean(samples[:-1], samples[1:])))
-        rules = _Rules(self, equations, list(leading), dt, speed)
+        rules = _Rules(self, equations, list(leading), dt, speed, cross_damping)
         added = [
             Source(cells, series[name], *rules.place((name, 0)), weights * strength[:, None])
             for name, strength in strengths.items()
@@ -295,8 +299,8 @@ class _Change(NamedTuple):
 
     term: Term
     weights: dict[int, Any]
-    factors: tuple[Any, Any]
-    decay: Any
+    factors: list[Any]
+    decays: list[Any]
 
 
 class _Rules:
@@ -312,8 +316,9 @@ class _Rules:
         leading: list[str],
         dt: float,
         speed: Any,
+        cross_damping: float,
     ) -> None:
-        self.grid, self.leading = grid, leading
+        self.grid, self.leading, self.cross_damping = grid, leading, cross_damping
         self.arrays: list[Any] = []
         self._indices: dict[int, tuple[int, Any]] = {}
         self.changes: dict[str, list[_Change]] = {}
@@ -336,8 +341,8 @@ class _Rules:
         self.others = [key for key in keys if key[0] not in leading] + lossless
 
     def _change(self, target: Equation, source: Equation, term: Term, dt: float, speed: Any) -> _Change:
-        grid, axis = self.grid, term.axis
-        damping = along(grid.damping(axis, target.halves) * (dt / 2), axis, grid.ndim)
+        grid, axis, most = self.grid, term.axis, _MOST_CROSS_LOSS if self.cross_damping else _MOST_LOSS
+        damping = along(grid.damping(axis, target.halves, most) * (dt / 2), axis, grid.ndim)
         damping = damping * speed if damping.any() else 0.0
         scale = term.sign * dt / grid.spacing[axis] / (1 + damping)
         # A field that must vanish on a wall stays zero there, whatever the other axes say.
@@ -348,9 +353,11 @@ class _Rules:
         weights = {offset: self._kept(along(tap, axis, grid.ndim)) for offset, tap in taps.items()}
         is_number = not np.ndim(term.coefficient)
         factors = (scale * term.coefficient, 1.0) if is_number else (scale, term.coefficient)
-        return _Change(
-            term, weights, tuple(map(self._kept, factors)), self._kept((1 - damping) / (1 + damping))
-        )
+        decays = [(1 - damping) / (1 + damping)]
+        for other in set(range(grid.ndim)) - {axis}:
+            if (cross := self.cross_damping * dt * grid.damping(other, target.halves, most)).any():
+                decays.append(1 / (1 + along(cross, other, grid.ndim) * speed))
+        return _Change(term, weights, list(map(self._kept, factors)), list(map(self._kept, decays)))
 
     def _kept(self, values: Any) -> Any:
         is_thin = not checks.is_traced(values) and (not np.ndim(values) or values.size in values.shape)
@@ -395,13 +402,13 @@ class _Rules:
             keep, gain = self.losses.get(name, (1.0, 1.0))
             if not self.changes[name]:
                 new[name, 0] = times(grids[name, 0][here], keep)
-            for n, (term, weights, factors, decay) in enumerate(self.changes[name]):
+            for n, (term, weights, factors, decays) in enumerate(self.changes[name]):
                 change = times(derivative(term, weights), *factors, 1.0 if name in self.leading else pace)
                 if (lossless := (f"lossless {name}", n)) in grids:
-                    new[lossless] = times(grids[lossless][here], decay) + change
-                    change, decay = new[lossless] - grids[lossless][here], 1.0
+                    new[lossless] = times(grids[lossless][here], *decays) + change
+                    change, decays = new[lossless] - grids[lossless][here], []
                 key = name, min(n, self.parts[name] - 1)
-                new[key] = (new[key] if key in new else times(grids[key][here], decay, keep)) + times(
+                new[key] = (new[key] if key in new else times(grids[key][here], *decays, keep)) + times(
                     change, gain
                 )
         leading = [new[key] for key in self.first] if self.first[0] in new else None
