@@ -44,11 +44,15 @@ def test_a_force_between_plates_gives_a_parabola_and_they_bear_all_of_it():
     # At this viscosity, bouncing back puts the wall exactly halfway.
     viscosity = 3**0.5 / 12
     options = {"viscosity": viscosity, "force": (0, 0, 1e-3), "solid": solid, "boundary": "periodic"}
-    ours = physics.lattice_boltzmann(np.zeros((3, 2, 8, 1)), steps=2000, tolerance=1e-9, **options)
+    ours = physics.lattice_boltzmann(
+        np.zeros((3, 2, 8, 1)), steps=2000, tolerance=1e-9, record_drag=True, **options
+    )
     assert ours.converged
     assert ours.steps < 600
     assert misfit(ours.velocity[2, 0, :, 0], (1e-3 / 2 / viscosity * y * (6 - y)).clip(0)) < 1e-5
     np.testing.assert_allclose(ours.drag, [0, 0, 12e-3], atol=1e-7)
+    assert ours.drag_history.shape == (ours.steps, 3)
+    np.testing.assert_allclose(ours.drag_history[-1], ours.drag, atol=1e-15)
 
 
 def test_an_inlet_and_an_outflow_keep_poiseuilles_flow():

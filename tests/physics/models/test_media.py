@@ -161,6 +161,15 @@ def test_gradients_of_poisson_in_a_medium(framework, target):
     assert_gradient(loss, noise(SHAPE), material(SHAPE), np.float64(1.5), noise(6), NUMBERS)
 
 
+def test_jax_differentiates_by_the_data_of_a_side():
+    jax = pytest.importorskip("jax")
+
+    def total(value):
+        return physics.poisson(np.zeros(3, np.float32), dx=1, boundary=(Dirichlet(value), "dirichlet")).sum()
+
+    assert float(jax.grad(total)(2.0)) == pytest.approx(0.75 + 0.5 + 0.25)
+
+
 @pytest.mark.parametrize("varies", [False, True])
 def test_gradients_of_poisson_with_no_fixed_edge(framework, target, varies):
     def loss(f, flux):

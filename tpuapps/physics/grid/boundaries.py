@@ -9,15 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core.tapes import require_unwatched
+from tpuapps import core
+from tpuapps.core import tree
+from tpuapps.core.tapes import adopted, framework_of
 from tpuapps.physics.grid.checks import is_traced
+
+
+def _stacked(values: Any) -> Any:
+    return (
+        core.stack(list(map(_stacked, values))) if isinstance(values, tuple | list) else core.asarray(values)
+    )
 
 
 def _checked_values(values: Any, description: str) -> Any:
     """``values`` as a float, or as a private float64 array. Traced ones stay as they are."""
-    if is_traced(values):
+    if framework_of([values]):
         return values
-    require_unwatched(values)
+    if any(map(is_traced, tree.flatten(values)[0])):
+        return _stacked(values)
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{description} must be a number or an array of numbers, not {values!r}.")
@@ -74,7 +83,7 @@ class Robin:
 
     def __post_init__(self) -> None:
         transfer = _checked_values(self.h, "Robin's h")
-        if np.ndim(transfer) or (not is_traced(transfer) and transfer < 0):
+        if getattr(transfer, "shape", ()) or (isinstance(transfer, float) and transfer < 0):
             raise ValueError(f"Robin's h must be one number, zero or positive, but it is {self.h!r}.")
         object.__setattr__(self, "h", transfer)
         object.__setattr__(self, "ambient", _checked_values(self.ambient, "Robin's ambient"))
@@ -121,6 +130,8 @@ def _parse_pair(conditions: Any, axis: int, operation: str, extra_names: tuple[s
         raise ValueError(f"{operation}: axis {axis} has two sides, but boundary gives it {len(pair)}.")
     for side, condition in enumerate(pair):
         if isinstance(condition, (Dirichlet, Neumann, Robin)):
+            if framework_of(vars(condition).values()):  # the caller's JAX or TensorFlow is tracing its data
+                pair[side] = type(condition)(**adopted(vars(condition)))
             continue
         if not isinstance(condition, str) or condition not in (*NAMED_CONDITIONS, *extra_names):
             names = ", ".join(repr(name) for name in (*NAMED_CONDITIONS, *extra_names))

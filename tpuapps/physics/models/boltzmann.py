@@ -36,8 +36,9 @@ Link = tuple[int, ...]
 class LatticeBoltzmannResult(NamedTuple):
     """The last ``velocity``, components first, and ``pressure``. Both are zero in solid cells.
 
-    ``drag`` is the force on the solid cells in the last step. ``traces[k]`` is the velocity by receiver and
-    axis after step ``k + 1``, and ``snapshots[k]`` the velocity after ``(k + 1) * snapshot_every`` steps.
+    ``drag`` is the force on the solid cells at the end, and with ``record_drag``, ``drag_history[k]`` is that
+    after step ``k + 1``. ``traces[k]`` is the velocity then, by receiver and axis, and ``snapshots[k]`` the
+    velocity after ``(k + 1) * snapshot_every`` steps.
     ``converged`` says whether a ``tolerance`` was met, after so many ``steps``.
 
     >>> result = lattice_boltzmann(np.zeros((2, 8, 6)), viscosity=0.1, steps=4, boundary="wall")
@@ -48,6 +49,7 @@ class LatticeBoltzmannResult(NamedTuple):
     velocity: Any
     pressure: Any
     drag: Any
+    drag_history: Any
     traces: Any
     snapshots: Any
     steps: Any
@@ -111,6 +113,7 @@ def lattice_boltzmann(
     force: Any = None,
     pressure: Any = 0.0,
     receivers: Any = None,
+    record_drag: bool = False,
     snapshot_every: int | None = None,
     tolerance: float | None = None,
     strategy: str = "auto",
@@ -179,6 +182,13 @@ def lattice_boltzmann(
         )
         for axis, pair in enumerate(sides)
     }
+    is_fluid = ~is_solid & (outlet == 0)
+    bouncing = [] if solid is None else _about_to_bounce(obstacles & ~is_wall, is_fluid)
+    probes = [Probe(cells, component=axis) for axis in range(ndim) if len(cells)]
+    if record_drag:
+        if solid is None or checks.is_traced(is_solid):
+            raise ValueError(f"{_NAME}: record_drag needs the mask solid, and its values must not be traced.")
+        probes += [Probe(np.argwhere(mask)[None], field=2, component=q) for q, mask in enumerate(bouncing)]
     result = run(
         _NAME,
         (stacked(list(map(in_fluid, start))), in_fluid(density), stacked(populations)),
@@ -187,18 +197,21 @@ def lattice_boltzmann(
         args=(is_solid, 1 / (3 * viscosity + 0.5), outlet, *forces),
         ndim=ndim,
         boundary=edges,
-        probes=[Probe(cells, component=axis) for axis in range(ndim) if len(cells)],
+        probes=probes,
         snapshot_every=snapshot_every,
         tolerance=tolerance,
         strategy=strategy,
     )
     u, density, f = result.u
     _require_subsonic([u], "the flow became unstable, and reached a speed of {:.3g}")
+    totals = [namespace(f, mask).where(mask, f[q], 0).sum() for q, mask in enumerate(bouncing)]
+    history = [trace[:, 0] for trace in result.traces[-len(f) :]] if record_drag else []
     return LatticeBoltzmannResult(
-        velocity=u[(slice(None), *inside)],
+        velocity=checks.with_labels(u[(slice(None), *inside)], velocity),
         pressure=density[inside] / 3,
-        drag=_drag(f, obstacles & ~is_wall, is_solid, inside) if solid is not None else np.zeros(ndim, dtype),
-        traces=stacked(result.traces, 2) if len(cells) else np.zeros((0, 0, ndim), dtype),
+        drag=_drag(totals, ndim) if totals else np.zeros(ndim, dtype),
+        drag_history=_drag(history, ndim) if history else np.zeros((0, ndim), dtype),
+        traces=stacked(result.traces[:ndim], 2) if len(cells) else np.zeros((0, 0, ndim), dtype),
         snapshots=result.snapshots[(..., *inside)] if snapshot_every else np.zeros((0, ndim, *shape), dtype),
         steps=result.steps,
         converged=result.converged,
@@ -238,16 +251,20 @@ def _walls(
     return is_wall, is_outlet.astype(dtype) if is_outlet.any() else 0.0, velocity
 
 
-def _drag(f: Any, obstacles: Any, is_solid: Any, inside: tuple[slice, ...]) -> Any:
-    """The momentum that the populations about to bounce off the obstacles give up."""
-    xp, links = namespace(f, is_solid), _lattice(is_solid.ndim)
-    bouncing = []
-    for q, link in enumerate(links):
+def _about_to_bounce(obstacles: Any, is_fluid: Any) -> list[Any]:
+    """For each link, the cells of fluid from which it leads into an obstacle."""
+    masks = []
+    for link in _lattice(is_fluid.ndim):
         ahead = obstacles
         for axis, step in enumerate(link):
             ahead = namespace(ahead).roll(ahead, -step, axis) if step else ahead
-        bouncing.append(xp.where(ahead & ~is_solid, f[q], 0)[inside].sum())
-    return stacked([2 * _dot(signs, bouncing) for signs in zip(*links, strict=True)])
+        masks.append(ahead & is_fluid)
+    return masks
+
+
+def _drag(bouncing: Sequence[Any], ndim: int) -> Any:
+    """The momentum that populations give up as they turn back, from their total on each link."""
+    return stacked([2 * _dot(signs, bouncing) for signs in zip(*_lattice(ndim), strict=True)], -1)
 
 
 def _refuse_speed(what: str, speed: float) -> None:
