@@ -318,7 +318,7 @@ class Packer:
             used = int(counts.max())
             room = self._room(shape, used)
             first_rows = np.arange(used) * rows
-            strips = queries.padded(room * rows, lanes).T.reshape(room, rows, lanes)
+            strips = queries.in_columns(room * rows, lanes).reshape(room, rows, lanes)
             query_lengths = np.tile(_filled(queries.lengths, lanes), (room, 1))
         costs = np.array([scoring.gap_open, scoring.gap_extend, np.iinfo(dtype).min + scoring.slack], dtype)
         trips = np.array([used, targets.lengths.max() + rows + 1], np.int32)
@@ -337,9 +337,7 @@ class Packer:
 
 def _columns(targets: Spans, width: int, lanes: int) -> np.ndarray:
     """The targets' letters, one target in each lane, after a row for the empty prefix."""
-    letters = np.zeros((width, lanes), np.uint8)
-    letters[1:] = targets.padded(width - 1, lanes).T
-    return letters
+    return np.roll(targets.in_columns(width, lanes), 1, axis=0)
 
 
 def _strip_counts(lengths: np.ndarray, rows: int) -> np.ndarray:

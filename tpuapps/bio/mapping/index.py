@@ -64,15 +64,13 @@ def index_arrays(reference: Encoded, strategy: str = "auto") -> dict[str, np.nda
         )
     k = seed_length(size)
     words, positions = SORT.run(
-        Kmers(reference.spans, KmerEncoding(k, "dna")), strategy, stand_in=_guess(size)
+        Kmers(reference.spans, KmerEncoding(k, "dna")),
+        strategy,
+        stand_in=lambda: (np.zeros(size, np.int32),) * 2,
     )
     bits = max(size.bit_length() - 3, 0)
     directory = np.searchsorted(words, np.arange((1 << bits) + 1, dtype=np.int32) << 2 * k - bits)
     return dict(zip(_NAMES, (words, positions, directory.astype(np.int32)), strict=True))
-
-
-def _guess(size: int) -> Any:
-    return lambda: (np.zeros(size, np.int32),) * 2
 
 
 def index_of(reference: Encoded, strategy: str) -> Index:
@@ -85,11 +83,14 @@ def index_of(reference: Encoded, strategy: str) -> Index:
 
 
 Sorted = tuple[np.ndarray, np.ndarray]
-_EXAMPLE = ["CCGATTACAGGCTTAACCGTAGCATTNGATTACAGGCTTA", "TTTTTTTTTTTTTT"]
 
-SORT: Operation[Kmers, Sorted] = Operation(
-    "bio.map_reads.index", example=lambda: Kmers(encode(_EXAMPLE, "example").spans, KmerEncoding(11, "dna"))
-)
+
+def _example_kmers() -> Kmers:
+    reference = encode(["CCGATTACAGGCTTAACCGTAGCATTNGATTACAGGCTTA", "TTTTTTTTTTTTTT"], "example")
+    return Kmers(reference.spans, KmerEncoding(11, "dna"))
+
+
+SORT: Operation[Kmers, Sorted] = Operation("bio.map_reads.index", example=_example_kmers)
 
 
 def _merged(parts: Any, size: int, kind: Any) -> Sorted:
@@ -152,7 +153,8 @@ class Seeds:
 
 
 def _example() -> Seeds:
-    index = index_of(encode(_EXAMPLE, "example"), "auto")
+    words, positions = Host().run(_example_kmers())
+    index = Index(11, words, positions, np.array([0, len(words)], np.int32), Residents())
     return Seeds(encode("GATTACAGGCTTAATTTTTTTTTTTN", "example").spans.codes, np.arange(16), index)
 
 
