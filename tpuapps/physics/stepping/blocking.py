@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tpuapps import core
 from tpuapps.physics.grid.correlation import refuse_int8
-from tpuapps.physics.stepping.buffers import buffered_steps, split_edges
+from tpuapps.physics.stepping.buffers import Pass, buffered_steps, passes_of, split_edges
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.shifts import (
     SIGNAL_ROWS,
@@ -18,13 +21,65 @@ from tpuapps.physics.stepping.shifts import (
     rule_ghosts,
 )
 from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, cores, settings
-from tpuapps.runtime.tiling.windows import Tiling, Window, held_bytes, window_side
+from tpuapps.runtime.tiling.windows import Tiling, Window, held_bytes
 
-# A window's arrays take this much together. A step touches about half, a core's share of the last cache.
-_WINDOW_BYTES = 32 << 20
-# Halos of this share of a window's side balance repeated work against copying the windows.
-_SIDE_PER_HALO = 16
+# A step touches this much of a window at most: a core's share of the last cache.
+_WINDOW_BYTES = 16 << 20
+# Beyond the cache a step is so much slower.
+_UNCACHED = 1.6
+# Copying a window in and out takes as long as so many steps.
+_STEPS_PER_COPY = 12
+# XLA runs passes that do not depend on each other side by side, and each adds this much of a core.
+_CORES_PER_PASS = 0.25
 _LEAST_POINTS_PER_CORE = 1 << 15
+
+
+class _Layout(NamedTuple):
+    slowdown: float  # of a step, against one of the whole grid in one core's cache
+    tiling: Tiling
+    depth: int  # the steps that each window takes in a pass over the grid
+
+
+@functools.lru_cache(32)
+def _best_layout(
+    shape: tuple[int, ...],
+    radius: tuple[int, ...],
+    periodic: tuple[bool, ...],
+    steps: int,
+    fitting_points: float,
+    cached_points: float,
+    passes: int,
+    workers: int,
+) -> _Layout:
+    """Deep halos repeat work, and shallow ones copy the windows often. ``passes`` are those of a stage."""
+    points, layouts = math.prod(shape), []
+
+    def speed(window_points: float) -> float:
+        return 1 / min(max(window_points / cached_points, 1), _UNCACHED)
+
+    if held_bytes(shape, radius, 1) <= fitting_points:
+        busy = min(workers, max(1, _CORES_PER_PASS * passes))
+        layouts.append(
+            _Layout(1 / busy / speed(points / workers), Tiling(shape, radius, periodic, shape), steps)
+        )
+    for most in {min(round(1.5**power), steps) for power in range(15)}:
+        depth = -(-steps // -(-steps // most))
+        halo = tuple(depth * width for width in radius)
+        for preferred in (cached_points, math.inf):
+            tiling = Tiling.fitting(shape, halo, periodic, fitting_points / workers, preferred)
+            if len(tiling) < 4 * workers and points >= _LEAST_POINTS_PER_CORE * workers:
+                # Among few windows, one more than a multiple of the cores would leave the others idle.
+                tiling = tiling.shared_among(workers)
+            size = math.prod(tiling.shape)
+            if len(tiling) > 1 and (depth == 1 or held_bytes(tiling.shape, halo, workers) <= fitting_points):
+                turns = -(-len(tiling) // workers)
+                layouts.append(
+                    _Layout(
+                        turns * size / points * (1 / speed(size) + _STEPS_PER_COPY / depth), tiling, depth
+                    )
+                )
+    whole = _Layout(_UNCACHED, Tiling(shape, radius, periodic, shape), steps)
+    return min(layouts, key=lambda layout: layout.slowdown, default=whole)
 
 
 class Blocked(Shift):
@@ -45,23 +100,38 @@ class Blocked(Shift):
         options = {"step": problem.step, "edges": edges}
         return Piece([*inputs, *self.tiles(problem, window)], options, iterations=count)
 
-    def _tiling(self, problem: Evolution, nbytes: float) -> tuple[Tiling, int]:
-        """The windows, and the steps that each takes in a pass over the grid."""
-        most_points = nbytes / cores() / self.point_bytes(problem)
-        points = min(_WINDOW_BYTES / self.point_bytes(problem), most_points)
-        deepest = max(1, int(window_side(problem.shape, points) / _SIDE_PER_HALO / max(*problem.radius, 1)))
+    def _passes(self, problem: Evolution) -> list[Sequence[Pass]]:
+        edges, _ = split_edges(problem.edges[: len(problem.fields)], problem.dtype)
+        return [passes_of(program, edges) for program in problem.rule.stages]
+
+    def _buffers(self, problem: Evolution) -> int:
+        return len(problem.fields) + max(
+            sum(p.over is None for p in passes) for passes in self._passes(problem)
+        )
+
+    def point_bytes(self, problem: Evolution) -> float:
+        """The inputs, the buffers and the results."""
+        spared = (self.working_arrays - 2) * len(problem.fields) - self._buffers(problem)
+        return super().point_bytes(problem) - spared * problem.dtype.itemsize
+
+    def _layout(self, problem: Evolution, nbytes: float) -> _Layout:
         # The depth follows from the whole run, so that all passes share a program.
-        steps = max(min(problem.steps + problem.past.done, problem.snapshot_every or math.inf), 1)
-        depth = int(-(-steps // -(-steps // min(deepest, self.longest_round(problem)))))
-        halo = tuple(depth * width for width in problem.radius)
-        tiling = Tiling.fitting(problem.shape, halo, problem.periodic, most_points, points)
-        if len(tiling) < 4 * cores() and problem.points >= _LEAST_POINTS_PER_CORE * cores():
-            # Among few windows, one more than a multiple of the cores would leave the others idle.
-            tiling = tiling.shared_among(cores())
-        return tiling, depth
+        stops = (
+            problem.snapshot_every,
+            problem.tolerance is not None and problem.check_every,
+            self.longest_round(problem),
+        )
+        steps = max(min(problem.steps + problem.past.done, *filter(None, stops)), 1)
+        touched = (self._buffers(problem) + invariant_arrays(problem)) * problem.dtype.itemsize
+        sizes = (
+            nbytes / self.point_bytes(problem),
+            _WINDOW_BYTES / touched,
+            max(map(len, self._passes(problem))),
+        )
+        return _best_layout(problem.shape, problem.radius, problem.periodic, steps, *sizes, cores())
 
     def schedule(self, problem: Evolution, budget: Budget) -> tuple[list[Window], int]:
-        tiling, depth = self._tiling(problem, budget.nbytes)
+        _, tiling, depth = self._layout(problem, budget.nbytes)
         if len(tiling) == 1:
             return super().schedule(problem, budget)
         budget.require(held_bytes(tiling.shape, tiling.halo, self.point_bytes(problem)))
@@ -70,14 +140,15 @@ class Blocked(Shift):
     def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
         _require_host_grid(problem, target)
-        tiling, depth = self._tiling(problem, settings().memory_limit or math.inf)
-        points = math.prod(tiling.shape)
-        passes = 1 if len(tiling) == 1 else -(-problem.steps // depth)
-        copying = Work(launches=1, transferred=points * self.point_bytes(problem))
-        operations = point_operations(problem.rule.stages) / 2 + 3 * invariant_arrays(problem.rule.stages) + 1
-        stepping = Work.slices(points * operations, problem.dtype) + Work(loop_trips=1)
-        # Each core has a window, so a turn takes as long as that work would for all of them.
-        return -(-len(tiling) // cores()) * cores() * (passes * copying + problem.steps * stepping)
+        slowdown, tiling, depth = self._layout(problem, settings().memory_limit or math.inf)
+        operations = point_operations(problem.rule.stages) / 2 + 3 * invariant_arrays(problem) + 1
+        # The rates are those of all cores.
+        stepping = Work.slices(problem.points * operations * slowdown * cores(), problem.dtype)
+        launches = Work(
+            launches=len(tiling) * -(-problem.steps // depth),
+            transferred=problem.points * self.point_bytes(problem),
+        )
+        return launches + problem.steps * (stepping + Work(loop_trips=1))
 
 
 def _require_host_grid(problem: Evolution, target: Target) -> None:

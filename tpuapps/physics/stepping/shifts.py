@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -137,7 +138,7 @@ def step_work(problem: Evolution) -> Work:
     """The work of one step by slices."""
     stages = problem.rule.stages
     # Each field is read, padded and written, and writing a line of memory first reads it.
-    arrays = 6 * len(problem.fields) + 2 * invariant_arrays(stages)
+    arrays = 6 * len(problem.fields) + 2 * invariant_arrays(problem)
     return shift_work(problem.points, point_operations(stages) * 2 / 3, arrays, problem.dtype)
 
 
@@ -147,18 +148,25 @@ def point_operations(stages: tuple[Program, ...]) -> int:
     return sum(1 if step.name in ("tap", "add", "subtract", "multiply") else 3 for step in varying)
 
 
-@functools.lru_cache(8)
-def invariant_arrays(stages: tuple[Program, ...]) -> int:
-    """How many arrays a step reads beside the fields."""
-    count = 0
-    for program in stages:
-        is_array: list[bool] = []
-        read: set[int] = set()
-        for step, varies in zip(program.instructions, program.varies, strict=True):
-            is_array.append(step.name == "tap" or any(is_array[operand] for operand in step.operands))
-            read.update(i for i in step.operands if varies and is_array[i] and not program.varies[i])
-        count += len(read)
-    return count
+def invariant_arrays(problem: Evolution) -> float:
+    """How many grids' worth of values a step reads beside the fields."""
+    shapes = tuple(tuple(array.shape) for array in problem.arrays)
+    return sum(_invariant_points(stage, shapes) for stage in problem.rule.stages) / max(problem.points, 1)
+
+
+@functools.lru_cache(32)
+def _invariant_points(program: Program, shapes: tuple[tuple[int, ...], ...]) -> int:
+    found: list[tuple[int, ...]] = []
+    read: set[int] = set()
+    for step, varies in zip(program.instructions, program.varies, strict=True):
+        parts = (
+            [shapes[dict(step.parameters)["array"]]]
+            if step.name == "tap"
+            else [found[i] for i in step.operands]
+        )
+        found.append(np.broadcast_shapes(*parts))
+        read.update(i for i in step.operands if varies and found[i] and not program.varies[i])
+    return sum(math.prod(found[index]) for index in read)
 
 
 @functools.lru_cache(8)
@@ -190,8 +198,8 @@ class RuleStepper(TimeStepper[Evolution]):
     working_arrays = 4
 
     def point_bytes(self, problem: Evolution) -> float:
-        grids = sum(array.shape == problem.shape for array in problem.coefficients)
-        invariant = len(problem.coefficients) + grids + invariant_arrays(problem.rule.stages)
+        given = sum(math.prod(array.shape) for array in problem.coefficients) / max(problem.points, 1)
+        invariant = 2 * given + invariant_arrays(problem)
         return (self.working_arrays * len(problem.fields) + invariant) * problem.dtype.itemsize
 
     def longest_round(self, problem: Evolution) -> int:
@@ -214,7 +222,7 @@ class Shift(RuleStepper):
 
     def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
-        invariant_bytes = problem.points * invariant_arrays(problem.rule.stages) * problem.dtype.itemsize
+        invariant_bytes = problem.points * invariant_arrays(problem) * problem.dtype.itemsize
         return Work(transferred=invariant_bytes) + problem.steps * step_work(problem)
 
     def loop_steps(self, problem: Evolution) -> float:
