@@ -29,8 +29,8 @@ _WINDOW_BYTES = 16 << 20
 _UNCACHED = 1.6
 # Copying a window in and out takes as long as so many steps.
 _STEPS_PER_COPY = 12
-# XLA runs passes that do not depend on each other side by side, and each adds this much of a core.
-_CORES_PER_PASS = 0.25
+# Starting a window takes as long as a step of so many cells.
+_POINTS_PER_LAUNCH = 1 << 20
 _LEAST_POINTS_PER_CORE = 1 << 15
 
 
@@ -48,20 +48,16 @@ def _best_layout(
     steps: int,
     fitting_points: float,
     cached_points: float,
-    passes: int,
     workers: int,
 ) -> _Layout:
-    """Deep halos repeat work, and shallow ones copy the windows often. ``passes`` are those of a stage."""
-    points, layouts = math.prod(shape), []
+    """Deep halos repeat work, and shallow ones copy the windows often."""
+    points = math.prod(shape)
 
-    def speed(window_points: float) -> float:
-        return 1 / min(max(window_points / cached_points, 1), _UNCACHED)
+    def cost(window_points: float) -> float:
+        return min(max(window_points / cached_points, 1), _UNCACHED) * window_points / points
 
-    if held_bytes(shape, radius, 1) <= fitting_points:
-        busy = min(workers, max(1, _CORES_PER_PASS * passes))
-        layouts.append(
-            _Layout(1 / busy / speed(points / workers), Tiling(shape, radius, periodic, shape), steps)
-        )
+    whole = _Layout(cost(points / workers) * workers, Tiling(shape, radius, periodic, shape), steps)
+    layouts = [whole] if held_bytes(shape, radius, 1) <= fitting_points else []
     for most in {min(round(1.5**power), steps) for power in range(15)}:
         depth = -(-steps // -(-steps // most))
         halo = tuple(depth * width for width in radius)
@@ -72,13 +68,8 @@ def _best_layout(
                 tiling = tiling.shared_among(workers)
             size = math.prod(tiling.shape)
             if len(tiling) > 1 and (depth == 1 or held_bytes(tiling.shape, halo, workers) <= fitting_points):
-                turns = -(-len(tiling) // workers)
-                layouts.append(
-                    _Layout(
-                        turns * size / points * (1 / speed(size) + _STEPS_PER_COPY / depth), tiling, depth
-                    )
-                )
-    whole = _Layout(_UNCACHED, Tiling(shape, radius, periodic, shape), steps)
+                copying = (_STEPS_PER_COPY * size + _POINTS_PER_LAUNCH) / points / depth
+                layouts.append(_Layout(-(-len(tiling) // workers) * (cost(size) + copying), tiling, depth))
     return min(layouts, key=lambda layout: layout.slowdown, default=whole)
 
 
@@ -123,11 +114,10 @@ class Blocked(Shift):
         )
         steps = max(min(problem.steps + problem.past.done, *filter(None, stops)), 1)
         touched = (self._buffers(problem) + invariant_arrays(problem)) * problem.dtype.itemsize
-        sizes = (
-            nbytes / self.point_bytes(problem),
-            _WINDOW_BYTES / touched,
-            max(map(len, self._passes(problem))),
-        )
+        sizes = nbytes / self.point_bytes(problem), _WINDOW_BYTES / touched
+        if problem.on_device:  # cutting it would take it through the host
+            whole = Tiling(problem.shape, problem.radius, problem.periodic, problem.shape)
+            return _Layout(1 if problem.points <= sizes[1] * cores() else _UNCACHED, whole, steps)
         return _best_layout(problem.shape, problem.radius, problem.periodic, steps, *sizes, cores())
 
     def schedule(self, problem: Evolution, budget: Budget) -> tuple[list[Window], int]:
@@ -159,5 +149,5 @@ def _require_host_grid(problem: Evolution, target: Target) -> None:
         raise UnsupportedError("it is for one device")
     arrays = (*problem.fields, *(problem.out or ()))
     is_traced = core.dispatch.current_trace() is not None
-    if is_traced or problem.on_device or any(getattr(array, "is_stored", False) for array in arrays):
+    if is_traced or any(getattr(array, "is_stored", False) for array in arrays):
         raise UnsupportedError("it makes many passes, over a grid in the host's memory")

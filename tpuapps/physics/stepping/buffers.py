@@ -195,6 +195,7 @@ def buffered_steps(
         {p.field for passes in schedules for p in passes if p.field is not None and p.over is None}
     )
     start = [_padded(arrays[field], edges[field], values[field], margins) for field in range(step.fields)]
+    spares = {field: len(start) + place for place, field in enumerate(spared)}
     start += [start[field] for field in spared]
     first_shared = len(start)
     start += [core.zeros_like(start[0])] * max(sum(p.field is None for p in passes) for passes in schedules)
@@ -203,7 +204,8 @@ def buffered_steps(
         """The margins, as if they came from the stage before: XLA copies a buffer that may be read late."""
         fields = sorted({p.field for p in earlier if p.field is not None} - {p.field for p in passes})
         seen = sum(core.astype(state[field][here] != 0, np.int32) for field in fields)
-        return [margin + seen * core.minimum(count, 0) if fields else margin for margin in margins]
+        # With constant starts, a pass that reads its own buffer would test every cell for being a ghost.
+        return [margin + (1 + seen) * core.minimum(count, 0) for margin in margins]
 
     def stage(number: int, known: list[Any], state: Any, series: Any) -> Any:
         program, passes, old = step.stages[number], schedules[number], list(state)
@@ -216,13 +218,7 @@ def buffered_steps(
 
         def write(index: int, value: Array) -> Array:
             for _, field, over in (p for p in passes if p.instruction == index and value.dtype == dtype):
-                other = (
-                    next(free)
-                    if field is None
-                    else step.fields + spared.index(field)
-                    if over is None
-                    else over
-                )
+                other = next(free) if field is None else spares[field] if over is None else over
                 written = core.dynamic_update_slice(old[other], core.broadcast_to(value, shape), corner)
                 own = other if field is None else field
                 new[other], new[own] = old[own], written
@@ -231,7 +227,7 @@ def buffered_steps(
 
         def tap(array: int, offset: Offset) -> Array:
             # A pass is in place only if it reads its buffer where it writes, by a slice that no other shares.
-            is_own = isinstance(corner[0], Array) and offset == here and any(p.over == array for p in passes)
+            is_own = offset == here and any(p.over == array for p in passes)
             return (
                 core.dynamic_slice(old[array], corner, shape)
                 if is_own
