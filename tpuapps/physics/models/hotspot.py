@@ -112,7 +112,7 @@ def hotspot(
             warnings.warn(
                 f"{name}: Rodinia's step of {dt:.5g} s is unstable on a grid of shape {temp.shape}, "
                 f"so the step is {0.9 * limit:.5g} s. Give dt to choose it.",
-                stacklevel=2,
+                stacklevel=3,
             )
             dt = 0.9 * limit
     dt = checks.positive_number(dt, "dt", name)

@@ -52,8 +52,8 @@ class Propagator:
         )
         self._drifts = []  # the layers' weights of the cells before and after
         for loss, dx in zip(losses, scheme.spacing, strict=True):
-            drift = np.ravel(loss) / dx
-            pair = [-np.roll(drift, 1), np.roll(drift, -1)] if is_adjoint else [drift, -drift]
+            drift = np.pad(np.ravel(loss) / dx, 1)
+            pair = [-drift[:-2], drift[2:]] if is_adjoint else [drift[1:-1], -drift[1:-1]]
             self._drifts.append(np.array(pair, dtype))
         edges = scheme.edges
         if is_adjoint:
