@@ -64,7 +64,7 @@ def _inversion() -> str:
     start = time.perf_counter()
     with mock.patch.dict(os.environ, TPUAPPS_DATA=str(DATA)), contextlib.redirect_stdout(sys.stderr):
         for cell in cells[1:-1]:  # the first installs, and the last draws
-            exec("".join(cell["source"]), names)
+            exec("".join(cell["source"]), names)  # noqa: S102 (the repository's own notebook)
     (before, after), errors = names["misfits"], names["errors"]
     return (
         f"{time.perf_counter() - start:.0f} s on {names['true'].shape} cells (goal: 600 s); misfit down "

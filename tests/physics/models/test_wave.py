@@ -245,9 +245,17 @@ def test_shots_are_independent(strategy, limit):
 
 @pytest.mark.exhaustive
 def test_shots_go_to_a_cluster():
+    pytest.importorskip("numba")
     distributed = pytest.importorskip("distributed")
     options = {"processes": False, "n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    with distributed.Client(**options) as client, ta.config(cluster=client), ta.profile() as profile:
-        ours = physics.wave(model(), **SHOTS)
+    survey = {**SHOTS, "dt": 0.002, "snapshot_every": None}
+    gradient = ta.grad(lambda velocity: (physics.wave(velocity, **survey).traces ** 2).sum())
+    with distributed.Client(**options) as client, ta.config(cluster=client):
+        with ta.profile() as profile:
+            ours = physics.wave(model(), **SHOTS)
+        with distributed.get_task_stream(client) as stream:
+            remote = gradient(model())
+    assert len(stream.data) >= 6
+    assert_close(remote, gradient(model()))
     assert profile.steps[0].device == "cluster"
     assert_each_shot(ours)

@@ -187,3 +187,13 @@ def test_an_ensemble_is_one_batch(framework):
 def test_what_has_no_gradient_raises(framework, error, message, function):
     with pytest.raises(error, match=message):
         ta.grad(lambda v: tnp.sum(function(v)))(VELOCITY)
+
+
+def test_the_callers_tracers_are_found_in_sources_and_series():
+    jax = pytest.importorskip("jax")
+
+    def total(pulse):
+        options = {"args": (Series(pulse),), "sources": Source([0], pulse)}
+        return physics.evolve(np.zeros(2, np.float32), lambda u, x: 2 * u[0] + x, 3, **options).sum()
+
+    np.testing.assert_array_equal(jax.grad(total)(np.ones(3, np.float32)), [12, 6, 3])

@@ -116,7 +116,8 @@ def _shot(
     dx, dt, width = float(dx), float(dt), int(width)
     shape = tuple(size + 2 * width for size in velocity.shape)
     grid = devito.Grid(shape, extent=tuple((size - 1) * dx for size in shape), origin=(-width * dx,) * 2)
-    kept = len(samples) + 1 if with_gradient else None
+    last, samples = len(samples) - 1, np.append(samples, [0] * with_gradient)
+    kept = len(samples) if with_gradient else None
     u = devito.TimeFunction(name="u", grid=grid, time_order=2, space_order=8, save=kept)
     back = devito.TimeFunction(name="back", grid=grid, time_order=2, space_order=8)
     speed = devito.Function(name="speed", grid=grid, space_order=1)
@@ -145,7 +146,7 @@ def _shot(
     def solve() -> Any:
         u.data[:] = 0
         speed.data[:] = np.pad(velocity, width, mode="edge")
-        operator(time_m=0, time_M=len(samples) - 1, dt=dt)
+        operator(time_m=0, time_M=last, dt=dt)
         return record.data
 
     if not with_gradient:
@@ -163,8 +164,8 @@ def _shot(
         u.data[:2] = back.data[:] = gradient.data[:] = 0
         speed.data[:] = np.pad(velocity, width, mode="edge")
         # A kept wavefield has no step before the first, so the first sample must be zero.
-        operator(time_m=1, time_M=len(samples) - 1, dt=dt)
-        backward(time_m=1, time_M=len(samples) - 1, dt=dt)
+        operator(time_m=1, time_M=last, dt=dt)
+        backward(time_m=1, time_M=last, dt=dt)
         return 2 * np.asarray(gradient.data[inner]) / velocity[1:-1, 1:-1] ** 3
 
     return differentiate

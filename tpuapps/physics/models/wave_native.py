@@ -24,6 +24,7 @@ from tpuapps.physics.stepping.shifts import RuleStepper
 from tpuapps.physics.stepping.traced import refuse_gradient
 from tpuapps.runtime import Budget, Piece, Target, TaskGroup, UnsupportedError, Work, cores, settings, spans
 from tpuapps.runtime.devices import host_device, memory_limit
+from tpuapps.runtime.executors import cluster
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window
 
@@ -210,21 +211,28 @@ class Adjoint:
             if grids <= room:
                 self._blocks, self._longest = blocks, 2 * blocks
                 self._at_once = min(self._shots, cores(), room // grids)
-                self._keeps_checkpoints = (
-                    self._shots - self._at_once
-                ) * 2 * blocks + self._at_once * grids <= room
+                # Checkpoints that are not kept for the way back, as a worker's are not, are computed again.
+                held = (self._shots - self._at_once) * 2 * blocks + self._at_once * grids
+                self._keeps_checkpoints = held <= room and settings().cluster is None
                 return
             least = min(least, grids)
         refuse_gradient("physics.wave", steps, least * grid_bytes)
 
-    def _each_shot(self, function: Callable[[int], Any]) -> Iterator[Any]:
-        if self._at_once == 1:
-            yield from map(function, range(self._shots))
-            return
-        with TaskGroup(self._at_once, share_cores=True) as group:
-            tasks = [group.submit(function, shot) for shot in range(self._shots)]
-            while tasks:
-                yield activity.result_of(tasks.pop(0))
+    def _each_shot(self, method: Callable[..., Any], *arrays: np.ndarray) -> Iterator[Any]:
+        """``method(self, shot, ...)`` with each shot's part of the arrays, on the cores or on a cluster."""
+        calls = list(zip(range(self._shots), *arrays, strict=True))
+        if (client := settings().cluster) is not None:
+            own = cluster.shared(client, cluster.Literal(self))
+            futures = [cluster.submit(client, method, own, *map(cluster.Literal, call)) for call in calls]
+            while futures:
+                yield activity.result_of(futures.pop(0))[0]
+        elif self._at_once == 1:
+            yield from (method(self, *call) for call in calls)
+        else:
+            with TaskGroup(self._at_once, share_cores=True) as group:
+                tasks = [group.submit(method, self, *call) for call in calls]
+                while tasks:
+                    yield activity.result_of(tasks.pop(0))
 
     def _through_blocks(
         self, state: State, steps: slice, sources: Points, receivers: Points, keeps: bool = True
@@ -240,18 +248,20 @@ class Adjoint:
             traces.append(read)
         return checkpoints, state, np.concatenate(traces)
 
+    def _shot_forward(self, shot: int) -> tuple[Any, ...]:
+        survey, steps = self._survey, slice(0, self._scheme.steps)
+        start, (sources, receivers) = (
+            _with_ghosts(survey.field, survey.older),
+            map(self._ahead.flat, survey.shot(shot)),
+        )
+        checkpoints, state, traces = self._through_blocks(
+            start, steps, sources, receivers, self._keeps_checkpoints
+        )
+        return checkpoints, state[0][_INSIDE][self._scheme.model], traces
+
     def forward(self) -> tuple[np.ndarray, np.ndarray]:
         """Each shot's last field and traces."""
-        survey, steps = self._survey, slice(0, self._scheme.steps)
-
-        def shoot(shot: int) -> Any:
-            start, points = _with_ghosts(survey.field, survey.older), map(self._ahead.flat, survey.shot(shot))
-            checkpoints, state, traces = self._through_blocks(
-                start, steps, *points, keeps=self._keeps_checkpoints
-            )
-            return checkpoints, state[0][_INSIDE][self._scheme.model], traces
-
-        self._checkpoints, fields, traces = zip(*self._each_shot(shoot), strict=True)
+        self._checkpoints, fields, traces = zip(*self._each_shot(Adjoint._shot_forward), strict=True)
         return np.array(fields), np.array(traces)
 
     def _replay(self, steps: slice, start: State, sources: Points, kept: np.ndarray) -> Iterator[slice]:
@@ -296,9 +306,7 @@ class Adjoint:
         """The survey's cotangent, from those of what `forward` gave."""
         totals: list[Any] = [0] * 4
         of_weights = []
-        for *parts, weights in self._each_shot(
-            lambda shot: self._shot_backward(shot, of_fields[shot], of_traces[shot])
-        ):
+        for *parts, weights in self._each_shot(Adjoint._shot_backward, of_fields, of_traces):
             totals = [total + part for total, part in zip(totals, parts, strict=True)]
             of_weights.append(weights)
         field, older, velocity = (total / self._factor for total in totals[:3])

@@ -143,11 +143,14 @@ def _parts(array: Any) -> list[Any]:
 def _as_argument(
     value: Any, shape: tuple[int, ...], steps: int, may_have_components: bool, operation: str
 ) -> Any:
-    if isinstance(value, Series) and (value.values.ndim != 1 or len(value.values) < steps):
-        raise ValueError(
-            f"{operation}: a Series in args has shape {value.values.shape}. "
-            f"Give a number for each of the {steps} steps."
-        )
+    if isinstance(value, Series):
+        values = as_numbers(value.values, "a Series", operation)
+        if values.ndim != 1 or len(values) < steps:
+            raise ValueError(
+                f"{operation}: a Series in args has shape {values.shape}. "
+                f"Give a number for each of the {steps} steps."
+            )
+        return Series(values)
     if not hasattr(value, "shape"):
         return value
     array = as_source(value)

@@ -44,9 +44,6 @@ class Series:
 
     values: Any
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "values", as_numbers(self.values, "the series", "physics.Series"))
-
     @property
     def dtype(self) -> np.dtype:
         return self.values.dtype

@@ -39,11 +39,10 @@ def fitting_levels(steps: int, state_bytes: float, fixed_bytes: float) -> int | 
 
 
 def loop_levels(steps: int, state_bytes: float, fixed_bytes: float, operation: str) -> int:
-    levels = fitting_levels(steps, state_bytes, fixed_bytes)
-    if levels is None and core.is_differentiating():
-        least = min(kept_states(steps, n) for n in range(2, _MOST_LEVELS + 1)) * state_bytes + fixed_bytes
-        refuse_gradient(operation, steps, least)
-    return levels or 2
+    if not core.is_differentiating():
+        return 1
+    least = min(kept_states(steps, n) for n in range(2, _MOST_LEVELS + 1)) * state_bytes + fixed_bytes
+    return fitting_levels(steps, state_bytes, fixed_bytes) or refuse_gradient(operation, steps, least)
 
 
 def refuse_gradient(operation: str, steps: int, nbytes: float) -> NoReturn:
