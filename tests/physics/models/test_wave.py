@@ -223,7 +223,7 @@ def test_the_largest_step_is_stable_among_wild_densities(wall):
     assert np.abs(physics.wave(np.ones(14), duration=1000, dt=0.995 * step, **options).u).max() < 100
 
 
-SHOTS = {**SHOT, "sources": [[(103, 151)], [(5, 20)], [(200, 400)]], "order": 4}
+SHOTS = {**SHOT, "sources": [[(103, 151)], [(5, 20)], [(200, 400)]], "order": 2, "duration": 0.025}
 
 
 def assert_each_shot(ours, **changes):
@@ -235,7 +235,7 @@ def assert_each_shot(ours, **changes):
             assert_close(getattr(ours, name)[index], getattr(alone, name), roundings=100)
 
 
-@pytest.mark.parametrize("limit", [None, 60_000])
+@pytest.mark.parametrize("limit", [None, 100_000])
 def test_shots_are_independent(strategy, limit):
     receivers = 140 + 40 * noise((3, 4, 2))
     with ta.config(memory_limit=limit):

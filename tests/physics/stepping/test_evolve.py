@@ -213,7 +213,8 @@ def test_blocks_of_coupled_fields(backend, monkeypatch):
     def rule(u, v, k):
         return 0.5 * u[0, 0] + k[0, 1] * v[-1, 1], 0.9 * v[0, 0] + 0.1 * u[0, -2]
 
-    monkeypatch.setattr("tpuapps.physics.stepping.blocking._WINDOW_BYTES", 1 << 20)
+    for name, value in {"_WINDOW_BYTES": 1 << 18, "_POINTS_PER_LAUNCH": 0, "_STEPS_PER_COPY": 0.4}.items():
+        monkeypatch.setattr(f"tpuapps.physics.stepping.blocking.{name}", value)
     u, v, k = (noise((150, 260), np.float32, seed) for seed in range(3))
     with ta.profile() as profile:
         ours = physics.evolve((u, v), rule, 11, ("wrap", "mirror"), args=(k,), strategy="blocked")
