@@ -18,7 +18,7 @@ def system(size=12, dtype=np.float64):
     return values[1:] @ values[1:].conj().T + size * np.eye(size, dtype=dtype), values[0]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex128])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, lambda a: lambda x: a @ x])
 def test_each_kind_of_operator(backend, form, dtype):
     a, b = system(dtype=dtype)

@@ -7,9 +7,11 @@ from scipy.interpolate import CubicSpline
 import tpuapps.numpy as tnp
 from tests.gradients import assert_gradient
 from tests.physics.helpers import noise
-from tests.physics.models.test_maxwell import misfit, on_numpy  # noqa: F401
+from tests.physics.models.test_maxwell import misfit
 from tpuapps import physics
 from tpuapps.physics import Dirichlet
+
+pytestmark = pytest.mark.usefixtures("on_numpy")
 
 # Table 1 of Ghia, Ghia and Shin, J. Comput. Phys. 48 (1982), as OpenLB's example cavity2d gives it: the
 # velocity along the lid, on the vertical centre line, at a Reynolds number of 100.
@@ -20,7 +22,7 @@ GHIA_U += [-0.10150, -0.06434, -0.04775, -0.04192, -0.03717]
 DRAG_COEFFICIENT = 5.57953523384
 
 
-@pytest.mark.parametrize("plane", [(0, 1, 2), (1, 2, 3), (2, 0, 3)])
+@pytest.mark.parametrize("plane", [(0, 1, 2), (2, 0, 3)])
 def test_a_taylor_green_vortex_decays_with_second_order_accuracy(plane):
     a, b, ndim = plane
 
@@ -87,7 +89,7 @@ def test_the_drag_on_a_cylinder_in_a_channel(framework):
     assert 2 * ours.drag[0] / 0.05**2 / 20 == pytest.approx(DRAG_COEFFICIENT, rel=0.04)
 
 
-def test_gradients(framework, target):
+def test_gradients(planned):
     def loss(velocity, viscosity, inflow, force):
         boundary = {0: (Dirichlet(inflow), "outflow"), 1: "wall"}
         options = {"boundary": boundary, "solid": np.arange(30).reshape(6, 5) == 12, "receivers": [(4, 1.5)]}

@@ -8,8 +8,10 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.gradients import assert_gradient
 from tests.physics.helpers import noise
-from tests.physics.models.test_maxwell import PULSE, filtered, misfit, on_numpy  # noqa: F401
+from tests.physics.models.test_maxwell import PULSE, filtered, misfit
 from tpuapps import physics
+
+pytestmark = pytest.mark.usefixtures("on_numpy")
 
 
 @pytest.mark.parametrize("order", [2, 4, 6])
@@ -119,7 +121,7 @@ def test_waves_that_a_soft_layer_guides_do_not_grow_in_the_absorbing_ones(framew
     assert np.abs(physics.elastic(*materials, dx=10, duration=5, **options).velocity).max() < 1
 
 
-def test_gradients(framework, target):
+def test_gradients(planned):
     def loss(vp, vs, density, wavelet):
         options = {"sources": [(1.2, 2)], "direction": (1, 0.5), "receivers": [(3, 1.5)], "absorb_width": 2}
         boundary = {0: ("free", "absorbing"), 1: "periodic"}

@@ -10,13 +10,9 @@ from tests.gradients import assert_gradient
 from tests.physics.helpers import assert_close, noise
 from tpuapps import physics
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 C, PULSE = constants.c, physics.ricker(1e9, delay=1.5e-9)
-
-
-@pytest.fixture(autouse=True)
-def on_numpy(request):
-    with ta.config(**{} if {"framework", "backend"} & set(request.fixturenames) else {"backend": "numpy"}):
-        yield
 
 
 def filtered(times, response):
@@ -130,7 +126,7 @@ OPTIONS = {
 }
 
 
-def test_frameworks_and_plans_agree_with_numpy(framework, target):
+def test_frameworks_and_plans_agree_with_numpy(planned):
     options = {**OPTIONS, "wavelet": noise(8), "snapshot_every": 4}
     ours = physics.maxwell(1 + noise((5, 6), np.float32) ** 2, **options)
     with ta.config(backend="numpy", strict=False, plan_for=None):
@@ -141,7 +137,7 @@ def test_frameworks_and_plans_agree_with_numpy(framework, target):
     assert ours.E.dtype == np.float32
 
 
-def test_gradients(framework, target):
+def test_gradients(planned):
     def loss(permittivity, conductivity, wavelet):
         result = physics.maxwell(permittivity, conductivity=conductivity, wavelet=wavelet, **OPTIONS)
         return tnp.sum(result.traces**2) + tnp.sum(result.E**2)

@@ -151,7 +151,7 @@ def sides(value, numbers):
 SHAPE, NUMBERS = (5, 6), np.array([0.7, 0.4, 2.0])
 
 
-def test_gradients_of_poisson_in_a_medium(framework, target):
+def test_gradients_of_poisson_in_a_medium(planned):
     def loss(f, k, held, value, numbers):
         options = {"coefficient": k, "mask": np.eye(*SHAPE, 2, bool), "mask_value": held}
         return tnp.sum(
@@ -171,7 +171,7 @@ def test_jax_differentiates_by_the_data_of_a_side():
 
 
 @pytest.mark.parametrize("varies", [False, True])
-def test_gradients_of_poisson_with_no_fixed_edge(framework, target, varies):
+def test_gradients_of_poisson_with_no_fixed_edge(planned, varies):
     def loss(f, flux):
         boundary = {0: (Neumann(flux), Neumann(-flux)), 1: "periodic"}
         k = material(SHAPE) if varies else 1
@@ -181,7 +181,7 @@ def test_gradients_of_poisson_with_no_fixed_edge(framework, target, varies):
 
 
 @pytest.mark.parametrize("kind", ["uniform", "varying", "stretched"])
-def test_gradients_of_heat(framework, target, kind):
+def test_gradients_of_heat(planned, kind):
     def loss(u, source, value, numbers, k=0.6):
         numbers = numbers if kind == "stretched" else [*numbers[:2], 2.0]
         dx = (5 * stretched(5)[0], 1) if kind == "stretched" else 1
