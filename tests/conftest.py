@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tpuapps as ta
+from tpuapps import backends
 from tpuapps.runtime.planning import compilers
 
 BACKENDS = os.environ.get("TPUAPPS_TEST_BACKENDS", "numpy,jax,tensorflow").split(",")
@@ -50,6 +51,24 @@ def gpu_compiler_present(monkeypatch):
     if compilers.interpreter("gpu") is None:
         pytest.skip("the GPU compiler is absent: set TPUAPPS_GPU_PYTHON to a Python that has jax[cuda13]")
     monkeypatch.setenv("TPUAPPS_EMULATE_BF16", "0")  # so that it gets the programs that a card would
+
+
+@pytest.fixture
+def with_kernels():
+    """JAX, if it has Pallas for both kinds of accelerator."""
+    if "jax" not in BACKENDS:
+        pytest.skip("fused kernels need JAX")
+    for name in _use("jax"):
+        for language in ("mosaic", "triton"):
+            if lacking := backends.load(name).lacks_kernels(language):
+                pytest.skip(lacking)
+        yield
+
+
+@pytest.fixture
+def lowered(with_kernels):
+    """The readers of a fused kernel's lowered code."""
+    return importlib.import_module("benchmarks._lowered")
 
 
 @pytest.fixture(scope="session")

@@ -91,6 +91,10 @@ class Operator(Protocol):
         """The same for `size` members, along a first axis of the `mapped` operands and of all results."""
 
 
+class KernelError(RuntimeError):
+    """A fused kernel did not compile, or gave a wrong result in its trial."""
+
+
 class Backend(ABC):
     name: str
     # Primitives that the framework lacks or gets wrong. They are built from the others, above the backends.
@@ -109,6 +113,10 @@ class Backend(ABC):
     @abstractmethod
     def devices(self, want_tpu: bool = False) -> list[Device]:
         """List devices, best first. A TPU is started only if `want_tpu` or the machine shows one."""
+
+    def lacks_kernels(self, language: str) -> str | None:
+        """Why it cannot run fused kernels in this language, if it cannot."""
+        return "its kernels need JAX"
 
     def is_switched_off(self, kind: str) -> bool:
         """Whether the user has told the framework itself to leave this kind of device alone."""

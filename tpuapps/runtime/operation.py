@@ -1,6 +1,7 @@
 """`Operation`: a named piece of work with the strategies that can do it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import UnsupportedError
 from tpuapps.core.tapes import accepting_foreign
-from tpuapps.runtime import executors, ranges
+from tpuapps.runtime import executors, fused, ranges
 from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.planning import planner
 from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
@@ -110,13 +111,20 @@ class Operation(Generic[Problem, Result]):
             if explanation is not None and not decision.budget.inline:
                 self._describe(problem, decision, explanation)
                 return _continue_plan(explanation, stand_in)
-            executor = executors.executor_for(decision)
-            result = executors.execute(self.name, problem, decision, executor)
-            if step and not decision.budget.inline:
-                self._record(decision, executor, step)
-            return result
+            run = functools.partial(self._execute, problem, decision, step)
+            if strategy != "auto" or not isinstance(decision.strategy, fused.FusedStrategy):
+                return run()
+            results = fused.run_if_trusted(decision.strategy, problem, decision.budget, self.run, run)
+            return results[0] if results else attempt(beyond_range)
 
         return ranges.in_range(attempt)
+
+    def _execute(self, problem: Problem, decision: planner.Decision, step: OpenStep | None) -> Result:
+        executor = executors.executor_for(decision)
+        result = executors.execute(self.name, problem, decision, executor)
+        if step and not decision.budget.inline:
+            self._record(decision, executor, step)
+        return result
 
     def _record(self, decision: planner.Decision, executor: executors.Executor, step: OpenStep) -> None:
         device = decision.budget.device

@@ -17,6 +17,7 @@ Outputs = Iterator[tuple[Piece, Any]]
 
 HOST = "host"
 NATIVE = "native"
+FUSED = "fused"
 
 
 class Strategy(ABC, Generic[Problem, Result]):

@@ -12,7 +12,7 @@ import numpy as np
 from tpuapps.backends import hardware
 from tpuapps.backends.as_written import AsWritten
 from tpuapps.backends.base import Backend, Backward, Device, FlatFunction, Forward, Operator, Raw, Spec
-from tpuapps.backends.jax import cpu_faults, disk_cache, embedding, internals, platforms, sharding
+from tpuapps.backends.jax import cpu_faults, disk_cache, embedding, fused, internals, platforms, sharding
 from tpuapps.backends.jax.internals import enable_x64
 from tpuapps.backends.jax.primitives import PRIMITIVES
 
@@ -45,6 +45,9 @@ class JaxBackend(Backend):
             return hardware.cpu_device(self.name, index)
         memory = (handle.memory_stats() or {}).get("bytes_limit")
         return Device(kind, index, handle.device_kind, self.name, memory)
+
+    def lacks_kernels(self, language: str) -> str | None:
+        return fused.lacking(language)
 
     def is_switched_off(self, kind: str) -> bool:
         return platforms.is_switched_off(kind)
@@ -188,7 +191,7 @@ class JaxBackend(Backend):
         is_sharded = device.count > 1
         if is_sharded:
             function = sharding.sharded(function, self._meshes[device])
-        with enable_x64(True), jax.default_device(handle):
+        with enable_x64(True), jax.default_device(handle), fused.naming_failures():
             lowered = internals.lower(function, _placeholders(specs, shardings), donated=donated)
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
             text = lowered.as_text()
@@ -239,7 +242,7 @@ class JaxBackend(Backend):
 
 
 def _run(name: str, /, *operands: Raw, **parameters: Any) -> Any:
-    return PRIMITIVES[name](*operands, **parameters)
+    return (fused.launch if name == "fused" else PRIMITIVES[name])(*operands, **parameters)
 
 
 def _can_run_alone(operands: Sequence[Raw], device: Device) -> bool:

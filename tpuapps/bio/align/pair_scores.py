@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps.bio.align.fused import FusedScores
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.turns import InTurns
 from tpuapps.bio.align.turns import WavefrontStrategy as WavefrontStrategy
@@ -59,6 +60,9 @@ class Wavefront(InTurns):
 @SCORES.register
 class Gather(Wavefront):
     name = "gather"
+
+
+SCORES.register(FusedScores)
 
 
 def check_native_scoring(pairs: Pairs) -> None:

@@ -23,6 +23,12 @@ from tpuapps.core import Array
 Edge = tuple[Array, Array]
 
 
+def gotoh(maximum: Any, paired: Any, across: Any, left: Any, down: Any, above: Any, extend: Any) -> Any:
+    """A cell's best, `across` and `down` scores. `left` and `above` are best scores less `gap_open`."""
+    across, down = maximum(across - extend, left), maximum(down - extend, above)
+    return maximum(paired, maximum(across, down)), across, down
+
+
 class Batch(NamedTuple):
     """One piece's input, beside its targets. Where lanes share their queries, a lane axis has length 1."""
 
@@ -116,12 +122,14 @@ class Sweeper:
             older, latest, across, downs, (best_edge, down_edge), tally = state
             new_edge = put_rows(best_edge, step, latest[-1:]), put_rows(down_edge, step, downs[-1:])
             down = downs[:-1]
-            if not self.reopens:
-                across, down = gap(across, latest[1:]), gap(down, latest[:-1])
             paired = older[:-1] + core.astype(diagonals(step), self.dtype)
             if self.mode == "local":
                 paired = core.maximum(paired, 0)
-            best = core.maximum(paired, core.maximum(across, down))
+            if self.reopens:
+                best = core.maximum(paired, core.maximum(across, down))
+            else:
+                left, above = latest[1:] - self.gap_open, latest[:-1] - self.gap_open
+                best, across, down = gotoh(core.maximum, paired, across, left, down, above, self.gap_extend)
             if with_sources:
                 tally = visit(tally, step, self._sources(paired, across, down))
             else:

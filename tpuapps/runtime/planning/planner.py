@@ -12,7 +12,7 @@ from tpuapps.backends import Device
 from tpuapps.core import Array, tree
 from tpuapps.core.dispatch import current_trace
 from tpuapps.core.errors import MemoryLimitError, UnsupportedError
-from tpuapps.runtime import devices, forks
+from tpuapps.runtime import devices, forks, fused
 from tpuapps.runtime.configuration import Settings, settings
 from tpuapps.runtime.executors import cluster
 from tpuapps.runtime.planning.targets import Target, host_target
@@ -50,6 +50,7 @@ def decide(
     3. With a cluster, its workers get the cheapest strategy other than "host", if one applies.
     4. Small work, by its estimated time, runs without a framework: on the host or on the NumPy backend.
     5. Otherwise the cheapest strategy for the configured device wins, if its smallest piece fits in memory.
+       "fused" is a candidate only for an accelerator, and not once its kernel has failed there.
     """
     config = settings()
     trace = current_trace()
@@ -155,6 +156,12 @@ class _Search:
         for strategy in candidates:
             if strategy.name == NATIVE and self.config.plan_for not in (None, "cpu") and not self.forced:
                 continue
+            if (
+                isinstance(strategy, fused.FusedStrategy)
+                and not self.forced
+                and (target.kind == "cpu" or not strategy.is_worthwhile(self.problem))
+            ):
+                continue
             seconds = self.cost(strategy, target if strategy.is_tensor_program else host_target())
             if seconds is None:
                 continue
@@ -216,6 +223,11 @@ class _Search:
     ) -> Decision | None:
         for _, strategy in ranking:
             budget = self._budget(strategy, device)
+            if isinstance(strategy, fused.FusedStrategy) and (
+                reason := fused.refusal(strategy, self.problem, budget, self.forced)
+            ):
+                self.refusals[strategy.name] = reason
+                continue
             try:
                 pieces = strategy.split(self.problem, budget)
             except MemoryLimitError as error:

@@ -62,6 +62,8 @@ class Target:
     has_lapack: bool = False  # and so a general eigensolver
     has_svd: bool = True
     compiles_slowly: bool = False  # on a large FFT, product or factorisation, unless it is a loop over blocks
+    kernel_language: str = ""  # of its fused kernels, if it has any
+    on_chip_bytes: int = 0  # that such a kernel may use
 
     def __repr__(self) -> str:
         return f"Target(name={self.name!r}, kind={self.kind!r}, memory={self.memory})"

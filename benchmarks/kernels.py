@@ -1,0 +1,54 @@
+"""Counts for the fused kernels, from the code that they are lowered to. Nothing here is a timing."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import _lowered
+from tpuapps.bench.harness import Figure
+from tpuapps.bio.align.lanes import Pairs
+from tpuapps.bio.align.pair_scores import SCORES, example_pairs
+from tpuapps.bio.sequences.alphabets import Spans
+
+LETTERS = 831  # in each sequence, which then fills its strips
+
+
+def alignment_problem(crossed: bool) -> Pairs:
+    example = example_pairs(crossed=crossed)
+    sequences = Spans(
+        np.resize(example.queries.letters(1), LETTERS), np.zeros(1024, int), np.full(1024, LETTERS)
+    )
+    return Pairs(sequences[:8] if crossed else sequences, sequences, example.scoring, crossed=crossed)
+
+
+def alignment_on_a_tpu(crossed: bool) -> str:
+    pairs = alignment_problem(crossed)
+    (program,) = _lowered.programs(SCORES, pairs, "tpu-v5e")
+    kernel = _lowered.mosaic(program)
+    cells = kernel.loop["tpu.dynamic_gather"] // (1 if crossed else 2)
+    traffic = _lowered.main_memory_bytes(program) / pairs.cells
+    return (
+        f"{kernel.loop.total() / cells:.1f} vector operations and {traffic:.3f} bytes of main memory a cell; "
+        f"{kernel.vmem_bytes / 2**20:.1f} MiB of VMEM"
+    )
+
+
+def alignment_on_a_gpu(crossed: bool) -> str:
+    (program,) = _lowered.programs(SCORES, alignment_problem(crossed), "gpu-h100")
+    kernel = _lowered.cubin(program, "alignment")
+    # A trip loads a score for each cell, from a table that stays in cache, and a word of letters.
+    cells = kernel.loop["LDG.E"] - 1
+    edge = sum(
+        2 * count for name, count in kernel.loop.items() if name[:3] in ("LDG", "STG") and "16" in name
+    )
+    return (
+        f"{kernel.loop.total() / cells:.1f} instructions and {(edge + 1) / cells:.3f} bytes of main memory "
+        f"a cell; {kernel.registers} registers, {kernel.spilled_bytes} bytes spilled"
+    )
+
+
+def cases() -> Iterator[Figure]:
+    for crossed, name in ((True, "all against all"), (False, "pairwise")):
+        yield Figure(f"alignment, {name}, v5e", functools.partial(alignment_on_a_tpu, crossed))
+        yield Figure(f"alignment, {name}, H100", functools.partial(alignment_on_a_gpu, crossed))

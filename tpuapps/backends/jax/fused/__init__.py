@@ -1,0 +1,58 @@
+"""Hand-written accelerator kernels. Each module here is one, and Pallas is imported only to launch it."""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from tpuapps.backends.base import KernelError, Raw
+from tpuapps.backends.jax.internals import enable_x64
+
+_launched: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("launched", default=None)
+
+
+def launch(*operands: Raw, kernel: str, language: str, **options: Any) -> Any:
+    """Run a module's `call`. A CPU interprets the same kernel that its accelerator would compile."""
+    if (launched := _launched.get()) is not None:
+        launched.append(kernel)
+    call = functools.partial(
+        importlib.import_module(f"{__name__}.{kernel}").call, language=language, **options
+    )
+    with enable_x64(False):  # The chips index with 32 bits.
+        return jax.lax.platform_dependent(
+            *operands,
+            cpu=functools.partial(call, interpret=True),
+            default=functools.partial(call, interpret=False),
+        )
+
+
+@functools.cache
+def lacking(language: str) -> str | None:
+    """Why this JAX has no kernels in the language, if it has none."""
+    try:
+        module = importlib.import_module(
+            f"jax.experimental.pallas.{'tpu' if language == 'mosaic' else language}"
+        )
+    except ImportError:
+        module = None
+    return (
+        None if hasattr(module, "CompilerParams") else f"JAX {jax.__version__} has no Pallas for {language}"
+    )
+
+
+@contextlib.contextmanager
+def naming_failures() -> Iterator[None]:
+    """Pallas and the compilers below it report what they cannot build by errors of many types."""
+    token = _launched.set(launched := list[str]())
+    try:
+        yield
+    except Exception as error:
+        if not launched:
+            raise
+        raise KernelError(f"the {launched[0]} kernel did not compile: {str(error)[:300]}") from error
+    finally:
+        _launched.reset(token)

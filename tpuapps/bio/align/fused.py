@@ -1,0 +1,229 @@
+"""Scores by a fused kernel: how pairs are cut into its blocks of lanes and strips of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tpuapps import core
+from tpuapps.bio.align.lanes import Pairs
+from tpuapps.bio.align.wavefront import gotoh
+from tpuapps.bio.convolution import one_hot
+from tpuapps.bio.sequences.alphabets import CODES, PAD, Spans
+from tpuapps.core import Array
+from tpuapps.runtime import Budget, Outputs, Piece, Target, UnsupportedError, Work, bucket, spans
+from tpuapps.runtime.fused import FusedStrategy, language_of, launch
+
+_FEWEST_PAIRS = 64
+
+
+class _Tiling(NamedTuple):
+    """Rows are as many as the registers hold: two for each if all lanes share the query, and else three."""
+
+    lanes: tuple[int, ...]
+    shared_rows: int
+    own_rows: int
+    keeps_edge: bool  # on the chip
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.lanes))
+
+    def rows(self, pairs: Pairs) -> int:
+        return self.shared_rows if pairs.crossed else self.own_rows
+
+    def strips(self, pairs: Pairs) -> np.ndarray:
+        return np.maximum(-(-pairs.queries.lengths // self.rows(pairs)), 1)
+
+
+_TILINGS = {"mosaic": _Tiling((8, 128), 24, 16, True), "triton": _Tiling((128,), 64, 52, False)}
+
+
+def _width(columns: int) -> int:
+    """With room for the column that the kernel reads ahead."""
+    return bucket(columns + 1, 128)
+
+
+def _scores(pairs: Pairs) -> np.ndarray:
+    """With the cost of opening a gap added back. In global mode, a row of padding must not pair letters."""
+    table = pairs.scoring.table + pairs.scoring.gap_open
+    table[PAD] *= pairs.mode != "global"
+    return table
+
+
+def _blocks(pairs: Pairs, tiling: _Tiling) -> list[np.ndarray]:
+    """The targets of each block of lanes, the longest first. Pairs with like queries come together."""
+    heights = np.zeros(len(pairs.targets)) if pairs.crossed else np.ceil(2 * np.log2(tiling.strips(pairs)))
+    order = np.lexsort((-pairs.targets.lengths, -heights))
+    return [order[span] for span in spans(len(order), tiling.size)]
+
+
+def _alike(items: np.ndarray, sizes: list[object], most: int) -> Iterator[np.ndarray]:
+    """The items that have one padded size, at most so many at a time."""
+    for size in dict.fromkeys(sizes):
+        same = items[[one == size for one in sizes]]
+        yield from (same[span] for span in spans(len(same), most))
+
+
+def _on_chip_bytes(pairs: Pairs, tiling: _Tiling) -> int:
+    """An edge, and two buffers each for the letters of the targets and for the query."""
+    height = bucket(tiling.strips(pairs).max(), 4) * tiling.rows(pairs)
+    query = 4 * height * (tiling.lanes[-1] if pairs.crossed else tiling.size)
+    return (4 + 2) * tiling.size * _width(pairs.targets.lengths.max()) + 2 * query + (1 << 20)
+
+
+class FusedScores(FusedStrategy[Pairs, np.ndarray]):
+    plain = "wavefront"
+
+    def variant(self, pairs: Pairs) -> str:
+        return f"{pairs.mode}, {'crossed' if pairs.crossed else 'pairwise'}"
+
+    def sample(self, pairs: Pairs, target: Target) -> Pairs:
+        tiling, random = _TILINGS[language_of(target)], np.random.default_rng(0)
+        count, longest = 2 * tiling.size + 37, 2 * tiling.rows(pairs) + 5
+        codes = random.choice(np.flatnonzero(pairs.scoring.table.any(axis=1)), 256).astype(np.uint8)
+        # Overlapping stretches of one sequence, so that alignments are long and cross the strips.
+        targets = Spans(np.delete(codes, np.s_[::13]), *random.integers(0, (20, 100), (count, 2)).T)
+        queries = Spans(codes, *random.integers(0, (20, longest), (7 if pairs.crossed else count, 2)).T)
+        return replace(pairs, queries=queries, targets=targets, residents=None)
+
+    def work(self, pairs: Pairs, target: Target) -> Work:
+        tiling, scoring, lengths = _TILINGS[language_of(target)], pairs.scoring, pairs.targets.lengths
+        if 0 in pairs.shape:
+            return Work()
+        if scoring.gap_extend > scoring.gap_open or np.abs(_scores(pairs)).max() > 127:
+            raise UnsupportedError("it needs scores and gap_open up to 127, and gap_extend no larger")
+        reach = pairs.queries.lengths.max() + lengths.max() + 2 * tiling.rows(pairs)
+        if reach * max(int(scoring.table.max()), scoring.gap_extend) + 3 * 127 >= 1 << 31:
+            raise UnsupportedError("scores could pass 32 bits")
+        if tiling.keeps_edge and _on_chip_bytes(pairs, tiling) > target.on_chip_bytes:
+            raise UnsupportedError("the longest sequences do not fit on the chip")
+        strips = tiling.strips(pairs)
+        steps = [
+            float(lengths[block].max()) * (strips.sum() if pairs.crossed else strips[block].max())
+            for block in _blocks(pairs, tiling)
+        ]
+        # A GPU is only full with some 40,000 lanes at work, and a TPU takes its blocks in turn.
+        longest = 0 if tiling.keeps_edge else 256.0 * lengths.max() * strips.max()
+        return Work(elementwise=24 * max(sum(steps), longest) * tiling.rows(pairs) * tiling.size)
+
+    def is_worthwhile(self, pairs: Pairs) -> bool:
+        return len(pairs.targets) >= _FEWEST_PAIRS
+
+    def split(self, pairs: Pairs, budget: Budget) -> list[Piece]:
+        if 0 in pairs.shape:
+            return []
+        tiling = _TILINGS[language_of(budget.target)]
+        blocks, strips, pieces = _blocks(pairs, tiling), tiling.strips(pairs), []
+        sizes: list[object] = [
+            (_width(pairs.targets.lengths[block].max()), pairs.crossed or bucket(strips[block].max(), 4))
+            for block in blocks
+        ]
+        for numbers in _alike(np.arange(len(blocks)), sizes, len(blocks)):
+            members = [blocks[number] for number in numbers]
+            pieces += self._pieces(pairs, tiling, members, budget.by_memory_alone())
+        return pieces
+
+    def _pieces(
+        self, pairs: Pairs, tiling: _Tiling, blocks: list[np.ndarray], budget: Budget
+    ) -> Iterator[Piece]:
+        """For blocks of one padded size."""
+        strips, rows, width = (
+            tiling.strips(pairs),
+            tiling.rows(pairs),
+            _width(pairs.targets.lengths[blocks[0]].max()),
+        )
+        height = bucket(strips.max() if pairs.crossed else strips[blocks[0]].max(), 4)
+        pair_bytes = tiling.size * (4 + (0 if tiling.keeps_edge else 2 * width))
+        query_bytes = 4 * (height * rows * 2 * tiling.lanes[-1] + tiling.size) if pairs.crossed else 0
+        block_bytes = tiling.size * (width + 8 + (0 if pairs.crossed else 5 * height * rows))
+        most = budget.batch(len(blocks), 2 * (block_bytes + pair_bytes), fixed_bytes=2 * query_bytes)
+        most = min(most, bucket(len(blocks), 1))
+        count = len(strips) if pairs.crossed else 1
+        each = query_bytes + most * pair_bytes
+        count = min(budget.batch(count, each, fixed_bytes=most * block_bytes, at_most=256), bucket(count, 1))
+        options = {"mode": pairs.mode, "crossed": pairs.crossed}
+        for span in spans(len(blocks), most):
+            columns = np.concatenate(blocks[span])
+            targets = partial(_targets, pairs.targets[columns], tiling, most, width)
+            if pairs.residents is not None:
+                targets = pairs.residents.keep(("fused", columns.tobytes(), tiling, most, width), targets)
+            for chosen in (
+                [np.arange(len(strips))[run] for run in spans(len(strips), count)]
+                if pairs.crossed
+                else [columns]
+            ):
+                queries = partial(_queries, pairs, chosen, tiling, count if pairs.crossed else most, height)
+                yield Piece([queries, targets], options, most * block_bytes + count * each, (chosen, columns))
+
+    @staticmethod
+    def kernel(queries: tuple[Array, ...], targets: tuple[Array, ...], *, mode: str, crossed: bool) -> Array:
+        costs, strips, table, letters, lengths = queries
+        if crossed:  # The profile is a product, since a TPU gathers slowly.
+            letters = core.dot(
+                one_hot(letters, CODES, np.float32), core.astype(table, np.float32), dtype=np.float32
+            )
+        operands = costs, strips, targets[0], table, core.astype(letters, np.int32), lengths, *targets[1:]
+        return launch("alignment", *operands, cell=gotoh, mode=mode, crossed=crossed)
+
+    def combine(self, pairs: Pairs, outputs: Outputs) -> np.ndarray:
+        scores = np.zeros(pairs.shape, np.int64)
+        for piece, output in outputs:
+            queries, targets = piece.where
+            found = np.moveaxis(np.asarray(output), 1, 0).reshape(output.shape[1], -1)[:, : len(targets)]
+            if pairs.crossed:
+                scores[np.ix_(queries, targets)] = found[: len(queries)]
+            else:
+                scores[targets] = found[0]
+        return scores
+
+
+def _filled(lengths: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(lengths.astype(np.int32), (0, size - len(lengths)))
+
+
+def _targets(targets: Spans, tiling: _Tiling, blocks: int, width: int) -> tuple[np.ndarray, ...]:
+    """Each block's columns, its letters, and its lanes' lengths."""
+    words = targets.padded(width, blocks * tiling.size).view("<i4").reshape(blocks, *tiling.lanes, -1)
+    lengths = _filled(targets.lengths, blocks * tiling.size).reshape(blocks, -1)
+    return (
+        lengths.max(axis=1),
+        np.ascontiguousarray(np.moveaxis(words, -1, 1)),
+        lengths.reshape(blocks, *tiling.lanes),
+    )
+
+
+def _queries(
+    pairs: Pairs, chosen: np.ndarray, tiling: _Tiling, count: int, height: int
+) -> tuple[np.ndarray, ...]:
+    """The costs, how many strips each query or block has, the table, the letters and their lengths."""
+    queries, rows, lanes = pairs.queries[chosen], tiling.rows(pairs), 1 if pairs.crossed else tiling.size
+    lengths = _filled(queries.lengths, count * lanes).reshape(count, lanes)
+    strips = _filled(tiling.strips(pairs)[chosen], count * lanes).reshape(count, lanes).max(axis=1)
+    # Each query ends where its last strip does.
+    places = np.arange(height * rows, dtype=np.int32) - (strips[:, None] * rows - lengths).reshape(-1, 1)
+    letters = np.take_along_axis(
+        queries.padded(height * rows, count * lanes), places % (height * rows), axis=1
+    )
+    table = _scores(pairs)
+    if pairs.crossed:
+        letters = letters.reshape(count, height, rows)
+        table = np.pad(table, [(0, 0), (0, tiling.lanes[-1] - CODES if tiling.keeps_edge else 0)]).astype(
+            np.int32
+        )
+        lengths = np.repeat(lengths, tiling.size, axis=1)
+    else:
+        letters = np.ascontiguousarray(
+            np.moveaxis(letters.reshape(count, *tiling.lanes, height, rows), (-2, -1), (1, 2))
+        )
+        table = (
+            table.astype(np.int8).view("<i4").reshape(2, -1)
+            if tiling.keeps_edge
+            else table.astype(np.int32).ravel()
+        )
+    costs = np.array([pairs.scoring.gap_open, pairs.scoring.gap_extend], np.int32)
+    return costs, strips, table, letters, lengths.reshape(count, *tiling.lanes)
