@@ -59,9 +59,11 @@ def test_scores_equal_biopythons(with_kernels, mode, plan, pairwise):
 
 
 def test_scores_pass_16_bits_and_pieces_fit_a_limit(with_kernels):
-    with ta.config(plan_for="gpu-h100", memory_limit="14MB"):
-        found = bio.scores(["W" * 3000, "W"], ["W" * 3000, *["AW"] * 300], strategy="fused")
-    assert found[:, :2].tolist() == [[33_000, 11], [11, 11]]
+    with ta.config(plan_for="gpu-h100", memory_limit="2MB"):
+        found = bio.scores(
+            ["A" * 330, "A"], ["A" * 330, *["CA"] * 900], match=100, mismatch=-90, strategy="fused"
+        )
+    assert found[:, :2].tolist() == [[33_000, 100], [100, 100]]
 
 
 @pytest.mark.parametrize("crossed", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
