@@ -320,3 +320,17 @@ def test_an_update_reuses_only_a_buffer_that_nothing_else_can_see(backend):
         seen.append(share(x))
         x[0] += 1
     assert [float(array[0]) for array in [*seen, x]] == [*range(7)]
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+@pytest.mark.parametrize("generator", [np.random.default_rng, np.random.RandomState])
+def test_numpy_s_shuffle_keeps_every_row(backend, generator):
+    expected = np.arange(24).reshape(12, 2)
+    x = tnp.asarray(expected)
+    for _ in range(20):  # Python specialises a call that it has made often
+        for rows in (x, expected):
+            generator(0).shuffle(rows)
+    np.testing.assert_array_equal(x, expected)
+    for rows in (x, expected):
+        rows[0], rows[1] = rows[1], rows[0]
+    np.testing.assert_array_equal(x, expected)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -236,7 +237,7 @@ class Array:
         return self.copy()
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        core.views.setitem(self, key, values)
+        core.views.setitem(self, key, core.views.as_swapped(self, values, sys._getframe(1)))
 
     def fill(self, value: Any) -> None:
         """Set every element."""

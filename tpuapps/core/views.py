@@ -6,10 +6,12 @@ new value, and every other view takes its steps again when it is next read.
 
 from __future__ import annotations
 
+import dis
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,8 @@ from tpuapps.core.primitives import elementwise, shapes
 from tpuapps.core.primitives.conversion import Shape, asarray, astype
 from tpuapps.core.primitives.selection import Selection, Updater, is_traced_mask
 from tpuapps.core.selected import Selected
+
+_CALLS = ("CALL", "PRECALL")
 
 
 class Step(NamedTuple):
@@ -251,6 +255,21 @@ def setitem(x: Array, key: Any, values: Any, how: str = "set") -> None:
         changed = _written(storage, view.steps, lambda part: getattr(Updater(part, key), how)(values))
     storage.value, x.weak, x.arrival = astype(changed, changed.dtype), False, None
     storage.version += 1
+
+
+def as_swapped(x: Array, values: Any, caller: FrameType) -> Any:
+    """What to assign for `values`, which is not an assignment statement's if `caller` is making a call.
+
+    NumPy's `shuffle` swaps rows as if they were copies, so there a row keeps the elements it was taken with.
+    """
+    view = values.view if type(values) is Array else None
+    if view is None or x.view is None or view.storage is not x.view.storage or values.held is None:
+        return values
+    if view.seen == view.storage.version or not dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith(
+        _CALLS
+    ):
+        return values
+    return Array(values.held, values.device, values.shape, values.dtype, traced=values.traced, weak=False)
 
 
 def _written(storage: Storage, steps: tuple[Step, ...], new: Array | Callable[[Array], Array]) -> Array:

@@ -1,9 +1,13 @@
 """The public functions' gradients against central differences, also at special cases of their formulae."""
 
+import os
+
 import numpy as np
 import pytest
 
+import tpuapps as ta
 import tpuapps.numpy as tnp
+from tests.conftest import BACKENDS
 from tests.gradients import assert_gradient
 from tpuapps import core, linalg, ops, physics
 
@@ -216,8 +220,38 @@ CASES = {
         T,
     ),
 }
+# All cases take many minutes to compile. These guard the rules and the special values, each where it matters.
+SAMPLE = {
+    ("jax", "cpu"): (
+        "whole logarithms",
+        "level interpolation",
+        "singular determinants",
+        "line weights",
+        "svd",
+    ),
+    ("jax", "tpu-v5e"): ("ops.matmul", "ops.segment_max", "ops.histogram"),
+    ("tensorflow", "cpu"): (
+        "writes",
+        "strided convolution",
+        "reductions",
+        "einsum",
+        "one operand of zero",
+        "solve",
+    ),
+}
 
 
+@pytest.mark.skipif(not os.environ.get("TPUAPPS_TEST_GRADIENTS"), reason="set TPUAPPS_TEST_GRADIENTS=1")
 @pytest.mark.parametrize("name", CASES)
 def test_against_central_differences(framework, target, name):
     assert_gradient(*CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("backend", "plan", "name"),
+    [(*place, name) for place in SAMPLE for name in SAMPLE[place] if place[0] in BACKENDS],
+)
+def test_a_sample(backend, plan, name):
+    pytest.importorskip(backend)
+    with ta.config(backend=backend, plan_for=plan, strict=True):
+        assert_gradient(*CASES[name])
