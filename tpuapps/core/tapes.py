@@ -27,7 +27,8 @@ def home_of(kind: type) -> str | None:
     if issubclass(kind, _CONTAINERS):
         return "nested"
     framework = _PACKAGES.get(str(kind.__module__).partition(".")[0])
-    return framework if framework and backends.is_imported(framework) and hasattr(kind, "dtype") else None
+    is_array = hasattr(kind, "dtype") and hasattr(kind, "shape")
+    return framework if framework and is_array and backends.is_imported(framework) else None
 
 
 def framework_of(values: Iterable[Any]) -> str | None:

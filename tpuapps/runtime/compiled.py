@@ -11,10 +11,10 @@ import numpy as np
 from tpuapps import backends, core
 from tpuapps.backends import Device
 from tpuapps.core import Array, checks, donation, tree, views
-from tpuapps.core.dispatch import current_trace, emulates_bf16, library_kernel, with_room
+from tpuapps.core.dispatch import current_trace, emulates_bf16, library_kernel, with_room, wrap
 from tpuapps.core.errors import TracedValueError, UnsupportedError, UntraceableError
 from tpuapps.core.tapes import accepting_foreign
-from tpuapps.runtime import devices
+from tpuapps.runtime import devices, programs
 from tpuapps.runtime.configuration import Settings, settings
 from tpuapps.runtime.labels import require_same_labels
 from tpuapps.runtime.operation import fall_back
@@ -73,6 +73,19 @@ def _run(call: Call, in_blocks: blocks.Blocks | None, place: _Place) -> tuple[An
     if any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in call.leaves):
         core.block_until_ready(result)
     return result, compiled
+
+
+def _run_again(verdict: Verdict, arguments: Arguments, numbers: Any, device: Device) -> list[Array] | None:
+    """The short way for a program that has run before, on arrays that are on its device, if it applies."""
+    key, arrays = verdict.program, arguments.arrays.values()
+    if key is None or key[0] is not backends.load(device.backend) or current_explanation() is not None:
+        return None
+    if (program := programs.cache.get(key)) is None or not all(
+        type(x) is Array and x.device is device for x in arrays
+    ):
+        return None
+    raws = [x.raw for x in arrays] + (tree.flatten(numbers)[0] if numbers else [])  # type: ignore[union-attr]
+    return [wrap(raw, device) for raw in with_room(lambda: program.executable(*raws), device)]
 
 
 def _objection(graph: Graph, arguments: Arguments, verdict: Verdict, place: _Place) -> str:
@@ -278,7 +291,14 @@ class Compiled:
             if graph is not None and not reason:
                 for captured in verdict.watch.labelled:
                     require_same_labels(self.__name__, [*arguments.leaves, captured])
-                outputs = self._launch(_call(graph, arguments, numbers, place), place, step)
+                outputs = None if step else _run_again(verdict, arguments, numbers, place.device)
+                if outputs is None:
+                    outputs = self._launch(call := _call(graph, arguments, numbers, place), place, step)
+                    is_plain = (
+                        arguments.device and not graph.written and place.limits.target.has_native_64_bit
+                    )
+                    if is_plain and not staging.has_kernels(graph.replay.block):
+                        verdict.program = call.key(place.device)
                 if not (graph.has_checks and _is_handled(outputs[-2:], verdict.watch)):
                     return _finish(graph, arguments, outputs)
                 reason = _HANDLES

@@ -92,13 +92,24 @@ class Call:
             self.flat_function(Trace(device), []), self.specs, platform, shards
         )
 
+    def key(self, device: Device) -> tuple[Any, ...]:
+        """Under which `cache` holds this call's program. It starts with the backend."""
+        config = settings()
+        return (
+            backends.load(device.backend),
+            self.signature,
+            device,
+            config.plan_for,
+            config.precision,
+            emulates_bf16(),
+        )
+
     def run(self, device: Device, *, to_the_end: bool = False) -> tuple[Any, bool]:
         """Start the call on `device`. Gives its result, and whether it had to be compiled.
 
         A CPU runs one thread's programs one after another, so threads that share it go on `to_the_end`.
         """
-        config, backend = settings(), backends.load(device.backend)
-        key = self.signature, backend, device, config.plan_for, config.precision, emulates_bf16()
+        backend, key = backends.load(device.backend), self.key(device)
         compiled = False
         if (program := cache.get(key)) is None:
             with _compiling:  # threads that want the same program wait for the first one's

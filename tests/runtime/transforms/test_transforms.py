@@ -142,6 +142,18 @@ def test_the_untaken_side_of_where_gives_no_nan(framework):
     np.testing.assert_allclose([*of_x, of_scale], [1, 1, np.cos(2) / 16 - np.sin(2) / 16, np.sin(2) / 4])
 
 
+def test_the_slope_of_a_quotient_stays_in_range(framework):
+    large = np.float32(1e25)
+    assert ta.grad(lambda y: large / y)(large) == pytest.approx(-1e-25, abs=0)
+
+
+def test_a_gradient_can_be_explained_and_exported(framework, tmp_path):
+    gradient = ta.grad(lambda x: tnp.sum(recurrence(x, M)[1]))
+    assert ta.explain(gradient, X, plan_for="tpu-v5e").steps[0].strategy == "jit"
+    ta.export(gradient, X, path=tmp_path / "gradient.mlir")
+    assert "stablehlo.cosine" in (tmp_path / "gradient.mlir").read_text()
+
+
 def test_custom_rules(framework):
     def scaled(x, c):
         closed, captured = closure_convert(lambda y: y * c, x)

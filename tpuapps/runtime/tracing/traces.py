@@ -67,6 +67,7 @@ class Verdict:
     reason: str = ""
     acts: bool = False
     key: Hashable = None  # of the graph before rolling, if the function acts
+    program: tuple[Any, ...] | None = None  # its key in the cache, if a call needs nothing but to run that
 
     def sharing_program_with(self, earlier: Verdict | None) -> Verdict:
         if self.graph and earlier and earlier.graph and self.acts and self.key == earlier.key:

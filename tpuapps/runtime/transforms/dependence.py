@@ -7,7 +7,7 @@ import numpy as np
 from tpuapps.runtime.tracing.graphs import ELEMENTWISE, Block, Instruction, Scan, Value
 from tpuapps.runtime.transforms.closures import chosen, is_inexact, values_in
 
-_FLAT = frozenset(("stop_gradient", "floor", "ceil", "rint"))
+_FLAT = frozenset(("stop_gradient", "floor", "ceil", "rint", "argmax", "argmin"))
 _MOVES = frozenset(("reshape", "transpose", "broadcast_to", "slice", "dynamic_slice", "flip", "concat"))
 _LINEAR = frozenset(
     (

@@ -80,12 +80,12 @@ def _differentiable(
     if step.name in _NESTED and not rules.has_own(step):
         return _NESTED[step.name](step, operands, flags, order)
     underived = _backend().underived
-    if step.name in ELEMENTWISE and (is_maskable or "broadcast_to" in underived):
+    rule = rules.rule_for(step, operands, flags, underived, is_maskable)
+    if step.name in ELEMENTWISE and (rule is not None or "broadcast_to" in underived):
         shape = step.results[0].shape
         operands = [
             _broadcast(x, shape, order) if flag else x for x, flag in zip(operands, flags, strict=True)
         ]
-    rule = rules.rule_for(step, operands, flags, underived, is_maskable)
     if rule is None:
         return replay.apply(step, operands)
     seeded = dependence.varied_results(step, flags)

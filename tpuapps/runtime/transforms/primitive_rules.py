@@ -40,6 +40,11 @@ def _extreme(seeds: Arrays, results: Arrays, a: Array, b: Array) -> Arrays:
     return [core.where(x == results[0], share, 0) for x in (a, b)]
 
 
+def _divide(seeds: Arrays, results: Arrays, a: Array, b: Array) -> Arrays:
+    """JAX squares the divisor, which leaves the dtype's range long before the slope does."""
+    return [seeds[0] / b, -(seeds[0] / b) * results[0]]
+
+
 def _fmod(seeds: Arrays, results: Arrays, a: Array, b: Array) -> Arrays:
     return [seeds[0], -seeds[0] * core.rint((a - results[0]) / b)]
 
@@ -162,6 +167,7 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "reduce": _sum,
     "maximum": _extreme,
     "minimum": _extreme,
+    "divide": _divide,
     "fmod": _fmod,
     "pad": _pad,
     "dynamic_slice": _dynamic_slice,
@@ -181,7 +187,7 @@ def backward_of(
     how = parameters.get("how")
     if (name == "reduce" and how != "add") or (name, dtype.kind) == ("absolute", "c"):
         return None
-    is_lacked_by_all = name in ("barrier", "nextafter") or (name, how) == ("scatter", "mul")
+    is_lacked_by_all = name in ("barrier", "nextafter", "divide") or (name, how) == ("scatter", "mul")
     return (
         _RULES[name] if is_lacked_by_all or name in underived or (name, dtype.kind) == ("sign", "c") else None
     )

@@ -53,6 +53,8 @@ def rule_for(
             return None
     if is_maskable:
         return _keeping_all(step, functools.partial(_masked, step, flags))
+    if step.name == "divide" and not flags[1]:
+        return None
     backward = primitive_rules.backward_of(step.name, operands[0].dtype, parameters, underived)
     return backward and _keeping_all(step, functools.partial(backward, **parameters))
 
