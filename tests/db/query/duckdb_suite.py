@@ -218,8 +218,8 @@ def _agree(case, rows, expected):
     return _are_equal(*([[row[place] for place in places] for row in side] for side in (rows, expected)))
 
 
-def _depends_on_row_order(case):
-    """Whether DuckDB itself answers differently once the rows of the tables are reversed."""
+def _excuse(case, expected):
+    """Why no answer can be expected, if DuckDB shows that on the same Arrow tables."""
 
     def answer(step):
         connection = _connect()
@@ -227,9 +227,14 @@ def _depends_on_row_order(case):
             connection.register(name, table.take(pa.array(range(len(table))[::step], pa.int64())))
         return _rows(_arrow(connection.sql(case.sql)).columns)
 
+    if re.match(r"\s*summarize\b", case.sql, re.I):
+        return "differs, in SUMMARIZE, whose quartiles DuckDB estimates"
     with contextlib.suppress(duckdb.Error):
-        return not _agree(case, answer(1), answer(-1))
-    return False
+        if not _agree(case, answer(1), expected):
+            return "differs, as DuckDB's own answer does on the tables as Arrow holds them"
+        if not _agree(case, answer(1), answer(-1)):
+            return "differs, as DuckDB's own answer does with the rows reversed"
+    return None
 
 
 def _time_out(*_):
@@ -261,8 +266,8 @@ def judge(case):
     expected = _rows(case.expected.columns)
     if _agree(case, rows, expected):
         return "right", ""
-    if _depends_on_row_order(case):
-        return "left out", "differs, as DuckDB's own answer does with the rows reversed"
+    if excuse := _excuse(case, expected):
+        return "left out", excuse
     pairs = zip(rows, expected, strict=False)
     first = next((f"{one} for {other}" for one, other in pairs if not _are_equal([one], [other])), "")
     return "wrong", f"{len(rows)} rows for {len(expected)}; {first}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sqlglot import exp
+from sqlglot import ErrorLevel, exp
 
 _OPERATORS = {
     **{exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.IntDiv: "//", exp.Mod: "%"},
@@ -26,4 +26,4 @@ def default_name(node: exp.Expression) -> str:
         return f"{node.name.lower()}({', '.join(map(default_name, node.expressions))})"
     if isinstance(node, exp.Column) and not any(part.args.get("quoted") for part in node.parts):
         return ".".join(part.name for part in node.parts)
-    return node.sql(dialect="duckdb", normalize_functions="lower")
+    return node.sql(dialect="duckdb", normalize_functions="lower", unsupported_level=ErrorLevel.IGNORE)
