@@ -96,8 +96,9 @@ def _side_rate(condition: Condition, diffusivity: Any, axis: int, end: int, dx: 
     local = diffusivity
     if not isinstance(diffusivity, float):
         before = (slice(None),) * axis
-        layer = diffusivity[(*before, slice(-1, None) if end else slice(0, 1))]
-        local = (layer if checks.is_traced(layer) else np.asarray(layer)).astype(np.float64)[(*before, 0)]
+        layer: Any = diffusivity[(*before, slice(-1, None) if end else slice(0, 1))]
+        layer = layer if checks.is_traced(layer) else np.asarray(layer)
+        local = layer.astype(np.float64)[(*before, 0)]
     # A film conducts like half a cell of this diffusivity.
     beyond = condition.h * dx / 2 if isinstance(condition, Robin) else local
     return in_series(local, beyond, 1, 1) / dx**2

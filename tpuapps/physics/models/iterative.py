@@ -186,7 +186,7 @@ class ConjugateGradients(Strategy[Poisson, Any]):
         if conduction.is_stretched(problem.widths) and max(shape) <= _LONGEST_STRETCHED:
             bases = [Basis(axis, np.arange(axis.size), dtype) for axis in axes]
             parts = direct.eigenvalues([axis.angles() for axis in axes])
-            for index in np.flatnonzero(list(map(np.ndim, problem.widths))):
+            for index in (index for index, width in enumerate(problem.widths) if np.ndim(width)):
                 values, modes = _stretched_modes(axes[index], widths[index].tobytes())
                 bases[index] = modes.astype(dtype)
                 parts[index] = along((couplings[index] * values).astype(dtype), index, len(shape))

@@ -22,6 +22,8 @@ def _refuse(name: str, operation: str, or_zero: bool, found: float) -> None:
 
 def require_material(values: Any, name: str, operation: str, *, or_zero: bool = False) -> tuple[Any, Any]:
     """The least and the greatest of a number or an array that must be finite and positive."""
+    least: Any
+    most: Any
     if checks.is_traced(values):
         least, most = (core.astype(reduce(values), np.float64) for reduce in (core.min, core.max))
         is_allowed = least >= 0 if or_zero else least > 0

@@ -138,7 +138,7 @@ class StaggeredGrid:
         """Of a field's points along an axis, in cells from the model's low edge."""
         return np.arange(self.shape[axis]) - self.origin[axis] + (1.0 if axis in halves else 0.5)
 
-    def _walls(self, axis: int) -> list[tuple[str, int, int]]:
+    def _walls(self, axis: int) -> list[tuple[Any, int, int]]:
         """Each wall's kind, position and outward direction."""
         ends = zip(self.sides[axis], (0, self.model_shape[axis]), (-1, 1), strict=True)
         return [end for end in ends if end[0] not in ("absorbing", "periodic")]
@@ -265,7 +265,7 @@ class StaggeredGrid:
             traces[name] = (tnp if namespace(first, traces[name]) is core else np).concatenate(
                 [first, traces[name]]
             )
-        movie = result.snapshots if snapshot_every else np.zeros((0, *result.u[0].shape), self.dtype)
+        movie: Any = result.snapshots if snapshot_every else np.zeros((0, *result.u[0].shape), self.dtype)
         times = np.arange(steps + 1) * dt
         return Record(
             totals([field[self.inside] for field in (*result.u[0], *result.u[1:])]),
