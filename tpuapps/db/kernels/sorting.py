@@ -15,37 +15,21 @@ _FEWEST_SORTED_BY_DIGITS = 1 << 12
 _MOST_DIGITS = 4
 
 
-def sort_with_rows(words: Sequence[Array], span: int | None = None) -> tuple[Array, ...]:
-    """The words in ascending order, with ties as they were, and then the row that each came from.
-
-    A `span` says that there is one word, which is in [0, span).
-    """
-    rows = core.iota(len(words[0]))
-    shift = (len(rows) - 1).bit_length()
-    is_narrow = len(words) == 1 and (
-        words[0].dtype.itemsize <= 4 or (span is not None and span << shift <= 2**63)
-    )
-    if not is_narrow or not current_target().has_native_64_bit:
-        return tuple(core.sort_together(*words, rows, keys=len(words)))
-    # On a CPU, XLA sorts one array five times as fast as it sorts two together.
-    packed = core.sort((words[0].astype(np.int64) << shift) | rows)
-    return (packed >> shift).astype(words[0].dtype), (packed & ((1 << shift) - 1)).astype(np.int32)
-
-
 def sorted_rows(words: Sequence[Array], spans: Sequence[int | None]) -> Array:
     """The rows in the stable order of the words. One that has a span is in [0, span).
 
     Long keys are sorted a digit at a time from the last, where a digit is what fits beside a row's number.
     """
     size = len(words[0])
-    room = 63 - (size - 1).bit_length()
+    rows, shift = core.iota(size), (size - 1).bit_length()
+    room = 63 - shift
     widths = [
         8 * word.dtype.itemsize if span is None else max(span - 1, 1).bit_length()
         for word, span in zip(words, spans, strict=True)
     ]
-    is_worthwhile = size >= _FEWEST_SORTED_BY_DIGITS and room < sum(widths) <= _MOST_DIGITS * room
-    if not is_worthwhile or not current_target().has_native_64_bit:
-        return sort_with_rows(words, spans[0] if len(words) == 1 else None)[-1]
+    most = room * (_MOST_DIGITS if size >= _FEWEST_SORTED_BY_DIGITS else 1)
+    if sum(widths) > most or not current_target().has_native_64_bit:
+        return core.sort_together(*words, rows, keys=len(words))[-1]
     digits: list[Array] = []
     used = room
     for word, span, width in list(zip(words, spans, widths, strict=True))[::-1]:
@@ -56,9 +40,14 @@ def sorted_rows(words: Sequence[Array], spans: Sequence[int | None]) -> Array:
             taken = min(width, room - used)
             digits[-1] = digits[-1] | ((word & ((1 << taken) - 1)) << used)
             word, width, used = word >> taken, width - taken, used + taken
-    order = sort_with_rows(digits[:1], 1 << room)[-1]
+
+    def by(digit: Array) -> Array:
+        # On a CPU, XLA sorts one array five times as fast as it sorts two together.
+        return (core.sort((digit << shift) | rows) & ((1 << shift) - 1)).astype(np.int32)
+
+    order = by(digits[0])
     for digit in digits[1:]:
-        order = core.gather(order, sort_with_rows([core.gather(digit, order)], 1 << room)[-1])
+        order = core.gather(order, by(core.gather(digit, order)))
     return order
 
 
@@ -78,16 +67,11 @@ def starts_run(words: Sequence[Array]) -> Array:
     return core.concat([core.ones((1,), bool), differs])
 
 
-def ends_run(is_new: Array) -> Array:
-    """Which rows are the last of their run."""
-    return core.concat([is_new[1:], core.ones((1,), bool)])
-
-
 def run_bounds(is_new: Array) -> tuple[Array, Array]:
     """Where the run of each row starts, and where the next one does."""
     size = len(is_new)
     rows = core.iota(size)
-    ends = core.where(ends_run(is_new), rows + 1, size)
+    ends = core.where(core.concat([is_new[1:], core.ones((1,), bool)]), rows + 1, size)
     stop = core.flip(core.accumulate(core.flip(ends, 0), "min"), 0)
     return core.accumulate(core.where(is_new, rows, 0), "max"), stop
 

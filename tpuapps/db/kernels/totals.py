@@ -14,29 +14,6 @@ _BITWISE = {"and": core.bitwise_and, "or": core.bitwise_or, "xor": core.bitwise_
 Merge = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
-def running_sums(values: Array, is_new: Array) -> Array:
-    """The running sum of `values`, which starts afresh at each row that `is_new`.
-
-    Each step doubles the reach. No value ever meets one of another run, so a NaN or a huge total stays
-    in its own run, as it would not in a difference of global running totals.
-    """
-    size = len(values)
-    rows = core.iota(size)
-    rank = rows - core.accumulate(core.where(is_new, rows, 0), "max")
-
-    def widen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        running, reach = state
-        earlier = core.dynamic_slice(core.concat([running, running]), [size - reach], [size])
-        return core.where(rank >= reach, earlier + running, running), reach * 2
-
-    return core.fori_loop(0, doublings(size), widen, (values, core.ones((), np.int32)))[0]
-
-
-def doublings(rows: int) -> int:
-    """The steps of `running_sums`."""
-    return max(rows - 1, 1).bit_length()
-
-
 def totals_before(values: Array) -> Array:
     """The sum of the values before each row, and then that of all of them."""
     return core.concat([core.zeros((1,), values.dtype), core.accumulate(values, "add")])

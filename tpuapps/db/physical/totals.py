@@ -151,8 +151,8 @@ class Totals:
         strategies = {(how, kind): self._strategy(how, np.dtype(f"{kind}8"), subject) for how, kind in kinds}
         bundles = bundled(
             {one: strategies[one.how, one.dtype.kind] for one in channels},
-            shares_words=query.target.has_serial_kernels,
-            is_wide=query.device.backend != "numpy" and 4 * self.count <= self.rows.places,
+            shares_words=query.target.has_serial_kernels and 4 * self.count <= self.rows.places,
+            is_wide=query.device.backend != "numpy",
         )
 
         def step(state: list[Term]) -> list[Term]:
