@@ -112,7 +112,7 @@ def test_value_functions(ends, exclusion):
 @pytest.mark.parametrize(
     ("calls", "window"),
     [
-        ("rank(), dense_rank(), percent_rank(), cume_dist()", "PARTITION BY g ORDER BY s DESC, k"),
+        ("rank(), dense_rank(), percent_rank(), cume_dist()", "PARTITION BY (g, n > 0) ORDER BY s DESC, k"),
         ("row_number(), ntile(4), ntile(k + 1), ntile(1000)", "PARTITION BY g ORDER BY id"),
         ("lag(s), lead(f, 2, -1), lag(id, n, k), lag(n, NULL, 3)", "PARTITION BY g ORDER BY id"),
         ("lag(s IGNORE NULLS), lead(f, 2, 9 IGNORE NULLS), lead(n, 0, 7 IGNORE NULLS)", "ORDER BY id"),

@@ -95,7 +95,11 @@ class Summaries:
     def _window(self, binder: Binder, node: exp.Window) -> Expression:
         check_clauses(node, "this", "partition_by", "order", "spec", "alias", "over")
         clauses = self._clauses(node, seen=())
-        partition = tuple(map(binder.bind, clauses.get("partition_by", [])))
+        rows = (
+            one.expressions if isinstance(one, exp.Tuple) else [one]
+            for one in clauses.get("partition_by", [])
+        )
+        partition = tuple(binder.bind(one) for row in rows for one in row)
         order = _order(binder, clauses["order"].expressions if "order" in clauses else [])
         syntax, frame = _Syntax.of(node.this), frame_of(binder, clauses.get("spec"), order)
 
