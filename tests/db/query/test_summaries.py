@@ -237,6 +237,29 @@ def test_moments_do_not_cancel(window):
     np.testing.assert_allclose(result.iloc[-1], expected, rtol=1e-13)
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT id, (SELECT regr_count(f, n) + entropy(s) + coalesce(mad(f), 9) FROM "
+        "t WHERE k = a.id) FROM t a",
+        "SELECT id, (SELECT string_agg(s, '' ORDER BY id + a.id) FROM t WHERE id < a.k) FROM t a",
+        "SELECT id, (SELECT max(m) FROM (SELECT count(*) OVER (ORDER BY id RANGE a.k PRECEDING) m FROM "
+        "t)) FROM t a",
+        "SELECT g, k, corr(f, id), first(s ORDER BY id), count(DISTINCT (n, s)) FROM "
+        "t GROUP BY ROLLUP (g, k)",
+        "SELECT k, median(sum(f)) OVER (ORDER BY k + 1 RANGE count(*) PRECEDING) FROM t GROUP BY k",
+        "SELECT a.g, covar_pop(a.f, b.f), median(b.d), mode(b.id) FILTER (b.id = 7) FROM "
+        "t a JOIN t b USING (k) GROUP BY 1",
+        "SELECT id, lag(s || n) OVER (ORDER BY s || id), count(DISTINCT s || k) OVER (PARTITION BY g) FROM t",
+        "SELECT mad(f) OVER w, mode(s) OVER w, string_agg(s) OVER w FROM "
+        "t WHERE id < 0 WINDOW w AS (ROWS 1 PRECEDING)",
+        "SELECT id FROM t QUALIFY rank() OVER (PARTITION BY g ORDER BY k) = 2 AND n > 0",
+    ],
+)
+def test_among_other_clauses(query):
+    assert_like_duckdb(query, TABLES)
+
+
 def test_extreme_floats():
     assert_like_duckdb("SELECT median(x), mad(x) FROM (VALUES (-1e308), (1e308)) t(x)", {})
     query = "SELECT fsum(x)::BIGINT, sum(x ORDER BY x)::BIGINT FROM (VALUES (pow(2, 53)), (1), (1)) t(x)"

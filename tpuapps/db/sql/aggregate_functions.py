@@ -316,7 +316,7 @@ def _quantile_cont(use: Use, value: Expression, share: Expression) -> Expression
 
 @aggregate("median")
 def _median(use: Use, value: Expression) -> Expression:
-    if value.type.kind in ("text", "boolean", "other", "months"):
+    if value.type.kind in ("text", "boolean", "other"):
         return enums.in_order(functools.partial(use.measure, "quantile"), value)
     return _quantile_cont(replace(use, order=()), value, literal(0.5))
 
