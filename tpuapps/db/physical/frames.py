@@ -75,11 +75,11 @@ class _Ranks(NamedTuple):
 
 
 class _Stays(NamedTuple):
-    """In the frames of the rows `start:stop` a value occurs `count` times, of which the `first` is a row."""
+    """In the frames of the rows `start:stop` a value occurs so many `times`, of which the `first` is a row."""
 
     start: Term
     stop: Term
-    count: Term
+    times: Term
     first: Term
 
 
@@ -333,7 +333,7 @@ class Frames:
 
     def mode(self, window: WindowFunction, given: Operands) -> Column:
         stays = self._stays(given, [given.column.key()])
-        best = self._spread(stays, (stays.count.astype(INT64) << 31) + (_LAST_ROW - stays.first), "max")
+        best = self._spread(stays, (stays.times.astype(INT64) << 31) + (_LAST_ROW - stays.first), "max")
         return _at(given.column, _LAST_ROW - (best & _LAST_ROW).astype(INT32))
 
     def entropy(self, window: WindowFunction, given: Operands) -> Column:
@@ -341,7 +341,7 @@ class Frames:
             return numbers.product(count.astype(FLOAT64), operands.log2(count))
 
         stays, count = self._stays(given, [given.column.key()]), self._count(given)
-        bits = (weighted(count) - self._spread(stays, weighted(stays.count), "add")) / count.astype(FLOAT64)
+        bits = (weighted(count) - self._spread(stays, weighted(stays.times), "add")) / count.astype(FLOAT64)
         return Column.of_floats(where(bits < 0, 0.0, bits))
 
     def _from_pairs(self, window: WindowFunction, given: Operands) -> Column:
@@ -354,8 +354,8 @@ class Frames:
                 f"{window} is not supported over frames of {count:,} rows in all, which it would list. "
                 "Use narrower frames, or leave out DISTINCT, ORDER BY or offsets that vary."
             )
-        if count > collecting.most_rows(4):
-            raise collecting.too_large(count, 4, is_all=True)
+        if count > collecting.most_rows(8):
+            raise collecting.too_large(count, 8, is_all=True)
         pairs = Rows.table(table.query, {}, count)
         counts = members.count, keys.running(members.count), terms.constant(0, INT32)
         frames, rank = terms.several(expansion.expand, counts, [INT32] * 2, pairs.size)

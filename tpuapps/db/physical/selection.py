@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -81,9 +82,11 @@ class Ranking:
             key = key >> 1
         ends = [totals.channel(key, valid, how, key.dtype) for how in ("min", "max")]
         low, high = totals.now(lambda: [end() for end in ends], self._subject)
-        scale = terms.kept(terms.constant(buckets, np.float32) / ((high - low).astype(np.float32) + 1))
-        bucket = ((key - low.take(totals.slots)).astype(np.float32) * scale.take(totals.slots)).astype(INT32)
-        bucket = terms.apply(core.minimum, bucket, buckets - 1)
+        # Any shift keeps the order, so it need not be exact.
+        bits = terms.apply(core.log, ((high - low).astype(np.float32) + 1) / buckets) / math.log(2)
+        shift = terms.kept(terms.apply(core.clip, terms.apply(core.ceil, bits), 0, 62).astype(key.dtype))
+        bucket = (key - low.take(totals.slots)) >> shift.take(totals.slots)
+        bucket = terms.apply(core.minimum, bucket, buckets - 1).astype(INT32)
         cells = Totals(totals.rows, totals.slots * buckets + bucket, totals.count * buckets)
         return bucket, cells.now(cells.counts(valid), self._subject).data.term
 
