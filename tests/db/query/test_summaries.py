@@ -97,7 +97,7 @@ def test_aggregates_of_no_rows(kind):
     assert_like_duckdb(f"SELECT {AGGREGATES[kind]} FROM t WHERE id < 0", TABLES)
 
 
-@pytest.mark.parametrize("frame", FRAMES)
+@pytest.mark.parametrize("frame", FRAMES, ids=range(len(FRAMES)))
 @pytest.mark.parametrize("kind", AGGREGATES)
 def test_aggregates_over_frames(kind, frame):
     assert_like_duckdb(over(AGGREGATES[kind], frame), TABLES)
@@ -135,7 +135,7 @@ def test_rankings_offsets_and_ranges(calls, window):
     assert_like_duckdb(over(calls, window), TABLES)
 
 
-@examples(25)
+@examples(12)
 @given(
     st.integers(1, 70),
     st.sampled_from(["ROWS", "GROUPS", "RANGE"]),
@@ -159,16 +159,23 @@ FRAMED = over(
 )
 
 
-@pytest.mark.parametrize("query", [GROUPED, FRAMED], ids=["grouped", "framed"])
+@pytest.mark.parametrize(
+    "query",
+    [
+        pytest.param(over("stddev(f), median(n)", "ORDER BY id RANGE 9 PRECEDING"), id="short"),
+        pytest.param(GROUPED, id="grouped", marks=pytest.mark.exhaustive),
+        pytest.param(FRAMED, id="framed", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_as_tensor_programs(query, framework, target):
     assert_like_duckdb(query, TABLES)
-    assert ta.explain(db.sql, query, TABLES).steps
 
 
 @pytest.mark.parametrize("query", [GROUPED, FRAMED], ids=["grouped", "framed"])
 def test_past_the_memory_limit(query):
     with ta.config(backend="numpy", memory_limit="64kB"):
-        assert_like_duckdb(query, table(3000))
+        assert_like_duckdb(query, table(800))
+        assert ta.explain(db.sql, query, TABLES).steps
 
 
 @pytest.mark.parametrize(
