@@ -75,7 +75,7 @@ class _Ranks(NamedTuple):
 
 
 class _Stays(NamedTuple):
-    """In the frames of the rows `start:stop` a value occurs so many `times`, of which the `first` is a row."""
+    """In the frames of the rows `start:stop` a value occurs so many `times`, from the row `first` on."""
 
     start: Term
     stop: Term
