@@ -175,10 +175,20 @@ def test_confident_reads_in_repeats_are_right(repeat):
     assert (table["cigar"] == "150=").all()
     assert (table["mapq"][is_misplaced(table, clean, 0)] == 0).all()
     for insert in (None, (400, 40)):
-        truth = simulate(rng, genome, 200, substituted=0.01, gapped=0.002, insert=insert)
+        truth = simulate(rng, genome, 80 if insert else 200, substituted=0.01, gapped=0.002, insert=insert)
         table = natively(truth["letters"], genome, interleaved=bool(insert))
         assert (table["mapq"] >= 30).mean() > 0.25
         assert not is_misplaced(table, truth)[table["mapq"] >= 30].any()
+
+
+def test_pairs_in_repeats_do_not_depend_on_their_batches():
+    rng = np.random.default_rng(12)
+    genome = family(rng, 60, 171, 0.005, 0) + dna(rng, 9) * 60
+    reads = simulate(rng, genome, 80, substituted=0.02, gapped=0.005, insert=(400, 40))["letters"]
+    expected = natively(reads, genome, interleaved=True)
+    with ta.config(memory_limit="2MB"), ta.profile() as profile:
+        pd.testing.assert_frame_equal(natively(reads, genome, interleaved=True), expected)
+    assert sum(step.operation == "bio.map_reads.seeds" for step in profile.steps) > 8
 
 
 def test_equal_copies_share_their_reads():

@@ -136,7 +136,7 @@ def _trace(
         column = 0
         while paired[row, column, lane] != score:
             column += 1
-    score = owed = np.int64(paired[row, column, lane])
+    score = owed = paired[row, column, lane] + 0
     query_end, end, count, step, size = row + 1, low + row + column + 1, 0, 0, 0
     while True:
         differs = queries[_u(row * _LANES + lane)] != targets[_u((row + column) * _LANES + lane)]

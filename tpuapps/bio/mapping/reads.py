@@ -125,7 +125,7 @@ def map_reads(
         for name, empty in (_UNMAPPED | {"supplementary": None, "proper": False}).items()
     }
     targets, proper = found["target"], found.pop("proper")
-    found |= {"target": np.append(inputs[1].ids, None)[targets], "score": scoring.unscaled(found["score"])}
+    found |= {"target": np.r_[genome.ids, [None]][targets], "score": scoring.unscaled(found["score"])}
     table = {"read": names, **found, "record": np.arange(len(names))}
     if mates is not None or interleaved or len(firsts):
         table |= _pair_columns(found, targets, steps, proper)
@@ -133,7 +133,7 @@ def map_reads(
 
 
 def _check_options(min_score: Any, insert_size: Any, strategy: str) -> None:
-    if min_score is not None and (not isinstance(min_score, Real) or not 0 < min_score < np.inf):
+    if min_score is not None and (not isinstance(min_score, Real) or not 0 < float(min_score) < np.inf):
         raise ValueError(f"bio.map_reads: min_score is {min_score!r}. Pass a positive number, such as 30.")
     if strategy not in _STRATEGIES:
         raise ValueError(f"bio.map_reads has no strategy {strategy!r}. Choose one of {list(_STRATEGIES)}.")

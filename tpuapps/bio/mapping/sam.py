@@ -99,7 +99,7 @@ def _records(mappings: pd.DataFrame, names: np.ndarray) -> np.ndarray:
     """Each row's read: by its `record`, or by name if the reads have been selected or reordered since."""
 
     def is_wrong(records: np.ndarray) -> np.ndarray:
-        found = np.append(names, None)[np.where(records < len(names), records, -1)]
+        found = np.r_[names, [None]][np.where(records < len(names), records, -1)]
         return found != mappings["read"].to_numpy(object)
 
     records = mappings["record"].to_numpy() if "record" in mappings else np.full(len(mappings), -1)

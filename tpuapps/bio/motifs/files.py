@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -52,7 +53,7 @@ class _Block:
         self.rows.append(counts)
 
     def motif(self) -> Motif:
-        rows = list(zip(*self.rows, strict=True)) if self.by_position else self.rows
+        rows: list[Any] = list(zip(*self.rows, strict=True)) if self.by_position else self.rows
         if self.labels and rows:
             if (order := order_of(self.labels)) is None:
                 raise _LineError(
@@ -78,6 +79,7 @@ def read_motifs(source: Source) -> list[Motif]:
             f"bio.scan_motifs: {path} is a hidden Markov model or a web page, not a table of counts. "
             "Pass a JASPAR, MEME (text or XML), TRANSFAC or PFM file."
         )
+    parse: Callable[[Lines, str], Iterable[_Block]]
     if first.startswith(("<?xml", "<MEME")):
         parse = _meme_xml
     elif any(_MEME.match(line) for _, line in lines):
