@@ -272,10 +272,10 @@ def _letters_and_qualities(files: list[Sequences], records: np.ndarray, is_rever
 
     letters = _translated(chosen("_letters"), _AS_DNA)
     qualities = _translated(chosen("_qualities"), _PHRED_TO_TEXT)
-    columns = []
+    columns, mask = [], pa.array(is_reverse)
     for column, table in ((letters, _COMPLEMENT), (qualities, None)):
-        reverse = _translated(pc.binary_reverse(column.filter(is_reverse)), table)
-        text = pc.replace_with_mask(column, pa.array(is_reverse), reverse).view(pa.large_string())
+        reverse = _translated(pc.binary_reverse(column.filter(mask)), table)
+        text = pc.replace_with_mask(column, mask, reverse).view(pa.large_string())
         is_empty = pc.equal(pc.binary_length(text), 0)
         columns.append(pc.if_else(is_empty, _scalar("*"), text) if is_empty.true_count else text)
     return columns
