@@ -119,7 +119,6 @@ def test_the_switch_reaches_other_threads_and_single_calls_do_not():
             assert pool.submit(strategies).result() == ["engine"]
 
 
-@pytest.mark.skipif(not hasattr(pd.util._exceptions, "_pkg_dir"), reason="this pandas cannot skip our frames")
 def test_warnings_point_at_the_caller():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

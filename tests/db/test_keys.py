@@ -96,6 +96,14 @@ def test_a_changed_frame_never_gives_a_stale_answer(dtype):
         assert ours == answers()
 
 
+def test_a_query_on_a_changed_frame_reads_its_text_anew():
+    frame = pd.DataFrame({"k": pd.array(["b", None, "a"] * 2000, "string[pyarrow]")})
+    for value in ("b", "c", None):
+        frame.loc[0, "k"] = value
+        found = db.sql("SELECT k, COUNT(*) FROM t WHERE k IS NOT NULL GROUP BY k", t=frame)
+        assert dict(found.to_numpy()) == frame["k"].value_counts().to_dict()
+
+
 def test_the_codes_of_text_last_as_long_as_its_array():
     values = pd.array(["a", "b", "a"], "string[pyarrow]")
     assert keys.encode(values).codes is keys.encode(values).codes

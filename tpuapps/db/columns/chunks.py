@@ -135,8 +135,13 @@ def _raw(values: pa.Array, dtype: Any, words: int = 1) -> np.ndarray:
     return data[values.offset * words :]
 
 
-def from_arrow(values: pa.Array, type_: Type) -> Chunk:
+def from_arrow(values: pa.Array | pa.ChunkedArray, type_: Type) -> Chunk:
     """The chunk may share memory with `values`."""
+    if type_.kind == "text" and not pa.types.is_dictionary(values.type):
+        is_plain = values.type in (pa.string(), pa.large_string())
+        values = _hashed_if_repeating(values if is_plain else values.cast(type_.to_arrow()))
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     if type_.is_coded:
         return _coded(values, type_)
     if type_.kind == "null":
@@ -166,10 +171,6 @@ def from_arrow(values: pa.Array, type_: Type) -> Chunk:
 def _coded(values: pa.Array, type_: Type) -> Chunk:
     if not pa.types.is_dictionary(values.type):
         values = values.cast(type_.to_arrow())
-        if type_.kind == "text" and len(values) <= SAMPLE_ROWS:
-            values = pc.dictionary_encode(values)
-        elif type_.kind == "text" and (distinct := _distinct(values)) * _ROWS_PER_CODE <= len(values):
-            values = pa.DictionaryArray.from_arrays(*dictionaries.encode(values, distinct), safe=False)
     has_nulls = values.null_count or getattr(values, "dictionary", values).null_count
     if not pa.types.is_dictionary(values.type):
         valid = values.is_valid().to_numpy(zero_copy_only=False) if has_nulls else None
@@ -180,9 +181,23 @@ def _coded(values: pa.Array, type_: Type) -> Chunk:
     return Chunk(type_, (codes,), None if valid is None else valid.to_numpy(zero_copy_only=False), dictionary)
 
 
-def _distinct(values: pa.Array) -> float:
-    counts = pc.value_counts(values.take(sample_rows(len(values)))).field("counts").to_numpy()
-    return distinct_values(counts, len(values))
+def _hashed_if_repeating(text: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """A frame keeps its chunked arrays from query to query, so their codes are remembered."""
+    if len(text) <= SAMPLE_ROWS:
+        return pc.dictionary_encode(text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text)
+    distinct = distinct_values(dictionaries.sample_counts(text), len(text))
+    if distinct * _ROWS_PER_CODE > len(text):
+        return text
+    encode = dictionaries.remembered if isinstance(text, pa.ChunkedArray) else dictionaries.encode
+    return pa.DictionaryArray.from_arrays(*encode(text, distinct), safe=False)
+
+
+def _recoded(codes: np.ndarray, table: np.ndarray) -> np.ndarray:
+    if np.array_equal(table, np.arange(len(table))):
+        return codes
+    result = empty(len(codes), table.dtype)
+    by_blocks(lambda rows: table.take(codes[rows], out=result[rows], mode="clip"), len(codes))
+    return result
 
 
 def _one_dictionary(chunks: Sequence[Chunk]) -> tuple[Dictionary, list[Chunk]]:
@@ -192,7 +207,7 @@ def _one_dictionary(chunks: Sequence[Chunk]) -> tuple[Dictionary, list[Chunk]]:
         dictionary, tables = dictionaries.merge(own, is_sorted=size <= _MOST_SORTED_VALUES)
         narrow = _stored_dtype(chunks[0].type, 0, len(dictionary))
         codes = [
-            table.astype(narrow).take(chunk.words[0], mode="clip") if len(table) else chunk.words[0]
+            _recoded(chunk.words[0], table.astype(narrow))
             for chunk, table in zip(chunks, tables, strict=True)
         ]
     else:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuapps.db.columns import terms, words
+from tpuapps.db.columns.statistics import sample_rows
 from tpuapps.db.columns.terms import Term
 from tpuapps.db.columns.threads import by_shares
 
@@ -96,6 +97,15 @@ def _hashed(values: pa.Array | pa.ChunkedArray, distinct: float) -> tuple[pa.Chu
         return pa.chunked_array([found[0]]), found[1]
     encoded = pc.dictionary_encode(pa.chunked_array(parts), null_encoding="encode").chunks
     return pa.chunked_array([part.indices for part in encoded]), encoded[-1].dictionary
+
+
+def sample_counts(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """How often each value occurs in a sample. Arrow would join all the chunks to take from them."""
+    rows, chunks = sample_rows(len(values)), getattr(values, "chunks", [values])
+    starts = np.cumsum([0, *map(len, chunks)])
+    parts = zip(chunks, np.split(rows, np.searchsorted(rows, starts[1:])), starts, strict=False)
+    sample = pa.concat_arrays([chunk.take(own - start) for chunk, own, start in parts])
+    return sample.value_counts().field("counts").to_numpy()
 
 
 def remembered(values: pa.ChunkedArray, distinct: float = 0) -> tuple[np.ndarray, pa.Array]:

@@ -89,7 +89,13 @@ def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype) or dtype.kind == "c":
         return _texts(np.asarray(values, object))
     if not isinstance(dtype, np.dtype):
-        return pa.array(values.array if isinstance(values, pd.Index) else values)
+        values = values.array if isinstance(values, pd.Index) else values
+        # `pa.array` would unwrap a single chunk, and the codes of text are remembered by the whole.
+        return (
+            values.__arrow_array__()
+            if isinstance(values, pd.arrays.ArrowExtensionArray)
+            else pa.array(values)
+        )
     if dtype.kind == "O":
         return _from_objects(np.asarray(values))
     if dtype.kind == "f":

@@ -140,10 +140,7 @@ class Arrays(Source):
 
     def _chunk(self, name: str) -> Chunk:
         assert self.fetch is not None
-        values = self.fetch(name)
-        if isinstance(values, pa.ChunkedArray):
-            values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-        return chunks.from_arrow(values, self.types[name])
+        return chunks.from_arrow(self.fetch(name), self.types[name])
 
     def read(self, names: Sequence[str], bounds: Sequence[Bound]) -> list[Batch]:
         return [Batch(self.rows, dict(zip(names, on_threads(self._chunk, names, self.rows), strict=True)))]

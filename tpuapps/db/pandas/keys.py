@@ -103,11 +103,8 @@ def _sampled_distinct(hashable: Any) -> float:
     rows = sample_rows(len(hashable))
     if isinstance(hashable, np.ndarray):
         counts = np.unique(hashable[rows], return_counts=True)[1]
-    else:  # Arrow would join all the chunks to take from them
-        starts = np.cumsum([0, *map(len, hashable.chunks)])
-        parts = zip(hashable.chunks, np.split(rows, np.searchsorted(rows, starts[1:])), starts, strict=False)
-        sample = pa.concat_arrays([chunk.take(own - start) for chunk, own, start in parts])
-        counts = sample.value_counts().field("counts").to_numpy()
+    else:
+        counts = dictionaries.sample_counts(hashable)
     once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
     return len(counts) + min(once * (once - 1) / (2 * twice + 1), once * (len(hashable) / len(rows) - 1))
 
