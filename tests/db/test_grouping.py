@@ -193,6 +193,7 @@ def test_explain_plans_every_step_and_runs_nothing():
     assert [step.operation for step in plan.steps].count("db.scan") == 5
     assert ta.explain(groups.v.sum).steps[0].strategy == "host"
     assert {step.operation for step in profile.steps} <= {"db.read"}
+    assert groups.v.sum(strategy="scatter").tolist() == [100] * 50
 
 
 def test_a_tpu_sums_on_its_matrix_unit(tpu_compiler_present):

@@ -71,7 +71,7 @@ def _pairs(left: Keys, right: Keys, keeps_left: bool, strategy: str) -> RowPairs
 
 
 def _matched(partners: np.ndarray, valid: np.ndarray) -> RowPairs:
-    counts = dict(by_blocks(lambda rows: (rows.start, np.count_nonzero(valid[rows])), len(valid)))
+    counts = dict(by_blocks(lambda rows: (rows.start, int(np.count_nonzero(valid[rows]))), len(valid)))
     ends = dict(zip(counts, itertools.accumulate(counts.values()), strict=True))
     left_rows, right_rows = (chunks.empty(sum(counts.values()), np.intp) for _ in range(2))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE
@@ -118,9 +119,10 @@ def aggregate(
     ends_on_host = any(isinstance(one, Call) and one.type.kind == "float" for one in results)
     try:
         used, *found = execution.run(node, [key, *(node.measures if ends_on_host else results)], strategy)
-    except PlanEnds:  # `explain` goes on to the call's next step, with one made-up group
-        ones = [Chunk(one.type, (np.ones(len(codes[:1]), np.int64),)) for one in results]
-        return codes[:1], list(map(plans.numbers_of, ones))
+    except PlanEnds:  # `explain` goes on to the call's next step, with the real groups and made-up results
+        groups = pd.unique(codes)
+        ones = [Chunk(one.type, (np.ones(len(groups), np.int64),)) for one in results]
+        return groups, list(map(plans.numbers_of, ones))
     if ends_on_host:
         table, refs = plans.scan(*found)
         renamed = dict(zip(node.measures, refs, strict=True))

@@ -125,7 +125,7 @@ def ranks(
     found = _windows(
         [codes], [column], lambda x: (functions, [SortKey(x, not ascending, nulls == "top")]), strategy
     )
-    result = sum(one.values.astype(np.float64) for one in found) / len(found)
+    result = (found[0].values.astype(np.float64) + found[-1].values) / 2
     counted = Numbers(found[0].values, column.valid if nulls == "keep" else None)
     if pct:
         how = "max" if method == "dense" else "count"

@@ -152,7 +152,9 @@ def transform_block(block: Block, how: str, options: dict[str, Any], rows: Group
     totals, gaps = [], []
     for values, valid in columns:
         parts = _summands(values.astype(np.float64) if as_floats else values)
-        running = sum(windows.running_sums(rows.codes, Numbers(part, valid), rows.strategy) for part in parts)
+        running: Any = sum(
+            windows.running_sums(rows.codes, Numbers(part, valid), rows.strategy) for part in parts
+        )
         totals.append(running.view(np.uint64) if parts[0].dtype.kind == "u" else running)
         gaps.append(dropped if valid is None else dropped | ~valid)
     return dtypes.restore(how, block, *(np.stack(part).reshape(block.shape) for part in (totals, gaps)))

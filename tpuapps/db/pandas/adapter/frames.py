@@ -240,7 +240,9 @@ def _copy_rows(
         return None
 
     def run(_: Any) -> Any:
-        blocks, slow, quick = list(manager.blocks), [], []
+        blocks = list(manager.blocks)
+        slow: list[Callable[[], Any]] = []
+        quick: list[Callable[[], Any]] = []
         validity = pa.py_buffer(np.packbits(rows >= 0, bitorder="little")) if least < 0 else None
         indices = pa.Array.from_buffers(
             pa.int64(), len(rows), [validity, pa.py_buffer(np.ascontiguousarray(rows))]

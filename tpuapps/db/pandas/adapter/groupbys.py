@@ -95,8 +95,9 @@ def _aggregate_several(groupby: Any, /, func: Any = None, *args: Any, **named: A
 @shortcut("_insert_inaxis_grouper", GroupBy)
 def _insert_keys(groupby: Any, *args: Any, **kwargs: Any) -> Shortcut | None:
     """With `as_index=False`, `agg` would hash the keys after all, only to label its steps' results."""
-    rows = groupers.known_rows(groupby._grouper)
-    return rows and Shortcut(lambda original: original(rows.labeller(groupby), *args, **kwargs))
+    if (rows := groupers.known_rows(groupby._grouper)) is None:
+        return None
+    return Shortcut(lambda original: original(rows.labeller(groupby), *args, **kwargs))
 
 
 @shortcut("recode_for_groupby", pandas_grouper)

@@ -151,7 +151,8 @@ class _OwnGroups:
         if self._sort and not (self._is_dense and all(map(self._ascends, range(len(levels))))):
             rows = np.arange(len(groups))[rows]
             rows = rows[_lexical_order([own[rows] for own in places], list(map(len, levels)))]
-        self.order, self.index = groups[rows], levels[0]
+        self.order = groups[rows]
+        self.index: Any = levels[0]
         if levels[1:]:
             names = [grouping.name for grouping in self._groupings]
             self.index = pd.MultiIndex(
@@ -208,7 +209,8 @@ class GroupedRows:
 
     def __init__(self, grouper: Any, own: _OwnGroups | None, strategy: str) -> None:
         self.strategy, self._grouper, self._own = strategy, grouper, own
-        self.codes, self.count = (own.codes, own.count) if own else (_ids(grouper), grouper.ngroups)
+        self.codes = own.codes if own else _ids(grouper)
+        self.count: int = own.count if own else grouper.ngroups
 
     @cached_property
     def dropped(self) -> np.ndarray | None:
