@@ -19,7 +19,10 @@ _BLOCK_ROWS = 1 << 16
 _FIRST_ROWS_PER_VALUE = 4
 _SLOTS_PER_VALUE = 8
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ divided by the golden ratio
-_OFFSETS: dict[pa.DataType, np.dtype] = {pa.string(): np.dtype(np.int32), pa.large_string(): np.dtype(np.int64)}
+_OFFSETS: dict[pa.DataType, np.dtype] = {
+    pa.string(): np.dtype(np.int32),
+    pa.large_string(): np.dtype(np.int64),
+}
 
 
 def encode(values: pa.Array, distinct: float) -> tuple[np.ndarray, pa.Array] | None:

@@ -25,6 +25,7 @@ from tpuapps.db.pandas.plans import Numbers
 from tpuapps.db.pandas.routing import Request, Shortcut, hook, shortcut
 
 _FEWEST_COPIED_ON_THREADS = 1 << 19
+_MOST_KEYS = 32
 
 
 def _array(column: Any) -> Any:
@@ -43,6 +44,13 @@ def _why_unordered(column: Any) -> str | None:
     return dtypes.why_unsupported("first", column)
 
 
+def _why_too_large(columns: Sequence[Any]) -> str | None:
+    if len(columns) > _MOST_KEYS:
+        return f"a program for more than {_MOST_KEYS} keys would take long to compile"
+    rows = len(columns[0])
+    return "the keys do not fit in memory_limit" if rows > plans.most_rows(rows, len(columns)) else None
+
+
 def _sort(columns: Sequence[Any], ascending: Sequence[Any], nulls: Any, is_stable: bool) -> Request | None:
     columns, rows = list(map(_array, columns)), len(columns[0])
     if nulls not in ("first", "last") or any(isinstance(x, pd.MultiIndex) or x.ndim != 1 for x in columns):
@@ -52,8 +60,8 @@ def _sort(columns: Sequence[Any], ascending: Sequence[Any], nulls: Any, is_stabl
     def obstacle() -> str | None:
         if reason := next(filter(None, map(_why_unordered, columns)), None):
             return reason
-        if rows > plans.most_rows(rows, len(columns)):
-            return "the keys do not fit in memory_limit"
+        if reason := _why_too_large(columns):
+            return reason
         if not is_stable and _has_ties(numbers()[0]):
             return 'only NumPy knows its order of ties, unless kind="stable"'
         return None
@@ -155,7 +163,7 @@ def _duplicates(columns: Sequence[Any], keep: Any, finish: Callable[[np.ndarray]
             return reason
         if len(columns) == 1 and columns[0].dtype == object and pd.isna(encoded()[0].all_labels).any():
             return "pandas tells None, NaN and NaT apart in an object column"
-        return "the keys do not fit in memory_limit" if rows > plans.most_rows(rows, len(columns)) else None
+        return _why_too_large(columns)
 
     def run(strategy: str) -> Any:
         flags = np.ones(rows, bool)
