@@ -30,6 +30,7 @@ _CHANCE_HIT = {"protein": 10.0, "dna": 16.5}
 _NEAR_DIAGONALS = 48
 _HIGHEST = 255
 _HITS_PER_SURVIVOR = 64
+_STEPS_PER_TRIP = 4  # a compiler that is given the whole window computes its running sums many times over
 _SLAB_BYTES = 48  # for each letter, while its index is made
 
 
@@ -159,17 +160,24 @@ class Lookup(Strategy[PrefilterProblem, Candidates]):
     ) -> Survivors:
         (text, places), lanes, rows = index, core.iota(width), seeds.rows[:, None]
         columns = core.gather(places, seeds.firsts[:, None] + lanes)
-        run = best = alike = core.zeros_like(columns)
-        for offset in range(-LEAD, SEED_WINDOW - LEAD):
-            letters = core.astype(core.gather(query, rows + offset), np.int32)
-            entries = core.gather(table, letters * CODES + core.gather(text, columns + offset))
-            run = core.clip(run + (entries >> 1), 0, _HIGHEST)
-            best = core.maximum(best, run)
-            if -STRIDE < offset < shape[-1]:
-                alike = alike | (entries & 1) << offset + STRIDE
+
+        def advance(trip: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            run, best, alike = state
+            for step in range(_STEPS_PER_TRIP):
+                offset = trip * _STEPS_PER_TRIP + step - LEAD
+                letters = core.astype(core.gather(query, rows + offset), np.int32)
+                entries = core.gather(table, letters * CODES + core.gather(text, columns + offset))
+                run = core.clip(run + (entries >> 1), 0, _HIGHEST)
+                best = core.maximum(best, run)
+                # Offsets that matter to no seed share the first bit and the last.
+                alike = alike | (entries & 1) << core.clip(offset + STRIDE, 0, 30)
+            return run, best, alike
+
+        start = (core.zeros_like(columns),) * 3
+        _, best, alike = core.fori_loop(0, SEED_WINDOW // _STEPS_PER_TRIP, advance, start)
         # Bit `STRIDE - n` stands for a seed that starts n letters earlier.
         starts = reduce(core.bitwise_and, (alike >> offset for offset in shape))
-        is_first = (starts & (1 << STRIDE) - 1) >> STRIDE - rows % STRIDE == 0
+        is_first = (starts & (1 << STRIDE) - 2) >> STRIDE - rows % STRIDE == 0
         passes = is_first & (lanes < seeds.counts[:, None]) & (best >= seeds.lowest[:, None])
         return survivors(core.astype(core.where(passes, best, 0), np.uint8), _HITS_PER_SURVIVOR)
 
