@@ -28,6 +28,7 @@ SLACK = 100
 # the alignment's reading frame, up to a margin before the stop codons.
 _NEARLY_IDENTICAL = 0.95
 _FLANK, _STOP_MARGIN = 200, 20
+_LEAST_SCORE_OF_A_COPY = 1.5  # for each column, which a copy has even if half of it is masked
 _MOST_AT_ONCE, _REGION_BYTES = 1 << 15, 1 << 13
 
 
@@ -141,7 +142,8 @@ class Aligner:
         """The alignments that are nearly identical, where the target has masks."""
         if self.scoring.alphabet == "dna":
             return np.zeros(0, np.int64)
-        rows = np.flatnonzero(self.is_promising(regions, best.scores))
+        rows = np.flatnonzero(best.scores > _LEAST_SCORE_OF_A_COPY * best.moves.lengths)
+        rows = rows[self.is_promising(regions.chosen(rows), best.scores[rows])]
         plain, masked = (regions.chosen(rows).in_targets(spans) for spans in self.targets[:2])
         rows = rows[run_sums(plain.flattened() != masked.flattened(), plain.lengths) > 0]
         top, bottom = best.chosen(rows).letters(self.queries.letters, self.targets.letters)

@@ -30,7 +30,7 @@ SCALE = 4
 ENTROPY, PSEUDOCOUNTS = 0.44, 20
 POWERS = np.array([0.75, 0.9, 1.0, 1.15, 1.35, 1.6])
 _SHRINKAGES = np.linspace(0.5, 1, 6)
-_ITERATIONS = 10
+_ITERATIONS = 7
 _ROW = 64
 _PAIR_BYTES, _LETTER_BYTES = 24 * CODES * CODES, 16
 _CODES, _ = background("protein")
@@ -114,9 +114,9 @@ def _is_unlike(shares: Any, lengths: Any, usual: Any, xp: Any) -> Any:
 
     sides, between = divergence(shares, usual), divergence(shares[0], shares[1])
     cosine = (sides[0] + sides[1] - between) / xp.sqrt(xp.maximum(4 * sides[0] * sides[1], 1e-30))
-    two_commonest = xp.max(
-        shares[..., None] + shares[..., None, :] * (1 - np.eye(len(_CODES))), axis=(-2, -1)
-    )
+    top = xp.max(shares, axis=-1)[..., None]
+    is_tied = xp.sum(shares == top, axis=-1) > 1
+    two_commonest = top[..., 0] + xp.where(is_tied, top[..., 0], xp.max(shares * (shares < top), axis=-1))
     is_skewed = xp.any((two_commonest > 0.4 + 1e-9) & (lengths > 50), axis=0)
     is_uneven = xp.max(lengths, axis=0) > 3 * xp.min(lengths, axis=0)
     return ~is_skewed & is_uneven & (between > 0.16**2) & (cosine < np.cos(np.radians(70)))
@@ -146,12 +146,11 @@ def _tables(counts: Any, basis: Basis, xp: Any) -> Any:
     is_unlike = _is_unlike(shares, lengths, basis.shares, xp)
     power, weights = xp.where(is_unlike, shrinkage, power), xp.where(is_unlike, 0, weights) * basis.units
 
-    u, v = (take(xp.sum(weights[..., None] * x, axis=0), _PLACE_OF_CODE, 1) for x in (u, v))
-    odds = take(take(basis.odds, _PLACE_OF_CODE, 0), _PLACE_OF_CODE, 1) * basis.units
-    scores = power[:, None, None] * odds + u[:, :, None] + v[:, None]
-    return xp.where(
-        _IS_ADJUSTED, xp.astype(xp.rint(xp.clip(scores, -127, 127)), np.int8), xp.astype(basis.fixed, np.int8)
-    )
+    u, v = (xp.sum(weights[..., None] * x, axis=0) for x in (u, v))
+    scores = power[:, None, None] * (basis.odds * basis.units) + u[:, :, None] + v[:, None]
+    scores = xp.astype(xp.rint(xp.clip(scores, -127, 127)), np.int8)
+    scores = take(take(scores, _PLACE_OF_CODE, 2), _PLACE_OF_CODE, 1)
+    return xp.where(_IS_ADJUSTED, scores, xp.astype(basis.fixed, np.int8))
 
 
 @ADJUST.register

@@ -21,14 +21,16 @@ from tpuapps.bio.sequences.alphabets import Encoded, Spans
 from tpuapps.bio.sequences.database import Partitioned, Shard, encode_part
 from tpuapps.bio.sequences.translation import FRAMES
 from tpuapps.runtime import settings, spans
-from tpuapps.runtime.executors.partitions import map_partitions
+from tpuapps.runtime.executors.partitions import map_partitions, partition_workers
+from tpuapps.runtime.planning.plans import current_explanation
 
 # One ungapped alignment with this share of the score that the E-value asks for is always followed up.
 _ENOUGH = 0.7
 _SURVIVING_SHARE = 0.01
 _LEAST_PAIRS, _MOST_PAIRS = 1 << 16, 1 << 24
 _PAIR_BYTES = 32
-_CELLS_PER_PAIR = 1 << 18  # for which a prefilter holds as much as an exhaustive search does for one pair
+_LEAST_SHARE = 1 << 12
+_CELLS_PER_PAIR = 1 << 19  # for which a prefilter holds as much as an exhaustive search does for one pair
 
 
 class Strategies(NamedTuple):
@@ -114,12 +116,20 @@ class Search:
             block = queries[rows].compacted()
             aligner = self._aligner(block, targets)
             candidates, screens = self._candidates(aligner, targets)
-            found = aligner.distinct(candidates, self.max_hsps, screens=screens)
-            table = self._table(found, aligner, block, database)
-            yield table | {
-                "query": rows[table["query"]] + first_query,
-                "target": table["target"] + first_target,
-            }
+            job = partial(self._aligned, aligner, block, database, screens)
+            shares = _shares(candidates, len(block))
+            for table in map_partitions("bio.search", job, shares) if len(shares) > 1 else map(job, shares):
+                yield table | {
+                    "query": rows[table["query"]] + first_query,
+                    "target": table["target"] + first_target,
+                }
+
+    def _aligned(
+        self, aligner: Aligner, queries: Spans, database: Encoded, screens: bool, candidates: Candidates
+    ) -> Table:
+        return self._table(
+            aligner.distinct(candidates, self.max_hsps, screens=screens), aligner, queries, database
+        )
 
     def _aligner(self, queries: Spans, targets: Targets) -> Aligner:
         reading, letters = self.readings[0], self.readings[0].letters(queries)
@@ -208,6 +218,16 @@ class Search:
         return {
             name: table[name] for name in {"query", "target", "evalue", "bitscore", *self.columns} & {*table}
         }
+
+
+def _shares(candidates: Candidates, query_count: int) -> list[Candidates]:
+    """Many regions are dealt out by query, so that one thread's kernels run while another is in Python."""
+    owners = candidates.regions.queries % max(query_count, 1)
+    workers = partition_workers() if settings().cluster is None and current_explanation() is None else 1
+    count = len(owners) // (_LEAST_SHARE * workers) * workers
+    if workers == 1 or not count:
+        return [candidates]
+    return [candidates.chosen(owners % count == share) for share in range(count)]
 
 
 def _pair_numbers(queries: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -75,6 +75,13 @@ class Candidates(NamedTuple):
     anchors: Anchors | None = None
     owners: np.ndarray | None = None
 
+    def chosen(self, is_chosen: np.ndarray) -> Candidates:
+        if self.anchors is None or self.owners is None:
+            return Candidates(self.regions.chosen(is_chosen))
+        rows = is_chosen[self.owners]
+        owners = (np.cumsum(is_chosen) - 1)[self.owners[rows]]
+        return Candidates(self.regions.chosen(is_chosen), self.anchors.chosen(rows), owners)
+
 
 @dataclass(frozen=True, eq=False)
 class PrefilterProblem:

@@ -55,6 +55,8 @@ class Paths(NamedTuple):
         nothing = np.zeros(0, np.int64)
         rows, found = zip((nothing, Paths(*[nothing] * 4, np.zeros(0, np.uint8))), *parts, strict=True)
         order, paths = np.argsort(np.concatenate(rows)), Paths(*map(np.concatenate, zip(*found, strict=True)))
+        if (np.diff(order) > 0).all():
+            return paths
         return Paths._make([*(column[order] for column in paths[:-1]), paths.spans()[order].flattened()])
 
 
