@@ -18,7 +18,9 @@ from tpuapps.bio.vectors import (
     largest,
     load,
     lookup,
+    lowest_bit,
     maximum,
+    reaching,
     shifted,
     store,
 )
@@ -53,7 +55,7 @@ def _score_lanes(
         for half in range(0, pass_size, CODES):
             letters = load(columns, first + half)
             for code in range(_LETTER_COUNT):
-                store(profile, code * pass_size + half, lookup(load(table, code * CODES), letters))
+                store(profile, code * pass_size + half, lookup(table, code * CODES, letters))
         diagonal0 = diagonal1 = diagonal2 = diagonal3 = down0 = down1 = down2 = down3 = zero
         for row in range(len(query)):
             at, scores = 2 * lanes * row, query[row] * pass_size
@@ -136,7 +138,7 @@ def _fill(
     profile = np.empty((_LETTER_COUNT, width + CODES), cells.dtype)
     for code in range(_LETTER_COUNT):
         for at in range(0, width, CODES):
-            store(profile[code], at, lookup(load(table, code * CODES), load(letters, at)))
+            store(profile[code], at, lookup(table, code * CODES, load(letters, at)))
     downs, limit = np.zeros(width, cells.dtype), np.iinfo(cells.dtype).max
     carry = zero = load(downs, 0)
     opening, extending = filled(zero, gap_open), filled(zero, gap_extend)
@@ -247,17 +249,28 @@ def local_paths(
     return found, moves[:used]
 
 
-@numba.njit(inline="always")
+@kernel()
 def _follows_a_seed(query: Any, row: int, text: Any, column: int, classes: Any, shape: Any) -> bool:
     """Whether a seed on the same diagonal starts earlier in this stride of the query."""
-    for back in range(1, row % STRIDE + 1):
-        for offset in shape:
-            kind = classes[query[row - back + offset]]
-            if kind < 0 or kind != classes[text[column - back + offset]]:
-                break
-        else:
-            return True
-    return False
+    ours, theirs = (
+        lookup(classes, 0, load(query, row - STRIDE)),
+        lookup(classes, 0, load(text, column - STRIDE)),
+    )
+    alike = reaching(ours, theirs) & reaching(theirs, ours) & reaching(ours, filled(ours, 0))
+    starts = (1 << STRIDE) - 1
+    for place in range(len(shape)):
+        starts &= alike >> shape[place]
+    return starts >> STRIDE - row % STRIDE != 0
+
+
+@kernel()
+def _transpose(text: Any, places: Any, first: int, count: int, windows: Any) -> None:
+    """Put the windows round some places in `windows`, so that a register holds one letter of many."""
+    lanes = REGISTER_BYTES
+    for lane in range(count):
+        at, source = lane // lanes * lanes * SEED_WINDOW + lane % lanes, places[first + lane] - LEAD
+        for step in range(SEED_WINDOW):
+            windows[np.uint64(at + step * lanes)] = text[np.uint64(source + step)]
 
 
 @kernel()
@@ -266,8 +279,8 @@ def seed_hits(
 ) -> int:
     """Puts the (row, column, score) of each hit that passes in `found`, as far as there is room. Counts all.
 
-    `seeds` has rows of `Seeds`, with equal seeds together. The windows round their places are transposed
-    once, so that a register holds one letter of many windows. Scores start from -128, where a byte saturates.
+    `seeds` has rows of `Seeds`, with equal seeds together. They share one transposition of their places'
+    windows. Scores start from -128, where a byte saturates.
     """
     lanes = REGISTER_BYTES
     windows, scores = np.zeros(SEED_WINDOW * _TILE, np.uint8), np.zeros(2 * lanes, np.int8)
@@ -279,31 +292,31 @@ def seed_hits(
             stop += 1
         for tile in range(first, first + size, _TILE):
             used = min(first + size - tile, _TILE)
-            for lane in range(used):
-                at, source = lane // lanes * lanes * SEED_WINDOW + lane % lanes, places[tile + lane] - LEAD
-                for step in range(SEED_WINDOW):
-                    windows[np.uint64(at + step * lanes)] = text[np.uint64(source + step)]
+            _transpose(text, places, tile, used, windows)
             for seed in range(start, stop):
-                row, lowest = seeds[seed, 0], seeds[seed, 3] - 128
+                row, lowest = seeds[seed, 0], filled(zero, seeds[seed, 3] - 128)
                 for group in range(0, used, 2 * lanes):
                     run0 = run1 = best0 = best1 = zero
                     for step in range(SEED_WINDOW):
-                        entries = load(table, query[np.uint64(row - LEAD + step)] * CODES)
+                        entries = query[np.uint64(row - LEAD + step)] * CODES
                         at = group * SEED_WINDOW + step * lanes
-                        run0 = add_up_to_limit(run0, lookup(entries, load(windows, at)))
-                        run1 = add_up_to_limit(run1, lookup(entries, load(windows, at + SEED_WINDOW * lanes)))
+                        run0 = add_up_to_limit(run0, lookup(table, entries, load(windows, at)))
+                        run1 = add_up_to_limit(
+                            run1, lookup(table, entries, load(windows, at + SEED_WINDOW * lanes))
+                        )
                         best0, best1 = maximum(best0, run0), maximum(best1, run1)
-                    if largest(maximum(best0, best1)) < lowest:
-                        continue
+                    passing = reaching(best0, lowest) | reaching(best1, lowest) << lanes
                     store(scores, 0, best0)
                     store(scores, lanes, best1)
-                    for lane in range(min(2 * lanes, used - group)):
-                        if scores[lane] >= lowest:
-                            column = places[tile + group + lane]
-                            if not _follows_a_seed(query, row, text, column, classes, shape):
-                                if count < len(found):
-                                    found[count, 0], found[count, 1] = row, column
-                                    found[count, 2] = scores[lane] + 128
-                                count += 1
+                    while passing:
+                        lane, passing = lowest_bit(passing), passing & passing - 1
+                        if group + lane >= used:
+                            break
+                        column = places[tile + group + lane]
+                        if not _follows_a_seed(query, row, text, column, classes, shape):
+                            if count < len(found):
+                                found[count, 0], found[count, 1] = row, column
+                                found[count, 2] = scores[lane] + 128
+                            count += 1
         start = stop
     return count

@@ -93,30 +93,31 @@ def shifted(_: Any, vector: Any, count: Any) -> Any:
 
 def _shuffle_bytes(builder: Any, table: Any, indices: Any) -> Any:
     """LLVM has no portable form of this. AVX2 looks up in 16 bytes, so the halves take turns."""
-    vector = table.type
+    vector, half = indices.type, ir.VectorType(ir.IntType(8), 16)
     signature = ir.FunctionType(vector, [vector, vector])
     shuffle = cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.avx2.pshuf.b")
+    twice = ir.Constant(ir.VectorType(ir.IntType(32), 32), [*range(16)] * 2)
     halves = []
-    for first in (0, 16):
-        twice = ir.Constant(ir.VectorType(ir.IntType(32), 32), [first + lane % 16 for lane in range(32)])
-        halves.append(builder.call(shuffle, [builder.shuffle_vector(table, table, twice), indices]))
+    for number in map(ir.IntType(32), range(2)):
+        entries = builder.load(builder.gep(builder.bitcast(table, half.as_pointer()), [number]), align=1)
+        halves.append(builder.call(shuffle, [builder.shuffle_vector(entries, entries, twice), indices]))
     return builder.select(builder.icmp_signed("<", indices, ir.Constant(vector, [16] * 32)), *halves)
 
 
 @intrinsic
-def lookup(_: Any, table: Any, indices: Any) -> Any:
-    """`table[indices]` for two registers of bytes."""
+def lookup(_: Any, table: Any, offset: Any, indices: Any) -> Any:
+    """`table[offset + indices]` for an array of bytes, and a register of indices below 32."""
 
     def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        entries, found = builder.gep(data_pointer(context, builder, table, values[0]), [values[1]]), values[2]
         if "+avx2" in cpu_features(context):
-            return _shuffle_bytes(builder, *values)
-        result = values[0]
-        for lane in map(ir.IntType(32), range(table.count)):
-            found = builder.extract_element(values[0], builder.extract_element(values[1], lane))
-            result = builder.insert_element(result, found, lane)
-        return result
+            return _shuffle_bytes(builder, entries, found)
+        for lane in map(ir.IntType(32), range(indices.count)):
+            entry = builder.load(builder.gep(entries, [builder.extract_element(values[2], lane)]))
+            found = builder.insert_element(found, entry, lane)
+        return found
 
-    return table(table, indices), build
+    return Vector(table.dtype, indices.count)(table, types.intp, indices), build
 
 
 @intrinsic
@@ -149,3 +150,19 @@ def largest(_: Any, vector: Any) -> Any:
         return _call(builder, "vector.reduce.smax", values[0].type.element, values)
 
     return vector.element(vector), build
+
+
+@intrinsic
+def reaching(_: Any, left: Any, right: Any) -> Any:
+    """A number with a bit set for each lane in which `left >= right`."""
+
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        bits = builder.bitcast(builder.icmp_signed(">=", *values), ir.IntType(left.count))
+        return builder.zext(bits, ir.IntType(64))
+
+    return types.int64(left, left), build
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    return bits(bits), lambda context, builder, signature, values: builder.cttz(values[0], ir.IntType(1)(0))

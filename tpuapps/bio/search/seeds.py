@@ -25,7 +25,7 @@ from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, Target,
 from tpuapps.runtime.strategy import native_start
 
 # Scores here are in nats. A hit counts from the first of these, and adds what it has over the second.
-_LEAST_HIT = {"protein": 12.0, "dna": 16.5}
+_LEAST_HIT = {"protein": 12.3, "dna": 16.5}
 _CHANCE_HIT = {"protein": 10.0, "dna": 16.5}
 _NEAR_DIAGONALS = 48
 _HIGHEST = 255
@@ -67,7 +67,7 @@ def _passing(problem: PrefilterProblem, queries: np.ndarray, targets: np.ndarray
     lengths = problem.queries.lengths[queries], problem.targets.letters.lengths[targets]
     shorter = np.minimum(*lengths).astype(float)
     cells = shorter * np.minimum(np.maximum(*lengths), 4 * shorter)
-    return 17.0 + np.log(cells / 2e5) + 0.5 * np.log(min(problem.letters / 1e7, 1))
+    return 17.4 + np.log(cells / 2e5) + 0.5 * np.log(min(problem.letters / 1e7, 1))
 
 
 def _candidates(problem: PrefilterProblem, hits: list[np.ndarray]) -> Candidates:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpuapps import core
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.pair_scores import (
     WavefrontStrategy,
@@ -162,7 +163,7 @@ class Native(Strategy[Tracing, Paths]):
         itemsize = problem.pairs.dtype_for(queries, targets).itemsize
         budget.require(nbytes := (_room(problem.pairs) + (CODES + 4) * int(targets.lengths.max())) * itemsize)
         most = budget.nbytes // (CODES * CODES + 4 * int(queries.lengths.max() + targets.lengths.max()))
-        blocks = runs(np.arange(len(queries)), queries.lengths * targets.lengths * 8, min(max(most, 1), 1024))
+        blocks = runs(np.arange(len(queries)), queries.lengths * targets.lengths * 3, min(max(most, 1), 1024))
         return [Piece([partial(problem.chosen, rows)], {}, nbytes, rows) for rows in blocks]
 
     @staticmethod
@@ -172,7 +173,7 @@ class Native(Strategy[Tracing, Paths]):
         pairs, scoring = problem.pairs, problem.pairs.scoring
         table = pairs.narrow_table if problem.tables is None else problem.tables
         room, moves = (
-            np.empty(_room(pairs), dtype),
+            core.aligned_empty((_room(pairs),), np.dtype(dtype)),
             np.empty(pairs.queries.total + pairs.targets.total, np.uint8),
         )
         sequences = *as_arrays(pairs.queries), *as_arrays(pairs.targets)
