@@ -11,7 +11,6 @@ import tpuapps as ta
 from tests.bio.helpers import AMINO_ACIDS, BLOSUM62, aligner, mutated, random_sequence, rescored
 from tests.bio.search.blast import COLUMNS, ENDS, PLAIN
 from tpuapps import bio
-from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.search import seeds, traceback
 from tpuapps.bio.search.index import SEEDS
@@ -183,11 +182,11 @@ def test_native_paths_break_ties_as_the_wavefront_does(letters, costs):
     ]
     targets = [mutated(rng, target, 0.2, letters) for target in targets]
     inputs = [encode(queries + targets, "queries"), encode(targets + queries, "targets")]
-    pairs = Pairs(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs, **costs))
+    pairs = traceback.Tracing(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs, **costs))
     with ta.config(backend="numpy"):
-        expected = traceback.TRACE.run(traceback.Tracing(pairs), "gather")
+        expected = traceback.TRACE.run(pairs, "gather")
     assert (expected.moves > 1).sum() > 100
-    np.testing.assert_equal(traceback.TRACE.run(traceback.Tracing(pairs), "native"), expected)
+    np.testing.assert_equal(traceback.TRACE.run(pairs, "native"), expected)
 
 
 def test_native_paths_past_16_bits():

@@ -74,10 +74,10 @@ def _tables(problem: Any) -> np.ndarray:
     return np.array(tables)
 
 
-def _paths(problem: Any) -> list[np.ndarray]:
-    pairs, found, moves = problem.pairs, [], []
+def _paths(pairs: Any) -> list[np.ndarray]:
+    found, moves = [], []
     for query, target, table in zip(
-        each_span(pairs.queries), each_span(pairs.targets), problem.tables, strict=True
+        each_span(pairs.queries), each_span(pairs.targets), pairs.tables, strict=True
     ):
         score, _, query_end, _, target_end, length, *_, cigar = best_alignment(
             query, target, replace(pairs.scoring, table=table)
@@ -89,10 +89,9 @@ def _paths(problem: Any) -> list[np.ndarray]:
 
 
 def _with_own_tables(problem: Any) -> Any:
-    pairs = with_relatives(problem.pairs, 70)
-    tables = np.stack([pairs.narrow_table, 2 * pairs.narrow_table])
+    tables = np.stack([problem.narrow_table, 2 * problem.narrow_table])
     return replace(
-        problem, pairs=replace(pairs, scoring=replace(pairs.scoring, table=tables[1])), tables=tables
+        with_relatives(problem, 70), scoring=replace(problem.scoring, table=tables[1]), tables=tables
     )
 
 

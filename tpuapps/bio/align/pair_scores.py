@@ -10,7 +10,6 @@ import numpy as np
 from tpuapps.bio.align.fused import FusedScores
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.turns import InTurns
-from tpuapps.bio.align.turns import WavefrontStrategy as WavefrontStrategy
 from tpuapps.bio.align.wavefront import score_kernel
 from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.sequences.alphabets import Spans

@@ -153,10 +153,10 @@ class Aligner:
     def _best(self, regions: Regions, targets: Spans) -> Alignments:
         queries, scoring = self.queries.letters, self.scoring
         if self.adjuster is None:
-            return self._traced(regions, Tracing(regions.as_pairs(queries, targets, scoring)))
+            return self._traced(regions, queries, targets, scoring)
         sides = [queries[regions.queries], targets[regions.targets]]
         if self.queries.is_translated or self.targets.is_translated:
-            regions = self._traced(regions, Tracing(regions.as_pairs(queries, targets, scoring))).boxes
+            regions = self._traced(regions, queries, targets, scoring).boxes
             if self.queries.is_translated:
                 sides[0] = _reading_frames(sides[0], regions.query_starts, regions.query_ends)
             else:
@@ -171,9 +171,17 @@ class Aligner:
             gap_extend=SCALE * scoring.gap_extend,
             scale=SCALE,
         )
-        return self._traced(regions, Tracing(regions.as_pairs(queries, targets, finer), tables))
+        return self._traced(regions, queries, targets, finer, tables)
 
-    def _traced(self, regions: Regions, problem: Tracing) -> Alignments:
+    def _traced(
+        self,
+        regions: Regions,
+        queries: Spans,
+        targets: Spans,
+        scoring: Scoring,
+        tables: np.ndarray | None = None,
+    ) -> Alignments:
+        problem = Tracing(regions.in_queries(queries), regions.in_targets(targets), scoring, tables=tables)
         paths = best_paths(problem, self.strategy)
         starts = []
         for offsets, ends, idle in (
@@ -186,7 +194,7 @@ class Aligner:
                 offsets + ends,
             ]
         boxes = Regions(regions.queries, regions.targets, *starts)
-        return Alignments(boxes, paths.scores / problem.pairs.scoring.scale, paths.spans())
+        return Alignments(boxes, paths.scores / scoring.scale, paths.spans())
 
 
 def _reading_frames(frames: Spans, starts: np.ndarray, ends: np.ndarray) -> Spans:

@@ -12,12 +12,12 @@ import numpy as np
 from tpuapps import core
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.pair_scores import (
-    WavefrontStrategy,
     as_arrays,
     check_native_scoring,
     example_pairs,
     runs,
 )
+from tpuapps.bio.align.turns import InTurns, WavefrontStrategy
 from tpuapps.bio.align.wavefront import Batch, path_kernel
 from tpuapps.bio.constants import STOP
 from tpuapps.bio.sequences.alphabets import CODES, TRANSPOSED_AT_ONCE, Spans
@@ -28,14 +28,14 @@ _MOST_NATIVE_CELLS = 1 << 27
 
 
 @dataclass(frozen=True, eq=False)
-class Tracing:
-    """With `tables`, the table of the pairs' scoring is only a bound on their entries."""
+class Tracing(Pairs):
+    """With `tables`, the table of `scoring` is only a bound on their entries."""
 
-    pairs: Pairs
     tables: np.ndarray | None = None
 
-    def chosen(self, rows: np.ndarray) -> Tracing:
-        return Tracing(self.pairs.chosen(rows), None if self.tables is None else self.tables[rows])
+    def some(self, rows: np.ndarray) -> Tracing:
+        tables = None if self.tables is None else self.tables[rows]
+        return Tracing(self.queries[rows], self.targets[rows], self.scoring, tables=tables)
 
 
 class Paths(NamedTuple):
@@ -63,7 +63,7 @@ class Paths(NamedTuple):
 
 def _example() -> Tracing:
     pairs = example_pairs(crossed=False)
-    return Tracing(pairs, np.stack([pairs.narrow_table] * len(pairs.queries)))
+    return Tracing(pairs.queries, pairs.targets, pairs.scoring, tables=np.stack([pairs.narrow_table] * 2))
 
 
 TRACE: Operation[Tracing, Paths] = Operation("bio.search.traceback", example=_example)
@@ -76,64 +76,55 @@ def _is_large(pairs: Pairs) -> np.ndarray:
 
 def best_paths(problem: Tracing, strategy: str) -> Paths:
     """Large pairs are planned apart, so that one of them does not slow all the others."""
-    is_large = _is_large(problem.pairs)
+    is_large = _is_large(problem)
     if is_large.all() or not is_large.any():
         return TRACE.run(problem, strategy)
     groups = np.flatnonzero(~is_large), np.flatnonzero(is_large)
-    return Paths.in_order((rows, TRACE.run(problem.chosen(rows), strategy)) for rows in groups)
+    return Paths.in_order((rows, TRACE.run(problem.some(rows), strategy)) for rows in groups)
 
 
-class _Wavefront(WavefrontStrategy):
-    with_paths = True
-    kernel = staticmethod(path_kernel)
-
-    def work(self, problem: Any, target: Target) -> Work:
-        return super().work(problem.pairs, target)
-
-    def loop_steps(self, problem: Any) -> float:
-        return super().loop_steps(problem.pairs)
-
-    def split(self, problem: Any, budget: Budget) -> list[Piece]:
+class _WithTables(WavefrontStrategy):
+    def split(self, problem: Any, budget: Budget) -> list[Any]:
         def with_tables(load: Callable[[], Batch], rows: np.ndarray) -> Batch:
             batch = load()
             padding = [(0, len(batch.target_lengths) - len(rows)), (0, 0), (0, 0)]
             return batch._replace(table=np.pad(problem.tables[rows], padding))
 
-        pieces = super().split(problem.pairs, budget)
+        sweeps = super().split(problem, budget)
         if problem.tables is None:
-            return pieces
+            return sweeps
         return [
-            replace(
-                piece, inputs=[partial(with_tables, piece.inputs[0], piece.where.queries), *piece.inputs[1:]]
-            )
-            for piece in pieces
+            replace(x, inputs=[partial(with_tables, x.inputs[0], x.where.queries), *x.inputs[1:]])
+            for x in sweeps
         ]
 
-    def combine(self, problem: Any, outputs: Outputs) -> Paths:
-        parts = []
-        for piece, (best, moves) in outputs:
-            rows, best, moves = (
-                piece.where.queries,
-                np.array([*map(np.asarray, best)], np.int64),
-                np.asarray(moves),
-            )
-            for lanes in spans(len(rows), TRANSPOSED_AT_ONCE):
-                ends = best[:, lanes]
-                some = np.ascontiguousarray(moves[: (ends[1] + ends[2]).max() + 1, lanes]).T.copy()
-                is_move = some != STOP
-                parts.append(
-                    (rows[lanes], Paths._make([*ends, is_move.sum(axis=1, dtype=np.int32), some[is_move]]))
-                )
-        return Paths.in_order(parts)
-
 
 @TRACE.register
-class Wavefront(_Wavefront):
+class Wavefront(InTurns, _WithTables):
     name = "wavefront"
+    with_paths = True
+    kernel = staticmethod(path_kernel)
+
+    def empty(self, pairs: Pairs) -> list[tuple[np.ndarray, Paths]]:
+        return []
+
+    def fill(self, pairs: Pairs, result: Any, sweep: Piece, output: Any) -> None:
+        rows, moves = sweep.where.queries, np.asarray(output[1])
+        best = np.array([*map(np.asarray, output[0])], np.int64)
+        for lanes in spans(len(rows), TRANSPOSED_AT_ONCE):
+            ends = best[:, lanes]
+            some = np.ascontiguousarray(moves[: (ends[1] + ends[2]).max() + 1, lanes]).T.copy()
+            is_move = some != STOP
+            result.append(
+                (rows[lanes], Paths._make([*ends, is_move.sum(axis=1, dtype=np.int32), some[is_move]]))
+            )
+
+    def finished(self, result: Any) -> Paths:
+        return Paths.in_order(result)
 
 
 @TRACE.register
-class Gather(_Wavefront):
+class Gather(Wavefront):
     name = "gather"
 
 
@@ -149,29 +140,28 @@ class Native(Strategy[Tracing, Paths]):
     name = "native"
     uses_one_core = True
 
-    def work(self, problem: Tracing, target: Target) -> Work:
-        pairs = problem.pairs
+    def work(self, pairs: Tracing, target: Target) -> Work:
         check_native_scoring(pairs)
         if pairs.scoring.gap_extend == pairs.scoring.gap_open:
             raise UnsupportedError("it needs gap_extend below gap_open")
         return native_start() + Work(host_steps=pairs.cells * (50 if _is_large(pairs).any() else 0.5))
 
-    def split(self, problem: Tracing, budget: Budget) -> list[Piece]:
-        queries, targets = problem.pairs.queries, problem.pairs.targets
+    def split(self, pairs: Tracing, budget: Budget) -> list[Piece]:
+        queries, targets = pairs.queries, pairs.targets
         if not len(queries):
             return []
-        itemsize = problem.pairs.dtype_for(queries, targets).itemsize
-        budget.require(nbytes := (_room(problem.pairs) + (CODES + 4) * int(targets.lengths.max())) * itemsize)
+        itemsize = pairs.dtype_for(queries, targets).itemsize
+        budget.require(nbytes := (_room(pairs) + (CODES + 4) * int(targets.lengths.max())) * itemsize)
         most = budget.nbytes // (CODES * CODES + 4 * int(queries.lengths.max() + targets.lengths.max()))
         blocks = runs(np.arange(len(queries)), queries.lengths * targets.lengths * 3, min(max(most, 1), 1024))
-        return [Piece([partial(problem.chosen, rows)], {}, nbytes, rows) for rows in blocks]
+        return [Piece([partial(pairs.some, rows)], {}, nbytes, rows) for rows in blocks]
 
     @staticmethod
-    def kernel(problem: Tracing, dtype: type = np.int16) -> Paths:
+    def kernel(pairs: Tracing, dtype: type = np.int16) -> Paths:
         from tpuapps.bio import native
 
-        pairs, scoring = problem.pairs, problem.pairs.scoring
-        table = pairs.narrow_table if problem.tables is None else problem.tables
+        scoring = pairs.scoring
+        table = pairs.narrow_table if pairs.tables is None else pairs.tables
         room, moves = (
             core.aligned_empty((_room(pairs),), np.dtype(dtype)),
             np.empty(pairs.queries.total + pairs.targets.total, np.uint8),
@@ -184,8 +174,8 @@ class Native(Strategy[Tracing, Paths]):
         if not is_full.any():
             return paths
         done, left = np.flatnonzero(~is_full), np.flatnonzero(is_full)
-        again = Native.kernel(problem.chosen(left), np.int32)
+        again = Native.kernel(pairs.some(left), np.int32)
         return Paths.in_order([(done, Paths._make([*found[:, done], paths.moves])), (left, again)])
 
-    def combine(self, problem: Tracing, outputs: Outputs) -> Paths:
+    def combine(self, pairs: Tracing, outputs: Outputs) -> Paths:
         return Paths.in_order((piece.where, output) for piece, output in outputs)
