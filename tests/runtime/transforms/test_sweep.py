@@ -255,3 +255,27 @@ def test_a_sample(backend, plan, name):
     pytest.importorskip(backend)
     with ta.config(backend=backend, plan_for=plan, strict=True):
         assert_gradient(*CASES[name])
+
+
+def test_a_quantised_product_has_the_slope_of_the_exact_one(framework):
+    gradient = ta.grad(lambda a: tnp.sum(ops.matmul(a, N, precision="int8") * M))(M)
+    np.testing.assert_allclose(gradient, M @ N.T, atol=0.02 * np.abs(M @ N.T).max())
+
+
+WITHOUT_DERIVATIVE = {
+    "completed basis": lambda x: la.svd(x).U,
+    "kmeans": lambda x: linalg.kmeans(x, 2)[0],
+    "cp": lambda x: linalg.cp(x, 1).weights,
+    "tucker": lambda x: linalg.tucker(x, 1)[0],
+    "sigma": lambda x: physics.gaussian_filter(G, x[0, 0]),
+    "cval": lambda x: physics.laplace(G, mode="constant", cval=x[0, 0]),
+    "dx": lambda x: physics.gradient(G, x[0, 0]),
+}
+
+
+@pytest.mark.skipif("jax" not in BACKENDS, reason="JAX is not being tested")
+@pytest.mark.parametrize("name", WITHOUT_DERIVATIVE)
+def test_what_has_no_derivative_raises(name):
+    pytest.importorskip("jax")
+    with ta.config(backend="jax"), pytest.raises((TypeError, ta.UnsupportedError)):
+        ta.grad(lambda x: tnp.sum(WITHOUT_DERIVATIVE[name](x)))(abs(T))

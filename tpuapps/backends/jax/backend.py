@@ -223,7 +223,8 @@ class JaxBackend(Backend):
         for raw in raws:
             raw.block_until_ready()
 
-    is_foreign = is_placeholder
+    def is_foreign(self, value: Any) -> bool:
+        return self.is_placeholder(value)
 
     def describe_foreign(self, value: Any) -> tuple[Spec, bool]:
         return Spec(value.shape, value.dtype), value.weak_type

@@ -26,7 +26,13 @@ Transpose = tuple[Operator, int] | None
 
 def apply(operator: Operator, operands: Sequence[Any], transpose: Transpose = None) -> Sequence[Any]:
     with enable_x64(True):
-        return _call.bind(*operands, operator=operator, transpose=transpose)
+        return _call.bind(*_as_arrays(operands, operator), operator=operator, transpose=transpose)
+
+
+def _as_arrays(operands: Sequence[Any], operator: Operator) -> list[Any]:
+    """JAX passes a Python number on as it is, and in the 64-bit scope that would take another dtype."""
+    pairs = zip(operands, operator.operands, strict=True)
+    return [x if isinstance(x, jax.Array) else np.asarray(x, like.dtype) for x, like in pairs]
 
 
 def _is_inexact(x: Any) -> bool:
@@ -44,9 +50,7 @@ def _spread(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 
 @_call.def_impl
 def _run(*operands: Raw, operator: Operator, transpose: Transpose) -> list[Raw]:
-    pairs = zip(operands, operator.operands, strict=True)
-    arrays = (x if isinstance(x, jax.Array) else np.asarray(x, like.dtype) for x, like in pairs)
-    return operator.run(*(load("jax").put(x, operator.device) for x in arrays))  # type: ignore[arg-type]
+    return operator.run(*(load("jax").put(x, operator.device) for x in _as_arrays(operands, operator)))
 
 
 @_call.def_abstract_eval
@@ -82,7 +86,9 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, operator: Operator, 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operator: Operator, transpose: Transpose) -> Any:
     """Tangents go forward by the transpose of the way back, which reverse mode then only has to undo."""
     results = apply(operator, primals, transpose)
-    wanted = [type(t) is not ad.Zero and _is_inexact(x) for x, t in zip(primals, tangents, strict=True)]
+    wanted = [
+        type(t) is not ad.Zero and _is_inexact(x) for x, t in zip(operator.operands, tangents, strict=True)
+    ]
     seeded = list(map(_is_inexact, results))
     pushed: Sequence[Any] = [None] * len(results)
     if any(wanted) and any(seeded):

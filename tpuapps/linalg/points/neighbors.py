@@ -280,7 +280,7 @@ def knn(points: Any, queries: Any, k: int = 1, *, out: Any = None, strategy: str
     with open_sinks(
         "linalg.knn", out, [(shape, dtype), (shape, np.int64)], inputs=(points, queries)
     ) as sinks:
-        problem = Search(*core.stop_gradient((points, queries)), k, dtype, sinks)
+        problem = Search(core.stop_gradient(points), core.stop_gradient(queries), k, dtype, sinks)
         result = KNN.run(problem, strategy) if queries.shape[0] else problem.destination()
     if sinks:
         return result

@@ -117,7 +117,7 @@ def with_derivative(
 
     def pull_back(residuals: Any, seeds: Columns, wanted: Any) -> tuple[Any, ...]:
         (columns, ids), results = residuals
-        ids, found = narrow_ids(ids, problem.count), []
+        ids, found = narrow_ids(ids, problem.count), list[Any]()
         for column, result, seed, is_wanted in zip(columns, results, seeds, wanted[0], strict=True):
             if not is_wanted:
                 found.append(None)
