@@ -74,7 +74,7 @@ def doubling(first, step):
         ("(" * 5000 + "1" + ")" * 5000, "nested too deeply"),
         ("1" + " " * 1_000_000, "the limit is 1,000,000"),
         (f"INTERVAL '{'1 day  ' * 50}!'", "as an INTERVAL"),
-        ("arg_min()", "of 0 arguments"),
+        ("arg_min()", "lacks an argument"),
         ("* EXCLUDE (1)", "EXCLUDE needs"),
     ],
     ids=lambda text: text[:20],

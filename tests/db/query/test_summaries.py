@@ -116,7 +116,7 @@ def test_value_functions(ends, exclusion):
         ("row_number(), ntile(4), ntile(k + 1), ntile(1000)", "PARTITION BY g ORDER BY id"),
         ("lag(s), lead(f, 2, -1), lag(id, n, k), lag(n, NULL, 3)", "PARTITION BY g ORDER BY id"),
         ("lag(s IGNORE NULLS), lead(f, 2, 9 IGNORE NULLS), lead(n, 0, 7 IGNORE NULLS)", "ORDER BY id"),
-        ("fill(f), fill(n * 1000)", "PARTITION BY g ORDER BY id"),
+        ('fill(f), fill(n * 1000), fill(d), fill(k), fill("at"::DATE)', "PARTITION BY g ORDER BY id"),
         (
             "rank(ORDER BY k), cume_dist(ORDER BY f DESC), percent_rank(ORDER BY s), "
             "row_number(ORDER BY -id), "

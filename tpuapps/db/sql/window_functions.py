@@ -127,12 +127,12 @@ def _fill(over: Over, value: Expression) -> Expression:
     if len(keys) != 1:
         raise ValueError("FILL needs an ORDER BY of one expression.")
     key = keys[0].expression
-    if not value.type.is_number or not (key.type.is_number or key.type.kind in ("date", "timestamp", "time")):
-        raise TypeError(
-            f"FILL needs numbers in an order of numbers or times, not {value.type} by {key.type}."
-        )
-    # Halves have differences that cannot overflow.
-    x = call("mul", cast(key if key.type.is_number else call("epoch_us", key), DOUBLE), literal(0.5))
+    if not all(one.type.is_number or one.type.kind in ("date", "timestamp", "time") for one in (value, key)):
+        raise TypeError(f"FILL needs numbers or times, not {value.type} in an order of {key.type}.")
+    x, y = (cast(one, DOUBLE) if one.type.is_number else Call("cast", (one,), DOUBLE) for one in (key, value))
+    x = call("mul", x, literal(0.5))  # halves have differences that cannot overflow
+    scale = literal(10.0**value.type.scale)
+    y = call("round", call("mul", y, scale)) if value.type.scale else y
     over, where = replace(over, frame=_PARTITION), call("and", is_known(value), call("isfinite", x))
 
     def ends(of: Expression) -> list[Expression]:
@@ -141,11 +141,17 @@ def _fill(over: Over, value: Expression) -> Expression:
         }
         return [call("case", call("is_null", near[side]), near[-2 * side], near[side]) for side in (-1, 1)]
 
-    (x0, x1), (y0, y1) = ends(x), ends(cast(value, DOUBLE))
+    (x0, x1), (y0, y1) = ends(x), ends(y)
     share = call("truediv", call("sub", x, x0), call("nullif", call("sub", x1, x0), _ZERO))
-    line = call("coalesce", call("add", y0, call("mul", call("sub", y1, y0), share)), y0, y1)
-    line = call("trunc", line) if value.type.kind == "integer" else line
-    return call("coalesce", value, call("case", call("isfinite", x), cast(line, value.type), _NULL))
+    line = call("add", call("mul", y0, call("sub", _ONE, share)), call("mul", y1, share))
+    if value.type.kind != "float":
+        # DuckDB cuts the digits off between two values, and rounds the distance beyond them.
+        least = call("least", y0, y1)
+        beyond = call("add", least, cast(call("sub", line, least), HUGEINT))
+        line = call("case", call("between", share, _ZERO, _ONE), call("trunc", line), beyond)
+    line = call("truediv", call("coalesce", line, y0, y1), scale)
+    filled = cast(line, value.type) if value.type.is_number else Call("cast", (line,), value.type)
+    return call("coalesce", value, call("case", call("isfinite", x), filled, _NULL))
 
 
 def frame_of(binder: Binder, spec: exp.WindowSpec | None, order: Sequence[SortKey]) -> Frame:
