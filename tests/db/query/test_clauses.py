@@ -215,3 +215,14 @@ def test_samples_and_random_numbers_are_new_for_each_call():
 def test_mistakes_are_named(query, error, message):
     with pytest.raises(error, match=message):
         db.sql(query, TABLES)
+
+
+@pytest.mark.parametrize("kept", [1, 9])
+def test_a_long_result_is_the_rows_of_its_table_in_memory_of_its_own(backend, kept):
+    t = sales(1000).sample(600_000, replace=True, random_state=0, ignore_index=True)
+    t = t[["size", "units", "id"]].assign(x=t.price.astype(float), name=t.index.astype(str), odd=t.id % 2 > 0)
+    stored = db.lazy(t).persist()
+    for _ in range(2):
+        found = db.sql("FROM t WHERE id % 10 < ?", t=stored, params=[kept])
+        assert found.equals(t[t.id % 10 < kept].reset_index(drop=True))
+        found.iloc[:, :4] = found.iloc[::-1, :4].reset_index(drop=True)
