@@ -138,7 +138,7 @@ def problem_of(queries: Sequence[str], targets: Sequence[str], enough: int | np.
 
 
 PREFILTER: Operation[PrefilterProblem, Candidates] = Operation(
-    "bio.search.prefilter", example=lambda: problem_of(["MKVLAWC", "HEAGAWGHEE"], ["MKVLAWC", "PAWHEAE"], 35)
+    "bio.search.prefilter", example=lambda: problem_of(["MKVLAWC", "HEAGAWGHEE"], ["MKVLAWC", "PPIPFPP"], 35)
 )
 
 
