@@ -58,6 +58,7 @@ QUERIES = [
     "SELECT upper(unnest(string_split(shop, 'o'))) part FROM t WHERE units > 2",
     "SELECT id, (SELECT sum(range) FROM range(units)) s FROM t",
     "TABLE edges",
+    "FROM range(9) WHERE range < 5",
     "WITH t AS (SELECT 1) SELECT id, units <> ALL ([1, 2]) AS other FROM main.t",
     "SELECT count(*) n FROM (SELECT shop, random() FROM t GROUP BY ALL)",
     "SELECT count(DISTINCT r) n FROM t, LATERAL (SELECT random() + id * 0 AS r)",

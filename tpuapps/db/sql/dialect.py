@@ -76,6 +76,8 @@ def parse(query: str) -> list[exp.Expression]:
         tokens[0] = _mark("FROM")
     for place, token in enumerate(tokens):
         token.comments = []
+        if token.token_type == TokenType.LT and tokens[place - 1].token_type == TokenType.RANGE:
+            tokens[place - 1].token_type = TokenType.VAR  # the column of range(), and not a type RANGE<...>
         if token.token_type == TokenType.L_PAREN:
             opened.append(tokens[place - 1].text.lower())
         elif token.token_type == TokenType.R_PAREN and opened and opened.pop() in _AS_WRITTEN:
