@@ -121,7 +121,7 @@ def test_overwriting_buffers_gives_the_plain_steps(stages, boundaries, steps):
     assert_close(np.array(ours), np.array(plain))
 
 
-@pytest.mark.parametrize("strategy", ["auto", "shift", "blocked", "spectral", "traced"])
+@pytest.mark.parametrize("strategy", ["auto", "shift", "blocked", "traced"])
 def test_a_run_stops_at_its_tolerance(strategy, tmp_path):
     field, weights = noise((6, 7)), 0.9 * HEAT_WEIGHTS
     changes = {

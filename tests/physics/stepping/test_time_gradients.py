@@ -18,6 +18,7 @@ SURVEY = {"dx": (1, 1.2), "dt": 0.2, "duration": 4.6, "absorb_width": 3, "receiv
 SOURCES = np.array([[(2.3, 4.1), (0.4, 11.5)], [(7.5, 0.3), (3.3, 3.3)]])
 
 
+@pytest.mark.exhaustive
 def test_evolve_with_every_feature(framework, target):
     (e, h), options, _ = cavity(steps=23)
 

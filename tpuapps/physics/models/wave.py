@@ -260,7 +260,8 @@ def _refuse_model(name: str, found: float) -> NoReturn:
 def _stiffest_speed(velocity: Any, density: Any, order: int, spacing: Sequence[float], edges: Edges) -> Any:
     """The speed that would limit the step as much at a constant density. A contrast stiffens the scheme."""
     radius = order // 2
-    total, uniform = 0, 0.0
+    total: Any = 0
+    uniform = 0.0
     for axis, (dx, (low, high)) in enumerate(zip(spacing, density_edges(edges), strict=True)):
         size = density.shape[axis]
         cells = np.concatenate(
@@ -271,7 +272,7 @@ def _stiffest_speed(velocity: Any, density: Any, order: int, spacing: Sequence[f
         }
         for k in range(1, radius + 1, 2):
             weight = SECOND_DERIVATIVES[order][k - 1] / dx**2
-            ratios = sum(density_ratio(neighbours.__getitem__, distance) for distance in (-k, k))
+            ratios: Any = sum(density_ratio(neighbours.__getitem__, distance) for distance in (-k, k))
             total, uniform = total + weight / 2 * ratios.astype(np.float64), uniform + weight
     return speed_range(velocity * (total / uniform) ** 0.5)[1]
 

@@ -36,6 +36,8 @@ def linear_of(problem: Evolution) -> Linear:
         raise UnsupportedError(
             "the rule is not linear, with constant coefficients, in one real field without points or walls"
         )
+    if problem.tolerance is not None:
+        raise UnsupportedError("its rounding would be taken for a change, and might never meet the tolerance")
     return problem.linear
 
 
