@@ -68,7 +68,9 @@ def _tables(problem: Any) -> np.ndarray:
             odds.append(np.log(joint / chance))
             entropies.append((joint * odds[-1]).sum())
         table = basis.fixed.astype(np.int8)
-        between = np.apply_along_axis(lambda y, x=entropies: np.interp(composition.ENTROPY, x, y), 0, odds)
+        between = np.apply_along_axis(
+            lambda y, x=entropies: np.interp(composition.ENTROPY, x, y), 0, np.array(odds)
+        )
         table[np.ix_(codes, codes)] = np.rint(between * basis.units)
         tables.append(table)
     return np.array(tables)

@@ -110,7 +110,7 @@ class Aligner:
             found.append(best.chosen(taken))
             boxes = found[-1].boxes, owners[taken]
             regions, owners = _outside(regions, owners, *boxes)
-            if anchors is not None:
+            if anchors is not None and anchor_owners is not None:
                 anchors, anchor_owners = _unexplained(anchors, anchor_owners, *boxes)
                 one, other = _join(owners, anchor_owners)
                 rows = np.unique(one[_meet(regions.chosen(one), _surroundings(anchors).chosen(other))])

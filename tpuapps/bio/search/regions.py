@@ -16,7 +16,8 @@ from tpuapps.bio.sequences.alphabets import Spans
 from tpuapps.bio.sequences.database import encode
 from tpuapps.runtime import Operation
 
-_LEAST_MARGIN = 64
+# These hold any blur. They are fixed, so that a region does not depend on the other queries.
+_MARGIN, _MARGIN_WITH_BLUR = 64, 384
 
 
 class Anchors(NamedTuple):
@@ -55,7 +56,7 @@ class Regions(NamedTuple):
     def joined(parts: Sequence[Regions]) -> Regions:
         return Regions(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def chosen(self, rows: np.ndarray) -> Regions:
+    def chosen(self, rows: np.ndarray | slice) -> Regions:
         return Regions(*(column[rows] for column in self))
 
     def in_queries(self, queries: Spans) -> Spans:
@@ -106,7 +107,7 @@ class PrefilterProblem:
         anchors, pairs = anchors.chosen(order), pairs[order]
         heights, widths = self.queries.lengths[anchors.queries], self.targets.letters.lengths[anchors.targets]
         diagonals, shorter = anchors.columns - anchors.rows, np.minimum(heights, widths)
-        margins = shorter + _LEAST_MARGIN + 2 * anchors.blur.max(initial=0)
+        margins = shorter + np.where(anchors.blur, _MARGIN_WITH_BLUR, _MARGIN)
         is_first = (np.diff(pairs, prepend=-1) != 0) | (np.diff(diagonals, prepend=0) > 2 * margins + shorter)
         firsts, lasts = np.flatnonzero(is_first), np.flatnonzero(np.roll(is_first, -1))
         lowest, highest = (diagonals - margins)[firsts], (diagonals + margins)[lasts]

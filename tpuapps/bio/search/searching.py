@@ -127,7 +127,7 @@ def search(
 
 
 def _check_options(
-    evalue: Any, max_hits: Any, max_hsps: Any, genetic_code: Any, strategy: str, **flags: Any
+    evalue: float, max_hits: int, max_hsps: int | None, genetic_code: Any, strategy: str, **flags: Any
 ) -> None:
     if not isinstance(evalue, Real) or not evalue >= 0:
         raise ValueError(f"bio.search: evalue is {evalue!r}. Pass a number of 0 or more, such as 1e-3.")

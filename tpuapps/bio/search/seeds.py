@@ -130,9 +130,7 @@ class Lookup(Strategy[PrefilterProblem, Candidates]):
             ends = np.cumsum(-(-seeds.counts // width))
             height = min(bucket(ends[-1], 64), 1 << (most // width).bit_length() - 1)
             name = problem.targets.reading, "seeds", slab.start, len(slab.text)
-            index = problem.targets.residents.keep(
-                name, lambda slab=slab: (_padded(slab.text), _padded(slab.places))
-            )  # type: ignore[misc]
+            index = problem.targets.residents.keep(name, partial(_padded_index, slab))
             nbytes = height * width * self.hit_bytes + 5 * len(slab.text)
             for rows in spans(int(ends[-1]), height):
                 load = partial(_grid_rows, seeds, ends, rows, height, width)
@@ -195,6 +193,10 @@ class Lookup(Strategy[PrefilterProblem, Candidates]):
 
 def _padded(values: np.ndarray) -> np.ndarray:
     return np.pad(values, (0, bucket(len(values), 1024) - len(values)))
+
+
+def _padded_index(slab: Slab) -> tuple[np.ndarray, np.ndarray]:
+    return _padded(slab.text), _padded(slab.places)
 
 
 def _grid_rows(seeds: Seeds, ends: np.ndarray, rows: slice, height: int, width: int) -> Seeds:

@@ -54,7 +54,9 @@ class Paths(NamedTuple):
     def in_order(parts: Iterable[tuple[np.ndarray, Paths]]) -> Paths:
         """From parts that each come with the rows of their pairs."""
         nothing = np.zeros(0, np.int64)
-        rows, found = zip((nothing, Paths(*[nothing] * 4, np.zeros(0, np.uint8))), *parts, strict=True)
+        rows, found = zip(
+            (nothing, Paths._make([*[nothing] * 4, np.zeros(0, np.uint8)])), *parts, strict=True
+        )
         order, paths = np.argsort(np.concatenate(rows)), Paths(*map(np.concatenate, zip(*found, strict=True)))
         if (np.diff(order) > 0).all():
             return paths
