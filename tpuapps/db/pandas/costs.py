@@ -30,7 +30,6 @@ _SORTING = 2.5e-8
 _BOXING_TEXT = 1e-7  # a merge turns Arrow strings into objects to see whether they are sorted
 # And for a distinct key.
 _NEW_KEY = 6e-8
-_SORTING_KEY = 1e-7
 _LABELLING = 4e-8
 _ROLLING_GROUP = 1.5e-5
 
@@ -117,7 +116,9 @@ def _saved_by_encoding(column: Any, survey: keys.Survey, sorts: bool) -> float:
     """What pandas takes to number a key, less what we do."""
     if survey.method == "range":
         is_sorted = keys.seems_sorted(column)
-        per_key = 0 if is_sorted else _NEW_KEY + sorts * _SORTING_KEY
+        per_key = (
+            0 if is_sorted else (1 + sorts) * _NEW_KEY * (0.4 if survey.distinct < 20 * _KEYS_IN_CACHE else 1)
+        )
         return len(column) * (_HASHING / (1 + 4 * is_sorted) - _ENCODING) + survey.distinct * per_key
     if survey.method is None:  # pandas then looks at the distinct values once more
         return -survey.distinct * _NEW_KEY * 2
@@ -149,7 +150,8 @@ def of_group_step(
         step = step._replace(scatters=3 * step.scatters, seconds=2 * step.seconds)
     # Labels and extension arrays are unpacked on the host first.
     unpacking = sum(rows * step.seconds for block in blocks if block.dtype.kind not in "biuf")
-    host = own.share * max(-saved, 0) + unpacking + groups * _LABELLING * own.share
+    labelling = groups * _LABELLING * (1 if own.sorts else 2)  # unsorted groups need their first rows
+    host = own.share * (max(-saved, 0) + labelling) + unpacking
     return rows * columns * step.seconds + own.share * max(saved, 0), _engine(rows, step, host, columns)
 
 
@@ -223,13 +225,15 @@ def of_merge(probes: Sequence[Any], builds: Sequence[Any], sorts: bool) -> Estim
     rows = len(probe) + len(build)
     if rows < _WORTH_SAMPLING or not len(probe) or not len(build):
         return rows * _HASHING, _engine(rows, _Step(0, 10, 20, sorts))
+    if len(probes) > 1 or (keys.seems_sorted(probe) and keys.seems_sorted(build)):
+        return rows * 3e-9, _engine(rows, _Step(0, 10, 20, sorts))  # pandas hashes as we do, or not at all
     own, theirs = keys.survey(probe), keys.survey(build)
-    is_lookup = len(probes) == 1 and theirs.distinct >= 0.7 * len(build) and _starts_unique(build)
+    is_lookup = theirs.distinct >= 0.7 * len(build) and _starts_unique(build)
     step = _Step(0, 1, 2, 4 * sorts) if is_lookup else _Step(0, 20, 80, len(build) / rows + sorts)
     seconds = rows * (_HASHING if is_lookup else 3e-8) + max(theirs.distinct - _KEYS_IN_CACHE, 0) * _NEW_KEY
-    if len(probes) == 1 and keys.is_in_arrow(probe) and keys.is_text(probe):
+    if keys.is_in_arrow(probe) and keys.is_text(probe):
         seconds += rows * _BOXING_TEXT
-    elif len(probes) > 1 or own.method is None or (keys.seems_sorted(probe) and keys.seems_sorted(build)):
+    elif own.method is None:
         seconds = rows * 3e-9
     elif keys.is_integer_array(probe) and (own.method, theirs.method) != ("range", "range"):
         step = step._replace(scatters=step.scatters + 10, gathers=step.gathers + 20)
