@@ -61,14 +61,17 @@ def test_a_sum_of_products_with_seven_axes(framework):
 
 
 @pytest.mark.exhaustive
-def test_several_transforms_at_once_end():
+@pytest.mark.parametrize("compiler", ["ta", "jax"])
+def test_several_transforms_at_once_end(compiler):
     pytest.importorskip("jax")
-    script = """
-        import faulthandler, numpy as np, tpuapps as ta, tpuapps.numpy as tnp
+    script = f"""
+        import faulthandler, jax, numpy as np, tpuapps as ta, tpuapps.numpy as tnp
         faulthandler.dump_traceback_later(120, exit=True)
         x = np.random.default_rng(0).random((8, 512, 512))
-        trips = ta.jit(lambda x: [tnp.fft.irfft2(tnp.fft.rfft2(tnp.sin(x + i)) * i) for i in range(1, 5)])
-        print(all(np.allclose(trips(x)[2], 3 * np.sin(x + 3)) for _ in range(5)))
+        trip = lambda x, i: tnp.fft.irfft2(tnp.fft.rfft2(tnp.sin(x + i)) * i)
+        trips = {compiler}.jit(lambda x: [trip(x, i) for i in range(1, 5)])
+        error = 1e-8 if {compiler} is ta else 1e-4
+        print(all(np.allclose(trips(x)[2], 3 * np.sin(x + 3), atol=error) for _ in range(5)))
     """
     assert run_python(script, TPUAPPS_BACKEND="jax").stdout == "True\n"
 

@@ -6,7 +6,7 @@ import pytest
 import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests.conftest import BACKENDS
-from tpuapps import linalg, ops, physics
+from tpuapps import core, linalg, ops, physics
 
 rng = np.random.default_rng(0)
 M = (rng.normal(size=(3, 3)) + 3 * np.eye(3)).astype(np.float32)
@@ -62,6 +62,15 @@ def test_tracers_that_a_function_closes_over(jax):
 
     assert jax.jit(jax.grad(power))(2.0) == 12
     assert jax.grad(lambda k: ta.jit(lambda u: tnp.sum(u * k))(np.ones(4)))(2.0) == 4
+
+
+def test_an_array_that_jax_has_narrowed_keeps_its_digits_here(jax):
+    x = np.full((32, 32), 0.1)
+    narrowed = jax.jit(lambda y: y + x)
+    narrowed(1.0)
+    with ta.config(backend="jax"):
+        np.testing.assert_array_equal(ta.jit(lambda x: 2 * x)(x), 2 * x, strict=True)
+        np.testing.assert_array_equal(np.asarray(core.to_device(x)), x, strict=True)
 
 
 def test_optax(jax):

@@ -70,7 +70,7 @@ class JaxBackend(Backend):
 
     def put(self, host: np.ndarray, device: Device) -> Raw:
         with enable_x64(True), jax.ensure_compile_time_eval():  # the user's own `jax.jit` would trace it
-            return jax.device_put(host, self._sharding(host.shape, device))
+            return jax.device_put(_afresh(host), self._sharding(host.shape, device))
 
     def get(self, raw: Raw) -> np.ndarray:
         return np.asarray(raw)
@@ -204,9 +204,10 @@ class JaxBackend(Backend):
                 disk_cache.write(path, executable)
 
         def program(*raws: Raw) -> Sequence[Raw]:
+            arrays = list(map(_afresh, raws))
             with enable_x64(True):
                 # An earlier program may have left its output cut another way.
-                return executable(*(jax.device_put(list(raws), shardings) if is_sharded else raws))
+                return executable(*(jax.device_put(arrays, shardings) if is_sharded else arrays))
 
         return program, compiled
 
@@ -244,6 +245,11 @@ class JaxBackend(Backend):
 
 def _run(name: str, /, *operands: Raw, **parameters: Any) -> Any:
     return (fused.launch if name == "fused" else PRIMITIVES[name])(*operands, **parameters)
+
+
+def _afresh(raw: Raw) -> Raw:
+    """JAX remembers a NumPy array that the user's own code has narrowed to 32 bits, by its identity."""
+    return raw.view() if isinstance(raw, np.ndarray) else raw
 
 
 def _can_run_alone(operands: Sequence[Raw], device: Device) -> bool:

@@ -1,5 +1,6 @@
 """Options and rewrites that keep JAX's programs clear of known faults in XLA's code for CPUs."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,8 @@ def guarded(function: FlatFunction) -> FlatFunction:
 
 def _guard(equation: Any) -> Callable[..., Raw] | None:
     name, parameters = equation.primitive.name, equation.params
+    if name == "fft" and jax.__version_info__ >= (0, 11):
+        return functools.partial(_line_by_line, functools.partial(equation.primitive.bind, **parameters))
     if name == "dot_general":  # XLA turns a product of vectors into a sum
         (summed, _), (paired, _) = parameters["dimension_numbers"]
         left, right = (x.aval for x in equation.invars)
@@ -39,6 +42,12 @@ def _guard(equation: Any) -> Callable[..., Raw] | None:
     elif name not in ("reduce_sum", "reduce_prod", "reduce_min", "reduce_max"):
         return None
     return lambda *operands: equation.primitive.bind(*map(_fenced, operands), **parameters)
+
+
+def _line_by_line(transform: Callable[[Raw], Raw], x: Raw) -> Raw:
+    """An FFT shares its lines among threads, so that of one line waits for none."""
+    lines = jax.lax.map(lambda line: transform(line[None])[0], x.reshape(-1, x.shape[-1]))
+    return lines.reshape(*x.shape[:-1], lines.shape[-1])
 
 
 def _fenced(x: Raw) -> Raw:
