@@ -57,7 +57,7 @@ def test_a_stencil_as_the_operator_sees_the_current_value_of_what_it_reads(backe
         np.testing.assert_allclose(screened(linalg.cg(screened, b, rtol=1e-12)[0]), b, atol=1e-10)
 
 
-def test_gradients_reach_the_matrix_and_what_a_function_reads(framework, target):
+def test_gradients_reach_the_matrix_and_what_a_function_reads(framework):
     def loss(root, b, shift):
         a = root @ root.T
         x, _ = linalg.cg(a, b, rtol=1e-13)

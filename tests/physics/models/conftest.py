@@ -3,6 +3,7 @@
 import pytest
 
 import tpuapps as ta
+from tests.conftest import BACKENDS
 
 
 @pytest.fixture
@@ -12,8 +13,18 @@ def planned(framework):
         yield
 
 
+@pytest.fixture(params=[name for name in BACKENDS if name != "numpy"][:1])
+def one_framework(request):
+    """For a long run that checks the physics, which is the same on both."""
+    pytest.importorskip(request.param)
+    with ta.config(backend=request.param):
+        yield
+
+
 @pytest.fixture
 def on_numpy(request):
     """Keeps a test that asks for no framework from compiling."""
-    with ta.config(**{} if "framework" in request.fixturenames else {"backend": "numpy"}):
+    with ta.config(
+        **{} if {"framework", "one_framework"} & set(request.fixturenames) else {"backend": "numpy"}
+    ):
         yield

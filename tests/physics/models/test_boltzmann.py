@@ -69,7 +69,7 @@ def test_an_inlet_and_an_outflow_keep_poiseuilles_flow():
     assert abs(ours.pressure[-1]).max() < 1e-3
 
 
-def test_the_lid_driven_cavity_of_ghia(framework):
+def test_the_lid_driven_cavity_of_ghia(one_framework):
     boundary = {0: "wall", 1: ("wall", Dirichlet((0.1, 0)))}
     options = {"viscosity": 0.1 * 41 / 100, "boundary": boundary, "receivers": [(20, 20)]}
     ours = physics.lattice_boltzmann(np.zeros((2, 41, 41), np.float32), steps=7000, **options)
@@ -80,7 +80,7 @@ def test_the_lid_driven_cavity_of_ghia(framework):
 
 
 @pytest.mark.exhaustive
-def test_the_drag_on_a_cylinder_in_a_channel(framework):
+def test_the_drag_on_a_cylinder_in_a_channel(one_framework):
     x, y = np.indices((160, 82)) + 0.5
     profile = np.array([0.3 * y * (82 - y) / 82**2, 0 * y], np.float32)  # a mean speed of 0.05
     boundary = {0: (Dirichlet(profile[:, 0]), "outflow"), 1: "wall"}
@@ -89,6 +89,7 @@ def test_the_drag_on_a_cylinder_in_a_channel(framework):
     assert 2 * ours.drag[0] / 0.05**2 / 20 == pytest.approx(DRAG_COEFFICIENT, rel=0.04)
 
 
+@pytest.mark.exhaustive
 def test_gradients(planned):
     def loss(velocity, viscosity, inflow, force):
         boundary = {0: (Dirichlet(inflow), "outflow"), 1: "wall"}

@@ -114,7 +114,7 @@ def test_air_over_rock_is_stable():
     assert np.abs(shot.velocity).max() < 20
 
 
-def test_waves_that_a_soft_layer_guides_do_not_grow_in_the_absorbing_ones(framework):
+def test_waves_that_a_soft_layer_guides_do_not_grow_in_the_absorbing_ones(one_framework):
     is_soft = np.arange(20)[:, None].repeat(4, 1) < 4
     materials = np.where(is_soft, 1500, 4000).astype(np.float32), np.where(is_soft, 300, 2300), 2000
     options = {"boundary": {0: ("free", "absorbing"), 1: "absorbing"}, "initial": noise((2, 20, 4))}

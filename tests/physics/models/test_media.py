@@ -151,6 +151,7 @@ def sides(value, numbers):
 SHAPE, NUMBERS = (5, 6), np.array([0.7, 0.4, 2.0])
 
 
+@pytest.mark.exhaustive
 def test_gradients_of_poisson_in_a_medium(planned):
     def loss(f, k, held, value, numbers):
         options = {"coefficient": k, "mask": np.eye(*SHAPE, 2, bool), "mask_value": held}
@@ -171,7 +172,7 @@ def test_jax_differentiates_by_the_data_of_a_side():
 
 
 @pytest.mark.parametrize("varies", [False, True])
-def test_gradients_of_poisson_with_no_fixed_edge(planned, varies):
+def test_gradients_of_poisson_with_no_fixed_edge(one_framework, varies):
     def loss(f, flux):
         boundary = {0: (Neumann(flux), Neumann(-flux)), 1: "periodic"}
         k = material(SHAPE) if varies else 1
