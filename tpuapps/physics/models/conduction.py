@@ -47,9 +47,9 @@ def has_traced_film(sides: Sides) -> bool:
     return any(isinstance(side, Robin) and checks.is_traced(side.h) for pair in sides for side in pair)
 
 
-def in_series(first: Any, second: Any, first_width: Any, second_width: Any) -> Any:
-    """The conductance between the centres of two cells, whose halves conduct in series."""
-    total = first * second_width + second * first_width
+def in_series(first: Any, second: Any, widths: tuple[Any, Any] | None = None) -> Any:
+    """The conductance between two cells, whose halves conduct in series. Their widths are 1 unless given."""
+    total = first + second if widths is None else first * widths[1] + second * widths[0]
     return (first + first) * (second / namespace(total).where(total > 0, total, 1))
 
 
@@ -59,7 +59,7 @@ def face_conductance(conductivity: Any, widths: Any, axis: int, is_periodic: boo
     is_open = along(np.arange(len(widths)) < len(widths) - (not is_periodic), axis, conductivity.ndim)
     widths = along(widths, axis, conductivity.ndim)
     beyond, next_widths = (xp.roll(values, -1, axis) for values in (conductivity, widths))
-    return xp.where(is_open, in_series(conductivity, beyond, widths, next_widths), 0)
+    return xp.where(is_open, in_series(conductivity, beyond, (widths, next_widths)), 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,9 +99,11 @@ def _side_rate(condition: Condition, diffusivity: Any, axis: int, end: int, dx: 
         layer: Any = diffusivity[(*before, slice(-1, None) if end else slice(0, 1))]
         layer = layer if checks.is_traced(layer) else np.asarray(layer)
         local = layer.astype(np.float64)[(*before, 0)]
-    # A film conducts like half a cell of this diffusivity.
-    beyond = condition.h * dx / 2 if isinstance(condition, Robin) else local
-    return in_series(local, beyond, 1, 1) / dx**2
+    if not isinstance(condition, Robin):
+        return local / dx**2
+    # The wall's film and half a cell of the material conduct in series.
+    series = 2 * local + condition.h * dx
+    return 2 * local * condition.h / namespace(series).where(series > 0, series, 1) / dx
 
 
 def _from_sides(

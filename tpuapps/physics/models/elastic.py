@@ -99,7 +99,7 @@ def elastic(
 
     stiffness, lame = grid.spread(density * vp**2), grid.spread(density * (vp**2 - 2 * vs**2))
     # The harmonic mean leaves no shear stress beside a fluid.
-    shear = grid.spread(density * vs**2, (0, 1), lambda here, ahead: in_series(here, ahead, 1, 1))
+    shear = grid.spread(density * vs**2, (0, 1), in_series)
     velocities, stresses = {}, {}
     for a, b in ((0, 1), (1, 0)):
         buoyancy = 1 / grid.spread(density, [a])

@@ -180,7 +180,7 @@ def _encode(
         # Differences, unlike rounded weights, conserve heat over many steps.
         terms = [
             rate
-            * (in_series(diffusivity[here], diffusivity[offset], 1, 1) if varies else diffusivity)
+            * (in_series(diffusivity[here], diffusivity[offset]) if varies else diffusivity)
             * (u[offset] - u[here])
             for axis, rate in enumerate(material.rates)
             for offset in neighbour_offsets(axis, u.ndim)
