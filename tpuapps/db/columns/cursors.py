@@ -10,10 +10,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from tpuapps.core import ceil_divide
 from tpuapps.storage.parts import Load, Part
 
 
 def cut(part: Part, rows: int) -> list[Part]:
+    """Into stretches of one length near `rows`, since a short last one would cost a launch of its own."""
+    rows = ceil_divide(part.rows, max(round(part.rows / rows), 1))
     cursor = _Cursor(part.load, rows)
     return [
         replace(part, start=part.start + start, rows=min(rows, part.rows - start), load=_Turn(cursor, start))

@@ -183,10 +183,7 @@ class File(Source):
         runs: list[list[Any]] = [[]]
         held = 0
         nbytes = min(rows * _BYTES_PER_VALUE * max(len(names), 1), _BYTES_PER_READ)
-        # Threads read a part that is cut only in turn, so it stays whole if its values fit: `rows` leaves
-        # room for one more column and for a result in flight. Workers read their own parts.
-        is_local = names and settings().cluster is None
-        longest = 2 * (rows + 1) * (len(names) + 1) // len(names) if is_local else self.rows
+        longest = 2 * rows if names and settings().cluster is None else self.rows  # workers read their own
         parts = self._parts(names, bounds, nbytes)
         for part in (one for p in parts for one in (cursors.cut(p, rows) if p.rows > longest else [p])):
             if runs[-1] and held + part.rows > rows:
