@@ -181,7 +181,9 @@ class WindowStrategy(Strategy[PrefilterProblem, Candidates]):
             targets, columns = text.locate((blocks.start + places % width) * BLOCK)
             half = np.maximum(rows.lengths[row], WINDOW) // 2
             parts.append(Anchors(owners[row], targets, offsets[row] + half, columns + BLOCK, half + BLOCK))
-        return problem.candidates(Anchors.joined(parts))
+        found = Anchors.joined(parts)
+        order = np.lexsort((found.columns - found.rows, found.targets, found.queries))
+        return problem.candidates(found.chosen(order))
 
 
 def _window_counts(lengths: Array) -> Array:

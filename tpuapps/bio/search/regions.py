@@ -101,10 +101,11 @@ class PrefilterProblem:
     keeps_anchors: bool = False
 
     def candidates(self, anchors: Anchors) -> Candidates:
-        """Anchors on near diagonals make one region, with room for gaps as long as the shorter sequence."""
+        """Anchors on near diagonals make one region, with room for gaps as long as the shorter sequence.
+
+        They come in the order of query, target and diagonal.
+        """
         pairs = anchors.queries * len(self.targets) + anchors.targets
-        order = np.lexsort((anchors.columns - anchors.rows, pairs))
-        anchors, pairs = anchors.chosen(order), pairs[order]
         heights, widths = self.queries.lengths[anchors.queries], self.targets.letters.lengths[anchors.targets]
         diagonals, shorter = anchors.columns - anchors.rows, np.minimum(heights, widths)
         margins = shorter + np.where(anchors.blur, _MARGIN_WITH_BLUR, _MARGIN)
