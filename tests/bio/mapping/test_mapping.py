@@ -217,9 +217,14 @@ def test_long_reads_are_aligned_whole(substituted, gapped):
     assert table["supplementary"].isna().all()
     assert (table["mapq"] == 60).all()
     check_cigars(table, truth["letters"], {"0": genome})
-    origin = genome[truth["origin"][0] : truth["stop"][0]]
-    read = truth["letters"][0] if truth["sense"][0] == "+" else bio.reverse_complement(truth["letters"][0])
-    assert table["score"][0] >= 0.995 * aligner("local", **DNA).score(read, origin)
+
+
+def test_cutting_a_long_read_costs_it_no_score():
+    """A few points lost at one copy of a repeat would give another copy a high quality."""
+    rng = np.random.default_rng(13)
+    genome = dna(rng, 720)
+    reads = simulate(rng, genome, 30, 700, 0.04, 0.06)["letters"]
+    check_cigars(natively(reads, genome), reads, {"0": genome}, is_best=True)
 
 
 def test_an_inversion_splits_a_long_read_and_a_short_deletion_does_not():

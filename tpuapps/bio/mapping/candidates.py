@@ -160,19 +160,40 @@ def _has_junk(runs: Spans, costs: Costs) -> np.ndarray:
     return np.bincount(rows, np.maximum.accumulate(totals) - totals > _JUNK * costs.match, len(runs)) > 0
 
 
+def _anchors(matches: Places, chains: np.ndarray) -> np.ndarray:
+    """For each match, the position in the query that has most equal letters on both sides.
+
+    The best alignment may leave a match where it has mismatches, but hardly within a long run of equal
+    letters. Anchors keep their order, since each stays nearer to its match's middle than to any other's.
+    """
+    starts, ends = matches.query_start, matches.query_end
+    middles = (starts + ends) // 2
+    steps = np.minimum(np.diff(middles), np.diff(middles + matches.start - starts))
+    room = np.where(changes(chains), _REACH, np.r_[0, steps // 2 - 1])
+    earliest, latest = (
+        np.maximum(middles - room, starts + 1),
+        np.minimum(middles + np.roll(room, -1), ends - 1),
+    )
+    (sizes, kinds), rows = np.divmod(flattened(matches.runs), 4), owners(matches.runs.lengths)
+    run_ends = np.cumsum(sizes) + (ends - np.cumsum(ends - starts))[rows]
+    positions = np.clip(run_ends - sizes // 2, earliest[rows], latest[rows])
+    depths = np.minimum(positions - run_ends + sizes, run_ends - positions) * (kinds == 0)
+    return positions[np.lexsort((-depths, rows))[changes(rows)]]
+
+
 def _through_matches(batch: Batch, matches: Places, chains: np.ndarray, estimates: np.ndarray) -> Places:
-    """Long reads, cut in the middle of some matches into stretches that are aligned apart.
+    """Long reads, cut at the anchors of some matches into stretches that are aligned apart.
 
     A chain that leads through unrelated letters, as over an inversion, is broken there and aligned again.
     """
     floors = np.maximum(matches.query_start - _REACH, 0)
     ceilings = np.minimum(matches.query_end + _REACH, batch.queries.lengths[matches.query])
-    middles, diagonals = (matches.query_start + matches.query_end) // 2, matches.start - matches.query_start
+    anchors, diagonals = _anchors(matches, chains), matches.start - matches.query_start
     spaces = matches.query_start - np.roll(matches.query_end, 1)
     is_first = changes(chains)
     while True:
         firsts = np.flatnonzero(is_first)
-        cuts = np.flatnonzero(is_first | changes(middles // _CUT_EVERY))
+        cuts = np.flatnonzero(is_first | changes(anchors // _CUT_EVERY))
         stops = np.r_[cuts[1:], len(matches)]
         is_tail = np.r_[is_first, True][stops]
         ends = stops - is_tail
@@ -183,8 +204,8 @@ def _through_matches(batch: Batch, matches: Places, chains: np.ndarray, estimate
         lefts, rights = np.insert(cuts, heads, firsts), np.insert(ends, heads, firsts)
         lowest, highest = (np.insert(bound, heads, diagonals[firsts]) for bound in (lowest, highest))
         is_head, is_tail = np.insert(np.zeros(len(cuts), bool), heads, True), np.insert(is_tail, heads, False)
-        starts = np.where(is_head, floors[lefts], middles[lefts])
-        stops = np.where(is_tail, ceilings[rights], middles[rights])
+        starts = np.where(is_head, floors[lefts], anchors[lefts])
+        stops = np.where(is_tail, ceilings[rights], anchors[rights])
         lows, widths = _band(lowest, highest, _MARGIN + (stops - starts) // 16)
         paths = batch.aligned(
             Bands(
