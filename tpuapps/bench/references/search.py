@@ -68,9 +68,8 @@ def _tables(problem: Any) -> np.ndarray:
             odds.append(np.log(joint / chance))
             entropies.append((joint * odds[-1]).sum())
         table = basis.fixed.astype(np.int8)
-        between = np.apply_along_axis(
-            lambda y, x=entropies: np.interp(composition.ENTROPY, x, y), 0, np.array(odds)
-        )
+        weights = [np.interp(composition.ENTROPY, entropies, row) for row in np.eye(len(odds))]
+        between = np.tensordot(weights, odds, 1)
         table[np.ix_(codes, codes)] = np.rint(between * basis.units)
         tables.append(table)
     return np.array(tables)
