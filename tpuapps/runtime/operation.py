@@ -104,18 +104,21 @@ class Operation(Generic[Problem, Result]):
         self, problem: Problem, strategy: str, stand_in: Callable[[], Result] | None, step: OpenStep | None
     ) -> Result:
         def attempt(beyond_range: str) -> Result:
-            decision = planner.decide(self.name, self._strategies, problem, strategy, bool(beyond_range))
-            if beyond_range:
-                decision = dataclasses.replace(decision, reason=f"{beyond_range}; {decision.reason}")
-            explanation = current_explanation()
-            if explanation is not None and not decision.budget.inline:
-                self._describe(problem, decision, explanation)
-                return _continue_plan(explanation, stand_in)
-            run = functools.partial(self._execute, problem, decision, step)
-            if strategy != "auto" or not isinstance(decision.strategy, fused.FusedStrategy):
-                return run()
-            results = fused.run_if_trusted(decision.strategy, problem, decision.budget, self.run, run)
-            return results[0] if results else attempt(beyond_range)
+            while True:  # calling itself would make a cycle, which keeps the problem until a collection
+                decision = planner.decide(self.name, self._strategies, problem, strategy, bool(beyond_range))
+                if beyond_range:
+                    decision = dataclasses.replace(decision, reason=f"{beyond_range}; {decision.reason}")
+                explanation = current_explanation()
+                if explanation is not None and not decision.budget.inline:
+                    self._describe(problem, decision, explanation)
+                    return _continue_plan(explanation, stand_in)
+                run = functools.partial(self._execute, problem, decision, step)
+                if strategy != "auto" or not isinstance(decision.strategy, fused.FusedStrategy):
+                    return run()
+                if results := fused.run_if_trusted(
+                    decision.strategy, problem, decision.budget, self.run, run
+                ):
+                    return results[0]
 
         return ranges.in_range(attempt)
 
