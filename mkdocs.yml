@@ -5,9 +5,11 @@ theme:
   navigation_depth: 2
 nav:
   - index.md
-  - Domains: [tables.md, queries.md, engine.md, files.md, sequences.md, grids.md, linear-algebra.md, graphs.md]
-  - Your own algorithms: [programming.md, array-api.md, operators.md, precision.md, export.md]
-  - Running: [runtime.md, planner.md, profiles.md, compilers.md, storage.md, scale.md]
+  - Tables: [tables.md, queries.md, functions.md, engine.md, files.md]
+  - Sequences: [sequences.md, search.md, mapping.md]
+  - Physics and matrices: [grids.md, models.md, linear-algebra.md, graphs.md]
+  - Your own algorithms: [programming.md, array-api.md, gradients.md, operators.md, precision.md, export.md]
+  - Running: [runtime.md, planner.md, profiles.md, compilers.md, kernels.md, storage.md, scale.md]
   - benchmarks.md
   - architecture.md
   - API reference:
