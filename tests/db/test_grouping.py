@@ -13,6 +13,8 @@ from tests.db.helpers import POOLS, check, column
 from tpuapps import db
 
 STRATEGIES = ["matmul", "scatter", "sort"]
+SUMS = ["sum", "count", "size", "mean", "var", "std", "any", "all", "value_counts"]
+CHOICES = ["min", "max", "first", "last", "idxmin", "idxmax", "prod"]
 
 
 @pytest.fixture(params=["matmul", "scatter"])
@@ -44,9 +46,22 @@ def test_each_method_runs_under_each_strategy(strategy):
     with ta.config(backend="numpy"):
         for name in METHODS:
             ours = getattr(db.groupby(frame, "k"), name)
+            if name not in (
+                SUMS if strategy == "matmul" else SUMS + CHOICES if strategy == "scatter" else METHODS
+            ):
+                with pytest.raises(ta.UnsupportedError, match=f'no "{strategy}" strategy.*"sort"'):
+                    ours(strategy=strategy)
+                continue
             steps = check(lambda ours=ours: ours(strategy=strategy), getattr(frame.groupby("k"), name))
-            assert name not in ("count", "size") or strategy in {step.strategy for step in steps}
+            assert name.startswith("cum") or strategy in {step.strategy for step in steps}
     pd.testing.assert_frame_equal(frame, before)
+
+
+def test_products_serve_any_number_of_groups():
+    frame = pd.DataFrame({"k": np.arange(400) % 300 * 131, "v": np.arange(400.0)})
+    with ta.config(backend="numpy"):
+        steps = check(db.groupby(frame, "k", strategy="matmul").sum, frame.groupby("k").sum)
+    assert {step.strategy for step in steps if step.operation == "db.aggregate"} == {"matmul"}
 
 
 @pytest.mark.parametrize("name", POOLS)

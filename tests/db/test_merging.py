@@ -6,6 +6,7 @@ import tpuapps as ta
 from tests.db.calls import HOWS
 from tests.db.helpers import PANDAS_3, check
 from tpuapps import db
+from tpuapps.db.pandas import plans
 
 STRATEGIES = ["matmul", "gather", "sort"]
 LEFT = pd.DataFrame({"k": [3, 1, 3, 2]})
@@ -21,8 +22,8 @@ def compare(left, right, strategy, **options):
     steps = check(
         lambda: db.merge(left, right, strategy=strategy, **options), lambda: pd.merge(left, right, **options)
     )
-    # A one-hot product serves only unique keys, and a table of slots only dense ones.
-    assert strategy != "sort" or {step.strategy for step in steps if step.operation == "db.join"} == {"sort"}
+    used = {step.strategy.replace("hash", "gather") for step in steps if step.operation == "db.join"}
+    assert strategy in used or strategy == "auto" or left.empty or right.empty
     return db.merge(left, right, strategy=strategy, **options)
 
 
@@ -89,6 +90,17 @@ def test_every_way_to_name_keys(strategy, how):
         compare(left, right, strategy, how="cross")
     pd.testing.assert_frame_equal(left, before[0])
     pd.testing.assert_frame_equal(right, before[1])
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_products_serve_any_number_of_keys(repeats, monkeypatch):
+    monkeypatch.setattr(plans, "PRODUCT_CODES", 16)
+    left, right = (
+        pd.DataFrame({"k": np.arange(70) << 40}),
+        pd.DataFrame({"k": np.arange(90, 20, -2).repeat(repeats) << 40}),
+    )
+    with ta.config(backend="numpy"):
+        compare(left, right.reset_index(), "matmul", how="left")
 
 
 def test_flights_with_planes(framework, data):

@@ -8,8 +8,10 @@ import tpuapps as ta
 from tests.db.helpers import assert_equal, check
 from tpuapps import db
 from tpuapps.bench import h2o
+from tpuapps.db.logical import plan
 from tpuapps.db.pandas import costs
 from tpuapps.db.pandas.adapter import frames
+from tpuapps.db.physical import execution
 
 OPTIONS = {"as_index": False, "sort": False, "dropna": False}
 
@@ -61,13 +63,53 @@ def test_each_call_runs_on_the_engine(name, backend):
     on_engine((GROUPED | WHOLE)[name], table(200))
 
 
-@pytest.mark.parametrize("name", GROUPED)
-def test_work_beyond_the_memory_limit_runs_in_parts(name):
-    frame = table(3000)
-    with ta.config(backend="numpy"):
-        whole = len(on_engine(GROUPED[name], frame))
-        with ta.config(memory_limit="40kB"):
-            assert len(on_engine(GROUPED[name], frame)) > whole
+@pytest.fixture
+def longest_table(monkeypatch):
+    """The most rows that the device has been given at once."""
+    seen, run = [0], execution._run_on_device
+
+    def watched(strategy, node, *more):
+        seen.extend(
+            x.source.rows for x in plan.nodes_in(node) if isinstance(x, plan.Scan) and strategy != "host"
+        )
+        return run(strategy, node, *more)
+
+    monkeypatch.setattr(execution, "_run_on_device", watched)
+    return lambda: max(seen)
+
+
+def long_groups(frame):
+    return frame.assign(id1=frame.id1.where(frame.v1 == 1, "id001"))
+
+
+REDUCTIONS = ["median", "var", "nunique", "first", "last", "idxmin", "idxmax", "prod", "count"]
+IN_PARTS = {
+    **{name: call for name, call in GROUPED.items() if name != "merge_asof"},
+    "sort_values": WHOLE["sort_values"],
+    "floats of a long group": lambda t: (t.v3 / 40).groupby(long_groups(t).id1).agg(REDUCTIONS),
+    "integers of a long group": lambda t: long_groups(t).groupby("id1").v2.agg(REDUCTIONS),
+    "quantiles of a long group": lambda t: long_groups(t).groupby("id1").t.quantile([0.1, 0.75]),
+    "cumsum of a long group": lambda t: long_groups(t).groupby("id1").v3.cumsum(),
+    "cumcount of a long group": lambda t: long_groups(t).groupby("id1").cumcount(ascending=False),
+    "many keys of a long group": lambda t: t.groupby([t.t * (t.v1 == 1), t.index * (t.v1 == 1)]).v2.sum(),
+    "a long key on the right": lambda t: t[:6].merge(long_groups(t), "outer", "id1"),
+}
+
+
+@pytest.mark.parametrize("name", IN_PARTS)
+def test_work_beyond_the_memory_limit_runs_in_parts(name, longest_table):
+    with ta.config(backend="numpy", memory_limit="56kB"):
+        on_engine(IN_PARTS[name], table(3000))
+    assert longest_table() < 1200
+
+
+@pytest.mark.parametrize("name", ["rank", "rolling", "merge_asof"])
+def test_what_cannot_be_divided_goes_to_pandas(name):
+    frame = long_groups(table(3000))
+    with ta.config(backend="numpy", memory_limit="40kB"), db.accelerate(0), ta.profile() as profile:
+        result = GROUPED[name](frame)
+    assert_equal(result, GROUPED[name](frame))
+    assert any("does not fit in memory_limit" in step.reason for step in profile.steps)
 
 
 def test_the_first_rows_of_long_groups():
@@ -75,12 +117,32 @@ def test_the_first_rows_of_long_groups():
         on_engine(lambda t: t.groupby("id4").tail(3), table(20_000))
 
 
-def test_ties_of_an_unstable_sort_are_in_numpys_order_even_under_strict(framework):
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda t: t.sort_values("v1"), "order of ties"),
+        (lambda t: t.sort_values("v1", key=abs), "callable"),
+        (lambda t: t.v1.astype("int64[pyarrow]").nlargest(2), "no tensor program"),
+        (lambda t: t[["v1", "v1"]].duplicated(), "one name"),
+        (lambda t: t.id1.astype(object).drop_duplicates(), "NaN and NaT"),
+        (lambda t: t.v1.astype("Float64").isin([1]), "no codes"),
+    ],
+)
+def test_strict_refuses_what_only_pandas_can_do(call, reason, framework):
     frame = table(200)
+    with db.accelerate(0):
+        result = call(frame)
+        with ta.config(strict=True), pytest.raises(ta.UnsupportedError, match=reason):
+            call(frame)
+    assert_equal(result, call(frame))
+
+
+def test_strict_leaves_pandas_its_own_sorts(framework):
+    frame = pd.DataFrame({"v": [2, 1, 2]}, dtype="Float64")
     with db.accelerate(0), ta.config(strict=True), ta.profile() as profile:
-        result = frame.sort_values("v1")
-    assert_equal(result, frame.sort_values("v1"))
-    assert "order of ties" in profile.steps[0].reason
+        result = frame.query("v in [2]", engine="python")
+    assert_equal(result, frame.query("v in [2]", engine="python"))
+    assert "host" in {step.strategy for step in profile.steps}
 
 
 def test_a_group_by_s_own_windows_take_a_strategy():

@@ -27,7 +27,7 @@ def source_of(frame: pd.DataFrame, name: str) -> Arrays:
         for place, label in enumerate(frame.index.names)
         if label is not None and label not in frame.columns
     ]
-    labelled = [*levels, *((label, values_at(frame, place)) for place, label in enumerate(frame.columns))]
+    labelled = [*levels, *((label, array_of(column)) for label, column in frame.items())]
     columns = dict(zip(distinct_names(one[0] for one in labelled), (one[1] for one in labelled), strict=True))
     fetch = functools.cache(lambda name: to_arrow(columns[name]))
     types = {name: _plain_type(values) or type_of(fetch(name)) for name, values in columns.items()}
@@ -41,9 +41,10 @@ def with_enum(type_: Type, dtype: Any) -> Type:
     return replace(type_, enum=dtype) if is_enum and type_ == TEXT else type_
 
 
-def values_at(frame: pd.DataFrame, place: int) -> Any:
-    """A column's array. Going through a Series would take a hundred times as long."""
-    return frame._get_column_array(place)
+def array_of(labelled: pd.Series | pd.Index) -> Any:
+    """The NumPy array or the extension array behind the labels."""
+    values = labelled.array
+    return np.asarray(values) if type(values) is pd.arrays.NumpyExtensionArray else values
 
 
 def distinct_names(labels: Iterable[Hashable]) -> list[str]:

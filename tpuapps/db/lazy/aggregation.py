@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tpuapps.db.columns.frames import array_of
 from tpuapps.db.columns.types import BIGINT, BOOLEAN
 from tpuapps.db.functions import call
 from tpuapps.db.functions.like_pandas import as_type, factored, nan_as_null
@@ -145,7 +146,7 @@ def _listed(results: pd.Series, request: Request, options: Mapping[str, bool]) -
 def _result_kind(kind: Kind, function: str) -> Kind:
     """The keys are out of order, since pandas 3.1 widens a mean of float32 only if they are sorted."""
     rows = kinds.sample(kind, 1, None if kind.holds_nulls and function in ("first", "last") else 1, 1)
-    return kinds.kind_of(kinds.array_of(rows.groupby(np.array([1, 0, 1])).agg(function)))
+    return kinds.kind_of(array_of(rows.groupby(np.array([1, 0, 1])).agg(function)))
 
 
 _plain_result_kind = functools.lru_cache(maxsize=1024)(_result_kind)

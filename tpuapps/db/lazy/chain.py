@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tpuapps.db.columns.frames import array_of
 from tpuapps.db.lazy import joins, tables
-from tpuapps.db.lazy.kinds import array_of
 from tpuapps.db.lazy.lowering import NeedsPandas, lowered
 from tpuapps.db.lazy.recording import Field, Method, Recorded, folding
 from tpuapps.db.lazy.state import Binder, NeedsRows, State, Value, frame_of

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from tpuapps.db.columns import frames
 from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.frames import array_of
 from tpuapps.db.columns.types import BIGINT, Type
 
 OBJECT = np.dtype(object)
@@ -55,11 +56,6 @@ class Kind:
 @functools.cache
 def _keeps_nan(dtype: Any) -> bool:
     return not (pd.Series([0.0], dtype=dtype) / 0).isna().item()
-
-
-def array_of(labelled: pd.Series | pd.Index) -> Any:
-    """The NumPy array or the extension array behind the labels."""
-    return labelled._values
 
 
 def series_of(values: Any) -> pd.Series:

@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuapps.db.columns import frames
+from tpuapps.db.columns.frames import array_of
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, TEXT
 from tpuapps.db.functions import call, literal, needs_rows
 from tpuapps.db.functions.like_pandas import Numbers, as_type
 from tpuapps.db.lazy import kinds
-from tpuapps.db.lazy.kinds import OBJECT, Kind, array_of, sample
+from tpuapps.db.lazy.kinds import OBJECT, Kind, sample
 from tpuapps.db.lazy.operators import RULES, NoRule, converted, kept_by, require
 from tpuapps.db.lazy.recording import Method
 from tpuapps.db.lazy.state import INT64, Binder, NeedsRows, Value

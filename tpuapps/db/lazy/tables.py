@@ -64,8 +64,8 @@ def scanned(
 def arrays_of(frame: pd.DataFrame, *, with_index: bool = True) -> dict[str, Any]:
     """The columns, then the levels of the index, each named by its place."""
     levels = range(frame.index.nlevels if with_index else 0)
-    arrays = [frames.values_at(frame, place) for place in range(frame.shape[1])]
-    arrays += [kinds.array_of(frame.index.get_level_values(level)) for level in levels]
+    arrays = [frames.array_of(column) for _, column in frame.items()]
+    arrays += [frames.array_of(frame.index.get_level_values(level)) for level in levels]
     return {str(place): array for place, array in enumerate(arrays)}
 
 

@@ -17,8 +17,8 @@ from tpuapps.db.functions import call, cast
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Ref
-from tpuapps.db.pandas import keys, orders, plans
-from tpuapps.runtime import MemoryLimitError, format_bytes, host_memory
+from tpuapps.db.pandas import keys, orders, parts, plans
+from tpuapps.runtime import MemoryLimitError, format_bytes, host_memory, spans
 
 Keys = Sequence[np.ndarray]
 RowPairs = tuple[Any, Any]
@@ -35,7 +35,8 @@ def match_rows(left: Keys, right: Keys, how: str, sort: bool, strategy: str) -> 
     """
     if how == "right":
         return match_rows(right, left, "left", sort, strategy)[::-1]
-    left_rows, right_rows = _pairs(left, right, how != "inner", strategy)
+    find = _pairs_by_product if strategy == "matmul" and len(left[0]) and len(right[0]) else _pairs
+    left_rows, right_rows = find(left, right, how != "inner", strategy)
     if not sort and how != "outer":
         return left_rows, right_rows
     left_rows = np.arange(len(left[0])) if left_rows is None else left_rows
@@ -48,26 +49,65 @@ def match_rows(left: Keys, right: Keys, how: str, sort: bool, strategy: str) -> 
     return keys.taken(left_rows, order), keys.taken(right_rows, order)
 
 
+def most_right_rows(left: Keys, right: Keys) -> int:
+    return plans.most_rows(len(left[0]) + len(right[0]), len(right) + 1)
+
+
 def _pairs(left: Keys, right: Keys, keeps_left: bool, strategy: str) -> RowPairs:
-    rows = len(left[0])
-    # The engine deals out a right side that is too large by key, and then keeps no order.
-    fits = len(right[0]) <= plans.most_rows(rows + len(right[0]), len(right) + 1)
+    if len(right[0]) > (most := most_right_rows(left, right)):
+        return _pairs_in_parts(left, right, keeps_left, most, strategy)
+    return _pairs_at_once(left, right, keeps_left, strategy)
+
+
+def _pairs_at_once(left: Keys, right: Keys, keeps_left: bool, strategy: str) -> RowPairs:
+    """The device holds the right side, and the engine streams the left."""
     table, (right_row, *theirs) = plans.scan(plans.row_numbers(len(right[0])), *right)
-    table = replace(table, source=table.source.load(list(table.source.types))) if fits else table
-    is_lookup = fits and Estimates(table).is_unique(table, theirs)
-    probes, own = plans.scan(*left, *([] if is_lookup else [plans.row_numbers(rows)]))
+    table = replace(table, source=table.source.load(list(table.source.types)))
+    is_lookup = Estimates(table).is_unique(table, theirs)
+    probes, own = plans.scan(*left, *([] if is_lookup else [plans.row_numbers(len(left[0]))]))
     on = [plan.JoinKey(cast(x, BIGINT), cast(y, BIGINT)) for x, y in zip(own, theirs, strict=False)]
     node = plan.Join(
-        probes, table, "left" if keeps_left or is_lookup else "inner", tuple(on), is_ordered=fits
+        probes, table, "left" if keeps_left or is_lookup else "inner", tuple(on), is_ordered=True
     )
     if not is_lookup:
         left_rows, right_rows = (x.as_rows() for x in plans.run(node, [own[-1], right_row], strategy))
-        order = slice(None) if fits else np.lexsort([right_rows, left_rows])
-        return left_rows[order], right_rows[order]
+        return left_rows, right_rows
     (partners,) = plans.run(node, [right_row], strategy)
     if keeps_left or partners.valid is None:
         return None, partners.as_rows()
     return _matched(partners.values, partners.valid)
+
+
+def _pairs_in_parts(left: Keys, right: Keys, keeps_left: bool, most: int, strategy: str) -> RowPairs:
+    count, found = len(left[0]), [np.zeros((2, 0), np.intp)]
+    for rows in parts.by_key([np.concatenate(pair) for pair in zip(left, right, strict=True)], most):
+        own, theirs = rows[rows < count], rows[rows >= count] - count
+        for some in spans(len(theirs) if len(own) else 0, most):
+            one, other = _pairs_at_once(
+                [x[own] for x in left], [x[theirs[some]] for x in right], False, strategy
+            )
+            found.append(np.stack([own if one is None else own[one], theirs[some][other]]))
+    pairs = np.concatenate(found, axis=1)
+    if keeps_left:
+        alone = np.flatnonzero(np.bincount(pairs[0], minlength=count) == 0)
+        pairs = np.append(pairs, [alone, np.full(len(alone), -1)], axis=1)
+    order = np.argsort(pairs[0], kind="stable")
+    return pairs[0][order], pairs[1][order]
+
+
+def _pairs_by_product(left: Keys, right: Keys, keeps_left: bool, strategy: str) -> RowPairs:
+    """One-hot products find each left key among the distinct right ones, a range of codes at a time."""
+    own, theirs = _shared_codes(left, right)
+    distinct, firsts, places = np.unique(theirs, return_index=True, return_inverse=True)
+    found, width = np.full(len(own), -1), min(plans.PRODUCT_CODES, most_right_rows([own], [theirs]))
+    for rows in parts.by_number(own // width):
+        start, stop = np.searchsorted(distinct, (own[rows[0]] // width + np.arange(2)) * width)
+        partners = _pairs_at_once([own[rows]], [distinct[start:stop]], True, strategy)[1]
+        found[rows] = np.where(partners < 0, -1, partners + start)
+    if len(distinct) < len(theirs):
+        return _pairs([found], [places], keeps_left, "gather")
+    partners = np.append(firsts, -1)[found]
+    return (None, partners) if keeps_left else _matched(partners, found >= 0)
 
 
 def _matched(partners: np.ndarray, valid: np.ndarray) -> RowPairs:
@@ -104,14 +144,19 @@ def flags_of(codes: np.ndarray, flags: np.ndarray, strategy: str) -> np.ndarray:
     return plans.run(node, [mark], strategy)[0].filled(False, bool)
 
 
-def join_size(left: Keys, right: Keys) -> int:
-    """The number of rows of the inner join, counted on the host."""
+def _shared_codes(left: Keys, right: Keys) -> list[np.ndarray]:
+    """One number for each row of either side. They leave no gaps."""
     codes = np.zeros(len(left[0]) + len(right[0]), np.int64)
     for pair in zip(left, right, strict=True):
         own, found = pd.factorize(np.concatenate(pair))
-        codes, found = pd.factorize(codes * len(found) + own)
-    counts = [np.bincount(side, minlength=len(found)) for side in np.split(codes, [len(left[0])])]
-    return int(counts[0] @ counts[1])
+        codes, _ = pd.factorize(codes * len(found) + own)
+    return np.split(codes, [len(left[0])])
+
+
+def join_size(left: Keys, right: Keys) -> int:
+    """The number of rows of the inner join, counted on the host."""
+    own, theirs = _shared_codes(left, right)
+    return int(np.bincount(theirs, minlength=own.max(initial=0) + 1)[own].sum())
 
 
 def refuse_if_too_large(rows: int, row_bytes: int) -> None:

@@ -10,7 +10,7 @@ from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Ref
 from tpuapps.db.logical.measures import SortKey
-from tpuapps.db.pandas import plans
+from tpuapps.db.pandas import parts, plans
 from tpuapps.db.pandas.plans import Numbers
 
 
@@ -31,6 +31,25 @@ def sorted_rows(
     >>> sorted_rows([np.array([1, 0, 1]), np.array([np.nan, 5.0, -1.0])], "auto").tolist()
     [1, 2, 0]
     """
+    columns = [key if isinstance(key, Numbers) else Numbers(key) for key in keys]
+    most = plans.most_rows(len(columns[0].values), len(keys))
+    if len(columns[0].values) > most and (limit is None or limit > most):
+
+        def in_order(rows: np.ndarray) -> np.ndarray:
+            own = [column.take(rows) for column in columns]
+            return rows if len(rows) > most else rows[_sorted(own, strategy, ascending, nulls_first, None)]
+
+        return np.concatenate(list(map(in_order, parts.by_key(keys, most, ascending, nulls_first))))[:limit]
+    return _sorted(columns, strategy, ascending, nulls_first, limit)
+
+
+def _sorted(
+    keys: Sequence[Numbers],
+    strategy: str,
+    ascending: Sequence[bool] | None,
+    nulls_first: bool,
+    limit: int | None,
+) -> np.ndarray:
     table, refs = plans.scan(*keys)
     directions = zip(refs, ascending or [True] * len(refs), strict=True)
     row = Ref("row", BIGINT)

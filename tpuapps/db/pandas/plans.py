@@ -18,8 +18,12 @@ from tpuapps.db.functions.like_pandas import wrapped
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Ref
 from tpuapps.db.physical import execution, streaming
+from tpuapps.db.physical.keys import MOST_ONE_HOT_SLOTS
 from tpuapps.db.physical.query import budget_for
 from tpuapps.runtime import config
+
+# A one-hot product has room for so many codes, padding aside.
+PRODUCT_CODES = MOST_ONE_HOT_SLOTS // 2
 
 
 class Numbers(NamedTuple):
@@ -58,11 +62,16 @@ class Numbers(NamedTuple):
         return Numbers(values, ~np.isnan(values) if self.valid is None else self.valid & ~np.isnan(values))
 
 
+def joined(parts: Sequence[Numbers]) -> Numbers:
+    flags = [np.ones(len(values), bool) if valid is None else valid for values, valid in parts]
+    return Numbers(np.concatenate([values for values, _ in parts]), np.concatenate(flags))
+
+
 def row_numbers(count: int) -> np.ndarray:
     return np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
 
 
-def _chunk(column: Numbers | np.ndarray | Chunk) -> Chunk:
+def chunk_of(column: Numbers | np.ndarray | Chunk) -> Chunk:
     if isinstance(column, Chunk):
         return column
     values, valid = (column if isinstance(column, Numbers) else Numbers(column)).without_nan()
@@ -74,7 +83,7 @@ def _chunk(column: Numbers | np.ndarray | Chunk) -> Chunk:
 
 def scan(*columns: Numbers | np.ndarray | Chunk) -> tuple[plan.Scan, list[Ref]]:
     """A table of some columns of one length. The engine copies what it reads."""
-    named = {f"column{place}": _chunk(column) for place, column in enumerate(columns)}
+    named = {f"column{place}": chunk_of(column) for place, column in enumerate(columns)}
     types = {name: chunk.type for name, chunk in named.items()}
     refs = {Ref(name, type_): name for name, type_ in types.items()}
     return plan.Scan(Batches("the table", types, [Batch(len(named["column0"]), named)]), refs), list(refs)

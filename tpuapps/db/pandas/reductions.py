@@ -14,7 +14,7 @@ from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, substitute
 from tpuapps.db.logical.measures import Measure
-from tpuapps.db.pandas import plans
+from tpuapps.db.pandas import long_groups, parts, plans
 from tpuapps.db.pandas.plans import Numbers
 from tpuapps.db.physical import execution
 from tpuapps.runtime import config
@@ -53,8 +53,9 @@ class Measures:
     ) -> Expression:
         """ "any", "all", "mean", "var", "std", "median" or "quantile" of numbers or booleans."""
         if function in ("any", "all"):
-            extreme = self.add("max" if function == "any" else "min", cast(given, BOOLEAN))
-            return call("coalesce", extreme, literal(function == "all"))
+            flags = cast(cast(given, BOOLEAN), BIGINT)  # a product can count them
+            least = literal(1) if function == "any" else self.add("count", flags)
+            return call("coalesce", call("ge", self.add("sum", flags), least), literal(function == "all"))
         exact = (
             given if given.type.is_exact_number else cast(given, BIGINT if given.type == BOOLEAN else DOUBLE)
         )
@@ -111,6 +112,21 @@ def aggregate(
     >>> dict(zip(used.tolist(), means.values.tolist()))
     {0: 3.5, 1: 2.0}
     """
+    if strategy != "matmul" or len(codes) == 0 or int(codes.max()) < plans.PRODUCT_CODES:
+        return _aggregate(codes, columns, lower, strategy)
+    used, found = zip(
+        *(
+            _aggregate(codes[rows], [one.take(rows) for one in columns], lower, strategy)
+            for rows in parts.by_number(codes // plans.PRODUCT_CODES)
+        ),
+        strict=True,
+    )
+    return np.concatenate(used), list(map(plans.joined, zip(*found, strict=True)))
+
+
+def _aggregate(
+    codes: np.ndarray, columns: Sequence[Numbers], lower: Callable[..., Sequence[Expression]], strategy: str
+) -> tuple[np.ndarray, list[Numbers]]:
     table, (code, *refs) = plans.scan(codes, *columns)
     measures, key = Measures(), Ref("group", code.type)
     results = list(map(plans.in_one_word, lower(measures, *refs)))
@@ -118,6 +134,7 @@ def aggregate(
     # A TPU's float64 is short of bits and range, and XLA fuses products and flushes subnormals.
     ends_on_host = any(isinstance(one, Call) and one.type.kind == "float" for one in results)
     try:
+        node = long_groups.within_memory(node, codes, dict(zip(refs, columns, strict=True)), strategy)
         used, *found = execution.run(node, [key, *(node.measures if ends_on_host else results)], strategy)
     except PlanEnds:  # `explain` goes on to the call's next step, with the real groups and made-up results
         groups = pd.unique(codes)

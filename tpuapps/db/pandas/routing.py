@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -51,6 +52,7 @@ class Request:
     """A step that can run as tensor programs: `run(strategy)` gives what pandas' function would.
 
     `obstacle()` may scan the values for a reason why it cannot after all, so it is asked only if needed.
+    `strategies` are those that can be named, if not all of the call's.
     """
 
     operation: str
@@ -59,6 +61,7 @@ class Request:
     tensor_seconds: Callable[[Target], float]
     run: Callable[[str], Any]
     obstacle: Callable[[], str | None] = lambda: None
+    strategies: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,15 @@ class Shortcut:
 
 Description = Request | Refusal | Steps | None
 
+_OPTIONAL_METHODS = (
+    "sort_values",
+    "nlargest",
+    "nsmallest",
+    "drop_duplicates",
+    "duplicated",
+    "isin",
+    "merge_asof",
+)
 _PLANNED = Route()
 _patches: list[tuple[Any, str, Callable[[Any], Any]]] = []
 _originals: list[tuple[Any, str, Any]] = []
@@ -105,8 +117,8 @@ def patch(owner: Any, name: str, change: Callable[[Any], Any]) -> None:
 def hook(name: str, *owners: Any, is_optional: bool = False) -> Callable[[Describer], Describer]:
     """Register a function that describes a call of `owner.name`, or gives None to let it pass unseen.
 
-    pandas calls an optional step from many other methods. So only `accelerate` routes it, and `strict` lets
-    it fall back.
+    pandas calls an optional step from many other methods. So only `accelerate` routes it, and `strict` holds
+    it only to the user's own call of one of `_OPTIONAL_METHODS`.
     """
 
     def register(describe: Describer) -> Describer:
@@ -230,8 +242,21 @@ def _place(step: Request | Refusal, route: Route, is_optional: bool, on_pandas: 
     if isinstance(step, Request):
         # The engine has one name for looking keys up in slots and for scattering into them.
         return step.run("gather" if route.strategy == "scatter" else route.strategy)
-    with config(strict=False) if is_optional and settings().strict else contextlib.nullcontext():
+    is_excused = is_optional and settings().strict and _called_method() not in _OPTIONAL_METHODS
+    with config(strict=False) if is_excused else contextlib.nullcontext():
         return hand_to_pandas(step, route.strategy, on_pandas)
+
+
+def _called_method() -> str | None:
+    """The pandas method that the nearest code outside pandas has called, unless it is a group-by's."""
+    frame, name = inspect.currentframe(), None
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith((__name__, "pandas.")):
+        if module.startswith("pandas.core."):
+            name = None if ".groupby." in module else frame.f_code.co_name
+        elif module == __name__ and "original" in frame.f_locals:  # a hook stands for its method
+            name = frame.f_locals["original"].__name__
+        frame = frame.f_back
+    return name
 
 
 def hand_to_pandas(refusal: Refusal, strategy: str, call: Callable[[], Any]) -> Any:
@@ -274,6 +299,8 @@ def _only_cost_matters() -> bool:
 def _reason_for_host(request: Request, route: Route) -> str | None:
     if route == _PLANNED:
         return _planned_reason_for_host(request)
+    if request.strategies and route.strategy not in ("auto", "host", *request.strategies):
+        return "it has " + " and ".join(f'"{name}"' for name in request.strategies)
     reason = "requested" if route.strategy == "host" else None
     if route.min_rows is not None and request.rows < route.min_rows:
         reason = f"fewer rows than min_rows={route.min_rows:,}"

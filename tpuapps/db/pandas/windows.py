@@ -11,8 +11,9 @@ from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Ref
 from tpuapps.db.logical.measures import Frame, SortKey, WindowFunction
-from tpuapps.db.pandas import plans
+from tpuapps.db.pandas import parts, plans
 from tpuapps.db.pandas.plans import Numbers
+from tpuapps.runtime import spans
 
 _SO_FAR, _WHOLE = Frame(None, 0, False), Frame(None, None, False)
 
@@ -32,30 +33,38 @@ def _windows(
         node = plan.Window(table, results, tuple(refs[: len(codes)]), tuple(order))
         return plans.run(node, list(results), strategy)
 
-    parts = _whole_groups(codes, plans.most_rows(len(codes[0]), len(codes) + len(columns)))
-    if not parts:
-        return run(slice(None))
-    places = np.empty(len(codes[0]), np.intp)
-    places[np.concatenate(parts)] = np.arange(len(places))
-    return [_joined(found).take(places) for found in zip(*map(run, parts), strict=True)]
-
-
-def _whole_groups(codes: Sequence[np.ndarray], most: int) -> list[np.ndarray]:
-    """The rows in parts of about `most` that divide no group, or none if they all fit."""
+    most = most_rows(len(codes[0]), len(codes))
     if len(codes[0]) <= most:
-        return []
-    count = -(-len(codes[0]) // most)
-    mixed = np.zeros(len(codes[0]), np.uint32)
-    for one in codes:
-        mixed = (mixed + one.astype(np.uint32)) * np.uint32(0x9E3779B1)
-    part = ((mixed >> 8) % count).astype(np.min_scalar_type(count))
-    parts = np.split(np.argsort(part, kind="stable"), np.cumsum(np.bincount(part)))
-    return [rows for rows in parts if len(rows)]
+        return run(slice(None))
+    divided = list(parts.by_key(codes, most))
+    places = np.empty(len(codes[0]), np.intp)
+    places[np.concatenate(divided)] = np.arange(len(places))
+    return [plans.joined(found).take(places) for found in zip(*map(run, divided), strict=True)]
 
 
-def _joined(parts: Sequence[Numbers]) -> Numbers:
-    flags = [np.ones(len(values), bool) if valid is None else valid for values, valid in parts]
-    return Numbers(np.concatenate([values for values, _ in parts]), np.concatenate(flags))
+def most_rows(rows: int, keys: int = 1) -> int:
+    """Of one window query. Only `leaders`, `places` and `running_sums` can divide a longer group."""
+    return plans.most_rows(rows, keys + 1)
+
+
+def why_too_long(rows: int, codes: Callable[[], np.ndarray]) -> str | None:
+    most = most_rows(rows)
+    is_too_long = rows > most and parts.longest_group(codes()) > most
+    return "a group does not fit in memory_limit" if is_too_long else None
+
+
+def _carried(codes: np.ndarray, totals: Callable[[slice], np.ndarray]) -> np.ndarray:
+    """Running totals from those within stretches of rows. Codes start at -1."""
+    most = most_rows(len(codes))
+    if len(codes) <= most:
+        return totals(slice(None))
+    found = [totals(rows) for rows in spans(len(codes), most)]
+    carried = np.zeros(int(codes.max()) + 2, found[0].dtype)
+    for rows, own in zip(spans(len(codes), most), found, strict=True):
+        with np.errstate(all="ignore"):
+            own += carried[codes[rows]]
+        carried[codes[rows]] = own  # the last row of each group stays
+    return np.concatenate(found)
 
 
 def _summed(given: Expression) -> Expression:
@@ -68,10 +77,15 @@ def _rows(codes: np.ndarray) -> Numbers:
 
 def leaders(codes: Sequence[np.ndarray], strategy: str) -> np.ndarray:
     """The first row that has each row's codes."""
-    first = _windows(
-        codes, [_rows(codes[0])], lambda row: ([WindowFunction("min", row, frame=_WHOLE)], ()), strategy
-    )
-    return first[0].values
+    most = most_rows(len(codes[0]), len(codes))
+    if len(codes[0]) <= most:
+        return _windows(
+            codes, [_rows(codes[0])], lambda row: ([WindowFunction("min", row, frame=_WHOLE)], ()), strategy
+        )[0].values
+    first = plans.row_numbers(len(codes[0]))
+    for rows in parts.by_key(codes, most):
+        first[rows] = rows[0 if len(rows) > most else leaders([one[rows] for one in codes], strategy)]
+    return first
 
 
 def places(codes: np.ndarray, strategy: str) -> np.ndarray:
@@ -80,12 +94,17 @@ def places(codes: np.ndarray, strategy: str) -> np.ndarray:
     >>> places(np.array([0, 1, 0, 0]), "auto").tolist()
     [0, 0, 1, 2]
     """
-    return _windows([codes], [], lambda: ([WindowFunction("row_number")], ()), strategy)[0].values - 1
+
+    def counts(rows: slice) -> np.ndarray:
+        (numbers,) = _windows([codes[rows]], [], lambda: ([WindowFunction("row_number")], ()), strategy)
+        return numbers.filled(0, np.int64)
+
+    return _carried(codes, counts) - 1
 
 
 def leading_rows(codes: np.ndarray, count: int, most: int, strategy: str) -> np.ndarray:
     """The first `most` rows of each of about `count` groups, in order."""
-    if 8 * count * most > len(codes) or len(codes) > plans.most_rows(len(codes), 2):
+    if 8 * count * most > len(codes) or len(codes) > most_rows(len(codes)):
         return np.flatnonzero(places(codes, strategy) < most)
     # Given an order, the engine drops most of the rows before it sorts.
     table, (code, row) = plans.scan(codes, _rows(codes))
@@ -97,10 +116,17 @@ def leading_rows(codes: np.ndarray, count: int, most: int, strategy: str) -> np.
 
 def running_sums(codes: np.ndarray, column: Numbers, strategy: str) -> np.ndarray:
     """As int64, which wraps, or as float64."""
-    (sums,) = _windows(
-        [codes], [column], lambda x: ([WindowFunction("sum", _summed(x), frame=_SO_FAR)], ()), strategy
-    )
-    return sums.filled(0, np.float64 if column.values.dtype.kind == "f" else np.int64)
+
+    def totals(rows: slice) -> np.ndarray:
+        (sums,) = _windows(
+            [codes[rows]],
+            [column.take(rows)],
+            lambda x: ([WindowFunction("sum", _summed(x), frame=_SO_FAR)], ()),
+            strategy,
+        )
+        return sums.filled(0, np.float64 if column.values.dtype.kind == "f" else np.int64)
+
+    return _carried(codes, totals)
 
 
 def shifted_rows(codes: np.ndarray, periods: int, strategy: str) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,11 @@ from tpuapps.db.columns.sources import on_threads
 from tpuapps.db.pandas import costs, joins, keys, orders, plans
 from tpuapps.db.pandas.adapter import dtypes
 from tpuapps.db.pandas.plans import Numbers
-from tpuapps.db.pandas.routing import Request, Shortcut, hook, shortcut
+from tpuapps.db.pandas.routing import Refusal, Request, Shortcut, hook, shortcut
 
 _FEWEST_COPIED_ON_THREADS = 1 << 19
 _MOST_KEYS = 32
+_KEY_FUNCTION = Refusal("db.sort_values", "key= is a Python callable")
 
 
 def _array(column: Any) -> Any:
@@ -44,11 +45,9 @@ def _why_unordered(column: Any) -> str | None:
     return dtypes.why_unsupported("first", column)
 
 
-def _why_too_large(columns: Sequence[Any]) -> str | None:
-    if len(columns) > _MOST_KEYS:
-        return f"a program for more than {_MOST_KEYS} keys would take long to compile"
-    rows = len(columns[0])
-    return "the keys do not fit in memory_limit" if rows > plans.most_rows(rows, len(columns)) else None
+def _why_too_many(columns: Sequence[Any]) -> str | None:
+    is_wide = len(columns) > _MOST_KEYS
+    return f"a program for more than {_MOST_KEYS} keys would take long to compile" if is_wide else None
 
 
 def _sort(columns: Sequence[Any], ascending: Sequence[Any], nulls: Any, is_stable: bool) -> Request | None:
@@ -60,7 +59,7 @@ def _sort(columns: Sequence[Any], ascending: Sequence[Any], nulls: Any, is_stabl
     def obstacle() -> str | None:
         if reason := next(filter(None, map(_why_unordered, columns)), None):
             return reason
-        if reason := _why_too_large(columns):
+        if reason := _why_too_many(columns):
             return reason
         if not is_stable and _has_ties(numbers()[0]):
             return 'only NumPy knows its order of ties, unless kind="stable"'
@@ -107,8 +106,10 @@ def _sort_by_one(
     na_position: Any = "last",
     key: Any = None,
     **more: Any,
-) -> Request | None:
-    if key is not None or more or kind not in ("quicksort", "heapsort", "stable", "mergesort"):
+) -> Request | Refusal | None:
+    if key is not None:
+        return _KEY_FUNCTION
+    if more or kind not in ("quicksort", "heapsort", "stable", "mergesort"):
         return None
     return _sort(
         [items], [ascending], na_position, kind in ("stable", "mergesort") or keys.is_in_arrow(items)
@@ -118,23 +119,27 @@ def _sort_by_one(
 @hook("lexsort_indexer", frame, is_optional=True)
 def _sort_by_several(
     columns: Any, orders: Any = None, na_position: Any = "last", key: Any = None, **more: Any
-) -> Request | None:
-    if key is not None or more or orders is None or not isinstance(columns, list) or not columns:
+) -> Request | Refusal | None:
+    if key is not None:
+        return _KEY_FUNCTION
+    if more or orders is None or not isinstance(columns, list) or not columns:
         return None
     return _sort(columns, orders if is_list_like(orders) else [orders] * len(columns), na_position, True)
 
 
 @hook("compute", SelectNSeries, is_optional=True)
-def _select(selection: Any, method: str) -> Request | None:
+def _select(selection: Any, method: str) -> Request | Refusal | None:
     """`nlargest` and `nsmallest`. A frame's are those of its columns in turn."""
     source, n, keep = selection.obj, selection.n, selection.keep
-    if not is_integer(n) or not 0 < n < len(source) or dtypes.family(source._values) in ("other", "arrow"):
+    if not is_integer(n) or not 0 < n < len(source):
         return None
+    if dtypes.family(source._values) in ("other", "arrow") or not selection.is_valid_dtype_n_method(
+        source.dtype
+    ):
+        return Refusal(f"db.{method}", f"{method} of {source.dtype} values has no tensor program")
     numbers = functools.cache(lambda: dtypes.to_numbers("min", source._values).without_nan())
 
     def obstacle() -> str | None:
-        if not selection.is_valid_dtype_n_method(source.dtype):
-            return f"{method} of {source.dtype} values has no tensor program"
         if (valid := numbers().valid) is not None and np.count_nonzero(valid) <= n:
             return "pandas makes up the number with nulls"
         return dtypes.why_unsupported("min", source._values)
@@ -163,7 +168,9 @@ def _duplicates(columns: Sequence[Any], keep: Any, finish: Callable[[np.ndarray]
             return reason
         if len(columns) == 1 and columns[0].dtype == object and pd.isna(encoded()[0].all_labels).any():
             return "pandas tells None, NaN and NaT apart in an object column"
-        return _why_too_large(columns)
+        if rows > plans.most_rows(rows, len(columns)):
+            return "the keys do not fit in memory_limit"
+        return _why_too_many(columns)
 
     def run(strategy: str) -> Any:
         flags = np.ones(rows, bool)
@@ -179,13 +186,16 @@ def _duplicates_of_one(source: Any, keep: Any = "first") -> Request | None:
 
 
 @hook("duplicated", pd.DataFrame, is_optional=True)
-def duplicated(table: Any, subset: Any = None, keep: Any = "first") -> Request | None:
+def duplicated(table: Any, subset: Any = None, keep: Any = "first") -> Request | Refusal | None:
     """pandas hands a single column to its Series."""
     names = table.columns if subset is None else subset
-    if table.empty or not isinstance(names, list | pd.Index) or len(names) < 2 or not table.columns.is_unique:
+    is_label = not is_list_like(names) or (isinstance(names, tuple) and names in table.columns)
+    if table.empty or is_label or not isinstance(names, Sized) or len(names) < 2:
         return None
+    if not table.columns.is_unique:
+        return Refusal("db.drop_duplicates", "two columns have one name")
     places = dict(zip(table.columns, range(table.shape[1]), strict=True))
-    if not all(isinstance(name, str | int | tuple) and name in places for name in names):
+    if not all(isinstance(name, Hashable) and name in places for name in names):
         return None
 
     def finish(flags: np.ndarray) -> pd.Series:

@@ -25,6 +25,8 @@ from tpuapps.db.pandas.routing import Refusal, Request, Shortcut, Steps, hook, s
 
 _ARITHMETIC = ("sum", "prod", "mean", "median", "var", "std", "min", "max")
 _REDUCTIONS = (*_ARITHMETIC, "first", "last", "any", "all", "idxmin", "idxmax")
+_SUMS = ("sum", "count", "size", "mean", "var", "std", "any", "all")
+_CHOICES = ("min", "max", "first", "last", "idxmin", "idxmax", "prod")
 _INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 _TIES = ("average", "min", "max", "first", "dense")
 
@@ -33,13 +35,37 @@ def request(
     how: str, grouper: Any, blocks: Sequence[Any], run: Callable[[GroupedRows], Any], n: int = 1
 ) -> Request:
     def obstacle() -> str | None:
-        return next(filter(None, (dtypes.why_unsupported(how, block) for block in blocks)), None)
+        reason = next(filter(None, (dtypes.why_unsupported(how, block) for block in blocks)), None)
+        return reason or (why_too_long(grouper) if how == "rank" else None)
 
-    rows = len(grouper.axis) if hasattr(grouper, "axis") else int(grouper.bins.max(initial=0))  # time bins
+    rows = _rows(grouper)
     times = costs.of_group_step(how, rows, blocks, lambda: groupers.next_step(grouper), n)
     return Request(
-        f"db.groupby.{how}", rows, *times, lambda name: run(groupers.rows_of(grouper, name)), obstacle
+        f"db.groupby.{how}",
+        rows,
+        *times,
+        lambda name: run(groupers.rows_of(grouper, name)),
+        obstacle,
+        _strategies(how),
     )
+
+
+def _strategies(how: str) -> tuple[str, ...]:
+    return (
+        ("matmul", "scatter", "sort")
+        if how in _SUMS
+        else ("scatter", "sort")
+        if how in _CHOICES
+        else ("sort",)
+    )
+
+
+def why_too_long(grouper: Any) -> str | None:
+    return windows.why_too_long(_rows(grouper), lambda: groupers.rows_of(grouper, "auto").codes)
+
+
+def _rows(grouper: Any) -> int:
+    return len(grouper.axis) if hasattr(grouper, "axis") else int(grouper.bins.max(initial=0))  # time bins
 
 
 def _blocks(manager: Any) -> list[Any]:
@@ -225,7 +251,9 @@ def _number_rows(groupby: Any, ascending: Any = True) -> Request | Refusal:
     def run(rows: GroupedRows) -> np.ndarray:
         direction = slice(None, None, 1 if ascending else -1)
         places = windows.places(rows.codes[direction], rows.strategy)[direction]
-        return places.astype(np.int64) if rows.dropped is None else np.where(rows.dropped, np.nan, places)
+        return (
+            np.ascontiguousarray(places) if rows.dropped is None else np.where(rows.dropped, np.nan, places)
+        )
 
     return request("cumcount", groupby._grouper, [], run)
 
@@ -262,7 +290,12 @@ def _shift(out: np.ndarray, ids: np.ndarray, groups: int, periods: int) -> Reque
     def run(strategy: str) -> None:
         out[:] = np.where(ids < 0, -1, windows.shifted_rows(ids, int(periods), strategy))
 
-    return Request("db.groupby.shift", len(ids), *costs.of_window("shift", len(ids)), run)
+    def obstacle() -> str | None:
+        return windows.why_too_long(len(ids), lambda: ids)
+
+    return Request(
+        "db.groupby.shift", len(ids), *costs.of_window("shift", len(ids)), run, obstacle, _strategies("shift")
+    )
 
 
 @hook("_python_agg_general", SeriesGroupBy, DataFrameGroupBy)

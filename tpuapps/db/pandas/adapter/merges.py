@@ -250,7 +250,14 @@ def _join_nearest(
             found = np.where((later < 0) | ((found >= 0) & (gaps <= later_gaps)), found, later)
         return np.arange(len(left)), found
 
-    return Request("db.merge_asof", rows, *costs.of_window("merge_asof", rows), run)
+    def obstacle() -> str | None:
+        return (
+            "the right table does not fit in memory_limit"
+            if len(right) > joins.most_right_rows(*sides)
+            else None
+        )
+
+    return Request("db.merge_asof", rows, *costs.of_window("merge_asof", rows), run, obstacle)
 
 
 for _direction in ("backward", "forward", "nearest"):

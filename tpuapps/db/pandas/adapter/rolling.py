@@ -14,7 +14,7 @@ from pandas.core.window import rolling as pandas_rolling
 from tpuapps.db.logical.measures import Frame
 from tpuapps.db.pandas import keys, orders, windows
 from tpuapps.db.pandas.adapter import dtypes
-from tpuapps.db.pandas.adapter.groupbys import request
+from tpuapps.db.pandas.adapter.groupbys import request, why_too_long
 from tpuapps.db.pandas.adapter.groupers import GroupedRows
 from tpuapps.db.pandas.routing import Refusal, Request, hook
 
@@ -83,7 +83,9 @@ def _roll(window: Any, name: str, ddof: int = 1) -> Request | Refusal | None:
         return type(source)._from_arrays(arrays, source.columns, index, verify_integrity=False)
 
     blocks = [block.values for block in source._mgr.blocks]
-    return replace(request("rolling", window._grouper, blocks, run), obstacle=lambda: None)
+    return replace(
+        request("rolling", window._grouper, blocks, run), obstacle=lambda: why_too_long(window._grouper)
+    )
 
 
 def _index(labels: pd.Index, groups: np.ndarray, index: pd.Index, order: np.ndarray) -> pd.MultiIndex:
