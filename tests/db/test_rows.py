@@ -35,6 +35,8 @@ GROUPED = {
     "tail": lambda t: t.groupby("id4").tail(-3),
     "rank": lambda t: t.groupby("id1").v3.rank(pct=True),
     "diff": lambda t: t.groupby("id6").v3.diff(2),
+    "no shift": lambda t: t.groupby("id1").v1.shift(0),
+    "numeric_only": lambda t: t.assign(flag=True).groupby("id6")[["id2", "flag", "v1"]].rolling(2).sum(True),
     "cumsum": lambda t: t.groupby("id6").v3.cumsum(),
     "rolling": lambda t: t.groupby("id1").v3.rolling(4, min_periods=2).mean(),
     "many to many": lambda t: t[["id6", "v1"]].merge(t[["id6", "v2"]], "left", "id6"),
@@ -110,6 +112,14 @@ def test_what_cannot_be_divided_goes_to_pandas(name):
         result = GROUPED[name](frame)
     assert_equal(result, GROUPED[name](frame))
     assert any("does not fit in memory_limit" in step.reason for step in profile.steps)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_unobserved_category_leaves_the_dtype_of_the_rows_labels():
+    frame = pd.DataFrame({"k": pd.Categorical(["a", "a"], ["a", "b"]), "v": [1, 2]})
+    with ta.config(backend="numpy"), db.accelerate(0):
+        result = frame.groupby("k", observed=False).v.transform("idxmax")
+    assert_equal(result, pd.Series([1, 1], name="v"))
 
 
 def test_the_first_rows_of_long_groups():

@@ -158,6 +158,9 @@ def _aggregate(
 ) -> Request | Refusal:
     if how not in _REDUCTIONS or options.keys() - {"skipna", "ddof"}:
         return Refusal(f"db.groupby.{how}", f"{how} has no tensor program")
+    lists_unobserved = not groupby.observed and any(x._passed_categorical for x in groupby._grouper.groupings)
+    if how in ("idxmin", "idxmax") and lists_unobserved and PANDAS_VERSION < (3, 0):
+        return Refusal(f"db.groupby.{how}", "this pandas gives an unobserved category the first row")
     reduction = Reduction(how, min_count, **options)
 
     def label(labeller: Any, result: Any) -> Any:
@@ -288,7 +291,8 @@ def _shift(out: np.ndarray, ids: np.ndarray, groups: int, periods: int) -> Reque
     """`shift`, `diff` and `pct_change` then take the rows in `out`."""
 
     def run(strategy: str) -> None:
-        out[:] = np.where(ids < 0, -1, windows.shifted_rows(ids, int(periods), strategy))
+        rows = windows.shifted_rows(ids, int(periods), strategy)
+        out[:] = np.where(ids < 0, -1, rows) if periods else rows  # no shift keeps rows without a group
 
     def obstacle() -> str | None:
         return windows.why_too_long(len(ids), lambda: ids)

@@ -22,8 +22,8 @@ _FUNCTIONS = ("sum", "mean", "min", "max", "count", "var", "std")
 _OWNER = getattr(pandas_rolling, "RollingGroupBy", None) or pandas_rolling.RollingGroupby
 
 
-def _why_pandas(window: Any, name: str) -> str | None:
-    grouper, source = window._grouper, window._selected_obj
+def _why_pandas(window: Any, name: str, source: Any) -> str | None:
+    grouper = window._grouper
     if name not in _FUNCTIONS or window.method != "single":
         return f"a rolling {name} has no tensor program"
     if not is_integer(window.window) or window.window < 1 or window.on is not None or window.win_type:
@@ -42,25 +42,32 @@ def _why_pandas(window: Any, name: str) -> str | None:
 
 
 @hook("_apply", _OWNER.__mro__[1])
-def _apply(window: Any, func: Any, name: str, *args: Any, **options: Any) -> Request | Refusal | None:
-    return None if name in ("var", "std") else _roll(window, name)
+def _apply(
+    window: Any, func: Any, name: str, numeric_only: Any = False, *args: Any, **options: Any
+) -> Request | Refusal | None:
+    return None if name in ("var", "std") else _roll(window, name, numeric_only)
 
 
-def _spread(name: str, window: Any, ddof: Any = 1, *args: Any, **options: Any) -> Request | Refusal | None:
+def _spread(
+    name: str, window: Any, ddof: Any = 1, numeric_only: Any = False, *args: Any, **options: Any
+) -> Request | Refusal | None:
     """`_apply` is not told `ddof`."""
-    return _roll(window, name, ddof) if is_integer(ddof) and not options.get("engine") else None
+    return _roll(window, name, numeric_only, ddof) if is_integer(ddof) and not options.get("engine") else None
 
 
 for _name in ("var", "std"):
     hook(_name, pandas_rolling.RollingAndExpandingMixin)(functools.partial(_spread, _name))
 
 
-def _roll(window: Any, name: str, ddof: int = 1) -> Request | Refusal | None:
+def _roll(window: Any, name: str, numeric_only: Any, ddof: int = 1) -> Request | Refusal | None:
     if type(window) is not _OWNER:  # expanding, weighted or without groups
         return None
-    if reason := _why_pandas(window, name):
+    source = window._selected_obj
+    if numeric_only and source.ndim == 2:
+        source = window._make_numeric_only(source)
+    if reason := _why_pandas(window, name, source):
         return Refusal("db.groupby.rolling", reason)
-    source, size = window._selected_obj, int(window.window)
+    size = int(window.window)
     last = (size - 1) // 2 if window.center else 0
     first = last + 1 - size - (window.closed in ("left", "both"))
     frame = Frame(first, last - (window.closed in ("left", "neither")), peers=False)
