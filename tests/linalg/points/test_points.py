@@ -119,6 +119,19 @@ def test_kmeans_follows_scikit_learn(backend, target):
     assert result.inertia == pytest.approx(expected.inertia_)
 
 
+@pytest.mark.parametrize(("size", "shift"), [(1, 1e4), (1e-30, 0), (1e35, 0)])
+def test_kmeans_finds_each_points_centre_without_a_gather(size, shift):
+    points = ((random_matrix((300, 5)) + shift) * size).astype(np.float32)
+    found = {}
+    for plan in ("cpu", "tpu-v5e"):
+        with ta.config(backend="numpy", plan_for=plan):
+            found[plan] = linalg.kmeans(points, 7, init=points[:7], max_iter=3, strategy="matmul")
+    np.testing.assert_array_equal(found["tpu-v5e"].labels, found["cpu"].labels)
+    np.testing.assert_allclose(
+        found["tpu-v5e"].centers, found["cpu"].centers, rtol=0, atol=1e-6 * np.abs(points).max()
+    )
+
+
 def test_long_rows_with_a_remainder(backend):
     points = random_matrix((500, 37))
     check_knn(points, points[:9] + 0.1, 4, linalg.knn(points, points[:9] + 0.1, 4, strategy="matmul"))

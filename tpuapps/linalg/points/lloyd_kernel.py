@@ -51,6 +51,15 @@ def _labels_by_differences(points: Array, centers: Array) -> Array:
     return core.fori_loop(0, len(centers), try_center, start)[1]
 
 
+def _own_centers(centers: Array, labels: Array) -> Array:
+    """By a one-hot product, where that is quicker than a gather. It is exact in float32, or not finite."""
+    target = current_target()
+    pays = target.seconds(products=centers.size, dtype="float32") < target.seconds(gathered=1)
+    if target.has_fast_gather or centers.dtype != np.float32 or not pays:
+        return core.gather(centers, labels)
+    return matmul(core.astype(labels[:, None] == core.iota(len(centers)), centers.dtype), centers)
+
+
 def _sums_by_label(offsets: Array, labels: Array, clusters: int) -> tuple[Array, Array]:
     """Each cluster's sum and count. The label -1 drops a row."""
     if current_target().has_matrix_unit:
@@ -99,7 +108,7 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
 
         labels, second_nearest = _labels_by_products(normalization.apply(rows()), normalized_centers)
         second_nearest = core.where(is_real, second_nearest, np.inf)
-        offsets = rows() - core.gather(centers, labels)
+        offsets = rows() - _own_centers(centers, labels)
         squares = core.where(is_real, squared_norms(offsets), 0)
         usual = labels, core.sqrt(squares), *summed(labels, offsets)
         # A square that may have underflowed counts as the largest that could have.
