@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import base64
 import collections
+import contextlib
+import inspect
 import json
 import math
 import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,13 +31,50 @@ _REGISTER = 8 * 128 * 4  # bytes in one of a TPU's vector registers
 _FREE = ("constant", "shape_cast", "bitcast", "yield")
 
 
-def programs(operation: ta.Operation, problem: Any, target: str) -> list[str]:
-    """The StableHLO of each piece that the fused strategy makes of a problem, for that device."""
+def _made(record: Any, **fields: Any) -> Any:
+    """From those of the fields that it has in this version of JAX."""
+    return record(**{name: fields[name] for name in fields.keys() & inspect.signature(record).parameters})
+
+
+@contextlib.contextmanager
+def _planning_for(target: str) -> Iterator[None]:
     import jax
 
-    chip = jax.sharding.AbstractDevice(target.replace("tpu-", "TPU "), 1, "tpu")
+    chip = _made(
+        jax.sharding.AbstractDevice, device_kind=target.replace("tpu-", "TPU "), num_cores=1, platform="tpu"
+    )
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=chip if target.startswith("tpu") else None)
     with ta.config(backend="jax", plan_for=target), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+def planned(target: str, function: Callable[..., Any], *args: Any, **options: Any) -> list[str]:
+    """The StableHLO of each program in a call's plan for that device."""
+    found = []
+
+    def analyse(program: str, *_: Any) -> Any:
+        found.append(program)
+        return mock.Mock(temp_bytes=0, **{"cycles.return_value": None, "launches.return_value": None})
+
+    with _planning_for(target), mock.patch.object(compilers, "analyse", analyse):
+        ta.explain(function, *args, plan_for=target, compile=True, **options)
+    return found
+
+
+def indexed(texts: Iterable[str]) -> collections.Counter[str]:
+    """How many gathers, scatters and sorts some programs hold, and how many calls of a TPU's kernels."""
+    names = re.findall(r"stablehlo\.(gather|scatter|sort)\b(?!<)|@(tpu_custom_call)", "\n".join(texts))
+    return collections.Counter(plain or "kernel" for plain, _ in names)
+
+
+def kernels(texts: Iterable[str]) -> list[str]:
+    """Each call of a TPU's kernel, for `mosaic` and `main_memory_bytes`."""
+    return [line for text in texts for line in text.splitlines() if "@tpu_custom_call" in line]
+
+
+def programs(operation: ta.Operation, problem: Any, target: str) -> list[str]:
+    """The StableHLO of each piece that the fused strategy makes of a problem, for that device."""
+    with _planning_for(target):
         decision = planner.decide(operation.name, operation.strategies, problem, "fused")
         calls = (Call(decision.strategy.kernel, piece.load(), piece.options) for piece in decision.pieces)
         platform = compilers.PLATFORMS[decision.budget.target.kind]
@@ -47,7 +87,7 @@ def with_race_detector(operation: ta.Operation, problem: Any) -> Any:
     from jax._src.pallas.mosaic.interpret import interpret_pallas_call
     from jax.experimental.pallas import tpu
 
-    model = tpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
+    model = _made(tpu.InterpretParams, detect_races=True, num_cores_or_threads=2)
     with ta.config(backend="jax", plan_for="tpu-v5e"), tpu.force_tpu_interpret_mode(model), enable_x64(True):
         decision = planner.decide(operation.name, operation.strategies, problem, "fused")
         device, outputs = decision.budget.device, []
@@ -81,6 +121,18 @@ class Mosaic:
     text: str
     loop: collections.Counter[str]
     vmem_bytes: int
+
+    @property
+    def steps(self) -> int:
+        """Of its grid."""
+        return math.prod(
+            map(int, re.findall(r"iteration_bounds = array<i64: (.*?)>", self.text)[0].split(","))
+        )
+
+    @property
+    def most_vmem_bytes(self) -> int:
+        """With a place of its own for the result of every operation in `loop`."""
+        return self.vmem_bytes + self.loop.total() * _REGISTER
 
 
 def mosaic(program: str) -> Mosaic:

@@ -1,12 +1,15 @@
 """Counts for the fused kernels, from the code that they are lowered to. Nothing here is a timing."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from benchmarks import _lowered
+from tpuapps import db
 from tpuapps.bench.harness import Figure
+from tpuapps.bench.jobs import tables
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.pair_scores import SCORES, example_pairs
 from tpuapps.bio.sequences.alphabets import Spans
@@ -48,7 +51,38 @@ def alignment_on_a_gpu(crossed: bool) -> str:
     )
 
 
+def query_on_a_tpu(query: str, make: Callable[[], dict[str, Any]]) -> str:
+    frames = make()
+    programs, rows = _lowered.planned("tpu-v5e", db.sql, query, frames), sum(map(len, frames.values()))
+    counts, calls = _lowered.indexed(programs), _lowered.kernels(programs)
+    text = ", ".join(f"{counts[name]} {name}s" for name in ("scatter", "gather", "sort", "kernel"))
+    if not calls:
+        return text
+    kernels = list(map(_lowered.mosaic, calls))
+    operations = sum(kernel.steps * kernel.loop.total() for kernel in kernels) / rows
+    traffic = sum(map(_lowered.main_memory_bytes, calls)) / rows
+    vmem = max(kernel.most_vmem_bytes for kernel in kernels)
+    return (
+        f"{text}; in the kernels {operations:.1f} operations on whole registers and {traffic:.0f} bytes "
+        f"of main memory a row; at most {vmem / 2**20:.0f} MiB of VMEM"
+    )
+
+
+def _grouped(groups: int) -> dict[str, Any]:
+    table = tables.keyed_values(1 << 22)
+    return {"t": table.assign(key=np.random.default_rng(0).integers(groups, size=len(table)))}
+
+
 def cases() -> Iterator[Figure]:
     for crossed, name in ((True, "all against all"), (False, "pairwise")):
         yield Figure(f"alignment, {name}, v5e", functools.partial(alignment_on_a_tpu, crossed))
         yield Figure(f"alignment, {name}, H100", functools.partial(alignment_on_a_gpu, crossed))
+    for floats, name in ((False, "int64"), (True, "float64")):
+        joined = functools.partial(tables.join_tables, 1_000_000, 1024, floats)
+        yield Figure(
+            f"join + sum, 1M × 1M rows, {name}, v5e", functools.partial(query_on_a_tpu, tables.QUERY, joined)
+        )
+        for groups in (1 << 10, 1 << 20):
+            query = f"SELECT key, SUM({name}) FROM t GROUP BY key"
+            counted = functools.partial(query_on_a_tpu, query, functools.partial(_grouped, groups))
+            yield Figure(f"group-by, 4M rows, {groups:,} groups, {name}, v5e", counted)

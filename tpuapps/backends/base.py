@@ -114,8 +114,8 @@ class Backend(ABC):
     def devices(self, want_tpu: bool = False) -> list[Device]:
         """List devices, best first. A TPU is started only if `want_tpu` or the machine shows one."""
 
-    def lacks_kernels(self, language: str) -> str | None:
-        """Why it cannot run fused kernels in this language, if it cannot."""
+    def lacks_kernels(self, language: str, is_absent: bool = False) -> str | None:
+        """Why it cannot run fused kernels in this language, or lower them for a device that `is_absent`."""
         return "its kernels need JAX"
 
     def is_switched_off(self, kind: str) -> bool:

@@ -7,6 +7,7 @@ folder, for that kind of device and those versions.
 import hashlib
 import importlib.metadata
 import json
+import sys
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
@@ -49,6 +50,10 @@ class FusedStrategy(Strategy[Problem, Result]):
     def sample(self, problem: Problem, target: Target) -> Problem:
         """A small problem of the same variant, with many tiles and ragged ends."""
 
+    def language(self, target: Target) -> str:
+        """That of its kernel for a target. Raises `UnsupportedError` if it has none."""
+        return language_of(target)
+
     def is_worthwhile(self, problem: Problem) -> bool:
         """Whether the problem is large enough to repay a trial, and the compiling of a kernel."""
         return True
@@ -64,28 +69,27 @@ def language_of(target: Target) -> str:
     return target.kernel_language
 
 
-def launch(kernel: str, *operands: Array | np.ndarray, **options: Hashable) -> Any:
+def launch(kernel: str, *operands: Array | np.ndarray, language: str = "", **options: Hashable) -> Any:
     """Call a kernel of `backends/jax/fused/`, inside a strategy's kernel."""
-    return bind(FUSED, *operands, kernel=kernel, language=language_of(devices.current_target()), **options)
+    language = language or language_of(devices.current_target())
+    return bind(FUSED, *operands, kernel=kernel, language=language, **options)
 
 
 def refusal(strategy: FusedStrategy, problem: Any, budget: Budget, is_forced: bool) -> str | None:
     """Why the strategy cannot have this budget, if it cannot."""
-    device = budget.device
-    if lacking := backends.load(device.backend).lacks_kernels(language_of(budget.target)):
+    device, explanation = budget.device, current_explanation()
+    is_absent = explanation is not None and explanation.compile and device.kind != budget.target.kind
+    if lacking := backends.load(device.backend).lacks_kernels(strategy.language(budget.target), is_absent):
         return lacking
     if device.count > 1:
         return "its kernel cannot be sharded"
     if is_forced:
         return None
-    outcome = _outcome(_key(strategy, problem, budget))
-    if current_explanation() is not None and not budget.inline:
-        return outcome or None
-    if device.kind == "cpu" and budget.seconds > _MOST_REHEARSED_SECONDS:
+    if budget.inline:
+        return "a traced function may be differentiated, mapped or sharded, so it gets the plain program"
+    if explanation is None and device.kind == "cpu" and budget.seconds > _MOST_REHEARSED_SECONDS:
         return "a CPU rehearses it on small input only"
-    if outcome is None and budget.inline:
-        return "its kernel has not been tried on this device, which a traced function cannot do"
-    return outcome or None
+    return _outcome(_key(strategy, problem, budget)) or None
 
 
 def run_if_trusted(
@@ -105,18 +109,20 @@ def run_if_trusted(
             _keep(key, _PASSED)
         return [run()]
     except KernelError as error:
-        _keep(key, str(error))
-        warnings.warn(f'The strategy "fused" is not used on {budget.device.name}: {error}.', stacklevel=2)
+        distrust(strategy, problem, budget, error)
         return []
 
 
-def _key(strategy: FusedStrategy, problem: Any, budget: Budget) -> str:
-    from tpuapps import __version__
+def distrust(strategy: FusedStrategy, problem: Any, budget: Budget, error: KernelError) -> None:
+    _keep(_key(strategy, problem, budget), str(error))
+    warnings.warn(f'The strategy "fused" is not used on {budget.device.name}: {error}.', stacklevel=3)
 
+
+def _key(strategy: FusedStrategy, problem: Any, budget: Budget) -> str:
     device: Device = budget.device
     kernel = f"{type(strategy).__module__} {strategy.variant(problem)}"
-    jax = importlib.metadata.version("jax")
-    return f"{kernel}, for {budget.target.name} on {device.name}, JAX {jax}, tpuapps {__version__}"
+    jax, version = importlib.metadata.version("jax"), sys.modules["tpuapps"].__version__
+    return f"{kernel}, for {budget.target.name} on {device.name}, JAX {jax}, tpuapps {version}"
 
 
 def _path(key: str) -> Path | None:

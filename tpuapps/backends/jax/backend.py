@@ -46,8 +46,8 @@ class JaxBackend(Backend):
         memory = (handle.memory_stats() or {}).get("bytes_limit")
         return Device(kind, index, handle.device_kind, self.name, memory)
 
-    def lacks_kernels(self, language: str) -> str | None:
-        return fused.lacking(language)
+    def lacks_kernels(self, language: str, is_absent: bool = False) -> str | None:
+        return fused.lacking(language, is_absent)
 
     def is_switched_off(self, kind: str) -> bool:
         return platforms.is_switched_off(kind)

@@ -58,7 +58,7 @@ class LazyFrame:
 
     @explainable
     def collect(self, strategy: str = "auto") -> pd.DataFrame:
-        """Run the query. `strategy` is "auto", "matmul", "blocked", "gather", "sort" or "host"."""
+        """Run the query. `strategy` is "auto", "matmul", "blocked", "fused", "gather", "sort" or "host"."""
         with reported_as("db.lazy"):
             return Binder(strategy).settled(self._chain.collect)
 

@@ -14,7 +14,7 @@ from tpuapps.db.pandas.errors import naming_missing_columns, require_table
 from tpuapps.db.pandas.routing import Refusal, Route, check_strategy, hand_to_pandas, routed
 from tpuapps.runtime import explainable
 
-GROUP_STRATEGIES = ("matmul", "scatter", "sort")
+GROUP_STRATEGIES = ("matmul", "fused", "scatter", "sort")
 
 
 def groupby(
@@ -22,7 +22,7 @@ def groupby(
 ) -> GroupBy:
     """`table.groupby(by, ...)`, whose results equal pandas' in values, dtypes, labels and order.
 
-    `strategy` is "auto", "matmul", "scatter", "sort" or "host". Each method takes it too.
+    `strategy` is "auto", "matmul", "fused", "scatter", "sort" or "host". Each method takes it too.
 
     >>> import pandas as pd
     >>> sales = pd.DataFrame({"shop": ["b", "a", "b"], "items": [1, 2, 4]})

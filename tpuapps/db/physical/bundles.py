@@ -9,7 +9,7 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from tpuapps.core import Array
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.integers import bits_for
 from tpuapps.db.columns.terms import INT64, Term, where
-from tpuapps.ops.segments import totals
+from tpuapps.ops.segments import totals, windows
 
 _FLOAT_BITS, _WORD_BITS = 53, 63
 _MOST_COLUMNS = 4
@@ -129,6 +129,27 @@ def bundled(strategies: Mapping[Channel, str], *, shares_words: bool, is_wide: b
         Bundle([word], word[0].how, INT64 if len(word) > 1 else word[0].dtype, strategies[word[0]])
         for word in alone
     ]
+
+
+def inputs_of(bundles: Sequence[Bundle], slots: Term, count: int) -> list[tuple[Term, Term]]:
+    """The `rows` of each bundle. Those for the fused kernel share one sort, so a null becomes a zero."""
+    channels = {place: one.words[0][0] for place, one in enumerate(bundles) if one.strategy == "fused"}
+    inputs = [one.rows(slots) for one in bundles]
+    if channels and count > windows.WINDOW:
+        values = [
+            one.values
+            if one.valid is None
+            else where(one.valid, one.values, terms.constant(0, one.values.dtype))
+            for one in channels.values()
+        ]
+        slots, *values = terms.several(_ordered, (slots, *values), [x.dtype for x in (slots, *values)], count)
+        for place, own in zip(channels, values, strict=True):
+            inputs[place] = slots, own
+    return inputs
+
+
+def _ordered(slots: Array, *rest: Any) -> list[Array]:
+    return windows.ordered(slots, rest[:-1], rest[-1])
 
 
 def _side_by_side(*rest: Array) -> Array:

@@ -167,5 +167,7 @@ def for_result(rows: Rows, names: Collection[Expression]) -> Rows:
     if not rows.loops and rows.size <= _MOST_MASKED_RESULT_ROWS:
         return rows
     # Where a fetch copies nothing, the host drops a few gaps while it makes the result's own copy.
-    is_free = rows.query.target.shares_host_memory and not settings().strict
-    return packed(rows, names, gaps=1 / 2 if is_free else 0)
+    # A TPU sends ten values in the time that it takes to gather one.
+    target = rows.query.target
+    gaps = 1 / 2 if target.shares_host_memory else 0 if target.has_fast_gather else 3 / 4
+    return packed(rows, names, gaps=0 if settings().strict else gaps)

@@ -15,10 +15,11 @@ from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Expression, refs_of
 from tpuapps.db.logical.plan import Node
 from tpuapps.db.logical.rules.ordering import restore_orders
-from tpuapps.db.physical import collecting, streaming
+from tpuapps.db.physical import collecting, streaming, trials
 from tpuapps.db.physical.operators import Operators
 from tpuapps.db.physical.query import STRATEGIES, BeyondDevice, Query, budget_for
 from tpuapps.runtime import UnsupportedError, config, settings
+from tpuapps.runtime.fused import KernelError
 from tpuapps.runtime.planning.plans import PlanEnds, PlanStep, current_explanation
 from tpuapps.runtime.report import profiling
 
@@ -107,7 +108,7 @@ def prepare(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -
             memory = budget_for(sum(scan.source.rows * len(scan.columns) for scan in scans)).nbytes
         opened = _opened(scans, memory)
         node = plan.bottom_up(node, lambda part: opened.get(part, part))
-        return Prepared(node, outputs, strategy, memory, strategy in ("matmul", "blocked") or None)
+        return Prepared(node, outputs, strategy, memory, "matmul" in STRATEGIES[strategy] or None)
 
 
 def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> list[Chunk]:
@@ -166,7 +167,7 @@ def _run_whole(
     with config(device="cpu", plan_for=None), profiling.step() as step:
         if step:
             step.describe("db.query", "host", f"runs again on the CPU: {reason}")
-        return _run_on_device(strategy, node, outputs, estimates)
+        return _run_on_device("auto" if strategy == "fused" else strategy, node, outputs, estimates)
 
 
 def _run_on_device(strategy: str, node: Node, outputs: Sequence[Expression], estimates: Estimates) -> Batch:
@@ -176,11 +177,19 @@ def _run_on_device(strategy: str, node: Node, outputs: Sequence[Expression], est
             for part in plan.nodes_in(node)
             if isinstance(part, plan.Scan | plan.Join)
         )
-        operators, needed = (
-            Operators(Query(strategy, budget_for(values)), estimates),
-            frozenset[Expression](refs_of(outputs)),
-        )
-        table = collecting.for_result(operators.table(node, needed), needed)
-        table, columns = operators.with_host_calls(table, outputs, needed).evaluate(outputs)
-        count, chunks = collecting.fetched(table, columns, is_last=True)
+        budget = budget_for(values, strategy)
+        try:
+            return _result(Operators(Query(strategy, budget), estimates), node, outputs)
+        except KernelError as error:
+            if strategy == "fused":
+                raise
+            trials.distrust(budget, error)
+        return _result(Operators(Query(strategy, budget), estimates), node, outputs)
+
+
+def _result(operators: Operators, node: Node, outputs: Sequence[Expression]) -> Batch:
+    needed = frozenset[Expression](refs_of(outputs))
+    table = collecting.for_result(operators.table(node, needed), needed)
+    table, columns = operators.with_host_calls(table, outputs, needed).evaluate(outputs)
+    count, chunks = collecting.fetched(table, columns, is_last=True)
     return Batch(count, {str(place): chunk for place, chunk in enumerate(chunks)})

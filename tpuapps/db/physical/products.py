@@ -81,8 +81,8 @@ def product(operators: Operators, node: Aggregate) -> Rows | None:
         return query.target.seconds(_work(shape, channels, rows)) <= query.target.seconds(listing)
 
     layouts: Layouts = {}
-    is_forced = query.strategy in ("matmul", "blocked")
-    if query.strategy in ("auto", "host", "matmul"):
+    is_forced = query.strategy in ("matmul", "blocked", "fused")
+    if query.strategy in ("auto", "host", "matmul", "fused"):
         dense = _dense_sides(operators, node, join).items()
         layouts = {name: one for name, one in dense if fits(one[0]) and (is_forced or pays(one[0]))}
     may_pay = query.strategy in ("auto", "host") and pairs > _PAIRS_PER_NUMBERED_ROW * rows

@@ -39,6 +39,7 @@ STRATEGIES = {
     "auto": (),
     "matmul": ("matmul",),
     "blocked": ("blocked", "matmul"),
+    "fused": ("fused", "matmul"),
     "gather": ("gather", "hash", "scatter"),
     "sort": ("sort", "scatter"),
     "host": (),
@@ -67,8 +68,10 @@ class _Programs(Strategy[Work, None]):
         """The query launches its programs itself, without waiting for each."""
 
 
-def budget_for(values: float) -> Budget:
+def budget_for(values: float, strategy: str = "auto") -> Budget:
     """The device and the memory for a query that reads or makes about so many values."""
+    if strategy == "fused":  # NumPy has no kernels, so no such query counts as small.
+        values = max(values, 64 * _FEWEST_COMPILED_VALUES)
     work = Work(gathered=_GATHERS_PER_VALUE * values * (values >= _FEWEST_COMPILED_VALUES))
     return planner.decide("db.query", {_Programs.name: _Programs()}, work, "auto").budget
 
@@ -77,7 +80,7 @@ class Query:
     """Under `explain` nothing runs: programs are only listed, and sizes are the planner's estimates."""
 
     def __init__(self, strategy: str, budget: Budget) -> None:
-        self.strategy = strategy
+        self.strategy, self.budget = strategy, budget
         self.device, self.target, self.memory = budget.device, budget.target, budget.nbytes
         self.explanation = current_explanation()
         self.runs_on = self.target if self.explanation else target_of(self.device)

@@ -15,10 +15,10 @@ from tpuapps.db.columns.integers import Integers, bits_for, dtype_for
 from tpuapps.db.columns.terms import INT32, INT64, Term, all_of, positions, where
 from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.logical.measures import Measure
-from tpuapps.db.physical import keys
-from tpuapps.db.physical.bundles import Channel, bundled
+from tpuapps.db.physical import keys, trials
+from tpuapps.db.physical.bundles import Channel, bundled, inputs_of
 from tpuapps.db.physical.rows import Rows
-from tpuapps.ops.segments import totals
+from tpuapps.ops.segments import totals, windows
 from tpuapps.runtime import Work
 
 FLOAT64 = np.dtype(np.float64)
@@ -92,9 +92,9 @@ class Totals:
         return joined
 
     def _float_sums(self, column: Column) -> Callable[[], Integers]:
-        if not self.rows.query.target.has_native_64_bit or (
-            self.rows.query.strategy in ("matmul", "blocked") and self.count <= keys.MOST_ONE_HOT_SLOTS
-        ):
+        query = self.rows.query
+        by_product = query.strategy in ("matmul", "blocked") and self.count <= keys.MOST_ONE_HOT_SLOTS
+        if by_product or query.strategy == "fused" or not query.target.has_native_64_bit:
             bits = self.channel(column.data.term, column.valid, "add bits", INT64)
             return lambda: Integers((bits(),), *column.type.limits)
         parts = [column.floats]
@@ -125,14 +125,24 @@ class Totals:
             self._has_rows = lambda: ~best().term.equals(nothing)
         return lambda: column.from_key(best(), present())
 
-    def _strategy(self, how: str, dtype: np.dtype, subject: Any) -> str:
-        rows, count = self.rows.places, self.count
+    def _strategy(self, how: str, dtype: np.dtype, channels: int, subject: Any) -> str:
+        rows, count, query = self.rows.places, self.count, self.rows.query
         options = {"scatter": Work(scattered=rows)}
         if count <= MOST_REDUCED_SLOTS and how != "add bits":
             options["reduce"] = Work(elementwise=rows * count * 24)
-        if count <= keys.MOST_ONE_HOT_SLOTS and (how == "add bits" or (how == "add" and dtype.kind == "i")):
+        is_exact_sum, reason = how == "add bits" or (how == "add" and dtype.kind == "i"), None
+        if is_exact_sum and count <= keys.MOST_ONE_HOT_SLOTS:
             options["matmul"] = keys.one_hot_work(count, rows)
-        return self.rows.query.choose("db.aggregate", subject, options)
+        if is_exact_sum and trials.is_offered(query, rows, count):
+            size = self.rows.size
+            trip = windows.ordering_work(size, count, channels) * (1 / channels)
+            work = (trip + windows.adding_work(size, count, 4)) * max(rows / size, 1)
+            if query.strategy == "fused" or query.target.seconds(work) < query.target.seconds(scattered=rows):
+                reason = trials.refusal(query, rows, count, has_floats=how == "add bits")
+                options |= {} if reason else {"fused": work}
+        return query.choose(
+            "db.aggregate", (lambda: f"{subject()}; not fused: {reason}") if reason else subject, options
+        )
 
     def after(self, step: Callable[[], None]) -> None:
         """Call it after the next pass. What it asks for takes one more."""
@@ -148,7 +158,10 @@ class Totals:
     def _pass(self, subject: Any) -> None:
         channels, query = [one for one in self._channels if one not in self._totals], self.rows.query
         kinds = dict.fromkeys((one.how, one.dtype.kind) for one in channels)
-        strategies = {(how, kind): self._strategy(how, np.dtype(f"{kind}8"), subject) for how, kind in kinds}
+        strategies = {
+            (how, kind): self._strategy(how, np.dtype(f"{kind}8"), len(channels), subject)
+            for how, kind in kinds
+        }
         bundles = bundled(
             {one: strategies[one.how, one.dtype.kind] for one in channels},
             shares_words=query.target.has_serial_kernels and 4 * self.count <= self.rows.places,
@@ -156,9 +169,8 @@ class Totals:
         )
 
         def step(state: list[Term]) -> list[Term]:
-            return [
-                one.merged(total, *one.rows(self.slots)) for total, one in zip(state, bundles, strict=True)
-            ]
+            given = zip(state, bundles, inputs_of(bundles, self.slots, self.count), strict=True)
+            return [one.merged(total, *own) for total, one, own in given]
 
         initial = [one.initial(self.count) for one in bundles]
         first, *others = self.rows.fold(initial, step, self.rows.shares(self.count))

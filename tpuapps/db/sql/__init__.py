@@ -27,7 +27,7 @@ def sql(
     """Run a SELECT query. Tables are DataFrames, lazy frames, or paths of CSV and Parquet files.
 
     Name the tables by keyword, or in the dict `tables`. `params` is a list for `?` and `$1`, or a dict for
-    `$name`. `strategy` is "auto", "matmul", "blocked", "gather", "sort" or "host".
+    `$name`. `strategy` is "auto", "matmul", "blocked", "fused", "gather", "sort" or "host".
 
     >>> import pandas as pd
     >>> from tpuapps import db

@@ -5,6 +5,8 @@ and sums those exactly. So the only error is one final rounding, and the truncat
 bits below the last place of its segment's magnitude.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tpuapps import core
@@ -60,19 +62,32 @@ def float_sums(values: Array, ids: Array, segments: int, adder: Adder, skip_nan:
     # Scales go back to the rows through a bfloat16 product, which carries integers up to 256.
     step = ceil_divide(parts.exponents + _HEADROOM, 256)
     level = (top + (step - 1)) // step
-    below_scale = adder.look_up(level, ids) * step - parts.exponent
-
-    words = word_count(values.dtype.itemsize)
-    spare = words * _WORD_BITS - parts.mantissa_bits
-    *lower, high = (
-        adder.add_integers(_word(parts, (spare - index * _WORD_BITS) - below_scale), ids, segments)
-        for index in range(words)
+    own_scales = adder.look_up(level, ids) * step
+    bits = _rounded_sums(
+        parts, own_scales, level * step, lambda word: adder.add_integers(word, ids, segments)
     )
+    has_nan = specials[:, 2] & (not skip_nan)
+    return with_specials(bits, specials[:, 0] | has_nan, specials[:, 1] | has_nan)
+
+
+def add_bits(one: Array, other: Array) -> Array:
+    """The sums of two arrays of float64s, all as their bits."""
+    parts = take_apart(core.stack([one, other]))
+    scales = core.max(parts.exponent, axis=0)
+    bits = _rounded_sums(parts, scales, scales, lambda word: core.sum(word, axis=0))
+    signs = ~parts.is_negative, parts.is_negative
+    return with_specials(bits, *(core.any(parts.is_nan | (parts.is_infinite & own), axis=0) for own in signs))
+
+
+def _rounded_sums(
+    parts: FloatParts, own_scales: Array, scales: Array, add: Callable[[Array], Array]
+) -> Array:
+    """`add` sums a word of each value exactly. The scales are exponents: for each value, and for each sum."""
+    words, below_scale = word_count(parts.mantissa.dtype.itemsize), own_scales - parts.exponent
+    spare = words * _WORD_BITS - parts.mantissa_bits
+    *lower, high = (add(_word(parts, (spare - index * _WORD_BITS) - below_scale)) for index in range(words))
     low = lower[0]
     if words == 3:
         high = high + (lower[1] >> _WORD_BITS)
         low = low + ((lower[1] & (2**_WORD_BITS - 1)) << _WORD_BITS)
-    bits = put_together(high, low, (words - 1) * _WORD_BITS, level * step - (parts.offset + spare))
-
-    has_nan = specials[:, 2] & (not skip_nan)
-    return with_specials(bits, specials[:, 0] | has_nan, specials[:, 1] | has_nan)
+    return put_together(high, low, (words - 1) * _WORD_BITS, scales - (parts.offset + spare))

@@ -10,7 +10,7 @@ from tpuapps.core import Array
 from tpuapps.core.dtypes import kind
 from tpuapps.ops.float_bits import as_values, is_nan, to_bits
 from tpuapps.ops.operands import deliver, working_dtype
-from tpuapps.ops.segments import totals
+from tpuapps.ops.segments import totals, windows
 from tpuapps.ops.segments.adders import one_hot_shape
 from tpuapps.ops.segments.fixed_point import band_count, word_count
 from tpuapps.ops.segments.problem import (
@@ -26,11 +26,25 @@ from tpuapps.ops.segments.problem import (
     reduce_in_blocks,
     with_derivative,
 )
-from tpuapps.runtime import HostStrategy, Operation, Target, Work, bucket, current_target, explainable
+from tpuapps.runtime import (
+    HostStrategy,
+    Operation,
+    Target,
+    UnsupportedError,
+    Work,
+    bucket,
+    current_target,
+    explainable,
+)
+from tpuapps.runtime.fused import FusedStrategy
 
 SEGMENT_SUM: Operation[Segments, Columns] = Operation("ops.segment_sum", example=lambda: example("add"))
 
 _SHORTEST_BLOCK = 2048
+# Up to so many segments, a TPU's compiler makes of the plain product what the fused kernel would be.
+_MOST_PLAIN_SEGMENTS = 1 << 14
+_FEWEST_FUSED_ROWS = 1 << 16
+_MOST_FUSED_COLUMNS = 16
 
 
 def _wide_dtype(dtype: np.dtype) -> np.dtype:
@@ -163,6 +177,66 @@ class OneHotProduct(_Sums):
         )
 
 
+def _planes(dtype: np.dtype) -> list[int]:
+    """Those of each call of the fused kernel that one column of values needs."""
+    if kind(dtype) not in "fc":
+        return [min(dtype.itemsize, 4)] * (2 if dtype.itemsize == 8 else 1)
+    size = working_dtype(dtype).itemsize // (2 if dtype.kind == "c" else 1)
+    return [band_count(size), 1, *[4] * word_count(size)]
+
+
+@SEGMENT_SUM.register
+class FusedSums(_Sums, FusedStrategy[Segments, Columns]):
+    plain = "scatter"
+
+    @staticmethod
+    def kernel(
+        ids: Array, *columns: Any, segments: int, dtypes: tuple[np.dtype, ...], how: str, skip_nan: bool
+    ) -> Columns:
+        given = [core.ones((), bool) if column is None else column for column in columns]
+        ids, *given = windows.ordered(narrow_ids(ids, segments), given, segments)
+        return tuple(
+            _narrow_sums(column if column.ndim else None, dtype, ids, segments, "fused", skip_nan)
+            for column, dtype in zip(given, dtypes, strict=True)
+        )
+
+    def language(self, target: Target) -> str:
+        if target.kind == "gpu":
+            raise UnsupportedError("only a TPU has this kernel, since a GPU adds atomically")
+        return windows.LANGUAGE
+
+    def work(self, problem: Segments, target: Target) -> Work:
+        self.language(target)
+        rows, count = problem.rows, problem.count
+        work = windows.ordering_work(rows, count, sum(problem.widths)) + Work(transferred=problem.transferred)
+        for width, dtype in zip(problem.widths, problem.dtypes, strict=True):
+            for planes in _planes(dtype):
+                work += windows.adding_work(rows, count, planes) * width
+        return work
+
+    def is_worthwhile(self, problem: Segments) -> bool:
+        is_large = problem.rows >= _FEWEST_FUSED_ROWS and problem.count > _MOST_PLAIN_SEGMENTS
+        return is_large and sum(problem.widths) <= _MOST_FUSED_COLUMNS
+
+    def variant(self, problem: Segments) -> str:
+        return "sums"
+
+    def sample(self, problem: Segments, target: Target) -> Segments:
+        """A crowded window, an empty one and two sparse ones. Every sum of these floats is exact."""
+        random, rows, window = np.random.default_rng(0), 5 * windows.BLOCK_ROWS + 37, windows.WINDOW
+        crowded, sparse = random.integers(-9, 300, rows), random.integers(2 * window, 4 * window, rows)
+        ids = np.where(np.arange(rows) % 3, crowded, sparse)
+        floats = np.ldexp(random.integers(-(2**40), 2**40, rows), ids % 1800 - 900)
+        floats[:30] = np.resize([np.inf, -np.inf, np.nan, np.inf], 30)
+        return Segments((random.integers(-(2**62), 2**62, rows), floats, None), ids, 4 * window - 77)
+
+    def agrees(self, found: Columns, expected: Columns) -> bool:
+        return all(np.array_equal(*pair, equal_nan=True) for pair in zip(found, expected, strict=True))
+
+
+FUSED_SUMS = FusedSums()
+
+
 @SEGMENT_SUM.register
 class Host(HostStrategy[Segments, Columns]):
     def work(self, problem: Segments, target: Target) -> Work:
@@ -210,7 +284,7 @@ def segment_sum(
 
     Integers and booleans sum exactly in 64 bits, as in `np.sum`. Floats keep their dtype and do not drift;
     an infinity or NaN affects only its own segment, and `skip_nan` leaves NaN out. `values` may be a tuple
-    of arrays, which gives a tuple; None in it counts rows. Strategies: "matmul", "scatter" and "host".
+    of arrays, which gives a tuple; None in it counts rows. Strategies: "matmul", "fused", "scatter", "host".
 
     >>> from tpuapps import ops
     >>> ops.segment_sum([1, 2, 4, 8], [0, 2, 0, -1], 3)

@@ -2,7 +2,8 @@
 
 This is the one kernel behind `ops.segment_sum` and its kin, the pandas calls and queries. `ids` has one
 segment for each row of `values`, and −1 drops a row. The strategies are "scatter", "matmul", which only adds,
-and "reduce", which makes a masked pass over the rows for each segment.
+"fused", which adds rows that are `windows.ordered`, and "reduce", which makes a masked pass over the rows for
+each segment.
 """
 
 import numpy as np
@@ -11,7 +12,8 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.dtypes import kind
 from tpuapps.ops.segments.adders import Adder, OneHotAdder, ScatterAdder
-from tpuapps.ops.segments.fixed_point import float_sums
+from tpuapps.ops.segments.fixed_point import add_bits, float_sums
+from tpuapps.ops.segments.windows import WindowAdder
 
 MERGES = {"add": core.add, "mul": core.multiply, "min": core.minimum, "max": core.maximum}
 # A float64 sum of more terms than this can drift by more than 3e-13, unless it adds their halves apart.
@@ -33,13 +35,15 @@ def merge_into(totals: Array, ids: Array, values: Array, how: str, strategy: str
     """`totals` after merging each value into its segment. A value without axes serves every row.
 
     `how` is one of `MERGES`, or "add bits" for float64s that are held as their bits, as `totals` then is too.
-    "matmul" takes only integers and bits.
+    "matmul" and "fused" take only integers and bits.
     """
     values = core.broadcast_to(values, (*ids.shape, *totals.shape[1:]))
+    if how == "add bits" and strategy == "fused":  # More rows would spoil the order.
+        return add_bits(totals, narrow_sums(values, ids, len(totals), strategy, is_float=True))
     if how == "add bits":
         ids, values = core.concat([ids, core.iota(len(totals))]), core.concat([values, totals])
         return narrow_sums(values, ids, len(totals), strategy, is_float=True)
-    if strategy == "matmul":
+    if strategy in ("matmul", "fused"):
         return totals + narrow_sums(values, ids, len(totals), strategy, is_float=False).astype(totals.dtype)
     values = values.astype(totals.dtype)
     if strategy == "scatter":
@@ -57,14 +61,15 @@ def merge_into(totals: Array, ids: Array, values: Array, how: str, strategy: str
 def narrow_sums(
     values: Array, ids: Array, segments: int, strategy: str, *, is_float: bool, skip_nan: bool = False
 ) -> Array:
-    """Sums that need no 64-bit arithmetic unit, by "scatter" or "matmul".
+    """Sums that need no 64-bit arithmetic unit, by "scatter", "matmul" or "fused".
 
     Integers give int64. Floats, or the bits of float64s, give the bits of float64s.
     """
     shape = (segments, *values.shape[1:])
     if values.size == 0:
         return core.zeros(shape, np.int64)
-    adder: Adder = OneHotAdder() if strategy == "matmul" else ScatterAdder()
+    adders: dict[str, Adder] = {"matmul": OneHotAdder(), "fused": WindowAdder(segments)}
+    adder = adders.get(strategy, ScatterAdder())
     values = values.reshape(len(ids), -1).T
     ids = core.broadcast_to(ids, values.shape)
     if is_float:

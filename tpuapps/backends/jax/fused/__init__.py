@@ -12,6 +12,7 @@ import jax
 from tpuapps.backends.base import KernelError, Raw
 from tpuapps.backends.jax.internals import enable_x64
 
+_LAST_TO_LOWER_WITHOUT_A_GPU = (0, 10, 2)
 _launched: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("launched", default=None)
 
 
@@ -31,8 +32,10 @@ def launch(*operands: Raw, kernel: str, language: str, **options: Any) -> Any:
 
 
 @functools.cache
-def lacking(language: str) -> str | None:
-    """Why this JAX has no kernels in the language, if it has none."""
+def lacking(language: str, is_absent: bool) -> str | None:
+    """Why this JAX has no kernels in the language, or none for a device that `is_absent`, if it has none."""
+    if is_absent and language == "triton" and jax.__version_info__ > _LAST_TO_LOWER_WITHOUT_A_GPU:
+        return f"JAX {jax.__version__} lowers Triton only beside a GPU"
     try:
         module = importlib.import_module(
             f"jax.experimental.pallas.{'tpu' if language == 'mosaic' else language}"

@@ -36,10 +36,18 @@ def kernel_call(
     interpret: Any,
     grid: tuple[int, ...],
     serial_axes: int = 0,
+    prefetched: int = 0,
     warps: int = 4,
     **options: Any,
 ) -> Callable[..., Sequence[Raw]]:
-    """A TPU takes the grid's last `serial_axes` in order. A GPU takes no axis in order."""
+    """A TPU takes the grid's last `serial_axes` in order. A GPU takes no axis in order.
+
+    On a TPU, the first `prefetched` operands are small arrays that the blocks' indices may read.
+    """
+    layout = {"grid": grid}
+    if prefetched:
+        specs = {name: options.pop(name) for name in ("in_specs", "out_specs")}
+        layout = {"grid_spec": tpu().PrefetchScalarGridSpec(prefetched, grid, **specs)}
     if language == "mosaic":
         order = ("parallel",) * (len(grid) - serial_axes) + ("arbitrary",) * serial_axes
         parameters = tpu().CompilerParams(vmem_limit_bytes=VMEM_BYTES, dimension_semantics=order)
@@ -48,5 +56,5 @@ def kernel_call(
             num_warps=warps, num_stages=1
         )
     return pl.pallas_call(
-        body, out_shape=list(results), grid=grid, compiler_params=parameters, interpret=interpret, **options
+        body, out_shape=list(results), compiler_params=parameters, interpret=interpret, **layout, **options
     )

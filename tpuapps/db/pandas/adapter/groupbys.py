@@ -52,7 +52,7 @@ def request(
 
 def _strategies(how: str) -> tuple[str, ...]:
     return (
-        ("matmul", "scatter", "sort")
+        ("matmul", "fused", "scatter", "sort")
         if how in _SUMS
         else ("scatter", "sort")
         if how in _CHOICES
