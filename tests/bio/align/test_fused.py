@@ -66,6 +66,20 @@ def test_scores_pass_16_bits_and_pieces_fit_a_limit(with_kernels):
     assert found[:, :2].tolist() == [[33_000, 100], [100, 100]]
 
 
+def test_a_gpu_reads_a_profile_of_any_size(with_kernels, monkeypatch):
+    monkeypatch.setattr("tpuapps.backends.jax.fused.alignment._MASKED_STRIPS", 4)
+    sequences = relatives(2, 50, 3)
+    with ta.config(plan_for="gpu-h100"):
+        found = bio.scores(sequences, sequences, strategy="fused")
+    assert found.tolist() == [[by_biopython("local", a, b) for b in sequences] for a in sequences]
+
+
+def test_minutes_of_work_take_many_launches(with_kernels):
+    sequences = ["ACGT" * 12_000] * 32, ["ACGT" * 2000] * 1024
+    (step,) = ta.explain(bio.scores, *sequences, strategy="fused", plan_for="tpu-v5e").steps
+    assert step.batches == 16
+
+
 @pytest.mark.parametrize("crossed", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_a_tpus_kernel_has_no_race(lowered, crossed):
     pairs = example_pairs(crossed=crossed)

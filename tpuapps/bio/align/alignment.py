@@ -133,7 +133,7 @@ def scores(
         mismatch: The score of other letters. DNA defaults to -3.
         alphabet: "dna", "protein", or "auto" to follow the scoring, and failing that the letters.
         pairwise: Score query i against target i only, and give one score a pair.
-        strategy: "auto", "wavefront", "gather" or "native".
+        strategy: "auto", "wavefront", "gather", "fused" or "native".
 
     Scores are int64, or float64 if a cost has a fraction.
 

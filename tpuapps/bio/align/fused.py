@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuapps import core
-from tpuapps.bio.align.lanes import Pairs
+from tpuapps.bio.align.lanes import Pairs, filled
 from tpuapps.bio.align.wavefront import gotoh
 from tpuapps.bio.convolution import one_hot
 from tpuapps.bio.sequences.alphabets import CODES, PAD, Spans
@@ -19,6 +19,8 @@ from tpuapps.runtime import Budget, Outputs, Piece, Target, UnsupportedError, Wo
 from tpuapps.runtime.fused import FusedStrategy, language_of, launch
 
 _FEWEST_PAIRS = 64
+_CELLS_PER_LAUNCH = 1 << 40  # seconds of work, during which Ctrl-C waits
+_BLOCKS_OF_A_FULL_GPU = 1024
 
 
 class _Tiling(NamedTuple):
@@ -85,7 +87,8 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
     def sample(self, pairs: Pairs, target: Target) -> Pairs:
         tiling, random = _TILINGS[language_of(target)], np.random.default_rng(0)
         count, longest = 2 * tiling.size + 37, 2 * tiling.rows(pairs) + 5
-        codes = random.choice(np.flatnonzero(pairs.scoring.table.any(axis=1)), 256).astype(np.uint8)
+        letters = np.flatnonzero(pairs.scoring.table.any(axis=1))
+        codes = random.choice(letters if len(letters) else [PAD], 256).astype(np.uint8)
         # Overlapping stretches of one sequence, so that alignments are long and cross the strips.
         targets = Spans(np.delete(codes, np.s_[::13]), *random.integers(0, (20, 100), (count, 2)).T)
         queries = Spans(codes, *random.integers(0, (20, longest), (7 if pairs.crossed else count, 2)).T)
@@ -141,11 +144,16 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
         pair_bytes = tiling.size * (4 + (0 if tiling.keeps_edge else 2 * width))
         query_bytes = 4 * (height * rows * 2 * tiling.lanes[-1] + tiling.size) if pairs.crossed else 0
         block_bytes = tiling.size * (width + 8 + (0 if pairs.crossed else 5 * height * rows))
-        most = budget.batch(len(blocks), 2 * (block_bytes + pair_bytes), fixed_bytes=2 * query_bytes)
+        cells = tiling.size * width * rows * (strips.mean() if pairs.crossed else height)
+        timely = max(int(_CELLS_PER_LAUNCH / cells), 1 if tiling.keeps_edge else _BLOCKS_OF_A_FULL_GPU)
+        most = budget.batch(
+            len(blocks), 2 * (block_bytes + pair_bytes), fixed_bytes=2 * query_bytes, at_most=timely
+        )
         most = min(most, bucket(len(blocks), 1))
         count = len(strips) if pairs.crossed else 1
         each = query_bytes + most * pair_bytes
-        count = min(budget.batch(count, each, fixed_bytes=most * block_bytes, at_most=256), bucket(count, 1))
+        fitting = budget.batch(count, each, fixed_bytes=most * block_bytes, at_most=min(timely // most, 256))
+        count = min(fitting, bucket(count, 1))
         options = {"mode": pairs.mode, "crossed": pairs.crossed}
         for span in spans(len(blocks), most):
             columns = np.concatenate(blocks[span])
@@ -182,14 +190,10 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
         return scores
 
 
-def _filled(lengths: np.ndarray, size: int) -> np.ndarray:
-    return np.pad(lengths.astype(np.int32), (0, size - len(lengths)))
-
-
 def _targets(targets: Spans, tiling: _Tiling, blocks: int, width: int) -> tuple[np.ndarray, ...]:
     """Each block's columns, its letters, and its lanes' lengths."""
     words = targets.padded(width, blocks * tiling.size).view("<i4").reshape(blocks, *tiling.lanes, -1)
-    lengths = _filled(targets.lengths, blocks * tiling.size).reshape(blocks, -1)
+    lengths = filled(targets.lengths, blocks * tiling.size).reshape(blocks, -1)
     return (
         lengths.max(axis=1),
         np.ascontiguousarray(np.moveaxis(words, -1, 1)),
@@ -202,8 +206,8 @@ def _queries(
 ) -> tuple[np.ndarray, ...]:
     """The costs, how many strips each query or block has, the table, the letters and their lengths."""
     queries, rows, lanes = pairs.queries[chosen], tiling.rows(pairs), 1 if pairs.crossed else tiling.size
-    lengths = _filled(queries.lengths, count * lanes).reshape(count, lanes)
-    strips = _filled(tiling.strips(pairs)[chosen], count * lanes).reshape(count, lanes).max(axis=1)
+    lengths = filled(queries.lengths, count * lanes).reshape(count, lanes)
+    strips = filled(tiling.strips(pairs)[chosen], count * lanes).reshape(count, lanes).max(axis=1)
     # Each query ends where its last strip does.
     places = np.arange(height * rows, dtype=np.int32) - (strips[:, None] * rows - lengths).reshape(-1, 1)
     letters = np.take_along_axis(

@@ -313,20 +313,20 @@ class Packer:
             strips = parts.narrowed(first_rows, np.minimum(first_rows + rows, parts.lengths)).padded(
                 rows, room
             )
-            strips, query_lengths = strips[..., None], _filled(parts.lengths, room)[:, None]
+            strips, query_lengths = strips[..., None], filled(parts.lengths, room)[:, None]
         else:
             used = int(counts.max())
             room = self._room(shape, used)
             first_rows = np.arange(used) * rows
             strips = queries.in_columns(room * rows, lanes).reshape(room, rows, lanes)
-            query_lengths = np.tile(_filled(queries.lengths, lanes), (room, 1))
+            query_lengths = np.tile(filled(queries.lengths, lanes), (room, 1))
         costs = np.array([scoring.gap_open, scoring.gap_extend, np.iinfo(dtype).min + scoring.slack], dtype)
         trips = np.array([used, targets.lengths.max() + rows + 1], np.int32)
-        lengths = _filled(targets.lengths, lanes)
+        lengths = filled(targets.lengths, lanes)
         strips = np.ascontiguousarray(strips)
         return Batch(
             strips,
-            _filled(first_rows, room),
+            filled(first_rows, room),
             query_lengths,
             lengths,
             self.pairs.narrow_table,
@@ -351,5 +351,5 @@ def _coarse_bucket(size: int, minimum: int) -> int:
     return minimum
 
 
-def _filled(values: np.ndarray, size: int) -> np.ndarray:
+def filled(values: np.ndarray, size: int) -> np.ndarray:
     return np.pad(values.astype(np.int32), (0, size - len(values)))

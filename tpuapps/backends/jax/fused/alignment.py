@@ -21,7 +21,7 @@ from tpuapps.backends.jax.fused import pallas
 
 _LETTERS = 32
 _GAP_BITS = 8
-_MOST_STRIPS = 1 << 19
+_MASKED_STRIPS = 1 << 19
 _INTERPRETED_ROWS = 4
 Scores = Callable[[Raw], list[Raw]]
 """From the targets' letters in one column, the score in each row of a strip."""
@@ -36,7 +36,8 @@ def _from_profile(profile: Any, strip: Raw, table: Any, shape: tuple[int, ...]) 
     rows = range(profile.shape[1])
     if len(shape) == 1:
         # The mask shows the compiler that no offset overflows, so that all the rows share one address.
-        return lambda letters: [profile[strip & _MOST_STRIPS - 1, row, letters] for row in rows]
+        mask = _MASKED_STRIPS - 1 if profile.shape[0] <= _MASKED_STRIPS else -1
+        return lambda letters: [profile[strip & mask, row, letters] for row in rows]
     held = [jnp.broadcast_to(profile[strip, row : row + 1, :], shape) for row in rows]
     return lambda letters: [_in_lanes(row, letters) for row in held]
 
