@@ -1,6 +1,7 @@
 """`tpuapps map`"""
 
 import argparse
+import os
 import sys
 
 from tpuapps import bio
@@ -14,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The output is SAM, in the order of the reads."
     parser.add_argument("reads", help="a FASTQ or FASTA file of short or long reads, or - for standard input")
     parser.add_argument("reference", help="a FASTA file of one or more contigs, or a file from makedb")
+    parser.add_argument("others", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument(
         "--min-score",
         type=float,
@@ -52,7 +54,21 @@ def _check_roles(arguments: argparse.Namespace, reads: bio.Sequences, reference:
         )
 
 
+def _check_files(arguments: argparse.Namespace) -> None:
+    if arguments.others:  # as BWA and minimap2 take a pair of files
+        raise ValueError(
+            f"{arguments.others[0]} is one file too many. For pairs, run: "
+            "tpuapps map READS REFERENCE --mates MATES"
+        )
+    if arguments.mates and os.path.realpath(arguments.mates) == os.path.realpath(arguments.reads):
+        raise ValueError(
+            f"{arguments.mates} is given as both the reads and their mates. Pass the run's second file, or "
+            "leave out --mates if one file holds both."
+        )
+
+
 def run(arguments: argparse.Namespace) -> int:
+    _check_files(arguments)
     check_output(arguments.output, [arguments.reads, arguments.reference, arguments.mates])
     if arguments.output and format_suffix(arguments.output) in (".bam", ".cram", ".paf"):
         print(

@@ -132,6 +132,9 @@ def test_a_row_for_each_genome_file(tmp_path):
     )
     named = bio.kmer_distance(dict(zip("abc", map(str, genomes), strict=True)), 9)
     pd.testing.assert_frame_equal(named, pd.DataFrame(found.to_numpy(), named.index, list("abc")))
+    assert set(bio.kmer_distance(set(genomes), 9).index) == set(found.index)
+    with pytest.raises(ValueError, match=r"a\.fa is a file, but other items are not"):
+        bio.kmer_distance([*map(str, genomes), "genome"], 9)
 
 
 @pytest.mark.parametrize(

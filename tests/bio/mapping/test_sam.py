@@ -117,6 +117,8 @@ def test_samtools_finds_nothing_to_fix_in_pairs(files):
     [
         ("ref.fa r1.fq", "Give the reads first"),
         ("r1.fq r2.fq", "--mates"),
+        ("ref.fa r1.fq r2.fq", "READS REFERENCE --mates MATES"),
+        ("r1.fq ref.fa --mates ./r1.fq", "both the reads and their mates"),
         ("r1.fa r2.fa", "--mates r2.fa"),
         ("r1.fq ref.fa --mates both.fq", "33 reads but 66 mates"),
         ("r1.fq ref.fa --mates r2.fq -o r2.fq", "r2.fq"),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, ValuesView
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -184,7 +185,8 @@ def kmer_distance(
     """
     if metric not in METRICS:
         raise ValueError(f"bio.kmer_distance: metric is {metric!r}. Use one of {list(METRICS)}.")
-    seqs = list(seqs) if isinstance(seqs, Iterator) and not is_file(seqs) else seqs  # such as `Path.glob`
+    if isinstance(seqs, Iterator | ValuesView | set) and not is_file(seqs):  # such as `Path.glob`
+        seqs = list(seqs)
     files = _files(seqs)
     inputs = [encode(file, f"bio.kmer_distance, {name}") for name, file in files]
     inputs = inputs or [encode(seqs, "bio.kmer_distance")]
@@ -217,7 +219,14 @@ def _files(seqs: Any) -> list[tuple[str, Any]]:
     if not is_labelled and not isinstance(seqs, list | tuple | np.ndarray):
         return []
     values = seqs.values() if isinstance(seqs, Mapping) else seqs
-    if not all(map(is_file, values)):
+    files = list(filter(is_file, values))
+    if len(files) < len(values):
+        # Letters with gaps look like paths, and have an error of their own.
+        if found := next((file for file in files if not isinstance(file, str) or os.path.exists(file)), None):
+            raise ValueError(
+                f"bio.kmer_distance: {source_name(found)} is a file, but other items are not. Pass only "
+                "files or only sequences. A path needs a '.' or '/', as in './genome'."
+            )
         return []
     if is_labelled:
         return [(str(label), file) for label, file in seqs.items()]
