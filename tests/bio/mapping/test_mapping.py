@@ -11,6 +11,7 @@ from benchmarks._reads import dna, family, is_misplaced, simulate, with_errors
 from tests.bio.helpers import aligner, mutated, needs, random_sequence, rescored
 from tpuapps import bio
 from tpuapps.bio.mapping import seeding
+from tpuapps.runtime.planning.targets import TARGETS
 
 DNA = {"match": 2, "mismatch": -3, "gap_open": 7, "gap_extend": 2}
 
@@ -87,7 +88,8 @@ def test_a_tpus_plan_gives_the_same_table(framework, mixed):
     with ta.config(plan_for="tpu-v5e"), ta.profile() as profile:
         pd.testing.assert_frame_equal(bio.map_reads(*mixed[0]), mixed[1])
     assert {step.backend for step in profile.steps} == {framework}
-    assert {step.operation.split(".")[-1] for step in profile.steps} == {"index", "seeds", "chain", "align"}
+    stages = {step.operation.split(".")[-1] for step in profile.steps}
+    assert stages == {"index", "seeds", "chain", "align", "scores"}
 
 
 @pytest.mark.parametrize("strategy", ["auto", "native"])
@@ -248,6 +250,21 @@ def test_a_mate_settles_which_copy_a_read_is_from():
     assert table["insert_size"].tolist() == [400, -400]
     assert table["proper"].all()
     assert table["mapq"].min() >= 30
+
+
+def test_an_accelerator_scores_mates_before_it_rescues_them(monkeypatch):
+    rng = np.random.default_rng(14)
+    genome = dna(rng, 900)
+    reads = list(simulate(rng, genome, 40, 60, insert=(300, 90))["letters"])
+    reads[1::2] = [re.sub("(.{8}).", r"\1N", read) for read in reads[1::2]]  # without a seed
+    reads[1::8] = [dna(rng, 60) for _ in reads[1::8]]
+    options = {"interleaved": True, "insert_size": (200, 400)}
+    expected = natively(reads, genome, **options)
+    assert 15 < expected["mapped"][1::2].sum() <= 30
+    monkeypatch.setattr("tpuapps.bio.mapping.pairs.planned_target", lambda: TARGETS["gpu-h100"])
+    with ta.config(backend="numpy"), ta.profile() as profile:
+        pd.testing.assert_frame_equal(bio.map_reads(reads, genome, **options), expected)
+    assert "bio.scores" in {step.operation for step in profile.steps}
 
 
 def test_insert_sizes_are_learned_or_given():

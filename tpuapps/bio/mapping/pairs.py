@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpuapps.bio.align.lanes import Pairs
+from tpuapps.bio.align.pair_scores import SCORES
 from tpuapps.bio.mapping.bands import NARROWEST_GAPPED, Bands
 from tpuapps.bio.mapping.candidates import is_echo
 from tpuapps.bio.mapping.groups import changes, owners, ranges
 from tpuapps.bio.mapping.quality import Ranking
 from tpuapps.bio.mapping.seeding import Places
+from tpuapps.bio.scoring.scheme import Scoring, identity_table
+from tpuapps.runtime.devices import planned_target
 
 _FEWEST_PAIRS = 20
 _CONFIDENT = 30
@@ -102,11 +106,15 @@ class Pairing:
         is_lonely[self.own[is_good[self.other]]] = False
         lonely = np.flatnonzero(is_lonely & (batch.queries.lengths[self.mate_queries] > 0))
         count, found = (inserts.longest - inserts.shortest) // _RESCUE_STEP + 1, []
+        lowest = self.nearest - batch.queries.lengths[self.mate_queries] * self.is_forward - _RESCUE_STEP // 2
+        # On a CPU the bands cost less than this pass would.
+        if len(lonely) and batch.strategy == "auto" and planned_target().kind != "cpu":
+            scores = self._best_scores(lonely, lowest[lonely], (count - 1) * _RESCUE_STEP + NARROWEST_GAPPED)
+            lonely = lonely[scores >= thresholds.least]
         for some in np.array_split(lonely, len(lonely) * count // _BANDS_AT_ONCE + 1) if len(lonely) else []:
             rows = some[owners(counts := np.full(len(some), count))]
             query, target = self.mate_queries[rows], places.target[rows]
-            lows = self.nearest[rows] - batch.queries.lengths[query] * self.is_forward[rows]
-            lows += _RESCUE_STEP * ranges(0, counts) - _RESCUE_STEP // 2
+            lows = lowest[rows] + _RESCUE_STEP * ranges(0, counts)
             paths = batch.aligned(
                 Bands.local(batch.queries[query], batch.targets[target], lows, NARROWEST_GAPPED)
             )
@@ -120,6 +128,18 @@ class Pairing:
         rows = np.flatnonzero(np.isin(places.query, places.query[seeded:]))
         places = places[np.delete(np.arange(len(places)), rows[is_echo(places[rows])])]
         return Pairing(Ranking(batch, places, ranking.dropped, thresholds), self.mates, inserts)
+
+    def _best_scores(self, rows: np.ndarray, lows: np.ndarray, width: int) -> np.ndarray:
+        """For the mates of these places, a score that no alignment within so many diagonals can pass."""
+        batch = self.ranking.batch
+        queries, targets = (
+            batch.queries[self.mate_queries[rows]],
+            batch.targets[self.ranking.places.target[rows]],
+        )
+        bounds = np.clip([lows, lows + width + queries.lengths], 0, targets.lengths)
+        match, mismatch, *gaps = batch.costs
+        scoring = Scoring("dna", identity_table("dna", match, mismatch).astype(np.int32), *gaps)
+        return SCORES.run(Pairs(queries, targets.narrowed(*bounds), scoring))
 
     def choose(self) -> tuple[np.ndarray, np.ndarray]:
         """Each read's row or -1, and whether it forms a proper pair."""
