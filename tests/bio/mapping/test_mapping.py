@@ -229,6 +229,15 @@ def test_cutting_a_long_read_costs_it_no_score():
     check_cigars(natively(reads, genome), reads, {"0": genome}, is_best=True)
 
 
+def test_noisy_long_reads_within_a_satellite_are_not_confidently_wrong():
+    rng = np.random.default_rng(3)
+    genome = family(rng, 400, 5, 0.01, 0)
+    truth = simulate(rng, genome, 1500, 700, 0.04, 0.06).query("origin in (523, 625)").reset_index()
+    table = natively(truth["letters"], genome)
+    assert len(table) >= 2
+    assert not is_misplaced(table, truth)[table["mapq"] >= 30].any()
+
+
 def test_an_inversion_splits_a_long_read_and_a_short_deletion_does_not():
     rng = np.random.default_rng(9)
     genome = dna(rng, 8000)

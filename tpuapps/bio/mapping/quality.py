@@ -13,7 +13,7 @@ import numpy as np
 
 from tpuapps.bio.mapping.candidates import overlaps
 from tpuapps.bio.mapping.groups import changes, leaders
-from tpuapps.bio.mapping.seeding import Batch, Places
+from tpuapps.bio.mapping.seeding import Batch, Dropped, Places
 
 _HIGHEST_QUALITY = 60
 _USUAL_LEAST_SCORE = 30
@@ -47,9 +47,9 @@ class Thresholds:
 
 
 class Ranking:
-    """Places read by read, best first. `dropped` counts each read's copies that seeding passed over."""
+    """Places read by read, best first."""
 
-    def __init__(self, batch: Batch, places: Places, dropped: np.ndarray, thresholds: Thresholds) -> None:
+    def __init__(self, batch: Batch, places: Places, dropped: Dropped, thresholds: Thresholds) -> None:
         self.batch, self.dropped, self.thresholds = batch, dropped, thresholds
         reads, lots = places.query % batch.count, _lots(batch, places)
         order = np.lexsort((lots - (places.is_final.astype(np.int64) << 32), -places.score, reads))
@@ -71,11 +71,16 @@ class Ranking:
         return np.where(places.is_final[rows], places.score[rows], guess)
 
     def odds_of_dropped(self, rows: np.ndarray) -> np.ndarray:
-        """A dropped copy differs from the read in each of the seeds that did vote for this place."""
-        costs = self.batch.costs
-        return self.dropped[self.reads[rows]] * self.odds(
-            self.places.votes[rows] * (costs.match - costs.mismatch)
+        """A dropped copy differs from the read in each of the seeds that did vote for this place.
+
+        The errors of a noisy long read make such seeds too, so its votes count for less.
+        """
+        costs, places = self.batch.costs, self.places
+        perfect = costs.match * np.maximum(places.query_end[rows] - places.query_start[rows], 1)
+        votes = places.votes[rows] * np.where(
+            self.batch.is_long[self.reads[rows]], places.score[rows] / perfect, 1
         )
+        return self.dropped.copies[self.reads[rows]] * self.odds(votes * (costs.match - costs.mismatch))
 
     def best(self) -> np.ndarray:
         """For each read, the row of its best place, or -1 if that is not good enough."""
@@ -92,6 +97,8 @@ class Ranking:
         rivals = rivals[overlaps(self.extents[:, rivals], self.extents[:, chosen[reads[rivals]]])]
         winners = chosen[reads[rivals]]
         lead = places.score[winners] - self.likely_scores(rivals, winners)
+        # A long read is aligned along its seeds. With few of them, a rival may fall short of its best score.
+        lead = lead * (1 - self.dropped.share[reads[rivals]])
         odds = np.bincount(reads[rivals], self.odds(lead) * support[rivals] / support[winners], count)
 
         mapped, quality = np.flatnonzero(chosen >= 0), np.zeros(count, np.int64)

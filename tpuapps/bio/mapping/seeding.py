@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -75,8 +76,15 @@ class Batch:
         return np.where(query < self.count, [start, end], [lengths - end, lengths - start])
 
 
-def gapless_matches(batch: Batch) -> tuple[Places, np.ndarray]:
-    """The best match on each diagonal that a seed hits, and for each read how many copies were passed over.
+class Dropped(NamedTuple):
+    """For each read, the copies that seeding passed over, and for a long one that share of its seeds."""
+
+    copies: np.ndarray
+    share: np.ndarray
+
+
+def gapless_matches(batch: Batch) -> tuple[Places, Dropped]:
+    """The best match on each diagonal that a seed hits, and what was passed over.
 
     A short read's first seeds do not overlap, so they miss only places that differ in every one of them.
     Where such a place could rival the best, the read is seeded again, densely.
@@ -94,7 +102,7 @@ def gapless_matches(batch: Batch) -> tuple[Places, np.ndarray]:
         is_new = np.append(keys, -1)[np.searchsorted(keys, more)] != more
         places = Places.joined([places, windows.matches(more[is_new], votes[is_new])])
         dropped = np.maximum(dropped, also_dropped)
-    return places, dropped.reshape(2, -1).max(axis=0)
+    return places, Dropped(*np.reshape(dropped, (2, 2, -1)).max(axis=1))
 
 
 class _Windows:
@@ -107,7 +115,7 @@ class _Windows:
         self.origins = batch.targets.starts + _SPACING * np.arange(len(batch.targets))
 
     def hits(self, chosen: np.ndarray, strides: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The sorted keys that seeds hit, their votes, and for each query the copies that were dropped."""
+        """The sorted keys that seeds hit, their votes, and the fields of `Dropped` for each query."""
         batch, queries, k = self.batch, self.batch.queries[chosen], self.batch.index.k
         sizes = np.where(queries.lengths >= k, -((k - queries.lengths) // strides) + 1, 0)
         seeded = owners(sizes)
@@ -137,8 +145,9 @@ class _Windows:
         weights[chosen] = strides / k
         # In a long satellite, a read's errors alone make some rare seeds that chain up.
         followed, seen = (np.bincount(query, hits, len(weights)) for hits in (counts > 0, None))
-        weights *= np.where(batch.is_long, followed / np.maximum(seen, 1), 1)
-        return keys, votes * (weights * ~is_sampled)[self.queries[keys >> _DIAGONAL_BITS]], dropped
+        share = batch.is_long * (seen - followed) / np.maximum(seen, 1)
+        weights *= (1 - share) * ~is_sampled
+        return keys, votes * weights[self.queries[keys >> _DIAGONAL_BITS]], np.stack([dropped, share])
 
     def matches(self, keys: np.ndarray, votes: np.ndarray) -> Places:
         batch, (window, diagonals) = self.batch, np.divmod(keys, 1 << _DIAGONAL_BITS)
