@@ -71,8 +71,11 @@ class Source(ABC):
     def load(self, names: Sequence[str], bounds: Sequence[Bound] = ()) -> Table:
         batches = self.read(names, bounds)
         rows = sum(batch.rows for batch in batches)
+        # All cores share a column of one batch, which is fairer than a core each for a few of unlike widths.
         columns = on_threads(
-            lambda name: chunks.to_column([one.columns[name] for one in batches]), names, rows
+            lambda name: chunks.to_column([one.columns[name] for one in batches]),
+            names,
+            rows if len(batches) > 1 or len(names) > cores() else 0,
         )
         return Table(self.name, rows, dict(zip(names, columns, strict=True)))
 

@@ -58,8 +58,15 @@ class Numbers(NamedTuple):
         if values.dtype.kind != "f" or not any(
             by_blocks(lambda rows: np.isnan(values[rows].min()), len(values))
         ):
-            return self
-        return Numbers(values, ~np.isnan(values) if self.valid is None else self.valid & ~np.isnan(values))
+            return _WithoutNan(*self)
+        return _WithoutNan(values, ~np.isnan(values) if self.valid is None else self.valid & ~np.isnan(values))
+
+
+class _WithoutNan(Numbers):
+    """It need not be read again for NaN."""
+
+    def without_nan(self) -> Numbers:
+        return self
 
 
 def joined(parts: Sequence[Numbers]) -> Numbers:

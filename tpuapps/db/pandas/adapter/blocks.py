@@ -119,8 +119,8 @@ def _reduce_column(column: Block, reduction: Reduction, rows: GroupedRows) -> tu
     how, given, columns = reduction.how, numbers.values.dtype, [numbers]
     if how in ("idxmin", "idxmax"):
         columns.append(Numbers(row_numbers(len(column))))
-    elif how in ("sum", "mean"):
-        columns = [Numbers(part, numbers.valid) for part in _summands(numbers.values)]
+    elif how in ("sum", "mean") and len(parts := _summands(numbers.values)) > 1:
+        columns = [Numbers(part, numbers.valid) for part in parts]
     lower = functools.partial(reduction.lowered, has_nulls=numbers.valid is not None)
     if how in ("min", "max", "first", "last"):
         dtype = given
