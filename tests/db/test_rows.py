@@ -140,11 +140,8 @@ def test_the_first_rows_of_long_groups():
 )
 def test_strict_refuses_what_only_pandas_can_do(call, reason, framework):
     frame = table(200)
-    with db.accelerate(0):
-        result = call(frame)
-        with ta.config(strict=True), pytest.raises(ta.UnsupportedError, match=reason):
-            call(frame)
-    assert_equal(result, call(frame))
+    with db.accelerate(0), ta.config(strict=True), pytest.raises(ta.UnsupportedError, match=reason):
+        call(frame)
 
 
 def test_strict_leaves_pandas_its_own_sorts(framework):

@@ -59,7 +59,9 @@ class Numbers(NamedTuple):
             by_blocks(lambda rows: np.isnan(values[rows].min()), len(values))
         ):
             return _WithoutNan(*self)
-        return _WithoutNan(values, ~np.isnan(values) if self.valid is None else self.valid & ~np.isnan(values))
+        return _WithoutNan(
+            values, ~np.isnan(values) if self.valid is None else self.valid & ~np.isnan(values)
+        )
 
 
 class _WithoutNan(Numbers):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence, Sized
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -190,7 +190,7 @@ def duplicated(table: Any, subset: Any = None, keep: Any = "first") -> Request |
     """pandas hands a single column to its Series."""
     names = table.columns if subset is None else subset
     is_label = not is_list_like(names) or (isinstance(names, tuple) and names in table.columns)
-    if table.empty or is_label or not isinstance(names, Sized) or len(names) < 2:
+    if table.empty or is_label or not isinstance(names, Collection) or len(names) < 2:
         return None
     if not table.columns.is_unique:
         return Refusal("db.drop_duplicates", "two columns have one name")
