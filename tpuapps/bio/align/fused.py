@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -121,7 +121,7 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
         if 0 in pairs.shape:
             return []
         tiling = _TILINGS[language_of(budget.target)]
-        blocks, strips, pieces = _blocks(pairs, tiling), tiling.strips(pairs), []
+        blocks, strips, pieces = _blocks(pairs, tiling), tiling.strips(pairs), list[Piece]()
         sizes: list[object] = [
             (_width(pairs.targets.lengths[block].max()), pairs.crossed or bucket(strips[block].max(), 4))
             for block in blocks
@@ -157,7 +157,7 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
         options = {"mode": pairs.mode, "crossed": pairs.crossed}
         for span in spans(len(blocks), most):
             columns = np.concatenate(blocks[span])
-            targets = partial(_targets, pairs.targets[columns], tiling, most, width)
+            targets: Callable[[], object] = partial(_targets, pairs.targets[columns], tiling, most, width)
             if pairs.residents is not None:
                 targets = pairs.residents.keep(("fused", columns.tobytes(), tiling, most, width), targets)
             for chosen in (
