@@ -17,7 +17,7 @@ OLDEST = {
     "pyarrow": "16",
     "scipy": "1.15",
     "scoring_matrices": "0.3",
-    "sqlglot": "28.10",
+    "sqlglot": "30.38",
     "tensorflow": "2.20",
 }
 

@@ -533,3 +533,15 @@ def test_categories_keep_their_order_and_dtype(query):
 def test_integer_arithmetic_is_signed_and_has_64_bits():
     t = pd.DataFrame({"small": np.int8([-128]), "large": np.uint64([1])})
     assert db.sql("SELECT -small, small * small, large - 2 FROM t", t=t).iloc[0].tolist() == [128, 16384, -1]
+
+
+def test_operators_bind_as_in_duckdb():
+    """Older versions of sqlglot read each of these in another way, and say nothing."""
+    query = """SELECT a + b % 3, a % b * 2, a > b IS NULL, a < b IS TRUE,
+        TIMESTAMP '2024-01-01' + INTERVAL '1 day 02:00' FROM (VALUES (7, 4), (1, 5), (NULL, 2)) t(a, b)"""
+    assert_like_duckdb(query, {})
+
+
+def test_a_sum_of_wide_numbers_in_no_rows():
+    query = "SELECT sum(w), count(*) FROM (SELECT a::HUGEINT * a * a AS w FROM t LIMIT 0)"
+    assert_like_duckdb(query, {"t": pd.DataFrame({"a": [10**9, 5]})})

@@ -73,7 +73,7 @@ class Totals:
         """0 for a slot without values."""
         if column.type.kind == "float":
             return self._float_sums(column)
-        data, bound = column.data, self.rows.bound
+        data, bound = column.data, max(self.rows.bound, 1)
         low, high = min(data.low, 0) * bound, max(data.high, 0) * bound
         if bits_for(low, high) <= 64:
             narrow = next(f"i{size}" for size in (1, 2, 4, 8) if bits_for(data.low, data.high) <= 8 * size)
