@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tpuapps as ta
-from tests.db.query.helpers import examples
+from tests.db.query.helpers import examples, needs_duckdb_2
 from tpuapps import db
 from tpuapps.db import functions
 from tpuapps.db.columns import chunks
@@ -22,6 +22,7 @@ from tpuapps.db.logical.expressions import Ref
 from tpuapps.db.sql import statements
 
 duckdb = pytest.importorskip("duckdb")
+pytestmark = needs_duckdb_2
 ROWS = 48
 NAN, INF = math.nan, math.inf
 
@@ -96,7 +97,7 @@ VALUES = {
         [
             *("2024-02-29", "2023-02-29", "2024-1-5", "2024/01/05", " 2024-01-05 10:11 ", "2024-13-01"),
             *("2024-01-05T10:11:12.3456789", "1969-12-31 23:59:59.5+02:30", "2024-01-05 10:11:12Z", "soon"),
-            "01/02/2024",
+            *("01/02/2024", "2024-03-10  02:30:00 America/New_York", "9999-12-31 10:00:00 CET"),
         ]
     ),
     "day": pa.array([moment.date() for moment in MOMENTS] + [dt.date(1, 1, 1), dt.date(9000, 12, 31)]),
@@ -143,7 +144,8 @@ CASES = {
         digits::TINYINT; digits::BIGINT; digits::HUGEINT; digits::DECIMAL(6,2); digits::DECIMAL(38,10);
         digits::DOUBLE; digits::BOOLEAN; TRY_CAST(digits AS INT); stamps::DATE; stamps::TIMESTAMP;
         stamps::TIMESTAMPTZ; TRY_CAST(stamps AS DATE); tm::VARCHAR::TIME; iv::VARCHAR::INTERVAL;
-        strptime(stamps, '%d/%m/%Y'); i = '15'; day = '2024-02-29'; ts > '2021-01-03'; digits = 1
+        strptime(stamps, '%d/%m/%Y'); i = '15'; day = '2024-02-29'; ts > '2021-01-03'; digits = 1;
+        stamps::TIMESTAMP_S; TRY_CAST(stamps AS TIMESTAMP(3))::TIMESTAMP
     """,
     "writing": """
         b::VARCHAR; ub::VARCHAR; (b::HUGEINT * b)::VARCHAR; m::VARCHAR; w::VARCHAR; k::VARCHAR; d::VARCHAR;
@@ -193,7 +195,8 @@ CASES = {
         jaccard(x, y); jaro_similarity(x, 'cabcab'); jaro_winkler_similarity(x, y);
         format('{} {:>6.2f} {{{:,}}}', x, m, b); format('{1}{0:5}|{2}', y, o, day);
         format('{} {:+05d}', e, t); printf('%-4s|%5s|%05d|%+.1f%%|%,d', y, y, n, e, i);
-        printf('%2$s %1$.2e', e, x)
+        printf('%2$s %1$.2e', e, x); bit_length(x); jaro_winkler_similarity(z, 'èae'); jaccard(z, 'èa');
+        array_to_string(string_split(x, 'b'), '+'); array_to_string(regexp_extract_all(x, '(.)c', 1), '-')
     """,
     "patterns": r"""
         regexp_matches(x, 'ABC', 'i'); regexp_matches(x, 'b.c'); regexp_matches(x, 'b.c', 's');
@@ -244,12 +247,13 @@ CASES = {
         ts + (INTERVAL 1 MONTH)::INTERVAL; iv < '1 month'; quarter(INTERVAL (n * 7) MONTH);
         ts + (INTERVAL 1 MONTH + iv) * 2; year(INTERVAL (n * 7) MONTH); month(INTERVAL (n * 7) MONTH);
         epoch(INTERVAL (n * 7) MONTH); (INTERVAL '1 year 2 days' - INTERVAL 3 MONTH)::VARCHAR; day(ts - sec);
-        month(iv)
+        month(iv); ts + INTERVAL '1.5' DAY; ts + INTERVAL '1.5 days'; ts + INTERVAL '1.5' SECOND;
+        ts + INTERVAL '-1.375 years'; ts + TRY_CAST('1 month 2 days ago' AS INTERVAL)
     """,
 }
 # These meet or make doubles that a TPU's arithmetic does not hold, which send a query to the CPU.
 BEYOND_A_TPU = re.compile(
-    r"\b[df]\b|/ [ns]\b|^[ws] / |\b[bw]::DOUBLE|digits::DOUBLE|exp\(|pow\(|log|m // |round\(e, n"
+    r"\b[df]\b|/ [ns]\b|^[ws] / |\b[bw]::DOUBLE|digits::DOUBLE|exp\(|pow\(|log|m // |round\(e, n|acosh|atanh"
 )
 
 
@@ -398,6 +402,26 @@ def test_any_dates(oracle, first, step, months):
         assert_like_duckdb(oracle, expressions, pa.table({"id": range(800), "day": days}))
 
 
+@pytest.mark.parametrize("form", ["%Y%m%d", "%Y %j", "%d/%m/%y", "%I", "%a, %-d %b %Y %I:%M %p %z", "%X.%g"])
+def test_strptime(oracle, form):
+    texts = [
+        "20240229",
+        "20230229",
+        "202411",
+        "2024131",
+        "2024 366",
+        "2023 366",
+        "5/3/68",
+        "5/3/69",
+        "12",
+        "0",
+    ]
+    texts += [" Fri,  05 JAN 2024 12:02 am -0330 ", "10:11:12.5", "10:11:12.1234", "10:11:61.0", "", None]
+    assert_like_duckdb(
+        oracle, [f"try_strptime(x, '{form}')"], pa.table({"id": range(len(texts)), "x": texts})
+    )
+
+
 @examples(25)
 @given(st.lists(st.sampled_from(["%", "%", "_", "ab", "aba", "é", "b.a", "abéab"]), max_size=5).map("".join))
 def test_any_pattern_on_many_texts(oracle, pattern):
@@ -536,6 +560,10 @@ def test_work_on_a_large_dictionary_is_a_host_step():
         ("repeat(x, 1000000000)", ValueError, "the limit is"),
         ("strftime(ts, '%Q')", ValueError, "does not know %Q"),
         ("strptime(x, '%U')", ValueError, "does not know %U"),
+        ("regexp_split_to_array(x, '^a')", ValueError, "an anchor"),
+        ("regexp_extract_all(x, '(z)?b', 1)", ValueError, "empty matches"),
+        ("TRY_CAST(n || ' months' AS INTERVAL)", ta.UnsupportedError, "intervals such as"),
+        ("sum(n) EXPORT_STATE", ta.UnsupportedError, "EXPORT_STATE"),
         ("~n + 1", ValueError, "put parentheses"),
         ("printf('%q', n)", ta.UnsupportedError, "the format %q"),
         ("format('{0.real}', n)", ta.UnsupportedError, "the format"),

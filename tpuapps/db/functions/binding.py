@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 from collections.abc import Hashable, Sequence
@@ -107,8 +108,11 @@ def cast(expression: Expression, type_: Type, *, is_try: bool = False) -> Expres
         return Literal(expression.value, type_) if isinstance(expression, Untyped) else expression
     if source == NULL:
         return Literal(None, type_)
-    if is_text(expression) and type_ == INTERVAL and not is_try:
-        return call("interval", expression)
+    if is_text(expression) and type_ == INTERVAL:
+        with contextlib.suppress(*[ValueError] * is_try):
+            return call("interval", expression)
+    if source == TEXT and type_.kind == "timestamp" and type_.unit in ("s", "ms"):
+        return cast(cast(expression, replace(type_, unit="us"), is_try=is_try), type_)  # which rounds
     if source == TEXT and type_.kind in _CASTS:
         return folded(Call("from_text", (expression,), type_, option))
     if type_ == TEXT and source.kind in _CASTS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
@@ -61,8 +62,29 @@ def first_days(months: Integers) -> Integers:
 
 
 def offsets_at(seconds: np.ndarray, zone: str) -> np.ndarray:
+    start, era = _FIRST_REPEATING_DAY * SECONDS_PER_DAY, _DAYS_PER_ERA * SECONDS_PER_DAY
+    # pandas knows zones only in the years 1 to 9999.
+    seconds = np.maximum(seconds, (_FIRST_ZONED_DAY - _DAYS_PER_TABLE) * SECONDS_PER_DAY)
+    seconds = np.where(seconds < start, seconds, (seconds - start) % era + start)
     times = pd.DatetimeIndex(seconds.view("M8[s]"), tz="UTC").tz_convert(zone).tz_localize(None)
     return (times.to_numpy("M8[s]").view(np.int64) - seconds).astype(np.int32)
+
+
+@functools.cache
+def _zones() -> dict[str, str]:
+    return {name.lower(): name for name in zoneinfo.available_timezones()}
+
+
+def zone_named(name: str) -> str | None:
+    """Its own spelling, if there is such a zone."""
+    return _zones().get(name.lower())
+
+
+def from_clocks(seconds: np.ndarray, name: str) -> np.ndarray:
+    """`from_local` on the host."""
+    zone = _zones()[name.lower()]
+    before, after = (offsets_at(seconds + sign * SECONDS_PER_DAY, zone) for sign in (-1, 1))
+    return seconds - np.where(offsets_at(seconds - after, zone) == after, after, before)
 
 
 @functools.lru_cache(maxsize=32)

@@ -25,13 +25,14 @@ from tpuapps.db.functions.registry import Typed, function, macro
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 
 _DAY = MICROSECONDS_IN["day"]
-_MONTH_NAMES = "January February March April May June July August September October November December"
-_DAY_NAMES = "Sunday Monday Tuesday Wednesday Thursday Friday Saturday"
+MONTH_NAMES = ["January", "February", "March", "April", "May", "June", "July", "August", "September"]
+MONTH_NAMES += ["October", "November", "December"]
+DAY_NAMES = ["Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"]
 _NAMES = {
-    part: (field, first, Dictionary(pa.array(names.split(), pa.large_string()), is_distinct=True))
+    part: (field, first, Dictionary(pa.array(names, pa.large_string()), is_distinct=True))
     for part, field, first, names in (
-        ("monthname", "month", 1, _MONTH_NAMES),
-        ("dayname", "dow", 0, _DAY_NAMES),
+        ("monthname", "month", 1, MONTH_NAMES),
+        ("dayname", "dow", 0, DAY_NAMES),
     )
 }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import decimal
 import re
 from collections.abc import Callable
@@ -14,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuapps.db.columns.types import BOOLEAN, INTERVAL, MONTHS, TEXT, TIMESTAMP, Type
-from tpuapps.db.functions import calendar, intervals
+from tpuapps.db.errors import UnsupportedQueryError
+from tpuapps.db.functions import calendar, intervals, strptime
 from tpuapps.db.functions.binding import TICKS_PER_SECOND, call, cast, literal, takes
 from tpuapps.db.functions.dates import as_time
 from tpuapps.db.functions.host import to_flags
@@ -24,7 +24,7 @@ from tpuapps.db.logical.expressions import Call, Expression, Literal
 
 _MANTISSA = r"[-+]?(\d+\.?\d*|\.\d+)"
 _CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d?)(?::(?P<second>\d\d?)(?:\.(?P<fraction>\d{0,9})\d*)?)?"
-_OFFSET = r" ?(?:Z|UTC|(?P<sign>[-+])(?P<hours>\d\d)(?::?(?P<minutes>\d\d))?)?"
+_OFFSET = r" ?(?:Z|UTC|(?P<sign>[-+])(?P<hours>\d\d)(?::?(?P<minutes>\d\d))?|(?P<zone>[A-Z]\w[\w/+-]*))?"
 _DATE = r"(?P<year>\d{4,6})[-/](?P<month>\d\d?)[-/](?P<day>\d\d?)"
 _WORDS = pa.array(["false", "f", "no", "n", "0", "true", "t", "yes", "y", "1"], pa.large_string())
 
@@ -44,7 +44,7 @@ def _plain(text: str) -> str:
 
 
 def _read_exact(texts: pa.Array, type_: Type) -> pa.Array:
-    other_forms = rf"{_MANTISSA}e[-+]?\d\d?" + (
+    other_forms = rf"{_MANTISSA}e[-+]?\d{{1,3}}" + (
         r"|0x[0-9a-f]{1,32}|0b[01]{1,128}" if type_.kind == "integer" else ""
     )
     if (unusual := _only(texts, other_forms)).null_count < len(texts):
@@ -80,9 +80,8 @@ def _read_time(texts: pa.Array, type_: Type) -> pa.Array:
             return texts.cast(pa.date32())
         except pa.ArrowInvalid:
             pass  # Some text is not in the strict form.
-    pattern = (
-        f"(?:{_DATE}[ T])?{_CLOCK}{_OFFSET}" if type_.kind == "time" else f"{_DATE}(?:[ T]{_CLOCK}{_OFFSET})?"
-    )
+    clock, gap = _CLOCK + _OFFSET, "(?: +|T)"
+    pattern = f"(?:{_DATE}{gap})?{clock}" if type_.kind == "time" else f"{_DATE}(?:{gap}{clock})?"
     found = pc.extract_regex(texts, rf"^\s*{pattern}\s*$")
 
     def field(name: str) -> np.ndarray:
@@ -95,6 +94,10 @@ def _read_time(texts: pa.Array, type_: Type) -> pa.Array:
     is_valid = (
         to_flags(found.is_valid()) & (minute < 60) & (second < 60) & (seconds <= calendar.SECONDS_PER_DAY)
     )
+    zones = pc.struct_field(found, "zone").fill_null("")
+    named = {name: to_flags(pc.equal(zones, name)) for name in pc.unique(zones).to_pylist() if name}
+    for name in [name for name in named if not calendar.zone_named(name)]:
+        is_valid &= ~named.pop(name)
     if type_.kind != "time":
         month, day = field("month"), field("day")
         months = ((field("year") - 1970) * 12 + month - 1).view("M8[M]")
@@ -106,15 +109,23 @@ def _read_time(texts: pa.Array, type_: Type) -> pa.Array:
     if type_.zone:
         sign = np.where(to_flags(pc.equal(pc.struct_field(found, "sign"), "-")), -1, 1)
         seconds -= sign * (field("hours") * 60 + field("minutes")) * 60
+        for name, rows in named.items():
+            seconds[rows & is_valid] = calendar.from_clocks(seconds[rows & is_valid], name)
     per_second = TICKS_PER_SECOND[type_.unit]
     is_valid &= abs(seconds) < type_.limits[1] // per_second
     return pa.array(seconds * per_second + field("fraction") // (10**9 // per_second), mask=~is_valid)
 
 
-def _read_interval(texts: pa.Array, type_: Type) -> pa.Array:
+def _read_interval(texts: pa.Array, type_: Type, *, is_try: bool) -> pa.Array:
     def read(text: str) -> int | None:
-        months, ticks = intervals.parsed(text) or (1, 1)
-        return (None if ticks else months) if type_ == MONTHS else None if months else ticks
+        if (found := intervals.parsed(text)) is None:
+            return None
+        own, other = found if type_ == MONTHS else found[::-1]
+        if other and is_try:  # A null would say that the text is no interval.
+            raise UnsupportedQueryError(
+                f"TRY_CAST of a column to intervals such as {text!r} is not supported."
+            )
+        return None if other else own
 
     numbers = _each(read, texts, pa.int64())
     return numbers if type_ == MONTHS else numbers.view(INTERVAL.to_arrow())
@@ -135,7 +146,9 @@ def _from_text(call: Call, texts: pa.Array) -> pa.Array:
         return pc.greater_equal(pc.index_in(pc.ascii_lower(texts), _WORDS), len(_WORDS) // 2)
     if type_.is_number:
         return _read_number(texts, type_)
-    return (_read_interval if type_.kind in ("interval", "months") else _read_time)(texts, type_)
+    if type_.kind in ("interval", "months"):
+        return _read_interval(texts, type_, is_try=call.option == "try")
+    return _read_time(texts, type_)
 
 
 def _text(values: Any) -> pa.Array:
@@ -276,21 +289,7 @@ def _strptime_rule(text: Expression, form: Expression, option: str | None = None
     failure=lambda call, example: f"the text {example} does not match the format {call.arguments[1]}.",
 )
 def _strptime(call: Call, texts: pa.Array, form: str) -> pa.Array:
-    """By Python's parser, since Arrow's takes 30 February and has no fractions of a second."""
-    codes = re.findall("(?s)%-?(.?)", form)
-    if unknown := [code for code in codes if code not in set("aAbBdfghHIjmMpSyYz%")]:
-        raise ValueError(f"strptime does not know %{unknown[0]}. Write %% for a percent sign.")
-    if "p" in codes and "H" in codes:
-        raise ValueError("in strptime, %p goes with the hours of %I, and not with those of %H.")
-    form = re.sub("%-?(.)", lambda code: "%" + {"g": "f", "h": "b"}.get(code[1], code[1]), form)
-
-    def read(text: str) -> datetime.datetime | None:
-        try:
-            return datetime.datetime.strptime(re.sub(r"(:[\d.]+ ?[-+]\d\d)$", r"\g<1>00", text.strip()), form)
-        except ValueError:
-            return None
-
-    return _each(read, texts, call.type.to_arrow())
+    return _each(strptime.reader(form), texts, call.type.to_arrow())
 
 
 macro("try_strptime")(lambda text, form: call("strptime", text, form, option="try"))

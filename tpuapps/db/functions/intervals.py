@@ -42,7 +42,7 @@ def unit_named(name: object) -> str:
 def parsed(text: str) -> tuple[int, int] | None:
     """The months and microseconds of text such as "1 year 2 days 03:00"."""
     months, ticks, at = Fraction(0), Fraction(0), 0
-    text = text.lower()
+    text, ago, rest = text.lower().partition(" ago")
     while match := _AMOUNT.match(text, at):
         sign, hours, minutes, seconds, amount, unit = match.groups()
         at, unit = match.end(), unit_named(unit or "second")
@@ -52,14 +52,17 @@ def parsed(text: str) -> tuple[int, int] | None:
             )
         elif unit in MONTHS_IN:
             own = Fraction(amount) * MONTHS_IN[unit]
+            if unit not in ("month", "quarter"):
+                own = Fraction(int(2 * own) - int(own))  # the nearest month, with halves away from zero
             months += int(own)
-            ticks += (own - int(own)) * _MONTH if unit in ("month", "quarter") else 0
+            ticks += (own - int(own)) * _MONTH
         elif unit in MICROSECONDS_IN:
             ticks += Fraction(amount) * MICROSECONDS_IN[unit]
         else:
             return None
     fits = abs(months) <= MONTHS.limits[1] and abs(ticks) + abs(months) * _MONTH <= INTERVAL.limits[1]
-    return (int(months), int(ticks)) if at and at == len(text) and fits else None
+    way = -1 if ago else 1
+    return (way * int(months), way * int(ticks)) if at and at == len(text) and fits and not rest else None
 
 
 @macro("interval")

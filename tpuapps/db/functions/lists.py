@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,9 +11,9 @@ import pyarrow.compute as pc
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, TEXT, Type
 from tpuapps.db.functions.binding import call, cast, is_text, literal, takes
 from tpuapps.db.functions.host import to_flags
-from tpuapps.db.functions.patterns import with_options
+from tpuapps.db.functions.patterns import MOST_GROUPS, has_group, with_options
 from tpuapps.db.functions.registry import Typed, host_function
-from tpuapps.db.functions.text import FAR, matches, scalar, sliced
+from tpuapps.db.functions.text import FAR, MARK, matches, scalar, sliced
 from tpuapps.db.logical.expressions import Call, Expression
 
 _TEXTS = Type("other", other=pa.large_list(pa.large_string()))
@@ -45,7 +47,25 @@ def _split_at_matches(call: Call, texts: pa.Array, pattern: str, options: str) -
     expression = with_options(pattern, options)
     if matches(pa.array([""]), expression).true_count or any(one in pattern for one in (r"\b", r"\B")):
         raise ValueError(f"cannot split at {pattern!r}, which may match no character. Use + in place of *.")
+    if re.search(r"(?<![\[\\])\^|\\A", pattern):  # Arrow would match it again after each cut.
+        raise ValueError(f"cannot split at {pattern!r}, which has an anchor. Use REGEXP_REPLACE first.")
     return pc.split_pattern_regex(texts, expression)
+
+
+@host_function("regexp_extract_all", takes(TEXT, TEXT, BIGINT, TEXT, gives=_TEXTS, defaults=[0, ""]))
+def _all_matches(call: Call, texts: pa.Array, pattern: str, group: int, options: str) -> pa.Array:
+    """Arrow has no such kernel, so each match is marked, and the text is split at the marks."""
+    expression = with_options(pattern, options)
+    if not 0 <= group <= MOST_GROUPS or not has_group(expression, group):
+        raise ValueError(f"regexp_extract_all cannot give the group {group} of {pattern!r}.")
+    marked = pc.replace_substring_regex(texts, expression, f"{MARK}\\{group}{MARK}").to_pylist()
+    found = [None if text is None else text.split(MARK)[1::2] for text in marked]
+    # DuckDB has null for a group that takes no part in a match, and Arrow cannot tell that from an empty one.
+    if matches(pa.array([""]), expression).true_count or any("" in parts for parts in found if parts):
+        raise ValueError(
+            f"regexp_extract_all cannot give the empty matches of {pattern!r}. Use + for * or ?."
+        )
+    return pa.array(found, _TEXTS.other)
 
 
 def _extract_rule(values: Expression, place: Expression) -> Typed:
@@ -95,3 +115,14 @@ def _with_text(gives: Type, lists: Expression, text: Expression) -> Typed:
 def _list_contains(call: Call, lists: pa.Array, text: str) -> pa.Array:
     found = np.concatenate([[0], np.cumsum(to_flags(pc.equal(lists.values, scalar(text))))])
     return pa.array(np.diff(found[lists.offsets.to_numpy()]) > 0, mask=to_flags(lists.is_null()))
+
+
+@host_function("array_to_string", lambda lists, text: _with_text(TEXT, lists, text))
+def _list_as_text(call: Call, lists: pa.Array, separator: str) -> pa.Array:
+    """Nulls are passed over."""
+
+    def joined(items: list[str | None]) -> str | None:
+        known = [item for item in items if item is not None]
+        return separator.join(known) if known or not items else None
+
+    return pa.array([None if items is None else joined(items) for items in lists.to_pylist()], pa.string())

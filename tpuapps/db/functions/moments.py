@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import zoneinfo
 from dataclasses import replace
 
 from tpuapps.db.columns.column import Column
@@ -52,6 +51,7 @@ for _unit in _NANOSECONDS_IN:
 for _name, _unit in {
     **{f"{one}s": one for one in (*MONTHS_IN, *MICROSECONDS_IN)},
     "centuries": "century",
+    "millennia": "millennium",
 }.items():
     macro(f"to_{_name}")(functools.partial(lambda unit, count: call("interval", count, option=unit), _unit))
 
@@ -95,8 +95,7 @@ def _make_timestamp(*fields: Expression) -> Typed:
 def _in_zone_rule(zone: Expression, value: Expression) -> Typed:
     if not isinstance(zone, Literal) or not is_text(zone):
         raise TypeError("a time zone must be constant text, such as 'Europe/Paris'.")
-    name = {one.lower(): one for one in zoneinfo.available_timezones()}.get(zone.value.lower())
-    if name is None:
+    if (name := calendar.zone_named(zone.value)) is None:
         raise ValueError(f"there is no time zone {zone.value!r}. Write it like 'Europe/Paris' or 'UTC'.")
     value = as_time(value)
     if value.type.kind not in ("date", "timestamp"):

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, TEXT
 from tpuapps.db.functions.text import check_length, matches, of_each_text, of_texts, quoted, scalar
 
-_MOST_GROUPS = 9  # that a replacement can name
+MOST_GROUPS = 9  # that a replacement can name
 
 
 def with_options(pattern: str, options: str, known: str = "cilsmnp") -> str:
@@ -27,7 +27,7 @@ def with_options(pattern: str, options: str, known: str = "cilsmnp") -> str:
     return f"(?{flags}:{pattern})"
 
 
-def _has_group(pattern: str, group: int) -> bool:
+def has_group(pattern: str, group: int) -> bool:
     try:
         pc.replace_substring_regex(pa.array([""]), pattern, f"\\{group}")
     except pa.ArrowInvalid:
@@ -36,10 +36,10 @@ def _has_group(pattern: str, group: int) -> bool:
 
 
 def _extract(texts: pa.Array, pattern: str, group: int, options: str) -> pa.Array:
-    if not 0 <= group <= _MOST_GROUPS:
-        raise ValueError(f"the group of regexp_extract must be from 0 to {_MOST_GROUPS}, not {group}.")
+    if not 0 <= group <= MOST_GROUPS:
+        raise ValueError(f"the group of regexp_extract must be from 0 to {MOST_GROUPS}, not {group}.")
     pattern = with_options(pattern, options)
-    wanted = f"\\{group or 1}" if _has_group(pattern, group) else ""
+    wanted = f"\\{group or 1}" if has_group(pattern, group) else ""
     whole = rf"\A(?s:.*?){pattern if group else f'({pattern})'}(?s:.*)"
     return pc.if_else(matches(texts, pattern), pc.replace_substring_regex(texts, whole, wanted), scalar(""))
 
@@ -48,13 +48,13 @@ def _replace(texts: pa.Array, pattern: str, new: str, options: str) -> pa.Array:
     pattern = with_options(pattern, options, "cilsmnpg")
     escaped = re.findall(r"(?s)\\(.?)", new)
     groups = [int(one) for one in escaped if one.isdigit()]
-    if len(groups) + escaped.count("\\") < len(escaped) or not _has_group(pattern, max(groups, default=0)):
+    if len(groups) + escaped.count("\\") < len(escaped) or not has_group(pattern, max(groups, default=0)):
         raise ValueError(f"in the replacement {new!r}, each \\ must precede a group's number or another \\.")
     lengths = pc.binary_length(texts)
     check_length(pc.add(pc.multiply(lengths, len(groups)), pc.multiply(lengths, len(new) * ("g" in options))))
     if "g" not in options:
         # Arrow's own `max_replacements` matches twice, the second time without the text around the match.
-        if max(groups, default=0) > _MOST_GROUPS - 2:
+        if max(groups, default=0) > MOST_GROUPS - 2:
             raise ValueError("regexp_replace can name the groups 8 and 9 only with the option 'g'.")
         pattern = rf"\A((?s:.*?))({pattern})"
         new = r"\1" + re.sub(

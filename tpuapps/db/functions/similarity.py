@@ -28,17 +28,16 @@ def _hamming(one: str, other: str) -> int | None:
 
 
 def _jaccard(one: str, other: str) -> float | None:
-    first, second = set(one.encode()), set(other.encode())
+    first, second = set(one), set(other)
     return len(first & second) / len(first | second) if first and second else None
 
 
-def _jaro(one: str, other: str) -> float:
-    first, second = one.encode(), other.encode()
+def _jaro(first: str, second: str) -> float:
     reach = max(max(len(first), len(second)) // 2 - 1, 0)
-    free, taken = bytearray(first), {}
+    free, taken = first, {}
     for place, letter in enumerate(second):
         if (found := free.find(letter, max(place - reach, 0), place + reach + 1)) >= 0:
-            free[found], taken[found] = 0xFF, letter  # UTF-8 has no such byte.
+            free, taken[found] = f"{free[:found]}\ud800{free[found + 1 :]}", letter  # No text has that one.
     if not (count := len(taken)):
         return 0.0
     swapped = sum(first[place] != letter for place, letter in zip(sorted(taken), taken.values(), strict=True))
@@ -46,7 +45,7 @@ def _jaro(one: str, other: str) -> float:
 
 
 def _jaro_winkler(one: str, other: str) -> float:
-    likeness, first, second = _jaro(one, other), one.encode()[:4], other.encode()[:4]
+    likeness, first, second = _jaro(one, other), one[:4], other[:4]
     shared = max(size for size in range(min(len(first), len(second)) + 1) if first[:size] == second[:size])
     return likeness + shared * 0.1 * (1 - likeness) if likeness > 0.7 else likeness
 

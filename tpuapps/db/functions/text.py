@@ -22,6 +22,7 @@ from tpuapps.db.logical.expressions import Call, Expression
 
 MOST_CHARACTERS = 1 << 24
 FAR = 1 << 40  # beyond any text, and far from overflow in Arrow
+MARK = "\U0010ffff"  # which Unicode sets aside for a program's own use
 _FEWEST_SCANNED_TEXTS = 1 << 12
 _BYTES_PER_SCAN = 1 << 18
 _MOST_JOINED_PARTS = 64
@@ -203,8 +204,8 @@ def _reversed(texts: pa.Array) -> pa.Array:
     if not matches(texts, r"[\pM\x{200d}\x{1f1e6}-\x{1f3ff}]|\r\n").true_count:
         return pc.utf8_reverse(texts)
     cluster = r"(?s)\r\n|[\x{1f1e6}-\x{1f1ff}]{2}|.(?:\x{200d}\p{So}|[\pM\x{200d}\x{1f3fb}-\x{1f3ff}])*"
-    marked = pc.replace_substring_regex(texts, cluster, "\\0\U0010ffff").to_pylist()
-    return pa.array([text and "".join(text.split("\U0010ffff")[::-1]) for text in marked], texts.type)
+    marked = pc.replace_substring_regex(texts, cluster, f"\\0{MARK}").to_pylist()
+    return pa.array([text and "".join(text.split(MARK)[::-1]) for text in marked], texts.type)
 
 
 def _translate(text: str, old: str, new: str) -> str:
@@ -226,6 +227,7 @@ def _digest(name: str, text: str) -> str:
 
 
 of_texts("strlen", pc.binary_length, gives=BIGINT)
+of_texts("bit_length", lambda texts: pc.multiply(pc.binary_length(texts), 8), gives=BIGINT)
 of_texts("lower lcase", pc.utf8_lower)
 of_texts("upper ucase", pc.utf8_upper)
 of_texts("reverse", _reversed)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sqlglot import exp
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.tokens import Token, TokenType
 
+from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.functions import SQL_NAMES
 
 _DIALECT = DuckDB()
@@ -69,15 +71,28 @@ def _with_readable_pivots(tokens: Sequence[Token]) -> list[Token]:
     return [*result, _mark(")")] if depths[-1].is_in_item else result
 
 
+def _with_fractions_apart(tokens: Sequence[Token]) -> Iterator[Token]:
+    """`INTERVAL '1.5' DAY` is one day. sqlglot would read it as `INTERVAL '1.5 day'`, which is 36 hours."""
+    for place, token in enumerate(tokens):
+        beside = [one.token_type for one in tokens[place - 1 : place + 2 : 2]]
+        if beside == [TokenType.INTERVAL, TokenType.VAR] and re.fullmatch(r"-?\d*\.\d+", token.text):
+            yield from (_mark("("), Token(TokenType.NUMBER, token.text), _mark(")"))
+        else:
+            yield token
+
+
 def parse(query: str) -> list[exp.Expression]:
     """Such a call is an `exp.Anonymous`, so its name and its arguments' order are those of the registry."""
-    tokens, opened = _with_readable_pivots(_DIALECT.tokenize(query)), []
+    tokens, opened = list(_with_fractions_apart(_with_readable_pivots(_DIALECT.tokenize(query)))), []
     if tokens[0].token_type == TokenType.TABLE:
         tokens[0] = _mark("FROM")
     for place, token in enumerate(tokens):
         token.comments = []
         if token.token_type == TokenType.LT and tokens[place - 1].token_type == TokenType.RANGE:
             tokens[place - 1].token_type = TokenType.VAR  # the column of range(), and not a type RANGE<...>
+        is_bare = token.token_type == TokenType.VAR and tokens[place - 1].token_type == TokenType.R_PAREN
+        if is_bare and token.text.upper() == "EXPORT_STATE":  # which sqlglot would take for an alias
+            raise UnsupportedQueryError("EXPORT_STATE is not supported.")
         if token.token_type == TokenType.L_PAREN:
             opened.append(tokens[place - 1].text.lower())
         elif token.token_type == TokenType.R_PAREN and opened and opened.pop() in _AS_WRITTEN:

@@ -264,6 +264,9 @@ class Binder:
                 )
         elif (target := _TYPES.get(name)) is None:  # type: ignore[assignment]
             raise unsupported(node, f"the type {node.to.sql(dialect='duckdb')}")
+        if target == TIMESTAMP and node.to.expressions:
+            digits = min(int(node.to.expressions[0].name), 9)
+            target = replace(target, unit=("s", "ms", "us", "ns")[(digits + 2) // 3])
         value = enums.as_text(self.bind(node.this))
         is_interval = target == INTERVAL and value.type.kind in ("interval", "months")
         if is_interval or (target.zone and value.type.zone):
