@@ -545,3 +545,8 @@ def test_operators_bind_as_in_duckdb():
 def test_a_sum_of_wide_numbers_in_no_rows():
     query = "SELECT sum(w), count(*) FROM (SELECT a::HUGEINT * a * a AS w FROM t LIMIT 0)"
     assert_like_duckdb(query, {"t": pd.DataFrame({"a": [10**9, 5]})})
+
+
+def test_the_mean_of_times_before_1970():
+    t = pd.DataFrame({"day": pd.to_datetime(["1960-01-01", "1960-01-04"]).as_unit("us")})
+    assert db.sql("SELECT avg(day) AS mean FROM t", t=t)["mean"][0] == pd.Timestamp("1960-01-02 12:00")

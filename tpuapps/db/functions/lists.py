@@ -74,7 +74,7 @@ def _extract_rule(values: Expression, place: Expression) -> Typed:
     if values.type == TEXT:
         return call("substring", values, place, literal(1))
     item = _item_type(values)
-    return item and ([values, cast(place, BIGINT)], item)
+    return ([values, cast(place, BIGINT)], item) if item else None
 
 
 @host_function("list_extract list_element array_extract", _extract_rule)

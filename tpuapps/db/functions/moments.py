@@ -26,7 +26,8 @@ _MONDAY_IN_2000 = 10_959 * MICROSECONDS_IN["day"]  # where DuckDB's buckets of d
 @function("_rescaled", can_fail=True)
 def _rescaled(call: Call, value: Column) -> Column:
     """The same integers as another type, times the first number of `option` over the second."""
-    above, below = call.option  # type: ignore[misc]
+    assert isinstance(call.option, tuple)
+    above, below = call.option
     return exact(
         call.type, rounded(value.data, below // above) if below > above else times(value.data, above // below)
     )

@@ -130,10 +130,9 @@ def _mean_time(use: Use, value: Expression) -> Expression:
     """The microseconds are summed as integers, since their total would soon overflow an interval."""
     start = Literal(0, TIME if value.type.kind == "time" else replace(TIMESTAMP, zone=value.type.zone))
     ticks = call("epoch_us", cast(value, start.type))
-    count = use.measure("count", ticks)
-    mean = call(
-        "floordiv", call("add", use.measure("sum", ticks), call("floordiv", count, literal(2))), count
-    )
+    count, total = use.measure("count", ticks), use.measure("sum", ticks)
+    half = call("mul", call("floordiv", count, literal(2)), call("sign", total))
+    mean = call("floordiv", call("add", total, half), count)
     return call("add", start, call("interval", cast(mean, BIGINT), option="microsecond"))
 
 
