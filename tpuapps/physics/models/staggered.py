@@ -178,7 +178,7 @@ class StaggeredGrid:
 
     def _points(self, cells: np.ndarray, equation: Equation) -> tuple[np.ndarray, np.ndarray]:
         at = cells + self.origin - np.isin(range(self.ndim), equation.halves) / 2
-        return interpolation(at + np.multiply(self.periodic, self.shape), self.shape)
+        return interpolation(at + np.multiply(self.periodic, self.shape), self.shape, self.periodic)
 
     def _initial(self, values: Any, equation: Equation) -> Any:
         """The model's values, with zeros in layers and metal. A point on a low wall is like the next."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tpuapps import core
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
 from tpuapps.physics.grid.edges import Edges, edges_of
+from tpuapps.physics.models.materials import require_material
 from tpuapps.physics.models.wave_shots import run_survey
 from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Scheme, Survey, density_edges, density_ratio
 from tpuapps.physics.stepping.points import Points, cells_at, interpolation
@@ -141,12 +142,12 @@ def wave(
         spread = core.broadcast_to if checks.is_traced(values) else np.broadcast_to
         return spread(_in_memory(values).astype(dtype), model.shape)
 
-    fastest = speed_range(model)[1]
+    fastest = require_material(model, "velocity", _NAME)[1]
     require_room(0)
     speeds = _extended(model.astype(dtype), layers)
     if density is not None:
-        speed_range(density := as_model(density, "density"), "density")
-        density = _extended(density, layers)
+        density = _extended(as_model(density, "density"), layers)
+        require_material(density, "density", _NAME)
         fastest = _stiffest_speed(speeds, density, order, spacing, edges)
     steps, step = wave_steps(duration, dt, order, fastest, spacing)
     require_room(steps)
@@ -231,30 +232,10 @@ def _by_shot(
             if positions.ndim == 3
             else positions
         )
-        points = interpolation(cells_at(rows, name, shape, spacing, periodic, _NAME), shape)
+        points = interpolation(cells_at(rows, name, shape, spacing, periodic, _NAME), shape, periodic)
         parts = (x.reshape(lists, len(x) // lists, *x.shape[1:]) for x in points)
         found.append(Points(*(_take(x, np.arange(shots or 1) % lists, 0) for x in parts)))
     return found[0], found[1], shots
-
-
-def speed_range(velocity: Any, name: str = "velocity") -> tuple[Any, Any]:
-    """The least and the greatest value of a model, which must be positive and finite."""
-    if checks.is_traced(velocity):
-        low, high = (
-            extreme(core.stop_gradient(velocity)).astype(np.float64) for extreme in (core.min, core.max)
-        )
-        core.checks.require(
-            (low > 0) & (high < math.inf), core.where(low > 0, high, low), _refuse_model, name
-        )
-        return low, high
-    slowest, fastest = checks.value_range(velocity)
-    if not 0 < slowest <= fastest < math.inf:
-        _refuse_model(name, fastest if slowest > 0 else slowest)
-    return slowest, fastest
-
-
-def _refuse_model(name: str, found: float) -> NoReturn:
-    raise ValueError(f"{_NAME}: {name} must be positive and finite everywhere, but it holds {found}.")
 
 
 def _stiffest_speed(velocity: Any, density: Any, order: int, spacing: Sequence[float], edges: Edges) -> Any:
@@ -274,7 +255,7 @@ def _stiffest_speed(velocity: Any, density: Any, order: int, spacing: Sequence[f
             weight = SECOND_DERIVATIVES[order][k - 1] / dx**2
             ratios: Any = sum(density_ratio(neighbours.__getitem__, distance) for distance in (-k, k))
             total, uniform = total + weight / 2 * ratios.astype(np.float64), uniform + weight
-    return speed_range(velocity * (total / uniform) ** 0.5)[1]
+    return require_material(velocity * (total / uniform) ** 0.5, "velocity", _NAME)[1]
 
 
 def wave_steps(

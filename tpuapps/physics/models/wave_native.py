@@ -174,7 +174,7 @@ class Native(RuleStepper):
 
 
 def has_adjoint(scheme: Scheme, survey: Survey) -> bool:
-    """A lossy wall's images are not symmetric, and a receiver that moves would need the field's slope."""
+    """A Robin wall's images are not symmetric, and a receiver that moves would need the field's slope."""
     is_symmetric = not any(edge.loss for pair in scheme.edges for edge in pair)
     is_plain = survey.density is None and not scheme.snapshot_every
     return (
@@ -289,8 +289,8 @@ class Adjoint:
         )
         heard = np.zeros((self._scheme.steps, len(corners)), factor.dtype)
         whole = slice(0, self._scheme.steps), _with_ghosts(survey.field, survey.older)
-        for checkpoint in reversed(self._checkpoints[shot] or [whole]):
-            for block in self._replay(*checkpoint, sources, kept):
+        for steps, start in reversed(self._checkpoints[shot] or [whole]):
+            for block in self._replay(steps, start, sources, kept):
                 for part, is_first in reversed(list(self._back.calls(block))):
                     records = None, kept[part.start - block.start : part.stop - block.start], gradient
                     state, read = self._back.run(

@@ -251,22 +251,27 @@ def _weighted_sum(
     weights: Any, ndim: int, dtype: np.dtype, operation: str
 ) -> tuple[Callable[..., Any], Affine | None, np.dtype]:
     """The rule that ``ndimage.correlate`` applies, its exact weights, and the dtype of its result."""
-    weights = np.asarray(as_grid(weights, "weights", operation, complex_allowed=True))
+    weights = as_grid(weights, "weights", operation, complex_allowed=True)
+    is_variable = is_traced(weights) and core.is_differentiating()
+    weights = weights if is_variable else np.asarray(weights)
     if weights.ndim != ndim or weights.size == 0:
         raise ValueError(
             f"{operation}: weights of shape {weights.shape} do not suit a grid of {ndim} dimensions. "
             "Give them as many axes as the grid has."
         )
     is_complex = weights.dtype.kind == "c"
+    dtype = np.promote_types(dtype, np.complex64) if is_complex else dtype
     weights = weights.conj() if is_complex else weights.astype(np.float64)
+    if is_variable:  # a weight of zero has a derivative too
+        used = {index: weights[index].astype(dtype) for index in np.ndindex(weights.shape)}
+    else:
+        places = np.argwhere(~(np.abs(weights) <= np.finfo(np.float64).eps))
+        used = {tuple(index): weights[tuple(index)].item() for index in places}
     centre = np.array(weights.shape) // 2
-    used = np.argwhere(~(np.abs(weights) <= np.finfo(np.float64).eps))
-    taps = {tuple((index - centre).tolist()): weights[tuple(index)].item() for index in used}
+    taps = {tuple((index - centre).tolist()): weight for index, weight in used.items()}
 
     def weighted_sum(field: Any) -> Any:
         terms = [weight * field[offset] for offset, weight in taps.items()]
         return sum(terms[1:], terms[0]) if terms else core.zeros((), field.dtype)
 
-    if is_complex:
-        return weighted_sum, None, np.promote_types(dtype, np.complex64)
-    return weighted_sum, Affine(taps, 0.0), dtype
+    return weighted_sum, None if is_complex or is_variable else Affine(taps, 0.0), dtype

@@ -136,10 +136,12 @@ def _refuse_outside(operation: str, name: str, extent: tuple[float, ...], place:
     )
 
 
-def interpolation(cells: Any, shape: tuple[int, ...]) -> Points:
+def interpolation(cells: Any, shape: tuple[int, ...], periodic: Sequence[bool]) -> Points:
     """The corners round each of the fractional ``cells``, with multilinear weights."""
     corners = np.array(list(itertools.product((0, 1), repeat=len(shape))))
     below = cells.astype(np.int32)[:, None]
+    # A point on the last cell takes its slope from the one before, and not from the grid's other end.
+    below = below - ((below == np.subtract(shape, 1)) & np.logical_not(periodic)).astype(np.int32)
     shares = (1 - corners) + (2 * corners - 1) * (cells[:, None] - below)
     weights: Any = math.prod(shares[..., axis] for axis in range(len(shape)))
     return Points(((below + corners) % np.array(shape)).astype(np.int32), weights)
@@ -162,7 +164,7 @@ def points_of(
     if cells.dtype.kind in "iu" or not (is_traced(rows) or (rows % 1).any()):
         points = Points((rows % np.array(shape)).astype(np.int32)[:, None], np.ones((len(rows), 1)))
     else:
-        points = interpolation(rows, shape)
+        points = interpolation(rows, shape, periodic)
     spread = math.prod(layout[1:]) * points.cells.shape[1]
     weights = points.weights * weights.reshape(-1, 1)
     return Points(points.cells.reshape(layout[0], spread, len(shape)), weights.reshape(layout[0], spread))

@@ -68,11 +68,12 @@ def repeat(step: Advance, state: Any, rows: Any, count: int, levels: int) -> tup
 
 
 def _in_blocks(
-    block: Callable[..., Any], state: Any, rows: Any, count: int, length: int
+    block: Callable[..., Any], state: Any, rows: Any, count: int, length: int, levels: int = 1
 ) -> tuple[Any, Any, Any]:
     """Take ``count`` steps by ``state, readings, note = block(state, rows, length)``.
 
     Gives the state, the readings of all steps, and the notes of the blocks that have the full ``length``.
+    Those blocks are ``levels`` nested loops.
     """
     blocks, rest = divmod(count, length)
     whole = blocks * length
@@ -84,12 +85,13 @@ def _in_blocks(
     parts, notes = [], None
     if blocks:
         folded = tree.map_leaves(lambda x: x[:whole].reshape(blocks, length, *x.shape[1:]), rows)
-        state, (readings, notes) = core.scan(trip, state, folded, blocks)
-        parts.append(None if readings is None else readings.reshape(whole, *readings.shape[2:]))
+        state, (readings, notes) = repeat(trip, state, folded, blocks, levels)
+        parts.append(tree.map_leaves(lambda x: x.reshape(whole, *x.shape[2:]), readings))
     if rest or not blocks:
         state, readings, _ = block(state, tree.map_leaves(lambda x: x[whole:], rows), rest)
         parts.append(readings)
-    return state, None if parts[0] is None else core.concat(parts), notes
+    leaves, structures = zip(*map(tree.flatten, parts), strict=True)
+    return state, tree.unflatten(structures[0], map(core.concat, zip(*leaves, strict=True))), notes
 
 
 def memory_of(problem: Evolution) -> tuple[float, float]:
@@ -130,7 +132,10 @@ def traced_run(problem: Evolution, operation: str, members: int = 1) -> Solution
                 core.stack([x[problem.snapshot_region] for x in fields[: problem.snapshot_fields]]),
             )
 
-        fields, readings, snapshots = _in_blocks(block, start, signals.rows, steps, problem.snapshot_every)
+        # A snapshot holds only the first field, so a whole state for each may be far more than was planned.
+        every = problem.snapshot_every
+        outer = levels if steps // every > kept_states(steps, levels) else 1
+        fields, readings, snapshots = _in_blocks(block, start, signals.rows, steps, every, outer)
         return Solution(
             fields, steps, () if readings is None else (readings,), () if snapshots is None else snapshots
         )
