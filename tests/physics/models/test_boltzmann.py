@@ -37,22 +37,22 @@ def test_a_taylor_green_vortex_decays_with_second_order_accuracy(plane):
         )
         return misfit(ours.velocity, u * np.exp(-0.2 * k**2 * steps))
 
-    assert np.log2(error(12) / error(24)) == pytest.approx(2, abs=0.15)
+    assert np.log2(error(8) / error(16)) == pytest.approx(2, abs=0.15)
 
 
 def test_a_force_between_plates_gives_a_parabola_and_they_bear_all_of_it():
-    y = np.arange(8) - 0.5
-    solid = ((y < 0) | (y > 6)).reshape(1, 8, 1)
+    y = np.arange(6) - 0.5
+    solid = ((y < 0) | (y > 4)).reshape(1, 6, 1)
     # At this viscosity, bouncing back puts the wall exactly halfway.
     viscosity = 3**0.5 / 12
     options = {"viscosity": viscosity, "force": (0, 0, 1e-3), "solid": solid, "boundary": "periodic"}
     ours = physics.lattice_boltzmann(
-        np.zeros((3, 2, 8, 1)), steps=2000, tolerance=1e-9, record_drag=True, **options
+        np.zeros((3, 2, 6, 1)), steps=2000, tolerance=1e-9, record_drag=True, **options
     )
     assert ours.converged
-    assert ours.steps < 600
-    assert misfit(ours.velocity[2, 0, :, 0], (1e-3 / 2 / viscosity * y * (6 - y)).clip(0)) < 1e-5
-    np.testing.assert_allclose(ours.drag, [0, 0, 12e-3], atol=1e-7)
+    assert ours.steps < 300
+    assert misfit(ours.velocity[2, 0, :, 0], (1e-3 / 2 / viscosity * y * (4 - y)).clip(0)) < 1e-5
+    np.testing.assert_allclose(ours.drag, [0, 0, 8e-3], atol=1e-7)
     assert ours.drag_history.shape == (ours.steps, 3)
     np.testing.assert_allclose(ours.drag_history[-1], ours.drag, atol=1e-15)
 

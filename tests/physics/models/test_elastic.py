@@ -35,7 +35,7 @@ def test_plane_waves_converge_at_the_order_of_the_differences(order):
 
 
 @pytest.mark.parametrize("direction", [None, (1, 0)])
-def test_point_sources_converge_at_second_order(direction):
+def test_point_sources_converge_at_second_order(one_framework, direction):
     vp, vs, density, r = 4e8, 2.5e8, 3.0, 0.2
 
     def response(omega):

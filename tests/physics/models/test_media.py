@@ -13,6 +13,8 @@ from tests.physics.models.test_heat import MIXED, conduction, euler, grids
 from tpuapps import physics
 from tpuapps.physics import Dirichlet, Neumann, Robin
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 
 def material(shape, seed=1):
     return 0.1 + 0.7 * np.random.default_rng(seed).random(shape)
@@ -39,10 +41,9 @@ def test_poisson_matches_a_dense_solve(grid, is_stretched, is_masked):
     matrix[mask.ravel()] = np.eye(field.size)[mask.ravel()]
     right = np.where(mask.ravel(), held.ravel(), field.ravel() - constant)
     theirs = np.linalg.solve(matrix + floats * volumes, right).reshape(field.shape)
-    with ta.config(backend="numpy"):
-        ours = physics.poisson(
-            field, dx=dx, boundary=boundary, coefficient=coefficient, mask=mask, mask_value=held
-        )
+    ours = physics.poisson(
+        field, dx=dx, boundary=boundary, coefficient=coefficient, mask=mask, mask_value=held
+    )
     np.testing.assert_allclose(ours, theirs, atol=1e-9)
 
 
@@ -56,8 +57,7 @@ def test_heat_on_a_stretched_grid_matches_a_dense_loop(grid, varies):
         "source": 0.3 if varies else noise(field.shape, seed=5),
     }
     options |= {"boundary": boundary, "steps": 7, "dt": 0.05}
-    with ta.config(backend="numpy"):
-        np.testing.assert_allclose(physics.heat(field, **options), euler(field, **options), atol=1e-13)
+    np.testing.assert_allclose(physics.heat(field, **options), euler(field, **options), atol=1e-13)
 
 
 def test_poisson_converges_at_second_order_in_a_graded_medium_on_a_stretched_grid():
@@ -72,8 +72,7 @@ def test_poisson_converges_at_second_order_in_a_graded_medium_on_a_stretched_gri
         ours = physics.poisson(f, dx=(widths, 1 / cells), boundary={0: ends, 1: "neumann"}, coefficient=k)
         return np.abs(ours - exact).max()
 
-    with ta.config(backend="numpy"):
-        assert np.log2(error(32) / error(64)) == pytest.approx(2, abs=0.1)
+    assert np.log2(error(32) / error(64)) == pytest.approx(2, abs=0.1)
 
 
 def test_heat_converges_at_second_order_on_a_stretched_grid():
@@ -82,22 +81,20 @@ def test_heat_converges_at_second_order_on_a_stretched_grid():
         ours = physics.heat(np.cos(np.pi * x), diffusivity=1, dx=widths, duration=0.02, boundary="neumann")
         return np.abs(ours - np.exp(-0.02 * np.pi**2) * np.cos(np.pi * x)).max()
 
-    with ta.config(backend="numpy"):
-        assert np.log2(error(50) / error(100)) == pytest.approx(2, abs=0.1)
+    assert np.log2(error(50) / error(100)) == pytest.approx(2, abs=0.1)
 
 
 def test_the_preconditioner_is_exact_on_a_stretched_grid_and_keeps_iterations_few():
     f, widths = noise((60, 50)), np.geomspace(1, 100, 60)
-    with ta.config(backend="numpy"):
-        physics.poisson(f, dx=(widths, 3), boundary=MIXED, tolerance=1e-9, max_iterations=1)
-        k = 1 + 3 * (f > 0)
-        physics.poisson(f, dx=1, boundary="dirichlet", coefficient=k, tolerance=1e-9, max_iterations=21)
-        with pytest.raises(np.linalg.LinAlgError, match="raise max_iterations"):
-            physics.poisson(f, dx=1, boundary="dirichlet", coefficient=k, max_iterations=3)
+    physics.poisson(f, dx=(widths, 3), boundary=MIXED, tolerance=1e-9, max_iterations=1)
+    k = 1 + 3 * (f > 0)
+    physics.poisson(f, dx=1, boundary="dirichlet", coefficient=k, tolerance=1e-9, max_iterations=21)
+    with pytest.raises(np.linalg.LinAlgError, match="raise max_iterations"):
+        physics.poisson(f, dx=1, boundary="dirichlet", coefficient=k, max_iterations=3)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-4), ("f8", 1e-10)])
-def test_layers_of_great_contrast_in_small_units(dtype, tolerance):
+def test_layers_of_great_contrast_in_small_units(one_framework, dtype, tolerance):
     k, dx = np.repeat([1e-5, 1e-11, 1e-5, 1e-11], 8), 1e-9
     resistance = np.cumsum(1 / k) - 0.5 / k + 0.5 / k[0]
     ours = physics.poisson(np.zeros(32, dtype), dx=dx, coefficient=k, boundary=(Dirichlet(1), "dirichlet"))
@@ -120,7 +117,7 @@ def test_holes_pass_nothing():
         ours[:3], physics.poisson(f[:3], dx=1, boundary={0: ("dirichlet", "neumann"), 1: "dirichlet"}), 4000
     )
     assert not ours[3].any()
-    with pytest.raises(np.linalg.LinAlgError, match="shut no source in"), ta.config(backend="numpy"):
+    with pytest.raises(np.linalg.LinAlgError, match="shut no source in"):
         physics.poisson(
             f, dx=1, boundary={0: ("dirichlet", "neumann"), 1: "neumann"}, coefficient=k, max_iterations=200
         )
@@ -168,7 +165,8 @@ def test_jax_differentiates_by_the_data_of_a_side():
     def total(value):
         return physics.poisson(np.zeros(3, np.float32), dx=1, boundary=(Dirichlet(value), "dirichlet")).sum()
 
-    assert float(jax.grad(total)(2.0)) == pytest.approx(0.75 + 0.5 + 0.25)
+    with ta.config(backend="jax"):
+        assert float(jax.grad(total)(2.0)) == pytest.approx(0.75 + 0.5 + 0.25)
 
 
 @pytest.mark.parametrize("varies", [False, True])

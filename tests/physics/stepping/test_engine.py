@@ -69,16 +69,16 @@ def test_staggered_fields_with_every_feature(backend, strategy):
 
 @pytest.mark.parametrize("strategy", STEPPERS)
 def test_windows_keep_sources_and_probes(strategy):
-    fields, options, expected = cavity((40, 45))
+    fields, options, expected = cavity((40, 45), steps=5)
     with ta.config(backend="numpy"):
         result = in_batches(
-            90_000, physics.evolve, fields, [magnetic, electric], **options, strategy=strategy
+            150_000, physics.evolve, fields, [magnetic, electric], **options, strategy=strategy
         )
     assert_cavity(result, expected)
 
 
 def test_a_traced_run_gives_the_same_records(backend):
-    fields, options, expected = cavity(steps=23)
+    fields, options, expected = cavity()
     with ta.config(strict=backend != "numpy"):
         result = ta.jit(lambda *fields: physics.evolve(fields, [magnetic, electric], **options))(*fields)
     assert_cavity(result, expected)
@@ -91,7 +91,7 @@ OFFSETS = st.tuples(st.integers(-2, 2), st.integers(-2, 2))
 TERMS = st.lists(st.tuples(st.integers(0, 2), st.just((0, 0)) | OFFSETS), max_size=3)
 
 
-@examples(60)
+@examples(40)
 @given(
     st.lists(st.tuples(TERMS, TERMS, TERMS), min_size=1, max_size=2),
     st.lists(

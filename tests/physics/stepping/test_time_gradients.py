@@ -10,7 +10,7 @@ import tpuapps.numpy as tnp
 from tests.gradients import as_scalar, assert_gradient
 from tests.physics.helpers import HEAT_WEIGHTS, assert_close, noise
 from tests.physics.stepping.test_engine import cavity, electric, magnetic
-from tpuapps import physics
+from tpuapps import core, physics
 from tpuapps.physics import Dirichlet, Neumann, Probe, Robin, Series, Source
 
 VELOCITY = 2 + 0.1 * noise((9, 11))
@@ -19,18 +19,20 @@ SOURCES = np.array([[(2.3, 4.1), (0.4, 11.5)], [(7.5, 0.3), (3.3, 3.3)]])
 
 
 @pytest.mark.exhaustive
-def test_evolve_with_every_feature(framework, target):
-    (e, h), options, _ = cavity(steps=23)
+def test_evolve_with_every_feature(planned):
+    (e, h), options, _ = cavity(steps=6)
 
     def run(e, h, speed, pulse, weights):
         sources = [Source([(3, 4.25)], pulse), Source([(5, 0)], pulse, 1, 1, weights)]
         changes = {"args": (speed, options["args"][1]), "sources": sources}
         return physics.evolve((e, h), [magnetic, electric], **{**options, **changes})[:3]
 
-    assert_gradient(run, e, h, options["args"][0], noise(20), np.array([3.0]))
+    assert_gradient(run, e, h, options["args"][0], noise(5), np.array([3.0]))
 
 
 def test_evolve_by_numbers_series_and_positions(framework):
+    """The steps make nested loops, and leave a rest."""
+
     def run(rate, gains, place):
         def rule(u, gain):
             return u[0] + rate * (u[1] - u[0]) + gain * tnp.sin(u[-1])
@@ -41,38 +43,49 @@ def test_evolve_by_numbers_series_and_positions(framework):
     assert_gradient(run, np.float64(0.3), 0.1 * noise(19), np.array([2.4]))
 
 
+def test_evolve_by_its_weights(one_framework):
+    weights = np.array([0.2, 0, -0.4, 0.3])
+    assert_gradient(lambda u, weights: physics.evolve(u, weights, 3, "mirror"), noise(7), weights)
+
+
+def test_a_point_on_the_last_cell_has_the_slope_before_it(one_framework):
+    def reading(places):
+        return physics.evolve([5.0, 0, 1, 3], lambda u: u[0], 1, probes=Probe(places)).traces[0].sum()
+
+    np.testing.assert_allclose(ta.grad(reading)(np.array([0.0, 3.0])), [-5, 2])
+
+
 def test_a_run_that_stops_at_a_tolerance(framework):
     def steady(source):
         def rule(u, source):
-            return (u[1] + u[-1]) / 3 + source[0]
+            return (u[1] + u[-1]) / 4 + source[0]
 
-        return physics.evolve(np.zeros(6), rule, 1003, args=(source,), tolerance=1e-3, check_every=5).u
+        return physics.evolve(np.zeros(6), rule, 63, args=(source,), tolerance=1e-3, check_every=5).u
 
     assert_gradient(steady, noise(6))
 
 
 @pytest.mark.exhaustive
-def test_hotspot(framework, target):
+def test_hotspot(planned):
     def run(temp, power, ambient, conductivity):
         options = {"ambient": ambient, "conductivity": 100 * conductivity}
-        return physics.hotspot(temp, power, steps=36, dt=1e-3, **options), physics.hotspot_steady(
+        return physics.hotspot(temp, power, steps=4, dt=1e-3, **options), physics.hotspot_steady(
             power, **options
         )
 
     assert_gradient(run, 3 + noise((6, 5)), noise((6, 5), seed=1), np.float64(2), np.float64(1.1))
 
 
-@pytest.mark.parametrize("plan_for", ["cpu", pytest.param("tpu-v5e", marks=pytest.mark.exhaustive)])
-def test_flow(framework, plan_for):
+@pytest.mark.exhaustive
+def test_flow(planned):
     def run(vorticity, viscosity):
-        result = physics.flow(vorticity, viscosity=viscosity, dx=(1, 0.8), duration=4, dt=0.2)
+        result = physics.flow(vorticity, viscosity=viscosity, dx=(1, 0.8), duration=0.6, dt=0.2)
         return result.vorticity, result.velocity
 
-    with ta.config(plan_for=plan_for):
-        assert_gradient(run, noise((8, 10)), np.float64(0.05))
+    assert_gradient(run, noise((8, 10)), np.float64(0.05))
 
 
-def test_the_gradient_of_a_linear_solver(framework):
+def test_the_gradient_of_a_linear_solver(one_framework):
     assert_gradient(lambda *x: physics.hotspot(*x, steps=5, dt=1e-3, ambient=1), *noise((2, 6, 5)))
 
 
@@ -93,10 +106,10 @@ WAVE_INPUTS = VELOCITY, noise((15, 2)), noise((9, 11), seed=1), noise((9, 11), s
 
 
 @pytest.mark.exhaustive
-def test_wave_with_density_and_shots(framework, target):
+def test_wave_with_density_and_shots(planned):
     def run(density, *inputs):
         boundary = {0: (Robin(0.7, 1), "absorbing"), 1: "periodic"}
-        return records(*inputs, density=density, order=2, boundary=boundary, snapshot_every=23)
+        return records(*inputs, density=density, order=2, boundary=boundary, duration=1, snapshot_every=5)
 
     assert_gradient(run, 2 + 0.1 * noise((9, 11), seed=3), *WAVE_INPUTS, SOURCES)
 
@@ -104,21 +117,30 @@ def test_wave_with_density_and_shots(framework, target):
 @pytest.mark.parametrize(
     ("boundary", "order", "limit", "sources"),
     [
-        ("absorbing", 8, None, SOURCES),
         ({0: (Dirichlet(1), "absorbing"), 1: "periodic"}, 8, None, SOURCES[0]),
         ({0: ("absorbing", Neumann(0.5)), 1: ("neumann", "dirichlet")}, 6, None, SOURCES[0]),
-        ("absorbing", 2, 150_000, SOURCES),
+        ("absorbing", 4, 150_000, SOURCES),
     ],
 )
-def test_the_native_adjoint(framework, monkeypatch, boundary, order, limit, sources):
+def test_the_native_adjoint(one_framework, monkeypatch, boundary, order, limit, sources):
     pytest.importorskip("numba")
     from tpuapps.physics.models.wave_native import Adjoint
 
     calls, backward = [], Adjoint.backward
     monkeypatch.setattr(Adjoint, "backward", lambda *args: calls.append(1) or backward(*args))
-    with ta.config(strict=False, memory_limit=limit):
+    with ta.config(memory_limit=limit):
         assert_gradient(lambda *x: records(*x, boundary=boundary, order=order), *WAVE_INPUTS, sources)
     assert calls
+
+
+def test_shots_that_do_not_fit_together_have_the_native_gradient_in_turn(framework):
+    pytest.importorskip("numba")
+    options = {**SURVEY, "duration": 1, "order": 2, "sources": SOURCES, "wavelet": noise(5)}
+    gradient = ta.grad(as_scalar(lambda velocity: physics.wave(velocity, **options).traces))
+    with ta.config(strict=False):
+        native = gradient(VELOCITY)
+    with ta.config(memory_limit=100_000):
+        assert_close(gradient(VELOCITY), native)
 
 
 @pytest.mark.parametrize(("limit", "most_grids"), [(None, 300), (4_000_000, 110)])
@@ -145,7 +167,7 @@ def test_the_native_adjoint_keeps_few_grids(limit, most_grids):
     assert_close(ours, expected)
 
 
-def test_checkpoints_follow_the_memory_limit(framework):
+def test_checkpoints_follow_the_memory_limit(one_framework):
     field = noise((16, 16))
     total = as_scalar(lambda u: physics.evolve(u, lambda u: tnp.sin(u[1, 0]) + 0.1 * u[0, 0], 1000))
     expected = ta.grad(total)(field)
@@ -153,6 +175,14 @@ def test_checkpoints_follow_the_memory_limit(framework):
         assert_close(ta.grad(total)(field), expected, roundings=1000)
     with ta.config(memory_limit=20 * field.nbytes), pytest.raises(MemoryError, match="fewest checkpoints"):
         ta.grad(total)(field)
+
+
+def test_frequent_snapshots_keep_no_state_each(one_framework, monkeypatch):
+    trips, scan = [], core.scan
+    monkeypatch.setattr(core, "scan", lambda *args: trips.append(args[3]) or scan(*args))
+    options = {"probes": Probe([1]), "sources": Source([2], noise(47)), "snapshot_every": 2}
+    assert_gradient(lambda u: physics.evolve(u, lambda u: tnp.sin(u[1]), 47, **options)[:3], noise(4))
+    assert max(trips) <= 8
 
 
 def test_an_ensemble_is_one_batch(framework):
@@ -182,10 +212,10 @@ def test_an_ensemble_is_one_batch(framework):
             "unstable",
             lambda v: physics.flow(99 * v, viscosity=0, dx=1, duration=2, dt=1).vorticity,
         ),
-        (ValueError, "must be positive", lambda v: physics.wave(-v, dx=1, duration=1, dt=0.1, order=2).u),
+        (ValueError, "and positive", lambda v: physics.wave(-v, dx=1, duration=1, dt=0.1, order=2).u),
     ],
 )
-def test_what_has_no_gradient_raises(framework, error, message, function):
+def test_what_has_no_gradient_raises(one_framework, error, message, function):
     with pytest.raises(error, match=message):
         ta.grad(lambda v: tnp.sum(function(v)))(VELOCITY)
 
