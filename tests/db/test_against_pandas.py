@@ -9,6 +9,7 @@ import tpuapps as ta
 from tests.db import calls
 from tests.db.helpers import check, examples
 from tpuapps import db
+from tpuapps.db.pandas import plans
 from tpuapps.db.pandas.routing import Request, observed
 
 
@@ -41,3 +42,16 @@ def test_accelerated_pandas_equals_pandas(make_call, count):
 
     compare()
     assert np.mean([isinstance(step, Request) for step in steps]) > 0.7
+
+
+@examples(40)
+@given(
+    st.integers(0, 2**32),
+    st.sampled_from([calls.random_groupby, calls.random_merge, calls.random_choice_of_rows]),
+)
+def test_a_device_that_holds_a_few_rows_gives_the_same(monkeypatch, seed, make_call):
+    monkeypatch.setattr(plans, "most_rows", lambda *_: 5)
+    call, description = make_call(np.random.default_rng(seed))
+    print(description)
+    with ta.config(backend="numpy"):
+        check(db.accelerate(min_rows=0)(call), call, on_tensors=False)
