@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
+from unittest import SkipTest, mock
 
 import numpy as np
 
@@ -31,17 +31,13 @@ _REGISTER = 8 * 128 * 4  # bytes in one of a TPU's vector registers
 _FREE = ("constant", "shape_cast", "bitcast", "yield")
 
 
-def _made(record: Any, **fields: Any) -> Any:
-    """From those of the fields that it has in this version of JAX."""
-    return record(**{name: fields[name] for name in fields.keys() & inspect.signature(record).parameters})
-
-
 @contextlib.contextmanager
 def _planning_for(target: str) -> Iterator[None]:
     import jax
 
-    chip = _made(
-        jax.sharding.AbstractDevice, device_kind=target.replace("tpu-", "TPU "), num_cores=1, platform="tpu"
+    fields = target.replace("tpu-", "TPU "), 1, "tpu"  # JAX 0.7 has only the first two
+    chip = jax.sharding.AbstractDevice(
+        *fields[: len(inspect.signature(jax.sharding.AbstractDevice).parameters)]
     )
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=chip if target.startswith("tpu") else None)
     with ta.config(backend="jax", plan_for=target), jax.sharding.use_abstract_mesh(mesh):
@@ -84,10 +80,13 @@ def programs(operation: ta.Operation, problem: Any, target: str) -> list[str]:
 def with_race_detector(operation: ta.Operation, problem: Any) -> Any:
     """The result of the TPU's kernel on a model of its memories, with two cores. A race is an error."""
     import jax
-    from jax._src.pallas.mosaic.interpret import interpret_pallas_call
     from jax.experimental.pallas import tpu
 
-    model = _made(tpu.InterpretParams, detect_races=True, num_cores_or_threads=2)
+    if "num_cores_or_threads" not in inspect.signature(tpu.InterpretParams).parameters:
+        raise SkipTest("this JAX's race detector cannot run a 32-bit kernel inside a 64-bit program")
+    from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+
+    model = tpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
     with ta.config(backend="jax", plan_for="tpu-v5e"), tpu.force_tpu_interpret_mode(model), enable_x64(True):
         decision = planner.decide(operation.name, operation.strategies, problem, "fused")
         device, outputs = decision.budget.device, []

@@ -34,17 +34,17 @@ def launch(*operands: Raw, kernel: str, language: str, **options: Any) -> Any:
 @functools.cache
 def lacking(language: str, is_absent: bool) -> str | None:
     """Why this JAX has no kernels in the language, or none for a device that `is_absent`, if it has none."""
-    if is_absent and language == "triton" and jax.__version_info__ > _LAST_TO_LOWER_WITHOUT_A_GPU:
-        return f"JAX {jax.__version__} lowers Triton only beside a GPU"
     try:
         module = importlib.import_module(
             f"jax.experimental.pallas.{'tpu' if language == 'mosaic' else language}"
         )
     except ImportError:
         module = None
-    return (
-        None if hasattr(module, "CompilerParams") else f"JAX {jax.__version__} has no Pallas for {language}"
-    )
+    if not hasattr(module, "CompilerParams"):
+        return f"JAX {jax.__version__} has no Pallas for {language}"
+    if is_absent and language == "triton" and jax.__version_info__ > _LAST_TO_LOWER_WITHOUT_A_GPU:
+        return f"JAX {jax.__version__} lowers Triton only beside a GPU"
+    return None
 
 
 @contextlib.contextmanager
