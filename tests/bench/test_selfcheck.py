@@ -23,7 +23,7 @@ def wrap_kernels(monkeypatch, name, wrapper):
     programs = {key: value for key, value in OPERATIONS[name].strategies.items() if value.is_tensor_program}
     for strategy in programs.values():
         monkeypatch.setitem(vars(strategy), "kernel", wrapper(strategy.kernel))
-    return set(programs)
+    return set(programs) - {"fused"}  # NumPy has no such kernels
 
 
 def test_every_operation_has_a_reference():
@@ -46,7 +46,7 @@ def test_a_reference_runs_nothing_of_ours(name, monkeypatch):
 def test_every_strategy_agrees_on_a_cpu(name):
     with ta.config(backend="numpy"):
         outcomes = list(selfcheck.check(OPERATIONS[name]))
-    assert [outcome for outcome in outcomes if outcome.status != "ok"] == []
+    assert [one for one in outcomes if one.status != ("n/a" if one.strategy == "fused" else "ok")] == []
     assert [outcome.strategy for outcome in outcomes] == list(OPERATIONS[name].strategies)
 
 

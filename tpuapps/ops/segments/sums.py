@@ -201,7 +201,7 @@ class FusedSums(_Sums, FusedStrategy[Segments, Columns]):
         )
 
     def language(self, target: Target) -> str:
-        if target.kind == "gpu":
+        if target.has_matrix_unit and target.has_fast_gather:
             raise UnsupportedError("only a TPU has this kernel, since a GPU adds atomically")
         return windows.LANGUAGE
 
