@@ -35,10 +35,10 @@ def test_a_chunk_at_a_time_gives_the_same_sums(backend, monkeypatch, dtype):
     np.testing.assert_array_equal(sums, np.array(exact).astype(dtype))
 
 
-def test_a_table_as_long_as_the_rows_is_filled_by_a_scatter():
+def test_a_table_as_long_as_the_rows_is_not_filled_by_a_plain_product(backend):
     ids = np.zeros(2**20, np.int32)
     plan = ta.explain(ops.segment_sum, ids, ids, 2**18, plan_for="tpu-v5e")
-    assert plan.steps[0].strategy == "scatter"
+    assert plan.steps[0].strategy == ("fused" if backend == "jax" else "scatter")
 
 
 def test_long_running_totals_of_64_bits(backend):
