@@ -117,6 +117,25 @@ def test_every_column_is_blasts(tmp_path, program):
     assert ours["btop"][is_same].tolist() == theirs["btop"][is_same].tolist()
 
 
+@needs("blastn")
+def test_rna_ambiguity_codes_and_nearly_whole_queries_are_shown_as_by_blastn(tmp_path):
+    gene = random_sequence(np.random.default_rng(0), 300)
+    unsure = f"{gene[:40]}N{gene[41:60]}R{gene[61:90]}"
+    queries = {"rna": gene[:70].replace("T", "U"), "unsure": unsure, "nearly": gene[:299] + "N"}
+    queries |= {f"{name}.back": bio.reverse_complement(letters) for name, letters in queries.items()}
+    files = written(queries, tmp_path / "q.fa"), written({"a": gene, "b": unsure}, tmp_path / "d.fa")
+    columns = MORE.removeprefix("score ").replace("ppos ", "")
+    ours, theirs = (
+        table.sort_values(COLUMNS[:2], ignore_index=True).drop(columns=["pident", "evalue", "bitscore"])
+        for table in (
+            bio.search(*files, 1e-10, columns=f"std {columns}"),
+            blast(tmp_path, "blastn", *files, "-task", "blastn", columns=columns),
+        )
+    )
+    pd.testing.assert_frame_equal(ours, theirs, check_dtype=False)
+    assert 99 in set(ours["qcovs"])
+
+
 @needs("blastx")
 def test_translated_reads_have_blastxs_adjusted_scores(proteins, tmp_path):
     rng = np.random.default_rng(2)

@@ -10,7 +10,7 @@ import numpy as np
 from tpuapps.bio.constants import DELETE, INSERT, PAIR
 from tpuapps.bio.scoring.scheme import Scoring, identity_table
 from tpuapps.bio.search.alignments import Alignments
-from tpuapps.bio.sequences.alphabets import CODES, LETTERS, Spans, complement, run_sums, translate
+from tpuapps.bio.sequences.alphabets import CODES, LETTERS, Spans, codes_of, complement, run_sums, translate
 
 Table = dict[str, np.ndarray]
 
@@ -24,6 +24,8 @@ OTHER_COLUMNS = (
     *("qseq", "sseq", "btop", "cigar"),
 )
 _SHOWN = np.frombuffer(("-" + LETTERS[1:]).encode(), np.uint8)
+_AS_DNA = np.arange(CODES, dtype=np.uint8)
+_AS_DNA[codes_of("UX")] = codes_of("TN")
 
 
 def column_names(columns: Sequence[str] | str | None) -> list[str]:
@@ -64,10 +66,15 @@ def coverage(table: Table, pairs: np.ndarray) -> Table:
     added = reach - np.maximum(first[order] + shifts, np.r_[0, reach][:-1])
     covered = np.bincount(pairs[order], added).astype(np.int64)[pairs]
     return {
-        "qcovs": (200 * covered + lengths) // (2 * lengths),
-        "qcovhsp": (200 * (last - first) + lengths) // (2 * lengths),
+        "qcovs": _percent(covered, lengths),
+        "qcovhsp": _percent(last - first, lengths),
         "scovhsp": 100 * (np.abs(table["send"] - table["sstart"]) + 1) / table["slen"],
     }
+
+
+def _percent(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
+    """Rounded, but as in BLAST never up to 100."""
+    return np.minimum((200 * parts + wholes) // (2 * wholes), 99 + (parts == wholes))
 
 
 def comparison(
@@ -79,13 +86,12 @@ def comparison(
     names: Sequence[str],
 ) -> Table:
     """The columns that read the letters. A row that `is_turned` is shown from the other strand."""
-    (top, bottom), moves, lengths = (
-        found.letters(queries, targets),
-        found.moves.flattened(),
-        found.moves.lengths,
-    )
+    top, bottom = found.letters(queries, targets)
+    if scoring.alphabet == "dna":
+        top, bottom = _AS_DNA[top], _AS_DNA[bottom]
+    moves, lengths = found.moves.flattened(), found.moves.lengths
     cells, ends = top.astype(np.uint16) * CODES + bottom, np.cumsum(lengths)
-    is_same = identity_table(scoring.alphabet, 1, 0).astype(bool).ravel().take(cells)
+    is_same = top == bottom  # for BLAST, N is identical to N, though it scores as a mismatch
     gaps = np.flatnonzero(moves != PAIR)
     owners = np.searchsorted(ends, gaps, "right")
     table = {
@@ -97,21 +103,16 @@ def comparison(
     table["mismatch"] = lengths - table["nident"] - table["gaps"]
     table["pident"] = 100 * table["nident"] / lengths
     if {"positive", "ppos"} & {*names}:
-        table["positive"] = run_sums((scoring.table > 0).ravel().take(cells), lengths)
+        table["positive"] = run_sums(is_same | (scoring.table > 0).ravel().take(cells), lengths)
         table["ppos"] = 100 * table["positive"] / lengths
     rows = [slice(*bounds) for bounds in itertools.pairwise([0, *ends.tolist()])]
     if "cigar" in names:
-        symbols = np.select([is_same, moves == DELETE, moves == INSERT], list(b"=DI"), ord("X")).astype(
-            np.uint8
-        )
-        table["cigar"] = np.array([_cigar(symbols[row]) for row in rows], object)
+        matches = identity_table(scoring.alphabet, 1, 0).astype(bool).ravel().take(cells)
+        symbols = np.select([matches, moves == DELETE, moves == INSERT], list(b"=DI"), ord("X"))
+        table["cigar"] = np.array([_cigar(symbols[row].astype(np.uint8)) for row in rows], object)
     if {"qseq", "sseq", "btop"} & {*names}:
         for row in itertools.compress(rows, is_turned):
-            top[row], bottom[row], is_same[row] = (
-                complement(top[row][::-1]),
-                complement(bottom[row][::-1]),
-                is_same[row][::-1],
-            )
+            top[row], bottom[row] = complement(top[row][::-1]), complement(bottom[row][::-1])
         for name, letters in (("qseq", top), ("sseq", bottom)):
             text = translate(letters, _SHOWN).tobytes().decode()
             table[name] = np.array([text[row] for row in rows], object)

@@ -148,9 +148,10 @@ def _check_options(
 def _translation(inputs: Sequence[Counted]) -> str | None:
     """One of `_TRANSLATED` if one side is DNA and the other protein. Each side must be of one kind."""
     kinds = [likely_alphabet(encoded.counts) for encoded in inputs]
+    usual = kinds[0] if kinds[0] == kinds[1] else ":".join(kinds)
     for name, encoded, kind in zip(("queries", "database"), inputs, kinds, strict=True):
         if encoded.longest[int(kind == "dna")] >= _SHORTEST_TRANSLATED:
-            raise mixed_alphabets(f"bio.search, {name}")
+            raise mixed_alphabets(f"bio.search, {name}", f"alphabet={usual!r}, which fits most of them")
     if kinds[0] == kinds[1] or inputs[kinds.index("dna")].longest[0] < _SHORTEST_TRANSLATED:
         return None
-    return ":".join(kinds)
+    return usual

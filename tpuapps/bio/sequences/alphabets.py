@@ -321,10 +321,10 @@ def choose_alphabet(alphabet: str, inputs: Sequence[Counted], operation: str) ->
     return alphabet
 
 
-def mixed_alphabets(where: str) -> ValueError:
+def mixed_alphabets(where: str, remedy: str = "alphabet='dna' or alphabet='protein'") -> ValueError:
     return ValueError(
         f"{where}: some sequences look like DNA and others like proteins. Pass the two kinds in separate "
-        "calls, or name the alphabet of all with alphabet='dna' or alphabet='protein'."
+        f"calls, or name the alphabet of all with {remedy}."
     )
 
 

@@ -8,6 +8,7 @@ import re
 import string
 from collections.abc import Iterator
 
+from tpuapps.bio.sequences.archive import is_archive
 from tpuapps.bio.sequences.records import Chunk, Entry, Sequences, as_chunks, join_chunks
 from tpuapps.bio.sequences.textfile import MAX_LINE, WHITE_SPACE, Blocks, numbered_lines, text_blocks
 from tpuapps.storage.text import Source, source_name
@@ -61,6 +62,8 @@ def read(source: Source, *, quality_encoding: str = "sanger", encoding: str | No
 
 def read_chunks(source: Source, qualities: str = "sanger", encoding: str | None = None) -> Iterator[Chunk]:
     """The records, a few at a time. The mark of the first one chooses the format."""
+    if is_archive(source):
+        raise ValueError(f"{source} is a stored database. Its records are `bio.Database(path).sequences`.")
     file, blocks = source_name(source), text_blocks(source, encoding=encoding)
     if first := _first_record(blocks, file):
         rest = itertools.chain([first], blocks)
