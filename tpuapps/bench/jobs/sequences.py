@@ -24,6 +24,8 @@ from tpuapps.runtime import cores
 # The search promises to find this share of the hits whose E-value is at most STRONG.
 RECALL, STRONG = 0.98, 1e-10
 _CHECKED_PAIRS = 200
+# How far masks and the adjustment to a pair's composition may move a plain score.
+_ADJUSTED = {"rtol": 0.15, "atol": 12}
 # Karlin and Altschul's parameters for BLOSUM62 with these gap costs, as BLAST prints them.
 _LAMBDA, _K = 0.267, 0.041
 
@@ -129,10 +131,9 @@ def as_hits(text: str) -> pd.DataFrame:
 
 
 def blastp(queries: Path, database: Path) -> pd.DataFrame:
-    """Without composition statistics, its scores are plain Smith-Waterman scores, and it runs faster."""
     with tempfile.TemporaryDirectory() as folder:
         call("makeblastdb", "-in", database, "-dbtype", "prot", "-out", f"{folder}/db")
-        options = f"-outfmt 6 -evalue 1e-3 -comp_based_stats 0 -num_threads {cores()} -mt_mode 1".split()
+        options = f"-outfmt 6 -evalue 1e-3 -num_threads {cores()} -mt_mode 1".split()
         return as_hits(call("blastp", "-query", queries, "-db", f"{folder}/db", *options))
 
 
@@ -158,10 +159,10 @@ def search_files(queries: Path, database: Path) -> Case:
     asked, searched = bio.read(queries).lengths, bio.read(database).lengths
     return Case(
         f"Protein search, {len(asked):,} queries in {len(searched):,} proteins",
-        lambda: bio.search(queries, database, columns="std score", mask=False, composition=False, max_hsps=1),
+        lambda: bio.search(queries, database, columns="std score qseq sseq nident"),
         [program("blastp", functools.partial(blastp, queries, database), "makeblastdb")],
         check_recall,
-        # The prefilter alone: one addition of bytes for every cell.
+        # A prefilter by windows: one addition of bytes for every cell. Seeds pass over most cells.
         work=MinimumWork(products=int(asked.sum()) * int(searched.sum()) / 2, itemsize=1),
     )
 
@@ -179,14 +180,21 @@ def search(
     letters, score = sum(map(len, database.values())), functools.cache(local_score)
 
     def verify(hits: pd.DataFrame) -> None:
-        found = dict(zip(zip(hits["qseqid"], hits["sseqid"], strict=True), hits["score"], strict=True))
+        for hit in hits.itertuples():
+            shown = hit.qseq.replace("-", ""), hit.sseq.replace("-", ""), hit.nident
+            assert shown == (
+                queries[hit.qseqid][hit.qstart - 1 : hit.qend],
+                database[hit.sseqid][hit.sstart - 1 : hit.send],
+                sum(map(str.__eq__, hit.qseq, hit.sseq)),
+            ), f"this row does not describe its sequences: {hit}"
+        found = hits.groupby(["qseqid", "sseqid"], sort=False)["score"].max().to_dict()
         sought = _spread([pair for pair in related if pair[0] in queries], _CHECKED_PAIRS)
         scores = {
             (query, target): score(queries[query], database[target])
             for query, target in {*sought, *_spread(list(found), _CHECKED_PAIRS // 4)}
         }
-        wrong = {pair: (found[pair], best) for pair, best in scores.items() if found.get(pair, best) != best}
-        assert not wrong, f"these hits have the first score for the second: {wrong}"
+        compared = np.array([(found.get(pair, best), best) for pair, best in scores.items()])
+        np.testing.assert_allclose(*compared.T, **_ADJUSTED, err_msg="scores are far from the plain ones")
         strong = [
             pair in found
             for pair in sought
