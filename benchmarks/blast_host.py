@@ -1,4 +1,4 @@
-"""The host's time in a search under an H100's plan. A CPU takes many minutes to stand in for the card."""
+"""The host's time in a search under an H100's plan. A CPU stands in for the card, for about two minutes."""
 
 from collections.abc import Iterator
 

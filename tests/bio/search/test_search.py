@@ -18,6 +18,7 @@ from tpuapps.bio.search.masking import masked
 from tpuapps.bio.search.regions import PREFILTER, problem_of
 from tpuapps.bio.sequences.alphabets import LETTERS
 from tpuapps.bio.sequences.database import encode
+from tpuapps.runtime.planning import planner
 
 PROTEIN = {"matrix": "BLOSUM62", "gap_open": 12, "gap_extend": 1}
 
@@ -71,8 +72,11 @@ def test_both_domains_are_found_and_no_run_but_a_copys(domains):
 
 
 def test_a_tpus_plan_gives_the_same_table(framework, domains):
+    """One row for a pair needs one round of tracing, and each round compiles programs of its own."""
+    query, database, hits = domains
     with ta.config(plan_for="tpu-v5e"), ta.profile() as profile:
-        pd.testing.assert_frame_equal(bio.search(*domains[:2]), domains[2])
+        found = bio.search(query, database, max_hsps=1)
+    pd.testing.assert_frame_equal(found, hits[:2])
     assert {step.strategy for step in profile.steps} == {"shift", "conv", "matmul", "wavefront"}
 
 
@@ -196,6 +200,20 @@ def test_native_paths_past_16_bits():
     assert hits.values.tolist() == [[3100 * 11 - 14, "1500=3D1600="], [330, "30="]]
 
 
+def test_a_cpu_rehearses_a_large_traceback_in_its_own_shapes():
+    spans = (encoded := encode([AMINO_ACIDS * 40] * 300, "test")).spans
+    pairs = traceback.Tracing(spans, spans, resolve_scoring("test", [encoded]))
+    with ta.config(plan_for="gpu-h100", backend="numpy"):
+        small, large = (
+            {
+                piece.options["form"]
+                for piece in planner.decide("test", traceback.TRACE.strategies, some, "wavefront").pieces
+            }
+            for some in (traceback.TRACE.example(), pairs)
+        )
+    assert (small, large) == ({"product"}, {"lookup"})
+
+
 def test_large_pairs_are_traced_apart(family, monkeypatch):
     monkeypatch.setattr(traceback, "_MOST_NATIVE_CELLS", 3000)
     with ta.profile() as profile:
@@ -277,6 +295,11 @@ def test_the_planner_chooses_the_prefilter(plan, strategy):
 def test_bad_input(family, options, message):
     with pytest.raises(ValueError, match=message):
         bio.search(**{"queries": family[0], "database": family[1]} | options)
+
+
+def test_a_mixed_database_names_the_alphabet_that_would_translate(family):
+    with pytest.raises(ValueError, match="alphabet='dna:protein'"):
+        bio.search("ACGT" * 10, family[1] | {"silk": "GAGAGS" * 6})
 
 
 def test_recall_on_the_proteome(data):

@@ -43,6 +43,10 @@ def test_a_stored_database_needs_no_masking_and_no_indexing(tmp_path, monkeypatc
     monkeypatch.setattr(index.Seed, "indexed", lambda *_: pytest.fail("indexed again"))
     pd.testing.assert_frame_equal(bio.search(QUERIES, path, columns="std stitle sseq"), expected)
     assert (len(expected), set(sizes)) == (2, {len(QUERIES)})
+    pytest.importorskip("numba")
+    with ta.config(memory_limit="256kB"):
+        hits = bio.search(QUERIES, path, columns="std stitle sseq", strategy="native")
+    pd.testing.assert_frame_equal(hits, expected)
 
 
 @pytest.mark.parametrize("sequences", [[], [""], [bio.Record("r", "r one", "ACGT", [1, 2, 3, 4])]])
@@ -51,6 +55,8 @@ def test_odd_databases_come_back_and_can_replace_themselves(tmp_path, sequences)
     bio.Database(path).save(path)
     assert list(bio.Database(path).sequences) == list(bio.Database(sequences).sequences)
     assert bio.search("ACGT" * 9, path).empty
+    with pytest.raises(ValueError, match="is a stored database"):
+        bio.read(path)
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):

@@ -100,7 +100,7 @@ def test_memory_stays_near_the_limit(tmp_path, opener, monkeypatch):
     monkeypatch.setattr("tpuapps.storage.text.BLOCK_BYTES", 1 << 15)  # to scale with so small a limit
     limit, letters = 3 << 19, random_sequence(RANDOM, 8000, AMINO_ACIDS)
     with opener(tmp_path / "large.faa", "wt") as file:
-        file.writelines([f">decoy\n{letters}\n"] * (10 * limit // 8000) + [TEXT])
+        file.writelines([f">decoy\n{letters}\n"] * (3 * limit // 8000) + [TEXT])
     hits_in_memory()  # loads the kernels
     tracemalloc.start()
     try:

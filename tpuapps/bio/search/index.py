@@ -72,7 +72,19 @@ def slabs(targets: Targets, size: int = SLAB) -> list[Slab]:
 
     def slab(part: slice) -> Slab:
         letters = text[part.start : part.stop + 2 * BLOCK]
-        names = [f"{name}.{part.start}-{part.stop}" for name in ("places", "keys", "bounds")]
-        return Slab(part.start, letters, *targets.kept(names, partial(seed.indexed, letters)))
+        return Slab(part.start, letters, *targets.kept(_names(part), partial(seed.indexed, letters)))
 
-    return [slab(part) for part in spans(max(len(text) - 2 * BLOCK, 0), size)]
+    return [slab(part) for part in _parts(targets, size)]
+
+
+def is_indexed(targets: Targets) -> bool:
+    """Whether the slabs of full size are at hand, as in a stored database."""
+    return all(targets.has(_names(part)) for part in _parts(targets, SLAB))
+
+
+def _parts(targets: Targets, size: int) -> list[slice]:
+    return spans(max(len(targets.masked.codes) - 2 * BLOCK, 0), size)
+
+
+def _names(part: slice) -> list[str]:
+    return [f"{name}.{part.start}-{part.stop}" for name in ("places", "keys", "bounds")]

@@ -16,7 +16,7 @@ from tpuapps import core
 from tpuapps.bio.constants import BLOCK, LEAD, SEED_WINDOW, STRIDE
 from tpuapps.bio.scoring.statistics import background, ungapped_decay
 from tpuapps.bio.search.compaction import FETCHED, MOST_CELLS, Survivors, listed, survivors
-from tpuapps.bio.search.index import SEEDS, SLAB, Slab, classes, slabs
+from tpuapps.bio.search.index import SEEDS, SLAB, Slab, classes, is_indexed, slabs
 from tpuapps.bio.search.regions import PREFILTER, Anchors, Candidates, PrefilterProblem
 from tpuapps.bio.search.text import Text
 from tpuapps.bio.sequences.alphabets import CODES
@@ -50,13 +50,17 @@ def _hit_count(problem: PrefilterProblem) -> float:
     return chance * problem.queries.total * problem.targets.letters.total
 
 
-def _matches(problem: PrefilterProblem, budget: Budget) -> Iterator[tuple[Slab, Seeds]]:
+def _slab_size(budget: Budget) -> int:
     budget.require(4 * BLOCK * _SLAB_BYTES)
+    return min(1 << (budget.nbytes // _SLAB_BYTES).bit_length() - 1, SLAB)
+
+
+def _matches(problem: PrefilterProblem, slab_size: int) -> Iterator[tuple[Slab, Seeds]]:
     alphabet, text = problem.scoring.alphabet, Text(problem.queries)
     rows, keys = SEEDS[alphabet].keys(problem.queries.codes)
     lowest = np.minimum(problem.enough, _LEAST_HIT[alphabet] / ungapped_decay(problem.scoring))
     lowest = np.clip(np.ceil(lowest), 1, _HIGHEST).astype(np.int32)[text.owners(rows // BLOCK)]
-    for slab in slabs(problem.targets, min(1 << (budget.nbytes // _SLAB_BYTES).bit_length() - 1, SLAB)):
+    for slab in slabs(problem.targets, slab_size):
         firsts, ends = (slab.bounds[np.searchsorted(slab.keys, keys, side)] for side in ("left", "right"))
         if len(found := np.flatnonzero(ends > firsts)):
             yield slab, Seeds(rows[found], firsts[found], (ends - firsts)[found], lowest[found])
@@ -125,7 +129,7 @@ class Lookup(Strategy[PrefilterProblem, Candidates]):
             1 << 18 if budget.target.prefers_cached_blocks else MOST_CELLS,
             budget.nbytes // 2 // self.hit_bytes,
         )
-        for slab, seeds in _matches(problem, budget):
+        for slab, seeds in _matches(problem, _slab_size(budget)):
             width = min(bucket(seeds.counts.mean() / 4, 1), 256, 1 << most.bit_length() - 1)
             ends = np.cumsum(-(-seeds.counts // width))
             height = min(bucket(ends[-1], 64), 1 << (most // width).bit_length() - 1)
@@ -230,11 +234,12 @@ class Native(Strategy[PrefilterProblem, Candidates]):
     def split(self, problem: PrefilterProblem, budget: Budget) -> list[Piece]:
         pieces, seed = [], SEEDS[problem.scoring.alphabet]
         rule = _table(problem), classes(seed.groups), np.array(seed.shape)
-        for slab, seeds in _matches(problem, budget):
+        # An index that is there is read in place. Another, in smaller slabs, would only take more memory.
+        for slab, seeds in _matches(problem, SLAB if is_indexed(problem.targets) else _slab_size(budget)):
             labels = np.cumsum(seeds.counts, dtype=np.int64) // self.hits_per_piece
             for some in np.split(np.stack(seeds, axis=1), np.flatnonzero(np.diff(labels)) + 1):
                 inputs = [problem.queries.codes, some, slab.text, slab.places, *rule]
-                pieces.append(Piece(inputs, {}, 5 * len(slab.text), slab.start))
+                pieces.append(Piece(inputs, {}, min(5 * len(slab.text), budget.nbytes), slab.start))
         return pieces
 
     @staticmethod

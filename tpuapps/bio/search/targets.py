@@ -57,9 +57,15 @@ class Targets:
     def __len__(self) -> int:
         return len(self.letters)
 
+    def _labels(self, names: Sequence[str]) -> list[str]:
+        return [".".join(map(str, ("search", *self.reading, name))) for name in names]
+
+    def has(self, names: Sequence[str]) -> bool:
+        return all(label in self.arrays for label in self._labels(names))
+
     def kept(self, names: Sequence[str], make: Callable[[], Sequence[np.ndarray]]) -> list[np.ndarray]:
-        labels = [".".join(map(str, ("search", *self.reading, name))) for name in names]
-        if not all(label in self.arrays for label in labels):
+        labels = self._labels(names)
+        if not self.has(names):
             self.arrays.update(dict(zip(labels, make(), strict=True)))
         return [self.arrays[label] for label in labels]
 

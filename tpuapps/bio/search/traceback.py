@@ -22,9 +22,12 @@ from tpuapps.bio.align.wavefront import Batch, path_kernel
 from tpuapps.bio.constants import STOP
 from tpuapps.bio.sequences.alphabets import CODES, TRANSPOSED_AT_ONCE, Spans
 from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target, UnsupportedError, Work, spans
+from tpuapps.runtime.planning.plans import current_explanation
+from tpuapps.runtime.planning.targets import host_target
 from tpuapps.runtime.strategy import native_start
 
 _MOST_NATIVE_CELLS = 1 << 27
+_MOST_REHEARSED_BYTES = 1 << 27  # over all strips, which a CPU sweeps in a few seconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +88,13 @@ def best_paths(problem: Tracing, strategy: str) -> Paths:
     return Paths.in_order((rows, TRACE.run(problem.some(rows), strategy)) for rows in groups)
 
 
+def _are_too_large_to_rehearse(sweeps: list[Piece], budget: Budget) -> bool:
+    """An accelerator's padding and products take a CPU fifty times as long as its own shapes."""
+    is_rehearsal = budget.device.kind == "cpu" and not budget.target.prefers_cached_blocks
+    swept = sum(sweep.nbytes * sweep.iterations for sweep in sweeps)
+    return is_rehearsal and current_explanation() is None and swept > _MOST_REHEARSED_BYTES
+
+
 class _WithTables(WavefrontStrategy):
     def split(self, problem: Any, budget: Budget) -> list[Any]:
         def with_tables(load: Callable[[], Batch], rows: np.ndarray) -> Batch:
@@ -93,6 +103,8 @@ class _WithTables(WavefrontStrategy):
             return batch._replace(table=np.pad(problem.tables[rows], padding))
 
         sweeps = super().split(problem, budget)
+        if _are_too_large_to_rehearse(sweeps, budget):
+            return _WithTables.split(Gather(), problem, replace(budget, target=host_target()))
         if problem.tables is None:
             return sweeps
         return [
