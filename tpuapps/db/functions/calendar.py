@@ -24,6 +24,8 @@ _DAYS_BEFORE_1970 = 719_468  # from 1 March of the year 0
 # No zone changed before 1800, and after 2100 all follow rules that repeat with the calendar.
 _FIRST_ZONED_DAY, _FIRST_REPEATING_DAY = -62_091, 47_482
 _DAYS_PER_TABLE = 1 << 12
+# Marks a zone that a query names. A column's own zone has pandas' rules, which in pandas 2 span 1901 to 2037.
+_NAMED = "zoneinfo/"
 
 
 def ticks_per_day(type_: Type) -> int:
@@ -66,17 +68,18 @@ def offsets_at(seconds: np.ndarray, zone: str) -> np.ndarray:
     # pandas knows zones only in the years 1 to 9999.
     seconds = np.maximum(seconds, (_FIRST_ZONED_DAY - _DAYS_PER_TABLE) * SECONDS_PER_DAY)
     seconds = np.where(seconds < start, seconds, (seconds - start) % era + start)
-    times = pd.DatetimeIndex(seconds.view("M8[s]"), tz="UTC").tz_convert(zone).tz_localize(None)
+    rules = zoneinfo.ZoneInfo(zone.removeprefix(_NAMED)) if zone.startswith(_NAMED) else zone
+    times = pd.DatetimeIndex(seconds.view("M8[s]"), tz="UTC").tz_convert(rules).tz_localize(None)
     return (times.to_numpy("M8[s]").view(np.int64) - seconds).astype(np.int32)
 
 
 @functools.cache
 def _zones() -> dict[str, str]:
-    return {name.lower(): name for name in zoneinfo.available_timezones()}
+    return {name.lower(): _NAMED + name for name in zoneinfo.available_timezones()} | {"utc": "UTC"}
 
 
 def zone_named(name: str) -> str | None:
-    """Its own spelling, if there is such a zone."""
+    """The zone for a `Type`, if there is one of that name."""
     return _zones().get(name.lower())
 
 
