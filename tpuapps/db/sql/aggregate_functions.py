@@ -131,7 +131,8 @@ def _mean_time(use: Use, value: Expression) -> Expression:
     start = Literal(0, TIME if value.type.kind == "time" else replace(TIMESTAMP, zone=value.type.zone))
     ticks = call("epoch_us", cast(value, start.type))
     count, total = use.measure("count", ticks), use.measure("sum", ticks)
-    half = call("mul", call("floordiv", count, literal(2)), call("sign", total))
+    # DuckDB rounds to the nearest microsecond after 1970, and towards 1970 before it.
+    half = call("case", call("gt", total, _ZERO), call("floordiv", _less(count, 1), literal(2)), _ZERO)
     mean = call("floordiv", call("add", total, half), count)
     return call("add", start, call("interval", cast(mean, BIGINT), option="microsecond"))
 
