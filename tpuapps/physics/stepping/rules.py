@@ -273,7 +273,7 @@ def _unpack(returned: Any, components: Sequence[int | None], name: str) -> list[
         raise ValueError(
             f"The stencil {name} must return one value for each of {len(components)} fields, not {count}."
         )
-    values = []
+    values: list[Any] = []
     for field, (result, size) in enumerate(zip(results, components, strict=True)):
         given = len(result) if isinstance(result, (tuple, list)) else None
         if result is not None and given != size:
