@@ -38,6 +38,7 @@ _CATALOGUE = re.compile(
     r"\b(duckdb_\w+|pragma_\w+|test_\w+_types|read_\w+|nextval|stats)\s*\(|\browid\b", re.I
 )
 _RANDOM = re.compile(r"\b(random|uuid|gen_random_uuid|now)\s*\(|\b(using\s+|table)sample\b", re.I)
+_ESTIMATED = ("approx_unique", "q25", "q50", "q75")
 
 
 class Case(NamedTuple):
@@ -86,8 +87,6 @@ class _Database:
     def case(self, place, sql):
         words = set(re.findall(r"\w+", sql.lower()))
         bare = re.sub(r"'[^']*'", "''", sql)
-        if _NESTED_SQL.search(bare):
-            return Case(place, sql, "nested types")
         if words & self.defined or _CATALOGUE.search(bare):
             return Case(place, sql, "DDL: macros, types, schemas, collated columns, the catalogue")
         if _RANDOM.search(bare):
@@ -106,11 +105,15 @@ class _Database:
         except (duckdb.Error, pa.ArrowException, OSError):
             return Case(place, sql, f"the installed DuckDB fails, or takes over {DUCKDB_SECONDS} s")
         types = [kind for _, kinds in read.values() for name, kind in kinds.items() if name.lower() in words]
-        if any(_NESTED_TYPE.search(str(kind)) for kind in [*types, *relation.types]):
-            return Case(place, sql, "nested types")
+        is_nested = _NESTED_SQL.search(bare) or any(
+            _NESTED_TYPE.search(str(kind)) for kind in [*types, *relation.types]
+        )
         if len(expected) > MOST_ROWS:
             return Case(place, sql, f"over {MOST_ROWS:,} rows")
-        return Case(place, sql, "", {name: table for name, (table, _) in read.items()}, expected)
+        tables = {name: table for name, (table, _) in read.items()}
+        if is_nested and any("map<null" in str(one.schema) for one in (expected, *tables.values())):
+            return Case(place, sql, "nested types")  # Arrow cannot read such a map back from the cache.
+        return Case(place, sql, "nested types" if is_nested else "", tables, expected)
 
     def _copy(self, name):
         if name not in self.copies:
@@ -173,7 +176,7 @@ def _rows(columns):
 def _is_equal(one, other):
     if isinstance(one, float) and isinstance(other, float):
         return math.isclose(one, other, rel_tol=1e-6, abs_tol=1e-9) or (math.isnan(one) and math.isnan(other))
-    return one == other
+    return one == other or (one, other) == ("nan", "-nan")
 
 
 def _are_equal(rows, others):
@@ -218,7 +221,7 @@ def _agree(case, rows, expected):
     return _are_equal(*([[row[place] for place in places] for row in side] for side in (rows, expected)))
 
 
-def _excuse(case, expected):
+def _excuse(case, rows, expected):
     """Why no answer can be expected, if DuckDB shows that on the same Arrow tables."""
 
     def answer(step):
@@ -228,9 +231,13 @@ def _excuse(case, expected):
         return _rows(_arrow(connection.sql(case.sql)).columns)
 
     if re.match(r"\s*summarize\b", case.sql, re.I):
-        return "differs, in SUMMARIZE, whose quartiles DuckDB estimates"
+        exact = [place for place, name in enumerate(case.expected.column_names) if name not in _ESTIMATED]
+        is_right = _are_equal(*([[row[at] for at in exact] for row in side] for side in (rows, expected)))
+        return "differs, in the columns of SUMMARIZE that DuckDB estimates" if is_right else None
+    if re.search(r"\bdescribe\b", case.sql, re.I) and "struct<" in str(rows):
+        return "differs, in DESCRIBE, which gives Arrow's names for nested types"
     with contextlib.suppress(duckdb.Error):
-        if not _agree(case, answer(1), expected):
+        if _agree(case, rows, answer(1)):
             return "differs, as DuckDB's own answer does on the tables as Arrow holds them"
         if not _agree(case, answer(1), answer(-1)):
             return "differs, as DuckDB's own answer does with the rows reversed"
@@ -242,9 +249,14 @@ def _time_out(*_):
 
 
 def judge(case):
-    """A verdict, or "left out", and its reason."""
-    if case.left_out:
+    """A verdict, or "left out", and its reason. A query on nested types counts only if it goes wrong."""
+    if case.expected is None:
         return "left out", case.left_out
+    verdict, reason = _verdict(case)
+    return ("left out", case.left_out) if case.left_out and verdict in VERDICTS[:2] else (verdict, reason)
+
+
+def _verdict(case):
     tables = {name: _as_input(table) for name, table in case.tables.items()}
     # Processor time, so that a busy machine changes no verdict.
     handler = signal.signal(signal.SIGPROF, _time_out)
@@ -266,7 +278,7 @@ def judge(case):
     expected = _rows(case.expected.columns)
     if _agree(case, rows, expected):
         return "right", ""
-    if excuse := _excuse(case, expected):
+    if excuse := _excuse(case, rows, expected):
         return "left out", excuse
     pairs = zip(rows, expected, strict=False)
     first = next((f"{one} for {other}" for one, other in pairs if not _are_equal([one], [other])), "")
