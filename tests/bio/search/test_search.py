@@ -71,12 +71,10 @@ def test_both_domains_are_found_and_no_run_but_a_copys(domains):
     assert "run" in set(bio.search(*domains[:2], strategy="native", **PLAIN)["sseqid"])
 
 
-def test_a_tpus_plan_gives_the_same_table(framework, domains):
-    """One row for a pair needs one round of tracing, and each round compiles programs of its own."""
-    query, database, hits = domains
-    with ta.config(plan_for="tpu-v5e"), ta.profile() as profile:
-        found = bio.search(query, database, max_hsps=1)
-    pd.testing.assert_frame_equal(found, hits[:2])
+def test_a_tpus_plan_gives_the_same_table(domains):
+    """NumPy spares the compiling. `test_registry.py` runs each stage of this plan on the frameworks."""
+    with ta.config(plan_for="tpu-v5e", backend="numpy"), ta.profile() as profile:
+        pd.testing.assert_frame_equal(bio.search(*domains[:2]), domains[2])
     assert {step.strategy for step in profile.steps} == {"shift", "conv", "matmul", "wavefront"}
 
 
