@@ -17,6 +17,7 @@ from tpuapps.physics.stepping.blocking import Blocked
 from tpuapps.physics.stepping.ensembles import Ensemble, Together
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.evolve import stacked_snapshots
+from tpuapps.physics.stepping.fused.strategy import Fused, FusedTogether
 from tpuapps.physics.stepping.points import Points
 from tpuapps.physics.stepping.shifts import Shift
 from tpuapps.physics.stepping.stepper import Solution
@@ -41,11 +42,12 @@ def _example_shots(count: int) -> list[Evolution]:
 
 
 WAVE: Operation[Evolution, Solution] = Operation(_NAME, example=lambda: _example_shots(1)[0])
-for _strategy in (Shift, Blocked, Native):
+for _strategy in (Shift, Blocked, Fused, Native):
     WAVE.register(_strategy)
 SHOTS: Operation[Ensemble, Ensemble] = Operation(
     f"{_NAME}_shots", example=lambda: Ensemble.of(_example_shots(3))
 )
+SHOTS.register(FusedTogether)
 
 
 @SHOTS.register
@@ -85,7 +87,7 @@ def run_survey(scheme: Scheme, survey: Survey, strategy: str) -> tuple[Any, Any,
         if is_native and core.is_differentiating() and not settings().strict:
             host = functools.partial(_host_forward, scheme), _host_backward
             return custom_vjp(functools.partial(_traced, scheme), None, host=host)(survey)
-        if strategy in ("auto", "shift"):
+        if strategy in ("auto", "shift") or (strategy == "fused" and core.is_differentiating()):
             return _traced(scheme, survey)
     shots = _shots(scheme, survey, strategy)
     solutions = (

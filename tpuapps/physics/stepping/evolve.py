@@ -15,6 +15,7 @@ from tpuapps.physics.stepping.arguments import Layout, evolution_of, is_coupled
 from tpuapps.physics.stepping.blocking import Blocked
 from tpuapps.physics.stepping.checkpoints import run_to_last_checkpoint
 from tpuapps.physics.stepping.evolution import Evolution, continued
+from tpuapps.physics.stepping.fused.strategy import Fused
 from tpuapps.physics.stepping.modes import Spectral
 from tpuapps.physics.stepping.points import Probe, Source
 from tpuapps.physics.stepping.products import Conv, Matmul
@@ -30,7 +31,7 @@ from tpuapps.runtime.tiling.sinks import open_sinks
 def stepping_operation(name: str, example: Callable[[], Evolution]) -> Operation[Evolution, Solution]:
     """An operation that has every tensor program for repeating a rule."""
     operation: Operation[Evolution, Solution] = Operation(name, example=example)
-    for strategy in (Shift, Blocked, Conv, Matmul, Spectral):
+    for strategy in (Shift, Blocked, Fused, Conv, Matmul, Spectral):
         operation.register(strategy)
     return operation
 
@@ -41,6 +42,8 @@ def solve(
     """Run a problem, or add the run to the program being traced. ``name`` is the caller's, for errors."""
     name, has_traced_input = name or operation.name, any(map(is_traced, problem.arrays))
     has_stops = problem.snapshot_every or problem.tolerance is not None
+    if strategy == "fused" and core.is_differentiating():
+        strategy = "shift"  # the same arithmetic, with a gradient
     is_plain = strategy == "shift" or (
         strategy == "auto" and (problem.linear is None or has_stops or has_traced_input)
     )
