@@ -25,7 +25,7 @@ from tpuapps.runtime import cores
 RECALL, STRONG = 0.98, 1e-10
 _CHECKED_PAIRS = 200
 # How far masks and the adjustment to a pair's composition may move a plain score.
-_ADJUSTED = {"rtol": 0.15, "atol": 12}
+_ADJUSTED_SHARE, _ADJUSTED_POINTS = 0.15, 12
 # Karlin and Altschul's parameters for BLOSUM62 with these gap costs, as BLAST prints them.
 _LAMBDA, _K = 0.267, 0.041
 
@@ -193,8 +193,12 @@ def search(
             (query, target): score(queries[query], database[target])
             for query, target in {*sought, *_spread(list(found), _CHECKED_PAIRS // 4)}
         }
-        compared = np.array([(found.get(pair, best), best) for pair, best in scores.items()])
-        np.testing.assert_allclose(*compared.T, **_ADJUSTED, err_msg="scores are far from the plain ones")
+        wrong = {
+            pair: (found[pair], best)
+            for pair, best in scores.items()
+            if abs(found.get(pair, best) - best) > _ADJUSTED_SHARE * best + _ADJUSTED_POINTS
+        }
+        assert not wrong, f"these hits have the first score, far from the plain second: {wrong}"
         strong = [
             pair in found
             for pair in sought
