@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGES = {"jax": "jax", "tensorflow": "tensorflow", "keras": "tensorflow"}
 _CONTAINERS = (tuple, list, dict)
-_LONGEST_SEARCHED = 64  # a longer list holds numbers or records, so its first items stand for the rest
+_SHORT = 64
 
 
 @functools.lru_cache(maxsize=1024)
@@ -31,13 +31,23 @@ def home_of(kind: type) -> str | None:
     return framework if framework and is_array and backends.is_imported(framework) else None
 
 
+def _suspects(items: Any) -> Iterable[Any]:
+    """The items of a long list that are worth the time.
+
+    NumPy refuses a tracer of JAX's that is missed here, but it would read a watched tensor.
+    """
+    if not backends.is_imported("tensorflow"):
+        return next(iter(items)), next(reversed(items))
+    return items if any(map(home_of, set(map(type, items)))) else ()
+
+
 def framework_of(values: Iterable[Any]) -> str | None:
     """Whose foreign value is among these, at any depth."""
     for value in values:
         home = home_of(type(value))  # type: ignore[arg-type]
         if home == "nested":
             items = value.values() if isinstance(value, dict) else value
-            home = framework_of(items if len(value) <= _LONGEST_SEARCHED else [next(iter(items))])
+            home = framework_of(items if len(value) <= _SHORT else _suspects(items))
         elif home and not backends.load(home).is_foreign(value):
             continue
         if home:

@@ -46,6 +46,16 @@ def _build(structure: Any, leaves: Iterator[Any]) -> Any:
     return kind(*built) if hasattr(kind, "_fields") else kind(built)
 
 
+def ordered_like(example: Any, tree: Any) -> Any:
+    """`tree`, which is nested like `example`, with the kinds of dict and the orders of keys of that."""
+    if type(example) in DICTS:
+        return type(example)((key, ordered_like(x, tree[key])) for key, x in example.items())
+    if isinstance(example, tuple | list):
+        items, kind = list(map(ordered_like, example, tree)), type(tree)
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    return tree
+
+
 def broadcast_prefix(prefix: Any, structure: Any, name: str) -> list[Any]:
     """An item of `prefix` for each leaf of `structure`. One that is no container serves a whole branch."""
     if not isinstance(prefix, tuple | list | dict):

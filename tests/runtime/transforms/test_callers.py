@@ -153,6 +153,13 @@ def test_gradient_tapes(tf):
     np.testing.assert_array_equal(physics.laplace(variable), physics.laplace(M))
 
 
+def test_a_watched_tensor_is_found_anywhere_in_a_long_list(tf):
+    x = tf.Variable(2.0, dtype=tf.float64)
+    with tf.GradientTape() as tape:
+        total = tnp.sum(tnp.asarray([[0.0]] * 40 + [[3 * x]] + [[0.0]] * 40))
+    assert float(tape.gradient(total, x)) == 3
+
+
 def test_nested_tapes_and_complex_values(tf):
     x, z = tf.Variable(2.0), tf.Variable(1 + 2j)
     with tf.GradientTape() as outer:

@@ -77,6 +77,30 @@ def test_vmap(backend):
         ta.vmap(tnp.add)(M, X)
 
 
+def test_an_empty_batch_passes_its_checks(backend):
+    assert ta.vmap(lambda x, i: x[i])(M[:0], np.zeros(0, int)).shape == (0,)
+
+
+def test_dicts_keep_their_order(framework):
+    def first(p):
+        return {"z": next(iter(p.values())), "y": 0.0}
+
+    p = {"b": 1.0, "a": 2.0}
+    (value, aux), gradient = ta.value_and_grad(lambda p: (first(p)["z"], first(p)), has_aux=True)(p)
+    assert (value, list(aux), list(gradient.items())) == (1, ["z", "y"], [("b", 1), ("a", 0)])
+    result, pullback = ta.vjp(first, p)
+    assert list(result.items()) == [("z", 1), ("y", 0)]
+    assert list(pullback({"y": 5.0, "z": 3.0})[0].items()) == [("b", 3), ("a", 0)]
+    assert list(ta.vmap(first)({"b": X, "a": X})) == ["z", "y"]
+
+
+def test_a_batch_of_stacks_is_decomposed_a_few_at_a_time(framework):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(3, 5, 40, 40)) + 10 * np.eye(40), rng.normal(size=(5, 40, 1))
+    solutions = ta.vmap(ta.vmap(tnp.linalg.solve), (0, None))
+    np.testing.assert_allclose(solutions(a, b), np.linalg.solve(a, b), atol=1e-9)
+
+
 def recurrence(x, m):
     def step(carry, row):
         carry = ta.cond(row[0] > 0, lambda c: tnp.sin(c * row), lambda c: c * x, carry)
@@ -180,6 +204,14 @@ def test_checks_survive_differentiation(framework):
 
 def halved(x):
     return ta.while_loop(lambda y: y > 1, lambda y: y / 2, x)
+
+
+def test_a_loop_may_follow_a_carry_that_does_not_vary(framework):
+    def f(x):
+        (power, time), _ = ta.scan(lambda c, _: ((c[0] * x, c[1] + 1.5), None), (x, 0.0), length=4)
+        return power * halved(time)
+
+    assert ta.grad(f)(2.0) == 5 * 2**4 * 0.75
 
 
 def test_what_has_no_derivative_raises(framework):

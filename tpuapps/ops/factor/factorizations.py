@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tpuapps import core
-from tpuapps.core import Array, ceil_divide
+from tpuapps.core import Array
 from tpuapps.core.dispatch import device_for, has_primitive
 from tpuapps.ops.factor import derivatives, elimination, householder, jacobi, schur
 from tpuapps.ops.factor.stacks import (
@@ -104,13 +104,11 @@ def _native(name: str, *stacks: Array, **options: bool) -> Any:
 
     To share them it blocks one of XLA's threads, so as many such calls at once as there are cores never end.
     """
-    batch, rows, columns = stacks[-1].shape
+    if not _calls_lapack_from_jax(stacks[0]):
+        return core.bind(name, *stacks, **options)
+    rows, columns = stacks[-1].shape[1:]
     work = _WORK[name] * (3 if is_complex(stacks[0]) else 1) * rows * columns * max(rows, columns)
-    trips = ceil_divide(batch, max(_LEAST_SHARED_WORK // max(work, 1), 1))
-    decompose = functools.partial(core.bind, name, **options)
-    if trips <= 1 or not _calls_lapack_from_jax(stacks[0]):
-        return decompose(*stacks)
-    return core.map_row_blocks(decompose, ceil_divide(batch, trips), *stacks)
+    return core.bind(name, *stacks, at_once=max(_LEAST_SHARED_WORK // max(work, 1), 1), **options)
 
 
 @_differentiable

@@ -30,6 +30,7 @@ class Closure:
     captured: list[Array]
     structure: Hashable
     has_checks: bool
+    order: Any  # the function's result without its arrays
 
     @property
     def count(self) -> int:
@@ -40,12 +41,13 @@ class Closure:
         """The function's result. The status goes to the program being traced."""
         if self.has_checks:
             code, value = outputs[self.count : self.count + 2]
-            if code.ndim:  # one for each member of a batch
+            if code.ndim:  # one for each member of a batch, which may have none
+                code, value = (core.concat([x, core.zeros(1, x.dtype)]) for x in (code, value))
                 first = core.argmax(code != 0)
                 code, value = core.gather(code, first), core.gather(value, first)
             trace: Any = current_trace()
             trace.status = code, value
-        return tree.unflatten(self.structure, outputs[: self.count])
+        return tree.ordered_like(self.order, tree.unflatten(self.structure, outputs[: self.count]))
 
 
 def close(
@@ -68,14 +70,14 @@ def close(
         outer.status,
         is_differentiating() if differentiated is None else differentiated,
     )
-    structures: list[Hashable] = []
+    structures: list[Any] = []
 
     def flat(*values: Value) -> list[Any]:
         arrays = (
             wrap(value, device, getattr(x, "weak", False)) for value, x in zip(values, likes, strict=True)
         )
-        leaves, nesting = tree.flatten(function(*tree.unflatten(structure, arrays)))
-        structures.append(nesting)
+        leaves, nesting = tree.flatten(result := function(*tree.unflatten(structure, arrays)))
+        structures.extend((nesting, tree.map_leaves(lambda _: 0, result, as_is=True)))
         leaves += () if inner.status is outer.status else inner.status
         return [raw_on(core.to_device(leaf, device), device) for leaf in leaves]
 
@@ -88,7 +90,7 @@ def close(
         raise UntraceableError(f"The function cannot be one program: {obstacle}") from None
     raws = {} if outer.builder else {value: raw for raw, value in builder.captured.values()}
     captured = [Array(raws.get(x, x), device, x.shape, x.dtype, traced=True, weak=False) for x in free]
-    return Closure(block, captured, structures[0], inner.status is not outer.status)
+    return Closure(block, captured, structures[0], inner.status is not outer.status, structures[1])
 
 
 def pruned(block: Block, outputs: Sequence[Any] | None = None) -> Block:

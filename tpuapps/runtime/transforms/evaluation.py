@@ -128,7 +128,10 @@ def _with_rule(
         marked = [*map(is_inexact, kept + seeds)]
         return _raws(spread(_in_outer_orders(pull_back, [kept, seeds], marked, order - 1), flags))
 
-    return _arrays(_backend().with_rule(forward, backward, _raws(operands)))
+    results = _arrays(_backend().with_rule(forward, backward, _raws(operands)))
+    # The framework takes every result of a rule to vary, and would differentiate what follows from any.
+    pairs = zip(results, seeded, strict=True)
+    return [x if flag or not is_inexact(x) else core.bind("stop_gradient", x) for x, flag in pairs]
 
 
 def _in_outer_orders(

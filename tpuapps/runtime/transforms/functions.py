@@ -90,7 +90,8 @@ def _value_and_grad(
     positions = [n % len(args) for n in numbers]
     if len(set(positions)) < len(positions):
         raise ValueError(f"grad: argnums {argnums} names an argument twice.")
-    primals = _primals("grad", [args[n] for n in positions])
+    originals = [args[n] for n in positions]
+    primals = _primals("grad", originals)
     leaves, structure = tree.flatten(primals)
     for x in leaves:
         if not is_inexact(x) or (holomorphic and x.dtype.kind != "c"):
@@ -98,7 +99,7 @@ def _value_and_grad(
             raise TypeError(f"grad needs {kind} arguments, not {x.dtype}. Convert it, as from 3 to 3.0.")
 
     def scalar(*varied: Any) -> tuple[Any, Any]:
-        given = dict(zip(positions, varied, strict=True))
+        given = dict(zip(positions, tree.ordered_like(originals, varied), strict=True))
         value, aux = _with_aux(
             "grad", function(*(given.get(n, x) for n, x in enumerate(args)), **kwargs), has_aux
         )
@@ -119,7 +120,8 @@ def _value_and_grad(
     wanted = [True] * len(leaves) + [False] * len(closure.captured)
     seed = np.ones((), closure.block.outputs[0].dtype)
     outputs, gradients = pull_back(closure.block, [*leaves, *closure.captured], wanted, [seed])
-    (value, aux), gradient = closure.result(outputs), tree.unflatten(structure, gradients)
+    value, aux = closure.result(outputs)
+    gradient = tree.ordered_like(originals, tree.unflatten(structure, gradients))
     return (value, aux) if has_aux else value, tuple(gradient) if isinstance(argnums, tuple) else gradient[0]
 
 
@@ -176,19 +178,24 @@ class _Traced(Opaque):
 
     block: Block
     arguments: Hashable
+    order: Any  # the arguments without their arrays
     results: Hashable
     count: int
 
 
 def _forward(function: Function, has_aux: bool, /, *primals: Any) -> tuple[Any, ...]:
-    primals = _primals("vjp", primals)
-    leaves, structure = tree.flatten(primals)
-    closure = close(lambda *args: _with_aux("vjp", function(*args), has_aux), primals, differentiated=True)
+    def with_aux(*args: Any) -> tuple[Any, Any]:
+        return _with_aux("vjp", function(*tree.ordered_like(primals, args)), has_aux)
+
+    traced = _primals("vjp", primals)
+    leaves, structure = tree.flatten(traced)
+    closure = close(with_aux, traced, differentiated=True)
     inputs = [*leaves, *closure.captured]
     result, aux = closure.result(call(closure.block, inputs))
     # Copies, since the caller may write to an argument before the pullback is called.
     kept = [x.copy() for x in inputs]
-    return result, aux, _Traced(closure.block, structure, tree.flatten(result)[1], len(leaves)), kept
+    order = tree.map_leaves(lambda _: 0, primals, as_is=True)
+    return result, aux, _Traced(closure.block, structure, order, tree.flatten(result)[1], len(leaves)), kept
 
 
 def _backward(traced: _Traced, inputs: list[Array], cotangent: Any) -> Any:
@@ -205,7 +212,8 @@ def _backward(traced: _Traced, inputs: list[Array], cotangent: Any) -> Any:
     inputs = [core.astype(x, like.dtype) for x, like in zip(inputs, traced.block.inputs, strict=True)]
     wanted = [n < traced.count and is_inexact(x) for n, x in enumerate(inputs)]
     found = zip(pull_back(traced.block, inputs, wanted, seeds)[1], inputs, strict=True)
-    return tree.unflatten(traced.arguments, (core.zeros_like(x) if g is None else g for g, x in found))
+    cotangents = tree.unflatten(traced.arguments, (core.zeros_like(x) if g is None else g for g, x in found))
+    return tree.ordered_like(traced.order, cotangents)
 
 
 _pullback = Transformed("vjp", operator.call, _backward)
@@ -250,11 +258,12 @@ def _vmap(
     sizes = {len(x) for x in stacks} | ({size} if size is not None else set())
     if len(sizes) != 1:
         raise ValueError(f"vmap needs one length for all mapped axes, but got {sorted(sizes) or 'none'}.")
-    size = sizes.pop()
+    size, returned = sizes.pop(), list[Any]()
 
     def member(rows: list[Array]) -> Any:
         row_args, row_kwargs = tree.unflatten(structure, spread(rows, is_mapped, leaves))
-        return function(*row_args, **row_kwargs)
+        returned.append(function(*row_args, **row_kwargs))
+        return returned[-1]
 
     stacks = stacks or [core.iota(size)]
     if backends.load(device_for().backend).vectorizes:
@@ -265,7 +274,7 @@ def _vmap(
         )
     else:
         result = core.scan(lambda _, rows: (None, member(rows)), None, stacks)[1]
-    outputs, nesting = tree.flatten(result)
+    outputs, nesting = tree.flatten(tree.ordered_like(returned[-1], result), as_is=True)
     placed = zip(outputs, tree.broadcast_prefix(out_axes, nesting, "vmap: out_axes"), strict=True)
     return tree.unflatten(
         nesting,
@@ -281,6 +290,8 @@ def _refuse_unshared(_: float = 0) -> None:
 
 
 def _shared(stack: Array) -> Array:
+    if not len(stack):
+        raise ValueError("vmap: out_axes is None for a result of an empty batch.")
     checks.require(core.all((stack == stack[0]) | core.isnan(stack)), 0.0, _refuse_unshared)
     return stack[0].copy()
 
