@@ -10,7 +10,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array, dtypes, views
 from tpuapps.core.primitives.complex_parts import is_negative
-from tpuapps.core.primitives.elementwise import into_range, ufunc_operands
+from tpuapps.core.primitives.elementwise import into_range, larger_first, ufunc_operands
 from tpuapps.numpy.complex_functions import also_complex
 from tpuapps.numpy.support import placed
 
@@ -61,8 +61,9 @@ def _copysign(x1: Array, x2: Array) -> Array:
 
 @_like(np.logaddexp)
 def _logaddexp(x1: Array, x2: Array) -> Array:
-    gap = core.where(x1 == x2, 0, core.abs(x1 - x2))  # equal infinities have no difference
-    return core.maximum(x1, x2) + core.log1p(core.exp(-gap))
+    larger, smaller = larger_first(x1, x2)
+    gap = core.where(core.isinf(x1) & (x1 == x2), 0, smaller - larger)  # equal infinities have no difference
+    return larger + core.log1p(core.exp(gap))
 
 
 @_like(np.log)

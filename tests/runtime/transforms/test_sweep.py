@@ -257,6 +257,19 @@ def test_a_sample(backend, plan, name):
         assert_gradient(*CASES[name])
 
 
+def test_slopes_where_a_formula_has_a_special_case(framework):
+    def total(x, z):
+        powers = np.arange(3.0)
+        return tnp.sum(x**powers + tnp.real(z**powers)) + tnp.remainder(x, -2)
+
+    assert ta.grad(total, (0, 1))(0.0, 0j) == (2, 1)
+
+
+def test_second_derivatives_at_equal_operands(framework):
+    curvature = ta.grad(ta.grad(lambda x: tnp.logaddexp(x, 1.0) + tnp.hypot(x, 1.0)))
+    assert curvature(1.0) == pytest.approx(0.25 + 2**-1.5)
+
+
 def test_a_quantised_product_has_the_slope_of_the_exact_one(framework):
     gradient = ta.grad(lambda a: tnp.sum(ops.matmul(a, N, precision="int8") * M))(M)
     np.testing.assert_allclose(gradient, M @ N.T, atol=0.02 * np.abs(M @ N.T).max())

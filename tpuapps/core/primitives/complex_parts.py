@@ -50,7 +50,11 @@ def power_at_zeros(general: Array, base: Any, exponent: Any) -> Array:
     zero = np.zeros((), general.dtype)
     of_zero = core.where(exponent.real > 0, zero, complex(np.nan, np.nan))
     general = core.where(base == 0, of_zero, general)
-    return core.with_slope_of(core.where(exponent == 0, 1, general), general)
+    result = core.where(exponent == 0, 1, general)
+    if not core.is_differentiating():
+        return result
+    near_zero = core.where(exponent == 1, base, core.where(exponent == 2, core.multiply(base, base), 0))
+    return core.with_slope_of(result, core.where(base == 0, near_zero, general))
 
 
 def _sign(x: Array, y: Array) -> Parts:

@@ -189,7 +189,8 @@ def _float_division(name: str, a: Array, b: Operand) -> Array:
     rest = bind("fmod", a, b)
     overshoots = (rest != 0) & ((rest < 0) != (b < 0))
     if name == "remainder":
-        return where(rest == 0, where(b < 0, -abs(rest), abs(rest)), where(overshoots, rest + b, rest))
+        general = where(overshoots, rest + b, rest)
+        return core.with_slope_of(where(rest == 0, where(b < 0, -abs(rest), abs(rest)), general), general)
     whole = rint((a - rest) / b) - astype(overshoots, a.dtype)
     return where(b == 0, a / b, where(whole == 0, a / b * 0, whole))
 
@@ -328,6 +329,8 @@ def power(x1: Any, x2: Any) -> Array:
     elif base.dtype.kind == "c":
         general = exp(exponent * log(base)) if _needs_parts(base) else bind("power", base, exponent)
         result = complex_parts.power_at_zeros(general, base, exponent)
+    elif core.is_differentiating():  # the frameworks' slope of 0 ** 0 is NaN
+        result = bind("power", where(equal(base, 0) & equal(exponent, 0), 1, base), exponent)
     else:
         result = bind("power", base, exponent)
     return _keeping_weakness(result, x1, x2)
@@ -371,10 +374,15 @@ def logical_or(x1: Any, x2: Any) -> Array:
     return astype(x1, bool) | astype(x2, bool)
 
 
+def larger_first(x1: Array, x2: Array) -> tuple[Array, Array]:
+    """`maximum` and `minimum` would each be the mean of equal operands, and lose the second derivative."""
+    is_ordered = x1 >= x2
+    return where(is_ordered, x1, x2), where(is_ordered, x2, x1)
+
+
 def hypot(x1: Any, x2: Any) -> Array:
     """√(x1² + x2²). Scaling by the longer side keeps the squares from overflowing."""
     x1, x2 = map(asarray, ufunc_operands(np.hypot, x1, x2))
-    sides = abs(x1), abs(x2)
-    longer, shorter = maximum(*sides), minimum(*sides)
-    length = where(longer == 0, 0, longer * sqrt(1 + (shorter / longer) ** 2))
+    longer, shorter = larger_first(abs(x1), abs(x2))
+    length = where((x1 == 0) & (x2 == 0), 0, longer * sqrt(1 + (shorter / longer) ** 2))
     return where(isinf(x1) | isinf(x2), np.inf, length)
