@@ -76,19 +76,6 @@ def test_several_transforms_at_once_end(compiler):
     assert run_python(script, TPUAPPS_BACKEND="jax").stdout == "True\n"
 
 
-@pytest.mark.exhaustive
-def test_batches_of_several_decompositions_at_once_end():
-    pytest.importorskip("jax")
-    script = """
-        import faulthandler, numpy as np, tpuapps as ta, tpuapps.numpy as tnp
-        faulthandler.dump_traceback_later(120, exit=True)
-        x = np.random.default_rng(0).random((64, 40, 40))
-        spectra = ta.vmap(lambda m: [tnp.linalg.eigvalsh(m + i) for i in range(6)])
-        print(all(np.allclose(spectra(x)[2], np.linalg.eigvalsh(x + 2)) for _ in range(8)))
-    """
-    assert run_python(script, TPUAPPS_BACKEND="jax").stdout == "True\n"
-
-
 def test_programs_that_differ_only_in_a_large_constant_are_told_apart(framework):
     for scale in (1, 2):
         weights = scale * np.arange(1000.0)

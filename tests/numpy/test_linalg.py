@@ -1,5 +1,7 @@
 """`tnp.linalg` against NumPy. TensorFlow, and float64 in a TPU's plan, use the factorisations built here."""
 
+import re
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -291,24 +293,27 @@ def test_a_square_svd_compiles_for_a_tpu(tpu_compiler_present):
     assert plan.estimated_cycles > 0
 
 
-def test_jax_never_gets_a_batch_that_it_would_share_among_threads(monkeypatch, framework):
+def test_jax_never_gets_a_batch_that_it_would_share_among_threads(tmp_path, framework):
     """Two such calls at once, from one program or from two threads, would hang on two cores."""
     if framework != "jax":
         pytest.skip("only JAX calls LAPACK from a thread pool")
-    batches, bind = {}, core.bind
-
-    def recording(name, *operands, **options):
-        if name in ("lu", "solve_triangular", "svd"):
-            batches[name] = max(batches.get(name, 0), len(operands[0]))
-        return bind(name, *operands, **options)
-
-    monkeypatch.setattr(core, "bind", recording)
     a = random_matrix((53, 20, 20))
-    inverse, singular_values = ta.jit(lambda x: (linalg.inv(x), linalg.svdvals(x)))(a)
-    assert batches["lu"] == batches["solve_triangular"] == 18
-    assert batches["svd"] == 2
-    np.testing.assert_allclose(inverse, np.linalg.inv(a), atol=1e-9)
-    np.testing.assert_allclose(singular_values, np.linalg.svd(a, compute_uv=False), atol=1e-12)
+
+    def decompose(x):
+        return linalg.inv(x), linalg.svdvals(x)
+
+    for function, x in (
+        (ta.jit(decompose), a),
+        (ta.vmap(ta.vmap(decompose)), a[:52].reshape(2, 2, 13, 20, 20)),
+    ):
+        ta.export(function, x, path=tmp_path / "program.mlir")
+        calls = re.findall(
+            r"@lapack_d(\w+?)_ffi.* : \(tensor<(\S*)x20x20x", (tmp_path / "program.mlir").read_text()
+        )
+        assert set(calls) == {("getrf", "18"), ("trsm", "18"), ("gesdd", "2")}
+        inverse, singular_values = function(x)
+        np.testing.assert_allclose(inverse, np.linalg.inv(x), atol=1e-9)
+        np.testing.assert_allclose(singular_values, np.linalg.svd(x, compute_uv=False), atol=1e-12)
 
 
 def test_a_tpu_plan_eliminates_in_a_large_matrix_itself(monkeypatch, backend):

@@ -23,7 +23,7 @@ _MERGES_WITH = {
     "power": ("exp", "power"),
     "sqrt": ("multiply",),
 }
-_MOVES = ("reshape", "transpose", "broadcast_to", "slice", "flip", "negative")
+_MOVES = ("reshape", "transpose", "broadcast_to", "slice", "flip", "negative", "stop_gradient")
 _SUMS = ("add", "subtract")
 
 

@@ -94,11 +94,9 @@ def test_dicts_keep_their_order(framework):
     assert list(ta.vmap(first)({"b": X, "a": X})) == ["z", "y"]
 
 
-def test_a_batch_of_stacks_is_decomposed_a_few_at_a_time(framework):
-    rng = np.random.default_rng(0)
-    a, b = rng.normal(size=(3, 5, 40, 40)) + 10 * np.eye(40), rng.normal(size=(5, 40, 1))
-    solutions = ta.vmap(ta.vmap(tnp.linalg.solve), (0, None))
-    np.testing.assert_allclose(solutions(a, b), np.linalg.solve(a, b), atol=1e-9)
+def test_a_batch_of_systems_shares_its_right_side(framework):
+    a = np.stack([M.T @ M, M.T @ M + 1])
+    np.testing.assert_allclose(ta.vmap(tnp.linalg.solve, (0, None))(a, X), np.linalg.solve(a, X))
 
 
 def recurrence(x, m):
@@ -212,6 +210,14 @@ def test_a_loop_may_follow_a_carry_that_does_not_vary(framework):
         return power * halved(time)
 
     assert ta.grad(f)(2.0) == 5 * 2**4 * 0.75
+
+
+def test_any_work_may_follow_a_stopped_gradient(framework):
+    def f(x):
+        fixed = ta.stop_gradient(x)
+        return tnp.sum(x * tnp.sort(M @ fixed)[:3]) + halved(fixed[2] * 8)
+
+    np.testing.assert_allclose(ta.grad(f)(X), np.sort(M @ X)[:3])
 
 
 def test_what_has_no_derivative_raises(framework):

@@ -58,18 +58,25 @@ def evaluate(
     def read(operands: Sequence[Any]) -> list[Any]:
         return [arrays[x] if isinstance(x, Value) else x for x in operands]
 
+    def read_to_differentiate(operands: Sequence[Any]) -> list[Any]:
+        """TensorFlow would take a constant's cotangent as far back as the `stop_gradient` that made it."""
+        is_constant = (isinstance(x, Value) and is_inexact(x) and x not in varied for x in operands)
+        pairs = zip(read(operands), is_constant, strict=True)
+        return [core.bind("stop_gradient", x) if flag else x for x, flag in pairs]
+
     for step in block.instructions:
         operands, marked = read(step.operands), dependence.flags_of(step.operands, varied)
         reached = [x for x in step.results if x in useful and (x in varied or step.name == "bitcast")]
         if not any(marked):
             results = replay.apply(step, operands)
         elif reached:
+            operands = read_to_differentiate(step.operands)
             results = _differentiable(step, operands, marked, order, step.results[0] in maskable)
         else:
             stopped = [core.bind("stop_gradient", x) for x in chosen(operands, marked)]
             results = replay.apply(step, spread(stopped, marked, operands))
         arrays.update(zip(step.results, results, strict=True))
-    return [core.to_device(x) for x in read(block.outputs)]
+    return [core.to_device(x) for x in read_to_differentiate(block.outputs)]
 
 
 def _differentiable(
