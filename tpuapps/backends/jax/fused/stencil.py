@@ -37,7 +37,7 @@ def _keeping_nan(choose: Callable[[Raw, Raw], Raw]) -> Callable[[Raw, Raw], Raw]
 
 
 # Pallas treats NaN otherwise than XLA in some of these.
-_FUNCTIONS = PRIMITIVES | {
+_FUNCTIONS: dict[str, Callable[..., Raw]] = PRIMITIVES | {
     "maximum": _keeping_nan(jnp.maximum),
     "minimum": _keeping_nan(jnp.minimum),
     "not_equal": lambda a, b: ~(a == b),

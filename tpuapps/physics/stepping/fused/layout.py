@@ -114,10 +114,11 @@ def _chunks(code: Code, shape: Shape, language: str) -> Iterator[tuple[Shape, in
     words = max(stage.count("field", "grid", "scalar") for stage in code.stages) * code.dtype.itemsize // 4
     words += code.buffers + len(code.grids)  # their addresses
     threads = 1024 if words <= 20 else 512 if words <= 60 else 256
+    threads = 128 if len(code.grids) > 16 else threads  # or ptxas spills those
     rows = min(4 if words <= 12 else 2 if words <= 32 else 1, shape[0])
     for lanes in (threads, 128, 64, 32):
-        first, *rest = *leading, threads // lanes, lanes
-        yield (first * rows, *rest), rows
+        block = (*leading, threads // lanes, lanes)
+        yield (block[0] * rows, *block[1:]), rows
 
 
 def work_of(code: Code, layout: Layout, language: str) -> tuple[Work, Work]:
@@ -128,7 +129,8 @@ def work_of(code: Code, layout: Layout, language: str) -> tuple[Work, Work]:
         step = Work(elementwise=windows * (cells + 8192) * operations)
         cells = layout.total("buffer")
     else:
-        step = Work.slices(_rounded(windows, PROCESSORS) * (cells + 1024) * operations, code.dtype)
+        waiting = max(256 * layout.rows / math.prod(layout.chunk), 1)  # Few threads do not hide their loads.
+        step = Work.slices(_rounded(windows, PROCESSORS) * (cells + 1024) * operations * waiting, code.dtype)
     moved = (
         cells * _cell_bytes(code, code.fields) + layout.total("stride") * code.fields * code.dtype.itemsize
     )

@@ -50,10 +50,8 @@ def _is_sample(problem: Evolution) -> bool:
 def _patches(problem: Evolution, layout: Layout) -> int:
     """About how many the sources and probes have."""
     ndim = len(problem.shape)
-    blocks = (
-        item[1].cells.reshape(-1, ndim) // layout.patch[-ndim:]
-        for item in (*problem.sources, *problem.probes)
-    )
+    groups = [points for _, points, _ in problem.sources] + [points for _, points in problem.probes]
+    blocks = (points.cells.reshape(-1, ndim) // layout.patch[-ndim:] for points in groups)
     return sum(len(np.unique(np.ravel_multi_index(tuple(one.T), problem.shape))) for one in blocks)
 
 
