@@ -139,6 +139,12 @@ def test_an_automaton_is_exact(small_windows, plan):
 
 
 @slow
+@pytest.mark.parametrize(("plan", "shape"), [(TPU, (2100, 40)), (GPU, (300, 290))])
+def test_the_planners_own_windows_with_deep_halos(with_kernels, plan, shape):
+    check(plan, physics.evolve, grid(shape), conduction, 37, ["wrap", "mirror"], args=(grid(shape, 1),))
+
+
+@slow
 def test_a_gpu_takes_float64(small_windows):
     check(GPU, physics.evolve, noise((70, 70)), conduction, 3, args=(noise((70, 70), seed=1),))
 
