@@ -21,7 +21,7 @@ PROTEIN = random_sequence(RANDOM, 80, AMINO_ACIDS)
 def test_x_in_dna_is_n():
     assert bio.search(*DNA).empty
     assert bio.scores(DNA, DNA).tolist() == bio.scores(*[[x.replace("X", "N") for x in DNA]] * 2).tolist()
-    assert bio.search(DNA[0], DNA[0], columns="score nident").values.tolist() == [[2 * 499 - 3, 499]]
+    assert bio.search(DNA[0], DNA[0], columns="score nident").values.tolist() == [[2 * 499 - 3, 500]]
 
 
 def test_a_stray_letter_does_not_turn_dna_into_protein():
