@@ -40,6 +40,13 @@ def test_labels_that_disagree_with_positions_are_refused(name):
             np.testing.assert_array_equal(CALLS[name](labelled, agreeing), CALLS[name](VALUES, VALUES))
 
 
+def test_the_native_wave_takes_columns_that_are_contiguous():
+    pytest.importorskip("numba")
+    options = {"dx": 1, "duration": 0.1, "order": 2, "boundary": "periodic", "strategy": "native"}
+    found, expected = (physics.wave(x, initial=x, **options).u for x in (VALUES.T, VALUES.T.copy()))
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_ufuncs_refuse_what_pandas_would_align():
     series = pd.Series([1.0, 2.0], ["p", "q"])
     with pytest.raises(ValueError, match="by position"):

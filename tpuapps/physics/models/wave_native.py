@@ -127,7 +127,7 @@ class Propagator:
 
 
 def _with_ghosts(field: Any, older: Any) -> State:
-    return np.pad(np.asarray(field), _RADIUS), np.pad(np.asarray(older), _RADIUS)
+    return on_host(np.pad(np.asarray(field), _RADIUS)), on_host(np.pad(np.asarray(older), _RADIUS))
 
 
 class Native(RuleStepper):
