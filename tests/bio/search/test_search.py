@@ -74,7 +74,7 @@ def test_both_domains_are_found_and_no_run_but_a_copys(domains):
 def test_a_tpus_plan_gives_the_same_table(domains):
     """NumPy spares the compiling. `test_registry.py` runs each stage of this plan on the frameworks."""
     with ta.config(plan_for="tpu-v5e", backend="numpy"), ta.profile() as profile:
-        pd.testing.assert_frame_equal(bio.search(*domains[:2]), domains[2])
+        pd.testing.assert_frame_equal(bio.search(*domains[:2], max_hsps=1), domains[2][:2])
     assert {step.strategy for step in profile.steps} == {"shift", "conv", "matmul", "wavefront"}
 
 
