@@ -47,6 +47,7 @@ class Trace:
     is_checked: bool = False  # this and `status` belong to `core.checks`
     status: Any = None
     is_differentiated: bool = False  # only with a builder
+    outer: Trace | None = None  # only with a recorder: the program that adopts the foreign values it meets
 
 
 @dataclass

@@ -14,7 +14,7 @@ from tpuapps import backends
 from tpuapps.backends import Device
 from tpuapps.backends.base import UFUNCS
 from tpuapps.core.array import Array
-from tpuapps.core.dispatch import NotPointwiseError, Trace, bind, device_for, tracing
+from tpuapps.core.dispatch import NotPointwiseError, Trace, bind, current_trace, device_for, tracing
 
 Parameters = tuple[tuple[str, Any], ...]
 
@@ -76,7 +76,7 @@ def recording(device: Device | None = None) -> Iterator[Trace]:
         shape = parameters.get("shape", np.broadcast_shapes(*(x.shape for x in operands)))
         return Node(name, tuple(map(source, operands)), tuple(parameters.items()), shape, dtype).placeholder()
 
-    with tracing(trace := Trace(device or host, recorder=record)):
+    with tracing(trace := Trace(device or host, recorder=record, outer=current_trace())):
         yield trace
 
 

@@ -69,7 +69,8 @@ def adopted(value: Any) -> Any:
     """`value`, with traced Arrays for the foreign values in it."""
     if not (framework := framework_of([value])):
         return value
-    builder = getattr(core.dispatch.current_trace(), "builder", None)
+    trace = core.dispatch.current_trace()
+    builder = trace and (trace.outer or trace).builder
     if builder is None or not builder.adopts or builder.device.backend != framework:
         require_unwatched(value)
 

@@ -381,7 +381,8 @@ class Compiled:
             and _may_be_native(place)
             and staging.has_kernels(call.function.block)
         ):
-            result, compiled = staging.run(call.function.block, *call.inputs, device)
+            arrays, numbers = call.inputs
+            result, compiled = staging.run(call.function.block, arrays, numbers, device)
             if step:
                 step.describe(
                     self.__name__, "native", staging.REASON, device.label, device.backend, compiled, 1

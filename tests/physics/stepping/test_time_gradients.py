@@ -228,3 +228,9 @@ def test_the_callers_tracers_are_found_in_sources_and_series():
         return physics.evolve(np.zeros(2, np.float32), lambda u, x: 2 * u[0] + x, 3, **options).sum()
 
     np.testing.assert_array_equal(jax.grad(total)(np.ones(3, np.float32)), [12, 6, 3])
+
+
+def test_a_rule_may_read_the_callers_tracers():
+    jax = pytest.importorskip("jax")
+    slope = jax.grad(lambda k: physics.evolve(np.ones(4, np.float32), lambda u: k * u[0], 2).sum())
+    assert slope(2.0) == 16

@@ -24,7 +24,7 @@ def _laplacian(u: np.ndarray, couplings: tuple[float, ...], mode: str) -> np.nda
 
 
 def _stepped(step: Callable[[np.ndarray, Any], np.ndarray], *variants: Callable[[Any], Any]) -> Known:
-    def answer(problem: Any) -> tuple[np.ndarray, int]:
+    def answer(problem: Any) -> tuple[np.ndarray, int, bool]:
         u = widened(problem.fields[0])
         for _ in range(problem.steps):
             u = step(u, problem)

@@ -108,7 +108,7 @@ class Pairing:
         count, found = (inserts.longest - inserts.shortest) // _RESCUE_STEP + 1, []
         lowest = self.nearest - batch.queries.lengths[self.mate_queries] * self.is_forward - _RESCUE_STEP // 2
         # On a CPU the bands cost less than this pass would.
-        if len(lonely) and batch.strategy == "auto" and planned_target().kind != "cpu":
+        if len(lonely) and batch.strategy == "auto" and planned_target().has_matrix_unit:
             scores = self._best_scores(lonely, lowest[lonely], (count - 1) * _RESCUE_STEP + NARROWEST_GAPPED)
             lonely = lonely[scores >= thresholds.least]
         for some in np.array_split(lonely, len(lonely) * count // _BANDS_AT_ONCE + 1) if len(lonely) else []:

@@ -150,14 +150,25 @@ FUNCTIONS: dict[str, Callable[[Array, Array], Parts]] = {
     **{"arcsin": _asin, "arccos": _acos, "arctan": _turned(_atanh)},
     **{"arcsinh": _turned(_asin), "arccosh": _acosh, "arctanh": _atanh},
 }
+
+
+def _of(name: str, z: Array) -> Array:
+    """Looked up late, since the module that has these functions imports this one."""
+    return getattr(core, name)(z)
+
+
 # The derivative at z, where the value is w. In terms of w, it is on the same side of a branch cut.
 _SLOPES: dict[str, Callable[[Array, Array], Array]] = {
     **{"sqrt": lambda z, w: 0.5 / w, "log": lambda z, w: 1 / z, "log1p": lambda z, w: 1 / (1 + z)},
-    **{"exp": lambda z, w: w, "expm1": lambda z, w: core.exp(z)},
-    **{"sin": lambda z, w: core.cos(z), "cos": lambda z, w: -core.sin(z), "tan": lambda z, w: 1 + w * w},
-    **{"sinh": lambda z, w: core.cosh(z), "cosh": lambda z, w: core.sinh(z), "tanh": lambda z, w: 1 - w * w},
-    **{"arcsin": lambda z, w: 1 / core.cos(w), "arccos": lambda z, w: -1 / core.sin(w)},
-    **{"arcsinh": lambda z, w: 1 / core.cosh(w), "arccosh": lambda z, w: 1 / core.sinh(w)},
+    **{"exp": lambda z, w: w, "expm1": lambda z, w: _of("exp", z)},
+    **{"sin": lambda z, w: _of("cos", z), "cos": lambda z, w: -_of("sin", z), "tan": lambda z, w: 1 + w * w},
+    **{
+        "sinh": lambda z, w: _of("cosh", z),
+        "cosh": lambda z, w: _of("sinh", z),
+        "tanh": lambda z, w: 1 - w * w,
+    },
+    **{"arcsin": lambda z, w: 1 / _of("cos", w), "arccos": lambda z, w: -1 / _of("sin", w)},
+    **{"arcsinh": lambda z, w: 1 / _of("cosh", w), "arccosh": lambda z, w: 1 / _of("sinh", w)},
     **{"arctan": lambda z, w: 1 / (1 + z * z), "arctanh": lambda z, w: 1 / (1 - z * z)},
 }
 
@@ -168,7 +179,8 @@ def with_derivative(name: str, compute: Callable[[Array], Array], z: Array) -> A
         return compute(z)
 
     def backward(residuals: Any, seed: Array, _: Any) -> tuple[Array]:
-        product = seed * _SLOPES[name](*residuals[0], residuals[1])
+        (argument,), value = residuals
+        product = seed * _SLOPES[name](argument, value)
         return (core.where((seed == 0) & core.isnan(product), 0, product),)
 
     return ambient.custom_vjp(compute, backward)(z)
