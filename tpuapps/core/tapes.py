@@ -70,7 +70,7 @@ def adopted(value: Any) -> Any:
     if not (framework := framework_of([value])):
         return value
     trace = core.dispatch.current_trace()
-    builder = trace and (trace.outer or trace).builder
+    builder = None if trace is None else (trace.outer or trace).builder
     if builder is None or not builder.adopts or builder.device.backend != framework:
         require_unwatched(value)
 
