@@ -18,8 +18,8 @@ def files(tmp_path, monkeypatch):
 
 def test_an_extra_argument_points_to_the_commands_own_help(capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["map", "first.fq", "second.fq", "genome.fa"])
-    assert "unrecognized arguments: genome.fa. See `tpuapps map --help`" in capsys.readouterr().err
+        main(["search", "first.fa", "second.fa", "genome.fa"])
+    assert "unrecognized arguments: genome.fa. See `tpuapps search --help`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
