@@ -25,6 +25,7 @@ from tpuapps.runtime import Budget, Operation, Outputs, Piece, Strategy, Target,
 from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.runtime.planning.targets import host_target
 from tpuapps.runtime.strategy import native_start
+from tpuapps.runtime.tiling.pieces import is_rehearsal
 
 _MOST_NATIVE_CELLS = 1 << 27
 _MOST_REHEARSED_BYTES = 1 << 27  # over all strips, which a CPU sweeps in a few seconds
@@ -90,9 +91,8 @@ def best_paths(problem: Tracing, strategy: str) -> Paths:
 
 def _are_too_large_to_rehearse(sweeps: list[Piece], budget: Budget) -> bool:
     """An accelerator's padding and products take a CPU fifty times as long as its own shapes."""
-    is_rehearsal = budget.device.kind == "cpu" and not budget.target.prefers_cached_blocks
     swept = sum(sweep.nbytes * sweep.iterations for sweep in sweeps)
-    return is_rehearsal and current_explanation() is None and swept > _MOST_REHEARSED_BYTES
+    return is_rehearsal(budget) and current_explanation() is None and swept > _MOST_REHEARSED_BYTES
 
 
 class _WithTables(WavefrontStrategy):

@@ -19,7 +19,9 @@ def _problem(rows: int, slots: int, dtype: type) -> Segments:
 def is_offered(query: Query, rows: float, slots: int) -> bool:
     if query.strategy != "auto":
         return query.strategy == "fused"
-    return query.target.kind == "tpu" and FUSED_SUMS.is_worthwhile(_problem(int(rows), slots, np.int32))
+    return query.target.kernel_language == "mosaic" and FUSED_SUMS.is_worthwhile(
+        _problem(int(rows), slots, np.int32)
+    )
 
 
 def refusal(query: Query, rows: float, slots: int, *, has_floats: bool) -> str | None:

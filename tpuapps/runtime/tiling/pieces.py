@@ -118,6 +118,11 @@ class Budget:
             )
 
 
+def is_rehearsal(budget: Budget) -> bool:
+    """Whether a CPU runs the plan of an accelerator."""
+    return budget.device.kind == "cpu" and budget.target.kind != "cpu"
+
+
 def format_bytes(nbytes: float) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= size:
