@@ -111,7 +111,8 @@ def sent_to_a_tpu(monkeypatch):
 
 @pytest.mark.parametrize(("name", "strategy"), STRATEGIES)
 def test_every_strategy_is_lowered_for_a_tpu(sent_to_a_tpu, name, strategy):
-    compiled_plan(OPERATIONS[name], "tpu-v5e", strategy)
+    with ta.config(backend="jax" if strategy == "fused" else "auto"):
+        compiled_plan(OPERATIONS[name], "tpu-v5e", strategy)
     assert sent_to_a_tpu
     assert not any(re.search(r"@(lapack|cusolver)_", program) for program in sent_to_a_tpu)
 

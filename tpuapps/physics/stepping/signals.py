@@ -30,6 +30,7 @@ class Time:
             object.__setattr__(self, name, finite_number(getattr(self, name), name, "physics.Time"))
 
     def rows(self, first: int, count: int, dtype: np.dtype) -> Any:
+        """The times of so many steps, from step ``first`` on."""
         return (self.start + self.dt * np.arange(first, first + count)).astype(dtype)
 
 

@@ -130,13 +130,13 @@ def call(
                 return top, cells, gaps, best, bottom, ahead
 
             start = corner, lefts, lefts, bests[0], lefts[-1], edge[0]
-            _, lasts, _, best, bottom, _ = lax.fori_loop(0, width, advance, start)
+            _, lasts, _, best, bottom, _ = lax.fori_loop(jnp.int32(0), width, advance, start)
             # Padding scores zero, so it carries the ends of the shorter targets to the last row or column.
             for last in lasts if mode == "overlap" else ():
                 best = jnp.maximum(best, last)
             return best, bottom
 
-        best, bottom = lax.fori_loop(0, height, sweep, (-opening, -opening))
+        best, bottom = lax.fori_loop(jnp.int32(0), height, sweep, (-opening, -opening))
         result[...] = {"local": best, "overlap": jnp.maximum(best, bottom)}.get(mode, bottom) + opening
 
     def of_queries(block: Raw, query: Raw) -> tuple[Raw]:
