@@ -38,6 +38,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--exhaustive", action="store_true", help="run every case on every backend, and the slow tests too"
     )
+    parser.addoption(
+        "--tensorflow-every",
+        type=int,
+        default=1,
+        help="of a test's exhaustive cases, TensorFlow runs one in so many",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -56,9 +62,22 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             backends = sorted(by_name[name], key=lambda item: _shuffled(item.nodeid))
             for item in backends[rank < _QUICK_CASES :]:
                 item.add_marker("exhaustive")
-    if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    left_out = {item for item in items if item.get_closest_marker("exhaustive")}
+    if config.getoption("--exhaustive"):
+        left_out &= _spared_tensorflow(cases, config.getoption("--tensorflow-every"))
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _spared_tensorflow(cases: dict[str, dict[str, list[pytest.Item]]], every: int) -> set[pytest.Item]:
+    """Each test keeps its first case. TensorFlow has no cache on disk, so it compiles every program anew."""
+    return {
+        item
+        for by_name in cases.values()
+        for rank, name in enumerate(sorted(by_name, key=_shuffled))
+        for item in by_name[name]
+        if rank % every and len(by_name[name]) > 1 and "tensorflow" in item.name
+    }
 
 
 def _shuffled(name: str) -> bytes:
