@@ -20,6 +20,7 @@ from tpuapps.bio.vectors import (
     lookup,
     lowest_bit,
     maximum,
+    minimum,
     reaching,
     shifted,
     store,
@@ -122,32 +123,36 @@ def workspace(longest_query: int, dtype: np.dtype) -> np.ndarray:
 
 @kernel()
 def _fill(
-    query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, cells: Any, carries: Any
+    query: Any, target: Any, band: Any, table: Any, gap_open: int, gap_extend: int, cells: Any, carries: Any
 ) -> Any:
     """Put the scores in the striped rows of `cells`, after a row of zeros. Gives the best and its first row.
 
     Each lane takes a run of columns (Farrar 2007). `cells` has only the gaps along a row that open within a
     run. `carries` has the best that enters each run (Daily 2016), and whoever reads a cell takes the larger.
+    `ceilings` is zero in the columns that are outside `band` in this row, so that no letters pair there.
     """
-    lanes, width = REGISTER_BYTES // cells.itemsize, cells.shape[1]
+    # Unlike `itemsize`, `bits` is a constant to the compiler, so the unrolled loop needs few registers.
+    lanes, width = 8 * REGISTER_BYTES // np.iinfo(cells.dtype).bits, cells.shape[1]
     run = width // lanes
-    letters = np.zeros(width + CODES, np.uint8)
+    letters, limit = np.zeros(width + CODES, np.uint8), np.iinfo(cells.dtype).max
+    ceilings, is_banded = np.zeros(width, cells.dtype), band[0] > 1 - len(query) or band[1] < len(target) - 1
     for lane in range(lanes):
         for step in range(min(run, len(target) - lane * run)):
             letters[step * lanes + lane] = target[lane * run + step]
+            ceilings[step * lanes + lane] = limit * (band[0] <= lane * run + step <= band[1])
     profile = np.empty((_LETTER_COUNT, width + CODES), cells.dtype)
     for code in range(_LETTER_COUNT):
         for at in range(0, width, CODES):
             store(profile[code], at, lookup(table, code * CODES, load(letters, at)))
-    downs, limit = np.zeros(width, cells.dtype), np.iinfo(cells.dtype).max
+    downs = np.zeros(width, cells.dtype)
     carry = zero = load(downs, 0)
     opening, extending = filled(zero, gap_open), filled(zero, gap_extend)
     to_last = filled(zero, min((run - 1) * gap_extend, limit))
-    over1, over2 = filled(zero, min(run * gap_extend, limit)), filled(zero, min(2 * run * gap_extend, limit))
-    over4, over8 = (
-        filled(zero, min(4 * run * gap_extend, limit)),
-        filled(zero, min(8 * run * gap_extend, limit)),
-    )
+
+    def over(runs: int) -> Any:
+        return filled(zero, min(runs * run * gap_extend, limit))
+
+    over1, over2, over3, over4, over8, over12 = over(1), over(2), over(3), over(4), over(8), over(12)
     cells[0], carries[0] = 0, 0
     best, best_row = 0, 0
     for row in range(len(query)):
@@ -156,19 +161,28 @@ def _fill(
         across = highest = zero
         for at in range(0, width, lanes):
             down = load(downs, at)
-            cell = maximum(add_up_to_limit(diagonal, load(profile, scores + at)), down)
+            paired = add_up_to_limit(diagonal, load(profile, scores + at))
+            cell = maximum(minimum(paired, load(ceilings, at)) if is_banded else paired, down)
             opened = reduced(cell, opening)
             store(cells, here + at, maximum(cell, across))
             store(downs, at, maximum(reduced(down, extending), opened))
             across, highest = maximum(reduced(across, extending), opened), maximum(highest, cell)
             diagonal, carry = maximum(load(cells, above + at), carry), reduced(carry, extending)
-        carry = shifted(across, 1)
-        carry = maximum(carry, reduced(shifted(carry, 1), over1))
-        carry = maximum(carry, reduced(shifted(carry, 2), over2))
-        carry = maximum(carry, reduced(shifted(carry, 4), over4))
-        carry = maximum(carry, reduced(shifted(carry, 8), over8))
+        # The next row waits for this scan, so it takes two wide steps and not four narrow ones.
+        carry = maximum(
+            maximum(shifted(across, 1), reduced(shifted(across, 2), over1)),
+            maximum(reduced(shifted(across, 3), over2), reduced(shifted(across, 4), over3)),
+        )
+        carry = maximum(
+            maximum(carry, reduced(shifted(carry, 4), over4)),
+            maximum(reduced(shifted(carry, 8), over8), reduced(shifted(carry, 12), over12)),
+        )
         store(carries, (row + 1) * lanes, carry)
-        if largest(highest) > best:
+        for column, ceiling in ((row + band[0], 0), (row + band[1] + 1, np.int64(limit))):
+            if is_banded and 0 <= column < len(target):
+                runs, rest = divmod(np.uint32(column), np.uint32(run))
+                ceilings[rest * lanes + runs] = ceiling
+        if reaching(highest, filled(zero, best + 1)):
             best, best_row = largest(highest), row + 1
             if best == limit:
                 break
@@ -177,7 +191,7 @@ def _fill(
 
 @kernel()
 def _trace(
-    query: Any, target: Any, table: Any, gap_open: int, gap_extend: int, cells: Any, moves: Any
+    query: Any, target: Any, band: Any, table: Any, gap_open: int, gap_extend: int, cells: Any, moves: Any
 ) -> Any:
     """A best local alignment's score, its two ends, and its number of moves, which go in `moves`, last first.
 
@@ -186,7 +200,7 @@ def _trace(
     """
     lanes = REGISTER_BYTES // cells.itemsize
     carries = np.empty((len(cells), lanes), cells.dtype)
-    score, row = _fill(query, target, table, gap_open, gap_extend, cells, carries)
+    score, row = _fill(query, target, band, table, gap_open, gap_extend, cells, carries)
     if score == np.iinfo(cells.dtype).max:
         return score, 0, 0, 0
     run, column = np.uint32(cells.shape[1] // lanes), 0
@@ -200,20 +214,27 @@ def _trace(
     while score_at(row, column) != score:
         column += 1
     query_end, target_end, count = row, column, 0
-    while score_at(row, column) > 0:
-        here, move, size = score_at(row, column), PAIR, 1
-        if score_at(row - 1, column - 1) + table[query[row - 1] * CODES + target[column - 1]] != here:
+    here = score
+    while here > 0:
+        move, size, before = PAIR, 1, score_at(row - 1, column - 1)
+        paired = before + table[query[row - 1] * CODES + target[column - 1]]
+        if paired != here or not band[0] <= column - row <= band[1]:
             opened = here + gap_open - gap_extend
-            while size < column and score_at(row, column - size) != opened + size * gap_extend:
+            # A deletion passes only cells that score at least what is left of it there.
+            while here <= score_at(row, column - size) - size * gap_extend < opened and size < column:
                 size += 1
-            move, size = (DELETE, size) if size < column else (INSERT, 1)
-            while move == INSERT and score_at(row - size, column) != opened + size * gap_extend:
-                size += 1
+            move = DELETE
+            if score_at(row, column - size) != opened + size * gap_extend:
+                move, size = INSERT, 1
+                while score_at(row - size, column) != opened + size * gap_extend:
+                    size += 1
+            before = opened + size * gap_extend
         for _ in range(size):
             moves[count] = move
             count += 1
         row -= size * (move != DELETE)
         column -= size * (move != INSERT)
+        here = before
     return score, query_end, target_end, count
 
 
@@ -223,6 +244,7 @@ def local_paths(
     query_spans: Any,
     target_codes: Any,
     target_spans: Any,
+    bands: Any,
     table: Any,
     gap_open: int,
     gap_extend: int,
@@ -233,6 +255,7 @@ def local_paths(
 
     `table` holds one table, or one for each pair. `room` holds the cells of the largest pair, in their type,
     and `moves` has a byte for every letter. A pair whose score reaches that type's limit gets no moves.
+    `bands` has each pair's lowest and highest diagonal.
     """
     lanes = REGISTER_BYTES // room.itemsize
     found = np.empty((4, len(query_spans)), np.int64)
@@ -243,7 +266,8 @@ def local_paths(
         height, width = len(query) + 1, (len(target) // lanes + 1) * lanes
         cells = room[: height * width].reshape(height, width)
         own = table[index * CODES**2 % len(table) :]
-        for field, value in enumerate(_trace(query, target, own, gap_open, gap_extend, cells, moves[used:])):
+        path = _trace(query, target, bands[index], own, gap_open, gap_extend, cells, moves[used:])
+        for field, value in enumerate(path):
             found[field, index] = value
         used += found[3, index]
     return found, moves[:used]

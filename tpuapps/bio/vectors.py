@@ -140,6 +140,7 @@ def _binary(name: str) -> Callable[..., Any]:
 
 
 maximum = _binary("smax")
+minimum = _binary("smin")
 add_up_to_limit = _binary("sadd.sat")
 subtract_down_to_zero = _binary("usub.sat")
 

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.bio.helpers import random_sequence
+
 COLUMNS = "qseqid sseqid pident length mismatch gapopen qstart qend sstart send evalue bitscore".split()  # noqa: SIM905
 ENDS = COLUMNS[6:10]
 PLAIN = {"mask": False, "composition": False, "max_hsps": 1}
@@ -19,6 +21,15 @@ def packaged(package, name):
     folders = filter(None, [os.environ.get("TPUAPPS_BIO_DATA"), *Path("/usr/share/doc").glob(f"{package}*")])
     found = [path for folder in folders for path in Path(folder).rglob(name)]
     return found[0] if found else pytest.skip(f"Debian's {package}-examples is not installed")
+
+
+def tandem_repeats(letters):
+    """Three copies of a unit, and five. Each has two letters changed."""
+    rng = np.random.default_rng(4)
+    copies = np.tile(list(random_sequence(rng, 45, letters)), (8, 1))
+    for copy in copies:
+        copy[rng.integers(10, 35, 2)] = rng.choice(list(letters), 2)
+    return {"three": "".join(copies[:3].flat)}, {"five": "".join(copies[3:].flat)}
 
 
 def written(sequences, path):

@@ -14,6 +14,7 @@ from tests.bio.search.blast import (
     blast,
     check_against_blast,
     packaged,
+    tandem_repeats,
     written,
 )
 from tpuapps import bio
@@ -64,6 +65,28 @@ def test_every_dna_scoring_has_blastns_evalues(data, tmp_path, costs):
     theirs = blast(tmp_path, "blastn", queries, genome, "-task", "blastn", *options.split())
     named = dict(zip(("match", "mismatch", "gap_open", "gap_extend"), costs, strict=True))
     check_against_blast(bio.search(queries, genome, 1e-9, columns="std score", **named), theirs, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("program", "letters", "options"),
+    [
+        pytest.param("blastp", AMINO_ACIDS, "-comp_based_stats 0", marks=needs("blastp")),
+        pytest.param("blastn", "ACGT", "-task blastn", marks=needs("blastn")),
+    ],
+)
+def test_tandem_repeats_have_blasts_overlapping_rows(tmp_path, program, letters, options):
+    files = [written(side, tmp_path / name) for side, name in zip(tandem_repeats(letters), "qd", strict=True)]
+    ours, theirs = (
+        sorted(table[[*ENDS, "score"]].values.tolist())
+        for table in (
+            bio.search(*files, 1e-10, columns="std score", composition=False, strategy="native"),
+            blast(tmp_path, program, *files, *options.split()),
+        )
+    )
+    if program == "blastn":  # it also has rows from inside a better one's rectangle
+        theirs = [row for row in theirs if row[:2] == [1, 135]]
+    assert ours == theirs
+    assert [row[2] for row in ours] == [1, 46, 91]
 
 
 def coding(rng, protein, code):

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import tpuapps as ta
 from tests.bio.helpers import AMINO_ACIDS, BLOSUM62, aligner, mutated, random_sequence, rescored
-from tests.bio.search.blast import COLUMNS, ENDS, PLAIN
+from tests.bio.search.blast import COLUMNS, ENDS, PLAIN, tandem_repeats
 from tpuapps import bio
 from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.search import seeds, traceback
@@ -185,10 +186,12 @@ def test_native_paths_break_ties_as_the_wavefront_does(letters, costs):
     targets = [mutated(rng, target, 0.2, letters) for target in targets]
     inputs = [encode(queries + targets, "queries"), encode(targets + queries, "targets")]
     pairs = traceback.Tracing(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs, **costs))
-    with ta.config(backend="numpy"):
-        expected = traceback.TRACE.run(pairs, "gather")
-    assert (expected.moves > 1).sum() > 100
-    np.testing.assert_equal(traceback.TRACE.run(pairs, "native"), expected)
+    for diagonals in (None, np.sort(rng.integers(-30, 30, (140, 2)))):
+        pairs = replace(pairs, diagonals=diagonals)
+        with ta.config(backend="numpy"):
+            expected = traceback.TRACE.run(pairs, "gather")
+        assert (expected.moves > 1).sum() > 30
+        np.testing.assert_equal(traceback.TRACE.run(pairs, "native"), expected)
 
 
 def test_native_paths_past_16_bits():
@@ -236,6 +239,39 @@ def test_every_copy_of_a_gene_is_a_row(copies, exhaustive, most):
     hits = bio.search(gene, genome, **options)
     assert sorted(hits[ENDS].values.tolist()) == sorted(expected)
     pd.testing.assert_frame_equal(bio.search(gene, genome, max_hsps=most, **options), hits[:most])
+
+
+@pytest.mark.parametrize("letters", [AMINO_ACIDS, "ACGT"])
+def test_overlapping_alignments_are_the_same_on_every_strategy(backend, letters):
+    pytest.importorskip("numba")
+    repeats, options = tandem_repeats(letters), {"evalue": 1e-8, "columns": "std score cigar"}
+    hits = bio.search(*repeats, strategy="native", **options)
+    assert len(hits) == 3
+    pd.testing.assert_frame_equal(bio.search(*repeats, strategy="seeds", **options), hits)
+    if backend == "numpy":
+        pd.testing.assert_frame_equal(bio.search(*repeats, strategy="conv", **options), hits)
+        options["strategy"] = "native"
+        pd.testing.assert_frame_equal(bio.search(*repeats, exhaustive=True, **options), hits)
+        for most in (1, 2):
+            pd.testing.assert_frame_equal(bio.search(*repeats, max_hsps=most, **options), hits[:most])
+
+
+def test_periodic_sequences_take_few_rounds():
+    pytest.importorskip("numba")
+    unit = random_sequence(np.random.default_rng(0), 23)
+    with ta.profile() as profile:
+        hits = bio.search(unit * 60, unit * 100, strategy="native")
+    assert hits[ENDS].values.tolist()[0] == [1, 1380, 1, 1380]
+    assert hits["send"].max() == 2300
+    assert [step.operation for step in profile.steps].count("bio.search.traceback") < 20  # for 41 full shifts
+
+
+def test_a_later_alignment_goes_on_far_beyond_its_seeds():
+    pytest.importorskip("numba")
+    gene = random_sequence(np.random.default_rng(0), 700)
+    seedless = "".join("N" if place % 6 == 0 else base for place, base in enumerate(gene[60:]))
+    hits = bio.search(gene, gene + gene[:60] + seedless, strategy="native")
+    assert hits[ENDS].values.tolist() == [[1, 700, 1, 700], [1, 700, 701, 1400]]
 
 
 def test_dna_is_searched_on_both_strands_of_a_long_target():

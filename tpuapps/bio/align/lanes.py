@@ -105,10 +105,11 @@ class Pairs:
         if ceiling > 1 << 14 and table.max() <= 127:
             # No alignment beats the sum of each query letter's best score, which is about half of that.
             gains = table.max(axis=1).astype(np.uint8)
-            long = np.flatnonzero(lengths * table.max() > 1 << 14)
-            _, distinct = np.unique(np.c_[queries.starts, lengths][long], axis=0, return_index=True)
-            sums = [int(translate(queries.letters(index), gains).sum()) for index in long[distinct]]
-            ceiling = min(ceiling, max(1 << 14, *sums))
+            long = queries[lengths * table.max() > 1 << 14].compacted()
+            sums = np.r_[0, np.cumsum(translate(long.codes, gains), dtype=np.int64)]
+            ceiling = min(
+                ceiling, int((sums[long.starts + long.lengths] - sums[long.starts]).max(initial=1 << 14))
+            )
         return self.scoring.narrowest_dtype(self.mode, rows, columns, ceiling)
 
 
@@ -241,7 +242,7 @@ class Packer:
         )
         usual = self._usual_shapes
         shapes = [Shape(*shape) for shape in usual + _SMALL_MEMORY_SHAPES]
-        shared_strips = {shape: int(_strip_counts(queries, shape.rows).sum()) for shape in shapes}
+        shared_strips = {shape: int(_strip_counts(queries, shape.rows).sum()) for shape in shapes if crossed}
         first, launch = 0, self.target.seconds(launches=1)
         while first < len(order):
             options = []

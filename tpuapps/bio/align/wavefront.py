@@ -39,6 +39,7 @@ class Batch(NamedTuple):
     table: Any
     costs: Any  # gap_open, gap_extend and a score below every real one, in the dtype of the scores
     trips: Any  # how many strips, and how many steps of each, hold anything
+    diagonals: Any = None  # (2, lanes): in local mode, the lowest and highest on which letters may pair
 
 
 class Best(NamedTuple):
@@ -108,6 +109,9 @@ class Sweeper:
         rows = self.rows
         diagonals = self.form(take_rows(self.batch.strips, strip)[0])
         is_top = core.iota(rows + 1)[:, None] == 0
+        if (band := self.batch.diagonals) is not None:
+            on_main_diagonal = take_rows(self.batch.first_rows, strip) + 2 * core.iota(rows)[:, None] + 1
+            first_steps, last_steps = on_main_diagonal + band[0], on_main_diagonal + band[1]
 
         def below(top: Array, column: Any, cells: Array) -> Array:
             # A select over padded rows stays vectorised on a CPU, where a concatenation does not.
@@ -125,6 +129,8 @@ class Sweeper:
             paired = older[:-1] + core.astype(diagonals(step), self.dtype)
             if self.mode == "local":
                 paired = core.maximum(paired, 0)
+            if band is not None:
+                paired = core.where((first_steps <= step) & (step <= last_steps), paired, 0)
             if self.reopens:
                 best = core.maximum(paired, core.maximum(across, down))
             else:

@@ -1,7 +1,7 @@
 """Every distinct alignment in some regions.
 
-A region's best alignment spans a rectangle. The next is the best that lies wholly above, below, left or right
-of it, and so on. So, as in BLAST, nothing is reported from inside a better alignment's rectangle.
+A region's best alignment spans a range of rows, of columns and of diagonals. The next is the best that keeps
+out of one of these ranges, and so on. As in BLAST, none is reported from inside a better one's rectangle.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ import numpy as np
 
 from tpuapps.bio.align.lanes import Pairs
 from tpuapps.bio.align.pair_scores import SCORES
-from tpuapps.bio.constants import DELETE, INSERT
+from tpuapps.bio.constants import DELETE, INSERT, PAIR
 from tpuapps.bio.scoring.scheme import Scoring
+from tpuapps.bio.search.areas import Areas
 from tpuapps.bio.search.composition import SCALE, adjusted_tables
-from tpuapps.bio.search.regions import Anchors, Candidates, Regions
+from tpuapps.bio.search.regions import Candidates, Regions
 from tpuapps.bio.search.traceback import Tracing, best_paths
-from tpuapps.bio.sequences.alphabets import PAD, Spans, codes_of, repeated, run_sums
+from tpuapps.bio.sequences.alphabets import PAD, Spans, codes_of, run_sums
 from tpuapps.runtime import settings, spans
 
 # Adjusting can raise a score, so a plain one is followed up if its E-value is within this factor.
@@ -30,30 +31,45 @@ _NEARLY_IDENTICAL = 0.95
 _FLANK, _STOP_MARGIN = 200, 20
 _LEAST_SCORE_OF_A_COPY = 1.5  # for each column, which a copy has even if half of it is masked
 _MOST_AT_ONCE, _REGION_BYTES = 1 << 15, 1 << 13
+# Periodic sequences have an alignment for each period, and a round may find only one. So after the first and
+# this many more, alignments keep out of the whole rectangles of those before.
+_OVERLAPPING_ROUNDS = 3
+# Later alignments are first sought this near to their anchors, and again if they come close to that limit.
+_REACH, _CLOSE = 96, 32
+_LEAST_NEAR_SHARE = 0.6  # of a significant score, for that second search
 
 
 class Alignments(NamedTuple):
-    """`scores` are in the matrix's unit, and have fractions once they are adjusted."""
+    """`scores` are in the matrix's unit, and have fractions once they are adjusted.
+
+    `diagonals` has a row for each alignment, with its lowest and its highest.
+    """
 
     boxes: Regions
     scores: np.ndarray
     moves: Spans
+    diagonals: np.ndarray
 
     def chosen(self, rows: np.ndarray) -> Alignments:
-        return Alignments(self.boxes.chosen(rows), self.scores[rows], self.moves[rows])
+        return Alignments(self.boxes.chosen(rows), self.scores[rows], self.moves[rows], self.diagonals[rows])
 
     @staticmethod
     def joined(parts: Sequence[Alignments]) -> Alignments:
-        boxes, scores, moves = zip(*parts, strict=True)
-        return Alignments(Regions.joined(boxes), np.concatenate(scores), Spans.joined(moves))
+        boxes, scores, moves, diagonals = zip(*parts, strict=True)
+        return Alignments(
+            Regions.joined(boxes), np.concatenate(scores), Spans.joined(moves), np.concatenate(diagonals)
+        )
 
-    def letters(self, queries: Spans, targets: Spans) -> tuple[np.ndarray, np.ndarray]:
-        """The two rows of all the alignments in turn, with `PAD` in gaps."""
+    def ranks(self) -> np.ndarray:
+        return np.argsort(np.lexsort((self.boxes.query_starts, self.boxes.target_starts, -self.scores)))
+
+    def columns(self, queries: Spans, targets: Spans) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The moves and the two rows of all the alignments in turn, with `PAD` in gaps."""
         moves = self.moves.flattened()
         top, bottom = np.full((2, len(moves)), PAD, np.uint8)
         top[moves != DELETE] = self.boxes.in_queries(queries).flattened()
         bottom[moves != INSERT] = self.boxes.in_targets(targets).flattened()
-        return top, bottom
+        return moves, top, bottom
 
 
 class Side(NamedTuple):
@@ -92,48 +108,83 @@ class Aligner:
 
         If `screens`, a pass for scores alone first drops the regions that hold nothing.
         """
-        regions, anchors, anchor_owners = candidates
-        owners, none = np.arange(len(regions.queries)), np.zeros(0, np.int64)
-        found = [Alignments(regions.chosen(none), np.zeros(0), Spans(none.astype(np.uint8), none, none))]
-        while len(owners) and len(found) - 1 != most:
+        regions, none = candidates.regions, np.zeros(0, np.int64)
+        areas = near = Areas.of(np.arange(len(regions.queries)), regions)
+        anchors = None
+        if candidates.anchors is not None and candidates.owners is not None and most != 1:
+            anchors = Areas.around(candidates.owners, candidates.anchors)
+        moves = Spans(none.astype(np.uint8), none, none)
+        found, owners = [Alignments(regions.chosen(none), np.zeros(0), moves, none.reshape(0, 2))], [none]
+        boxes = areas.chosen(none)
+        # Only the overlapping rounds can be spent on alignments that are not reported.
+        while len(areas.owners) and len(found) - 1 - _OVERLAPPING_ROUNDS != most:
             if screens:
-                scores = self.scores(regions.as_pairs(self.queries.masked, self.targets.masked, self.scoring))
-                rows = np.flatnonzero(self.is_promising(regions, scores))
-                regions, owners = regions.chosen(rows), owners[rows]
-            rows, best = self._significant(regions)
-            regions, owners = regions.chosen(rows), owners[rows]
-            # Rectangles overlap. An alignment waits while one that it meets has a better alignment.
-            ranks = np.argsort(np.lexsort((best.boxes.query_starts, best.boxes.target_starts, -best.scores)))
-            one, other = _join(owners, owners)
-            waits = (ranks[other] < ranks[one]) & _meet(best.boxes.chosen(one), regions.chosen(other))
-            taken = np.setdiff1d(np.arange(len(owners)), one[waits])
+                some, _ = near.regions(regions)
+                scores = self.scores(some.as_pairs(self.queries.masked, self.targets.masked, self.scoring))
+                rows = np.flatnonzero(self.is_promising(some, scores))
+                areas, near = areas.chosen(rows), near.chosen(rows)
+            rows, best = self._significant_near(areas, near, regions)
+            if most == 1:
+                return best
+            areas, ranks = areas.chosen(rows), best.ranks()
+            spanned = Areas.of(areas.owners, best.boxes, best.diagonals)
+            # Areas overlap. An alignment waits while one that it meets has a better alignment.
+            one, other = spanned.meeting(areas)
+            taken = np.delete(np.arange(len(rows)), one[ranks[other] < ranks[one]])
             found.append(best.chosen(taken))
-            boxes = found[-1].boxes, owners[taken]
-            regions, owners = _outside(regions, owners, *boxes)
-            if anchors is not None and anchor_owners is not None:
-                anchors, anchor_owners = _unexplained(anchors, anchor_owners, *boxes)
-                one, other = _join(owners, anchor_owners)
-                rows = np.unique(one[_meet(regions.chosen(one), _surroundings(anchors).chosen(other))])
-                regions, owners = regions.chosen(rows), owners[rows]
+            owners.append(areas.owners[taken])
+            latest = Areas.of(owners[-1], found[-1].boxes)
+            # Where an alignment proves to lie inside a rectangle, so would most of those after it.
+            barren = boxes.chosen(np.unique(latest.within(boxes)[1]))
+            boxes = Areas.joined([boxes, latest])
+            if (rounds_left := _OVERLAPPING_ROUNDS + 2 - len(found)) > 0:
+                obstacles = Areas.joined([barren, spanned.chosen(taken)])
             else:
+                obstacles = latest if rounds_left else boxes
+            if anchors is None:
+                areas = near = areas.outside(obstacles)
                 screens = True
-        return Alignments.joined(found)
+            else:
+                anchors = anchors.without(anchors.within(obstacles)[0])
+                areas = areas.chosen(np.flatnonzero(np.isin(areas.owners, anchors.owners)))
+                areas, hulls = areas.outside(obstacles).holding(anchors)
+                near = areas.narrowed(hulls, _REACH)
+            inside, _ = near.within(boxes)
+            areas, near = areas.without(inside), near.without(inside)
+        return _outermost(Alignments.joined(found), np.concatenate(owners))
 
-    def _significant(self, regions: Regions) -> tuple[np.ndarray, Alignments]:
-        """The regions whose best alignment is within the E-value, and those alignments."""
+    def _significant_near(self, areas: Areas, near: Areas, regions: Regions) -> tuple[np.ndarray, Alignments]:
+        """As `_significant`, from the `near` part of each area if its alignment ends well inside that."""
+        rows, best = self._significant(*near.regions(regions), share=_LEAST_NEAR_SHARE)
+        needed = areas.chosen(rows).narrowed(Areas.of(areas.owners[rows], best.boxes), _CLOSE)
+        is_cut = ((needed.lows < near.lows[:, rows]) | (needed.highs > near.highs[:, rows]))[:2].any(axis=0)
+        whole = np.flatnonzero(~is_cut & (self.evalues(best.boxes, best.scores) <= self.evalue))
+        if not is_cut.any():
+            return rows[whole], best.chosen(whole)
+        kept, again = self._significant(*areas.chosen(rows[is_cut]).regions(regions))
+        rows = np.r_[rows[whole], rows[is_cut][kept]]
+        order = np.argsort(rows)
+        return rows[order], Alignments.joined([best.chosen(whole), again]).chosen(order)
+
+    def _significant(
+        self, regions: Regions, diagonals: np.ndarray, share: float = 1
+    ) -> tuple[np.ndarray, Alignments]:
+        """The regions whose best alignment has this share of a significant score, and those alignments."""
         limit = settings().memory_limit
         size = _MOST_AT_ONCE if limit is None else min(max(limit // _REGION_BYTES, 16), _MOST_AT_ONCE)
         rows, parts = [], []
         for block in spans(len(regions.queries), size):
-            some = regions.chosen(block)
-            best = self._best(some, self.targets.masked)
+            some, bands = regions.chosen(block), diagonals[block]
+            best = self._best(some, bands, self.targets.masked)
             if len(copies := self._masked_copies(some, best)):
                 order = np.arange(len(best.scores))
                 order[copies] = len(order) + np.arange(len(copies))
                 best = Alignments.joined(
-                    [best, self._best(some.chosen(copies), self.targets.letters)]
+                    [best, self._best(some.chosen(copies), bands[copies], self.targets.letters)]
                 ).chosen(order)
-            kept = np.flatnonzero((best.scores > 0) & (self.evalues(some, best.scores) <= self.evalue))
+            kept = np.flatnonzero(
+                (best.scores > 0) & (self.evalues(some, best.scores / share) <= self.evalue)
+            )
             rows.append(kept + block.start)
             parts.append(best.chosen(kept))
         return np.concatenate(rows), Alignments.joined(parts)
@@ -146,17 +197,17 @@ class Aligner:
         rows = rows[self.is_promising(regions.chosen(rows), best.scores[rows])]
         plain, masked = (regions.chosen(rows).in_targets(spans) for spans in self.targets[:2])
         rows = rows[run_sums(plain.flattened() != masked.flattened(), plain.lengths) > 0]
-        top, bottom = best.chosen(rows).letters(self.queries.letters, self.targets.letters)
+        _, top, bottom = best.chosen(rows).columns(self.queries.letters, self.targets.letters)
         lengths = best.moves.lengths[rows]
         return rows[run_sums(top == bottom, lengths) >= _NEARLY_IDENTICAL * lengths]
 
-    def _best(self, regions: Regions, targets: Spans) -> Alignments:
+    def _best(self, regions: Regions, diagonals: np.ndarray, targets: Spans) -> Alignments:
         queries, scoring = self.queries.letters, self.scoring
         if self.adjuster is None:
-            return self._traced(regions, queries, targets, scoring)
+            return self._traced(regions, diagonals, targets, scoring)
         sides = [queries[regions.queries], targets[regions.targets]]
         if self.queries.is_translated or self.targets.is_translated:
-            regions = self._traced(regions, queries, targets, scoring).boxes
+            regions = self._traced(regions, diagonals, targets, scoring).boxes
             if self.queries.is_translated:
                 sides[0] = _reading_frames(sides[0], regions.query_starts, regions.query_ends)
             else:
@@ -171,30 +222,33 @@ class Aligner:
             gap_extend=SCALE * scoring.gap_extend,
             scale=SCALE,
         )
-        return self._traced(regions, queries, targets, finer, tables)
+        return self._traced(regions, diagonals, targets, finer, tables)
 
     def _traced(
         self,
         regions: Regions,
-        queries: Spans,
+        diagonals: np.ndarray,
         targets: Spans,
         scoring: Scoring,
         tables: np.ndarray | None = None,
     ) -> Alignments:
-        problem = Tracing(regions.in_queries(queries), regions.in_targets(targets), scoring, tables=tables)
-        paths = best_paths(problem, self.strategy)
-        starts = []
-        for offsets, ends, idle in (
-            (regions.query_starts, paths.query_ends, DELETE),
-            (regions.target_starts, paths.target_ends, INSERT),
-        ):
-            owners = np.searchsorted(np.cumsum(paths.lengths), np.flatnonzero(paths.moves == idle), "right")
-            starts += [
-                offsets + ends - paths.lengths + np.bincount(owners, minlength=len(ends)),
-                offsets + ends,
-            ]
-        boxes = Regions(regions.queries, regions.targets, *starts)
-        return Alignments(boxes, paths.scores / scoring.scale, paths.spans())
+        sides = regions.in_queries(self.queries.letters), regions.in_targets(targets)
+        bands = diagonals - (regions.target_starts - regions.query_starts)[:, None]
+        paths = best_paths(Tracing(*sides, scoring, tables=tables, diagonals=bands), self.strategy)
+        moves, gaps = paths.spans(), np.flatnonzero(paths.moves != PAIR)
+        is_deletion = paths.moves[gaps] == DELETE
+        firsts, lasts = np.searchsorted(gaps, [moves.starts, moves.starts + moves.lengths])
+        drifts = np.r_[0, np.cumsum(np.where(is_deletion, 1, -1))]
+        deletions = (lasts - firsts + drifts[lasts] - drifts[firsts]) // 2
+        bottom, right = regions.query_starts + paths.query_ends, regions.target_starts + paths.target_ends
+        top, left = bottom - moves.lengths + deletions, right - moves.lengths + lasts - firsts - deletions
+        extremes = [pick(pick.reduceat(drifts, firsts), drifts[lasts]) for pick in (np.minimum, np.maximum)]
+        return Alignments(
+            Regions(regions.queries, regions.targets, top, bottom, left, right),
+            paths.scores / scoring.scale,
+            moves,
+            np.stack(extremes, axis=1) + (left - top - drifts[firsts])[:, None],
+        )
 
 
 def _reading_frames(frames: Spans, starts: np.ndarray, ends: np.ndarray) -> Spans:
@@ -206,65 +260,9 @@ def _reading_frames(frames: Spans, starts: np.ndarray, ends: np.ndarray) -> Span
     return frames.narrowed(np.maximum(first, starts - _FLANK), np.minimum(last, ends + _FLANK))
 
 
-def _join(labels: np.ndarray, sorted_labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """All the pairs of rows, one from each, that have the same label."""
-    firsts = np.searchsorted(sorted_labels, labels)
-    rows, ranks = repeated(np.searchsorted(sorted_labels, labels, "right") - firsts)
-    return rows, firsts[rows] + ranks
-
-
-def _meet(first: Regions, second: Regions) -> np.ndarray:
-    in_query = (first.query_starts < second.query_ends) & (second.query_starts < first.query_ends)
-    return in_query & (first.target_starts < second.target_ends) & (second.target_starts < first.target_ends)
-
-
-def _holds(outer: Regions, inner: Regions) -> np.ndarray:
-    in_query = (outer.query_starts <= inner.query_starts) & (inner.query_ends <= outer.query_ends)
-    return in_query & (outer.target_starts <= inner.target_starts) & (inner.target_ends <= outer.target_ends)
-
-
-def _surroundings(anchors: Anchors) -> Regions:
-    queries, targets, rows, columns, blur = anchors
-    return Regions(queries, targets, rows - blur, rows + blur + 1, columns - blur, columns + blur + 1)
-
-
-def _unexplained(
-    anchors: Anchors, owners: np.ndarray, boxes: Regions, box_owners: np.ndarray
-) -> tuple[Anchors, np.ndarray]:
-    box, anchor = _join(box_owners, owners)
-    is_left = np.zeros(len(owners), bool)
-    is_left[anchor] = True
-    is_left[anchor[_holds(boxes.chosen(box), _surroundings(anchors.chosen(anchor)))]] = False
-    return anchors.chosen(is_left), owners[is_left]
-
-
-def _outside(
-    regions: Regions, owners: np.ndarray, boxes: Regions, box_owners: np.ndarray
-) -> tuple[Regions, np.ndarray]:
-    """The largest rectangles within `regions` that meet no box of the same owner."""
-    while True:
-        one, other = _join(owners, box_owners)
-        meeting = np.flatnonzero(_meet(regions.chosen(one), boxes.chosen(other)))
-        if not len(meeting):
-            return regions, owners
-        rows, firsts = np.unique(one[meeting], return_index=True)
-        cut, box = regions.chosen(rows), boxes.chosen(other[meeting[firsts]])
-        whole = np.setdiff1d(np.arange(len(owners)), rows)
-        strips = [
-            cut._replace(query_ends=box.query_starts),
-            cut._replace(query_starts=box.query_ends),
-            cut._replace(target_ends=box.target_starts),
-            cut._replace(target_starts=box.target_ends),
-        ]
-        regions = Regions.joined([regions.chosen(whole), *strips])
-        owners = np.r_[owners[whole], np.tile(owners[rows], len(strips))]
-        rows = np.flatnonzero(
-            (regions.query_starts < regions.query_ends) & (regions.target_starts < regions.target_ends)
-        )
-        rows = rows[np.argsort(owners[rows], kind="stable")]
-        regions, owners = regions.chosen(rows), owners[rows]
-        one, other = _join(owners, owners)
-        inner, outer = regions.chosen(one), regions.chosen(other)
-        is_spare = _holds(outer, inner) & ((other < one) | ~_holds(inner, outer))
-        rows = np.setdiff1d(np.arange(len(owners)), one[is_spare])
-        regions, owners = regions.chosen(rows), owners[rows]
+def _outermost(found: Alignments, owners: np.ndarray) -> Alignments:
+    """Those that lie in no better one's rectangle."""
+    order = np.lexsort((found.ranks(), owners))
+    boxes = Areas.of(owners, found.boxes).chosen(order)
+    one, other = boxes.within(boxes)
+    return found.chosen(np.delete(order, one[other < one]))

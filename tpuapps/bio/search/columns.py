@@ -86,10 +86,10 @@ def comparison(
     names: Sequence[str],
 ) -> Table:
     """The columns that read the letters. A row that `is_turned` is shown from the other strand."""
-    top, bottom = found.letters(queries, targets)
+    moves, top, bottom = found.columns(queries, targets)
     if scoring.alphabet == "dna":
         top, bottom = _AS_DNA[top], _AS_DNA[bottom]
-    moves, lengths = found.moves.flattened(), found.moves.lengths
+    lengths = found.moves.lengths
     cells, ends = top.astype(np.uint16) * CODES + bottom, np.cumsum(lengths)
     is_same = top == bottom  # for BLAST, N is identical to N, though it scores as a mismatch
     gaps = np.flatnonzero(moves != PAIR)

@@ -35,7 +35,7 @@ _ROW = 64
 _PAIR_BYTES, _LETTER_BYTES = 24 * CODES * CODES, 16
 _CODES, _ = background("protein")
 _PLACE_OF_CODE = np.argmax(np.arange(CODES)[:, None] == _CODES, axis=1).astype(np.int32)
-_IS_ADJUSTED = np.outer(*[np.isin(np.arange(CODES), _CODES)] * 2)
+_IS_ADJUSTED = np.outer(*[np.isin(np.arange(CODES), _CODES)] * 2).astype(np.int8)
 
 
 class Basis(NamedTuple):
@@ -86,9 +86,13 @@ ADJUST: Operation[Adjustment, np.ndarray] = Operation(
 
 
 def adjusted_tables(pairs: Pairs, strategy: str) -> np.ndarray:
-    """An int8 array (pairs, `CODES`, `CODES`)."""
+    """An int8 array (pairs, `CODES`, `CODES`). A run of equal pairs is adjusted once."""
+    places = [column for side in (pairs.queries, pairs.targets) for column in (side.starts, side.lengths)]
+    is_new = np.diff(places, prepend=-1).any(axis=0)
+    pairs = pairs.chosen(np.flatnonzero(is_new))
     plain = np.broadcast_to(pairs.narrow_table, (len(pairs.queries), CODES, CODES))
-    return ADJUST.run(Adjustment(pairs), strategy, stand_in=lambda: plain)
+    tables = ADJUST.run(Adjustment(pairs), strategy, stand_in=lambda: plain)
+    return tables if is_new.all() else tables[np.cumsum(is_new) - 1]
 
 
 def _times(vectors: Any, matrices: Any, xp: Any) -> Any:
@@ -150,7 +154,7 @@ def _tables(counts: Any, basis: Basis, xp: Any) -> Any:
     scores = power[:, None, None] * (basis.odds * basis.units) + u[:, :, None] + v[:, None]
     scores = xp.astype(xp.rint(xp.clip(scores, -127, 127)), np.int8)
     scores = take(take(scores, _PLACE_OF_CODE, 2), _PLACE_OF_CODE, 1)
-    return xp.where(_IS_ADJUSTED, scores, xp.astype(basis.fixed, np.int8))
+    return scores * _IS_ADJUSTED + xp.astype(basis.fixed, np.int8) * (1 - _IS_ADJUSTED)  # faster than `where`
 
 
 @ADJUST.register

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpuapps import core
-from tpuapps.bio.align.lanes import Pairs
+from tpuapps.bio.align.lanes import Pairs, filled
 from tpuapps.bio.align.pair_scores import (
     as_arrays,
     check_native_scoring,
@@ -33,13 +33,24 @@ _MOST_REHEARSED_BYTES = 1 << 27  # over all strips, which a CPU sweeps in a few 
 
 @dataclass(frozen=True, eq=False)
 class Tracing(Pairs):
-    """With `tables`, the table of `scoring` is only a bound on their entries."""
+    """With `tables`, the table of `scoring` is only a bound on their entries.
+
+    `diagonals` has a row for each pair: the lowest and highest of column less row at which letters may pair.
+    """
 
     tables: np.ndarray | None = None
+    diagonals: np.ndarray | None = None
+
+    def bands(self) -> np.ndarray:
+        return (
+            np.c_[-self.queries.lengths, self.targets.lengths] if self.diagonals is None else self.diagonals
+        )
 
     def some(self, rows: np.ndarray) -> Tracing:
         tables = None if self.tables is None else self.tables[rows]
-        return Tracing(self.queries[rows], self.targets[rows], self.scoring, tables=tables)
+        return Tracing(
+            self.queries[rows], self.targets[rows], self.scoring, tables=tables, diagonals=self.bands()[rows]
+        )
 
 
 class Paths(NamedTuple):
@@ -97,18 +108,20 @@ def _are_too_large_to_rehearse(sweeps: list[Piece], budget: Budget) -> bool:
 
 class _WithTables(WavefrontStrategy):
     def split(self, problem: Any, budget: Budget) -> list[Any]:
-        def with_tables(load: Callable[[], Batch], rows: np.ndarray) -> Batch:
+        def completed(load: Callable[[], Batch], rows: np.ndarray) -> Batch:
             batch = load()
-            padding = [(0, len(batch.target_lengths) - len(rows)), (0, 0), (0, 0)]
-            return batch._replace(table=np.pad(problem.tables[rows], padding))
+            lanes = len(batch.target_lengths)
+            if problem.tables is not None:
+                batch = batch._replace(
+                    table=np.pad(problem.tables[rows], [(0, lanes - len(rows)), (0, 0), (0, 0)])
+                )
+            return batch._replace(diagonals=np.stack([filled(x, lanes) for x in problem.bands()[rows].T]))
 
         sweeps = super().split(problem, budget)
         if _are_too_large_to_rehearse(sweeps, budget):
             return _WithTables.split(Gather(), problem, replace(budget, target=host_target()))
-        if problem.tables is None:
-            return sweeps
         return [
-            replace(x, inputs=[partial(with_tables, x.inputs[0], x.where.queries), *x.inputs[1:]])
+            replace(x, inputs=[partial(completed, x.inputs[0], x.where.queries), *x.inputs[1:]])
             for x in sweeps
         ]
 
@@ -128,10 +141,9 @@ class Wavefront(InTurns, _WithTables):
         for lanes in spans(len(rows), TRANSPOSED_AT_ONCE):
             ends = best[:, lanes]
             some = np.ascontiguousarray(moves[: (ends[1] + ends[2]).max() + 1, lanes]).T.copy()
-            is_move = some != STOP
-            result.append(
-                (rows[lanes], Paths._make([*ends, is_move.sum(axis=1, dtype=np.int32), some[is_move]]))
-            )
+            places = np.flatnonzero(some != STOP)
+            lengths = np.diff(np.searchsorted(places, np.arange(len(some) + 1) * some.shape[1]))
+            result.append((rows[lanes], Paths._make([*ends, lengths, some.take(places)])))
 
     def finished(self, result: Any) -> Paths:
         return Paths.in_order(result)
@@ -182,7 +194,7 @@ class Native(Strategy[Tracing, Paths]):
         )
         sequences = *as_arrays(pairs.queries), *as_arrays(pairs.targets)
         found, moves = native.local_paths(
-            *sequences, table.ravel(), scoring.gap_open, scoring.gap_extend, room, moves
+            *sequences, pairs.bands(), table.ravel(), scoring.gap_open, scoring.gap_extend, room, moves
         )
         paths, is_full = Paths._make([*found, moves[::-1].copy()]), found[0] == np.iinfo(dtype).max
         if not is_full.any():
