@@ -10,6 +10,7 @@ import tpuapps.numpy as tnp
 from tests.runtime import workloads
 from tests.runtime.toy import SQUARES, Elementwise, squares_below
 from tpuapps import core, db, ops
+from tpuapps.db.physical import execution
 
 BACKEND = os.environ.get("TPUAPPS_BACKEND")
 RANDOM = np.random.default_rng(0)
@@ -76,9 +77,11 @@ def check_sharded_programs_are_kept_on_disk():
 
 
 def check_domains_run_unchanged():
+    execution._FEWEST_SHARED_ROWS = 1000  # so that these small tables are dealt out too
     for workload in workloads.ALL:
-        _, step = where(workload)
-        assert step.device != "cpu" or workload is workloads.fused_join, step  # too small to be dealt out
+        with ta.profile() as profile:
+            workload()
+        assert any(step.device != "cpu" for step in profile.steps), profile
 
 
 def check_wide_tiles_go_to_the_exact_device():
