@@ -188,7 +188,8 @@ CASES = {
         chr(i); strlen(x); len(x); instr(x, 'c'); position('c' IN x); ucase(x); translate(x, 'aab本', '12');
         strip_accents(z); nfc_normalize(z); reverse(z); trim(z); md5(x); sha256(x); url_encode(x);
         url_decode(url_encode(x)); url_decode(y); x[2]; x[n]; x[2:]; x[:n]; x[n:3]; x[-2:-1];
-        x.upper().lower(); given.x.upper(); overlay(x PLACING 'Z' FROM 2 FOR 1); x ^@ 'a';
+        x.upper().lower(); given.x.upper();
+        replace(x, given.y, (x)).upper(); overlay(x PLACING 'Z' FROM 2 FOR 1); x ^@ 'a';
         x || E'\t' || $$'$$; string_split(x, 'b')[2]; str_split(x, y)[-1]; len(string_split(x, 'c'));
         list_contains(split(x, 'b'), 'a'); string_split('a b', ' ')[n];
         regexp_split_to_array(x, '[b ]+')[2]; levenshtein(x, y); levenshtein(x, 'abcac'); hamming(x, y);

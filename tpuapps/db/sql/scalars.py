@@ -78,6 +78,7 @@ class Binder:
     def bind(self, node: exp.Expression | None) -> Expression:
         if not isinstance(node, exp.Expression):
             raise ValueError("a function or an operator lacks an argument.")
+        node = _as_column(node)
         if isinstance(node, exp.Column) and not node.is_star:
             return self.column(node)
         if isinstance(node, exp.Paren):
@@ -215,7 +216,7 @@ class Binder:
             case exp.Anonymous() if node.name.lower() in SQL_NAMES:
                 return self._call(SQL_NAMES[node.name.lower()], node.expressions)
             case exp.Dot(expression=exp.Anonymous() as method) if method.name.lower() in SQL_NAMES:
-                return self._call(SQL_NAMES[method.name.lower()], [_subject(node.this), *method.expressions])
+                return self._call(SQL_NAMES[method.name.lower()], [node.this, *method.expressions])
             case exp.Bracket() if len(node.expressions) == 1:
                 return self._subscript(node.this, *node.expressions)
             case exp.RegexpILike():
@@ -274,15 +275,13 @@ class Binder:
         return cast(value, target, is_try=isinstance(node, exp.TryCast))
 
 
-def _subject(node: exp.Expression) -> exp.Expression:
-    """What stands before the dot of `x.upper()`, where sqlglot has taken a column's name for a schema's."""
+def _as_column(node: exp.Expression) -> exp.Expression:
+    """Anywhere before the dot of `f(x).upper()`, sqlglot takes a column's name for a schema's."""
     match node:
         case exp.Identifier():
             return exp.Column(this=node.copy())
         case exp.Dot(this=exp.Identifier() as table, expression=exp.Identifier() as name):
             return exp.Column(this=name.copy(), table=table.copy())
-        case exp.Paren():
-            return _subject(node.this)
     return node
 
 
