@@ -4,6 +4,7 @@ A kernel may meet its hardware first on a user's machine. The outcome of its tri
 folder, for that kind of device and those versions.
 """
 
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -121,8 +122,13 @@ def distrust(strategy: FusedStrategy, problem: Any, budget: Budget, error: Kerne
 def _key(strategy: FusedStrategy, problem: Any, budget: Budget) -> str:
     device: Device = budget.device
     kernel = f"{type(strategy).__module__} {strategy.variant(problem)}"
-    jax, version = importlib.metadata.version("jax"), sys.modules["tpuapps"].__version__
-    return f"{kernel}, for {budget.target.name} on {device.name}, JAX {jax}, tpuapps {version}"
+    return f"{kernel}, for {budget.target.name} on {device.name}, {_versions()}"
+
+
+@functools.cache
+def _versions() -> str:
+    """Reading a package's version searches the disk, and every fused call asks."""
+    return f"JAX {importlib.metadata.version('jax')}, tpuapps {sys.modules['tpuapps'].__version__}"
 
 
 def _path(key: str) -> Path | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuapps import core
-from tpuapps.bio.align.lanes import Pairs, filled
+from tpuapps.bio.align.lanes import Pairs, filled, strip_counts
 from tpuapps.bio.align.wavefront import gotoh
 from tpuapps.bio.convolution import one_hot
 from tpuapps.bio.sequences.alphabets import CODES, PAD, Spans
@@ -39,7 +39,7 @@ class _Tiling(NamedTuple):
         return self.shared_rows if pairs.crossed else self.own_rows
 
     def strips(self, pairs: Pairs) -> np.ndarray:
-        return np.maximum(-(-pairs.queries.lengths // self.rows(pairs)), 1)
+        return strip_counts(pairs.queries.lengths, self.rows(pairs))
 
 
 _TILINGS = {"mosaic": _Tiling((8, 128), 24, 16, True), "triton": _Tiling((128,), 64, 52, False)}
@@ -62,13 +62,6 @@ def _blocks(pairs: Pairs, tiling: _Tiling) -> list[np.ndarray]:
     heights = np.zeros(len(pairs.targets)) if pairs.crossed else np.ceil(2 * np.log2(tiling.strips(pairs)))
     order = np.lexsort((-pairs.targets.lengths, -heights))
     return [order[span] for span in spans(len(order), tiling.size)]
-
-
-def _alike(items: np.ndarray, sizes: list[object], most: int) -> Iterator[np.ndarray]:
-    """The items that have one padded size, at most so many at a time."""
-    for size in dict.fromkeys(sizes):
-        same = items[[one == size for one in sizes]]
-        yield from (same[span] for span in spans(len(same), most))
 
 
 def _on_chip_bytes(pairs: Pairs, tiling: _Tiling) -> int:
@@ -121,15 +114,12 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
         if 0 in pairs.shape:
             return []
         tiling = _TILINGS[language_of(budget.target)]
-        blocks, strips, pieces = _blocks(pairs, tiling), tiling.strips(pairs), list[Piece]()
-        sizes: list[object] = [
-            (_width(pairs.targets.lengths[block].max()), pairs.crossed or bucket(strips[block].max(), 4))
-            for block in blocks
-        ]
-        for numbers in _alike(np.arange(len(blocks)), sizes, len(blocks)):
-            members = [blocks[number] for number in numbers]
-            pieces += self._pieces(pairs, tiling, members, budget.by_memory_alone())
-        return pieces
+        strips, alike = tiling.strips(pairs), dict[tuple[int, int], list[np.ndarray]]()
+        for block in _blocks(pairs, tiling):
+            height = 0 if pairs.crossed else bucket(strips[block].max(), 4)
+            alike.setdefault((_width(pairs.targets.lengths[block].max()), height), []).append(block)
+        budget = budget.by_memory_alone()
+        return [piece for blocks in alike.values() for piece in self._pieces(pairs, tiling, blocks, budget)]
 
     def _pieces(
         self, pairs: Pairs, tiling: _Tiling, blocks: list[np.ndarray], budget: Budget

@@ -194,7 +194,7 @@ class Packer:
 
     def _trips(self, shape: Shape) -> float:
         queries, targets = self.pairs.queries.lengths, np.sort(self.pairs.targets.lengths)[:: -shape.lanes]
-        strips = _strip_counts(queries, shape.rows)
+        strips = strip_counts(queries, shape.rows)
         return float((strips.sum() if self.pairs.crossed else strips.mean()) * (targets + shape.rows).sum())
 
     def _width(self, shape: Shape, columns: int) -> int:
@@ -242,7 +242,7 @@ class Packer:
         )
         usual = self._usual_shapes
         shapes = [Shape(*shape) for shape in usual + _SMALL_MEMORY_SHAPES]
-        shared_strips = {shape: int(_strip_counts(queries, shape.rows).sum()) for shape in shapes if crossed}
+        shared_strips = {shape: int(strip_counts(queries, shape.rows).sum()) for shape in shapes if crossed}
         first, launch = 0, self.target.seconds(launches=1)
         while first < len(order):
             options = []
@@ -252,7 +252,7 @@ class Packer:
                 if crossed:
                     strips, useful = shared_strips[shape], (targets[members] + 1).sum()
                 else:
-                    strips = int(_strip_counts(queries[members], shape.rows).max())
+                    strips = int(strip_counts(queries[members], shape.rows).max())
                     useful = (queries[members] + 1.0) @ (targets[members] + 1.0)
                 seconds = strips * self._strip_seconds(shape, columns) + launch
                 excess = max(self._nbytes(shape, columns, strips) - budget.nbytes, 0)
@@ -272,7 +272,7 @@ class Packer:
         ]
 
     def _query_blocks(self, shape: Shape, members: np.ndarray) -> list[np.ndarray]:
-        strips = _strip_counts(self.pairs.queries.lengths, shape.rows)
+        strips = strip_counts(self.pairs.queries.lengths, shape.rows)
         timely = SECONDS_PER_PIECE / self._strip_seconds(
             shape, int(self.pairs.targets.lengths[members].max())
         )
@@ -282,7 +282,7 @@ class Packer:
     def _piece(self, shape: Shape, query_rows: np.ndarray, target_rows: np.ndarray) -> Piece:
         pairs, in_cache = self.pairs, self._in_cache
         queries, targets = pairs.queries[query_rows], pairs.targets[target_rows]
-        counts = _strip_counts(queries.lengths, shape.rows)
+        counts = strip_counts(queries.lengths, shape.rows)
         last_strips = np.cumsum(counts) - 1 if pairs.crossed else counts.max(keepdims=True) - 1
         strips, columns = int(last_strips[-1]) + 1, int(targets.lengths.max())
         width = self._width(shape, columns)
@@ -304,7 +304,7 @@ class Packer:
 
     def _pack(self, shape: Shape, queries: Spans, targets: Spans, dtype: np.dtype) -> Batch:
         (lanes, rows), scoring = shape, self.pairs.scoring
-        counts = _strip_counts(queries.lengths, rows)
+        counts = strip_counts(queries.lengths, rows)
         if self.pairs.crossed:
             used = int(counts.sum())
             room = self._room(shape, used)
@@ -341,7 +341,7 @@ def _columns(targets: Spans, width: int, lanes: int) -> np.ndarray:
     return np.roll(targets.in_columns(width, lanes), 1, axis=0)
 
 
-def _strip_counts(lengths: np.ndarray, rows: int) -> np.ndarray:
+def strip_counts(lengths: np.ndarray, rows: int) -> np.ndarray:
     return np.maximum(-(-lengths // rows), 1)
 
 
