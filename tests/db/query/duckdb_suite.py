@@ -24,7 +24,8 @@ import pyarrow as pa
 import tpuapps as ta
 from tests.db.query.logic_files import records
 from tpuapps.db.errors import reported_as
-from tpuapps.db.sql import dialect, statements
+from tpuapps.db.sql import statements
+from tpuapps.db.sql.syntax import dialect
 
 FOLDERS = ("aggregate", "join", "window", "subquery")
 VERDICTS = ("right", "refused", "wrong", "crashed", "slow")

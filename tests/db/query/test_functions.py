@@ -143,7 +143,9 @@ CASES = {
     "reading": """
         digits::TINYINT; digits::BIGINT; digits::HUGEINT; digits::DECIMAL(6,2); digits::DECIMAL(38,10);
         digits::DOUBLE; digits::BOOLEAN; TRY_CAST(digits AS INT); stamps::DATE; stamps::TIMESTAMP;
-        stamps::TIMESTAMPTZ; TRY_CAST(stamps AS DATE); tm::VARCHAR::TIME; iv::VARCHAR::INTERVAL;
+        stamps::TIMESTAMPTZ; TRY_CAST(stamps AS DATE); TRY_CAST('2024-1-2' AS DATE);
+        TRY_CAST(nullif(if(o, 'infinity', stamps), 'infinity') AS DATE);
+        tm::VARCHAR::TIME; iv::VARCHAR::INTERVAL;
         strptime(stamps, '%d/%m/%Y'); i = '15'; day = '2024-02-29'; ts > '2021-01-03'; digits = 1;
         stamps::TIMESTAMP_S; TRY_CAST(stamps AS TIMESTAMP(3))::TIMESTAMP
     """,
@@ -196,6 +198,7 @@ CASES = {
         jaccard(x, y); jaro_similarity(x, 'cabcab'); jaro_winkler_similarity(x, y);
         format('{} {:>6.2f} {{{:,}}}', x, m, b); format('{1}{0:5}|{2}', y, o, day);
         format('{} {:+05d}', e, t); printf('%-4s|%5s|%05d|%+.1f%%|%,d', y, y, n, e, i);
+        printf('%-05d|%-05s', n, y);
         printf('%2$s %1$.2e', e, x); bit_length(x); jaro_winkler_similarity(z, 'èae'); jaccard(z, 'èa');
         array_to_string(string_split(x, 'b'), '+'); array_to_string(regexp_extract_all(x, '(.)c', 1), '-')
     """,
@@ -241,7 +244,7 @@ CASES = {
         day + tm; ts + INTERVAL 1 MONTH; ts - INTERVAL 1 YEAR; utc + INTERVAL (n) MONTH;
         sec + INTERVAL (n) HOUR; ns + iv; ts + INTERVAL '1 month 2 days 3 hours';
         ts - INTERVAL '1 year 1 day'; INTERVAL 2 MONTH + ts; ts - sec; ts - day; tm + iv;
-        tm - INTERVAL 90 MINUTE; iv + iv; -iv; iv * n; iv * 1.5; iv / 2; iv < INTERVAL 1 MINUTE;
+        tm - INTERVAL 90 MINUTE; iv + iv; -iv; iv * n; iv * 1.5; iv / 2; iv / 7; iv < INTERVAL 1 MINUTE;
         INTERVAL 1 MONTH = INTERVAL 30 DAY; day < ts; ns = ts; utc > sec;
         day <= DATE '2024-03-01' - INTERVAL 1 DAY; day < TIMESTAMP '2024-02-29 00:00:01';
         sec < TIMESTAMP '1970-01-01 00:00:00.25'; tm > TIME '10:00:00'; ts - sec > INTERVAL 1 YEAR;
@@ -571,6 +574,8 @@ def test_work_on_a_large_dictionary_is_a_host_step():
         ("regexp_replace(x, 'a', '\\1')", ValueError, "a group's number"),
         ("ts AT TIME ZONE 'Mars'", ValueError, "no time zone 'Mars'"),
         ("'soon'::DATE", ValueError, "cannot read the text 'soon' as DATE"),
+        ("TRY_CAST(if(o, 'infinity', x) AS DATE)", ValueError, "cannot read 'infinity'"),
+        ("TRY_CAST('0044-03-15 (BC)' AS TIMESTAMP)", ValueError, "a year BC"),
         ("INTERVAL '1 eon'", ValueError, "INTERVAL"),
         ("date_trunc('dow', ts)", ValueError, "Choose from"),
         ("INTERVAL 1 MONTH / 2", ta.UnsupportedError, "multiplied by an integer"),

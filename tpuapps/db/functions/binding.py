@@ -114,12 +114,22 @@ def cast(expression: Expression, type_: Type, *, is_try: bool = False) -> Expres
     if source == TEXT and type_.kind == "timestamp" and type_.unit in ("s", "ms"):
         return cast(cast(expression, replace(type_, unit="us"), is_try=is_try), type_)  # which rounds
     if source == TEXT and type_.kind in _CASTS:
-        return folded(Call("from_text", (expression,), type_, option))
+        read = folded(Call("from_text", (expression,), type_, option))
+        return _refusing_special_times(expression, read) if is_try else read
     if type_ == TEXT and source.kind in _CASTS:
         return call("to_text", expression)
     if type_.kind not in _CASTS.get(source.kind, ()):
         raise TypeError(f"cannot cast {source} to {type_}.")
     return folded(Call("cast", (expression,), type_, option))
+
+
+def _refusing_special_times(text: Expression, read: Expression) -> Expression:
+    """DuckDB reads these as times, so the null of a TRY_CAST would be a wrong answer."""
+    if read.type.kind not in ("date", "timestamp"):
+        return read
+    pattern = literal(r"(?i)^\s*(-?inf(inity)?|epoch)\s*$|^\s*-\d+-\d+-\d|\d \(BC\)")
+    message = "TRY_CAST cannot read 'infinity', 'epoch' or a year BC as a time. Replace them with NULLIF."
+    return call("case", call("regexp_matches", text, pattern), Call("error", (), read.type, message), read)
 
 
 def is_text(expression: Expression) -> bool:

@@ -12,8 +12,9 @@ from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import LIMB_BITS, Integers, bits_for, dtype_for, limbs_for
 from tpuapps.db.columns.terms import INT64, Term, apply, where
 from tpuapps.db.columns.types import DOUBLE, FLOAT, Type
-from tpuapps.db.functions import calendar, numbers
+from tpuapps.db.functions.numeric import numbers
 from tpuapps.db.functions.registry import function
+from tpuapps.db.functions.times import calendar
 from tpuapps.db.logical.expressions import Call
 
 _DAYS_PER_MONTH = 30

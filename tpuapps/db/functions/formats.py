@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 
 from tpuapps.db.columns.types import BOOLEAN, INTERVAL, MONTHS, TEXT, TIMESTAMP, Type
 from tpuapps.db.errors import UnsupportedQueryError
-from tpuapps.db.functions import calendar, intervals, strptime
 from tpuapps.db.functions.binding import TICKS_PER_SECOND, call, cast, literal, takes
-from tpuapps.db.functions.dates import as_time
 from tpuapps.db.functions.host import to_flags
 from tpuapps.db.functions.registry import Typed, host_function, macro
-from tpuapps.db.functions.text import joined, scalar
+from tpuapps.db.functions.strings.text import joined, scalar
+from tpuapps.db.functions.times import calendar, intervals, strptime
+from tpuapps.db.functions.times.dates import as_time
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 
 _MANTISSA = r"[-+]?(\d+\.?\d*|\.\d+)"

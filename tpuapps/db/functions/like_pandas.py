@@ -16,9 +16,9 @@ from tpuapps.db.columns.column import Column, Fault
 from tpuapps.db.columns.integers import LIMB_BITS, Integers, choose
 from tpuapps.db.columns.terms import or_true
 from tpuapps.db.columns.types import BIGINT, DOUBLE, FLOAT, HUGEINT, Type
-from tpuapps.db.functions import numbers
 from tpuapps.db.functions.binding import cast
 from tpuapps.db.functions.casts import to_floats
+from tpuapps.db.functions.numeric import numbers
 from tpuapps.db.functions.registry import function, host_function
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 

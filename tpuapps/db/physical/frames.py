@@ -19,7 +19,7 @@ from tpuapps.db.columns.integers import Integers, bits_for
 from tpuapps.db.columns.terms import BOOL, INT32, INT64, Term, all_of, or_true, parameter, positions, where
 from tpuapps.db.columns.types import BIGINT, DOUBLE
 from tpuapps.db.errors import UnsupportedQueryError
-from tpuapps.db.functions import numbers
+from tpuapps.db.functions.numeric import numbers
 from tpuapps.db.kernels import expansion, moments, totals, wavelets
 from tpuapps.db.logical.measures import MOMENTS, RANKINGS, WindowFunction
 from tpuapps.db.physical import collecting, framing, keys, operands, ranges

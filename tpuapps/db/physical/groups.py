@@ -17,7 +17,7 @@ from tpuapps.db.columns.dictionaries import Dictionary
 from tpuapps.db.columns.integers import Integers, bits_for
 from tpuapps.db.columns.terms import INT32, INT64, Term, or_true, positions, where
 from tpuapps.db.columns.types import BIGINT, DOUBLE
-from tpuapps.db.functions import numbers
+from tpuapps.db.functions.numeric import numbers
 from tpuapps.db.kernels import moments
 from tpuapps.db.kernels import totals as stretches
 from tpuapps.db.logical.measures import MOMENTS, Measure

@@ -15,8 +15,8 @@ from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers, bits_for
 from tpuapps.db.columns.terms import INT32, Term, all_of, where
 from tpuapps.db.columns.types import DOUBLE, Type
-from tpuapps.db.functions import numbers
 from tpuapps.db.functions.casts import to_floats
+from tpuapps.db.functions.numeric import numbers
 from tpuapps.db.logical.expressions import Expression
 from tpuapps.db.logical.measures import KEEPING_NULLS, Measure, SortKey
 from tpuapps.db.physical import keys

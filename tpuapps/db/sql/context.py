@@ -19,9 +19,10 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, refs_of
 from tpuapps.db.logical.rules.decorrelation import decorrelate, free_refs
 from tpuapps.db.physical import execution
-from tpuapps.db.sql import row_values
-from tpuapps.db.sql.parsing import Statement
-from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.expressions import row_values
+from tpuapps.db.sql.expressions.scalars import Binder
+from tpuapps.db.sql.expressions.subqueries import Subqueries
+from tpuapps.db.sql.expressions.summaries import aggregate_name, refuse_summaries
 from tpuapps.db.sql.scope import (
     Entry,
     Relation,
@@ -33,8 +34,7 @@ from tpuapps.db.sql.scope import (
     unsupported,
     visible,
 )
-from tpuapps.db.sql.subqueries import Subqueries
-from tpuapps.db.sql.summaries import aggregate_name, refuse_summaries
+from tpuapps.db.sql.syntax.parsing import Statement
 
 
 @dataclass

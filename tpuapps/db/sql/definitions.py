@@ -16,10 +16,12 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import column_for
 from tpuapps.db.logical.rules.decorrelation import free_refs
 from tpuapps.db.physical.collecting import most_rows, too_large
-from tpuapps.db.sql import constants, enums, sets
+from tpuapps.db.sql import sets
 from tpuapps.db.sql.context import Context
-from tpuapps.db.sql.scope import FROM, WITH, Relation, check_clauses, clause, renamed
-from tpuapps.db.sql.summaries import aggregate_name
+from tpuapps.db.sql.expressions import enums
+from tpuapps.db.sql.expressions.summaries import aggregate_name
+from tpuapps.db.sql.scope import Relation, check_clauses, renamed
+from tpuapps.db.sql.tables import constants
 
 MAX_STEPS = 100_000
 
@@ -60,13 +62,13 @@ def _definition(definition: exp.Expression, context: Context) -> Callable[[], Re
 def _rows_read(definition: exp.Expression, context: Context) -> float:
     """A recursion without an end is fine if the query only takes its first rows."""
     query = definition.parent and definition.parent.parent
-    source = query and clause(query, FROM)
+    source = query and query.args.get("from_")
     if not (query and query.args.get("limit") and source and isinstance(source.this, exp.Table)):
         return math.inf
     limit, own = query.args["limit"], set(map(id, definition.find_all(exp.Table)))
     table, *others = (one for one in query.find_all(exp.Table) if id(one) not in own)
     given = {key for node in (query, table, limit) for key, value in node.args.items() if value}
-    is_plain = given <= {*WITH, *FROM, "expressions", "limit", "this", "alias", "expression"}
+    is_plain = given <= {"with_", "from_", "expressions", "limit", "this", "alias", "expression"}
     reads_all = any(
         aggregate_name(one) or one.key in ("window", "explode")
         for item in query.expressions

@@ -9,11 +9,12 @@ from sqlglot import exp
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression
 from tpuapps.db.logical.measures import SortKey
-from tpuapps.db.sql import samples, stars
+from tpuapps.db.sql import stars
 from tpuapps.db.sql.context import Context
-from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.expressions.scalars import Binder
+from tpuapps.db.sql.expressions.summaries import sort_key
 from tpuapps.db.sql.scope import Entry, Outputs, check_clauses
-from tpuapps.db.sql.summaries import sort_key
+from tpuapps.db.sql.tables import samples
 
 CLAUSES = ("order", "limit", "offset")
 

@@ -20,21 +20,17 @@ from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, colum
 from tpuapps.db.logical.measures import Measure
 from tpuapps.db.logical.plan import Aggregate, Node
 from tpuapps.db.logical.rules.decorrelation import used_twice
-from tpuapps.db.sql import constants, enums
+from tpuapps.db.sql.expressions import enums
 from tpuapps.db.sql.scope import check_clauses
+from tpuapps.db.sql.tables import constants
 
 MAX_SETS = 4096
 Keys = tuple[Expression, ...]
-_LISTS = ("expressions", "rollup", "cube", "grouping_sets")  # older versions of sqlglot keep them apart
 _SEVERAL = exp.Rollup | exp.Cube | exp.GroupingSets
 
 
-def _items(group: exp.Expression) -> list[exp.Expression]:
-    return [item for key in _LISTS for item in group.args.get(key) or []]
-
-
 def has_sets(group: exp.Expression | None) -> bool:
-    return group is not None and any(isinstance(item, _SEVERAL) for item in _items(group))
+    return group is not None and any(isinstance(item, _SEVERAL) for item in group.expressions)
 
 
 def _within_limit(count: int) -> None:
@@ -66,8 +62,8 @@ def grouping_sets(
             return product([[part, ()] for part in parts])
         return [sum(parts[:count], ()) for count in range(len(parts), -1, -1)]
 
-    check_clauses(group, *_LISTS)
-    return product(list(map(sets, _items(group))))
+    check_clauses(group, "expressions")
+    return product(list(map(sets, group.expressions)))
 
 
 def _bits(arguments: Keys, keys: Keys) -> int:

@@ -8,26 +8,27 @@ from sqlglot import exp
 
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import refs_of
-from tpuapps.db.sql import descriptions, endings, pivots, sets
+from tpuapps.db.sql import endings, sets
 from tpuapps.db.sql.context import Context
 from tpuapps.db.sql.definitions import with_definitions
-from tpuapps.db.sql.scope import WITH, Entry, Relation, check_clauses, clause, unsupported
+from tpuapps.db.sql.scope import Entry, Relation, check_clauses, unsupported
 from tpuapps.db.sql.select import Select
-from tpuapps.db.sql.sources import AROUND_SOURCE, bind_table
+from tpuapps.db.sql.tables import descriptions, pivots
+from tpuapps.db.sql.tables.sources import AROUND_SOURCE, bind_table
 
 
 def bind_query(node: exp.Expression, context: Context) -> Relation:
-    if definitions := clause(node, WITH):
+    if definitions := node.args.get("with_"):
         context = with_definitions(definitions, context)
     match node:
         case exp.Select():
             return Select(node, context).bind()
         case exp.Subquery():
             is_source = isinstance(node.parent, exp.From | exp.Join | exp.Pivot) or node.args.get("joins")
-            check_clauses(node, "this", "alias", *WITH, *endings.CLAUSES, *AROUND_SOURCE * bool(is_source))
+            check_clauses(node, "this", "alias", "with_", *endings.CLAUSES, *AROUND_SOURCE * bool(is_source))
             relation = bind_query(node.this, context)
         case exp.SetOperation():
-            check_clauses(node, "this", "expression", "distinct", "by_name", *WITH, *endings.CLAUSES)
+            check_clauses(node, "this", "expression", "distinct", "by_name", "with_", *endings.CLAUSES)
             relation = sets.set_operation(node, context)
         case exp.Values():
             check_clauses(node, "expressions", "alias", *endings.CLAUSES, *AROUND_SOURCE)

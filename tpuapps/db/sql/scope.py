@@ -14,7 +14,6 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, column_for
 
 ONE_ROW = Table("one row", 1, {})
-WITH, FROM = ("with_", "with"), ("from_", "from")  # sqlglot renamed its keys in version 28
 _CLAUSE_NAMES = {"db": "a schema", "catalog": "a catalog", "key_expressions": "USING KEY"}
 Outputs = list[tuple[str, Expression]]
 
@@ -96,10 +95,6 @@ def unsupported(node: exp.Expression, what: str | None = None) -> UnsupportedQue
         what = f"the function {name.upper()}"
     shown = text if len(text) <= 80 else text[:77] + "..."
     return UnsupportedQueryError(f"{what or node.key.upper()} is not supported, in: {shown}")
-
-
-def clause(node: exp.Expression, keys: Sequence[str]) -> exp.Expression | None:
-    return next((node.args[key] for key in keys if node.args.get(key)), None)
 
 
 def check_clauses(node: exp.Expression, *known: str) -> None:

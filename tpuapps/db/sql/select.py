@@ -13,26 +13,24 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Ref, column_for, refs_of, substitute
 from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.logical.rules.decorrelation import free_refs, rebound
-from tpuapps.db.sql import endings, grouping, samples, series, sets, stars
+from tpuapps.db.sql import endings, grouping, sets, stars
 from tpuapps.db.sql.context import Context
-from tpuapps.db.sql.naming import default_name
-from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.expressions.scalars import Binder
+from tpuapps.db.sql.expressions.summaries import Summaries
 from tpuapps.db.sql.scope import (
-    FROM,
-    WITH,
     Entry,
     Outputs,
     Relation,
     Side,
     check_clauses,
-    clause,
     find,
     one_row,
     unsupported,
     visible,
 )
-from tpuapps.db.sql.sources import bind_from
-from tpuapps.db.sql.summaries import Summaries
+from tpuapps.db.sql.syntax.naming import default_name
+from tpuapps.db.sql.tables import samples, series
+from tpuapps.db.sql.tables.sources import bind_from
 
 _CLAUSES = ("expressions", "distinct", "joins", "sample", "where", "group", "having", "windows", "qualify")
 _FILTERS = ("having", "qualify")
@@ -43,9 +41,9 @@ class Select:
     """The clauses are bound in the order in which SQL applies them."""
 
     def __init__(self, node: exp.Select, context: Context) -> None:
-        check_clauses(node, *_CLAUSES, *FROM, *WITH, *endings.CLAUSES)
+        check_clauses(node, *_CLAUSES, "from_", "with_", *endings.CLAUSES)
         self.node, self.context = node, context
-        source = clause(node, FROM)
+        source = node.args.get("from_")
         side = bind_from(source.this, node.args.get("joins") or [], context) if source else (one_row(), [])
         rows, self.scope = _apart(*side) if grouping.has_sets(node.args.get("group")) else side
         self.plan = samples.sampled(rows, node.args.get("sample"), context)

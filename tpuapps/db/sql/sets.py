@@ -13,9 +13,11 @@ from tpuapps.db.functions.binding import is_text, unified
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Ref, column_for, refs_of
 from tpuapps.db.logical.measures import Measure, WindowFunction
-from tpuapps.db.sql import constants, endings, enums
+from tpuapps.db.sql import endings
 from tpuapps.db.sql.context import Context
+from tpuapps.db.sql.expressions import enums
 from tpuapps.db.sql.scope import Outputs, Relation, one_row, unsupported
+from tpuapps.db.sql.tables import constants
 
 
 def _columns(parts: Sequence[Relation], *, is_values: bool) -> dict[Ref, tuple[Expression, ...]]:
@@ -56,14 +58,7 @@ def distinct(relation: Relation) -> Relation:
 
 
 def set_operation(node: exp.Expression, context: Context) -> Relation:
-    """INTERSECT binds more tightly than the others, which older versions of sqlglot do not know."""
-    right = context.bind_query(node.expression, context)
-    while isinstance(node, exp.Intersect) and isinstance(node.this, exp.SetOperation):
-        node, right = node.this, _combined(node, context.bind_query(node.this.expression, context), right)
-    return _combined(node, context.bind_query(node.this, context), right)
-
-
-def _combined(node: exp.Expression, *parts: Relation) -> Relation:
+    parts = tuple(context.bind_query(side, context) for side in (node.this, node.expression))
     if node.args.get("by_name"):
         if not isinstance(node, exp.Union):
             raise unsupported(node, f"{node.key.upper()} BY NAME")

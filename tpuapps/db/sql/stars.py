@@ -10,11 +10,10 @@ import pyarrow.compute as pc
 from sqlglot import exp
 
 from tpuapps.db.logical.expressions import Literal
-from tpuapps.db.sql.scalars import Binder
-from tpuapps.db.sql.scope import Entry, check_clauses, clause, unknown, unsupported, visible
+from tpuapps.db.sql.expressions.scalars import Binder
+from tpuapps.db.sql.scope import Entry, check_clauses, unknown, unsupported, visible
 
 Picked = list[tuple[str, Entry | exp.Expression]]  # each with its name; REPLACE gives an expression
-_EXCLUDE = ("except_", "except")
 
 
 def _is_star(node: exp.Expression | None) -> bool:
@@ -31,7 +30,7 @@ def _pattern_star(node: exp.Expression) -> exp.Expression | None:
 
 def _starred(node: exp.Expression, scope: Sequence[Entry]) -> Picked:
     star, table = node if isinstance(node, exp.Star) else node.this, node.text("table")
-    check_clauses(star, *_EXCLUDE, "replace", "rename")
+    check_clauses(star, "except_", "replace", "rename")
     entries = visible(scope, table)
     if not entries:
         raise unknown("table", table or "*", (entry.table for entry in scope if entry.table))
@@ -46,7 +45,7 @@ def _starred(node: exp.Expression, scope: Sequence[Entry]) -> Picked:
             raise unknown("column", column.name, (entry.name for entry in entries))
         return found
 
-    excluded = {entry for one in clause(star, _EXCLUDE) or [] for entry in matching(one)}  # type: ignore[attr-defined]
+    excluded = {entry for one in star.args.get("except_") or [] for entry in matching(one)}
     replaced = {
         entry: one for one in star.args.get("replace") or [] for entry in matching(exp.column(one.alias))
     }

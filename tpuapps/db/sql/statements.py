@@ -18,9 +18,11 @@ from tpuapps.db.functions import cast
 from tpuapps.db.lazy import LazyFrame
 from tpuapps.db.logical.rules.decorrelation import decorrelate
 from tpuapps.db.physical import execution
-from tpuapps.db.sql import constants, parsing, queries
+from tpuapps.db.sql import queries
 from tpuapps.db.sql.context import Context, Progress
 from tpuapps.db.sql.scope import Relation
+from tpuapps.db.sql.syntax import parsing
+from tpuapps.db.sql.tables import constants
 from tpuapps.runtime import settings
 from tpuapps.runtime.planning.plans import current_explanation
 from tpuapps.runtime.programs import BoundedCache

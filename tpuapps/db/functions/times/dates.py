@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,13 +16,13 @@ from tpuapps.db.columns.dictionaries import Dictionary
 from tpuapps.db.columns.integers import Integers, choose
 from tpuapps.db.columns.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP, Type
 from tpuapps.db.errors import UnsupportedQueryError
-from tpuapps.db.functions import calendar, intervals
-from tpuapps.db.functions.arithmetic import exact
 from tpuapps.db.functions.binding import TICKS_PER_SECOND, call, cast, literal, takes, unified
 from tpuapps.db.functions.evaluation import folded
-from tpuapps.db.functions.intervals import MICROSECONDS_IN, MONTHS_IN, unit_named
-from tpuapps.db.functions.numbers import floored, quotient, remainder, times, truncated
+from tpuapps.db.functions.numeric.arithmetic import exact
+from tpuapps.db.functions.numeric.numbers import floored, quotient, remainder, times, truncated
 from tpuapps.db.functions.registry import Typed, function, macro
+from tpuapps.db.functions.times import calendar, intervals
+from tpuapps.db.functions.times.intervals import MICROSECONDS_IN, MONTHS_IN, unit_named
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 
 _DAY = MICROSECONDS_IN["day"]
@@ -252,16 +253,18 @@ def _last_day(call: Call, value: Column) -> Column:
     return exact(DATE, calendar.first_days(calendar.months_of(value.data) + 1) - 1)
 
 
+def bounded(*fields: tuple[Column, int, int]) -> tuple[list[Integers], terms.Term]:
+    """Each field as a number within its two bounds, and the rows in which one lies outside them."""
+    outside = ((one.data < low) | (one.data > high) for one, low, high in fields)
+    return [one.data.within(low, high) for one, low, high in fields], functools.reduce(operator.or_, outside)
+
+
 @function("make_date", takes(BIGINT, BIGINT, BIGINT, gives=DATE), can_fail=True)
 def _make_date(call: Call, year: Column, month: Column, day: Column) -> Column:
-    limits = (-5_000_000, 5_000_000), (1, 12), (1, 31)
-    fields = [one.data for one in (year, month, day)]
-    years, months, days = (one.within(*own) for one, own in zip(fields, limits, strict=True))
+    (years, months, days), is_outside = bounded((year, -5_000_000, 5_000_000), (month, 1, 12), (day, 1, 31))
     months = years * 12 + months
     result = calendar.first_days(months - 1) + days - 1
-    is_wrong = result >= calendar.first_days(months)
-    for one, own in zip(fields, limits, strict=True):
-        is_wrong = is_wrong | (one < own[0]) | (one > own[1])
+    is_wrong = is_outside | (result >= calendar.first_days(months))
     return Column(DATE, result).failing(is_wrong, "make_date got a day that the calendar does not have.")
 
 

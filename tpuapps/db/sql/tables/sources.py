@@ -9,10 +9,10 @@ from sqlglot import exp
 
 from tpuapps.db.columns.frames import distinct_names
 from tpuapps.db.logical import plan
-from tpuapps.db.sql import pivots, samples, series
 from tpuapps.db.sql.context import Context
-from tpuapps.db.sql.joins import bind_join
 from tpuapps.db.sql.scope import Entry, Relation, Side, check_clauses, renamed, unknown, unsupported, visible
+from tpuapps.db.sql.tables import pivots, samples, series
+from tpuapps.db.sql.tables.joins import bind_join
 
 MAX_TABLES = 1000
 AROUND_SOURCE = ("joins", "pivots", "sample")

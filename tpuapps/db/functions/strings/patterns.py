@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, TEXT
-from tpuapps.db.functions.text import check_length, matches, of_each_text, of_texts, quoted, scalar
+from tpuapps.db.functions.strings.text import check_length, matches, of_each_text, of_texts, quoted, scalar
 
 MOST_GROUPS = 9  # that a replacement can name
 

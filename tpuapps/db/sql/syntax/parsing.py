@@ -21,7 +21,7 @@ from tpuapps.db import functions
 from tpuapps.db.columns.types import DATE, TIMESTAMP, Type
 from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.logical.expressions import Literal
-from tpuapps.db.sql import dialect
+from tpuapps.db.sql.syntax import dialect
 
 MAX_QUERY_CHARACTERS = 1_000_000
 NOW = "now()"  # The clock is a parameter, so that a kept plan never serves a later time.

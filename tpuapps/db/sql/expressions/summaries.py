@@ -14,11 +14,11 @@ from sqlglot import exp
 
 from tpuapps.db.logical.expressions import Expression, Ref, refs_of
 from tpuapps.db.logical.measures import Measure, SortKey, WindowFunction
-from tpuapps.db.sql import enums
-from tpuapps.db.sql.aggregate_functions import AGGREGATES, Use
-from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.expressions import enums
+from tpuapps.db.sql.expressions.aggregate_functions import AGGREGATES, Use
+from tpuapps.db.sql.expressions.scalars import Binder
+from tpuapps.db.sql.expressions.window_functions import WINDOW_FUNCTIONS, Over, frame_of
 from tpuapps.db.sql.scope import check_clauses, unsupported
-from tpuapps.db.sql.window_functions import WINDOW_FUNCTIONS, Over, frame_of
 
 # DuckDB's names for sqlglot's classes, where they differ by more than underscores.
 _NAMES = {

@@ -6,7 +6,7 @@ import datetime
 import re
 from collections.abc import Callable
 
-from tpuapps.db.functions.dates import DAY_NAMES, MONTH_NAMES
+from tpuapps.db.functions.times.dates import DAY_NAMES, MONTH_NAMES
 
 _SHORTHANDS = {"%c": "%Y-%m-%d %H:%M:%S", "%x": "%Y-%m-%d", "%X": "%H:%M:%S", "%T": "%H:%M:%S", "%h": "%b"}
 _DIGITS = {**dict.fromkeys("dHImMSy", 2), "Y": 4, "j": 3, "g": 3, "f": 6}

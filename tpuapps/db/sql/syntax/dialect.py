@@ -14,7 +14,7 @@ from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.functions import SQL_NAMES
 
 _DIALECT = DuckDB()
-_DIALECT.INDEX_OFFSET = 0  # or some versions would read x[1] as x[0]
+_DIALECT.INDEX_OFFSET = 0  # or sqlglot would read x[1] as x[0]
 # sqlglot would refuse DISTINCT before the two arguments of these aggregates.
 _AS_WRITTEN = {*SQL_NAMES, "corr", "covar_pop", "covar_samp", "arg_min", "arg_max", "min_by", "max_by"}
 _AS_WRITTEN |= {

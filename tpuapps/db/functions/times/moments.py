@@ -8,14 +8,14 @@ from dataclasses import replace
 from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers
 from tpuapps.db.columns.types import BIGINT, DATE, DOUBLE, INTERVAL, TIME, TIMESTAMP, Type
-from tpuapps.db.functions import calendar, intervals
-from tpuapps.db.functions.arithmetic import exact
 from tpuapps.db.functions.binding import call, cast, is_text, literal, takes, unified
-from tpuapps.db.functions.dates import as_time, unit_of
 from tpuapps.db.functions.evaluation import folded
-from tpuapps.db.functions.intervals import MICROSECONDS_IN, MONTHS_IN
-from tpuapps.db.functions.numbers import floored, rounded, times
+from tpuapps.db.functions.numeric.arithmetic import exact
+from tpuapps.db.functions.numeric.numbers import floored, rounded, times
 from tpuapps.db.functions.registry import Typed, function, macro
+from tpuapps.db.functions.times import calendar, intervals
+from tpuapps.db.functions.times.dates import as_time, bounded, unit_of
+from tpuapps.db.functions.times.intervals import MICROSECONDS_IN, MONTHS_IN
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 
 _UTC = replace(TIMESTAMP, zone="UTC")
@@ -76,13 +76,9 @@ def _clock_rule(hour: Expression, minute: Expression, second: Expression) -> Typ
 
 @function("make_time", _clock_rule, can_fail=True)
 def _make_time(call: Call, hour: Column, minute: Column, microsecond: Column) -> Column:
-    limits = (0, 24), (0, 59), (0, 60 * 10**6)
-    fields = [one.data for one in (hour, minute, microsecond)]
-    hours, minutes, rest = (one.within(*own) for one, own in zip(fields, limits, strict=True))
+    (hours, minutes, rest), is_outside = bounded((hour, 0, 24), (minute, 0, 59), (microsecond, 0, 60 * 10**6))
     ticks = (hours * 60 + minutes) * MICROSECONDS_IN["minute"] + rest
-    is_wrong = ticks > MICROSECONDS_IN["day"]
-    for one, (low, high) in zip(fields, limits, strict=True):
-        is_wrong = is_wrong | (one < low) | (one > high)
+    is_wrong = is_outside | (ticks > MICROSECONDS_IN["day"])
     return Column(TIME, ticks).failing(is_wrong, "make_time got a time that the clock does not have.")
 
 

@@ -13,8 +13,8 @@ from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.functions.binding import unified
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 from tpuapps.db.logical.measures import Frame, SortKey, WindowFunction
-from tpuapps.db.sql.aggregate_functions import Entry, is_known
-from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.expressions.aggregate_functions import Entry, is_known
+from tpuapps.db.sql.expressions.scalars import Binder
 from tpuapps.db.sql.scope import check_clauses
 
 WINDOW_FUNCTIONS: dict[str, Callable[..., Expression]] = {}

@@ -119,12 +119,12 @@ def _in_ticks(name: str, left: Expression, right: Expression, result: Type) -> E
 
 def _scaled(name: str, interval: Expression, factor: Expression) -> Expression | None:
     months, ticks = parts(interval)
-    is_exact = factor.type.kind == "integer"
-    if months and not (is_exact and name == "mul"):
+    is_exact = name == "mul" and factor.type.kind == "integer"
+    if months and not is_exact:
         raise UnsupportedQueryError("an INTERVAL of months can only be multiplied by an integer.")
     if ticks and is_exact:
         ticks = cast(ticks, replace(ticks.type, unit=finest_unit(ticks.type, INTERVAL)))
-        ticks = _plain("mul" if name == "mul" else "floordiv", ticks, factor, ticks.type)
+        ticks = _plain("mul", ticks, factor, ticks.type)
     elif ticks:
         floats = call(name, folded(Call("cast", (cast(ticks, INTERVAL),), DOUBLE)), factor)
         ticks = folded(Call("cast", (floats,), INTERVAL))

@@ -46,7 +46,7 @@ def _percents(template: str) -> list[Piece]:
         if not (field := _PERCENT.fullmatch(text)):
             raise _refused(text)
         number, flags, width, kind = field.groups()
-        side = "<" if "-" in flags else "=" if "0" in flags and kind != "s" else ">"
+        side = "=" if "0" in flags and kind != "s" else "<" if "-" in flags else ">"
         sign = "+" if "+" in flags else " " * (" " in flags)
         form = f"{'0' * (side == '=')}{side}{sign}{width}{',' * (',' in flags)}{kind.replace('i', 'd')}"
         return int(number) - 1 if number else None, form

@@ -12,9 +12,10 @@ from sqlglot import exp
 
 from tpuapps.db.functions import call, literal
 from tpuapps.db.logical.expressions import Expression
-from tpuapps.db.sql import enums, parsing
-from tpuapps.db.sql.scalars import Binder
+from tpuapps.db.sql.expressions import enums
+from tpuapps.db.sql.expressions.scalars import Binder
 from tpuapps.db.sql.scope import check_clauses, unsupported
+from tpuapps.db.sql.syntax import parsing
 
 _OPPOSITES = {"eq": "neq", "lt": "gte", "gt": "lte", "nullsafeeq": "nullsafeneq"}
 _OPPOSITES |= {two: one for one, two in _OPPOSITES.items()}

@@ -25,10 +25,10 @@ from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.logical.plan import Join, Node
 from tpuapps.db.logical.rules.decorrelation import free_refs, used_twice
 from tpuapps.db.logical.rules.join_order import with_keys
-from tpuapps.db.sql import enums
 from tpuapps.db.sql.context import Context
+from tpuapps.db.sql.expressions import enums
+from tpuapps.db.sql.expressions.subqueries import Subqueries, after
 from tpuapps.db.sql.scope import Entry, Relation, Side, check_clauses, find, unknown, unsupported, visible
-from tpuapps.db.sql.subqueries import Subqueries, after
 
 _KINDS = {"": "inner", "INNER": "inner", "CROSS": "inner", "OUTER": "outer", "FULL": "outer"}
 _TESTS = ("semi", "anti")

@@ -13,9 +13,10 @@ from tpuapps.db.columns import types
 from tpuapps.db.columns.types import BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP, Type
 from tpuapps.db.functions import SQL_NAMES, call, cast, literal
 from tpuapps.db.logical.expressions import Expression, Literal
-from tpuapps.db.sql import enums, parsing
+from tpuapps.db.sql.expressions import enums
+from tpuapps.db.sql.expressions.subqueries import Subqueries
 from tpuapps.db.sql.scope import Relation, check_clauses, unsupported
-from tpuapps.db.sql.subqueries import Subqueries
+from tpuapps.db.sql.syntax import parsing
 
 _BINARY = {
     **{"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "truediv", "IntDiv": "floordiv", "Mod": "mod"},

@@ -17,7 +17,7 @@ from tpuapps.db.errors import UnsupportedQueryError
 from tpuapps.db.functions import call, cast, literal
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 from tpuapps.db.logical.measures import KEEPING_NULLS, Measure, SortKey
-from tpuapps.db.sql import enums
+from tpuapps.db.sql.expressions import enums
 
 Entry = TypeVar("Entry", bound=Callable[..., Expression])
 AGGREGATES: dict[str, Callable[..., Expression]] = {}

@@ -13,8 +13,8 @@ from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers, choose
 from tpuapps.db.columns.terms import INT64, Term, where
 from tpuapps.db.columns.types import BIGINT, HUGEINT
-from tpuapps.db.functions.arithmetic import TINYINT, exact
 from tpuapps.db.functions.binding import call, cast, literal, unified
+from tpuapps.db.functions.numeric.arithmetic import TINYINT, exact
 from tpuapps.db.functions.registry import Typed, function, macro
 from tpuapps.db.logical.expressions import Call, Expression
 

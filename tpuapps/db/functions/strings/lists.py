@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, TEXT, Type
 from tpuapps.db.functions.binding import call, cast, is_text, literal, takes
 from tpuapps.db.functions.host import to_flags
-from tpuapps.db.functions.patterns import MOST_GROUPS, has_group, with_options
 from tpuapps.db.functions.registry import Typed, host_function
-from tpuapps.db.functions.text import FAR, MARK, matches, scalar, sliced
+from tpuapps.db.functions.strings.patterns import MOST_GROUPS, has_group, with_options
+from tpuapps.db.functions.strings.text import FAR, MARK, matches, scalar, sliced
 from tpuapps.db.logical.expressions import Call, Expression
 
 _TEXTS = Type("other", other=pa.large_list(pa.large_string()))

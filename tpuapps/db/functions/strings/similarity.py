@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from tpuapps.db.columns.types import BIGINT, DOUBLE, TEXT
-from tpuapps.db.functions.text import of_each_text
+from tpuapps.db.functions.strings.text import of_each_text
 
 
 def _levenshtein(one: str, other: str) -> int:

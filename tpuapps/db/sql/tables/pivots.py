@@ -16,11 +16,13 @@ from tpuapps.db.functions.binding import unified
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Literal, refs_of
 from tpuapps.db.logical.measures import SortKey
-from tpuapps.db.sql import constants, enums, sets, stars
+from tpuapps.db.sql import sets, stars
 from tpuapps.db.sql.context import Context
-from tpuapps.db.sql.naming import default_name
-from tpuapps.db.sql.scope import WITH, Entry, Relation, check_clauses, unsupported
-from tpuapps.db.sql.summaries import aggregate_name
+from tpuapps.db.sql.expressions import enums
+from tpuapps.db.sql.expressions.summaries import aggregate_name
+from tpuapps.db.sql.scope import Entry, Relation, check_clauses, unsupported
+from tpuapps.db.sql.syntax.naming import default_name
+from tpuapps.db.sql.tables import constants
 
 MAX_COLUMNS = 10_000
 _SOURCE = "pivoted"
@@ -31,10 +33,10 @@ Choice = tuple[str, list[exp.Expression]]  # the name of some of the new columns
 
 def bind_statement(node: exp.Expression, source: Relation, context: Context) -> Relation:
     if not node.args.get("unpivot"):
-        check_clauses(node, "this", "expressions", "using", "group", *WITH)
+        check_clauses(node, "this", "expressions", "using", "group", "with_")
         measures = [one.this if isinstance(one, exp.Paren) else one for one in node.args.get("using") or []]
         return _pivot(source, node.expressions or [], measures, node, context)
-    check_clauses(node, "this", "expressions", "unpivot", "into", *WITH)
+    check_clauses(node, "this", "expressions", "unpivot", "into", "with_")
     into = node.args.get("into")
     name, values = (into.this.name, [one.name for one in into.expressions]) if into else ("name", ["value"])
     return _unpivot(source, node.expressions or [], name, values, context, keeps_nulls=False)

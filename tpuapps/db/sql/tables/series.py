@@ -16,9 +16,11 @@ from tpuapps.db.functions.binding import is_text
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref
 from tpuapps.db.logical.measures import Measure
-from tpuapps.db.sql import constants, parsing, sets
+from tpuapps.db.sql import sets
 from tpuapps.db.sql.context import Context
 from tpuapps.db.sql.scope import Relation, check_clauses, one_row, unsupported
+from tpuapps.db.sql.syntax import parsing
+from tpuapps.db.sql.tables import constants
 from tpuapps.runtime import spans
 
 MAX_ROWS = 1 << 36

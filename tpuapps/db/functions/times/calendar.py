@@ -15,8 +15,8 @@ from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers, choose, dtype_for
 from tpuapps.db.columns.terms import Term, where
 from tpuapps.db.columns.types import Type
-from tpuapps.db.functions import numbers
 from tpuapps.db.functions.binding import TICKS_PER_SECOND
+from tpuapps.db.functions.numeric import numbers
 
 SECONDS_PER_DAY = 86_400
 _DAYS_PER_ERA = 146_097  # 400 years, after which dates and weekdays repeat

@@ -17,7 +17,6 @@ from tpuapps.db.columns.integers import Integers, choose
 from tpuapps.db.columns.terms import Term, apply, where
 from tpuapps.db.columns.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, MOST_DIGITS, NULL, Type, decimal
 from tpuapps.db.errors import NotFactorable
-from tpuapps.db.functions import intervals, numbers
 from tpuapps.db.functions.binding import (
     Untyped,
     as_decimal,
@@ -30,7 +29,9 @@ from tpuapps.db.functions.binding import (
     types_of,
 )
 from tpuapps.db.functions.casts import to_floats
+from tpuapps.db.functions.numeric import numbers
 from tpuapps.db.functions.registry import Typed, function, macro
+from tpuapps.db.functions.times import intervals
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 
 TINYINT = Type("integer", 8)

@@ -12,9 +12,9 @@ from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.integers import Integers
 from tpuapps.db.columns.terms import Term, apply, where
 from tpuapps.db.columns.types import BIGINT, DOUBLE, MOST_DIGITS, decimal
-from tpuapps.db.functions import numbers
-from tpuapps.db.functions.arithmetic import as_number, exact
 from tpuapps.db.functions.binding import call, cast, common_type, literal
+from tpuapps.db.functions.numeric import numbers
+from tpuapps.db.functions.numeric.arithmetic import as_number, exact
 from tpuapps.db.functions.registry import Typed, function
 from tpuapps.db.logical.expressions import Call, Expression, Literal
 

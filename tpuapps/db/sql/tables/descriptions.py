@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from tpuapps.db.columns.types import BIGINT, TEXT, Type, decimal
 from tpuapps.db.functions import cast, literal
-from tpuapps.db.sql import constants, dialect, enums
 from tpuapps.db.sql.context import Context
+from tpuapps.db.sql.expressions import enums
 from tpuapps.db.sql.scope import Relation
+from tpuapps.db.sql.syntax import dialect
+from tpuapps.db.sql.tables import constants
 
 _ORDERED = ("integer", "decimal", "float", "date", "timestamp")
 # Each column of SUMMARIZE: its type, its SQL for a column $, and the kinds that have it, if not all.

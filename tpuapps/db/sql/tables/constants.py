@@ -14,7 +14,7 @@ from tpuapps.db.columns.types import BIGINT, Type
 from tpuapps.db.functions import call, literal
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Literal, Ref
-from tpuapps.db.sql import enums
+from tpuapps.db.sql.expressions import enums
 from tpuapps.db.sql.scope import Relation
 
 Cells = tuple[Type, Sequence[object]]  # a column's type, and its values as a `Literal` holds them

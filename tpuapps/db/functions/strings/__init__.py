@@ -1,0 +1,1 @@
+"""Functions of text, and of the lists that it is split into."""

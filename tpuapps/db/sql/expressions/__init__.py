@@ -1,0 +1,1 @@
+"""Binding expressions: scalars, subqueries, aggregates and window functions."""

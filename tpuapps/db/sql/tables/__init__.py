@@ -1,0 +1,1 @@
+"""Binding what FROM can name: tables, joins, pivots, samples and table functions."""
