@@ -25,7 +25,7 @@ from tpuapps.runtime.planning.targets import Target
 from tpuapps.runtime.planning.work import Work
 from tpuapps.runtime.programs import BoundedCache, Call
 from tpuapps.runtime.strategy import Outputs, Strategy
-from tpuapps.runtime.tiling.pieces import Budget, Piece, Tile, as_source, spans
+from tpuapps.runtime.tiling.pieces import Budget, Piece, Tile, as_source, bucket, spans
 from tpuapps.runtime.tiling.sinks import open_sinks
 from tpuapps.runtime.tracing.watching import Watch
 
@@ -129,7 +129,9 @@ class Batches(Strategy[RowMap, Any]):
             [0 if grows else size for size, grows in zip(few, per_row, strict=False)], inputs
         )
         most_bytes = _CACHED_BYTES if budget.target.prefers_cached_blocks else _PREFERRED_BYTES
-        preferred = max(int(max(most_bytes, fixed_bytes) / row_bytes), 1)
+        # A batch that is shorter than a stored tile would have that tile read again for the next one.
+        tile_rows = max(getattr(x, "tile_shape", (1,))[0] for x in problem.arrays)
+        preferred = max(int(max(most_bytes, fixed_bytes) / row_bytes), bucket(tile_rows, 1))
         size = budget.batch(problem.rows, row_bytes, fixed_bytes=fixed_bytes, at_most=preferred)
         nbytes = int(fixed_bytes + size * row_bytes)
         # Repeating a real row as padding cannot give the function a value that it does not expect.

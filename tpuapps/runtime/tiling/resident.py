@@ -15,8 +15,11 @@ import numpy as np
 from tpuapps import core
 from tpuapps.backends import Device
 from tpuapps.core import Array, tree
+from tpuapps.runtime.configuration import settings
 from tpuapps.runtime.forks import in_forked_child
-from tpuapps.runtime.tiling.pieces import Tile
+from tpuapps.runtime.tiling.pieces import Budget, Tile
+
+_STORED_SHARE = 1 / 4
 
 
 class Residents:
@@ -73,6 +76,19 @@ class Resident:
             cache = _caches.get(self.owner, _Cache())
             for device in list(cache.nbytes):
                 cache.drop(device, self.name)
+
+
+def kept_if_stored(tile: Tile, budget: Budget, name: Hashable = None) -> Tile | Resident:
+    """For work that users repeat: a tile of a stored array stays resident, if the whole array has room.
+
+    The array owns the value. `name` stands for whatever else decides the value, as in `Residents.keep`.
+    """
+    source: Any = tile.source
+    if not hasattr(source, "_owner") or budget.inline or settings().cluster is not None:
+        return tile
+    itemsize = np.dtype(source.dtype if tile.dtype is None else tile.dtype).itemsize
+    owner = source._owner() if source.size * itemsize <= _STORED_SHARE * budget.nbytes else None
+    return tile if owner is None else owner.keep((type(tile), name), tile)
 
 
 def _placed(leaf: Any, device: Device) -> Any:

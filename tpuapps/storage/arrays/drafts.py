@@ -9,7 +9,9 @@ import tempfile
 import threading
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -21,22 +23,32 @@ from tpuapps.storage.arrays.stored import StoredArray
 
 _BLOCK_BYTES = 32 << 20
 # A file system commits the requests that wait at one moment together.
-_SYNC_THREADS = 16
+_SYNC_THREADS, _MOST_SYNCING = 16, 4096
 
 
 class UnpublishedArray(StoredArray):
+    def _owner(self) -> None:
+        """Its tiles may still change."""
+
     def _require_current(self) -> None:
         """Only its own writer changes a workspace."""
 
 
 class Draft(UnpublishedArray):
-    """A sink for rectangular regions, in any order, in a folder of its own inside `workspace`."""
+    """A sink for rectangular regions, in any order, in a folder of its own inside `workspace`.
 
-    def __init__(self, path: str, workspace: str, *description: Any) -> None:
-        self._path, self._workspace = path, workspace
+    `syncer` sends finished tiles to the disk while later ones are made. Scratch space has none.
+    """
+
+    def __init__(
+        self, path: str, workspace: str, syncer: runtime.TaskGroup | None, *description: Any
+    ) -> None:
+        self._path, self._workspace, self._syncer = path, workspace, syncer
         with _explained(path):
             self._zarr = layout.create(tempfile.mkdtemp(dir=workspace), *description)
-        self._written = self._synced = 0
+        self._written = 0
+        self._syncing: deque[Future] = deque()
+        self._unsynced: set[str] = set()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,19 +60,25 @@ class Draft(UnpublishedArray):
         if not is_plain or any(along.step != 1 for along in positions):  # type: ignore[union-attr]
             raise IndexError(f"A stored array is written in slices without a step, not at {key!r}.")
         block = np.broadcast_to(values, tuple(map(len, positions)))
-        with self._lock, _explained(self._path):
-            try:
-                for _, _, part in tiles.overlaps(positions, _block_shape(self)):
-                    spans = (along[span] for along, span in zip(positions, part, strict=True))
-                    self._zarr[tuple(map(tiles.as_index, spans))] = block[part]
-            except KeyboardInterrupt:
-                self._zarr.store.has_failed = True
-                raise
-            self._written += block.size
+        if block.size:
+            with self._lock, _explained(self._path):
+                tiles.TileFiles(self._zarr).write(positions, block, self._sync_soon)
+                self._written += block.size
+                self._await_syncs(_MOST_SYNCING)
+
+    def _sync_soon(self, file: str, is_finished: bool) -> None:
+        if self._syncer is not None and is_finished:
+            self._syncing.append(self._syncer.submit(sync, file))
+        elif self._syncer is not None:
+            self._unsynced.add(file)
+
+    def _await_syncs(self, left: int) -> None:
+        while len(self._syncing) > left:
+            self._syncing.popleft().result()
 
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype) -> "Draft":
         """Room for an intermediate result, on the same disk, for as long as it is in use."""
-        draft = Draft(self._path, self._workspace, shape, dtype, layout.fit_tiles(shape, dtype), {})
+        draft = Draft(self._path, self._workspace, None, shape, dtype, layout.fit_tiles(shape, dtype), {})
         weakref.finalize(draft, shutil.rmtree, draft._zarr.store.root, ignore_errors=True)
         return draft
 
@@ -68,13 +86,13 @@ class Draft(UnpublishedArray):
         """Return once every tile is safely on disk."""
         if self._written < self.size:
             raise ValueError(f"{self._path} was left as it was, because the new array was not all written.")
-        if self._synced < self._written:
-            with _explained(self._path), runtime.TaskGroup(_SYNC_THREADS, background=True) as group:
-                entries = self._zarr.store.root.rglob("*")
-                while tasks := [group.submit(sync, entry) for entry in itertools.islice(entries, 4096)]:
-                    for task in tasks:
-                        task.result()
-            self._synced = self._written
+        folders = (folder for folder, _, _ in os.walk(self._zarr.store.root))
+        with _explained(self._path):
+            for entry in itertools.chain(self._unsynced, folders):
+                self._sync_soon(entry, True)
+                self._await_syncs(_MOST_SYNCING)
+            self._await_syncs(0)
+        self._unsynced.clear()
 
     def publish(self, generation: str) -> None:
         """Switch the array at `path` to this one. From then on this is a plain `StoredArray`."""
@@ -117,8 +135,11 @@ def writing(
     )
     layout.require_few_tiles(shape, sides)
     attributes, generation = layout.storable_attributes(attributes or {}), uuid.uuid4().hex
-    with generations.workspace(path, generation) as workspace:
-        draft = Draft(path, workspace, shape, dtype, sides, attributes)
+    with (
+        generations.workspace(path, generation) as workspace,
+        runtime.TaskGroup(_SYNC_THREADS, background=True) as syncer,
+    ):
+        draft = Draft(path, workspace, syncer, shape, dtype, sides, attributes)
         yield draft
         draft.publish(generation)
     if isinstance(out, StoredArray):
@@ -154,7 +175,7 @@ def save(
 
 
 def _block_shape(array: StoredArray) -> tuple[int, ...]:
-    """Whole tiles, along the rows as far as the memory allows. zarr makes a few copies of what it writes."""
+    """Whole tiles, along the rows as far as the memory allows."""
     limit = runtime.settings().memory_limit
     most = (min(_BLOCK_BYTES, limit // 4) if limit else _BLOCK_BYTES) // array.dtype.itemsize
     sides = list(array.tile_shape)

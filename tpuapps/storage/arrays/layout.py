@@ -54,12 +54,10 @@ def metadata_file(path: str) -> Path:
 def create(
     folder: str, shape: tuple[int, ...], dtype: np.dtype, tiles: tuple[int, ...], attributes: Any
 ) -> Any:
-    """An empty zarr array. Tiles of zeros are written too, so that a missing one always means damage."""
+    """A zarr array that has no tiles yet."""
     zarr = require("zarr", "Storage")
-    from tpuapps.storage.arrays.draft_store import DraftStore
-
     return zarr.create_array(
-        DraftStore(folder),
+        Path(folder),
         shape=shape,
         dtype=dtype,
         chunks=tiles,
@@ -69,7 +67,6 @@ def create(
         zarr_format=3,
         dimension_names=[f"dim_{axis}" for axis in range(len(shape))],
         attributes=attributes,
-        config={"write_empty_chunks": True},
     )
 
 

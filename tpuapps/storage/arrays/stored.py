@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import aligned_empty
 from tpuapps.core.optional import require
+from tpuapps.runtime import Residents
 from tpuapps.storage.arrays import generations, layout, tiles
 
 
@@ -49,6 +49,7 @@ class StoredArray:
     def __init__(self, path: str, array: Any) -> None:
         self._path = path
         self._zarr = array
+        self._residents = Residents()
 
     @property
     def path(self) -> Path:
@@ -107,7 +108,7 @@ class StoredArray:
 
     def __getitem__(self, key: Any) -> Any:
         positions, finish = tiles.resolve(key, self.shape)
-        block = aligned_empty(tuple(map(len, positions)), self.dtype)
+        block = tiles.empty(tuple(map(len, positions)), self.dtype)
         if block.size:
             self._read(positions, block)
         return block[finish]
@@ -119,12 +120,17 @@ class StoredArray:
 
     def _read(self, positions: Sequence[tiles.Positions], block: np.ndarray) -> None:
         try:
-            tiles.read_tiles(self._zarr, positions, block)
+            tiles.TileFiles(self._zarr).read(positions, block)
         except layout.CorruptArrayError:
             self._require_current()
             raise
         # Tiles change only after the metadata has, so this shows that all of them were of this generation.
         self._require_current()
+
+    def _owner(self) -> Residents | None:
+        """What keeps parts of this array on devices. The tiles of one generation never change."""
+        self._require_current()
+        return self._residents
 
     def _require_current(self) -> None:
         current = layout.read_metadata(self._path)
@@ -138,6 +144,9 @@ class StoredArray:
 
 class _OrdinaryArray(StoredArray):
     """One that another program wrote. There a missing tile stands for the fill value."""
+
+    def _owner(self) -> None:
+        """That program may change it in place."""
 
     def _read(self, positions: Sequence[tiles.Positions], block: np.ndarray) -> None:
         try:

@@ -1,4 +1,8 @@
-"""NumPy indices as positions on each axis, and the reading of those from tiles of format 1."""
+"""NumPy indices as positions on each axis, and the reading and writing of those in tiles of format 1.
+
+A tile's file holds plain values and then their CRC-32C. zarr would read a missing one as zeros, and takes
+several times as long either way.
+"""
 
 import bisect
 import collections
@@ -6,14 +10,15 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
-from io import BufferedReader
+from collections.abc import Callable, Iterator, Sequence
+from io import FileIO
 from typing import Any
 
 import numpy as np
 
+from tpuapps.core import ALIGNMENT, round_up
 from tpuapps.core.optional import require
-from tpuapps.runtime import fork_join
+from tpuapps.runtime import cores, fork_join
 from tpuapps.storage.arrays.layout import CorruptArrayError
 
 Positions = range | np.ndarray
@@ -73,65 +78,122 @@ def overlaps(positions: Sequence[Positions], sides: tuple[int, ...]) -> Iterator
         yield tuple(zip(*parts, strict=True)) or ((), (), ())
 
 
-def read_tiles(array: Any, positions: Sequence[Positions], block: np.ndarray) -> None:
-    """Fill `block` from a zarr array of format 1, whose tiles hold plain values and then their CRC-32C.
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Memory that starts on a page, so that a disk writes straight to it and XLA reads it in place.
 
-    zarr would read a missing tile as zeros, and takes up to six times as long.
+    NumPy gives a large array huge pages, which are far cheaper to map and to fill than small ones.
     """
-    crc32c, sides = require("google_crc32c", "Storage").value, array.chunks
-    dtype = block.dtype.newbyteorder("<")
-    nbytes = math.prod(sides) * dtype.itemsize
+    nbytes = math.prod(shape) * dtype.itemsize
+    page = _HUGE_PAGE if nbytes >= _HUGE_PAGE else _PAGE if nbytes >= _PAGE else ALIGNMENT
+    memory = np.empty(nbytes + page, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % page)
 
-    def copy_tile(values: np.ndarray, tile: tuple[int, ...], in_tile: Any, in_block: Any) -> None:
-        file = os.path.join(array.store.root, array.metadata.encode_chunk_key(tile))
+
+class TileFiles:
+    """The tiles of a zarr array of format 1."""
+
+    def __init__(self, array: Any) -> None:
+        self.folder, self.key = f"{array.store.root}/", array.metadata.encode_chunk_key
+        self.shape, self.sides, self.dtype = array.shape, array.chunks, array.dtype.newbyteorder("<")
+        self.nbytes = math.prod(self.sides) * self.dtype.itemsize
+        self.crc32c = require("google_crc32c", "Storage").value
+
+    def read(self, positions: Sequence[Positions], block: np.ndarray) -> None:
+        def copy(buffer: np.ndarray, tile: tuple[int, ...], in_tile: Any, in_block: Any) -> None:
+            self._load(tile, buffer, is_cached)
+            block[in_block] = buffer[in_tile]
+
+        wanted = list(overlaps(positions, self.sides))
+        if len(wanted) == 1 and (block.shape, block.dtype) == (self.sides, self.dtype):
+            return self._load(wanted[0][0], block)
+        is_cached = False  # judged by the last tile, which an earlier read is least likely to have touched
+        if len(wanted) > 1:
+            with contextlib.suppress(OSError), open(self.folder + self.key(wanted[-1][0]), "rb", 0) as stream:
+                is_cached = not _must_wait(stream, self.nbytes)
+        # Threads that never wait for a disk would only take turns with the cores and the interpreter's lock.
+        self._in_threads(copy, wanted, min(cores(), _THREADS) if is_cached else _THREADS)
+
+    def write(self, positions: Sequence[Positions], block: Any, written: Callable[[str, bool], None]) -> None:
+        """`written` is told of each file, and whether this call gave all of its values."""
+
+        def store(buffer: np.ndarray, tile: tuple[int, ...], in_tile: Any, in_block: Any) -> None:
+            file, values = self.folder + self.key(tile), block[in_block]
+            is_all = values.shape == tuple(map(len, self._region(tile)))
+            if not is_all and os.path.exists(file):
+                self._load(tile, buffer)
+            elif values.shape != self.sides:
+                buffer[...] = 0
+            buffer[in_tile] = values
+            content = buffer.reshape(-1).view(np.uint8)
+            with open(file, "wb") as stream:
+                stream.writelines([content.data, self.crc32c(content).to_bytes(4, "little")])
+            written(file, is_all)
+
+        wanted = list(overlaps(positions, self.sides))
+        for folder in {os.path.dirname(self.folder + self.key(tile)) for tile, _, _ in wanted}:
+            os.makedirs(folder, exist_ok=True)
+        self._in_threads(store, wanted, min(cores(), _THREADS))
+
+    def _region(self, tile: tuple[int, ...]) -> list[range]:
+        axes = zip(tile, self.sides, self.shape, strict=True)
+        return [range(n * side, min((n + 1) * side, size)) for n, side, size in axes]
+
+    def _in_threads(self, work: Callable[..., None], wanted: list[Any], most: int) -> None:
+        """Call `work(buffer, *overlap)` for each overlap. A thread has one buffer for all of its tiles."""
+
+        def drain(memory: np.ndarray) -> None:
+            buffer = np.ndarray(self.sides, self.dtype, memory)
+            try:
+                for overlap in pending:
+                    work(buffer, *overlap)
+            finally:
+                collections.deque(pending, maxlen=0)  # an error or Ctrl-C leaves nothing for the others
+
+        threads = max(min(most, len(wanted), len(wanted) * self.nbytes // _BYTES_PER_THREAD), 1)
+        share = -(
+            -len(wanted) // threads
+        )  # threads work far apart: two that meet on a new page both clear it
+        pending = iter([overlap for first in range(share) for overlap in wanted[first::share]])
+        fork_join(drain, list(empty((threads, round_up(self.nbytes, _PAGE)), np.dtype(np.uint8))))
+
+    def _load(self, tile: tuple[int, ...], buffer: np.ndarray, is_cached: bool = False) -> None:
+        file, content = self.folder + self.key(tile), buffer.reshape(-1).view(np.uint8)
         try:
-            with open(file, "rb") as stream:
-                if (size := os.fstat(stream.fileno()).st_size) != nbytes + 4:
-                    fault = f"has {size:,} bytes instead of {nbytes + 4:,}"
-                elif crc32c(_filled(values, stream)).to_bytes(4, "little") != stream.read():
-                    fault = "does not match its checksum"
-                else:
-                    block[in_block] = values.view(dtype).reshape(sides)[in_tile]
-                    return
+            with open(file, "rb", 0) as stream:
+                done = 0 if is_cached else _read_directly(stream, content)
+                while done < self.nbytes and (count := stream.readinto(content[done:].data)):
+                    done += count
+                checksum = stream.read(5)
+            if checksum == self.crc32c(content).to_bytes(4, "little"):
+                return
+            fault = "does not match its checksum"
+            if (size := os.path.getsize(file)) != self.nbytes + 4:
+                fault = f"has {size:,} bytes instead of {self.nbytes + 4:,}"
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             fault = "is missing"
-        axes = zip(tile, sides, array.shape, strict=True)
-        region = ", ".join(f"{n * side}:{min((n + 1) * side, size)}" for n, side, size in axes)
+        region = ", ".join(f"{along.start}:{along.stop}" for along in self._region(tile))
         raise CorruptArrayError(
             f"The tile {file}, which holds [{region}], {fault}. "
             "Restore that file from a copy, or save the array again."
         )
 
-    def copy_pending(buffer: np.ndarray) -> None:
-        try:
-            for overlap in pending:
-                copy_tile(buffer, *overlap)
-        finally:
-            collections.deque(pending, maxlen=0)  # an error or Ctrl-C leaves nothing for the other threads
 
-    wanted = list(overlaps(positions, sides))
-    threads = max(min(_THREADS, len(wanted), len(wanted) * nbytes // _BYTES_PER_THREAD), 1)
-    share = -(-len(wanted) // threads)  # threads work far apart: two that meet on a new page both clear it
-    pending = iter([overlap for first in range(share) for overlap in wanted[first::share]])
-    # NumPy gives a large array huge pages, which a disk fills faster than scattered small ones.
-    page, step = _HUGE_PAGE if threads > 1 else _PAGE, -(-nbytes // _PAGE) * _PAGE
-    memory = np.empty(threads * step + 2 * page, np.uint8)
-    memory = memory[-memory.ctypes.data % page :]
-    fork_join(copy_pending, [memory[n * step :][:nbytes] for n in range(threads)])
+def _must_wait(stream: FileIO, offset: int) -> bool:
+    """Whether this byte of a file is known not to be in the system's cache."""
+    try:
+        if hasattr(os, "RWF_NOWAIT"):
+            os.preadv(stream.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
+    except OSError as error:  # not every file system can tell; a true failure comes again in the read
+        return isinstance(error, BlockingIOError)
+    return False
 
 
-def _filled(buffer: np.ndarray, stream: BufferedReader) -> np.ndarray:
-    """A file that is not cached is read directly, since filling the cache takes longer than a fast disk.
+def _read_directly(stream: FileIO, content: np.ndarray) -> int:
+    """Read the whole pages of a file that is not cached, since filling the cache is slower than a fast disk.
 
-    Its end is read as usual and stays cached, so a tile that is wanted a second time is then kept whole.
+    Its end is left to the caller and so stays cached: a tile that is wanted a second time is then kept whole.
     """
-    body = len(buffer) // _PAGE * _PAGE
-    if body >= _DIRECT_FROM_BYTES and hasattr(os, "RWF_NOWAIT"):
-        with contextlib.suppress(OSError):  # not every file system can; a true failure comes again below
-            try:
-                os.preadv(stream.fileno(), [bytearray(1)], body, os.RWF_NOWAIT)
-            except BlockingIOError:
-                with open(os.open(stream.name, os.O_RDONLY | os.O_DIRECT), "rb", 0) as direct:
-                    stream.seek(os.preadv(direct.fileno(), [buffer[:body].data], 0))
-    stream.readinto(buffer[stream.tell() :].data)
-    return buffer
+    if (body := len(content) // _PAGE * _PAGE) >= _DIRECT_FROM_BYTES and _must_wait(stream, len(content)):
+        with contextlib.suppress(OSError), open(os.open(stream.name, os.O_DIRECT), "rb", 0) as direct:
+            return stream.seek(os.preadv(direct.fileno(), [content[:body].data], 0))
+    return 0
