@@ -9,7 +9,7 @@ import tpuapps as ta
 from tpuapps import storage
 from tpuapps.bench.workloads import Baseline, Inputs, Workload
 
-BLOCKS = 4
+BLOCKS, STEPS = 4, 3
 
 
 def from_disk(
@@ -24,14 +24,22 @@ def from_disk(
     path = inputs.scratch / "row-major.npy"
     np.save(path, array)
     baseline = Baseline("NumPy, SciPy", lambda _: theirs(np.load(path, mmap_mode="r")))
-    return Workload(name, (tiled,), ours, baseline, products=products, tolerance=1e-4)
+    # Each side opens its file in each call, so nothing stays in memory from the call before.
+    return Workload(
+        name, (tiled.path,), lambda at: ours(storage.open(at)), baseline, products=products, tolerance=1e-4
+    )
 
 
-def sweeps(
-    matrix: Any, vector: np.ndarray, step: Callable[[np.ndarray, np.ndarray], Any], count: int = 3
-) -> np.ndarray:
-    """Replace `vector` by `step(vector, matrix)` several times, reading the matrix in blocks of columns."""
+def iterated(matrix: Any, vector: np.ndarray, step: Callable[[np.ndarray, Any], Any]) -> np.ndarray:
+    """Replace `vector` by `step(vector, matrix)` several times. A product cuts a stored matrix up itself."""
+    for _ in range(STEPS):
+        vector = step(vector, matrix)
+    return vector
+
+
+def sweeps(matrix: Any, vector: np.ndarray, step: Callable[[np.ndarray, np.ndarray], Any]) -> np.ndarray:
+    """The same for NumPy, which is given the matrix in blocks of columns."""
     columns = ta.spans(matrix.shape[1], matrix.shape[1] // BLOCKS)
-    for _ in range(count):
+    for _ in range(STEPS):
         vector = np.concatenate([step(vector, matrix[:, block]) for block in columns])
     return vector
