@@ -65,7 +65,7 @@ def test_jax_has_not_moved_them():
         assert type(layout) in copyreg.dispatch_table
         assert pickle.loads(pickle.dumps(layout)) is layout
     table = np.arange(1000, dtype=np.float32)
-    lowered = internals.lower(lambda x, unused: [x + table], [table, table])
+    lowered = internals.lower(internals.trace(lambda x, unused: [x + table], [table, table]))
     handles = jax.devices()[:1]
     program = internals.deserialize(internals.serialize(lowered.compile()), lowered, handles)
     np.testing.assert_array_equal(program(table, table)[0], 2 * table)

@@ -4,6 +4,7 @@ import ctypes
 import ctypes.util
 import functools
 import glob
+import mmap
 import os
 import platform
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from tpuapps.backends.base import Device
 _TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_ID", "COLAB_TPU_ADDR")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _FALLBACK_MEMORY = 8 << 30
+HUGE_ARRAY_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 
 # Set in tasks that share the cores, so that the tasks which they start do not multiply the threads.
 core_sharers: ContextVar[int] = ContextVar("tpuapps.core_sharers", default=1)
@@ -74,10 +76,27 @@ def cpu_field(name: str) -> str:
     return ""
 
 
+@functools.cache
+def has_huge_pages_on_request() -> bool:
+    """Whether Linux gives huge pages only to memory that asks. NumPy's switch for asking holds here too."""
+    is_allowed = os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0"
+    return is_allowed and "[madvise]" in _read("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def request_huge_pages(address: int, nbytes: int) -> None:
+    skipped = -address % mmap.PAGESIZE
+    _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), mmap.MADV_HUGEPAGE)
+
+
 def return_freed_memory() -> None:
     """Ask glibc to give back the freed pages that lie between live ones. Other C libraries are not asked."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        _libc().malloc_trim(0)
 
 
 def cores() -> int:

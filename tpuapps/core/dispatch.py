@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -17,14 +18,12 @@ import numpy as np
 from tpuapps import backends
 from tpuapps.backends import Device
 from tpuapps.backends.base import ALIGNMENT
+from tpuapps.backends.hardware import HUGE_ARRAY_BYTES
 from tpuapps.core import activity, donation, dtypes, tree
 from tpuapps.core.array import Array
 from tpuapps.core.errors import TracedValueError
 from tpuapps.core.tapes import adopted, require_unwatched
 
-# From this size on, the C library maps fresh pages for every allocation.
-_MAPPED_BYTES = 32 << 20
-_HUGE_PAGE_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 _SHARED_BYTES = 1 << 10
 # The primitives that take ordinary values beyond the range of float32.
 STEEP = frozenset(("exp", "expm1", "sinh", "cosh", "power", "erfc"))
@@ -59,6 +58,7 @@ class Ambient:
     # Whether profiles count the NumPy backend as a device, and not as the host's way to do small work.
     numpy_is_device: Callable[[], bool] = field(default=lambda: False)
     release_residents: Callable[[], bool] = field(default=lambda: False)  # tells whether there were any
+    copy_into: Callable[[np.ndarray, np.ndarray], None] = field(default=np.copyto)
     # `in_range(name, operands, device, work)` gives `work(device)`, or uses the CPU if that lacks the range.
     in_range: Callable[..., Any] = field(default=lambda name, operands, device, work: work(device))
     # `check_steep(name, x, result, device)` fails the program being traced if `result` left that range.
@@ -266,7 +266,7 @@ def wrap(raw: Any, device: Device, weak: bool = False) -> Array:
 def raw_on(value: Array | np.ndarray, device: Device) -> Any:
     """`value` in a form that the backend of `device` takes: its own array, or a NumPy array."""
     if not isinstance(value, Array):
-        return _staged(value, device, _MAPPED_BYTES)
+        return _staged(value, device)
     if value.traced and _trace.get() is None:
         raise TracedValueError(
             "An array made inside a compiled function was used after that function returned. "
@@ -286,24 +286,21 @@ def as_host(value: Any, dtype: Any = None) -> np.ndarray:
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An uninitialised host array that XLA on a CPU reads in place, without a copy."""
-    nbytes = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+    nbytes = int(math.prod(shape)) * np.dtype(dtype).itemsize
     buffer = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % ALIGNMENT
     return buffer[start : start + nbytes].view(dtype).reshape(shape)
 
 
-def _staged(host: np.ndarray, device: Device, least_bytes: int) -> np.ndarray:
-    """Copy a large array that the framework would copy anyway, but into fresh small pages, which is slower.
-
-    A kernel's smaller arguments reuse the pages of the last call's, so `least_bytes` is higher for them.
-    """
-    if host.nbytes < least_bytes or device.kind != "cpu" or _trace.get() is not None:
+def _staged(host: np.ndarray, device: Device) -> np.ndarray:
+    """Copy a large array that the framework would copy anyway, but on one core and into fresh small pages."""
+    if host.nbytes < HUGE_ARRAY_BYTES or device.kind != "cpu" or _trace.get() is not None:
         return host
     is_readable = host.flags.c_contiguous and host.ctypes.data % ALIGNMENT == 0
     if is_readable or not backends.load(device.backend).borrows_host_memory:
         return host
     staged = aligned_empty(host.shape, host.dtype)
-    staged[...] = host
+    ambient.copy_into(staged, host)
     return staged
 
 
@@ -328,7 +325,7 @@ def to_device(value: Any, device: Device | None = None) -> Array:
 
 
 def _put(host: np.ndarray, device: Device) -> Array:
-    staged = _staged(host, device, _HUGE_PAGE_BYTES)
+    staged = _staged(host, device)
     put = functools.partial(backends.load(device.backend).put, staged, device)
     return wrap(with_room(lambda: activity.upload(put, device, host.nbytes), device), device)
 

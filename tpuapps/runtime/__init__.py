@@ -5,6 +5,7 @@ from tpuapps.backends.hardware import cores, host_memory
 from tpuapps.core.errors import DeviceError, MemoryLimitError, UnsupportedError
 from tpuapps.runtime.compiled import jit
 from tpuapps.runtime.configuration import config, configure, settings
+from tpuapps.runtime.copying import copy_into
 from tpuapps.runtime.devices import current_target
 from tpuapps.runtime.executors.pool import TaskGroup, fork_join
 from tpuapps.runtime.mapping import map_batches
@@ -57,6 +58,7 @@ __all__ = [
     "closure_convert",
     "config",
     "configure",
+    "copy_into",
     "cores",
     "current_target",
     "custom_vjp",

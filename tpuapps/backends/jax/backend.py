@@ -12,7 +12,16 @@ import numpy as np
 from tpuapps.backends import hardware
 from tpuapps.backends.as_written import AsWritten
 from tpuapps.backends.base import Backend, Backward, Device, FlatFunction, Forward, Operator, Raw, Spec
-from tpuapps.backends.jax import cpu_faults, disk_cache, embedding, fused, internals, platforms, sharding
+from tpuapps.backends.jax import (
+    cpu_faults,
+    disk_cache,
+    embedding,
+    fused,
+    huge_pages,
+    internals,
+    platforms,
+    sharding,
+)
 from tpuapps.backends.jax.internals import enable_x64
 from tpuapps.backends.jax.primitives import PRIMITIVES
 
@@ -192,7 +201,17 @@ class JaxBackend(Backend):
         if is_sharded:
             function = sharding.sharded(function, self._meshes[device])
         with enable_x64(True), jax.default_device(handle), fused.naming_failures():
-            lowered = internals.lower(function, _placeholders(specs, shardings), donated=donated)
+            arguments = _placeholders(specs, shardings)
+            traced = internals.trace(function, arguments, donated)
+            results = (
+                _specs(jax.tree.leaves(traced.out_info)) if device.kind == "cpu" and not is_sharded else ()
+            )
+            allocate: Callable[[], Sequence[Raw]] = tuple
+            if large := huge_pages.wanted(results, [specs[index] for index in donated]):
+                buffers = _placeholders(large, [internals.on_one_device(handle)] * len(large))
+                traced = internals.with_buffers(traced, arguments, donated, buffers)
+                allocate = huge_pages.allocator(large, handle)
+            lowered = internals.lower(traced)
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
             text = lowered.as_text()
             options = cpu_faults.options_for(text) if device.kind == "cpu" else {}
@@ -207,7 +226,7 @@ class JaxBackend(Backend):
             arrays = list(map(_afresh, raws))
             with enable_x64(True):
                 # An earlier program may have left its output cut another way.
-                return executable(*(jax.device_put(arrays, shardings) if is_sharded else arrays))
+                return executable(*(jax.device_put(arrays, shardings) if is_sharded else arrays), *allocate())
 
         return program, compiled
 
@@ -218,7 +237,9 @@ class JaxBackend(Backend):
             function = sharding.sharded(function, mesh)
             shardings = [sharding.sharding_for(spec.shape, mesh) for spec in specs]
         with enable_x64(True):
-            return internals.lower(function, _placeholders(specs, shardings), (platform,)).as_text()
+            return internals.lower(
+                internals.trace(function, _placeholders(specs, shardings)), (platform,)
+            ).as_text()
 
     def wait(self, raws: Sequence[Raw]) -> None:
         for raw in raws:

@@ -11,12 +11,13 @@ from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tpuapps.backends.base import FlatFunction
 
-__all__ = ["Primitive", "ad", "batching", "mlir"]
+__all__ = ["Primitive", "ad", "batching", "buffer_callback", "mlir"]
 
 JAXLIB_VERSION = jax.lib.__version__
 # Where JAX reports a plugin that did not start.
@@ -39,14 +40,25 @@ _traces = getattr(sys.modules.get("jax._src.interpreters.pxla"), "_dce_jaxpr", N
 evict_trace = getattr(_traces, "evict_weakref", None)
 
 
-def lower(
-    function: FlatFunction,
-    arguments: Sequence[Any],
-    platforms: tuple[str] | None = None,
-    donated: tuple[int, ...] = (),
+def trace(function: FlatFunction, arguments: Sequence[Any], donated: tuple[int, ...] = ()) -> Any:
+    return jax.jit(function, keep_unused=True, donate_argnums=donated).trace(*arguments)
+
+
+def with_buffers(
+    traced: Any, arguments: Sequence[Any], donated: tuple[int, ...], buffers: Sequence[Any]
 ) -> Any:
+    """A trace that also takes `buffers`, after its arguments, and only writes its results to them."""
+    count = len(arguments)
+
+    def program(*raws: Any) -> Any:
+        results = jax.core.eval_jaxpr(traced.jaxpr.jaxpr, traced.jaxpr.consts, *raws[:count])
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
+
+    return trace(program, [*arguments, *buffers], (*donated, *range(count, count + len(buffers))))
+
+
+def lower(traced: Any, platforms: tuple[str] | None = None) -> Any:
     """The lowered program, with all of its arguments and constants."""
-    traced = jax.jit(function, keep_unused=True, donate_argnums=donated).trace(*arguments)
     # JAX 0.12 would pass large constants as hidden arguments. The text must hold them, as it is the whole
     # program to an export, to a device's compiler and to the disk cache. `jax.export` asks for the same.
     whole = mlir.LoweringParameters(hoist_constants_as_args=False)

@@ -1,0 +1,38 @@
+"""Arguments and results that are large enough to go through buffers of our own."""
+
+import numpy as np
+import pytest
+
+import tpuapps as ta
+import tpuapps.numpy as tnp
+from tpuapps.backends import hardware
+from tpuapps.runtime import copy_into
+
+
+def test_results_keep_their_values_while_later_calls_run(monkeypatch):
+    pytest.importorskip("jax")
+    monkeypatch.setattr(hardware, "HUGE_ARRAY_BYTES", 8192)
+    monkeypatch.setattr(
+        hardware, "has_huge_pages_on_request", lambda: hasattr(hardware.mmap, "MADV_HUGEPAGE")
+    )
+
+    @ta.jit
+    def update(total, x):
+        total += x
+        return x.copy(), total[::-1] * 2, total[:3] + 1
+
+    x = np.arange(2048.0)
+    with ta.config(backend="jax"):
+        total = tnp.zeros(2048)
+        results = [update(total, x) for _ in range(3)]
+    np.testing.assert_array_equal(total, 3 * x)
+    for count, found in enumerate(results, 1):
+        for ours, expected in zip(found, (x, 2 * count * x[::-1], count * x[:3] + 1), strict=True):
+            np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("shape", [(1 << 20,), (1, 1025, 1023)])
+def test_a_copy_on_several_cores(shape):
+    source = np.arange(np.prod(shape), dtype=np.int64).reshape(shape)[..., ::-1]
+    copy_into(target := np.zeros(shape, np.int64), source)
+    assert np.array_equal(target, source)

@@ -1,0 +1,41 @@
+"""Large results of a CPU's programs, in huge pages as NumPy's are.
+
+XLA writes each result to fresh small pages, whose faults take several times as long as a simple program. So
+such a program takes an untouched buffer for each large result, for which Linux has been asked for huge pages.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from tpuapps.backends import hardware
+from tpuapps.backends.base import Raw, Spec
+from tpuapps.backends.jax import internals
+
+
+def wanted(results: Sequence[Spec], donated: Sequence[Spec]) -> tuple[Spec, ...]:
+    """The results that should get a buffer. Some have one already, from a donated argument."""
+    if not hardware.has_huge_pages_on_request():
+        return ()
+    large = (x for x in results if math.prod(x.shape) * x.dtype.itemsize >= hardware.HUGE_ARRAY_BYTES)
+    return tuple((Counter(large) - Counter(donated)).elements())
+
+
+@functools.lru_cache(maxsize=256)
+def allocator(specs: tuple[Spec, ...], handle: Any) -> Callable[[], Sequence[Raw]]:
+    """Only XLA's own buffers can be donated, and only a callback's results are left untouched."""
+    shapes = [jax.ShapeDtypeStruct(*spec) for spec in specs]
+    untouched = internals.buffer_callback(lambda context, results: None, shapes)
+    executable = jax.jit(untouched, out_shardings=internals.on_one_device(handle)).lower().compile()
+
+    def allocate() -> Sequence[Raw]:
+        buffers = executable()
+        for buffer in buffers:
+            hardware.request_huge_pages(buffer.unsafe_buffer_pointer(), buffer.nbytes)
+        return buffers
+
+    return allocate
