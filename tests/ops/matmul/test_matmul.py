@@ -11,7 +11,7 @@ import tpuapps.numpy as tnp
 from tests.ops.helpers import INTEGERS, assert_matches, batched, quick, random_array, widened
 from tpuapps import ops
 from tpuapps.ops.matmul import blocks as _blocks
-from tpuapps.ops.matmul import operation
+from tpuapps.ops.matmul import in_place, operation
 
 DTYPES = [*INTEGERS, "bool", "float16", "float32", "float64", "complex64", "complex128"]
 PLANS = st.sampled_from(["cpu", "gpu", "tpu-v5e"])
@@ -202,6 +202,31 @@ def test_inside_a_compiled_function_and_on_the_device(backend, target):
     on_device = ops.matmul(tnp.asarray(b[0].T, dtype=np.float32), np.ones(7, np.float32))
     assert isinstance(on_device, ta.Array)
     assert_product(on_device, b[0].T.astype(np.float32), np.ones(7, np.float32))
+
+
+@pytest.mark.parametrize("value", [np.int64(-256), np.int64(-(2**63)), np.uint64(2**64 - 1), np.int16(256)])
+def test_a_false_promise_of_bits_raises_wherever_the_array_is(value):
+    a, needed = np.array([[1], [value]], value.dtype), abs(int(value)).bit_length()
+
+    def product(a, bits=needed - 1):
+        return ops.matmul(a, np.ones(1, a.dtype), bits=(bits, 1))
+
+    with ta.config(backend="numpy"):
+        for function, x in ((product, tnp.asarray(a)), (product, Stored(a)), (ta.jit(product), a)):
+            with pytest.raises(ValueError, match=f"`a` needs {needed}"):
+                function(x)
+            np.testing.assert_array_equal(function(x, needed), a[:, 0])
+
+
+def test_a_matrix_is_multiplied_by_a_vector_wherever_it_starts(framework, monkeypatch):
+    monkeypatch.setattr(in_place, "LEAST_BYTES", 0)
+    memory, b = random_array(5 * 131 + 16, "float32").copy(), random_array(131, "float32", 1)
+    for start in range(16):
+        a = memory[start:][: 5 * 131].reshape(5, 131)
+        assert_product(ops.matmul(a, b, strategy="matmul"), a, b)
+    for row, column in ((1, 40), (4, 130), (3, 0)):
+        a[row, column] = np.inf
+        assert_product(ops.matmul(a, b, strategy="matmul"), a, b)
 
 
 def test_similar_shapes_share_a_program(framework):

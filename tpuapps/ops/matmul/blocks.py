@@ -18,6 +18,8 @@ from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
 
 _CPU_BLOCK_BYTES = 8 << 20
 _FEWEST_CPU_ROWS, _FEWEST_CPU_COLUMNS = 1024, 512
+# So few rows read each element of `b` about once, and copying it into bands would take longer.
+_FEW_ROWS = 8
 _COLLIDING_BYTES = 8192
 # A stack that padding makes larger than this is cut into pieces that, padded, are the size of the whole.
 _MOST_PADDING = 2
@@ -119,8 +121,8 @@ class BlockStrategy(Strategy[Product, Any]):
 
         XLA packs the whole of `b` for every block, so a large `b` is cut into bands of columns first.
         """
-        *stack, _, columns, inner = problem.sizes
-        if stack:
+        *stack, rows, columns, inner = problem.sizes
+        if stack or rows <= _FEW_ROWS:
             return None
         block_elements = _CPU_BLOCK_BYTES // problem.arithmetic.dtype.itemsize
         if is_on_disk(problem.a) or is_on_disk(problem.b):

@@ -151,6 +151,6 @@ def product_passes(dtype: np.dtype, bits: Bits, inner: int, target: Target) -> t
     return len(_pairs(bits, _float_digit_bits(bits, inner, width), width)), "float64"
 
 
-def magnitude_bits(x: np.ndarray) -> int:
+def magnitude_bits(x: np.ndarray | Array) -> int:
     """The least p with |x| < 2^p."""
     return max(-int(x.min()), int(x.max())).bit_length() if math.prod(x.shape) else 0

@@ -1,7 +1,7 @@
 """The matrix product."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.core.tiles import Region, Sink
+from tpuapps.ops.matmul import in_place
 from tpuapps.ops.matmul.arithmetic import Arithmetic, arithmetic_for
 from tpuapps.ops.matmul.blocks import BlockStrategy, Product, as_matrices, elements
 from tpuapps.ops.matmul.limbs import Bits, magnitude_bits
@@ -17,6 +18,8 @@ from tpuapps.ops.operands import (
     deliver,
     is_known_finite,
     is_on_disk,
+    is_tracing,
+    nbytes,
     operand,
     resolve_precision,
     whole_number,
@@ -27,6 +30,7 @@ from tpuapps.runtime import (
     Budget,
     HostStrategy,
     Operation,
+    Piece,
     Target,
     UnsupportedError,
     Work,
@@ -42,6 +46,7 @@ from tpuapps.runtime.tiling.sinks import open_sink
 _NAME = "ops.matmul"
 # Ctrl-C is noticed only between calls of BLAS, and each call packs the whole of `b`.
 _PRODUCTS_PER_CALL, _FEWEST_ROWS = 1 << 36, 512
+_SCANNED_BYTES = 32 << 20
 
 
 def _example() -> Product:
@@ -59,11 +64,19 @@ class Blocks(BlockStrategy, Pipelined):
     name = "matmul"
 
     @staticmethod
-    def kernel(a: Array, b: Array, *, arithmetic: Arithmetic) -> Array:
+    def kernel(a: Any, b: Any, *, arithmetic: Arithmetic) -> Array:
+        if isinstance(a, tuple):
+            return in_place.product(a, b)
         if a.size == 0 or b.size == 0:
             rank = a.ndim - (arithmetic.dtype.kind == "c" and a.dtype == np.int64)
             return core.zeros((*a.shape[: rank - 1], b.shape[rank - 1]), arithmetic.dtype)
         return arithmetic.raw_product(a, b)
+
+    def split(self, problem: Product, budget: Budget) -> Sequence[Piece]:
+        if (parts := in_place.operands(problem, budget)) is None:
+            return super().split(problem, budget)
+        whole = tuple(slice(0, size) for size in problem.sizes)
+        return [Piece(parts, {"arithmetic": problem.arithmetic}, problem.a.nbytes, whole)]
 
     def options(self, problem: Product, target: Target) -> Mapping[str, Hashable]:
         is_finite = self.takes_bits(problem, target) and all(map(is_known_finite, (problem.a, problem.b)))
@@ -135,6 +148,30 @@ def _as_matrix_sink(sink: Any, shape: Shape) -> Sink | None:
     return sink.reshape(shape) if is_contiguous else _ReshapedSink(sink, shape)
 
 
+def _refuse_bits(bits: Bits, name: str, needed: float) -> None:
+    raise ValueError(f"{_NAME}: bits={bits}, but `{name}` needs {needed:.0f}. Leave `bits` out.")
+
+
+def _require_bits(x: Any, count: int, bits: Bits, name: str) -> None:
+    """Under `ta.jit`, the error comes once the program has run."""
+    if isinstance(x, Array) and is_tracing():
+        if core.checks.is_checking():
+            # The least int64 is its own negative, but as an unsigned number that is its magnitude.
+            ends = core.stack([core.min(x), core.max(x)]).astype(
+                np.uint64 if x.dtype.kind == "u" else np.int64
+            )
+            powers = np.uint64(1) << np.arange(64, dtype=np.uint64)
+            needed = core.sum(core.max(core.abs(ends).astype(np.uint64)) >= powers, dtype=np.int32)
+            core.checks.require(needed <= count, needed.astype(np.float64), _refuse_bits, bits, name)
+        return
+    parts: Any = [x]
+    if is_on_disk(x):
+        rows = min(_SCANNED_BYTES, memory_limit(host_device(), settings())) * x.shape[0] // nbytes(x)
+        parts = (x[(span, *(slice(None) for _ in x.shape[1:]))] for span in spans(x.shape[0], max(rows, 1)))
+    if (most := max(map(magnitude_bits, parts))) > count:
+        _refuse_bits(bits, name, most)
+
+
 def _promised_bits(bits: Any, a: Any, b: Any) -> Bits | None:
     if bits is None:
         return None
@@ -142,8 +179,8 @@ def _promised_bits(bits: Any, a: Any, b: Any) -> Bits | None:
         raise TypeError(f"{_NAME}: `bits` must be a pair such as (8, 20), not {bits!r}.")
     left, right = (min(whole_number(_NAME, "bits", count, 0), 64) for count in bits)
     for name, x, count in (("a", a, left), ("b", b, right)):
-        if isinstance(x, np.ndarray) and x.dtype.kind in "biu" and (needed := magnitude_bits(x)) > count:
-            raise ValueError(f"{_NAME}: bits={bits}, but `{name}` needs {needed}. Leave `bits` out.")
+        if x.dtype.kind in "biu" and count < 8 * x.dtype.itemsize and nbytes(x):
+            _require_bits(x, count, (left, right), name)
     return left, right
 
 
@@ -160,9 +197,10 @@ def matmul(
     """`np.matmul`, exact for integers and accurate for floats on every device.
 
     Integers wrap as in NumPy. `bits=(p, q)` promises that |a| < 2**p and |b| < 2**q, which saves products;
-    it matters for device arrays, since host arrays are scanned. `precision` is "highest", "fast" or "int8"
-    and affects only floats; None follows the configuration. Operands may be arrays on disk, and `out`, an
-    array or a path, takes the result a block at a time. Strategies: "matmul" and "host".
+    it matters for device arrays, since host arrays are scanned. A false promise raises `ValueError`.
+    `precision` is "highest", "fast" or "int8" and affects only floats; None follows the configuration.
+    Operands may be arrays on disk, and `out`, an array or a path, takes the result a block at a time.
+    Strategies: "matmul" and "host".
 
     >>> from tpuapps import ops
     >>> ops.matmul([[2**40, 1]], [[2**20], [1]], strategy="matmul")
