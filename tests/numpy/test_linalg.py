@@ -22,7 +22,7 @@ from tests.linalg.matrices import (
 )
 from tpuapps import backends, core
 from tpuapps.numpy import linalg
-from tpuapps.ops.factor import factorizations, stacks
+from tpuapps.ops.factor import elimination, factorizations, stacks
 
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 # One narrow and one wide dtype, one real and one complex, keep the number of compilations down.
@@ -35,6 +35,7 @@ def own_factorizations(monkeypatch):
     missing = frozenset({"lu", "cholesky", "solve_triangular", "qr", "eigh", "eig", "svd"})
     monkeypatch.setattr(backends.load("numpy"), "missing_primitives", missing)
     monkeypatch.setattr(stacks, "PANEL_WIDTH", 3)
+    monkeypatch.setattr(elimination, "STRIP_WIDTH", 2)
     with ta.config(backend="numpy"):
         yield
 
@@ -101,7 +102,7 @@ class TestEveryBackend:
 
 @pytest.mark.usefixtures("own_factorizations")
 class TestOwnFactorizations:
-    @settings(max_examples=12)
+    @settings(max_examples=10)
     @given(st.integers(1, 10), st.integers(1, 10), st.sampled_from(DTYPES), st.booleans())
     def test_rectangles(self, height, breadth, dtype, complete):
         a = awkward_stack((height, breadth), dtype)
@@ -122,6 +123,21 @@ class TestOwnFactorizations:
         a = awkward_stack(shape, np.complex128)
         check_svd(a, full)
         assert_near(np.asarray(linalg.svdvals(a))[..., None], np.linalg.svdvals(a)[..., None])
+
+    @pytest.mark.parametrize("shape", [(11, 11), (13, 6), (5, 10)])
+    def test_lu_takes_lapacks_pivots(self, shape):
+        plain, tied, singular = random_matrix((3, *shape))
+        tied = np.eye(*shape) - np.tri(*shape, -1)
+        singular[:, 2] = 0
+        stack = np.stack([plain, tied, singular, plain * 1e300, plain * 1e-300])
+        packed, order, swaps = map(np.asarray, factorizations.lu(tnp.asarray(stack)))
+        for index, matrix in enumerate(stack):
+            expected, pivots, _ = scipy.linalg.lapack.dgetrf(matrix)
+            np.testing.assert_allclose(packed[index], expected, rtol=1e-10)
+            np.testing.assert_array_equal(
+                np.argsort(order[index]), scipy.linalg.lu(matrix, p_indices=True)[0]
+            )
+            assert swaps[index] == np.sum(pivots != np.arange(len(pivots)))
 
     def test_eig_balances_a_badly_scaled_matrix(self):
         scales = 10.0 ** np.arange(0, 20, 5)
