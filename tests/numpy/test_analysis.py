@@ -131,3 +131,10 @@ def test_compiled_code_raises_for_bad_values(backend):
     ):
         with pytest.raises(ValueError, match=message):
             ta.jit(function)(argument)
+
+
+def test_the_covariance_of_many_variables():
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(257, 5)) + 1j * random.normal(size=(257, 5)), random.random(5)
+    with ta.config(backend="numpy"):
+        np.testing.assert_allclose(tnp.cov(x, aweights=weights), np.cov(x, aweights=weights), atol=1e-13)

@@ -29,6 +29,7 @@ OPERATORS = {
 }
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _CONTROL_FLOW_REMEDY = "Use ta.cond or tnp.where in place of `if`, and ta.while_loop or ta.scan for loops."
+_NUMPY_REMEDY = "Make arrays and call functions with tpuapps.numpy (tnp.zeros, tnp.asarray), not with NumPy."
 
 
 def _method(name: str) -> Callable[..., Array]:
@@ -183,7 +184,7 @@ class Array:
             )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self.require_concrete("a NumPy array")
+        self.require_concrete("a NumPy array", _NUMPY_REMEDY)
         with core.dispatch.tracing(None):  # a view may have to be read again
             present = self if self.view is None else self.copy()
         present.arrival = self.arrival

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from tpuapps.core.array import OPERATORS, Array
 from tpuapps.core.dispatch import ambient, current_trace, refusal
 
 _REDUCTIONS = ("sum", "prod", "any", "all", "min", "max", "mean", "var", "std", "count_nonzero")
+_LONG, _SLICES = 4096, 8
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -28,11 +30,13 @@ def _empty(name: str, _: float) -> NoReturn:
 
 
 def _total(x: Array, axes: int) -> Array:
-    """The sum over so many first axes. XLA fuses a choice into a short sum, but not into a long one."""
-    length = math.prod(x.shape[:axes])
-    short = math.gcd(length, 32)
-    parts = core.reshape(x, (short, length // short, *x.shape[axes:]))
-    return core.sum(core.sum(parts, 0, x.dtype), 0, x.dtype)
+    """The sum over so many first axes. XLA fuses a choice into a sum of slices, but not into a reduction."""
+    x = core.reshape(x, (math.prod(x.shape[:axes]), *x.shape[axes:]))
+    if len(x) < _LONG:
+        return core.sum(x, 0, x.dtype)
+    size = len(x) // _SLICES
+    folded = functools.reduce(core.add, (x[index * size : (index + 1) * size] for index in range(_SLICES)))
+    return core.sum(folded, 0, x.dtype) + core.sum(x[_SLICES * size :], 0, x.dtype)
 
 
 class Selected:

@@ -12,6 +12,8 @@ from tpuapps.numpy.requirements import require
 from tpuapps.numpy.statistics import divided, mean
 from tpuapps.numpy.support import placed
 
+_MANY_VARIABLES = 256
+
 
 def _variables(x: Array, rowvar: bool) -> Array:
     """A row for each variable."""
@@ -30,6 +32,15 @@ def _weights(name: str, weights: Any, count: int) -> Array:
     if name == "fweights":
         require(weights == core.rint(weights), TypeError("cov: fweights must be whole. Use aweights."))
     return weights
+
+
+def _hermitian_product(a: Array, b: Array) -> Array:
+    """`a @ b`, which is known to be Hermitian, so that its lower left quarter need not be computed."""
+    if len(a) < _MANY_VARIABLES:
+        return matmul(a, b)
+    half = len(a) // 2
+    top, corner = matmul(a[:half], b), matmul(a[half:], b[:, half:])
+    return core.concat([top, core.concat([core.conj(core.transpose(top[:, half:])), corner], axis=1)])
 
 
 @placed
@@ -74,7 +85,7 @@ def cov(
         x = x - core.astype(core.sum(x * weights, 1, keepdims=True) / total, dtype)
         weighted = x * weights
         degrees = core.maximum(total - ddof * core.sum(weights * trust) / total, 0)
-    return core.squeeze(divided(matmul(x, core.conj(core.transpose(weighted))), degrees))
+    return core.squeeze(divided(_hermitian_product(x, core.conj(core.transpose(weighted))), degrees))
 
 
 @placed

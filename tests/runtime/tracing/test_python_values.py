@@ -121,6 +121,17 @@ def test_an_exponent_that_is_masked_out_may_be_negative(backend):
     assert ta.jit(lambda n: (2 ** n[n >= 0]).sum())(np.array([3, -1, 0])) == 9
 
 
+def test_a_long_selection_is_summed_to_its_last_element():
+    def statistics(x):
+        chosen = x[x[:, 0] > -1]
+        return chosen.mean(0), chosen.var(), chosen.size
+
+    x = np.random.default_rng(0).normal(size=(4103, 2))
+    with ta.config(backend="numpy"):
+        for ours, expected in zip(ta.jit(statistics)(x), statistics(x), strict=True):
+            np.testing.assert_allclose(ours, expected, rtol=1e-12)
+
+
 def test_a_loop_or_branch_does_not_share_a_numpy_argument(backend):
     x = np.zeros(4096)
     results = ta.while_loop(lambda u: u[0] > 0, lambda u: u, x), ta.cond(True, lambda u: u, lambda u: u, x)
