@@ -15,6 +15,7 @@ from tpuapps.ops.matmul.arithmetic import Arithmetic, without_quantisation
 from tpuapps.ops.operands import is_on_disk, loaded, namespace, stays_on_device, transferred, working_dtype
 from tpuapps.ops.tiling import Operand, Shape, elements_on_tpu, pads, regions, tile_shape
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, assemble
+from tpuapps.runtime.tiling.resident import kept_if_stored
 
 _CPU_BLOCK_BYTES = 8 << 20
 _FEWEST_CPU_ROWS, _FEWEST_CPU_COLUMNS = 1024, 512
@@ -24,6 +25,7 @@ _COLLIDING_BYTES = 8192
 # A stack that padding makes larger than this is cut into pieces that, padded, are the size of the whole.
 _MOST_PADDING = 2
 _FEWEST_MATRICES = 1024
+_MOST_VECTORS = 64
 
 
 @dataclass(frozen=True)
@@ -159,14 +161,18 @@ class BlockStrategy(Strategy[Product, Any]):
         if at_most and footprint(wider := _with_padded_stride(problem, tile, budget.target)) <= budget.nbytes:
             tile = wider
         as_bits, dtype = self.takes_bits(problem, budget.target), problem.arithmetic.dtype
-        known: dict[Hashable, Operand] = {}
+        known: dict[Hashable, Any] = {}
 
-        def block(name: str, region: Region, axes: tuple[int, int]) -> Operand:
+        def block(name: str, region: Region, axes: tuple[int, int]) -> Any:
             """Equal blocks are one object, so that they stay on the device from piece to piece."""
             spans = (*region[:-3], *(region[axis] for axis in axes))
             shape = (*tile[:-3], *(tile[axis] for axis in axes))
             new = Operand(getattr(problem, name), spans, shape, self.fill(problem), dtype, as_bits)
-            return known.setdefault((name, *(span.start for span in spans)), new)
+            if (key := (name, *(span.start for span in spans))) not in known:
+                # Iterative methods multiply one matrix by vector after vector, and mostly wait for its tiles.
+                is_repeated = min(problem.sizes[-3:-1]) <= _MOST_VECTORS
+                known[key] = kept_if_stored(new, budget, as_bits) if is_repeated else new
+            return known[key]
 
         options, nbytes, pieces = self.options(problem, budget.target), int(footprint(tile)), []
         exact = without_quantisation(options)
