@@ -22,7 +22,7 @@ from tpuapps.backends import Device
 from tpuapps.backends.base import KernelError
 from tpuapps.backends.caches import cache_folder
 from tpuapps.core import Array, bind
-from tpuapps.core.errors import UnsupportedError
+from tpuapps.core.errors import MemoryLimitError, UnsupportedError
 from tpuapps.outputs import open_output
 from tpuapps.runtime import devices
 from tpuapps.runtime.planning.plans import current_explanation
@@ -80,7 +80,9 @@ def refusal(strategy: FusedStrategy, problem: Any, budget: Budget, is_forced: bo
     """Why the strategy cannot have this budget, if it cannot."""
     device, explanation = budget.device, current_explanation()
     is_absent = explanation is not None and explanation.compile and device.kind != budget.target.kind
-    if lacking := backends.load(device.backend).lacks_kernels(strategy.language(budget.target), is_absent):
+    # A CPU's own plan is only interpreted, which needs no Triton.
+    language = "mosaic" if budget.target.kind == "cpu" else strategy.language(budget.target)
+    if lacking := backends.load(device.backend).lacks_kernels(language, is_absent):
         return lacking
     if device.count > 1:
         return "its kernel cannot be sharded"
@@ -104,14 +106,25 @@ def run_if_trusted(
     key = _key(strategy, problem, budget)
     try:
         if _outcome(key) is None:
-            sample = strategy.sample(problem, budget.target)
-            if not strategy.agrees(solve(sample, FUSED), solve(sample, strategy.plain)):
-                raise KernelError("its kernel gave other results than the plain program on a sample")
-            _keep(key, _PASSED)
-        return [run()]
+            _try(strategy, problem, budget, solve)
+        return [run()] if _outcome(key) == _PASSED else []
     except KernelError as error:
         distrust(strategy, problem, budget, error)
         return []
+
+
+def _try(strategy: FusedStrategy, problem: Any, budget: Budget, solve: Callable[[Any, str], Any]) -> None:
+    key = _key(strategy, problem, budget)
+    try:
+        sample = strategy.sample(problem, budget.target)
+        found, expected = solve(sample, FUSED), solve(sample, strategy.plain)
+    except (UnsupportedError, MemoryLimitError) as error:
+        # That says nothing of the kernel, so the next process tries again.
+        _outcomes[key] = f"its trial could not run: {error}"
+        return
+    if not strategy.agrees(found, expected):
+        raise KernelError("its kernel gave other results than the plain program on a sample")
+    _keep(key, _PASSED)
 
 
 def distrust(strategy: FusedStrategy, problem: Any, budget: Budget, error: KernelError) -> None:

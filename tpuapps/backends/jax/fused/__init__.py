@@ -1,4 +1,4 @@
-"""Hand-written accelerator kernels. Each module here is one, and Pallas is imported only to launch it."""
+"""Accelerator kernels, each in a module or a folder. Pallas is imported only to launch one."""
 
 import contextlib
 import contextvars
@@ -13,6 +13,8 @@ from tpuapps.backends.base import KernelError, Raw
 from tpuapps.backends.jax.internals import enable_x64
 
 _LAST_TO_LOWER_WITHOUT_A_GPU = (0, 10, 2)
+# Pallas does not export these classes.
+_PALLAS_ERRORS = ("LoweringError", "LoweringException", "MosaicError", "VerificationError")
 _launched: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("launched", default=None)
 
 
@@ -24,6 +26,8 @@ def launch(*operands: Raw, kernel: str, language: str, **options: Any) -> Any:
         importlib.import_module(f"{__name__}.{kernel}").call, language=language, **options
     )
     with enable_x64(False):  # The chips index with 32 bits.
+        if lacking(language, False):  # so only a CPU gets here
+            return call(*operands, interpret=True)
         return jax.lax.platform_dependent(
             *operands,
             cpu=functools.partial(call, interpret=True),
@@ -47,14 +51,26 @@ def lacking(language: str, is_absent: bool) -> str | None:
     return None
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Whether Pallas or a compiler has declined a kernel. Any other error is a fault of ours.
+
+    A missing operation, a libtpu that is too old and XLA's failures are all a `RuntimeError`. A program that
+    is too large for main memory is no kernel's failure, and is tried again in smaller pieces.
+    """
+    is_ours = type(error).__module__.startswith("tpuapps") or isinstance(error, RecursionError)
+    if is_ours or "memory space hbm" in str(error).lower():
+        return False
+    return isinstance(error, RuntimeError) or type(error).__name__ in _PALLAS_ERRORS
+
+
 @contextlib.contextmanager
 def naming_failures() -> Iterator[None]:
-    """Pallas and the compilers below it report what they cannot build by errors of many types."""
+    """Raise `KernelError` if a program with a kernel is refused."""
     token = _launched.set(launched := list[str]())
     try:
         yield
     except Exception as error:
-        if not launched:
+        if not (launched and _is_refusal(error)):
             raise
         raise KernelError(f"the {launched[0]} kernel did not compile: {str(error)[:300]}") from error
     finally:

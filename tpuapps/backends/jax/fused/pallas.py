@@ -17,6 +17,10 @@ def tpu() -> Any:
     return importlib.import_module("jax.experimental.pallas.tpu")
 
 
+def triton() -> Any:
+    return importlib.import_module("jax.experimental.pallas.triton")
+
+
 def block(array: Any, axes: int, index: Index) -> Any:
     """For each place in the grid, `array[index(*place)]`, where the index has so many axes."""
     rest = array.shape[axes:]
@@ -52,9 +56,7 @@ def kernel_call(
         order = ("parallel",) * (len(grid) - serial_axes) + ("arbitrary",) * serial_axes
         parameters = tpu().CompilerParams(vmem_limit_bytes=VMEM_BYTES, dimension_semantics=order)
     else:
-        parameters = importlib.import_module("jax.experimental.pallas.triton").CompilerParams(
-            num_warps=warps, num_stages=1
-        )
+        parameters = None if interpret else triton().CompilerParams(num_warps=warps, num_stages=1)
     return pl.pallas_call(
         body, out_shape=list(results), compiler_params=parameters, interpret=interpret, **layout, **options
     )

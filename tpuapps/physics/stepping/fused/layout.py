@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpuapps.core import round_up
 from tpuapps.physics.grid.edges import Edge, Edges
 from tpuapps.physics.stepping.fused.code import Code, Stage
 from tpuapps.runtime import Target, UnsupportedError, Work, bucket
@@ -24,7 +25,7 @@ DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _CHUNKS_IN_WINDOW = (1, 2, 3, 4, 5, 6, 8, 10, 12, 18, 24, 34, 48, 64, 128)
 # A GPU's window stays in its processor's first cache, and those of all processors in the second.
 _CACHED_BYTES = 192 << 10
-PROCESSORS = 132  # of an H100
+_PROCESSORS = 132  # of an H100
 _REGISTER = (8, 128)  # of a TPU
 
 
@@ -75,9 +76,10 @@ class Layout(NamedTuple):
     def total(self, name: str) -> int:
         return math.prod(self.each(name))
 
-
-def _rounded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    @property
+    def blocks(self) -> int:
+        """The most windows that a GPU holds at once."""
+        return min(self.total("windows"), _PROCESSORS)
 
 
 def _offsets(stage: Stage, *names: str) -> list[tuple[int, Shape]]:
@@ -130,7 +132,7 @@ def work_of(code: Code, layout: Layout, language: str) -> tuple[Work, Work]:
         cells = layout.total("buffer")
     else:
         waiting = max(256 * layout.rows / math.prod(layout.chunk), 1)  # Few threads do not hide their loads.
-        step = Work.slices(_rounded(windows, PROCESSORS) * (cells + 1024) * operations * waiting, code.dtype)
+        step = Work.slices(round_up(windows, _PROCESSORS) * (cells + 1024) * operations * waiting, code.dtype)
     moved = (
         cells * _cell_bytes(code, code.fields) + layout.total("stride") * code.fields * code.dtype.itemsize
     )
@@ -163,14 +165,14 @@ def layout_of(
     halo_units, margin_units = (patch if language == "mosaic" else (*leading, 1, last) for last in (4, 32))
 
     def cuts(axis: int, unit: int, depth: int) -> list[Axis]:
-        size, margin = shape[axis], _rounded(longest[axis], margin_units[axis])
+        size, margin = shape[axis], round_up(longest[axis], margin_units[axis])
         is_periodic = edges[0][axis][0].mode == "wrap"
-        halo = _rounded(max(depth * spread[axis], longest[axis]), halo_units[axis])
-        found = {Axis(size, _rounded(size, unit), 0, margin, is_periodic)}
+        halo = round_up(max(depth * spread[axis], longest[axis]), halo_units[axis])
+        found = {Axis(size, round_up(size, unit), 0, margin, is_periodic)}
         for count in _CHUNKS_IN_WINDOW:
             if max(halo, 1) <= (most := count * unit - 2 * halo) < size:
                 even = max(-(-size // -(-size // most)), halo)
-                found.add(Axis(size, _rounded(even + 2 * halo, unit) - 2 * halo, halo, margin, is_periodic))
+                found.add(Axis(size, round_up(even + 2 * halo, unit) - 2 * halo, halo, margin, is_periodic))
         return sorted(found, key=lambda one: (one.stride, one.halo))[: 1 if is_sample else None]
 
     def seconds(layout: Layout) -> float:

@@ -15,7 +15,7 @@ from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.stepping.ensembles import Ensemble, Together
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.fused.code import code_of, with_rows
-from tpuapps.physics.stepping.fused.layout import DEPTHS, PROCESSORS, Layout, layout_of, work_of
+from tpuapps.physics.stepping.fused.layout import DEPTHS, Layout, layout_of, work_of
 from tpuapps.physics.stepping.fused.passes import RING, Emitter, Receiver, fused_steps
 from tpuapps.physics.stepping.points import Points
 from tpuapps.physics.stepping.shifts import SIGNAL_ROWS, RuleStepper, invariant_arrays
@@ -52,7 +52,7 @@ def _patches(problem: Evolution, layout: Layout) -> int:
     ndim = len(problem.shape)
     groups = [points for _, points, _ in problem.sources] + [points for _, points in problem.probes]
     blocks = (points.cells.reshape(-1, ndim) // layout.patch[-ndim:] for points in groups)
-    return sum(len(np.unique(np.ravel_multi_index(tuple(one.T), problem.shape))) for one in blocks)
+    return sum(len(np.unique(np.ravel_multi_index(tuple(one.T), problem.shape, "clip"))) for one in blocks)
 
 
 def _held_bytes(problem: Evolution, shape: tuple[int, ...], target: Target) -> int:
@@ -61,7 +61,7 @@ def _held_bytes(problem: Evolution, shape: tuple[int, ...], target: Target) -> i
     cells += (2 * code.fields + len(code.grids)) * layout.total("padded")
     cells += 2 * _patches(problem, layout) * math.prod(layout.patch) * layout.depth
     if language_of(target) != "mosaic":
-        cells += min(layout.total("windows"), PROCESSORS) * code.buffers * layout.total("buffer")
+        cells += layout.blocks * code.buffers * layout.total("buffer")
     return cells * problem.dtype.itemsize
 
 
