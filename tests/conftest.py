@@ -53,16 +53,25 @@ def gpu_compiler_present(monkeypatch):
     monkeypatch.setenv("TPUAPPS_EMULATE_BF16", "0")  # so that it gets the programs that a card would
 
 
+def _need_pallas(language):
+    if lacking := backends.load("jax").lacks_kernels(language):
+        pytest.skip(lacking)
+
+
 @pytest.fixture
-def with_kernels():
-    """JAX, if it has Pallas for both kinds of accelerator."""
+def with_kernels(request):
+    """JAX, if it has Pallas. A test that has an H100 among its parameters needs Triton too."""
     if "jax" not in BACKENDS:
         pytest.skip("fused kernels need JAX")
-    for name in _use("jax"):
-        for language in ("mosaic", "triton"):
-            if lacking := backends.load(name).lacks_kernels(language):
-                pytest.skip(lacking)
+    parameters = request.node.callspec.params.values() if hasattr(request.node, "callspec") else ()
+    for _ in _use("jax"):
+        _need_pallas("triton" if "gpu-h100" in map(str, parameters) else "mosaic")
         yield
+
+
+@pytest.fixture
+def with_triton(with_kernels):
+    _need_pallas("triton")
 
 
 @pytest.fixture

@@ -1,5 +1,8 @@
 """A fused kernel is used by default only after it has passed a trial."""
 
+import sys
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -16,7 +19,8 @@ def first_contact(with_kernels, monkeypatch, tmp_path):
     monkeypatch.setattr(fused, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(fused, "_outcomes", {})
     monkeypatch.setattr(programs, "cache", programs.BoundedCache(16))
-    with ta.config(plan_for="gpu-h100"):
+    monkeypatch.setattr(fused, "_MOST_REHEARSED_SECONDS", 10)
+    with ta.config(plan_for="tpu-v5e"):
         yield
 
 
@@ -26,6 +30,11 @@ def steps():
     with ta.config(backend="numpy", plan_for="cpu"):
         assert np.array_equal(found, bio.scores(QUERIES, TARGETS, strategy="gather"))
     return profile.steps
+
+
+@pytest.fixture
+def after_a_trial(first_contact, monkeypatch):
+    monkeypatch.setattr(fused, "_outcome", lambda key: fused._outcomes.get(key, ""))
 
 
 def test_a_trial_is_made_once(first_contact):
@@ -53,11 +62,38 @@ def test_a_kernel_that_fails_gives_way_for_good(first_contact, monkeypatch, cell
     assert reason in step.reason
 
 
-def test_a_kernel_may_fail_to_compile_after_its_trial(first_contact, monkeypatch):
-    monkeypatch.setattr(fused, "_outcome", lambda key: fused._outcomes.get(key, ""))
+def test_a_kernel_may_fail_to_compile_after_its_trial(after_a_trial, monkeypatch):
     monkeypatch.setattr(alignment, "gotoh", broken)
     with pytest.warns(UserWarning, match="did not compile"):
         assert steps()[-1].strategy != "fused"
+
+
+@pytest.mark.parametrize("error", [KeyError("ours"), RuntimeError("Ran out of memory in memory space hbm")])
+def test_other_errors_are_not_held_against_a_kernel(after_a_trial, monkeypatch, error):
+    monkeypatch.setattr(alignment, "gotoh", Mock(side_effect=error))
+    with pytest.raises(type(error), match=error.args[0]):
+        steps()
+    assert not fused._outcomes
+
+
+def test_a_trial_that_cannot_run_is_not_remembered(first_contact, monkeypatch, tmp_path):
+    monkeypatch.setattr(alignment.FusedScores, "sample", Mock(side_effect=ta.UnsupportedError("no room")))
+    (step,) = steps()
+    assert "not fused: its trial could not run: no room" in step.reason
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_triton_only_a_gpu_gets_the_plain_program(with_kernels, monkeypatch):
+    from tpuapps.backends.jax.fused import lacking
+
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    monkeypatch.setattr("tpuapps.backends.jax.fused.lacking", lacking.__wrapped__)
+    gpu, tpu, cpu = (
+        ta.explain(bio.scores, QUERIES, TARGETS, plan_for=plan, strategy=strategy).steps[0]
+        for plan, strategy in (("gpu-h100", "auto"), ("tpu-v5e", "auto"), ("cpu", "fused"))
+    )
+    assert "has no Pallas for triton" in gpu.reason
+    assert gpu.strategy != tpu.strategy == cpu.strategy == "fused"
 
 
 def test_other_backends_get_the_plain_program(backend):

@@ -59,7 +59,7 @@ def test_scores_equal_biopythons(with_kernels, mode, plan, pairwise):
 
 
 def test_scores_pass_16_bits_and_pieces_fit_a_limit(with_kernels):
-    with ta.config(plan_for="gpu-h100", memory_limit="2MB"):
+    with ta.config(memory_limit="2MB"):
         found = bio.scores(
             ["A" * 330, "A"], ["A" * 330, *["CA"] * 900], match=100, mismatch=-90, strategy="fused"
         )
@@ -69,9 +69,26 @@ def test_scores_pass_16_bits_and_pieces_fit_a_limit(with_kernels):
 def test_a_gpu_reads_a_profile_of_any_size(with_kernels, monkeypatch):
     monkeypatch.setattr("tpuapps.backends.jax.fused.alignment._MASKED_STRIPS", 4)
     sequences = relatives(2, 50, 3)
-    with ta.config(plan_for="gpu-h100"):
-        found = bio.scores(sequences, sequences, strategy="fused")
+    found = bio.scores(sequences, sequences, strategy="fused")
     assert found.tolist() == [[by_biopython("local", a, b) for b in sequences] for a in sequences]
+
+
+@pytest.mark.parametrize(
+    ("mode", "pairwise"),
+    [("global", True), *(pytest.param(one, False, marks=pytest.mark.exhaustive) for one in MODES)],
+)
+def test_a_tpu_leaves_only_the_longest_dna_to_the_plain_program(with_kernels, monkeypatch, mode, pairwise):
+    monkeypatch.setitem(TARGETS, "tpu-v5e", replace(TARGETS["tpu-v5e"], on_chip_bytes=5 << 19))
+    random = np.random.default_rng(0)
+    queries, targets = (
+        ["".join(random.choice(list("ACGTN"), length)) for length in lengths]
+        for lengths in ((20, 40, 3, 100), (130, 50, 127, 9))
+    )
+    with ta.config(plan_for="tpu-v5e"), ta.profile() as profile:
+        found = bio.scores(queries, targets, mode=mode, pairwise=pairwise, strategy="fused")
+    assert {step.strategy for step in profile.steps} == {"fused", "wavefront"}
+    with ta.config(backend="numpy"):
+        assert np.array_equal(found, bio.scores(queries, targets, mode=mode, pairwise=pairwise))
 
 
 def test_minutes_of_work_take_many_launches(with_kernels):
@@ -102,7 +119,7 @@ def test_it_lowers_to_mosaic_and_the_longest_target_fits(lowered, chip, mode, cr
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("mode", "crossed"), [("local", True), ("local", False), ("global", True)])
-def test_it_compiles_for_an_h100_without_spills(lowered, gpu_compiler_present, mode, crossed):
+def test_it_compiles_for_an_h100_without_spills(lowered, with_triton, gpu_compiler_present, mode, crossed):
     (program,) = lowered.programs(SCORES, replace(example_pairs(crossed=crossed), mode=mode), "gpu-h100")
     kernel = lowered.cubin(program, "alignment")
     assert kernel.registers > 100

@@ -1,5 +1,7 @@
 """Group-bys and the join product by the fused kernel."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -61,10 +63,16 @@ def test_the_pandas_call_takes_it(with_kernels):
     )
 
 
-@pytest.mark.parametrize("groups", [1024, pytest.param(1000, marks=pytest.mark.exhaustive)])
-def test_a_tpus_plan_of_the_join_has_no_scatter_and_no_gather(lowered, groups):
-    plan = lowered.planned("tpu-v5e", db.sql, tables.QUERY, tables.join_tables(1_000_000, groups))
-    assert lowered.indexed(plan) == {"sort": 2, "kernel": 4}
+@pytest.mark.parametrize(
+    ("groups", "floats", "calls"),
+    [
+        (1024, False, 4),
+        *(pytest.param(*one, marks=pytest.mark.exhaustive) for one in [(1000, False, 4), (1024, True, 12)]),
+    ],
+)
+def test_a_tpus_plan_of_the_join_has_no_scatter_and_no_gather(lowered, groups, floats, calls):
+    plan = lowered.planned("tpu-v5e", db.sql, tables.QUERY, tables.join_tables(1_000_000, groups, floats))
+    assert lowered.indexed(plan) == {"sort": 2, "kernel": calls}
 
 
 @pytest.fixture
@@ -95,7 +103,7 @@ def test_a_wrong_kernel_gives_way(first_contact, monkeypatch):
 
 def test_a_query_starts_again_if_its_kernel_does_not_compile(first_contact, monkeypatch):
     monkeypatch.setattr(fused, "_outcome", lambda key: fused._outcomes.get(key, ""))
-    monkeypatch.setattr(windows, "BLOCK_ROWS", 0)
+    monkeypatch.setattr("tpuapps.backends.jax.fused.segments.call", Mock(side_effect=NotImplementedError))
     with pytest.warns(UserWarning, match="did not compile"):
         assert first_contact().strategy == "scatter"
     with pytest.raises(KernelError, match="did not compile"):

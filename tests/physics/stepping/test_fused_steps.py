@@ -145,7 +145,7 @@ def test_the_planners_own_windows_with_deep_halos(with_kernels, plan, shape):
 
 
 @slow
-def test_a_gpu_takes_float64(small_windows):
+def test_a_gpu_takes_float64(small_windows, with_triton):
     check(GPU, physics.evolve, noise((70, 70)), conduction, 3, args=(noise((70, 70), seed=1),))
 
 
@@ -241,6 +241,16 @@ def test_every_function_treats_nan_as_numpy_does(with_kernels, plan):
         check(plan, physics.evolve, field, every_function(TARGETS[plan].kernel_language), 1, args=(1,))
 
 
+@pytest.mark.parametrize("plan", ["cpu", pytest.param(TPU, marks=slow)])
+def test_quotients_and_the_signs_of_zeros_are_numpys(with_kernels, plan):
+    def rule(u, mask):
+        return tnp.floor(u[1] / 41) + tnp.maximum(mask[0], 1 / -u[0] < 0)
+
+    field = np.arange(0, 41 * 50, 41, dtype=np.float32)
+    with np.errstate(all="ignore"):
+        check(plan, physics.evolve, field, rule, 1, args=(field < 0,))
+
+
 def _sample():
     points = {"sources": physics.Source([(1, 1)], [1]), "probes": physics.Probe([(1, 1)])}
     field = grid((9, 9))
@@ -265,7 +275,7 @@ def test_a_tpu_moves_under_3_bytes_for_a_point_and_step(counts, lowered, chip):
 
 
 @slow
-def test_an_h100_moves_under_3_bytes_for_a_point_and_step(counts, lowered, gpu_compiler_present):
+def test_an_h100_moves_under_3_bytes_for_a_point_and_step(counts, lowered, with_triton, gpu_compiler_present):
     problem = counts.PROBLEMS["5 points, 8192²"]()
     (program,) = lowered.programs(EVOLVE, problem, GPU)
     traffic = counts.gpu_traffic(program, problem.points)
@@ -335,7 +345,7 @@ def test_the_gradient_is_the_plain_programs(with_kernels):
     def loss(k, name):
         return tnp.sum(physics.evolve(grid((6, 5)), conduction, 3, args=(k,), strategy=name) ** 2)
 
-    with ta.config(plan_for=GPU):
+    with ta.config(plan_for=TPU):
         found, expected = (
             ta.grad(lambda k, name=name: loss(k, name))(grid((6, 5), 1)) for name in ("fused", "shift")
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,10 +16,11 @@ from tpuapps.bio.align.wavefront import gotoh
 from tpuapps.bio.convolution import one_hot
 from tpuapps.bio.sequences.alphabets import CODES, PAD, Spans
 from tpuapps.core import Array
-from tpuapps.runtime import Budget, Outputs, Piece, Target, UnsupportedError, Work, bucket, spans
+from tpuapps.runtime import Budget, Operation, Outputs, Piece, Target, UnsupportedError, Work, bucket, spans
 from tpuapps.runtime.fused import FusedStrategy, language_of, launch
 
 _FEWEST_PAIRS = 64
+_MOST_KINDS = 8  # of letters, whose scores then fill half a register
 _CELLS_PER_LAUNCH = 1 << 40  # seconds of work, during which Ctrl-C waits
 _BLOCKS_OF_A_FULL_GPU = 1024
 
@@ -57,25 +59,62 @@ def _scores(pairs: Pairs) -> np.ndarray:
     return table
 
 
-def _blocks(pairs: Pairs, tiling: _Tiling) -> list[np.ndarray]:
+def _tpu_table(pairs: Pairs) -> np.ndarray:
+    """Two registers of bytes, or one of words if the letters are of few kinds, as DNA's are.
+
+    That one has each letter's kind, then where its row of scores starts, and then those rows.
+    """
+    table = _scores(pairs)
+    _, letters, kinds = np.unique(np.hstack([table, table.T]), return_index=True, return_inverse=True, axis=0)
+    if len(letters) > _MOST_KINDS:
+        return table.astype(np.int8).view("<i4").reshape(2, -1)
+    words = np.r_[kinds, 2 * CODES + kinds * len(letters), table[np.ix_(letters, letters)].ravel()]
+    return filled(words, 4 * CODES)[None]
+
+
+def _blocks(pairs: Pairs, tiling: _Tiling, fit: np.ndarray) -> list[np.ndarray]:
     """The targets of each block of lanes, the longest first. Pairs with like queries come together."""
     heights = np.zeros(len(pairs.targets)) if pairs.crossed else np.ceil(2 * np.log2(tiling.strips(pairs)))
     order = np.lexsort((-pairs.targets.lengths, -heights))
+    order = order[fit[order]]
     return [order[span] for span in spans(len(order), tiling.size)]
 
 
-def _on_chip_bytes(pairs: Pairs, tiling: _Tiling) -> int:
-    """An edge, and two buffers each for the letters of the targets and for the query."""
-    height = bucket(tiling.strips(pairs).max(), 4) * tiling.rows(pairs)
-    query = 4 * height * (tiling.lanes[-1] if pairs.crossed else tiling.size)
-    return (4 + 2) * tiling.size * _width(pairs.targets.lengths.max()) + 2 * query + (1 << 20)
+def _fit(pairs: Pairs, tiling: _Tiling, target: Target) -> np.ndarray:
+    """Which targets the chip can hold: an edge, and two buffers each for the letters and the query."""
+    lengths = pairs.targets.lengths
+    if not tiling.keeps_edge:
+        return np.ones(len(lengths), bool)
+    strip_bytes = 2 * 4 * tiling.rows(pairs) * (tiling.lanes[-1] if pairs.crossed else tiling.size)
+    strips, room = tiling.strips(pairs), target.on_chip_bytes - (1 << 20)
+    is_short = pairs.crossed | (2 * strips * strip_bytes < room)
+    room -= bucket(strips[is_short].max(initial=1), 4) * strip_bytes
+    distinct = np.unique(lengths).tolist()
+    count = bisect_right(distinct, room, key=lambda length: (4 + 2) * tiling.size * _width(length))
+    return (lengths <= [-1, *distinct][count]) & (pairs.crossed or is_short)
+
+
+def _without(pairs: Pairs, fit: np.ndarray) -> Pairs:
+    """What is left for the plain program."""
+    left = np.flatnonzero(~fit)
+    return (
+        replace(pairs, targets=pairs.targets[left], residents=None) if pairs.crossed else pairs.chosen(left)
+    )
+
+
+def _operation() -> Operation[Pairs, np.ndarray]:
+    from tpuapps.bio.align.pair_scores import SCORES  # which registers this module's strategy
+
+    return SCORES
 
 
 class FusedScores(FusedStrategy[Pairs, np.ndarray]):
     plain = "wavefront"
 
     def variant(self, pairs: Pairs) -> str:
-        return f"{pairs.mode}, {'crossed' if pairs.crossed else 'pairwise'}"
+        return (
+            f"{pairs.mode}, {'crossed' if pairs.crossed else f'pairwise, {len(_tpu_table(pairs))} registers'}"
+        )
 
     def sample(self, pairs: Pairs, target: Target) -> Pairs:
         tiling, random = _TILINGS[language_of(target)], np.random.default_rng(0)
@@ -96,16 +135,18 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
         reach = pairs.queries.lengths.max() + lengths.max() + 2 * tiling.rows(pairs)
         if reach * max(int(scoring.table.max()), scoring.gap_extend) + 3 * 127 >= 1 << 31:
             raise UnsupportedError("scores could pass 32 bits")
-        if tiling.keeps_edge and _on_chip_bytes(pairs, tiling) > target.on_chip_bytes:
-            raise UnsupportedError("the longest sequences do not fit on the chip")
+        if not (fit := _fit(pairs, tiling, target)).any():
+            raise UnsupportedError("the sequences do not fit on the chip")
         strips = tiling.strips(pairs)
         steps = [
             float(lengths[block].max()) * (strips.sum() if pairs.crossed else strips[block].max())
-            for block in _blocks(pairs, tiling)
+            for block in _blocks(pairs, tiling, fit)
         ]
         # A GPU is only full with some 40,000 lanes at work, and a TPU takes its blocks in turn.
         longest = 0 if tiling.keeps_edge else 256.0 * lengths.max() * strips.max()
-        return Work(elementwise=24 * max(sum(steps), longest) * tiling.rows(pairs) * tiling.size)
+        work = Work(elementwise=24 * max(sum(steps), longest) * tiling.rows(pairs) * tiling.size)
+        plain = _operation().strategies[self.plain]
+        return work if fit.all() else work + plain.work(_without(pairs, fit), target)
 
     def is_worthwhile(self, pairs: Pairs) -> bool:
         return len(pairs.targets) >= _FEWEST_PAIRS
@@ -115,7 +156,7 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
             return []
         tiling = _TILINGS[language_of(budget.target)]
         strips, alike = tiling.strips(pairs), dict[tuple[int, int], list[np.ndarray]]()
-        for block in _blocks(pairs, tiling):
+        for block in _blocks(pairs, tiling, _fit(pairs, tiling, budget.target)):
             height = 0 if pairs.crossed else bucket(strips[block].max(), 4)
             alike.setdefault((_width(pairs.targets.lengths[block].max()), height), []).append(block)
         budget = budget.by_memory_alone()
@@ -169,14 +210,17 @@ class FusedScores(FusedStrategy[Pairs, np.ndarray]):
         return launch("alignment", *operands, cell=gotoh, mode=mode, crossed=crossed)
 
     def combine(self, pairs: Pairs, outputs: Outputs) -> np.ndarray:
-        scores = np.zeros(pairs.shape, np.int64)
+        scores, is_done = np.zeros(pairs.shape, np.int64), np.zeros(len(pairs.targets), bool)
         for piece, output in outputs:
             queries, targets = piece.where
+            is_done[targets] = True
             found = np.moveaxis(np.asarray(output), 1, 0).reshape(output.shape[1], -1)[:, : len(targets)]
             if pairs.crossed:
                 scores[np.ix_(queries, targets)] = found[: len(queries)]
             else:
                 scores[targets] = found[0]
+        if scores.size and not is_done.all():
+            scores[..., ~is_done] = _operation().run(_without(pairs, is_done), self.plain)
         return scores
 
 
@@ -214,10 +258,6 @@ def _queries(
         letters = np.ascontiguousarray(
             np.moveaxis(letters.reshape(count, *tiling.lanes, height, rows), (-2, -1), (1, 2))
         )
-        table = (
-            table.astype(np.int8).view("<i4").reshape(2, -1)
-            if tiling.keeps_edge
-            else table.astype(np.int32).ravel()
-        )
+        table = _tpu_table(pairs) if tiling.keeps_edge else table.astype(np.int32).ravel()
     costs = np.array([pairs.scoring.gap_open, pairs.scoring.gap_extend], np.int32)
     return costs, strips, table, letters, lengths.reshape(count, *tiling.lanes)

@@ -43,19 +43,28 @@ def _from_profile(profile: Any, strip: Raw, table: Any, shape: tuple[int, ...]) 
 
 
 def _from_table(queries: Any, strip: Raw, table: Any, shape: tuple[int, ...]) -> Scores:
-    """Each lane has a query. A TPU holds the table's 1,024 bytes in two registers."""
+    """Each lane has a query. A TPU holds the table in one register or two, as `_tpu_table` has packed it."""
     own = [queries[strip, row] for row in range(queries.shape[1])]
     if len(shape) == 1:
         starts = [letters * _LETTERS for letters in own]
         return lambda letters: [table[start + letters] for start in starts]
-    lower, upper = (jnp.broadcast_to(table[half : half + 1, :], shape) for half in range(2))
+    lower, *others = (jnp.broadcast_to(table[at : at + 1, :], shape) for at in range(table.shape[0]))
+    if not others:
+        firsts = [_in_lanes(lower, letters + _LETTERS) for letters in own]
+
+        def of_kinds(letters: Raw) -> list[Raw]:
+            kinds = _in_lanes(lower, letters)
+            return [_in_lanes(lower, first + kinds) for first in firsts]
+
+        return of_kinds
+    upper, top_byte = others[0], jnp.full(shape, 24, jnp.int32)
     places = [(letters >= 16, (letters & 15) << 3) for letters in own]
 
     def scores(letters: Raw) -> list[Raw]:
         word, shift = letters >> 2, (3 - (letters & 3)) << 3
         wanted = [(is_upper, start + word) for is_upper, start in places]
         words = [jnp.where(is_upper, _in_lanes(upper, at), _in_lanes(lower, at)) for is_upper, at in wanted]
-        return [(one << shift) >> 24 for one in words]
+        return [(one << shift) >> top_byte for one in words]
 
     return scores
 

@@ -23,17 +23,17 @@ Load = Callable[[str, int, Shape], Raw]
 Compute = Callable[[Load, Shape], list[Raw]]
 
 
-def _keeping_nan(choose: Callable[[Raw, Raw], Raw]) -> Callable[[Raw, Raw], Raw]:
-    return lambda a, b: (
-        jnp.where((a == a) & (b == b), choose(a, b), a + b) if a.dtype.kind == "f" else choose(a, b)
-    )
+def _extreme(choose: Callable[..., Raw], of_masks: Callable[..., Raw], a: Raw, b: Raw) -> Raw:
+    if a.dtype.kind == "f":
+        return jnp.where((a == a) & (b == b), choose(a, b), a + b)
+    return (of_masks if a.dtype == bool else choose)(a, b)
 
 
 # Pallas treats NaN otherwise than XLA in some of these, and negates a zero by subtracting it from zero.
 _FUNCTIONS: dict[str, Callable[..., Raw]] = PRIMITIVES | {
     "negative": lambda x: x * -1,
-    "maximum": _keeping_nan(jnp.maximum),
-    "minimum": _keeping_nan(jnp.minimum),
+    "maximum": functools.partial(_extreme, jnp.maximum, jnp.logical_or),
+    "minimum": functools.partial(_extreme, jnp.minimum, jnp.logical_and),
     "not_equal": lambda a, b: ~(a == b),
     "isnan": lambda x: ~(x == x),
     "isfinite": lambda x: jnp.abs(x) < np.inf,
