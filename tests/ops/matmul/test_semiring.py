@@ -46,6 +46,17 @@ def test_each_semiring(backend, name, strategy):
     assert_product(ops.semiring_matmul(a, b, name, c, strategy=strategy), name, a, b, c)
 
 
+@pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.parametrize("inner", [256, 263])
+def test_few_long_rows(name, inner):
+    a, b = random_array((2, 3, inner), "float64").copy(), random_array((2, inner, 5), "float64", 1).copy()
+    a[0, 0, 7], a[1, 1, -1], a[1, 2, 9], b[1, -1, 0], b[1, 9, 1] = np.nan, np.inf, 0, -np.inf, np.inf
+    if name == "or-and":
+        a, b = a > 1.5, b > 1.5
+    with ta.config(backend="numpy"):
+        assert_product(ops.semiring_matmul(tnp.asarray(a), b, name, strategy="sweep"), name, a, b)
+
+
 @pytest.mark.parametrize("name, strategy", CASES)
 @quick
 @given(

@@ -16,7 +16,7 @@ from tpuapps.ops.matmul.blocks import BlockStrategy, Product, as_matrices, eleme
 from tpuapps.ops.operands import deliver, loaded, namespace, operand, resolve_precision, working_dtype
 from tpuapps.ops.segments.totals import identity
 from tpuapps.ops.tiling import Shape
-from tpuapps.runtime import Budget, Operation, Target, UnsupportedError, Work, explainable
+from tpuapps.runtime import Budget, Operation, Target, UnsupportedError, Work, explainable, spans
 from tpuapps.runtime.labels import require_aligned
 
 _NAME = "ops.semiring_matmul"
@@ -24,6 +24,8 @@ _NAME = "ops.semiring_matmul"
 _UNROLLED = 16
 # A result smaller than this cannot keep a loop busy, so its terms are reduced this many at a time.
 _TERMS_PER_STEP = 1 << 16
+# With so few rows a product is bound by reading `b`, which should then happen once and on all cores.
+_FEW_ROWS = 4
 
 _OPERATIONS = {"plus": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
 _OPERATIONS |= {"or": "logical_or", "and": "logical_and"}
@@ -102,6 +104,21 @@ def _sweep(a: Array, b: Array, semiring: Semiring) -> Array:
     return core.fori_loop(0, ceil_divide(left.shape[-2], depth), step, start)
 
 
+def _fold(a: Array, b: Array, semiring: Semiring) -> Array:
+    """Add a few slices of all the terms in one elementwise pass, then reduce those sums. NaN spreads."""
+    left, right = core.swapaxes(a, -1, -2)[..., None], b[..., None, :]
+
+    def terms(span: slice) -> Array:
+        return semiring.multiply(left[..., span, :, :], right[..., span, :, :])
+
+    size = a.shape[-1] // _UNROLLED
+    sums = functools.reduce(semiring.add, map(terms, spans(_UNROLLED * size, size)))
+    sums = core.concat([sums, terms(slice(_UNROLLED * size, None))], -3)
+    if semiring.addition == "plus":
+        return core.sum(sums, -3, sums.dtype)
+    return (core.min if semiring.addition == "min" else core.max)(sums, -3)
+
+
 def _with_nan(product: Array, a: Array, b: Array, multiplication: str) -> Array:
     """Put NaN where a term is NaN: from NaN itself, from inf − inf, or from inf · 0."""
 
@@ -158,6 +175,8 @@ class Sweep(_SemiringBlocks):
         a: Array, b: Array, c: Array | None = None, *, arithmetic: Arithmetic, semiring: Semiring
     ) -> Array:
         a, b = (x.astype(working_dtype(arithmetic.dtype)) for x in (a, b))
+        if a.shape[-2] <= _FEW_ROWS and a.shape[-1] >= _UNROLLED**2:
+            return _with_initial(_fold(a, b, semiring), c, semiring)
         product = _sweep(a, b, semiring)
         if product.dtype.kind == "f" and semiring.addition in _SELECTIONS:
             product = _with_nan(product, a, b, semiring.multiplication)
