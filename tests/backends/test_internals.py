@@ -69,6 +69,11 @@ def test_jax_has_not_moved_them():
     handles = jax.devices()[:1]
     program = internals.deserialize(internals.serialize(lowered.compile()), lowered, handles)
     np.testing.assert_array_equal(program(table, table)[0], 2 * table)
+    traced = internals.trace(
+        lambda x: internals.in_one_kernel(lambda: [jax.lax.fori_loop(0, 3, lambda _, y: y + y, x)]), [table]
+    )
+    lowered = internals.lower(traced)
+    assert re.search(r" call\(.*xla_cpu_small_call", lowered.compile().as_text())
 
 
 @pytest.mark.exhaustive

@@ -176,6 +176,10 @@ class Backend(ABC):
         self, predicate: Raw, if_true: FlatFunction, if_false: FlatFunction, device: Device
     ) -> Sequence[Raw]: ...
 
+    def in_one_kernel(self, staged: Callable[[], Sequence[Raw]]) -> Sequence[Raw]:
+        """Trace a part of a CPU's program that is best compiled whole, for one thread."""
+        return staged()
+
     def is_placeholder(self, raw: Raw) -> bool:
         """Whether the framework is tracing this array."""
         return False

@@ -244,6 +244,25 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Array, Any], Any], ini
     return while_loop(lambda loop: loop[0] < stop, step, start)[1]
 
 
+def in_one_kernel(function: Callable[[], Any]) -> Any:
+    """`function()`, which a CPU should run as one piece of code on one thread. It changes no result.
+
+    XLA otherwise hands each fused step of a loop to its threads, which costs more than a step of a few
+    thousand elements. `function` may hold no check, product, scatter, sort, FFT or call of LAPACK.
+    """
+    trace, structures = current_trace(), []
+    if trace is None or trace.builder or trace.device.kind != "cpu" or trace.device.count > 1:
+        return function()
+
+    def staged() -> Sequence[Any]:
+        leaves, structure = tree.flatten(function())
+        structures.append(structure)
+        return [raw_on(leaf, trace.device) for leaf in leaves]
+
+    raws = backends.load(trace.device.backend).in_one_kernel(staged)
+    return tree.unflatten(structures[0], (wrap(raw, trace.device) for raw in raws))
+
+
 @accepting_foreign
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Their shapes and dtypes must match.

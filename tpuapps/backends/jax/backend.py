@@ -162,6 +162,9 @@ class JaxBackend(Backend):
         with enable_x64(True), jax.default_device(self._handles[device]):
             return jax.lax.cond(predicate, if_true, if_false)
 
+    def in_one_kernel(self, staged: Callable[[], Sequence[Raw]]) -> Sequence[Raw]:
+        return internals.in_one_kernel(staged)
+
     def is_placeholder(self, raw: Raw) -> bool:
         return isinstance(raw, jax.core.Tracer)
 

@@ -22,6 +22,9 @@ def options_for(stablehlo: str) -> dict[str, Any]:
     if jax.__version_info__ >= (0, 11) and "stablehlo.fft" in stablehlo:
         # A threaded FFT blocks one of XLA's threads while it waits, so several at once can hang.
         options["xla_cpu_multi_thread_eigen"] = False
+    if "xla_cpu_small_call" in stablehlo:
+        # Otherwise a loop copies each array that one step reads and an unrelated step overwrites.
+        options["xla_cpu_copy_insertion_use_region_analysis"] = True
     return options
 
 

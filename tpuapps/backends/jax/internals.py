@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -89,6 +90,11 @@ def rewritten(function: FlatFunction, rewrite: Callable[[Any], Callable[..., Any
         return jax.core.eval_jaxpr(inside(traced).jaxpr, traced.consts, *raws)
 
     return program
+
+
+def in_one_kernel(staged: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    """Mark a call as XLA marks its own tiny loops, which it then compiles into one function for a CPU."""
+    return set_xla_metadata(jax.jit(staged)(), xla_cpu_small_call="true", inlineable="false")
 
 
 def serialize(executable: Any) -> bytes:
