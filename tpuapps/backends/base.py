@@ -50,6 +50,9 @@ class Device:
     memory: int | None
     count: int = 1
 
+    def __hash__(self) -> int:
+        return self.index  # it is in the key of every launch, and a process has few devices
+
     @property
     def label(self) -> str:
         """A short name, such as "cpu", "gpu:1" or "tpu×4"."""

@@ -21,8 +21,19 @@ HUGE_ARRAY_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 core_sharers: ContextVar[int] = ContextVar("tpuapps.core_sharers", default=1)
 
 
+def variable(name: str) -> str:
+    """An environment variable, or "". Every launch reads some, and `os.environ.get` is slow to find none."""
+    encoded = getattr(os.environ, "_data", None)
+    return "" if encoded is not None and _encoded(name) not in encoded else os.environ.get(name, "")
+
+
+@functools.cache
+def _encoded(name: str) -> str | bytes:
+    return os.environ.encodekey(name)
+
+
 def shows_tpu() -> bool:
-    return any(os.environ.get(name) for name in _TPU_VARIABLES) or _has_tpu_files()
+    return any(map(variable, _TPU_VARIABLES)) or _has_tpu_files()
 
 
 @functools.cache

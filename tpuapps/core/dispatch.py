@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import math
-import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -18,7 +17,7 @@ import numpy as np
 from tpuapps import backends
 from tpuapps.backends import Device
 from tpuapps.backends.base import ALIGNMENT
-from tpuapps.backends.hardware import HUGE_ARRAY_BYTES
+from tpuapps.backends.hardware import HUGE_ARRAY_BYTES, variable
 from tpuapps.core import activity, donation, dtypes, tree
 from tpuapps.core.array import Array
 from tpuapps.core.errors import TracedValueError
@@ -156,7 +155,7 @@ def as_device(device: Device | str) -> Device:
 
 def emulates_bf16() -> bool:
     """The test mode in which default-precision products round their operands as a TPU does."""
-    return os.environ.get("TPUAPPS_EMULATE_BF16", "0") not in ("", "0")
+    return variable("TPUAPPS_EMULATE_BF16") not in ("", "0")
 
 
 def device_for(*values: Any) -> Device:
@@ -277,9 +276,10 @@ def raw_on(value: Array | np.ndarray, device: Device) -> Any:
 
 def as_host(value: Any, dtype: Any = None) -> np.ndarray:
     """`value` as a NumPy array of a dtype that devices have. Copies only if it must."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise TypeError("Arrays have no mask. Replace the masked values first, with `filled`.")
-    require_unwatched(value)
+    if type(value) is not np.ndarray:
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            raise TypeError("Arrays have no mask. Replace the masked values first, with `filled`.")
+        require_unwatched(value)
     host = np.asarray(value, dtype=None if dtype is None else dtypes.as_dtype(dtype))
     return host.astype(dtypes.as_dtype(host.dtype), copy=False)
 

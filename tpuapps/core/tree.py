@@ -6,6 +6,7 @@ from typing import Any
 
 _LEAF = "leaf"
 DICTS = (dict, OrderedDict)
+_CONTAINERS = (tuple, list, dict)
 
 
 def flatten(tree: Any, *, as_is: bool = False) -> tuple[list[Any], Hashable]:
@@ -21,11 +22,12 @@ def flatten(tree: Any, *, as_is: bool = False) -> tuple[list[Any], Hashable]:
 def _collect(node: Any, leaves: list[Any], as_is: bool) -> Hashable:
     if node is None:
         return None
-    if isinstance(node, tuple | list):
-        return type(node), (), tuple([_collect(child, leaves, as_is) for child in node])
-    if isinstance(node, dict) and (not as_is or type(node) in DICTS):
-        kind, keys = (type(node), tuple(node)) if as_is else (dict, tuple(sorted(node, key=repr)))
-        return kind, keys, tuple([_collect(node[key], leaves, as_is) for key in keys])
+    if isinstance(node, _CONTAINERS):
+        if not isinstance(node, dict):
+            return type(node), (), tuple([_collect(child, leaves, as_is) for child in node])
+        if not as_is or type(node) in DICTS:
+            kind, keys = (type(node), tuple(node)) if as_is else (dict, tuple(sorted(node, key=repr)))
+            return kind, keys, tuple([_collect(node[key], leaves, as_is) for key in keys])
     leaves.append(node)
     return _LEAF
 

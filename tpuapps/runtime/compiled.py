@@ -19,6 +19,7 @@ from tpuapps.runtime.configuration import Settings, settings
 from tpuapps.runtime.labels import require_same_labels
 from tpuapps.runtime.operation import fall_back
 from tpuapps.runtime.planning.plans import Explanation, PlanEnds, PlanStep, current_explanation
+from tpuapps.runtime.planning.targets import Target
 from tpuapps.runtime.programs import CACHE_SIZE, BoundedCache, Call, as_traced, exact_types
 from tpuapps.runtime.ranges import RangeCheck, in_range
 from tpuapps.runtime.report import profiling
@@ -52,8 +53,12 @@ class _Place(NamedTuple):
 
     device: Device
     config: Settings
-    limits: RangeCheck
+    target: Target
     moved: str
+
+    @property
+    def limits(self) -> RangeCheck:
+        return RangeCheck(self.target, may_overflow=True)
 
 
 def _how(in_blocks: blocks.Blocks | None, moved: str) -> tuple[str, int]:
@@ -77,20 +82,21 @@ def _run(call: Call, in_blocks: blocks.Blocks | None, place: _Place) -> tuple[An
 
 def _run_again(verdict: Verdict, arguments: Arguments, numbers: Any, device: Device) -> list[Array] | None:
     """The short way for a program that has run before, on arrays that are on its device, if it applies."""
-    key, arrays = verdict.program, arguments.arrays.values()
+    key = verdict.program
     if key is None or key[0] is not backends.load(device.backend) or current_explanation() is not None:
         return None
-    if (program := programs.cache.get(key)) is None or not all(
-        type(x) is Array and x.device is device for x in arrays
-    ):
+    raws = [x.raw for x in arguments.arrays.values() if type(x) is Array and x.device is device]
+    if len(raws) < len(arguments.arrays) or (program := programs.cache.get(key)) is None:
         return None
-    raws = [x.raw for x in arrays] + (tree.flatten(numbers)[0] if numbers else [])  # type: ignore[union-attr]
+    raws += tree.flatten(numbers)[0] if numbers else []
     return [wrap(raw, device) for raw in with_room(lambda: program.executable(*raws), device)]
 
 
 def _objection(graph: Graph, arguments: Arguments, verdict: Verdict, place: _Place) -> str:
     """Why this call should not run as the program, if there is a reason."""
-    if any(arguments.overlaps(position, verdict.watch.arrays) for position in graph.written):
+    if graph.written and any(
+        arguments.overlaps(position, verdict.watch.arrays) for position in graph.written
+    ):
         return _OVERLAP
     if verdict.acts and arguments.overlap_any(verdict.watch.changes()):  # the program would read it too late
         return _OVERLAP
@@ -143,6 +149,17 @@ def _is_handled(status: Any, watch: Watch) -> bool:
     return False
 
 
+def _write(targets: list[Any], outputs: list[Any]) -> None:
+    changed = [
+        x if isinstance(target, Array) else core.to_host(x)
+        for target, x in zip(targets, outputs, strict=True)
+    ]
+    for target, values in zip(targets, changed, strict=True):
+        target[...] = values
+        if isinstance(values, Array) and values.device.backend == "jax":
+            donation.keep_private(values.raw)
+
+
 def _finish(graph: Graph, arguments: Arguments, outputs: list[Any]) -> Any:
     """Change the arguments that were written, and give the results."""
     outputs = outputs[:-2] if graph.has_checks else outputs
@@ -155,20 +172,13 @@ def _finish(graph: Graph, arguments: Arguments, outputs: list[Any]) -> Any:
         computed, changed = (
             [core.to_device(core.to_host(x), x.device) for x in xs] for xs in (computed, changed)
         )
-    targets = [arguments.leaves[position] for position in graph.written]
-    changed = [
-        x if isinstance(target, Array) else core.to_host(x)
-        for target, x in zip(targets, changed, strict=True)
-    ]
-    for target, values in zip(targets, changed, strict=True):
-        target[...] = values
-        if isinstance(values, Array) and values.device.backend == "jax":
-            donation.keep_private(values.raw)
+    if changed:
+        _write([arguments.leaves[position] for position in graph.written], changed)
     leaves = [computed.pop(0) if kind == "output" else x for kind, x in graph.results]
-    has_numbers = any(kind == "number" for kind, _ in graph.results)
-    numbers = graph.numbers.values(arguments.numbers) if has_numbers else []
+    numbers: list[Any] = []
     for position, (kind, x) in enumerate(graph.results):
         if kind == "number":
+            numbers = numbers or graph.numbers.values(arguments.numbers)
             leaves[position] = numbers[x]
         elif kind == "output" and isinstance(leaves[position], Array):
             leaves[position].is_scalar = x
@@ -294,9 +304,7 @@ class Compiled:
                 outputs = None if step else _run_again(verdict, arguments, numbers, place.device)
                 if outputs is None:
                     outputs = self._launch(call := _call(graph, arguments, numbers, place), place, step)
-                    is_plain = (
-                        arguments.device and not graph.written and place.limits.target.has_native_64_bit
-                    )
+                    is_plain = arguments.device and not graph.written and place.target.has_native_64_bit
                     if is_plain and not staging.has_kernels(graph.replay.block):
                         verdict.program = call.key(place.device)
                 if not (graph.has_checks and _is_handled(outputs[-2:], verdict.watch)):
@@ -324,9 +332,7 @@ class Compiled:
             raise UnsupportedError(
                 f'{self.__name__}: strict=True rules out the NumPy backend. Use "jax" or "tensorflow".'
             )
-        return _Place(
-            device, config, RangeCheck(devices.target_for(device, config), may_overflow=True), moved
-        )
+        return _Place(device, config, devices.target_for(device, config), moved)
 
     def _join(self, inputs: Any, static: tuple[tuple[Any, Any], ...]) -> Any:
         """Become part of the program that is being traced."""
@@ -352,7 +358,7 @@ class Compiled:
         plan = device, config.plan_for, config.precision, config.memory_limit, config.strict, emulates_bf16()
         kind = self, arguments.key, static, exact_types(static), plan
         fixed = _fixed_numbers.get(kind) or ()
-        verdict = _verdicts.get((kind, fixed, arguments.values_of(fixed)))
+        verdict = _verdicts.get((kind, fixed, fixed and arguments.values_of(fixed)))
         if verdict is not None and verdict.acts and verdict.graph is None and not config.strict:
             if arguments.device is not None:  # it may overlap other arrays by now
                 verdict.watch = Watch(self._function, static, arguments.others, minds_elements=False)
@@ -396,8 +402,8 @@ class Compiled:
         return result
 
     def _describe(self, call: Call, place: _Place, explanation: Explanation) -> None:
-        device, config, limits, moved = place
-        limits.inputs(call.leaves)
+        device, config, _, moved = place
+        place.limits.inputs(call.leaves)
         peak = peak_bytes(call.array_sizes(device), len(call.leaves))
         reason, batches = _how(blocks.blocks_for(call, device), moved)
         explanation.plan.steps.append(

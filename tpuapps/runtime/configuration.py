@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import numbers
-import os
 import re
 import sys
 import threading
@@ -14,6 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tpuapps import backends
+from tpuapps.backends.hardware import variable
 from tpuapps.core.errors import MissingBackendError
 from tpuapps.runtime.planning.targets import TARGETS
 
@@ -150,17 +150,17 @@ _VARIABLES = tuple(f"TPUAPPS_{name.upper()}" for name in _FROM_ENVIRONMENT)
 
 
 @functools.lru_cache(maxsize=64)
-def _merge(environment: tuple[str | None, ...], overrides: Overrides) -> Settings:
+def _merge(environment: tuple[str, ...], overrides: Overrides) -> Settings:
     chosen = dict(overrides)
-    for name, variable, text in zip(_FROM_ENVIRONMENT, _VARIABLES, environment, strict=True):
+    for name, spelled, text in zip(_FROM_ENVIRONMENT, _VARIABLES, environment, strict=True):
         if text and name not in chosen:
-            chosen[name] = _parse(name, text, variable)
+            chosen[name] = _parse(name, text, spelled)
     return Settings(**chosen)
 
 
 def settings() -> Settings:
     """The settings in force here and now."""
-    return _merge(tuple(map(os.environ.get, _VARIABLES)), _process + _scoped.get())
+    return _merge(tuple(map(variable, _VARIABLES)), _process + _scoped.get())
 
 
 def planned_for() -> str | None:
@@ -170,7 +170,7 @@ def planned_for() -> str | None:
 
 def debug_level() -> int:
     """TPUAPPS_DEBUG: 1 reports each step's device, 2 adds its time, 3 adds the plan."""
-    text = os.environ.get("TPUAPPS_DEBUG", "")
+    text = variable("TPUAPPS_DEBUG")
     return int(text) if text.isdigit() else int(_SWITCHES.get(text.lower(), False))
 
 

@@ -70,8 +70,9 @@ def _reaches(framework: str, kind: str) -> bool:
     if not hardware.shows_cuda():
         return _has_distribution("tensorflow-rocm")
     # TensorFlow is built for CUDA, but comes without its libraries.
-    has_libraries = _has_distribution("nvidia-cudnn-cu12") or hardware.has_system_cudnn()
-    return has_libraries and _has_distribution("tensorflow")
+    return _has_distribution("tensorflow") and (
+        _has_distribution("nvidia-cudnn-cu12") or hardware.has_system_cudnn()
+    )
 
 
 def backend_name(config: Settings) -> str:
@@ -83,17 +84,19 @@ def backend_name(config: Settings) -> str:
         return config.backend
     if inherited := forks.inherited_framework():
         return inherited if config.strict else "numpy"
-    installed = [name for name in backends.FRAMEWORKS if backends.is_installed(name)]
-    if not installed:
-        raise MissingBackendError(
-            "This work needs JAX or TensorFlow, and neither is installed. "
-            'Run `pip install jax`, or use backend="numpy", which is slower.'
-        )
     wanted, first = _wanted_kind(config), backends.started()[:1]
     kind = hardware.best_kind() if wanted in ("auto", "cpu") else wanted
-    return max(
-        installed,
+    preferred = sorted(
+        backends.FRAMEWORKS,
         key=lambda name: (kind != "cpu" and _reaches(name, kind), name in first, backends.is_imported(name)),
+        reverse=True,
+    )
+    # Looking for a package takes longer than a launch, so only those before the chosen one are looked for.
+    if chosen := next(filter(backends.is_installed, preferred), None):
+        return chosen
+    raise MissingBackendError(
+        "This work needs JAX or TensorFlow, and neither is installed. "
+        'Run `pip install jax`, or use backend="numpy", which is slower.'
     )
 
 

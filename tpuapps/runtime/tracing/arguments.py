@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps.backends import Device
 from tpuapps.core import Array, tree, views
 from tpuapps.core.dispatch import as_host
 
@@ -37,23 +38,25 @@ class Arguments:
         self.arrays: dict[int, Array | np.ndarray] = {}
         self.numbers: dict[int, Any] = {}
         self.others: list[Any] = []
+        self.device: Device | None = None
         kinds: list[Any] = []
         for position, leaf in enumerate(self.leaves):
-            if isinstance(leaf, _NUMBERS) and not isinstance(leaf, bool | enum.Enum):
+            if isinstance(leaf, Array):
+                self.arrays[position], self.device = leaf, self.device or leaf.device
+                kinds.append((leaf.shape, leaf.dtype, (leaf.weak, leaf.is_scalar), views.strides_of(leaf)))
+            elif isinstance(leaf, _NUMBERS) and not isinstance(leaf, bool | enum.Enum):
                 self.numbers[position] = leaf
                 kinds.append(type(leaf))
             elif isinstance(leaf, _BY_VALUE):
                 kinds.append((type(leaf), leaf))
                 self.others += [leaf] if isinstance(leaf, type | enum.Enum) else []  # they have attributes
             elif not isinstance(leaf, dict) and hasattr(leaf, "__array__"):
-                x = self.arrays[position] = leaf if isinstance(leaf, Array) else as_host(leaf)
-                flags = (x.weak, x.is_scalar) if isinstance(x, Array) else _own_arithmetic(leaf)
-                kinds.append((x.shape, x.dtype, flags, views.strides_of(x)))
+                x = self.arrays[position] = as_host(leaf)
+                kinds.append((x.shape, x.dtype, _own_arithmetic(leaf), views.strides_of(x)))
             else:
                 self.others.append(leaf)
                 kinds.append(repr(leaf) if isinstance(leaf, slice) else Identity(leaf))
         self.key = self.structure, tuple(kinds)
-        self.device = next((x.device for x in self.arrays.values() if isinstance(x, Array)), None)
 
     @property
     def special_kind(self) -> type | None:
