@@ -13,6 +13,7 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.ops.float_bits import SIGN, FloatParts, put_together, take_apart, with_specials
 from tpuapps.ops.matmul.limbs import diagonal_sums, int8_digits, sum_of_products
+from tpuapps.runtime import current_target
 
 # In longer sums, the rounding of a plain float64 product outweighs the eighth digit.
 _LONGEST_WITH_EIGHT_DIGITS = 1024
@@ -91,6 +92,15 @@ def _sums_of_terms(a: FloatParts, b: FloatParts) -> Array:
     return put_together(high, low, 31, top + (45 - a.offset - b.offset))
 
 
+def _columns(b: Array, places: Array) -> Array:
+    """These columns of `b`, as rows. A TPU would gather value by value, so it picks them by products."""
+    if current_target().has_fast_gather:
+        return core.swapaxes(core.gather_along_axis(b, places[..., None, :]), -1, -2)
+    chosen = (core.iota(b.shape[-1]) == places[..., None]).astype(np.int8)
+    digits = int8_digits(core.swapaxes(b, -1, -2), 8, falling=False)
+    return _in_base_256([sum_of_products(chosen[None], one[None]).astype(np.int64) for one in digits])
+
+
 def _summed_again(bits: Array, pending: Array, a: Array, b: Array) -> Array:
     """Each trip mends one pending element of every row. Ordinary matrices need none."""
     if bits.shape[-2] < bits.shape[-1]:  # shorter rows take fewer trips
@@ -101,7 +111,7 @@ def _summed_again(bits: Array, pending: Array, a: Array, b: Array) -> Array:
         bits, pending = state
         first = core.argmax(pending, -1)
         chosen = pending & (core.iota(bits.shape[-1]) == first[..., None])
-        columns = core.swapaxes(core.gather_along_axis(b, first[..., None, :]), -1, -2)
+        columns = _columns(b, first)
         return core.where(chosen, _sums_of_terms(take_apart(a), take_apart(columns)), bits), pending & ~chosen
 
     return core.while_loop(lambda state: core.any(state[1]), mend, (bits, pending))[0]
