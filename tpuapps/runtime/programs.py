@@ -102,6 +102,7 @@ class Call:
             config.plan_for,
             config.precision,
             emulates_bf16(),
+            hardware.cores() == 1,
         )
 
     def run(self, device: Device, *, to_the_end: bool = False) -> tuple[Any, bool]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from tpuapps.backends import hardware
 from tpuapps.backends.base import FlatFunction, Raw
 from tpuapps.backends.jax import internals
 
@@ -25,6 +26,9 @@ def options_for(stablehlo: str) -> dict[str, Any]:
     if "xla_cpu_small_call" in stablehlo:
         # Otherwise a loop copies each array that one step reads and an unrelated step overwrites.
         options["xla_cpu_copy_insertion_use_region_analysis"] = True
+    if hardware.cores() == 1:
+        # The other cores have pieces of their own. A loop shared with them only hops between caches.
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return options
 
 
