@@ -200,6 +200,7 @@ def test_jax_finds_accelerators_and_asks_no_metadata_service_unless_a_tpu_shows(
     jax = pytest.importorskip("jax")
     from tpuapps.backends.jax import backend as adapter
 
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY", raising=False)  # importing JAX may set it
     skipped_metadata = []
 
     def local_devices(backend):
