@@ -28,7 +28,9 @@ Scores = Callable[[Raw], list[Raw]]
 
 
 def _in_lanes(row: Raw, places: Raw) -> Raw:
-    return jnp.take_along_axis(row, places, axis=1, mode="promise_in_bounds")
+    """`take_along_axis`, without the five operations in which JAX 0.12 wraps a negative index round."""
+    axes = lax.GatherDimensionNumbers((), (1,), (1,), (0,), (0,))
+    return lax.gather(row, places.reshape(*places.shape, 1), axes, (1, 1), mode="promise_in_bounds")
 
 
 def _from_profile(profile: Any, strip: Raw, table: Any, shape: tuple[int, ...]) -> Scores:
