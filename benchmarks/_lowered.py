@@ -134,7 +134,8 @@ class Mosaic:
         return self.vmem_bytes + self.loop.total() * _REGISTER
 
 
-def mosaic(program: str) -> Mosaic:
+@contextlib.contextmanager
+def mosaic_module(program: str) -> Iterator[Any]:
     from jax.experimental.mosaic.dialects import tpu
     from jax.extend.mlir import ir, passmanager
     from jax.interpreters import mlir
@@ -146,6 +147,13 @@ def mosaic(program: str) -> Mosaic:
         context.allow_unregistered_dialects = True
         module = ir.Module.parse(base64.b64decode(config["body"]))
         passmanager.PassManager.parse("builtin.module(mosaic-serde{serialize=false})").run(module.operation)
+        yield module
+
+
+def mosaic(program: str) -> Mosaic:
+    from jax.extend.mlir import ir
+
+    with mosaic_module(program) as module:
         kernel = module.body.operations[0]
         # The pipeline keeps two buffers of each block. Scratch comes last, and has one.
         sizes = [

@@ -11,25 +11,27 @@ from tpuapps import db
 from tpuapps.bench.harness import Figure
 from tpuapps.bench.jobs import tables
 from tpuapps.bio.align.lanes import Pairs
-from tpuapps.bio.align.pair_scores import SCORES, example_pairs
+from tpuapps.bio.align.pair_scores import SCORES
+from tpuapps.bio.scoring.scheme import resolve_scoring
 from tpuapps.bio.sequences.alphabets import Spans
+from tpuapps.bio.sequences.database import encode
 
 LETTERS = 831  # in each sequence, which then fills its strips
 
 
-def alignment_problem(crossed: bool) -> Pairs:
-    example = example_pairs(crossed=crossed)
+def alignment_problem(crossed: bool, letters: str = "HEAGAWGHEE") -> Pairs:
+    encoded = encode([letters], "benchmark")
     sequences = Spans(
-        np.resize(example.queries.letters(1), LETTERS), np.zeros(1024, int), np.full(1024, LETTERS)
+        np.resize(encoded.spans.letters(0), LETTERS), np.zeros(1024, int), np.full(1024, LETTERS)
     )
-    return Pairs(sequences[:8] if crossed else sequences, sequences, example.scoring, crossed=crossed)
+    scoring = resolve_scoring("benchmark", [encoded])
+    return Pairs(sequences[:8] if crossed else sequences, sequences, scoring, crossed=crossed)
 
 
-def alignment_on_a_tpu(crossed: bool) -> str:
-    pairs = alignment_problem(crossed)
+def alignment_on_a_tpu(pairs: Pairs) -> str:
     (program,) = _lowered.programs(SCORES, pairs, "tpu-v5e")
     kernel = _lowered.mosaic(program)
-    cells = kernel.loop["tpu.dynamic_gather"] // (1 if crossed else 2)
+    cells = kernel.loop["arith.maxsi"] // 6  # which is how many a cell takes in local mode
     traffic = _lowered.main_memory_bytes(program) / pairs.cells
     return (
         f"{kernel.loop.total() / cells:.1f} vector operations and {traffic:.3f} bytes of main memory a cell; "
@@ -37,8 +39,8 @@ def alignment_on_a_tpu(crossed: bool) -> str:
     )
 
 
-def alignment_on_a_gpu(crossed: bool) -> str:
-    (program,) = _lowered.programs(SCORES, alignment_problem(crossed), "gpu-h100")
+def alignment_on_a_gpu(pairs: Pairs) -> str:
+    (program,) = _lowered.programs(SCORES, pairs, "gpu-h100")
     kernel = _lowered.cubin(program, "alignment")
     # A trip loads a score for each cell, from a table that stays in cache, and a word of letters.
     cells = kernel.loop["LDG.E"] - 1
@@ -74,9 +76,14 @@ def _grouped(groups: int) -> dict[str, Any]:
 
 
 def cases() -> Iterator[Figure]:
-    for crossed, name in ((True, "all against all"), (False, "pairwise")):
-        yield Figure(f"alignment, {name}, v5e", functools.partial(alignment_on_a_tpu, crossed))
-        yield Figure(f"alignment, {name}, H100", functools.partial(alignment_on_a_gpu, crossed))
+    problems = {
+        "all against all": alignment_problem(True),
+        "pairwise DNA": alignment_problem(False, "ACGT"),
+        "pairwise proteins": alignment_problem(False),
+    }
+    for name, pairs in problems.items():
+        yield Figure(f"alignment, {name}, v5e", functools.partial(alignment_on_a_tpu, pairs))
+        yield Figure(f"alignment, {name}, H100", functools.partial(alignment_on_a_gpu, pairs))
     for floats, name in ((False, "int64"), (True, "float64")):
         joined = functools.partial(tables.join_tables, 1_000_000, 1024, floats)
         yield Figure(

@@ -99,21 +99,12 @@ def _bytes(value: Any) -> int:
 
 def tpu_traffic(program: str, points: int) -> Traffic:
     """Every copy between main memory and VMEM."""
-    from jax.experimental.mosaic.dialects import tpu
-    from jax.extend.mlir import ir
-    from jax.interpreters import mlir
-
-    text = _lowered.mosaic(program).text
-    with mlir.make_ir_context() as context:
-        tpu.register_dialect(context)
-        context.allow_unregistered_dialects = True
-        module = ir.Module.parse(text)
+    with _lowered.mosaic_module(program) as module:
         found = list(_walk(module.operation))
         depth = max(steps for _, _, steps in found)
         copies = ((one, n * (steps or 1)) for one, n, steps in found if one.name == "tpu.enqueue_dma")
         moved = sum(_bytes(one.operands[0]) * count for one, count in copies)
-    windows = int(re.findall(r"iteration_bounds = array<i64: (\d+)>", text)[0])
-    return Traffic(depth, windows * moved / points / depth)
+    return Traffic(depth, _lowered.mosaic(program).steps * moved / points / depth)
 
 
 def gpu_traffic(program: str, points: int) -> Traffic:
