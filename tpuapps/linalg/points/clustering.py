@@ -57,7 +57,7 @@ class Clusters(NamedTuple):
 class Clustering:
     """What is left of the iteration. The last round only labels the points.
 
-    `centers` are those of `points * scale`.
+    `centers` are those of `points * scale`. Once they are settling, they move so little that rounding matters.
     """
 
     points: Source
@@ -67,6 +67,7 @@ class Clustering:
     iterations: int = 0
     has_converged: bool = False
     scale: float = 1.0
+    is_settling: bool = False
     residents: Residents = field(default_factory=Residents)
 
     @property
@@ -145,12 +146,13 @@ class Lloyd(Strategy[Clustering, Clusters]):
         count, centers = problem.points.shape[0], problem.centers
         share, size, block, nbytes = self._layout(problem, budget)
         options = {"scale": problem.scale, "block": block}
+        may_estimate = np.bool_(not (problem.is_last or problem.is_settling))
         pieces = []
         for rows in spans(count, share):
             points = problem.residents.keep(
                 "points", Tile(problem.points, (rows,), (size,), 0, centers.dtype)
             )
-            inputs = [points, np.int32(rows.stop - rows.start), centers]
+            inputs = [points, np.int32(rows.stop - rows.start), centers, may_estimate]
             pieces.append(Piece(inputs, options, nbytes, rows, share // block))
         return pieces
 
@@ -198,6 +200,7 @@ class Lloyd(Strategy[Clustering, Clusters]):
             problem,
             centers=result.centers,
             iterations=problem.iterations + 1,
+            is_settling=bool(problem.is_settling or shift <= math.sqrt(epsilon) * deviation),
             has_converged=bool(is_noise or shift <= math.sqrt(problem.tolerance) * deviation),
         )
 

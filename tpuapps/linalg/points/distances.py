@@ -18,30 +18,40 @@ from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.ops.factor.stacks import balancing_scale
-from tpuapps.runtime import current_target
+from tpuapps.runtime import current_target, spans
 
 _SAMPLE_SIZE = 15
-_MOST_FOLDS = 32
+_FOLDED_WIDTH, _MOST_FOLDS = 32, 32
 # Sums of squares of such coordinates stay in the range of float32.
-_FARTHEST = 2.0**40
+FARTHEST = 2.0**40
 
 
-def _folded(rows: Array, merge: Callable[[Array, Array], Array], width: int) -> Array:
-    """Shorter rows with the same sum or minimum. A CPU reduces one value at a time, but merges vectors."""
-    whole = rows.shape[-1] // width
-    if not current_target().reduces_rows_slowly or not 2 <= whole <= _MOST_FOLDS:
+def _folded(rows: Array, merge: Callable[[Array, Array], Array]) -> Array:
+    """Shorter rows with the same sum or minimum. On a CPU, XLA stores a longer row before it reduces it."""
+    whole = rows.shape[-1] // _FOLDED_WIDTH
+    if not current_target().reduces_rows_slowly or not 1 <= whole <= _MOST_FOLDS:
         return rows
-    merged = functools.reduce(merge, [rows[..., n * width : (n + 1) * width] for n in range(whole)])
-    return core.concat([merged, rows[..., whole * width :]], -1) if rows.shape[-1] % width else merged
+    parts = [rows[..., span] for span in spans(rows.shape[-1], _FOLDED_WIDTH)]
+    merged = functools.reduce(merge, parts[:whole])
+    return core.concat([merged, parts[-1]], -1) if len(parts) > whole else merged
+
+
+def row_sums(rows: Array) -> Array:
+    return core.sum(_folded(rows, core.add), axis=-1)
 
 
 def squared_norms(vectors: Array) -> Array:
-    return core.sum(_folded(vectors * vectors, core.add, 16), axis=-1)
+    return row_sums(vectors * vectors)
+
+
+def lesser(a: Array, b: Array) -> Array:
+    """The minimum in one instruction, which may pass over NaN."""
+    return core.minimum(a, b) if a.dtype.kind == "i" else core.where(b < a, b, a)
 
 
 def row_minima(rows: Array) -> Array:
     """NaN may be passed over."""
-    return core.min(_folded(rows, lambda a, b: core.where(b < a, b, a), 8), axis=-1, has_nan=False)
+    return core.min(_folded(rows, lesser), axis=-1, has_nan=False)
 
 
 def norms(vectors: Array) -> Array:
@@ -63,7 +73,7 @@ def underflow_limit(dtype: Any) -> float:
 def clamped(coordinates: Array) -> Array:
     """Clamping brings no two points farther apart, so a lower bound on their distance stays one."""
     return core.where(
-        coordinates > _FARTHEST, _FARTHEST, core.where(coordinates < -_FARTHEST, -_FARTHEST, coordinates)
+        coordinates > FARTHEST, FARTHEST, core.where(coordinates < -FARTHEST, -FARTHEST, coordinates)
     )
 
 
@@ -85,8 +95,14 @@ class Normalization(NamedTuple):
     @classmethod
     def fit(cls, points: Array, count: Any) -> Normalization:
         """From a sample of the first `count` points."""
-        fractions = core.iota(_SAMPLE_SIZE, np.float32) / _SAMPLE_SIZE
-        halves = 0.5 * core.gather(points, core.astype(fractions * core.astype(count, np.float32), np.int32))
+        if isinstance(count, int):
+            rows = [count * n // _SAMPLE_SIZE for n in range(_SAMPLE_SIZE)]
+            halves = 0.5 * core.stack([points[row] for row in rows])
+        else:
+            fractions = core.iota(_SAMPLE_SIZE, np.float32) / _SAMPLE_SIZE
+            halves = 0.5 * core.gather(
+                points, core.astype(fractions * core.astype(count, np.float32), np.int32)
+            )
         half_origin = _median(halves)
         radii = core.max(core.abs(halves - half_origin), axis=1, has_nan=False)
         usual = _median(radii)

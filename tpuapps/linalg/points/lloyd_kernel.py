@@ -9,6 +9,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.linalg.points.distances import (
+    FARTHEST,
     Normalization,
     norms,
     relative_error,
@@ -20,26 +21,18 @@ from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.ops.factor.stacks import matmul
 from tpuapps.runtime import current_target
 
+# Sums of coordinates are about as exact as sums of offsets if their squares are at most so many times larger.
+_MOST_CANCELLATION = 16
 
-def _row_argmin(scores: Array) -> Array:
-    """`argmin` of each row. On a CPU, two plain minima of floats are faster: they are vector instructions."""
-    if not current_target().reduces_rows_slowly:
-        return core.argmin(scores, axis=1)
-    least = row_minima(scores)[:, None]
+
+def _least_of_rows(scores: Array) -> tuple[Array, Array]:
+    """Each row's minimum and its column. Two plain minima are vector instructions, and `argmin` is not."""
+    least = row_minima(scores)
     # The test for NaN also keeps XLA from writing the minima out at the size of the scores.
-    is_worse = scores > core.where(core.isnan(least), np.inf, least)
+    is_worse = scores > core.where(core.isnan(least), np.inf, least)[:, None]
     # A compiler may round the scores anew for that, so that none is least. The last then stands in.
-    columns = core.where(is_worse, scores.shape[1] - 1, core.iota(scores.shape[1], np.float32))
-    return core.astype(row_minima(columns), np.int32)
-
-
-def _labels_by_products(points: Array, centers: Array) -> tuple[Array, Array]:
-    """For normalised points: the centre of each, and a lower bound on the squared distance to any other."""
-    kept = 1 - relative_error(points.shape[1], points.dtype)
-    scores = kept * squared_norms(centers) - matmul(points, 2 * centers.T)
-    labels = _row_argmin(scores)
-    others = core.where(core.iota(len(centers)) == labels[:, None], np.inf, scores)
-    return labels, row_minima(others) + kept * squared_norms(points)
+    columns = core.where(is_worse, scores.shape[1] - 1, core.iota(scores.shape[1]))
+    return least, row_minima(columns)
 
 
 def _labels_by_differences(points: Array, centers: Array) -> Array:
@@ -70,20 +63,22 @@ def _sums_by_label(offsets: Array, labels: Array, clusters: int) -> tuple[Array,
     return core.barrier(sums)[0], core.scatter(core.zeros(clusters, np.int32), labels, 1, "add")
 
 
-def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, block: int) -> dict[str, Array]:
+def lloyd_step(
+    points: Array, count: Array, centers: Array, may_estimate: Array, *, scale: float, block: int
+) -> dict[str, Array]:
     """Label the first `count` of `points * scale`, and sum their offsets from their centres.
 
-    A label names the nearest centre, or one whose squared distance is within √ε of the least. Offsets keep
-    all their digits far from the origin, as coordinates would not.
+    A label names the nearest centre, or one whose squared distance is within √ε of the least. Each block
+    takes the first of three ways that proves this. The first gives distances only to within √ε too, so it
+    needs `may_estimate`. The others measure offsets, which keep all their digits far from the origin.
     """
     normalization = Normalization.fit(centers, len(centers))
-    normalized_centers = normalization.apply(centers)
-    least = underflow_limit(points.dtype)
-    slack = 1 + math.sqrt(epsilon(points.dtype, current_target()))
-
-    def are_proven(distances: Array, second_nearest: Array) -> Array:
-        squares = (distances * normalization.scale) ** 2
-        return core.all(core.maximum(squares, least) <= second_nearest * slack)
+    normalized_centers, unit = normalization.apply(centers), normalization.scale
+    center_squares, doubled = squared_norms(normalized_centers), 2 * normalized_centers.T
+    largest_center = core.max(center_squares, has_nan=False)
+    error, tiny = relative_error(points.shape[1], points.dtype), underflow_limit(points.dtype)
+    slack = math.sqrt(epsilon(points.dtype, current_target()))
+    cancellation = min(slack / (2 * error), _MOST_CANCELLATION)
 
     def add_block(number: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         all_labels, all_distances, all_sums, all_counts = state
@@ -94,27 +89,46 @@ def lloyd_step(points: Array, count: Array, centers: Array, *, scale: float, blo
             """Read afresh at each use, which spares a copy."""
             return core.dynamic_slice_axis(points, start, block) * scale
 
+        def scores() -> Array:
+            return (1 - error) * center_squares - products
+
         def summed(labels: Array, offsets: Array) -> tuple[Array, Array]:
             return _sums_by_label(offsets, core.where(is_real, labels, -1), len(centers))
 
-        def recheck() -> tuple[Array, ...]:
-            exact = core.cond(
-                are_proven(norms(rows() - core.gather(centers, labels)), second_nearest),
-                lambda: labels,
-                lambda: _labels_by_differences(rows(), centers),
+        def by_products_alone() -> tuple[Array, ...]:
+            sums, counts = summed(labels, normalized)
+            offset_sums = sums - core.astype(counts, sums.dtype)[:, None] * normalized_centers
+            return labels, core.sqrt(estimates) / unit, offset_sums / unit, counts
+
+        def by_own_centers() -> tuple[Array, ...]:
+            others = core.where(core.iota(len(centers)) == labels[:, None], np.inf, scores())
+            second_nearest = row_minima(others) + (1 - error) * lengths
+            offsets = rows() * unit - _own_centers(centers * unit, labels)
+            squares = core.where(is_real, squared_norms(offsets), 0)
+            sums, counts = summed(labels, offsets)
+            # A square that may have underflowed counts as the largest that could have.
+            is_proven = (core.maximum(squares, tiny) <= second_nearest * (1 + slack)) & (squares < np.inf)
+            return core.cond(
+                core.all(is_proven | ~is_real) & core.any(squares >= tiny),
+                lambda: (labels, core.sqrt(squares) / unit, sums / unit, counts),
+                by_all_centers,
             )
+
+        def by_all_centers() -> tuple[Array, ...]:
+            exact = _labels_by_differences(rows(), centers)
             offsets = rows() - core.gather(centers, exact)
             return exact, norms(offsets), *summed(exact, offsets)
 
-        labels, second_nearest = _labels_by_products(normalization.apply(rows()), normalized_centers)
-        second_nearest = core.where(is_real, second_nearest, np.inf)
-        offsets = rows() - _own_centers(centers, labels)
-        squares = core.where(is_real, squared_norms(offsets), 0)
-        usual = labels, core.sqrt(squares), *summed(labels, offsets)
-        # A square that may have underflowed counts as the largest that could have.
-        is_sound = are_proven(core.sqrt(core.maximum(squares, least)), second_nearest)
-        in_range = core.any(squares >= least) & core.all(squares < np.inf)
-        chosen, distances, sums, counts = core.cond(is_sound & in_range, lambda: usual, recheck)
+        normalized = normalization.apply(rows())
+        products, lengths = matmul(normalized, doubled), squared_norms(normalized)
+        least, labels = _least_of_rows(scores())
+        estimates = least + lengths
+        # A product's rounding is small beside a distance that is not much less than the lengths in it.
+        own_center = core.minimum(largest_center, 2 * (lengths + estimates))
+        is_clear = (lengths + own_center + tiny <= cancellation * estimates) & (estimates < FARTHEST)
+        chosen, distances, sums, counts = core.cond(
+            may_estimate & core.all(is_clear | ~is_real), by_products_alone, by_own_centers
+        )
         return (
             core.dynamic_update_axis(all_labels, chosen, start),
             core.dynamic_update_axis(all_distances, core.where(is_real, distances, 0), start),

@@ -18,8 +18,8 @@ from tpuapps.linalg.points.neighbor_kernel import (
     GROUP,
     POINTS_PER_PRODUCT,
     QUERIES_PER_GATHER,
-    SPARE_GROUPS,
     nearest,
+    shortlist_shape,
 )
 from tpuapps.ops.operands import is_tracing, whole_number
 from tpuapps.runtime import (
@@ -120,7 +120,7 @@ class ByProducts(Strategy[Search, Neighbors]):
 
     def work(self, problem: Search, target: Target) -> Work:
         (points, dimensions), queries = problem.points.shape, problem.queries.shape[0]
-        shortlisted = queries * min((problem.k + SPARE_GROUPS) * GROUP, points)
+        shortlisted = queries * math.prod(shortlist_shape(points, dimensions, problem.k))
         return Work(
             products=points * queries * dimensions,
             elementwise=32 * points * queries + 32 * shortlisted * (dimensions + problem.k),
@@ -133,8 +133,9 @@ class ByProducts(Strategy[Search, Neighbors]):
 
     def _bytes(self, problem: Search, points: int, queries: int) -> int:
         row = problem.points.shape[1] * problem.dtype.itemsize
-        shortlist = min((problem.k + SPARE_GROUPS) * GROUP, points)
-        scores = 4 * queries * (2 * min(points, POINTS_PER_PRODUCT) + 3 * points // GROUP + 8 * problem.k)
+        listed, group = shortlist_shape(points, problem.points.shape[1], problem.k)
+        shortlist = listed * group
+        scores = 4 * queries * (2 * min(points, POINTS_PER_PRODUCT) + 3 * points // group + 5 * shortlist)
         return (
             2 * (points + queries) * (row + 8)
             + scores
