@@ -19,7 +19,10 @@ _NODES_IN_CACHE = 1 << 17
 
 @dataclass(frozen=True)
 class EdgeChunks:
-    """Chunks of `size` edges. Padding joins node -1 to itself: gathers read node 0, scatters drop it."""
+    """Chunks of about equal length, padded to `size` edges.
+
+    Padding joins node -1 to itself: gathers read node 0, and scatters drop it.
+    """
 
     graph: Graph
     size: int
@@ -47,8 +50,12 @@ class EdgeChunks:
     def count(self) -> int:
         return max(ceil_divide(self.graph.edge_count, self.size), 1)
 
+    @property
+    def length(self) -> int:
+        return max(ceil_divide(self.graph.edge_count, self.count), 1)
+
     def span(self, first: int) -> slice:
-        return slice(first, min(first + self.size, self.graph.edge_count))
+        return slice(first, min(first + self.length, self.graph.edge_count))
 
     def ends(self, first: int) -> list[Any]:
         edges = self.graph.edge_list
@@ -65,13 +72,17 @@ class EdgeChunks:
         )
 
 
+def cache_misses(graph: Graph, target: Target) -> int:
+    """How many times slower a scatter is for the size of the vector that it writes."""
+    return 2 if target.prefers_cached_blocks and graph.node_count > _NODES_IN_CACHE else 1
+
+
 def pass_work(graph: Graph, target: Target, lanes: int = 1) -> Work:
     """One gather and one scatter over all edges, of a row of `lanes` values each."""
     edges, values = graph.edge_count, lanes * (graph.edge_count + graph.node_count)
-    misses = 2 if target.prefers_cached_blocks and graph.node_count > _NODES_IN_CACHE else 1
     # A serial scatter takes a row's values one by one.
-    scattered = values if target.has_serial_kernels else edges
-    return Work(gathered=edges, scattered=misses * scattered, elementwise=10 * values, loop_trips=1)
+    scattered = cache_misses(graph, target) * (values if target.has_serial_kernels else edges)
+    return Work(gathered=edges, scattered=scattered, elementwise=10 * values, loop_trips=1)
 
 
 def estimated_diameter(graph: Graph) -> float:

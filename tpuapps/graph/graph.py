@@ -11,7 +11,7 @@ import pandas as pd
 import scipy.sparse
 
 from tpuapps.core import aligned_empty
-from tpuapps.runtime import Work
+from tpuapps.runtime import Work, spans
 
 # Nodes and edges are numbered in int32, with room left for padding.
 LARGEST_COUNT = 2**30
@@ -21,6 +21,14 @@ _PROBE_LEVELS, _PROBE_EDGES = 12, 8192
 def check_count(count: int, what: str) -> None:
     if count > LARGEST_COUNT:
         raise ValueError(f"the graph has {count:,} {what}; the limit is {LARGEST_COUNT:,}.")
+
+
+def _range_of(weights: np.ndarray) -> tuple[float, float] | None:
+    """Block by block, so that the weights come from memory only once. NaN is passed on."""
+    if not weights.size:
+        return None
+    ends = np.array([(weights[part].min(), weights[part].max()) for part in spans(len(weights), 1 << 17)])
+    return float(ends.min()), float(ends.max())
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,10 @@ class EdgeList:
     targets: np.ndarray
     weights: np.ndarray
     row_starts: np.ndarray | None = None
+
+    @cached_property
+    def weight_range(self) -> tuple[float, float] | None:
+        return _range_of(self.weights)
 
     def symmetrized(self) -> EdgeList:
         """Add the reverse of every edge but the loops, which are their own reverse."""
@@ -78,7 +90,7 @@ class Graph:
     @cached_property
     def weight_range(self) -> tuple[float, float] | None:
         """The least and the greatest weight, if there is an edge."""
-        return (float(self._weights.min()), float(self._weights.max())) if self._weights.size else None
+        return self.edges.weight_range if isinstance(self.edges, EdgeList) else _range_of(self._weights)
 
     @cached_property
     def has_integer_weights(self) -> bool:

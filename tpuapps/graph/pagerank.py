@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from tpuapps.graph.edge_chunks import cache_misses
 from tpuapps.graph.graph import Graph
 from tpuapps.graph.power_iteration import OverEdges, OverMatrix, RandomWalk, Ranks
 from tpuapps.graph.read import example_graph, named_errors, read_graph
@@ -33,7 +34,8 @@ PAGERANK.register(OverMatrix)
 class BySciPy(HostStrategy[RandomWalk, Ranks]):
     def work(self, problem: RandomWalk, target: Target) -> Work:
         graph = problem.graph
-        iteration = Work(host_calls=1, host_steps=2 * graph.edge_count + 10 * graph.node_count)
+        product = 2 * cache_misses(graph, target) * graph.edge_count
+        iteration = Work(host_calls=1, host_steps=product + 10 * graph.node_count)
         return graph.conversion_work() + Work(host_calls=15) + problem.usual_iterations * iteration
 
     def run(self, problem: RandomWalk) -> Ranks:
@@ -41,7 +43,7 @@ class BySciPy(HostStrategy[RandomWalk, Ranks]):
         incoming = scipy.sparse.coo_array(
             (edges.weights, (edges.targets, edges.sources)), shape=(nodes, nodes)
         )
-        out_weights = np.bincount(edges.sources, edges.weights, nodes)
+        out_weights = np.ones(nodes) @ incoming
         is_dangling = out_weights == 0
         teleport = 1 / nodes if problem.teleport is None else problem.teleport
         dangling = teleport if problem.dangling is None else problem.dangling

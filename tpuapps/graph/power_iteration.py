@@ -32,7 +32,7 @@ from tpuapps.runtime import (
 
 _USUAL_ITERATIONS = 30
 _NODE_BYTES = 68
-_EDGES_IN_CACHE = 1 << 15
+_EDGES_IN_CACHE, _NODES_PER_SUM = 1 << 15, 1 << 16
 # From so many nodes on, scatters wait for memory, and a float32 total halves what they touch.
 NODES_WORTH_FLOAT32 = 1 << 17
 # Changes that have shrunk by this factor are near the rounding errors of the float32 steps before them.
@@ -51,12 +51,17 @@ class Ranks(NamedTuple):
 
 @dataclass(frozen=True)
 class _Progress:
-    """Vectors padded to the program's length. A `step` is the change that the next round carries on."""
+    """Vectors padded to the program's length. A `step` is the change that the next round carries on.
+
+    `drift` is the sum of the float32 steps that `ranks` does not hold yet.
+    """
 
     out_weights: np.ndarray
+    dead_ends: np.ndarray
     allows_float32: bool
     ranks: np.ndarray
     step: np.ndarray | None = None
+    drift: np.ndarray | None = None
     change: float = math.inf
     last_full_change: float = math.inf
 
@@ -117,13 +122,11 @@ class PowerIteration(Strategy[RandomWalk, Ranks]):
     def kernel(cls, *inputs: Any, nodes: int, is_first: bool) -> Array:
         if is_first:
             return cls.flow(inputs, None, core.zeros(nodes))
-        *edges, ranks, out_weights, teleport, dangling, (alpha, uniform, dangling_share, jump_share) = inputs
-        is_dangling = out_weights == 0
+        *edges, ranks, out_weights, teleport, dangling, (alpha, uniform, dangling_mass, jump_mass) = inputs
         teleport = uniform if teleport is None else teleport
-        dangling_mass = dangling_share * core.sum(core.where(is_dangling, ranks, 0))
-        jumps = dangling_mass * (teleport if dangling is None else dangling) + jump_share * teleport
+        jumps = dangling_mass * (teleport if dangling is None else dangling) + jump_mass * teleport
         start = core.broadcast_to(jumps, nodes)
-        return cls.flow(edges, core.where(is_dangling, 0, alpha * ranks / out_weights), start)
+        return cls.flow(edges, core.where(out_weights == 0, 0, alpha * ranks / out_weights), start)
 
     def loop_steps(self, problem: RandomWalk) -> float:
         return 2 * problem.usual_iterations
@@ -147,7 +150,8 @@ class PowerIteration(Strategy[RandomWalk, Ranks]):
         # The pieces' outputs are added, so only the first holds the jumps.
         factors = np.zeros((len(chunks), 4), dtype)
         factors[:, :2] = alpha, 1 / problem.graph.node_count
-        factors[0, 2:] = alpha, 1 - alpha if progress.is_full_iteration else 0
+        factors[0, 2] = alpha * vectors[0][progress.dead_ends].sum(dtype=np.float64)
+        factors[0, 3] = 1 - alpha if progress.is_full_iteration else 0
         return [
             Piece([*edges, *vectors, row], options, nbytes)
             for edges, row in zip(chunks, factors, strict=True)
@@ -167,19 +171,20 @@ class PowerIteration(Strategy[RandomWalk, Ranks]):
             total += np.asarray(part)
         total[nodes:] = 0
         if progress is None:
-            uniform = np.where(np.arange(len(total)) < nodes, 1 / nodes, 0)
+            uniform = core.aligned_empty(total.shape, np.float64)
+            uniform[:nodes], uniform[nodes:] = 1 / nodes, 0
             allows_float32 = self._allows_float32(problem, total)
-            first = _Progress(
-                total, allows_float32, uniform, uniform.astype(np.float32) if allows_float32 else None
-            )
+            step = uniform.astype(np.float32) if allows_float32 else None
+            first = _Progress(total, np.flatnonzero(total[:nodes] == 0), allows_float32, uniform, step)
             return Ranks(uniform, math.inf, replace(problem, progress=first))
 
         is_exact = progress.step is None
         if progress.is_full_iteration:
-            ranks, step = total.astype(np.float64, copy=False), total - progress.ranks
+            ranks, step, drift = total.astype(np.float64, copy=False), total - progress.ranks, None
         else:
-            ranks, step = progress.ranks + total, total
-        change = float(np.abs(step).sum())
+            ranks, step = progress.ranks, total
+            drift = total if progress.drift is None else progress.drift + total
+        change = sum(float(np.abs(step[part]).sum()) for part in spans(len(step), _NODES_PER_SUM))
         if problem.iterations_left == 1 or (is_exact and change < problem.tolerance):
             return Ranks(ranks[:nodes], change)
         last_full_change = change if progress.is_full_iteration else progress.last_full_change
@@ -189,15 +194,16 @@ class PowerIteration(Strategy[RandomWalk, Ranks]):
             is_worth_it and expected > problem.tolerance and change > _FLOAT32_RANGE * last_full_change
         )
         if not is_exact and not uses_float32:
-            ranks = np.maximum(ranks, 0)  # rounding can take a rank of zero below it
+            ranks, drift = ranks if drift is None else ranks + drift, None
+            np.maximum(ranks, 0, out=ranks)  # rounding can take a rank of zero below it
             ranks /= ranks.sum()  # an error in the total would fade only as the powers of alpha
-        progress = _Progress(
-            progress.out_weights,
-            progress.allows_float32,
-            ranks,
-            step.astype(np.float32, copy=False) if uses_float32 else None,
-            change,
-            last_full_change,
+        progress = replace(
+            progress,
+            ranks=ranks,
+            step=step.astype(np.float32, copy=False) if uses_float32 else None,
+            drift=drift,
+            change=change,
+            last_full_change=last_full_change,
         )
         return Ranks(
             ranks, change, replace(problem, progress=progress, iterations_left=problem.iterations_left - 1)
@@ -213,16 +219,17 @@ class OverEdges(PowerIteration):
 
     @staticmethod
     def flow(edges: Sequence[Array], shares: Array | None, start: Array) -> Array:
-        count = len(edges[0])
-        size = math.gcd(count, _EDGES_IN_CACHE) if current_target().prefers_cached_blocks else count
+        count, *columns = edges
+        size = len(columns[0])
+        size = math.gcd(size, _EDGES_IN_CACHE) if current_target().prefers_cached_blocks else size
 
         def add_edges(number: Array, total: Array) -> Array:
-            sources, targets, *weights = (core.dynamic_slice_axis(x, number * size, size) for x in edges)
+            sources, targets, *weights = (core.dynamic_slice_axis(x, number * size, size) for x in columns)
             if shares is None:
                 return core.scatter(total, sources, weights[0] if weights else 1, "add")
             return core.scatter(total, targets, math.prod(weights, start=core.gather(shares, sources)), "add")
 
-        return core.fori_loop(0, count // size, add_edges, start)
+        return core.fori_loop(0, (count + size - 1) // size, add_edges, start)
 
     def work(self, problem: RandomWalk, target: Target) -> Work:
         graph = problem.graph
@@ -238,12 +245,14 @@ class OverEdges(PowerIteration):
         chunks = EdgeChunks.fitting(
             graph, problem.residents, budget, edge_bytes=28, node_bytes=_NODE_BYTES, at_most=share
         )
-        firsts = range(0, chunks.count * chunks.size, chunks.size)
         least, greatest = graph.weight_range or (1, 1)
-        if least == greatest > 0:  # equal weights cancel, so they need not be read
-            return [chunks.ends(first) for first in firsts], chunks.nbytes
-        edges = [[*chunks.ends(first), chunks.weights(first, problem.dtype)] for first in firsts]
-        return edges, chunks.nbytes
+        is_weighted = not least == greatest > 0  # equal weights cancel, so they need not be read
+
+        def edges(first: int) -> list[Any]:
+            weights = [chunks.weights(first, problem.dtype)] if is_weighted else []
+            return [np.int32(chunks.span(first).stop - first), *chunks.ends(first), *weights]
+
+        return [edges(part.start) for part in spans(graph.edge_count, chunks.length)], chunks.nbytes
 
 
 class OverMatrix(PowerIteration):

@@ -13,7 +13,7 @@ import scipy.sparse
 
 from tpuapps.graph.edge_tables import from_edge_table, is_labelled_matrix
 from tpuapps.graph.graph import Adjacency, EdgeList, Graph, check_count
-from tpuapps.runtime import format_bytes, host_memory
+from tpuapps.runtime import TaskGroup, format_bytes, host_memory
 
 # A dense matrix is held as float64 weights and a mask.
 _BYTES_PER_CELL = 9
@@ -113,14 +113,20 @@ def _from_sparse(value: Any) -> Graph:
     if hasattr(value, "check_format"):
         value.check_format()  # SciPy's routines would write out of bounds for an index out of range
     matrix = scipy.sparse.csr_array(value)
-    if not matrix.has_canonical_format:
-        matrix = matrix.copy()
-        matrix.sum_duplicates()
-    size = matrix.shape[0]
-    sources = np.repeat(np.arange(size, dtype=np.int32), np.diff(matrix.indptr))
-    targets = matrix.indices.astype(np.int32, copy=False)
-    weights = matrix.data.astype(np.float64, copy=False)
-    finite = np.isfinite(weights)
-    if finite.all():
-        return Graph(size, EdgeList(sources, targets, weights, matrix.indptr))
-    return Graph(size, EdgeList(sources[finite], targets[finite], weights[finite]))
+    with TaskGroup(1) as tasks:  # each side passes over all the edges
+        is_canonical = tasks.submit(lambda: matrix.has_canonical_format)
+        edges = _listed(matrix)
+        if not is_canonical.result():
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+            edges = _listed(matrix)
+    if not np.isfinite(edges.weight_range or 0).all():
+        finite = np.isfinite(edges.weights)
+        edges = EdgeList(edges.sources[finite], edges.targets[finite], edges.weights[finite])
+    return Graph(matrix.shape[0], edges)
+
+
+def _listed(matrix: scipy.sparse.csr_array) -> EdgeList:
+    sources = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
+    targets, weights = matrix.indices.astype(np.int32, copy=False), matrix.data.astype(np.float64, copy=False)
+    return EdgeList(sources, targets, weights, matrix.indptr)
