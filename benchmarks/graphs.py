@@ -70,7 +70,7 @@ def cases() -> Iterator[Case | Figure]:
     yield Case(
         "PageRank, 1M nodes and 10M edges",
         rank_pages,
-        [Peer("SciPy sparse loop", lambda: sparse_loop, goal=0.8)],
+        [Peer("SciPy sparse loop", lambda: sparse_loop, goal=1.2)],
         check_close,
         # Each of the 18 iterations reads at least a float32 weight and an int32 target for each edge.
         work=MinimumWork(nbytes=18 * 10_000_000 * 8),

@@ -1,13 +1,15 @@
 """Tensor fields, nearest neighbours, k-means and decompositions, against NumPy, scikit-learn and SciPy."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
-from benchmarks._shared import tpu_estimate
+from benchmarks._lowered import planned
+from benchmarks._shared import as_on_a_tpu, tpu_estimate
 from tpuapps import linalg
 from tpuapps.bench.harness import Case, Figure, Peer
 from tpuapps.bench.limits import MinimumWork
@@ -95,6 +97,19 @@ def decomposition(name: str) -> Case:
     )
 
 
+def tpu_counts(name: str, function: Callable[[], Any]) -> Figure:
+    """What a TPU does slowly, in the program as it is written, with all its branches."""
+
+    def describe() -> str:
+        with as_on_a_tpu():
+            text = "".join(planned("tpu-v5e", function))
+        found = re.findall(r"hlo\.(sort|top_k|gather|scatter|reduce)\b(?!<)", text)
+        kinds = "sort", "top_k", "gather", "scatter", "reduce"
+        return "counted, not measured: " + ", ".join(f"{found.count(kind)} {kind}" for kind in kinds)
+
+    return Figure(f"TPU operations: {name}", describe)
+
+
 def cases() -> Iterator[Case | Figure]:
     yield Case(
         "invariants and principal values, 4M 3 × 3 tensors",
@@ -114,7 +129,7 @@ def cases() -> Iterator[Case | Figure]:
     yield Case(
         f"kmeans: 100k points, 128 dimensions, {CLUSTERS} clusters, 10 iterations",
         find_clusters,
-        [Peer("scikit-learn", lloyd, ("sklearn",))],
+        [Peer("scikit-learn", lloyd, ("sklearn",), goal=1.5)],
         lambda ours, theirs: np.testing.assert_allclose(ours.inertia, theirs.inertia_, rtol=1e-4),
         # Every point with every centre, in ten iterations and for the final labels.
         work=MinimumWork(products=11 * 100_000 * CLUSTERS * 128),
@@ -122,5 +137,7 @@ def cases() -> Iterator[Case | Figure]:
     yield from map(decomposition, ("solve", "inv", "lu", "cholesky", "qr", "eigh", "svd"))
     yield tpu_estimate("invariants, 4M 3 × 3 tensors", explainable(lambda: linalg.invariants(stresses())))
     yield tpu_estimate("principal values, the same", explainable(lambda: linalg.principal_values(stresses())))
+    yield tpu_counts("knn", find_neighbors)
+    yield tpu_counts("kmeans", find_clusters)
     yield tpu_estimate("knn, as above", find_neighbors)
     yield tpu_estimate("kmeans, as above", find_clusters)

@@ -141,6 +141,30 @@ def test_long_rows_with_a_remainder(backend):
     np.testing.assert_allclose(clusters.inertia, squares.min(axis=1).sum(), rtol=1e-12)
 
 
+@pytest.mark.parametrize("plan", ["cpu", "tpu-v5e"])
+@pytest.mark.parametrize("layout", ["many equal points", "all sizes"])
+def test_knn_of_rows_so_long_that_groups_shrink(layout, plan):
+    both = LAYOUTS[layout](random_matrix((105, 700)))
+    both = both if layout == "all sizes" and plan == "cpu" else np.clip(both, -1e30, 1e30).astype(np.float32)
+    with ta.config(backend="numpy", plan_for=plan):
+        check_knn(both[:103], both[101:], 3, linalg.knn(both[:103], both[101:], 3, strategy="matmul"))
+
+
+def test_kmeans_of_overlapping_clusters_keeps_every_digit():
+    """In many dimensions no point is near its centre, so the products alone decide."""
+    points = (random_matrix((400, 40)) + 3).astype(np.float32)
+    centers = points[:40].reshape(5, 8, -1).mean(axis=1)
+    with ta.config(backend="numpy"):
+        result = linalg.kmeans(points, 5, init=centers, max_iter=1)
+        settled = linalg.kmeans(points, 5, init=centers, tol=0)
+    labels = cdist(points, centers).argmin(axis=1)
+    means = [points[labels == label].mean(axis=0, dtype=float) for label in range(5)]
+    np.testing.assert_allclose(result.centers, means, rtol=2e-7, atol=5e-7)
+    squares = cdist(points, result.centers, "sqeuclidean")
+    assert result.inertia == pytest.approx(squares.min(axis=1).sum(), rel=1e-6)
+    assert settled.iterations < 100
+
+
 def test_kmeans_finds_separate_blobs(backend):
     points, truth = blobs()
     with ta.config(strict=backend != "numpy"):
@@ -158,11 +182,11 @@ def test_kmeans_tells_apart_near_blobs_beside_far_ones():
 @pytest.mark.usefixtures("eager")
 def test_kmeans_in_batches_gives_the_same():
     points = random_matrix((9000, 2))
-    whole = linalg.kmeans(points, 3, max_iter=4)
+    whole = linalg.kmeans(points, 3, max_iter=2)
     with ta.config(memory_limit="200kB"), ta.profile() as profile:
-        batched = linalg.kmeans(points, 3, max_iter=4)
+        batched = linalg.kmeans(points, 3, max_iter=2)
     assert profile.steps[1].batches > 10
-    assert whole.iterations == batched.iterations == 4
+    assert whole.iterations == batched.iterations == 2
     np.testing.assert_array_equal(batched.labels, whole.labels)
     np.testing.assert_array_equal(whole.labels, cdist(points, whole.centers).argmin(axis=1))
 

@@ -34,8 +34,8 @@ from tpuapps.runtime.labels import require_aligned
 
 _USUAL_ITERATIONS = 20
 # The coordinates and scores of one block of points. A CPU keeps them in its cache.
-_CACHED_VALUES, _QUICKLY_COMPILED_VALUES, _MOST_VALUES = 1 << 18, 1 << 21, 1 << 24
-_BLOCKS_PER_CPU_PIECE = 8, 128
+_CACHED_VALUES, _QUICKLY_COMPILED_VALUES, _MOST_VALUES = 1 << 19, 1 << 21, 1 << 24
+_BLOCKS_PER_CPU_PIECE = 4, 64
 # Coordinates near the end of their dtype's range are scaled by this, so that their sums stay within it.
 _SHRINK = 2.0**-32
 
@@ -57,7 +57,7 @@ class Clusters(NamedTuple):
 class Clustering:
     """What is left of the iteration. The last round only labels the points.
 
-    `centers` are those of `points * scale`. Once they are settling, they move so little that rounding matters.
+    `centers` are those of `points * scale`. Those that are settling move so little that rounding matters.
     """
 
     points: Source
@@ -152,8 +152,8 @@ class Lloyd(Strategy[Clustering, Clusters]):
             points = problem.residents.keep(
                 "points", Tile(problem.points, (rows,), (size,), 0, centers.dtype)
             )
-            inputs = [points, np.int32(rows.stop - rows.start), centers, may_estimate]
-            pieces.append(Piece(inputs, options, nbytes, rows, share // block))
+            step = np.int32(rows.stop - rows.start), centers, may_estimate
+            pieces.append(Piece([points, step], options, nbytes, rows, share // block))
         return pieces
 
     def combine(self, problem: Clustering, outputs: Outputs) -> Clusters:

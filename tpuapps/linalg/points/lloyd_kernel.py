@@ -21,7 +21,7 @@ from tpuapps.ops.factor.factorizations import epsilon
 from tpuapps.ops.factor.stacks import matmul
 from tpuapps.runtime import current_target
 
-# Sums of coordinates are about as exact as sums of offsets if their squares are at most so many times larger.
+# Coordinates whose squares are at most so many times those of their offsets sum about as exactly.
 _MOST_CANCELLATION = 16
 
 
@@ -64,7 +64,7 @@ def _sums_by_label(offsets: Array, labels: Array, clusters: int) -> tuple[Array,
 
 
 def lloyd_step(
-    points: Array, count: Array, centers: Array, may_estimate: Array, *, scale: float, block: int
+    points: Array, step: tuple[Array, Array, Array], *, scale: float, block: int
 ) -> dict[str, Array]:
     """Label the first `count` of `points * scale`, and sum their offsets from their centres.
 
@@ -72,6 +72,7 @@ def lloyd_step(
     takes the first of three ways that proves this. The first gives distances only to within √ε too, so it
     needs `may_estimate`. The others measure offsets, which keep all their digits far from the origin.
     """
+    count, centers, may_estimate = step
     normalization = Normalization.fit(centers, len(centers))
     normalized_centers, unit = normalization.apply(centers), normalization.scale
     center_squares, doubled = squared_norms(normalized_centers), 2 * normalized_centers.T
@@ -103,14 +104,14 @@ def lloyd_step(
         def by_own_centers() -> tuple[Array, ...]:
             others = core.where(core.iota(len(centers)) == labels[:, None], np.inf, scores())
             second_nearest = row_minima(others) + (1 - error) * lengths
-            offsets = rows() * unit - _own_centers(centers * unit, labels)
-            squares = core.where(is_real, squared_norms(offsets), 0)
+            offsets = rows() - _own_centers(centers, labels)
+            squares = core.where(is_real, squared_norms(offsets * unit), 0)
             sums, counts = summed(labels, offsets)
             # A square that may have underflowed counts as the largest that could have.
             is_proven = (core.maximum(squares, tiny) <= second_nearest * (1 + slack)) & (squares < np.inf)
             return core.cond(
                 core.all(is_proven | ~is_real) & core.any(squares >= tiny),
-                lambda: (labels, core.sqrt(squares) / unit, sums / unit, counts),
+                lambda: (labels, core.sqrt(squares) / unit, sums, counts),
                 by_all_centers,
             )
 
