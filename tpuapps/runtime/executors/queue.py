@@ -77,7 +77,8 @@ class QueueExecutor(Executor):
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         threads = Counter(self._workers)
         loader = InputLoader(pieces, budget, self.range_check(budget), at_once=max(threads.values()))
-        with TaskGroup(len(self._workers)) as tasks:
+        is_serial = self.strategy.is_tensor_program and self.strategy.uses_one_core and len(threads) == 1
+        with TaskGroup(min(len(self._workers), len(pieces)), share_cores=is_serial) as tasks:
 
             def submit(index: int) -> Any:
                 return tasks.submit(self._work, pieces[index], index, loader)
