@@ -24,13 +24,13 @@ from tpuapps.runtime.planning.plans import explainable
 from tpuapps.runtime.planning.targets import Target
 from tpuapps.runtime.planning.work import Work
 from tpuapps.runtime.programs import BoundedCache, Call
-from tpuapps.runtime.strategy import Outputs, Strategy
+from tpuapps.runtime.strategy import Outputs, Pipelined, Strategy
 from tpuapps.runtime.tiling.pieces import Budget, Piece, Tile, as_source, bucket, spans
 from tpuapps.runtime.tiling.sinks import open_sinks
 from tpuapps.runtime.tracing.watching import Watch
 
 # Larger batches gain nothing, and leave a CPU's caches.
-_CACHED_BYTES, _PREFERRED_BYTES = 32 << 20, 1 << 30
+_CACHED_BYTES, _PREFERRED_BYTES = 16 << 20, 1 << 30
 _PROBE_ROWS = 8
 
 
@@ -73,7 +73,9 @@ _versions = itertools.count(1)
 
 
 @MAP_BATCHES.register
-class Batches(Strategy[RowMap, Any]):
+class Batches(Strategy[RowMap, Any], Pipelined):
+    """On a CPU, one batch is read or copied out while another is computed."""
+
     name = "batches"
 
     @staticmethod
