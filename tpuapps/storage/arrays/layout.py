@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from tpuapps.core.optional import require
+from tpuapps.runtime import settings
 
 FORMAT = 1
 ARRAY = "values"
@@ -29,8 +30,10 @@ OWN_PREFIX = "tpuapps_"
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {"tpuapps_format": FORMAT}}
 
 _MATRIX_UNIT = 128
-# A tile is read whole, to check it. Small ones waste less of a read; large ones make fewer files.
-_SMALLEST_TILE, _LARGEST_TILE, _USUAL_TILE_COUNT = 1 << 18, 1 << 22, 1024
+# A tile is read whole, to check it. Small ones waste less of a read; large ones make fewer files, and from
+# 1 MiB on the cost of a file is small beside that of its bytes. Each size, and the least array that gets it:
+_TILE_BYTES = {1 << 22: 1 << 32, 1 << 21: 1 << 31, 1 << 20: 1 << 24}
+_SMALLEST_TILE = 1 << 18
 _TILE_LIMIT = 1 << 30
 _TILE_COUNT_LIMIT = 1 << 24
 _ATTRIBUTES_LIMIT = 1 << 23
@@ -183,10 +186,11 @@ def fit_tiles(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
     """Tiles that fill the matrix unit on the last two axes, and are otherwise as near to cubes as can be.
 
     >>> fit_tiles((16384, 16384), np.dtype("float32")), fit_tiles((1_000_000, 3), np.dtype("float64"))
-    ((512, 512), (8192, 3))
+    ((512, 512), (32768, 3))
     """
-    share = math.prod(shape) * dtype.itemsize // _USUAL_TILE_COUNT
-    most = min(max(share, _SMALLEST_TILE), _LARGEST_TILE) // dtype.itemsize
+    nbytes, room = math.prod(shape) * dtype.itemsize, (settings().memory_limit or math.inf) / 4
+    fitting = (size for size, least in _TILE_BYTES.items() if nbytes >= least and size <= room)
+    most = next(fitting, _SMALLEST_TILE) // dtype.itemsize
     sizes = [max(size, 1) for size in shape]
     sides = [min(size, _MATRIX_UNIT if axis >= len(shape) - 2 else 1) for axis, size in enumerate(sizes)]
     while growing := [axis for axis, size in enumerate(sizes) if sides[axis] < size]:
