@@ -1,5 +1,6 @@
 """Operations that read stored arrays and write with `out=`, against NumPy and SciPy."""
 
+import functools
 import mmap
 import threading
 import tracemalloc
@@ -120,6 +121,32 @@ def test_products_of_other_shapes_are_stored(store, tmp_path, shapes):
     a, b = (random(*shape) for shape in shapes)
     with ta.config(backend="numpy", memory_limit=10_000):
         assert_stored(ops.matmul(store("a", a), store("b", b), out=tmp_path / "c"), np.asarray(a @ b))
+
+
+@pytest.mark.parametrize("product", [ops.matmul, functools.partial(ops.semiring_matmul, semiring="plus-mul")])
+def test_a_matrix_with_room_is_read_once_for_many_vectors(backend, store, product):
+    a, vector = random(64, 64), random(64)
+    stored, tile = store("a", a), "values/c/0/0"
+    product(vector, stored)
+    (stored.path / tile).unlink()
+    np.testing.assert_allclose(product(-vector, stored), -vector @ a)
+    with ta.config(memory_limit=3 * a.nbytes), pytest.raises(storage.CorruptArrayError, match=tile):
+        product(vector, stored)
+    replaced = store("a", 2 * a)
+    with pytest.raises(storage.StaleArrayError):
+        product(vector, stored)
+    product(vector, replaced)
+    ta.map_batches(tnp.negative, replaced, out=replaced)
+    np.testing.assert_allclose(product(vector, replaced), vector @ (-2 * a))
+
+
+def test_a_matrix_that_another_program_changes_is_read_again(tmp_path):
+    theirs = zarr.create_array(tmp_path, data=np.eye(4))
+    stored = storage.open(tmp_path)
+    with ta.config(backend="numpy"):
+        for scale in (2, 3):
+            theirs[...] = scale * np.eye(4)
+            np.testing.assert_array_equal(ops.matmul(stored, np.ones(4)), np.full(4, scale))
 
 
 def test_a_stored_matrix_is_squared_in_place(store):
