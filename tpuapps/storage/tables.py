@@ -24,7 +24,7 @@ from tpuapps.storage.json_lines import as_lines
 from tpuapps.storage.options import Options
 from tpuapps.storage.parts import Bound, Contents, Load, Part, Request, require_one_spelling, united
 
-_WHOLE_PART_BYTES = 1 << 26
+_WHOLE_PART_BYTES = 1 << 24  # small enough that the cores get even shares
 _SMALL_TABLE_VALUES = 1 << 23  # Parquet can hold a billion equal values in a small file
 
 
@@ -206,8 +206,9 @@ class Source:
         schema = self.schema if schema is None else schema
         if self.rows * len(schema) > host_memory():  # a small file can declare any number of rows
             raise ValueError(f"cannot read {self.name}: its {self.rows:,} rows do not fit in memory.")
+        parts = self._parts(Request(schema, _WHOLE_PART_BYTES if self._files else host_memory()))
         with ThreadPoolExecutor(cores()) as pool:
-            tables = pool.map(lambda part: list(part.read()), self._parts(Request(schema, _WHOLE_PART_BYTES)))
+            tables = pool.map(lambda part: list(part.read()), parts)
             return pa.concat_tables(list(itertools.chain.from_iterable(tables)) or [schema.empty_table()])
 
 

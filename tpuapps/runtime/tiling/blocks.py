@@ -28,6 +28,11 @@ LEAST_BYTES = 32 << 20
 _known = BoundedCache(CACHE_SIZE)
 
 
+def keep_freed_pages() -> None:
+    """Once glibc has freed this much at once, it reuses the pages of blocks in place of mapping new ones."""
+    np.empty(LEAST_BYTES // 2, np.uint8)
+
+
 @dataclass(frozen=True, eq=False)
 class Blocks:
     """A function's formula, the nesting, shape and dtypes of its results, and the elements in a block.
@@ -56,8 +61,7 @@ class Blocks:
         total = math.prod(self.shape)
         inputs = [x.reshape(-1) if x.ndim else x for x in leaves]
         outputs = [np.empty(total, dtype) for dtype in self.dtypes]
-        # Once glibc has freed this much at once, it keeps the blocks' pages in place of mapping new ones.
-        np.empty(LEAST_BYTES // 2, np.uint8)
+        keep_freed_pages()
 
         def run_block(span: slice) -> bool:
             # A short span is computed with its neighbours, so that one program serves all.

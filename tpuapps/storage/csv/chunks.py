@@ -116,7 +116,9 @@ class Text(ABC):
             block, skipped = block[skipped:], max(skipped - len(block), 0)
             held.append(block)
             if (size := size + len(block)) >= wanted:
-                text = b"".join(held)
+                # A text that ends with a line is mostly taken whole, which saves copying it again.
+                cut = block.rfind(b"\n") + 1 or len(block)
+                text = b"".join([*held[:-1], block[:cut]])
                 if end := self.end_of(text):
                     yield offset, text[:end]
                 elif size > MAX_RECORD_BYTES:
@@ -124,7 +126,7 @@ class Text(ABC):
                     raise Malformed(
                         f"is longer than {limit} MB, or has a quote that is never closed.", offset
                     )
-                offset, held, size = offset + end, [text[end:]], size - end
+                offset, held, size = offset + end, [text[end:], block[cut:]], size - end
                 wanted = max(CHUNK_BYTES, min(2 * size, MAX_RECORD_BYTES + 1))
         text = b"".join([*held, b"\n"])
         if (end := self.end_of(text)) < len(text):

@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from tpuapps.runtime import cores, settings
+from tpuapps.runtime.tiling.blocks import keep_freed_pages
 from tpuapps.storage.csv import values
 from tpuapps.storage.csv.chunks import CHUNK_BYTES, BadRow, Malformed, Text, opening, unfenced
 from tpuapps.storage.csv.columns import Column, choose
@@ -80,6 +81,8 @@ class _Scan:
         # Chunks that are under way may rule out more readings, which only means some work in vain.
         read = partial(_read, source, lambda name: list(column(name).types))
         workers = max(min(cores(), self.spare // (8 * CHUNK_BYTES)), 1)
+        if workers > 1:
+            keep_freed_pages()
         for chunk, noted in _in_threads(read, source.chunks(), workers):
             notes += [note for note in noted if not any(old[:12] == note[:12] for old in notes)]
             if isinstance(source, JsonLines):

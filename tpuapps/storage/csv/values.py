@@ -175,13 +175,18 @@ def read(texts: pa.Array, readings: Collection[str], nulls: Collection[str]) -> 
     is_iso = _ISO.keys() >= {*readings} and pc.min(pc.binary_length(texts)).as_py() >= len("2024-01-31")
     found = {name: cast(texts, _ISO[name]) for name in readings if is_iso}
     if _READINGS.keys() >= {*readings} and all(one is None for one in found.values()):
-        texts = pc.utf8_trim(texts, _SPACES)
-        texts = pc.if_else(pc.is_in(texts, pa.array(["", *nulls])), None, texts)
-        if texts.null_count == len(texts):
+        # The first values rule most readings out, and often all of them, before the rest is touched.
+        probe = _trimmed(texts[: 64 * _PROBE], nulls).drop_null()[:_PROBE].to_pylist()
+        likely = [name for name in readings if all(map(_READINGS[name][0], probe))]
+        if likely and (texts := _trimmed(texts, nulls)).null_count == len(texts):
             return dict.fromkeys(readings, pa.nulls(len(texts)))
-        probe = texts[: 64 * _PROBE].drop_null()[:_PROBE].to_pylist()
-        found = {name: _READINGS[name][1](texts) for name in readings if all(map(_READINGS[name][0], probe))}
+        found = {name: _READINGS[name][1](texts) for name in likely}
     return {name: values for name, values in found.items() if values is not None}
+
+
+def _trimmed(texts: pa.Array, nulls: Collection[str]) -> pa.Array:
+    texts = pc.utf8_trim(texts, _SPACES)
+    return pc.if_else(pc.is_in(texts, pa.array(["", *nulls])), None, texts)
 
 
 def marks(texts: pa.Array, wanted: str) -> set[str]:
