@@ -18,7 +18,7 @@ import numpy as np
 
 from tpuapps.core import ALIGNMENT, round_up
 from tpuapps.core.optional import require
-from tpuapps.runtime import cores, fork_join
+from tpuapps.runtime import cores, fork_join, settings
 from tpuapps.storage.arrays.layout import CorruptArrayError
 
 Positions = range | np.ndarray
@@ -84,7 +84,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     NumPy gives a large array huge pages, which are far cheaper to map and to fill than small ones.
     """
     nbytes = math.prod(shape) * dtype.itemsize
-    page = _HUGE_PAGE if nbytes >= _HUGE_PAGE else _PAGE if nbytes >= _PAGE else ALIGNMENT
+    page = _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else _PAGE if nbytes >= _PAGE else ALIGNMENT
     memory = np.empty(nbytes + page, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % page)
 
@@ -149,6 +149,8 @@ class TileFiles:
             finally:
                 collections.deque(pending, maxlen=0)  # an error or Ctrl-C leaves nothing for the others
 
+        if limit := settings().memory_limit:
+            most = min(most, limit // (4 * self.nbytes))
         threads = max(min(most, len(wanted), len(wanted) * self.nbytes // _BYTES_PER_THREAD), 1)
         share = -(
             -len(wanted) // threads
