@@ -18,6 +18,7 @@ from tpuapps.core.dispatch import current_trace
 from tpuapps.runtime import devices
 from tpuapps.runtime.compiled import peak_bytes
 from tpuapps.runtime.configuration import settings
+from tpuapps.runtime.copying import copy_into
 from tpuapps.runtime.labels import require_aligned, require_same_labels
 from tpuapps.runtime.operation import Operation
 from tpuapps.runtime.planning.plans import explainable
@@ -30,7 +31,7 @@ from tpuapps.runtime.tiling.sinks import open_sinks
 from tpuapps.runtime.tracing.watching import Watch
 
 # Larger batches gain nothing, and leave a CPU's caches.
-_CACHED_BYTES, _PREFERRED_BYTES = 16 << 20, 1 << 30
+_CACHED_BYTES, _PREFERRED_BYTES = 32 << 20, 1 << 30
 _PROBE_ROWS = 8
 
 
@@ -162,6 +163,8 @@ class Batches(Strategy[RowMap, Any], Pipelined):
             for column, leaf in zip(columns, leaves, strict=True):
                 if on_device:
                     column.append(leaf[: rows.stop - rows.start])
+                elif isinstance(column, np.ndarray) and rows.stop - rows.start == problem.rows:
+                    copy_into(column, np.asarray(leaf)[rows])  # the only batch leaves the other cores idle
                 else:
                     column[rows] = np.asarray(leaf)[: rows.stop - rows.start]
         return tree.unflatten(structure, map(core.concat, columns) if on_device else columns)

@@ -64,6 +64,11 @@ def _as_task(sharers: int, function: Callable[..., Value], *args: Any) -> Value:
         return function(*args)
 
 
+def with_share(sharers: int, function: Callable[..., Value], *args: Any) -> Value:
+    """Call `function` on this thread, as one of so many that share the cores."""
+    return contextvars.copy_context().run(_as_task, sharers, function, *args)
+
+
 def fork_join(function: Callable[[Item], object], items: Sequence[Item]) -> None:
     """Call `function` on all the items at once, the first on this thread. Each call has a share of the cores.
 
@@ -92,7 +97,7 @@ def fork_join(function: Callable[[Item], object], items: Sequence[Item]) -> None
             lock.acquire()
             _start(functools.partial(run, contextvars.copy_context(), item, lock))
             running.append(lock)
-        contextvars.copy_context().run(_as_task, len(items), function, items[0])
+        with_share(len(items), function, items[0])
         join()
     except BaseException:
         join()

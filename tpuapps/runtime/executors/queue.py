@@ -13,7 +13,7 @@ from tpuapps.backends import Device
 from tpuapps.core import activity
 from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.executors.batches import InputLoader, start
-from tpuapps.runtime.executors.pool import TaskGroup
+from tpuapps.runtime.executors.pool import TaskGroup, with_share
 from tpuapps.runtime.programs import Call
 from tpuapps.runtime.strategy import Outputs, Strategy
 from tpuapps.runtime.tiling.pieces import Budget, Piece
@@ -69,7 +69,8 @@ class QueueExecutor(Executor):
         is_critical = may_suffer and has_wide_range(Piece(piece.inputs[:1]).load()[0])
         with self._idle_device(self._exact if is_critical else None) as device:
             options = piece.exact_options if may_suffer and device == self._exact else piece.options
-            call = Call(self.strategy.kernel, loader.inputs(index, device), options or {})
+            inputs = with_share(len(self._workers), loader.inputs, index, device)
+            call = Call(self.strategy.kernel, inputs, options or {})
             output, compiled = start(piece, call, device, loader.check)
             self.compiled = self.compiled or compiled
             return core.block_until_ready(output)

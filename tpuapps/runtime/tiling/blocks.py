@@ -22,15 +22,15 @@ from tpuapps.runtime.tiling.pieces import aligned_spans
 
 REASON = "a pointwise function of large host arrays, in blocks that stay in the cache"
 BLOCK_BYTES = 2 << 20
-# Below this size the C library reuses the memory that it has freed, so one program is as fast.
-LEAST_BYTES = 32 << 20
+# Below this size the whole arrays stay in the cache, so one program is as fast.
+LEAST_BYTES = 4 << 20
 
 _known = BoundedCache(CACHE_SIZE)
 
 
 def keep_freed_pages() -> None:
     """Once glibc has freed this much at once, it reuses the pages of blocks in place of mapping new ones."""
-    np.empty(LEAST_BYTES // 2, np.uint8)
+    np.empty(16 << 20, np.uint8)
 
 
 @dataclass(frozen=True, eq=False)

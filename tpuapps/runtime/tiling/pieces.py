@@ -246,6 +246,10 @@ def like_inputs(result: Any, *inputs: Any) -> Any:
 def as_source(value: Any) -> Any:
     """An Array or an array on disk as it is, and anything else as a NumPy array."""
     value = adopted(value)
+    if type(value) is np.ndarray:  # the check of a protocol below would be much of a small call's time
+        return core.as_host(value)
+    if isinstance(value, Array):
+        return value
     if hasattr(value, "nnz") and hasattr(value, "toarray"):
         raise TypeError(f"This needs a dense array, not {type(value).__name__}. Convert it with toarray().")
     if isinstance(value, str | os.PathLike):
