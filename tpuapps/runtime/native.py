@@ -11,6 +11,8 @@ from tpuapps.core.optional import require
 
 numba = require("numba", 'The "native" strategy')
 ir = require("llvmlite.ir")
+binding = require("llvmlite.binding")
+compiler_lock = require("numba.core.compiler_lock").global_compiler_lock  # LLVM is for one thread at a time
 cgutils = require("numba.core.cgutils")
 FunctionCache: Any = require("numba.core.caching").FunctionCache
 

@@ -32,7 +32,7 @@ def interpreter() -> str | None:
 
 @contextlib.contextmanager
 def peer(problem: str, answer_shape: tuple[int, ...], **inputs: Any) -> Iterator[Callable[[], np.ndarray]]:
-    """Give a function that solves ``"heat"``, ``"shot"`` or ``"gradient"`` in float32, on all cores."""
+    """Give a function that solves one of the `_PROBLEMS` in float32, on all cores."""
     python = interpreter()
     if python is None:
         raise RuntimeError(MISSING)
@@ -61,10 +61,7 @@ def _heat(
     devito: Any, u: np.ndarray, rate: np.ndarray, steps: Any, periodic: Any = False
 ) -> Callable[[], Any]:
     """Explicit heat steps with zeros outside, or periodic. ``rate`` is D dt / dx², a number or a grid."""
-    rows, columns = u.shape
-    grid = devito.Grid(u.shape, extent=(rows - 1.0, columns - 1.0))
-    x, y = grid.dimensions
-    t = grid.stepping_dim
+    grid = _unit_grid(devito, u.shape)
     field = devito.TimeFunction(name="u", grid=grid, space_order=2)
     if rate.ndim == 0:
         change = float(rate) * field.laplace
@@ -78,23 +75,67 @@ def _heat(
             change += face * (field.subs(dimension, dimension + dimension.spacing) - field)
             back = (dimension, dimension - dimension.spacing)
             change += face.subs(*back) * (field.subs(*back) - field)
-    equations = [devito.Eq(field.forward, field + change)]
+    return _stepped(devito, {field: field + change}, {field: u}, steps, periodic)
+
+
+def _unit_grid(devito: Any, shape: tuple[int, ...]) -> Any:
+    return devito.Grid(shape, extent=tuple(size - 1.0 for size in shape))
+
+
+def _stepped(
+    devito: Any, updates: dict[Any, Any], inputs: dict[Any, np.ndarray], steps: Any, periodic: Any = False
+) -> Callable[[], Any]:
+    """Take the ``updates`` from the ``inputs``, and give the first field. A periodic grid has two axes."""
+    first = next(iter(updates))
+    grid, equations = first.grid, [devito.Eq(field.forward, value) for field, value in updates.items()]
     if periodic:
+        (x, y), (rows, columns), t = grid.dimensions, grid.shape, grid.stepping_dim
         copies = [
             ((-1, y), (rows - 1, y)),
             ((rows, y), (0, y)),
             ((x, -1), (x, columns - 1)),
             ((x, columns), (x, 0)),
         ]
-        equations = [devito.Eq(field[t, *ghost], field[t, *inner]) for ghost, inner in copies] + equations
+        equations[:0] = [devito.Eq(f[t, *ghost], f[t, *inner]) for ghost, inner in copies for f in updates]
     operator = devito.Operator(equations, subs=grid.spacing_map)
+    start = first.time_order - 1
 
     def solve() -> Any:
-        field.data[0] = u
-        operator(time_M=int(steps) - 1)
-        return field.data[int(steps) % 2]
+        for function, values in inputs.items():
+            function.data[slice(start + 1) if function in updates else slice(None)] = values
+        operator(time_m=start, time_M=start + int(steps) - 1)
+        return first.data[(start + int(steps)) % (start + 2)]
 
     return solve
+
+
+def _diffusion(devito: Any, u: np.ndarray, rate: np.ndarray, steps: Any) -> Callable[[], Any]:
+    """The five-point Laplacian times a rate for each cell, with zeros outside."""
+    grid = _unit_grid(devito, u.shape)
+    field, k = devito.TimeFunction(name="u", grid=grid, space_order=2), devito.Function(name="k", grid=grid)
+    return _stepped(devito, {field: field + k * field.laplace}, {field: u, k: rate}, steps)
+
+
+def _gray_scott(devito: Any, start: np.ndarray, constants: np.ndarray, steps: Any) -> Callable[[], Any]:
+    """On a periodic grid. The constants are the two diffusivities, and the rates of feed and kill."""
+    grid = _unit_grid(devito, start.shape[1:])
+    u, v = (devito.TimeFunction(name=name, grid=grid, space_order=2) for name in "uv")
+    of_u, of_v, feed, kill = constants.tolist()
+    updates = {
+        u: u + of_u * u.laplace - u * v**2 + feed * (1 - u),
+        v: v + of_v * v.laplace + u * v**2 - (feed + kill) * v,
+    }
+    return _stepped(devito, updates, {u: start[0], v: start[1]}, steps, periodic=True)
+
+
+def _leapfrog(devito: Any, u: np.ndarray, travel: np.ndarray, order: Any, steps: Any) -> Callable[[], Any]:
+    """A wave that starts at rest, with zeros outside. ``travel`` is (v dt / dx)² for each cell."""
+    grid = _unit_grid(devito, u.shape)
+    field = devito.TimeFunction(name="u", grid=grid, time_order=2, space_order=int(order))
+    c = devito.Function(name="c", grid=grid)
+    return _stepped(
+        devito, {field: 2 * field - field.backward + c * field.laplace}, {field: u, c: travel}, steps
+    )
 
 
 def _shot(
@@ -171,11 +212,18 @@ def _shot(
     return differentiate
 
 
+_PROBLEMS: dict[str, Callable[..., Callable[[], Any]]] = {
+    "heat": _heat,
+    "diffusion": _diffusion,
+    "gray-scott": _gray_scott,
+    "leapfrog": _leapfrog,
+    "shot": _shot,
+    "gradient": functools.partial(_shot, with_gradient=True),
+}
+
+
 def _serve(problem: str, folder: str) -> None:
-    build: Any = {"heat": _heat, "shot": _shot, "gradient": functools.partial(_shot, with_gradient=True)}[
-        problem
-    ]
-    solve = build(importlib.import_module("devito"), **np.load(Path(folder, "inputs.npz")))
+    solve = _PROBLEMS[problem](importlib.import_module("devito"), **np.load(Path(folder, "inputs.npz")))
     answer = np.load(Path(folder, "answer.npy"), mmap_mode="r+")
     for _ in sys.stdin:
         answer[...] = solve()

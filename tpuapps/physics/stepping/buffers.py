@@ -19,24 +19,8 @@ from tpuapps.core import Array
 from tpuapps.physics.grid.edges import Edge, Edges
 from tpuapps.physics.grid.ghosts import along, even_widths, shifted
 from tpuapps.physics.stepping.evolution import Signals, Step
-from tpuapps.physics.stepping.rules import Offset, Program
+from tpuapps.physics.stepping.rules import CHEAP, Offset, Program
 from tpuapps.physics.stepping.shifts import invariants, reader, take_steps, whole_step
-
-_CHEAP = frozenset(
-    (
-        "add",
-        "subtract",
-        "multiply",
-        "negative",
-        "where",
-        "astype",
-        "abs",
-        "maximum",
-        "minimum",
-        "tap",
-        "number",
-    )
-)
 
 
 class Pass(NamedTuple):
@@ -60,7 +44,7 @@ def _shared_values(program: Program) -> set[int]:
     shared, loads, is_dear = set(), [], []  # type: ignore[var-annotated]
     for index, step in enumerate(program.instructions):
         read = set().union(*(loads[operand] for operand in step.operands))
-        dear = bool(read) and (step.name not in _CHEAP or any(is_dear[i] for i in step.operands))
+        dear = bool(read) and (step.name not in CHEAP or any(is_dear[i] for i in step.operands))
         repeats = len(needed_by[index])
         pays = dear or (repeats - 1) * len(read) > repeats + 2
         if (

@@ -17,6 +17,7 @@ from tpuapps.physics.stepping.checkpoints import run_to_last_checkpoint
 from tpuapps.physics.stepping.evolution import Evolution, continued
 from tpuapps.physics.stepping.fused.strategy import Fused
 from tpuapps.physics.stepping.modes import Spectral
+from tpuapps.physics.stepping.native.strategy import Native
 from tpuapps.physics.stepping.points import Probe, Source
 from tpuapps.physics.stepping.products import Conv, Matmul
 from tpuapps.physics.stepping.rules import grouped
@@ -29,9 +30,9 @@ from tpuapps.runtime.tiling.sinks import open_sinks
 
 
 def stepping_operation(name: str, example: Callable[[], Evolution]) -> Operation[Evolution, Solution]:
-    """An operation that has every tensor program for repeating a rule."""
+    """An operation that has every general strategy for repeating a rule."""
     operation: Operation[Evolution, Solution] = Operation(name, example=example)
-    for strategy in (Shift, Blocked, Fused, Conv, Matmul, Spectral):
+    for strategy in (Shift, Blocked, Fused, Conv, Matmul, Spectral, Native):
         operation.register(strategy)
     return operation
 

@@ -23,6 +23,15 @@ from tpuapps.runtime.tracing.watching import Watch
 
 Offset = tuple[int, ...]
 
+TESTS = frozenset(
+    ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf", "isfinite")
+)
+# The instructions that cost no more than reading a value from memory.
+CHEAP = TESTS | {
+    *("tap", "number", "series", "add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum"),
+    *("where", "astype", "invert", "bitwise_and", "bitwise_or", "bitwise_xor"),
+}
+
 
 class Stencil:
     """An update rule made by :func:`stencil`. Calling it calls the function, so one rule can use another."""
@@ -140,6 +149,24 @@ class Program(Formula):
                 arguments = [values[operand] for operand in operands]
                 value = core.bind(name, *arguments, **options) if operands else read(name, **options)
             values.append(keep(index, value))
+
+    def dtypes(self, arrays: Sequence[np.dtype], series: Sequence[np.dtype]) -> tuple[np.dtype, ...]:
+        """That of each instruction, given those of the inputs."""
+        found: list[np.dtype] = []
+        for name, operands, parameters in self.instructions:
+            at = dict(parameters)
+            if name in ("tap", "series"):
+                found.append(arrays[at["array"]] if name == "tap" else series[at["index"]])
+            elif name in ("complex", "real", "imag") or (
+                name == "absolute" and found[operands[0]].kind == "c"
+            ):
+                part = np.finfo(found[operands[0]]).dtype
+                found.append(np.promote_types(part, np.complex64) if name == "complex" else part)
+            else:
+                found.append(
+                    np.dtype(bool if name in TESTS else at["dtype"] if "dtype" in at else found[operands[-1]])
+                )
+        return tuple(found)
 
     def updates(self, field: int) -> bool:
         return self.copied[field] != field

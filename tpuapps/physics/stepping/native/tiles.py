@@ -1,0 +1,96 @@
+"""How a pass of many levels is cut: into a band for each core, and into tiles that stay in its cache.
+
+A band shrinks from level to level, so that it needs nothing from its neighbours. The wedges that this leaves
+between the bands are filled in afterwards.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+_POINTS_PER_THREAD = 1 << 16
+# What a tile may hold, its halo included. In 3D that is more than a core's own cache, and a slab has to fit.
+_TILE_BYTES = 192 << 10
+_ROW_BYTES = 16 << 10
+# The cells that wait between a tile's first and last level are meant to stay in the last cache.
+_TRAIL_BYTES = 6 << 20
+# Ctrl-C is noticed between passes.
+_UPDATES_PER_PASS = 1 << 29
+
+
+class Passes(NamedTuple):
+    """The ``bands`` of a pass run at once, and then its ``wedges``. Each is a region of `sweep.sweep`."""
+
+    depth: int
+    bands: list[np.ndarray]
+    wedges: list[np.ndarray]
+
+
+def leading_axis(shape: tuple[int, ...]) -> int:
+    return next((axis for axis, size in enumerate(shape) if size > 1), len(shape) - 1)
+
+
+def thread_count(shape: tuple[int, ...], margins: tuple[int, ...], cores: int) -> int:
+    axis = leading_axis(shape)
+    if any(margins[:axis]):  # the bands would share the ghost cells of an axis of length 1
+        return 1
+    return max(1, min(cores, math.prod(shape) // _POINTS_PER_THREAD, shape[axis] // (8 * margins[axis] + 1)))
+
+
+def _tile_shape(shape: tuple[int, ...], margins: tuple[int, ...], point_bytes: int, lanes: int) -> list[int]:
+    longest = _ROW_BYTES * lanes // 64 if shape[0] * shape[1] > 1 else _ROW_BYTES // point_bytes
+    columns = -(-shape[2] // -(-shape[2] // max(longest, 1)))
+    columns += -columns % lanes
+    rows = max(_TILE_BYTES // (columns * point_bytes), 1)
+    if shape[0] == 1:
+        return [1, max(rows, 2 * margins[1]), columns]
+    return [max(8 * margins[0], 4), max(rows // 4, 4 * margins[1]), columns]
+
+
+def passes_of(
+    shape: tuple[int, ...],
+    margins: tuple[int, ...],
+    periodic: tuple[bool, ...],
+    levels: int,
+    point_bytes: int,
+    lanes: int,
+    cores: int,
+) -> Passes:
+    lead, threads = leading_axis(shape), thread_count(shape, margins, cores)
+    tile, points = _tile_shape(shape, margins, point_bytes, lanes), math.prod(shape)
+    fits = points * point_bytes <= 2 * _TILE_BYTES * threads
+    # Along a row, tiles move by whole vectors, which so stay aligned.
+    skews = [*margins[:2], margins[2] + -margins[2] % lanes]
+    is_cut = [
+        not fits and size > max(side, 4 * skew) for size, side, skew in zip(shape, tile, skews, strict=True)
+    ]
+    is_cut[lead] |= threads > 1
+    cuts = [shape[lead] * band // threads for band in range(threads)]
+    cuts = [*(cut - cut % lanes * (lead == 2) for cut in cuts), shape[lead]]
+    depth = _UPDATES_PER_PASS // points
+    for axis in np.flatnonzero(np.logical_and(is_cut, skews)):
+        width = min(np.diff(cuts)) if axis == lead else shape[axis]
+        depth = min(depth, width // (2 * skews[axis]) - 1)
+    if is_cut[lead] and skews[lead]:
+        depth = min(depth, max(_TRAIL_BYTES * shape[lead] // (points * point_bytes * skews[lead]), 8))
+    depth = int(-(-levels // -(-levels // max(depth, 1))))
+
+    def span(axis: int, low: int, low_moves: int, high: int, high_moves: int) -> list[int]:
+        skew = skews[axis] * is_cut[axis]
+        extent = high - low + (high_moves + 1) * skew * (depth - 1)
+        side = tile[axis] if is_cut[axis] and not fits else max(extent, 1)
+        return [low, low_moves * skew, high, high_moves * skew, side, skew, -(-extent // side)]
+
+    def region(*along_lead: int) -> np.ndarray:
+        # On a ring, the first tile gives up cells that the last one takes over.
+        rings = [(0, wraps, size, wraps) for size, wraps in zip(shape, periodic, strict=True)]
+        rings[lead] = along_lead if threads > 1 else rings[lead]  # type: ignore[assignment]
+        return np.array([span(axis, *ends) for axis, ends in enumerate(rings)], np.int64)
+
+    seams = {*cuts[1:-1], *((0, shape[lead]) if periodic[lead] and threads > 1 else ())}
+    bands = [region(low, low in seams, high, -(high in seams)) for low, high in itertools.pairwise(cuts)]
+    return Passes(depth, bands, [region(cut, -1, cut, 1) for cut in sorted(seams) if cut])
