@@ -80,7 +80,7 @@ def test_heat_at_every_boundary(strategy, grid, steps, heated):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("strategy", "ndims"), [("shift", (1, 2, 3)), ("blocked", (1, 2, 3)), ("native", (2,))]
+    ("strategy", "ndims"), [("shift", (1, 2, 3)), ("blocked", (1, 2, 3)), ("native", (1, 2, 3))]
 )
 @given(data=st.data(), heated=st.booleans())
 @examples(40)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,10 +12,9 @@ from tpuapps import core
 from tpuapps.ops.operands import loaded, namespace
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Neumann, Robin, Sides, parse_boundary
-from tpuapps.physics.grid.correlation import check_precision, refuse_int8
+from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import Edge, Edges, boundary_data, map_sides, unforced_edges
 from tpuapps.physics.grid.ghosts import along, neighbour_offsets
-from tpuapps.physics.models.bands import on_host, require_2d, row_bands
 from tpuapps.physics.models.conduction import (
     CellWidths,
     boundary_drain,
@@ -32,25 +29,12 @@ from tpuapps.physics.models.materials import require_material
 from tpuapps.physics.stepping.evolution import Evolution, Walls, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
 from tpuapps.physics.stepping.shifts import Host
-from tpuapps.physics.stepping.stepper import TimeStepper
-from tpuapps.runtime import Budget, Piece, Target, UnsupportedError, Work, explainable, fork_join
+from tpuapps.runtime import explainable
 from tpuapps.runtime.labels import require_aligned
-from tpuapps.runtime.strategy import native_start
-from tpuapps.runtime.tiling.windows import Window
 
 _NAME = "physics.heat"
 # At the limit itself a checkerboard never decays.
 _SAFETY_FACTOR = 0.8
-_NATIVE_FUSED_STEPS = 16
-
-
-@dataclass(frozen=True)
-class Material:
-    """What the Numba kernel needs beside the coefficients, which are the diffusivity and then the sources."""
-
-    rates: tuple[float, ...]  # dt / dx² for each axis
-    dt: float
-    uniform_source: float
 
 
 def _example() -> Evolution:
@@ -93,7 +77,7 @@ def heat(
     array([1., 4., 6., 4., 1.])
     """
     require_aligned(_NAME, u=u, diffusivity=diffusivity, source=source, out=out)
-    problem = _encode(u, diffusivity, dx, boundary, steps, duration, dt, source, precision, strategy)
+    problem = _encode(u, diffusivity, dx, boundary, steps, duration, dt, source, precision, strategy, checkpoint is not None)
     sinks = None if out is None else (out,)
     (result,) = advance(HEAT, problem, strategy, sinks, checkpoint, checkpoint_every)
     return checks.with_labels(result, u) if out is None else result
@@ -142,6 +126,7 @@ def _encode(
     source: Any,
     precision: str | None,
     strategy: str,
+    has_checkpoint: bool = False,
 ) -> Evolution:
     field = checks.as_grid(u, "u", _NAME)
     shape, dtype = tuple(field.shape), checks.solver_dtype(field.dtype)
@@ -166,9 +151,6 @@ def _encode(
         rates = _rates(sides, shape, spacing, diffusivity, dtype)
         heating = [*sources, source] if isinstance(source, float) else sources
         return encode([field], _exchange, [dt, *rates, *heating], shut, shut, **run)
-    material = Material(
-        tuple(dt / length**2 for length in spacing), dt, source if isinstance(source, float) else 0.0
-    )
     if varies:
         # The face at an edge carries the whole condition, so the field beyond is zero.
         edges, outside = shut, map_sides(_ghost_diffusivity, sides, spacing)
@@ -177,16 +159,21 @@ def _encode(
 
     def conduct(u: Any, diffusivity: Any, *sources: Any) -> Any:
         here = (0,) * u.ndim
+
+        def face(offset: tuple[int, ...]) -> Any:
+            # Written alike from both sides, the faces of an axis are one array. Checkpoints of format 1
+            # hold a digest of the other order.
+            cells = (here, offset) if has_checkpoint else sorted((here, offset))
+            return in_series(*(diffusivity[cell] for cell in cells)) if varies else diffusivity
+
         # Differences, unlike rounded weights, conserve heat over many steps.
         terms = [
-            rate
-            * (in_series(diffusivity[here], diffusivity[offset]) if varies else diffusivity)
-            * (u[offset] - u[here])
-            for axis, rate in enumerate(material.rates)
+            dt / length**2 * face(offset) * (u[offset] - u[here])
+            for axis, length in enumerate(spacing)
             for offset in neighbour_offsets(axis, u.ndim)
         ]
-        terms += [material.dt * source[here] for source in sources]
-        terms += [material.dt * material.uniform_source] if material.uniform_source else []
+        terms += [dt * array[here] for array in sources]
+        terms += [dt * source] if isinstance(source, float) and source else []
         return u[here] + sum(terms[1:], terms[0])
 
     return encode(
@@ -195,7 +182,6 @@ def _encode(
         [diffusivity, *sources],
         edges,
         outside,
-        details=material if varies else None,
         walls=_walls(sides, spacing, inflow is not None) if all(shape) else None,
         **run,
     )
@@ -249,58 +235,3 @@ def _ghost_diffusivity(condition: Condition, dx: float) -> Edge:
     if isinstance(condition, Robin):
         return Edge("constant", condition.h * dx / 2)
     return Edge("wrap" if condition == "periodic" else "constant")
-
-
-@HEAT.register
-class Native(TimeStepper[Evolution]):
-    """A Numba kernel for varying diffusivity that takes several steps in each pass over memory."""
-
-    name = "native"
-
-    @staticmethod
-    def kernel(
-        field: Any, diffusivity: Any, *sources: Any, count: int, material: Material, edges: Edges
-    ) -> tuple[tuple[np.ndarray], None]:
-        from tpuapps.physics.models import native
-
-        field = on_host(field)
-        (rows, columns), dtype = field.shape, field.dtype
-        periodic = np.array([low.mode == "wrap" for low, _ in edges])
-        outside = np.array(
-            [[edge.value if edge.mode == "constant" else -1 for edge in pair] for pair in edges], dtype
-        )
-        faces = np.empty((rows + 1, columns), dtype), np.empty((rows, columns + 1), dtype)
-        rates = np.array(material.rates, dtype)
-        native.face_rates(
-            on_host(np.broadcast_to(diffusivity, field.shape)), outside, periodic, rates, *faces
-        )
-        source = np.full((1, columns), material.uniform_source, dtype)
-        source = on_host(material.dt * sum(map(np.asarray, sources), source))
-        buffers = [np.empty_like(field), np.empty_like(field)]
-        bands = row_bands(field.shape)
-
-        def diffuse(fused: int, band: slice) -> None:
-            native.diffuse_band(field, buffers[0], *faces, source, periodic, fused, band.start, band.stop)
-
-        for done in range(0, count, _NATIVE_FUSED_STEPS):
-            fork_join(functools.partial(diffuse, min(_NATIVE_FUSED_STEPS, count - done)), bands)
-            field = buffers[0]
-            buffers.reverse()
-        return (field,), None
-
-    def point_bytes(self, problem: Evolution) -> float:
-        return (6 + len(problem.coefficients)) * problem.dtype.itemsize
-
-    def work(self, problem: Evolution, target: Target) -> Work:
-        refuse_int8(problem.precision)
-        if problem.details is None:
-            raise UnsupportedError("the Numba kernel is for a diffusivity that varies")
-        require_2d(problem.shape)
-        # Working out the rates across faces takes as long as a dozen steps.
-        return native_start() + (problem.steps + 12) * (
-            Work.slices(16 * problem.points, problem.dtype) + Work(host_calls=1)
-        )
-
-    def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
-        tiles = [window.tile(array, problem.dtype) for array in (*problem.fields, *problem.coefficients)]
-        return Piece(tiles, {"count": count, "material": problem.details, "edges": problem.edges[1]})
