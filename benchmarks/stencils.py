@@ -60,8 +60,10 @@ def leapfrog(u: Any, older: Any, travel: Any) -> Any:
 def _rules() -> Iterator[Case]:
     """Rules that no eigenbasis serves, so that both programs take every step."""
 
-    def case(name: str, run: Any, problem: str, shape: tuple[int, ...], **inputs: Any) -> Case:
-        peers = [devito(problem, shape, 1e-4, **inputs)]
+    def case(
+        name: str, run: Any, problem: str, shape: tuple[int, ...], tolerance: float = 1e-5, **inputs: Any
+    ) -> Case:
+        peers = [devito(problem, shape, tolerance, **inputs)]
         return Case(f"Own rule: {name}, {inputs['steps']:,} steps", run, peers).against({"Devito": 2})
 
     u, rate = plate(2048), RATE * alloy(2048)
@@ -76,6 +78,7 @@ def _rules() -> Iterator[Case]:
         "Gray-Scott, 2048²",
         lambda: physics.evolve(start, gray_scott, 500, "wrap", args=constants)[0],
         *("gray-scott", u.shape),
+        tolerance=1e-2,  # the pattern grows from an instability, which amplifies rounding too
         start=start,
         constants=constants,
         steps=500,

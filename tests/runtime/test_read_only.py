@@ -28,7 +28,7 @@ def test_native_strategies_compile_with_nowhere_to_cache(tmp_path):
         sys.path.insert(0, {str(tmp_path)!r})
         import numpy as np
         from tpuapps import bio, physics
-        from tpuapps.physics.models import native
+        from tpuapps.physics.stepping.native import sweep as native
         assert native.__file__.startswith(sys.path[0])
         print(bio.scores("WWW", "AWWWA", strategy="native"))
         shot = dict(velocity=np.ones((9, 9)), dx=1, duration=1, initial=np.eye(9), boundary="periodic")

@@ -13,15 +13,15 @@ from tpuapps.physics.filters.ndimage import (
 )
 from tpuapps.physics.grid.boundaries import Dirichlet, Neumann, Robin
 from tpuapps.physics.io import read_grid
-from tpuapps.physics.models.boltzmann import LatticeBoltzmannResult, lattice_boltzmann
-from tpuapps.physics.models.elastic import ElasticResult, elastic
-from tpuapps.physics.models.flow import FlowResult, flow
-from tpuapps.physics.models.heat import heat
-from tpuapps.physics.models.hotspot import hotspot, hotspot_steady
+from tpuapps.physics.models.acoustics.wave import WaveResult, ricker, wave
+from tpuapps.physics.models.diffusion.heat import heat
+from tpuapps.physics.models.diffusion.hotspot import hotspot, hotspot_steady
+from tpuapps.physics.models.fluids.boltzmann import LatticeBoltzmannResult, lattice_boltzmann
+from tpuapps.physics.models.fluids.flow import FlowResult, flow
 from tpuapps.physics.models.ising import IsingResult, ising
-from tpuapps.physics.models.maxwell import MaxwellResult, maxwell
-from tpuapps.physics.models.poisson import poisson
-from tpuapps.physics.models.wave import WaveResult, ricker, wave
+from tpuapps.physics.models.potentials.poisson import poisson
+from tpuapps.physics.models.staggered.elastic import ElasticResult, elastic
+from tpuapps.physics.models.staggered.maxwell import MaxwellResult, maxwell
 from tpuapps.physics.plot import animate, plot
 from tpuapps.physics.stepping.evolve import EvolveResult, evolve, trajectory
 from tpuapps.physics.stepping.points import Probe, Source

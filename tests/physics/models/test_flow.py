@@ -40,7 +40,7 @@ def test_fourth_order_in_time_and_no_loss_without_viscosity(framework):
 def test_rounds_change_nothing(monkeypatch):
     with ta.config(backend="numpy"):
         whole = physics.flow(EDDIES, viscosity=0.05, dx=DX, duration=0.3)
-        monkeypatch.setattr("tpuapps.physics.models.flow.SECONDS_PER_PIECE", 1e-9)
+        monkeypatch.setattr("tpuapps.physics.models.fluids.flow.SECONDS_PER_PIECE", 1e-9)
         with ta.profile() as profile:
             cut = physics.flow(EDDIES, viscosity=0.05, dx=DX, duration=0.3)
     assert profile.steps[0].batches == cut.steps == whole.steps > 1

@@ -268,7 +268,7 @@ def test_poisson_by_elimination_along_an_awkward_axis(shape, dtype, others):
     field, boundary = noise(shape, dtype), {**dict.fromkeys(range(len(shape)), others), 0: Dirichlet(2)}
     options = {"dx": [0.5, 2, 1][: len(shape)], "boundary": boundary}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tpuapps.physics.models.elliptic._LEAST_SWEPT", np.inf)
+        patch.setattr("tpuapps.physics.models.potentials.elliptic._LEAST_SWEPT", np.inf)
         by_transforms = physics.poisson(field.astype(float), **options, strategy="host")
     assert_close(physics.poisson(field, **options, strategy="host"), by_transforms.astype(dtype))
 

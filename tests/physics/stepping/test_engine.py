@@ -67,8 +67,10 @@ def test_staggered_fields_with_every_feature(backend, strategy):
     assert (result.steps, result.converged) == (9, False)
 
 
-@pytest.mark.parametrize("strategy", STEPPERS)
+@pytest.mark.parametrize("strategy", [*STEPPERS, "native"])
 def test_windows_keep_sources_and_probes(strategy):
+    if strategy == "native":
+        pytest.importorskip("numba")
     fields, options, expected = cavity((40, 45), steps=5)
     with ta.config(backend="numpy"):
         result = in_batches(

@@ -124,7 +124,7 @@ def test_wave_with_density_and_shots(planned):
 )
 def test_the_native_adjoint(one_framework, monkeypatch, boundary, order, limit, sources):
     pytest.importorskip("numba")
-    from tpuapps.physics.models.wave_native import Adjoint
+    from tpuapps.physics.models.acoustics.adjoint import Adjoint
 
     calls, backward = [], Adjoint.backward
     monkeypatch.setattr(Adjoint, "backward", lambda *args: calls.append(1) or backward(*args))

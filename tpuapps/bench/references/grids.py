@@ -11,7 +11,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 from tpuapps.bench.references.known import Known, noise, widened
-from tpuapps.physics.models import heat
+from tpuapps.physics.models.diffusion import heat
 
 # A chip of 16 × 16 × 0.5 mm in 8 × 6 cells: W/K to the neighbours along each axis, and to the ambient.
 _CONDUCTANCES, _COOLING, _AMBIENT = (0.1 * 8 / 6, 0.1 * 6 / 8), 100 * 0.016**2 / 48 / 0.0005, 80
@@ -40,7 +40,7 @@ def _signed_field(problem: Any) -> Any:
 
 
 def _varying(problem: Any) -> Any:
-    """The only kind of problem that the Numba kernel takes."""
+    """A diffusivity that varies, whose rates are worked out before the steps."""
     return heat._encode(problem.fields[0], _DIFFUSIVITY, 1, "neumann", 5, None, 0.2, None, None, "shift")
 
 

@@ -21,7 +21,7 @@ from tpuapps.cli.simulate.inputs import (
     read,
 )
 from tpuapps.physics.grid.checks import spacing_of
-from tpuapps.physics.models.heat import heat_steps
+from tpuapps.physics.models.diffusion.heat import heat_steps
 
 
 def _shares(steps: int, frames: int) -> list[int]:

@@ -21,7 +21,7 @@ from tpuapps.cli.simulate.inputs import (
 from tpuapps.cli.simulate.output import write
 from tpuapps.physics.grid.checks import positive_number, spacing_of
 from tpuapps.physics.models.materials import require_material
-from tpuapps.physics.models.maxwell import LIGHT_SPEED
+from tpuapps.physics.models.staggered.maxwell import LIGHT_SPEED
 
 
 def _depth_axis(arguments: argparse.Namespace, model: np.ndarray) -> int:

@@ -80,7 +80,7 @@ class Evolution(InitialValueProblem):
     max_norm: MaxNorm
     precision: str | None = None
     is_forced_strategy: bool = False
-    details: Any = None  # what a solver's own strategy needs to know
+    details: Any = None  # a strategy's note on a problem that it made itself
     walls: Walls | None = None
     start: Evolution | None = None  # the run that this is a part of
     first_step: int = 0  # of that run

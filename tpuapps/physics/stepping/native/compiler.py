@@ -125,7 +125,10 @@ def _write_loop(
                 with then:
                     for value, pointer in stores:
                         builder.store(value, whole(pointer), align=dtype.itemsize)
-                with otherwise, cgutils.for_range_slice(builder, _WORD(0), builder.sub(box[5], column), one) as (lane, _):
+                with (
+                    otherwise,
+                    cgutils.for_range_slice(builder, _WORD(0), builder.sub(box[5], column), one) as (lane, _),
+                ):
                     for value, pointer in stores:
                         builder.store(builder.extract_element(value, lane), builder.gep(pointer, [lane]))
     builder.ret_void()

@@ -13,7 +13,7 @@ from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import parse_mode
 from tpuapps.physics.grid.ghosts import neighbour_offsets
-from tpuapps.physics.models.elliptic import Elliptic, elliptic_operation, solve
+from tpuapps.physics.models.potentials.elliptic import Elliptic, elliptic_operation, solve
 from tpuapps.physics.stepping.evolution import Evolution, encode
 from tpuapps.physics.stepping.evolve import advance, stepping_operation
 from tpuapps.runtime import explainable

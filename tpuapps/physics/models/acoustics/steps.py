@@ -125,7 +125,6 @@ def leapfrog(scheme: Scheme, survey: Survey, strategy: str) -> Evolution:
         dtype=survey.field.dtype,
         steps=scheme.steps,
         strategy=strategy,
-        details=scheme if survey.density is None else None,
         snapshot_every=scheme.snapshot_every,
         snapshot_region=scheme.model,
         final_fields=1,

@@ -9,9 +9,9 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.physics.grid import checks
-from tpuapps.physics.models.conduction import in_series
+from tpuapps.physics.models.diffusion.conduction import in_series
 from tpuapps.physics.models.materials import as_directions, as_vector, require_material, stacked
-from tpuapps.physics.models.staggered import Equation, StaggeredGrid, Term
+from tpuapps.physics.models.staggered.scheme import Equation, StaggeredGrid, Term
 from tpuapps.runtime import explainable
 from tpuapps.runtime.labels import require_aligned
 

@@ -11,13 +11,14 @@ from tpuapps import core
 from tpuapps.core import tree
 from tpuapps.core.optional import is_available
 from tpuapps.physics.grid.edges import Edge
-from tpuapps.physics.models.wave_native import Adjoint, Native, has_adjoint
-from tpuapps.physics.models.wave_steps import Scheme, Survey, leapfrog, shot_of
+from tpuapps.physics.models.acoustics.adjoint import Adjoint, has_adjoint
+from tpuapps.physics.models.acoustics.steps import Scheme, Survey, leapfrog, shot_of
 from tpuapps.physics.stepping.blocking import Blocked
 from tpuapps.physics.stepping.ensembles import Ensemble, Together
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.evolve import stacked_snapshots
 from tpuapps.physics.stepping.fused.strategy import Fused, FusedTogether
+from tpuapps.physics.stepping.native.strategy import Native
 from tpuapps.physics.stepping.points import Points
 from tpuapps.physics.stepping.shifts import Shift
 from tpuapps.physics.stepping.stepper import Solution

@@ -21,8 +21,8 @@ from tpuapps import core
 from tpuapps.ops.operands import cast, loaded, namespace
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.ghosts import along
+from tpuapps.physics.models.acoustics.wave import wavelet_samples
 from tpuapps.physics.models.materials import named_sides, stacked
-from tpuapps.physics.models.wave import wavelet_samples
 from tpuapps.physics.stepping.evolve import run
 from tpuapps.physics.stepping.points import Probe, Source, cells_at, interpolation
 from tpuapps.physics.stepping.signals import Series

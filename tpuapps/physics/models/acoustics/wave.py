@@ -13,9 +13,15 @@ from tpuapps import core
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import parse_boundary
 from tpuapps.physics.grid.edges import Edges, edges_of
+from tpuapps.physics.models.acoustics.shots import run_survey
+from tpuapps.physics.models.acoustics.steps import (
+    SECOND_DERIVATIVES,
+    Scheme,
+    Survey,
+    density_edges,
+    density_ratio,
+)
 from tpuapps.physics.models.materials import require_material
-from tpuapps.physics.models.wave_shots import run_survey
-from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Scheme, Survey, density_edges, density_ratio
 from tpuapps.physics.stepping.points import Points, cells_at, interpolation
 from tpuapps.physics.stepping.signals import Series, as_numbers
 from tpuapps.runtime import explainable, format_bytes, host_memory, like_inputs

@@ -1,4 +1,4 @@
-"""Two-dimensional acoustic waves by the Numba kernel, and their gradient by its adjoint.
+"""The gradient of two-dimensional acoustic waves on a CPU, by a Numba kernel and its adjoint.
 
 With D the damping, V = (v dt)² and L the differences, a step is ``u⁺ = u⁻ + D (2 (u - u⁻) + V L u)``. A
 cotangent of the field, multiplied by D V, obeys the same equation backwards in time with L transposed. The
@@ -16,17 +16,13 @@ import numpy as np
 from tpuapps.core import activity
 from tpuapps.physics.grid.edges import Edge
 from tpuapps.physics.grid.ghosts import along, even_widths, ghost_tables
-from tpuapps.physics.models.bands import on_host, require_2d, row_bands
-from tpuapps.physics.models.wave_steps import SECOND_DERIVATIVES, Scheme, Survey, damped_travel
-from tpuapps.physics.stepping.evolution import Evolution, Signals
+from tpuapps.physics.models.acoustics.steps import SECOND_DERIVATIVES, Scheme, Survey, damped_travel
+from tpuapps.physics.stepping.native.tiles import thread_count
 from tpuapps.physics.stepping.points import Points
-from tpuapps.physics.stepping.shifts import RuleStepper
 from tpuapps.physics.stepping.traced import refuse_gradient
-from tpuapps.runtime import Budget, Piece, Target, TaskGroup, UnsupportedError, Work, cores, settings, spans
+from tpuapps.runtime import TaskGroup, cores, settings, spans
 from tpuapps.runtime.devices import host_device, memory_limit
 from tpuapps.runtime.executors import cluster
-from tpuapps.runtime.strategy import native_start
-from tpuapps.runtime.tiling.windows import Window
 
 _RADIUS = max(SECOND_DERIVATIVES) // 2
 _INSIDE = (slice(_RADIUS, -_RADIUS),) * 2
@@ -39,6 +35,11 @@ _UPDATES_PER_CALL = 1 << 29
 State = tuple[np.ndarray, np.ndarray]  # the wave now and a step ago, with ghost cells
 
 
+def _on_host(array: Any) -> np.ndarray:
+    """The kernel's input in the one layout that it is compiled for: contiguous and writable."""
+    return np.require(np.asarray(array), None, ["C", "W", "E"])
+
+
 class Propagator:
     """Takes steps in one medium, in place, with a band of rows on each core."""
 
@@ -46,7 +47,7 @@ class Propagator:
         self, scheme: Scheme, velocity: Any, losses: Sequence[Any], is_adjoint: bool = False
     ) -> None:
         self.shape, dtype = velocity.shape, velocity.dtype
-        self.vdt2, self.damping = map(on_host, damped_travel(velocity, losses, scheme.dt))
+        self.vdt2, self.damping = map(_on_host, damped_travel(velocity, losses, scheme.dt))
         self._weights = np.zeros((2, _RADIUS), dtype)
         self._weights[:, : scheme.order // 2] = np.outer(
             np.power(scheme.spacing, -2.0), SECOND_DERIVATIVES[scheme.order]
@@ -64,7 +65,7 @@ class Propagator:
 
     def flat(self, points: Points) -> Points:
         cells, weights = points.flat(np.add(self.shape, 2 * _RADIUS).tolist(), [_RADIUS] * 2)
-        return Points(on_host(cells.astype(np.int64)), on_host(weights.astype(self.vdt2.dtype)))
+        return Points(_on_host(cells.astype(np.int64)), _on_host(weights.astype(self.vdt2.dtype)))
 
     def run(
         self,
@@ -75,17 +76,17 @@ class Propagator:
         *,
         is_halved: bool = False,
         records: tuple[Any, Any, Any] = (None, None, None),
-        sharers: int = 1,
     ) -> tuple[State, np.ndarray]:
         """The state after a step for each row of ``samples``, and the traces. The points are flat."""
-        from tpuapps.physics.models import native
+        from tpuapps.physics.models.acoustics import native
 
         medium = self.vdt2 / 2 if is_halved else self.vdt2, self.damping, self._weights, *self._drifts
         traces = np.zeros((len(samples), len(receivers.cells)), self.vdt2.dtype)
         signals = np.zeros(2, np.int64)
-        survey = *sources, on_host(samples), *receivers
+        survey = *sources, _on_host(samples), *receivers
         arguments = *state, medium, self._ghosts, survey, traces, *records, signals
-        first, *others = row_bands(self.shape, sharers)
+        threads = thread_count(self.shape, (_RADIUS, _RADIUS), cores())
+        first, *others = spans(self.shape[0], -(-self.shape[0] // threads))
         with TaskGroup(len(others)) as group:
             try:
                 tasks = [group.submit(native.wave_band, *arguments, band.start, band.stop) for band in others]
@@ -112,7 +113,6 @@ class Propagator:
         samples: Any,
         receivers: Points,
         kept: Any = None,
-        sharers: int = 1,
     ) -> tuple[State, np.ndarray]:
         """`run` for these steps. ``samples`` and ``kept`` have rows from the first of them on."""
         traces = [np.zeros((0, len(receivers.cells)), self.vdt2.dtype)]
@@ -120,57 +120,14 @@ class Propagator:
             rows = slice(part.start - steps.start, part.stop - steps.start)
             records = None if kept is None else kept[rows], None, None
             state, read = self.run(
-                state, sources, samples[rows], receivers, is_halved=is_first, records=records, sharers=sharers
+                state, sources, samples[rows], receivers, is_halved=is_first, records=records
             )
             traces.append(read)
         return state, np.concatenate(traces)
 
 
 def _with_ghosts(field: Any, older: Any) -> State:
-    return on_host(np.pad(np.asarray(field), _RADIUS)), on_host(np.pad(np.asarray(older), _RADIUS))
-
-
-class Native(RuleStepper):
-    """A Numba kernel that updates the older field in place."""
-
-    name = "native"
-
-    @staticmethod
-    def kernel(
-        signals: Signals,
-        field: Any,
-        older: Any,
-        velocity: Any,
-        *losses: Any,
-        scheme: Scheme,
-        steps: range,
-        sharers: int = 1,
-    ) -> Any:
-        propagator = Propagator(scheme, np.asarray(velocity), losses)
-        sources, receivers = (propagator.flat(points) for (points,) in signals[:2])
-        span, (samples,) = slice(steps.start, steps.stop), signals.rows[1]
-        state, traces = propagator.forward(
-            _with_ghosts(field, older), span, sources, samples, receivers, None, sharers
-        )
-        return tuple(padded[_INSIDE] for padded in state), traces
-
-    def point_bytes(self, problem: Evolution) -> float:
-        return 9 * problem.dtype.itemsize
-
-    def longest_round(self, problem: Evolution) -> int:
-        return self.most_steps
-
-    def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
-        options = {"scheme": problem.details, "steps": range(problem.past.done, problem.past.done + count)}
-        return Piece([problem.signals(count, window), *self.tiles(problem, window)], options)
-
-    def work(self, problem: Evolution, target: Target) -> Work:
-        require_2d(problem.shape)
-        if problem.details is None:
-            raise UnsupportedError("the Numba kernel is for a constant density")
-        # It multiplies and adds in one operation.
-        step = Work.slices(problem.points * (2 * sum(problem.radius) + 6), problem.dtype)
-        return native_start() + problem.steps * (step + Work(host_calls=1))
+    return _on_host(np.pad(np.asarray(field), _RADIUS)), _on_host(np.pad(np.asarray(older), _RADIUS))
 
 
 def has_adjoint(scheme: Scheme, survey: Survey) -> bool:

@@ -14,7 +14,7 @@ from tpuapps import core
 from tpuapps.core.errors import MemoryLimitError
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.correlation import fft_work
-from tpuapps.physics.models.flow_steps import (
+from tpuapps.physics.models.fluids.flow_steps import (
     USUAL_CFL,
     require_cfl,
     steps_by_lines,

@@ -10,7 +10,7 @@ import numpy as np
 from tpuapps.ops.operands import loaded, namespace
 from tpuapps.physics.grid import checks
 from tpuapps.physics.models.materials import as_directions, as_mask, as_vector, require_material, stacked
-from tpuapps.physics.models.staggered import Equation, StaggeredGrid, Term
+from tpuapps.physics.models.staggered.scheme import Equation, StaggeredGrid, Term
 from tpuapps.runtime import explainable
 from tpuapps.runtime.labels import require_aligned
 

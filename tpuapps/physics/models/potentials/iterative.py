@@ -20,8 +20,8 @@ from tpuapps.physics.grid.boundaries import Sides
 from tpuapps.physics.grid.edges import Edge
 from tpuapps.physics.grid.eigenbasis import Axis, Basis
 from tpuapps.physics.grid.ghosts import along
-from tpuapps.physics.models import conduction
-from tpuapps.physics.models.elliptic import Elliptic, Spectral
+from tpuapps.physics.models.diffusion import conduction
+from tpuapps.physics.models.potentials.elliptic import Elliptic, Spectral
 from tpuapps.runtime import Budget, Outputs, Piece, Strategy, Target, Work
 
 # An excess below this share of the largest value is put down to rounding and to the grid.

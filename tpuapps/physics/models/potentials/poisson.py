@@ -12,10 +12,16 @@ from tpuapps.ops.operands import loaded
 from tpuapps.physics.grid import checks
 from tpuapps.physics.grid.boundaries import Dirichlet, Robin, parse_boundary
 from tpuapps.physics.grid.edges import unforced_edges
-from tpuapps.physics.models import conduction
-from tpuapps.physics.models.elliptic import elliptic_operation, solve
-from tpuapps.physics.models.iterative import BALANCE, ConjugateGradients, Poisson, is_floating, refuse_excess
+from tpuapps.physics.models.diffusion import conduction
 from tpuapps.physics.models.materials import as_mask, require_material
+from tpuapps.physics.models.potentials.elliptic import elliptic_operation, solve
+from tpuapps.physics.models.potentials.iterative import (
+    BALANCE,
+    ConjugateGradients,
+    Poisson,
+    is_floating,
+    refuse_excess,
+)
 from tpuapps.runtime import explainable
 from tpuapps.runtime.labels import require_aligned
 

@@ -15,7 +15,7 @@ from tpuapps.physics.grid.boundaries import Condition, Dirichlet, Neumann, Robin
 from tpuapps.physics.grid.correlation import check_precision
 from tpuapps.physics.grid.edges import Edge, Edges, boundary_data, map_sides, unforced_edges
 from tpuapps.physics.grid.ghosts import along, neighbour_offsets
-from tpuapps.physics.models.conduction import (
+from tpuapps.physics.models.diffusion.conduction import (
     CellWidths,
     boundary_drain,
     boundary_source,
@@ -77,7 +77,9 @@ def heat(
     array([1., 4., 6., 4., 1.])
     """
     require_aligned(_NAME, u=u, diffusivity=diffusivity, source=source, out=out)
-    problem = _encode(u, diffusivity, dx, boundary, steps, duration, dt, source, precision, strategy, checkpoint is not None)
+    problem = _encode(
+        u, diffusivity, dx, boundary, steps, duration, dt, source, precision, strategy, checkpoint is not None
+    )
     sinks = None if out is None else (out,)
     (result,) = advance(HEAT, problem, strategy, sinks, checkpoint, checkpoint_every)
     return checks.with_labels(result, u) if out is None else result

@@ -1,6 +1,6 @@
-"""Numba kernels for two-dimensional diffusion and acoustic waves on a CPU.
+"""Numba kernels for the gradient of two-dimensional acoustic waves on a CPU.
 
-Importing this module imports Numba, so it is imported only when the ``native`` strategy runs. The kernels
+Importing this module imports Numba, so it is imported only when such a gradient is taken. The kernels
 release the GIL and the caller spreads bands of rows over threads: Numba's own thread pools are not all safe
 under ``fork`` or under calls from several threads.
 """
@@ -8,44 +8,14 @@ under ``fork`` or under calls from several threads.
 from __future__ import annotations
 
 import os
-import platform
 from typing import Any
 
 import numpy as np
 
-from tpuapps.runtime import native
+from tpuapps.physics.stepping.native.floats import FLUSH_SUBNORMALS, kernel, swap_float_mode
 from tpuapps.runtime.native import cgutils, data_pointer, ir, numba
 
-# Fused multiply-adds only: reordering sums would change how NaN and infinity spread.
-kernel = native.kernel(fastmath={"contract"}, error_model="numpy")
-inlined = numba.njit(inline="always", fastmath={"contract"}, error_model="numpy")
-
-FLUSH_SUBNORMALS = 0x8040  # the flush-to-zero and denormals-are-zero bits of x86's MXCSR register
 WAVE_RADIUS = 4  # lower orders have zeros for their outer weights
-
-
-@numba.extending.intrinsic
-def _swap_float_mode(typing_context: Any, mode: Any, merge: Any) -> Any:
-    """Set this thread's MXCSR to ``mode | (old & merge)`` and return the old value; nothing off x86.
-
-    The leading edge of a wave or of a warm spot is a band of subnormal numbers, on which x86 is very slow.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(32)
-        if platform.machine().lower() not in ("x86_64", "amd64"):
-            return word(0)
-        slot = cgutils.alloca_once(builder, word)
-        pointer = builder.bitcast(slot, ir.IntType(8).as_pointer())
-        function_type = ir.FunctionType(ir.VoidType(), [pointer.type])
-        declare = cgutils.get_or_insert_function
-        builder.call(declare(builder.module, function_type, "llvm.x86.sse.stmxcsr"), [pointer])
-        old = builder.load(slot)
-        builder.store(builder.or_(arguments[0], builder.and_(old, arguments[1])), slot)
-        builder.call(declare(builder.module, function_type, "llvm.x86.sse.ldmxcsr"), [pointer])
-        return old
-
-    return numba.int32(numba.int32, numba.int32), generate
 
 
 @numba.extending.intrinsic
@@ -79,106 +49,6 @@ def _barrier(signals: Any, rows: int, total: int) -> bool:
             return False
         _yield_core()
     return True
-
-
-@inlined
-def _harmonic_mean(first: Any, second: Any) -> Any:
-    total = first + second
-    return (first + first) * (second / total) if total > 0 else total
-
-
-@kernel
-def face_rates(
-    diffusivity: Any, outside: Any, periodic: Any, factors: Any, vertical: Any, horizontal: Any
-) -> None:
-    """Fill the rate of exchange through each face; ``vertical[i, j]`` is between rows ``i - 1`` and ``i``.
-
-    ``outside[axis, side]`` is the diffusivity beyond an edge, or negative where the edge cell's applies.
-    """
-    rows, columns = diffusivity.shape
-    for i in range(rows + 1):
-        above = diffusivity[(i - 1) % rows if periodic[0] else max(i - 1, 0)]
-        below = diffusivity[i % rows if periodic[0] else min(i, rows - 1)]
-        beyond = outside[0, 0] if i == 0 else outside[0, 1]
-        if (i == 0 or i == rows) and beyond >= 0:
-            for j in range(columns):
-                vertical[i, j] = factors[0] * _harmonic_mean(below[j], beyond)
-        else:
-            for j in range(columns):
-                vertical[i, j] = factors[0] * _harmonic_mean(above[j], below[j])
-    for i in range(rows):
-        row = diffusivity[i]
-        for j in range(columns - 1):
-            horizontal[i, j + 1] = factors[1] * _harmonic_mean(row[j], row[j + 1])
-        for side in range(2):
-            edge = row[side * (columns - 1)]
-            beyond = row[(1 - side) * (columns - 1)] if periodic[1] else outside[1, side]
-            horizontal[i, side * columns] = factors[1] * _harmonic_mean(edge, beyond if beyond >= 0 else edge)
-
-
-@kernel
-def _diffuse_row(
-    above: Any, row: Any, below: Any, up: Any, down: Any, across: Any, source: Any, out: Any
-) -> None:
-    """One step of one row. ``above``, ``row`` and ``below`` have a ghost cell at each end."""
-    for j in range(out.size):
-        centre = row[j + 1]
-        change = up[j] * (above[j + 1] - centre) + down[j] * (below[j + 1] - centre)
-        change += across[j] * (row[j] - centre) + across[j + 1] * (row[j + 2] - centre)
-        out[j] = centre + (change + source[j])
-
-
-@kernel
-def diffuse_band(
-    field: Any,
-    out: Any,
-    vertical: Any,
-    horizontal: Any,
-    source: Any,
-    periodic: Any,
-    steps: int,
-    start: int,
-    stop: int,
-) -> None:
-    """Write rows ``start:stop`` of ``field`` after ``steps`` steps to ``out``.
-
-    The steps advance down the band together, each one row behind the last, so only three rows of each are
-    alive and all stay in the cache. Cells beyond an edge that is not periodic are zero. ``source`` may be a
-    single row that stands for all.
-    """
-    mode = _swap_float_mode(FLUSH_SUBNORMALS, -1)
-    rows, columns = field.shape
-    ring = np.zeros((steps, 3, columns + 2), field.dtype)
-    for front in range(start - steps, stop + steps):
-        for step in range(steps + 1):
-            position = front - step
-            if position < start - steps + step:
-                break
-            inside = periodic[0] or 0 <= position < rows
-            i = position % rows
-            target = out[i] if step == steps else ring[step, position % 3, 1:-1]
-            if not inside:
-                target[:] = 0
-            elif step == 0:
-                loaded = field[i]
-                for j in range(columns):
-                    target[j] = loaded[j]
-            else:
-                earlier = ring[step - 1]
-                _diffuse_row(
-                    earlier[(position - 1) % 3],
-                    earlier[position % 3],
-                    earlier[(position + 1) % 3],
-                    vertical[i],
-                    vertical[i + 1],
-                    horizontal[i],
-                    source[i % source.shape[0]],
-                    target,
-                )
-            if periodic[1] and step < steps:
-                ring[step, position % 3, 0] = target[columns - 1]
-                ring[step, position % 3, columns + 1] = target[0]
-    _swap_float_mode(mode, 0)
 
 
 @kernel
@@ -280,7 +150,7 @@ def wave_band(
     each step. With a ``gradient`` this is the adjoint: it reads ``replayed`` from the end, and injects and
     samples before a step. A step is too short to return to Python, so threads meet through ``signals``.
     """
-    mode = _swap_float_mode(FLUSH_SUBNORMALS, -1)
+    mode = swap_float_mode(FLUSH_SUBNORMALS, -1)
     sources, strengths, samples, receivers, shares = survey
     rows = len(medium[0])
     for step in range(len(traces)):
@@ -306,4 +176,4 @@ def wave_band(
             _inject_and_sample(
                 field.reshape(-1), sources, strengths, samples[step], receivers, shares, traces[step]
             )
-    _swap_float_mode(mode, 0)
+    swap_float_mode(mode, 0)

@@ -1,0 +1,1 @@
+"""Acoustic waves, and their gradient."""

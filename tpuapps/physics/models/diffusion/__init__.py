@@ -1,0 +1,1 @@
+"""Heat in a body and in a chip."""

@@ -1,0 +1,1 @@
+"""Incompressible flow, by a spectral method or on a lattice."""

@@ -1,0 +1,1 @@
+"""Poisson's equation, solved directly or by iteration."""

@@ -1,0 +1,1 @@
+"""Elastic and electromagnetic waves on staggered grids."""
