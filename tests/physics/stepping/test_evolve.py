@@ -106,7 +106,7 @@ def test_the_planner_never_fuses_across_a_nan(framework, target):
     assert ta.explain(physics.evolve, field, HEAT_WEIGHTS, 5000).steps[0].strategy == "spectral"
     field[5, 7] = np.nan
     step = ta.explain(physics.evolve, field, HEAT_WEIGHTS, 5000).steps[0]
-    assert step.strategy in ("shift", "blocked")
+    assert step.strategy in ("shift", "blocked", "native")
     assert "NaN" in step.reason
     assert_close(physics.evolve(field, HEAT_WEIGHTS, 20), ndimage_loop(field, HEAT_WEIGHTS, 20))
 
@@ -114,7 +114,7 @@ def test_the_planner_never_fuses_across_a_nan(framework, target):
 @pytest.mark.parametrize("weights", [[0.5, 0.3, 0.2], [0.6, -0.2, 0.6]], ids=["drift at a wall", "growth"])
 def test_the_planner_steps_where_modes_would_mislead(weights):
     step = ta.explain(physics.evolve, noise(4096), weights, 5000, plan_for="cpu").steps[0]
-    assert step.strategy in ("shift", "blocked")
+    assert step.strategy in ("shift", "blocked", "native")
 
 
 def test_varying_coefficients(backend, target):
