@@ -19,7 +19,7 @@ ADAPTERS = {
     r"jax\.(_|(experimental|extend|interpreters|lib)\b)(?!_version)|jaxlib\.|.*\b_private_parameters": {
         "backends/jax/internals.py",
         "backends/compiler_main.py",
-        *(str(path.relative_to(PACKAGE)) for path in PACKAGE.glob("backends/jax/fused/*.py")),  # Pallas
+        *(str(path.relative_to(PACKAGE)) for path in PACKAGE.glob("backends/jax/fused/**/*.py")),  # Pallas
     },
     r"(tensorflow|tf)\.(_(?!_version)|(compiler|core|python|lite\.python)\b)|.*_get_compiler_ir": {
         "backends/tensorflow/internals.py"
