@@ -1,5 +1,7 @@
 """Arguments and results that are large enough to go through buffers of our own."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -29,6 +31,28 @@ def test_results_keep_their_values_while_later_calls_run(monkeypatch):
     for count, found in enumerate(results, 1):
         for ours, expected in zip(found, (x, 2 * count * x[::-1], count * x[:3] + 1), strict=True):
             np.testing.assert_array_equal(ours, expected)
+
+
+def test_elementwise_programs_on_short_rows_are_flattened(monkeypatch):
+    flattening = pytest.importorskip("tpuapps.backends.jax.flattening", exc_type=ImportError)
+    found, flattened = [], flattening.flattened
+    monkeypatch.setattr(flattening, "_LEAST_SIZE", 2)
+    monkeypatch.setattr(flattening, "flattened", lambda traced: found.append(flattened(traced)) or found[-1])
+
+    def pointwise(xp, x, y, scale):
+        return xp.where(x > y, x / y, scale) * 2 + len(x), x < 1, y, xp.ones_like(x)
+
+    def transposing(xp, x, y, scale):
+        return (x.T + y * scale,)
+
+    x, y = np.arange(1, 19, dtype=np.float32).reshape(3, 3, 2).transpose(2, 0, 1).copy()[::-1]
+    x[0, 1] = np.nan
+    for function in (pointwise, transposing):
+        with ta.config(backend="jax", strict=True):
+            results = ta.jit(functools.partial(function, tnp))(x, y, 0.5)
+        assert (found[-1] is not None) == (function is pointwise)
+        for ours, expected in zip(results, function(np, x, y, 0.5), strict=True):
+            np.testing.assert_allclose(ours, expected, rtol=1e-6, strict=True)
 
 
 @pytest.mark.parametrize("shape", [(1 << 20,), (1, 1025, 1023)])

@@ -16,6 +16,7 @@ from tpuapps.backends.jax import (
     cpu_faults,
     disk_cache,
     embedding,
+    flattening,
     fused,
     huge_pages,
     internals,
@@ -206,14 +207,15 @@ class JaxBackend(Backend):
         with enable_x64(True), jax.default_device(handle), fused.naming_failures():
             arguments = _placeholders(specs, shardings)
             traced = internals.trace(function, arguments, donated)
-            results = (
-                _specs(jax.tree.leaves(traced.out_info)) if device.kind == "cpu" and not is_sharded else ()
-            )
             allocate: Callable[[], Sequence[Raw]] = tuple
-            if large := huge_pages.wanted(results, [specs[index] for index in donated]):
-                buffers = _placeholders(large, [internals.on_one_device(handle)] * len(large))
-                traced = internals.with_buffers(traced, arguments, donated, buffers)
-                allocate = huge_pages.allocator(large, handle)
+            if device.kind == "cpu" and not is_sharded:
+                if flat := flattening.flattened(traced):
+                    traced = internals.trace(flat, arguments, donated)
+                results = _specs(jax.tree.leaves(traced.out_info))
+                if large := huge_pages.wanted(results, [specs[index] for index in donated]):
+                    buffers = _placeholders(large, [internals.on_one_device(handle)] * len(large))
+                    traced = internals.with_buffers(traced, arguments, donated, buffers)
+                    allocate = huge_pages.allocator(large, handle)
             lowered = internals.lower(traced)
             handles = list(self._meshes[device].devices) if is_sharded else [handle]
             text = lowered.as_text()
