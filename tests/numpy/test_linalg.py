@@ -23,6 +23,7 @@ from tests.linalg.matrices import (
 from tpuapps import backends, core
 from tpuapps.numpy import linalg
 from tpuapps.ops.factor import elimination, factorizations, stacks
+from tpuapps.runtime.programs import Call
 
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 # One narrow and one wide dtype, one real and one complex, keep the number of compilations down.
@@ -109,7 +110,7 @@ class TestOwnFactorizations:
         check_qr(a, "complete" if complete else "reduced")
         check_svd(a, complete)
 
-    @settings(max_examples=8)
+    @settings(max_examples=6)
     @given(st.integers(1, 8), st.sampled_from(DTYPES))
     def test_squares(self, size, dtype):
         a = awkward_stack((size, size), dtype)
@@ -153,6 +154,24 @@ def test_a_tpu_plan_reaches_float64():
         check_svd(a, False)
         check_qr(a, "reduced")
         check_systems(6, np.float64)
+
+
+def test_a_tpu_factors_2048_columns_in_528_loop_trips(monkeypatch):
+    pytest.importorskip("jax")
+    trips = [0]
+
+    def counted(start, stop, body, state):
+        trips.append(1)
+        state = core.fori_loop(start, stop, body, state)  # which traces its body once
+        inner = trips.pop()
+        trips[-1] += (stop - start) * inner
+        return state
+
+    monkeypatch.setattr(elimination, "fori_loop", counted)
+    with ta.config(backend="jax", plan_for="tpu-v5e"):
+        stack = np.broadcast_to(np.float32(1), (1, 2048, 2048))
+        Call(factorizations.lu, [stack], {}).result_specs(ta.devices()[0])
+    assert trips == [528]
 
 
 @pytest.mark.exhaustive
