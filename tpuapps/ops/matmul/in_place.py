@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from tpuapps import core
-from tpuapps.backends.hardware import HUGE_ARRAY_BYTES
 from tpuapps.core import ALIGNMENT, Array
 from tpuapps.ops.matmul.blocks import Product
 from tpuapps.runtime import Budget
 
-LEAST_BYTES = HUGE_ARRAY_BYTES
+LEAST_BYTES = 4 << 20
 # In shorter rows, the starts that are copied would be much of the matrix.
 _LEAST_ROW_BYTES = 8 * ALIGNMENT
 
