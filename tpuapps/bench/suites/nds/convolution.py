@@ -15,7 +15,7 @@ TAPS = np.hanning(19)[1:-1] / 9
 
 
 def tiled(image: Any) -> np.ndarray:
-    return physics.evolve(physics.evolve(image, TAPS[:, None], steps=1), TAPS[None, :], steps=1)
+    return physics.correlate1d(physics.correlate1d(image, TAPS, 0), TAPS, 1)
 
 
 def row_major(image: np.ndarray) -> np.ndarray:
