@@ -55,11 +55,8 @@ def test_single_functions_and_rules_divide_exactly(backend):
 def test_a_gpus_rough_quotients_are_corrected(error):
     a, b = np.random.default_rng(0).uniform(-9, 9, (2, 200)).astype(np.float32)
 
-    def run(name, x, *others):
-        if name == "multiply":  # fused with the subtraction, so it is not rounded
-            return x.astype(float) * others[0]
-        result = PRIMITIVES[name](x, *others)
-        result = result.astype(np.float32) if name == "subtract" else result
+    def run(name, *operands, **parameters):
+        result = PRIMITIVES[name](*operands, **parameters)
         return (
             (result.view(np.int32) + error * (result != 0)).astype("i").view("f")
             if name == "divide"

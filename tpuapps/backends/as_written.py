@@ -6,6 +6,7 @@ every framework, or in an exported program. So an operand that one of its rules 
 choice that is never taken. XLA keeps the choice, and the code generator after it removes it.
 """
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -109,8 +110,21 @@ def _origin_of(name: str, origins: list[tuple[str, Any]]) -> tuple[str, Any]:
     return name if name in ("multiply", "divide", "power", "exp", "sqrt") else "", None
 
 
+def _halves(run: Callable[..., Any], x: Raw) -> tuple[Raw, Raw]:
+    """A float32 as the sum of two of 12 bits each, whose products are exact."""
+    bits = run("bitwise_and", run("bitcast", x, dtype=np.dtype(np.int32)), np.int32(-4096))
+    high = run("bitcast", bits, dtype=np.dtype(np.float32))
+    return high, run("subtract", x, high)
+
+
 def _refined(run: Callable[..., Any], quotient: Raw, a: Raw, b: Raw) -> Raw:
-    """XLA's float32 division on a GPU may be off by two roundings. A fused multiply-add finds by how much."""
-    correction = run("divide", run("subtract", a, run("multiply", quotient, b)), b)
+    """XLA's float32 division on a GPU may be off by two roundings. The remainder tells by how much.
+
+    XLA makes no fused multiply-add there, so the product is taken in parts.
+    """
+    remainder = a
+    for x, y in itertools.product(_halves(run, quotient), _halves(run, b)):
+        remainder = run("subtract", remainder, run("multiply", x, y))
+    correction = run("divide", remainder, b)
     is_usable = run("bitwise_and", run("isfinite", correction), run("not_equal", correction, np.float32(0)))
     return run("where", is_usable, run("add", quotient, correction), quotient)
