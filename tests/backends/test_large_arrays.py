@@ -1,6 +1,8 @@
 """Arguments and results that are large enough to go through buffers of our own."""
 
+import faulthandler
 import functools
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +33,21 @@ def test_results_keep_their_values_while_later_calls_run(monkeypatch):
     for count, found in enumerate(results, 1):
         for ours, expected in zip(found, (x, 2 * count * x[::-1], count * x[:3] + 1), strict=True):
             np.testing.assert_array_equal(ours, expected)
+
+
+def test_a_program_may_be_started_while_the_last_one_runs():
+    pytest.importorskip("jax")
+    halve = ta.jit(lambda x: tnp.sqrt(x * x) / 2)
+    # A deadlock would keep the interpreter's lock, so that nothing else could end the test.
+    faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
+    try:
+        with ta.config(backend="jax"):
+            x = tnp.asarray(np.full(1 << 21, 256, np.float32))
+            for _ in range(8):
+                x = halve(x)
+        assert (np.asarray(x) == 1).all()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def test_elementwise_programs_on_short_rows_are_flattened(monkeypatch):

@@ -33,7 +33,8 @@ def allocator(specs: tuple[Spec, ...], handle: Any) -> Callable[[], Sequence[Raw
     executable = jax.jit(untouched, out_shardings=internals.on_one_device(handle)).lower().compile()
 
     def allocate() -> Sequence[Raw]:
-        buffers = executable()
+        # Behind a running program, the callback needs the interpreter's lock, which reading a pointer keeps.
+        buffers = jax.block_until_ready(executable())
         for buffer in buffers:
             hardware.request_huge_pages(buffer.unsafe_buffer_pointer(), buffer.nbytes)
         return buffers
