@@ -51,12 +51,21 @@ class GpuWindow(Window):
         self.cell = [first * layout.rows, *rest]
         self.near, self.far = strides_of(layout.each("buffer")), strides_of(layout.each("padded"))
 
+    def apply(self, name: str, operands: Sequence[Raw], options: dict[str, Any]) -> Raw:
+        """Triton's own float32 division may be off by two roundings."""
+        if self.interpret or name != "divide" or operands[0].dtype != np.float32:
+            return super().apply(name, operands, options)
+        like = jax.ShapeDtypeStruct(operands[0].shape, np.float32)
+        return pallas.triton().elementwise_inline_asm(
+            "div.rn.f32 $0, $1, $2;", args=operands, constraints="=f,f,f", pack=1, result_shape_dtypes=[like]
+        )[0]
+
     def _barrier(self) -> None:
-        if self.device_kind == "gpu":
+        if not self.interpret:
             pallas.triton().debug_barrier()
 
     def _store(self, array: Any, cells: Raw, value: Raw, mask: Raw) -> None:
-        if self.device_kind == "gpu":
+        if not self.interpret:
             pallas.triton().store(array.at[cells], value, mask=mask)
         else:  # A CPU takes the blocks in turn, and so needs nothing of Triton.
             array[cells] = jnp.where(mask, value, array[cells])
@@ -186,7 +195,7 @@ def launch_of(
     def body(refs: Arrays, scratch: Sequence[Any], block: Raw) -> None:
         def window(turn: Raw) -> None:
             number = turn * blocks + block
-            arguments = refs, code, layout, "cpu" if interpret else "gpu", number
+            arguments = refs, code, layout, interpret, number
             pl.when(number < windows)(lambda: GpuWindow(scratch[0], block, *arguments).run(walls))
 
         loop(0, -(-windows // blocks), window)

@@ -144,7 +144,7 @@ def launch_of(
         return tuple(np.where(grid.thin, (*layout.chunk[:-1], _LANES), layout.each(name)).tolist())
 
     def body(refs: Arrays, scratch: Sequence[Any], block: Raw) -> None:
-        TpuWindow(scratch, refs, code, layout, "cpu" if interpret else "tpu", block).run(walls)
+        TpuWindow(scratch, refs, code, layout, interpret, block).run(walls)
 
     grids = zip(arrays.grids, code.grids, strict=True)
     operands = arrays._replace(

@@ -112,8 +112,8 @@ def ghost(read: Callable[[], Raw], scale: float, offset: float, shape: Sequence[
 class Window(ABC):
     """The steps of window `number`. A subclass moves the data."""
 
-    def __init__(self, refs: Arrays, code: Any, layout: Any, device_kind: str, number: Raw) -> None:
-        self.device_kind = device_kind
+    def __init__(self, refs: Arrays, code: Any, layout: Any, interpret: Any, number: Raw) -> None:
+        self.interpret = interpret
         self.refs, self.code, self.layout, self.number = refs, code, layout, number
         self.place = unravel(number, layout.each("windows"))
         self.origin = [at * axis.stride for at, axis in zip(self.place, layout.axes, strict=True)]
@@ -141,6 +141,12 @@ class Window(ABC):
     @abstractmethod
     def probe(self, buffer: Raw, readings: Any, row: Raw, start: Raw, stop: Raw, corners: Any) -> None:
         """Copy those patches to a step's readings."""
+
+    def apply(self, name: str, operands: Sequence[Raw], options: dict[str, Any]) -> Raw:
+        """One instruction of the rule. Only an interpreted kernel meets XLA, which would rewrite it."""
+        if self.interpret:
+            return _as_written.apply(_run, name, operands, "cpu", **options)
+        return _run(name, *operands, **options)
 
     def run(self, walls: Any) -> None:
         refs, code = self.refs, self.code
@@ -181,8 +187,7 @@ class Window(ABC):
             for name, operands, parameters in stage.instructions:
                 options = dict(parameters)
                 if operands:
-                    given = [values[one] for one in operands]
-                    values.append(_as_written.apply(_run, name, given, self.device_kind, **options))
+                    values.append(self.apply(name, [values[one] for one in operands], options))
                 else:
                     key = options["index"], options["at"]
                     values.append(
