@@ -1,6 +1,7 @@
 """A fused kernel is used by default only after it has passed a trial."""
 
 import sys
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 import tpuapps as ta
 from tpuapps import bio
 from tpuapps.bio.align import fused as alignment
+from tpuapps.bio.align.pair_scores import example_pairs
+from tpuapps.bio.sequences.database import encode
 from tpuapps.runtime import fused, programs
 
 QUERIES, TARGETS = ["MKVLAW", "HEAGAWGHEE"], ["MKLAW", "PAWHEAE"] * 40
@@ -37,10 +40,17 @@ def after_a_trial(first_contact, monkeypatch):
     monkeypatch.setattr(fused, "_outcome", lambda key: fused._outcomes.get(key, ""))
 
 
-def test_a_trial_is_made_once(first_contact):
+def test_a_trial_is_made_once(first_contact, monkeypatch):
+    few = replace(example_pairs(crossed=True), targets=encode(TARGETS, "test").spans)  # It compiles less.
+    monkeypatch.setattr(alignment.FusedScores, "sample", lambda *_: few)
     assert [step.strategy for step in steps()] == ["fused", "wavefront", "fused"]
     fused._outcomes.clear()  # as in a new process
     assert [step.strategy for step in steps()] == ["fused"]
+
+
+@pytest.mark.exhaustive
+def test_the_right_kernel_passes_on_its_own_sample(first_contact):
+    assert steps()[-1].strategy == "fused"
 
 
 def wrong(maximum, paired, across, left, down, above, extend):

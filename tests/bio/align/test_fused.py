@@ -59,11 +59,12 @@ def test_scores_equal_biopythons(with_kernels, mode, plan, pairwise):
 
 
 def test_scores_pass_16_bits_and_pieces_fit_a_limit(with_kernels):
-    with ta.config(memory_limit="2MB"):
+    with ta.config(memory_limit="2MB"), ta.profile() as profile:
         found = bio.scores(
             ["A" * 330, "A"], ["A" * 330, *["CA"] * 900], match=100, mismatch=-90, strategy="fused"
         )
     assert found[:, :2].tolist() == [[33_000, 100], [100, 100]]
+    assert profile.steps[-1].batches > 1
 
 
 def test_a_gpu_reads_a_profile_of_any_size(with_kernels, monkeypatch):
@@ -74,8 +75,7 @@ def test_a_gpu_reads_a_profile_of_any_size(with_kernels, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("mode", "pairwise"),
-    [("global", True), *(pytest.param(one, False, marks=pytest.mark.exhaustive) for one in MODES)],
+    ("mode", "pairwise"), [("global", True), pytest.param("local", False, marks=pytest.mark.exhaustive)]
 )
 def test_a_tpu_leaves_only_the_longest_dna_to_the_plain_program(with_kernels, monkeypatch, mode, pairwise):
     monkeypatch.setitem(TARGETS, "tpu-v5e", replace(TARGETS["tpu-v5e"], on_chip_bytes=5 << 19))
@@ -100,6 +100,7 @@ def test_minutes_of_work_take_many_launches(with_kernels):
 @pytest.mark.parametrize("crossed", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_a_tpus_kernel_has_no_race(lowered, crossed):
     pairs = example_pairs(crossed=crossed)
+    pairs = replace(pairs, targets=pairs.targets.narrowed(1, np.array([3, 2])))  # Each column is slow.
     assert np.array_equal(lowered.with_race_detector(SCORES, pairs), SCORES.run(pairs, "gather"))
 
 

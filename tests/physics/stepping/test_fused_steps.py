@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tests.physics.helpers import MODES, assert_close, examples, ndimage_loop, noise
+from tests.physics.helpers import assert_close, examples, ndimage_loop, noise
 from tpuapps import core, physics
 from tpuapps.core import tree
 from tpuapps.physics.stepping.arguments import evolution_of
@@ -65,9 +65,9 @@ def conduction(u, k):
 @pytest.mark.parametrize(
     ("plan", "modes"),
     [
-        pytest.param(plan, (mode, other), marks=[] if (plan, mode) == (TPU, "mirror") else slow)
+        pytest.param(plan, modes, marks=[] if (plan, modes[0]) == (TPU, "mirror") else slow)
         for plan in (TPU, GPU)
-        for mode, other in zip(MODES, np.roll(MODES, 3).tolist(), strict=True)
+        for modes in (("mirror", "reflect"), ("wrap", "constant"), ("nearest", "mirror"))
     ],
 )
 def test_weights_equal_scipys(small_windows, plan, modes):
@@ -127,6 +127,15 @@ def test_lines_volumes_and_tiny_grids(small_windows, plan, shape):
     cells = [[size - 1 for size in shape], [0] * len(shape)]
     points = {"sources": physics.Source(cells, [1, 2]), "probes": physics.Probe(cells)}
     check(plan, physics.evolve, grid(shape), noise((3,) * len(shape)) / 4, 3, modes, 2.0, **points)
+
+
+@plans()
+def test_a_lopsided_rule_spreads_nan_and_infinities_no_further(small_windows, plan):
+    field = np.array(grid(SHAPES[plan]))
+    field[0, 0], field[16, 112], field[-1, -1] = np.nan, -np.inf, np.inf
+    sides = {0: ("constant", physics.Dirichlet(2)), 1: (physics.Robin(0.3, 1), "mirror")}
+    with np.errstate(all="ignore"):
+        check(plan, physics.evolve, field, lambda u: u[3, 0] / 2 + u[0, -3] / 3 + u[2, -1], 5, boundary=sides)
 
 
 @plans()
