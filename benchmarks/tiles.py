@@ -1,4 +1,4 @@
-"""Reading parts of a stored array from a cold file cache, beside a row-major .npy. It needs Linux."""
+"""Saving an array, and reading parts of it from a cold file cache, beside a .npy file. It needs Linux."""
 
 import functools
 import os
@@ -9,20 +9,25 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks._files import new_path, uniform
+from benchmarks._files import new_path, random_grid, uniform
 from tpuapps import storage
-from tpuapps.bench.harness import Figure, format_seconds
+from tpuapps.bench.harness import Case, Figure, Peer, format_seconds
 
 SIDE = 16384
+
+
+def synced_npy(values: np.ndarray) -> Path:
+    with (path := new_path(".npy")).open("wb") as file:
+        np.save(file, values)
+        file.flush()
+        os.fsync(file.fileno())
+    return path
 
 
 @functools.cache
 def square() -> tuple[storage.StoredArray, Path]:
     values = uniform(SIDE, SIDE)
-    with (path := new_path(".npy")).open("wb") as file:
-        np.save(file, values)
-        os.fsync(file.fileno())
-    return storage.save(new_path(), values), path
+    return storage.save(new_path(), values), synced_npy(values)
 
 
 def evict(path: Path) -> None:
@@ -68,7 +73,17 @@ def cold_reads(height: int, width: int) -> str:
     return f"{format_seconds(ours)}, {', '.join(ratios)} (goal 3×)"
 
 
-def cases() -> Iterator[Figure]:
+def same_values(stored: storage.StoredArray, npy: Path) -> None:
+    assert np.array_equal(stored, np.load(npy))
+
+
+def cases() -> Iterator[Case | Figure]:
+    yield Case(
+        "save 4096² float32, until it is on disk",
+        lambda: storage.save(new_path(), random_grid(4096)),
+        [Peer("np.save and fsync", lambda: functools.partial(synced_npy, random_grid(4096)))],
+        same_values,
+    )
     for name, height, width in [("tile", 1024, 1024), ("tile", 4096, 4096), ("column block", SIDE, 1024)]:
         yield Figure(
             f"cold read of a {height} × {width} {name} of {SIDE}² float32",
