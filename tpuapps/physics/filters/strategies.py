@@ -14,7 +14,13 @@ from tpuapps.ops.operands import stays_on_device
 from tpuapps.physics.filters.kernel import GROUP, MOST_UNROLLED, Layout, filter_window, total_widths
 from tpuapps.physics.filters.problem import Filter, Pass
 from tpuapps.physics.grid.checks import MaxNorm
-from tpuapps.physics.grid.correlation import correlation_work, ndimage_work, refuse_int8, shift_work
+from tpuapps.physics.grid.correlation import (
+    CPU_WINDOW_BYTES,
+    correlation_work,
+    ndimage_work,
+    refuse_int8,
+    shift_work,
+)
 from tpuapps.physics.grid.edges import parse_mode
 from tpuapps.physics.grid.ghosts import along, ghost_tables
 from tpuapps.runtime import (
@@ -31,9 +37,6 @@ from tpuapps.runtime import (
 )
 from tpuapps.runtime.ranges import OutOfRangeError
 from tpuapps.runtime.tiling.windows import assemble_windows, bucket_shape, cut, held_bytes
-
-# Windows of this size and their temporaries stay in a CPU's cache.
-_CPU_WINDOW_BYTES = 1 << 22
 
 
 def _refill(one: Pass, shape: tuple[int, ...], padded_shape: tuple[int, ...], work: np.dtype) -> Any:
@@ -89,7 +92,7 @@ class Shift(Strategy[Filter, Any]):
         is_resident = isinstance(problem.field, Array)
         in_cache = budget.target.prefers_cached_blocks and not is_resident
         points = min(
-            _CPU_WINDOW_BYTES / work.itemsize if in_cache else math.inf,
+            CPU_WINDOW_BYTES / work.itemsize if in_cache else math.inf,
             2 * budget.timely(math.prod(problem.shape)),
         )
         windows = cut(problem.shape, halo, periodic, point_bytes, budget, points)

@@ -13,6 +13,9 @@ from tpuapps.core import Array
 from tpuapps.ops.operands import resolve_precision
 from tpuapps.runtime import Target, UnsupportedError, Work
 
+# Windows of this size and their temporaries stay in a CPU's cache.
+CPU_WINDOW_BYTES = 1 << 22
+
 
 def check_precision(precision: str | None, operation: str) -> None:
     resolve_precision(operation, precision, np.dtype(float))

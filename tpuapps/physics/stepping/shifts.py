@@ -12,7 +12,7 @@ import numpy as np
 
 from tpuapps import core
 from tpuapps.core import Array, tree
-from tpuapps.physics.grid.correlation import ndimage_work, refuse_int8, shift_work
+from tpuapps.physics.grid.correlation import CPU_WINDOW_BYTES, ndimage_work, refuse_int8, shift_work
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.grid.ghosts import Widths, even_widths, ghost_tables, pad, shifted
 from tpuapps.physics.stepping.evolution import Evolution, Signals, Step
@@ -20,12 +20,14 @@ from tpuapps.physics.stepping.points import inject, sample
 from tpuapps.physics.stepping.rules import Program
 from tpuapps.physics.stepping.stepper import Solution, TimeStepper, in_pairs
 from tpuapps.runtime import Budget, HostStrategy, Piece, Target, UnsupportedError, Work
-from tpuapps.runtime.tiling.windows import Window, bucket_shape
+from tpuapps.runtime.strategy import Pipelined
+from tpuapps.runtime.tiling.windows import Window, bucket_shape, cut, held_bytes
 
 # From a state and one row of the signals, to the next state and the probes' readings.
 Advance = Callable[[Any, Any], tuple[Any, Any]]
 # The most steps in a round that has a row of samples or readings for each.
 SIGNAL_ROWS = 256
+_BRIEF_STEPS = 8
 
 
 def tap_widths(program: Program, array: int, ndim: int) -> Widths:
@@ -209,14 +211,24 @@ class RuleStepper(TimeStepper[Evolution]):
         return [window.tile(*pair, shape) for pair in zip(problem.arrays, problem.dtypes, strict=True)]
 
 
-class Shift(RuleStepper):
+class Shift(Pipelined, RuleStepper):
     """Each step is arithmetic on slices of the padded fields. It runs any rule."""
 
     name = "shift"
 
     @staticmethod
-    def kernel(count: Array, signals: Signals, ghosts: Any, numbers: Any, *arrays: Array, step: Step) -> Any:
+    def kernel(
+        count: Array,
+        signals: Signals,
+        ghosts: Any,
+        numbers: Any,
+        *arrays: Array,
+        step: Step,
+        once: bool = False,
+    ) -> Any:
         advance = plain_step(step, signals, ghosts, numbers, arrays)
+        if once:  # a loop would copy the fields in and out
+            return advance(arrays[: step.fields], signals.rows)
         swaps = any(old not in (None, new) for stage in step.stages for new, old in enumerate(stage.copied))
         return take_steps(count, advance, arrays[: step.fields], signals, swaps=swaps)
 
@@ -228,8 +240,27 @@ class Shift(RuleStepper):
     def loop_steps(self, problem: Evolution) -> float:
         return problem.steps * max(3, point_operations(problem.rule.stages) / 8)
 
+    def schedule(self, problem: Evolution, budget: Budget) -> tuple[list[Window], int]:
+        windows, count = super().schedule(problem, budget)
+        if (
+            len(windows) > 1
+            or count < problem.steps
+            or budget.inline
+            or not _is_brief(problem, budget.target)
+        ):
+            return windows, count
+        halo, point_bytes = [count * width for width in problem.radius], self.point_bytes(problem)
+        if held_bytes(problem.shape, halo, point_bytes) <= budget.nbytes:
+            # Bands of whole rows are contiguous, and so the quickest to copy.
+            points, rows = CPU_WINDOW_BYTES / problem.dtype.itemsize, (0, *problem.shape[1:])
+            windows = cut(problem.shape, halo, problem.periodic, point_bytes, budget, points, rows)
+        return windows, count
+
     def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
         shape = window.shape
+        options: dict[str, Any] = {"step": problem.step}
+        if problem.steps == 1 and _is_brief(problem, budget.target) and not problem.has_signals:
+            options["once"] = True
         if (
             window.shape == problem.shape
             and count == problem.steps + problem.past.done
@@ -239,7 +270,14 @@ class Shift(RuleStepper):
             shape = bucket_shape(shape, problem.radius, self.point_bytes(problem), budget)
         ghosts = rule_ghosts(problem.rule.stages, problem.edges, window.shape, problem.dtypes)
         inputs = [np.int32(count), problem.signals(SIGNAL_ROWS, window), ghosts, problem.rule.numbers]
-        return Piece([*inputs, *self.tiles(problem, window, shape)], {"step": problem.step}, iterations=count)
+        return Piece([*inputs, *self.tiles(problem, window, shape)], options, iterations=count)
+
+
+def _is_brief(problem: Evolution, target: Target) -> bool:
+    """Whether a CPU would spend longer on fresh pages for whole grids of temporaries than on the steps."""
+    is_large = problem.points * problem.dtype.itemsize > 2 * CPU_WINDOW_BYTES
+    is_short = problem.steps + problem.past.done <= _BRIEF_STEPS
+    return target.prefers_cached_blocks and is_large and is_short and not problem.on_device
 
 
 class Host(HostStrategy[Evolution, Solution]):

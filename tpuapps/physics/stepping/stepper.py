@@ -200,7 +200,7 @@ def _scratch(problem: InitialValueProblem) -> Any:
     """Room for a field between passes: a temporary file if the caller keeps the grid on disk."""
     in_memory = all(type(sink) is np.ndarray or isinstance(sink, Array) for sink in problem.out or ())
     if in_memory:
-        return np.empty(problem.shape, problem.dtype)
+        return core.aligned_empty(problem.shape, problem.dtype)
     for sink in problem.out or ():
         if hasattr(sink, "scratch"):  # unlike a memory map, tiles take no memory, and report a full disk
             return sink.scratch(problem.shape, problem.dtype)
