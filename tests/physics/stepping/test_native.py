@@ -65,9 +65,10 @@ def test_tiles_bands_and_wedges_give_the_plain_steps(data, cores):
         patch.setattr(strategy, "cores", lambda: cores)
         for name, value in (("_POINTS_PER_THREAD", 1), ("_TILE_BYTES", 512), ("_ROW_BYTES", 128)):
             patch.setattr(tiles, name, value)
-        ours, plain = (physics.evolve(**options, strategy=name) for name in ("native", "shift"))
-    assert_close(np.array(ours.u), np.array(plain.u))
-    assert_close(np.array(ours.traces), np.array(plain.traces))
+        plain, *others = (physics.evolve(**options, strategy=name) for name in ("shift", "native", "blocked"))
+    for ours in others:
+        assert_close(np.array(ours.u), np.array(plain.u))
+        assert_close(np.array(ours.traces), np.array(plain.traces))
 
 
 UNARY = [

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpuapps import core
 from tpuapps.physics.grid.correlation import refuse_int8
+from tpuapps.physics.grid.edges import Edges
+from tpuapps.physics.grid.ghosts import ghost_tables
 from tpuapps.physics.stepping.buffers import Pass, buffered_steps, passes_of, split_edges
 from tpuapps.physics.stepping.evolution import Evolution
+from tpuapps.physics.stepping.hoisting import Derived, derived_widths, hoisted
+from tpuapps.physics.stepping.rules import Program
 from tpuapps.physics.stepping.shifts import (
     SIGNAL_ROWS,
     Shift,
@@ -73,6 +78,31 @@ def _best_layout(
     return min(layouts, key=lambda layout: layout.slowdown, default=whole)
 
 
+@functools.lru_cache(8)
+def _ghosts(
+    stages: tuple[Program, ...],
+    derived: tuple[Derived, ...],
+    edges: tuple[Edges, ...],
+    shape: tuple[int, ...],
+    dtypes: tuple[np.dtype, ...],
+) -> list[list[Any]]:
+    """The coefficients' tables, as `buffered_steps` takes them."""
+    return rule_ghosts(stages, edges, shape, dtypes, len(stages[0].results)) + [
+        [
+            ghost_tables(edges[array], shape, widths, dtypes[array])
+            for array, widths in derived_widths(one).items()
+        ]
+        for one in derived
+    ]
+
+
+def _invariants_read(problem: Evolution) -> float:
+    """`invariant_arrays`, where all the shifts of a derived array count as one."""
+    stages, derived = hoisted(problem)
+    taps = {tap for stage in stages for tap in stage.taps if tap[0] >= len(problem.arrays)}
+    return max(invariant_arrays(problem) - len(taps), 0) + len(derived)
+
+
 class Blocked(Shift):
     """Temporal blocking: a window takes several steps before the next is read, within a halo as deep.
 
@@ -84,11 +114,15 @@ class Blocked(Shift):
     kernel = staticmethod(buffered_steps)  # type: ignore[assignment]
 
     def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
-        fields = len(problem.fields)
-        ghosts = rule_ghosts(problem.rule.stages, problem.edges, window.shape, problem.dtypes, fields)
+        fields, (stages, derived) = len(problem.fields), hoisted(problem)
+        ghosts = _ghosts(stages, derived, problem.edges, window.shape, problem.dtypes)
         edges, values = split_edges(problem.edges[:fields], problem.dtype)
         inputs = [np.int32(count), problem.signals(SIGNAL_ROWS, window), ghosts, problem.rule.numbers, values]
-        options = {"step": problem.step, "edges": edges}
+        options = {
+            "step": dataclasses.replace(problem.step, stages=stages),
+            "edges": edges,
+            "derived": derived,
+        }
         return Piece([*inputs, *self.tiles(problem, window)], options, iterations=count)
 
     def _passes(self, problem: Evolution) -> list[Sequence[Pass]]:
@@ -113,7 +147,7 @@ class Blocked(Shift):
             self.longest_round(problem),
         )
         steps = max(min(problem.steps + problem.past.done, *filter(None, stops)), 1)
-        touched = (self._buffers(problem) + invariant_arrays(problem)) * problem.dtype.itemsize
+        touched = (self._buffers(problem) + _invariants_read(problem)) * problem.dtype.itemsize
         sizes = nbytes / self.point_bytes(problem), _WINDOW_BYTES / touched
         if problem.on_device:  # cutting it would take it through the host
             whole = Tiling(problem.shape, problem.radius, problem.periodic, problem.shape)
@@ -131,7 +165,7 @@ class Blocked(Shift):
         refuse_int8(problem.precision)
         _require_host_grid(problem, target)
         slowdown, tiling, depth = self._layout(problem, settings().memory_limit or math.inf)
-        operations = point_operations(problem.rule.stages) / 2 + 3 * invariant_arrays(problem) + 1
+        operations = point_operations(problem.rule.stages) / 2 + 3 * _invariants_read(problem) + 1
         # The rates are those of all cores.
         stepping = Work.slices(problem.points * operations * slowdown * cores(), problem.dtype)
         launches = Work(

@@ -19,6 +19,7 @@ from tpuapps.core import Array
 from tpuapps.physics.grid.edges import Edge, Edges
 from tpuapps.physics.grid.ghosts import along, even_widths, shifted
 from tpuapps.physics.stepping.evolution import Signals, Step
+from tpuapps.physics.stepping.hoisting import Derived, derived_values
 from tpuapps.physics.stepping.rules import CHEAP, Offset, Program
 from tpuapps.physics.stepping.shifts import invariants, reader, take_steps, whole_step
 
@@ -166,8 +167,14 @@ def buffered_steps(
     *arrays: Array,
     step: Step,
     edges: tuple[Edges, ...],
+    derived: tuple[Derived, ...],
 ) -> Any:
-    """What `Shift.kernel` gives. ``edges`` and ``values`` are from `split_edges`."""
+    """What `Shift.kernel` gives. ``edges`` and ``values`` are from `split_edges`.
+
+    ``ghosts`` has the tables of each stage, and then those of each of the ``derived`` arrays.
+    """
+    pairs = zip(derived, ghosts[len(step.stages) :], strict=True)
+    kept = [derived_values(one, arrays, tables, numbers) for one, tables in pairs]
     shape, dtype = arrays[0].shape, arrays[0].dtype
     here = (0,) * len(shape)
     offsets = [offset for program in step.stages for _, offset in program.field_taps.values()]
@@ -210,6 +217,9 @@ def buffered_steps(
             return value
 
         def tap(array: int, offset: Offset) -> Array:
+            if array >= len(arrays):
+                _, *ends = derived[array - len(arrays)]
+                return shifted(kept[array - len(arrays)], tuple(zip(*ends, strict=True)), offset)
             # A pass is in place only if it reads its buffer where it writes, by a slice that no other shares.
             is_own = offset == here and any(p.over == array for p in passes)
             return (
@@ -223,7 +233,7 @@ def buffered_steps(
 
     stages = [
         functools.partial(stage, number, invariants(arrays, tables, numbers, program))
-        for number, (program, tables) in enumerate(zip(step.stages, ghosts, strict=True))
+        for number, (program, tables) in enumerate(zip(step.stages, ghosts, strict=False))
     ]
     swaps = any(p.over != p.field for passes in schedules for p in passes)
     advance = whole_step(step, stages, signals, start[0].shape, margins)

@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpuapps import core
+from tpuapps.core import Array
 from tpuapps.core.recording import Instruction
+from tpuapps.physics.grid.ghosts import Widths, even_widths, pad, shifted
 from tpuapps.physics.stepping.evolution import Evolution
 from tpuapps.physics.stepping.rules import CHEAP, Offset, Program, coefficient_dtype
+from tpuapps.physics.stepping.shifts import reader
 
 
 class Derived(NamedTuple):
@@ -22,6 +26,12 @@ class Derived(NamedTuple):
     program: Program
     before: Offset
     after: Offset
+
+    @property
+    def taps(self) -> list[tuple[int, Offset]]:
+        """Those that reach furthest beyond the grid."""
+        shifts = self.before, tuple(-cells for cells in self.after)
+        return [(array, _minus(offset, shift)) for array, offset in self.program.taps for shift in shifts]
 
 
 class Hoisted(NamedTuple):
@@ -80,6 +90,31 @@ def _hoisted(
         for _, program, _, shifts in found.values()
     )
     return Hoisted(tuple(rewritten), tuple(derived))
+
+
+def derived_widths(derived: Derived) -> dict[int, Widths]:
+    """The ghost cells that it needs of each coefficient."""
+    reaches: dict[int, Any] = {}
+    for array, offset in derived.taps:
+        reaches[array] = np.maximum(reaches.get(array, 0), np.abs(offset))
+    return {array: even_widths(reach.tolist()) for array, reach in reaches.items()}
+
+
+def derived_values(derived: Derived, arrays: Sequence[Array], ghosts: Any, numbers: Any) -> Array:
+    """In a kernel: the array. ``ghosts`` has the tables for the `derived_widths`, in their order."""
+    shape, widths = arrays[0].shape, derived_widths(derived)
+    padded = {
+        array: pad(core.broadcast_to(arrays[array], shape), tables, widths[array])
+        for array, tables in zip(widths, ghosts, strict=True)
+    }
+
+    def tap(array: int, offset: Offset) -> Array:
+        ends = zip(widths[array], derived.before, derived.after, strict=True)
+        return shifted(
+            padded[array], tuple((low - less, high - more) for (low, high), less, more in ends), offset
+        )
+
+    return derived.program.evaluate(reader(tap, numbers), shape)[derived.program.results[0]]
 
 
 def _minus(offset: Offset, other: Offset) -> Offset:

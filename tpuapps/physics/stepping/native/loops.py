@@ -69,10 +69,7 @@ def _code(
                 raise UnsupportedError(f"its kernel has no {kind}")
         return Loop(program, dtypes, tuple(writes))
 
-    taps = [tap for program in step.stages for tap in program.taps]
-    for program, before, after in derived:
-        for array, offset in program.taps:
-            taps += (array, tuple(np.subtract(offset, before))), (array, tuple(np.add(offset, after)))
+    taps = [tap for part in (*step.stages, *derived) for tap in part.taps]
     shifted = {array for array, offset in taps if any(offset)}
     # A buffer passes only among fields with the same edges, so that its ghost cells keep their meaning.
     families = [edges.index(sides) for sides in edges[: step.fields]]
