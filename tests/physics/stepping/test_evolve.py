@@ -321,3 +321,13 @@ print(*{"jax", "tensorflow", "numba", "matplotlib", "pandas"} & set(sys.modules)
 def test_bad_input(error, message, rule, options):
     with pytest.raises(error, match=message):
         physics.evolve(np.eye(3), rule, **options)
+
+
+@pytest.mark.parametrize(("steps", "mode"), [(1, "wrap"), (1, "constant"), (3, "mirror")])
+def test_a_brief_run_on_a_large_grid_goes_in_bands(monkeypatch, steps, mode):
+    monkeypatch.setattr("tpuapps.physics.stepping.shifts.CPU_WINDOW_BYTES", 16_000)
+    field = noise((200, 40))
+    with ta.config(backend="numpy"), ta.profile() as profile:
+        ours = physics.evolve(field, HEAT_WEIGHTS, steps, mode, strategy="shift")
+    assert profile.steps[0].batches > 1
+    assert_close(ours, ndimage_loop(field, HEAT_WEIGHTS, steps, mode))

@@ -11,9 +11,9 @@ import numpy as np
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.stepping.evolution import Signals, Step
 from tpuapps.physics.stepping.native import sweep
-from tpuapps.physics.stepping.native.compiler import VECTOR_BYTES, compiled_code
+from tpuapps.physics.stepping.native.compiler import compiled
 from tpuapps.physics.stepping.native.loops import Code, in_3d
-from tpuapps.physics.stepping.native.tiles import leading_axis, passes_of, thread_count
+from tpuapps.physics.stepping.native.tiles import LINE_BYTES, leading_axis, passes_of, thread_count
 from tpuapps.runtime import fork_join, spans
 
 
@@ -28,7 +28,7 @@ class Run:
     def __init__(self, code: Code, edges: Sequence[Edges], arrays: Sequence[np.ndarray], cores: int) -> None:
         self._code, self._edges, self._cores = code, edges, cores
         self._shape = shape = in_3d(arrays[0].shape, 1)
-        self._lanes = lanes = VECTOR_BYTES // code.dtype.itemsize
+        self._lanes = lanes = LINE_BYTES // code.dtype.itemsize
         # A coefficient that is read only at the cell itself is not repeated along its axes of length 1.
         shapes = [
             in_3d(arrays[array].shape, 1) if array < len(arrays) and like is None else shape
@@ -44,9 +44,9 @@ class Run:
             self._origins.append(start + -start % lanes)
             size += _staggered((own[0] + 2 * margins[0]) * plane + 7 * lanes, lanes)
         block = np.zeros(size + lanes, code.dtype)
-        self._cells = block[-block.ctypes.data % VECTOR_BYTES // block.itemsize :]
+        self._cells = block[-block.ctypes.data % LINE_BYTES // block.itemsize :]
         self._strides, self._grid = strides, (shape, code.margins, strides[0])
-        self._compiled = compiled_code(code, tuple(strides))
+        self._compiled = compiled(code.stages + code.setup, tuple(strides), code.dtype, code.numbers)
         self._bands = self._in_bands(shape)
         fork_join(functools.partial(self._copy_in, arrays, shapes), self._bands)
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+LINE_BYTES = 64  # of a cache line, which is also the widest vector
 _POINTS_PER_THREAD = 1 << 16
-# What a tile may hold, its halo included. In 3D that is more than a core's own cache, and a slab has to fit.
+# What a tile in 2D holds of a core's own cache. In 3D, only a few of a tile's planes can stay there.
 _TILE_BYTES = 192 << 10
 _ROW_BYTES = 16 << 10
 # The cells that wait between a tile's first and last level are meant to stay in the last cache.
@@ -42,13 +43,13 @@ def thread_count(shape: tuple[int, ...], margins: tuple[int, ...], cores: int) -
 
 
 def _tile_shape(shape: tuple[int, ...], margins: tuple[int, ...], point_bytes: int, lanes: int) -> list[int]:
-    longest = _ROW_BYTES * lanes // 64 if shape[0] * shape[1] > 1 else _ROW_BYTES // point_bytes
+    longest = _ROW_BYTES * lanes // LINE_BYTES if shape[0] * shape[1] > 1 else _ROW_BYTES // point_bytes
     columns = -(-shape[2] // -(-shape[2] // max(longest, 1)))
     columns += -columns % lanes
     rows = max(_TILE_BYTES // (columns * point_bytes), 1)
     if shape[0] == 1:
         return [1, max(rows, 2 * margins[1]), columns]
-    return [max(8 * margins[0], 4), max(rows // 4, 4 * margins[1]), columns]
+    return [max(12 * margins[0], 4), max(rows // 4, 4 * margins[1]), columns]
 
 
 def passes_of(
