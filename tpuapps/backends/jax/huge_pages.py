@@ -11,17 +11,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from tpuapps.backends import hardware
 from tpuapps.backends.base import Raw, Spec
 from tpuapps.backends.jax import internals
+
+_MOST_REUSED_BYTES = 31 << 20
+
+
+def _nbytes(x: Spec) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize
 
 
 def wanted(results: Sequence[Spec], donated: Sequence[Spec]) -> tuple[Spec, ...]:
     """The results that should get a buffer. Some have one already, from a donated argument."""
     if not hardware.has_huge_pages_on_request():
         return ()
-    large = (x for x in results if math.prod(x.shape) * x.dtype.itemsize >= hardware.HUGE_ARRAY_BYTES)
+    large = (x for x in results if _nbytes(x) >= hardware.HUGE_ARRAY_BYTES)
     return tuple((Counter(large) - Counter(donated)).elements())
 
 
@@ -31,6 +38,8 @@ def allocator(specs: tuple[Spec, ...], handle: Any) -> Callable[[], Sequence[Raw
     shapes = [jax.ShapeDtypeStruct(*spec) for spec in specs]
     untouched = internals.buffer_callback(lambda context, results: None, shapes)
     executable = jax.jit(untouched, out_shardings=internals.on_one_device(handle)).lower().compile()
+    # glibc maps fresh memory for any block that is larger than all that it has freed so far.
+    np.empty(min(2 * max(map(_nbytes, specs)), _MOST_REUSED_BYTES), np.uint8)
 
     def allocate() -> Sequence[Raw]:
         # Behind a running program, the callback needs the interpreter's lock, which reading a pointer keeps.
