@@ -22,6 +22,7 @@ from tests.linalg.matrices import (
     with_condition,
 )
 from tpuapps import core, linalg
+from tpuapps.linalg.dense import triangular
 from tpuapps.linalg.dense.batched import Stacks
 from tpuapps.linalg.dense.spectral import SVD
 from tpuapps.runtime.planning import planner
@@ -312,3 +313,12 @@ def test_cholesky_never_chooses_between_two_matrices(monkeypatch, lower):
     monkeypatch.setattr(core, "where", recording)
     linalg.cholesky(np.eye(7), lower, strategy="matmul")
     assert max(matrices_offered) == 1
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("shape", [(2, 5, 3), (3, 6)])
+@pytest.mark.parametrize("permute_l", [False, True])
+def test_large_factors_come_back_by_columns(monkeypatch, shape, permute_l):
+    monkeypatch.setattr(triangular, "_LARGE_SIDE", 3)
+    a = random_matrix(shape, np.complex64)
+    assert_same(linalg.lu(a, permute_l, strategy="matmul"), scipy.linalg.lu(a, permute_l))

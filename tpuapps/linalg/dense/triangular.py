@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from tpuapps.linalg.dense.batched import Batched, BySciPy, Degrees, Stacks, exam
 from tpuapps.linalg.inputs import as_matrices
 from tpuapps.ops.factor import decompositions
 from tpuapps.ops.factor.batches import Parts, refuse
-from tpuapps.runtime import Operation, explainable, fall_back
+from tpuapps.runtime import Budget, Operation, Outputs, explainable, fall_back
+
+_LARGE_SIDE = 256
 
 LU: Operation[Stacks, Parts] = Operation(
     "linalg.lu",
@@ -26,6 +29,18 @@ class Lu(Batched):
 
     def degrees(self, problem: Stacks) -> Degrees:
         return {"u": (1,)}
+
+    def options(self, problem: Stacks, budget: Budget) -> Mapping[str, Hashable]:
+        return {**problem.options, "by_columns": self._is_by_columns(problem)}
+
+    def combine(self, problem: Stacks, outputs: Outputs) -> Parts:
+        parts, turned = super().combine(problem, outputs), "lu" if self._is_by_columns(problem) else ""
+        return {name: x.swapaxes(1, 2) if name in turned else x for name, x in parts.items()}
+
+    def _is_by_columns(self, problem: Stacks) -> bool:
+        """NumPy transposes for nothing, while XLA on a CPU would take as long over it as over factoring."""
+        (stack,) = problem.arrays
+        return isinstance(stack, np.ndarray) and min(stack.shape[1:]) >= _LARGE_SIDE
 
 
 @LU.register

@@ -21,6 +21,7 @@ from tpuapps.ops.factor.stacks import (
     mirrored,
     nonzero_or_one,
     pad_to,
+    row_numbers,
     take_columns,
     take_rows,
     transposed,
@@ -32,13 +33,19 @@ from tpuapps.runtime import Target
 from tpuapps.runtime.transforms.custom import custom_jvp
 
 
-def lu(stack: Array, *, permute_l: bool, p_indices: bool) -> Parts:
+def lu(stack: Array, *, permute_l: bool, p_indices: bool, by_columns: bool = False) -> Parts:
+    """`by_columns` gives the transposes of "l" and "u", which is how LAPACK stores them."""
     rank = min(stack.shape[1:])
     packed, order, _ = factorizations.lu(stack)
-    lower, upper = unit_lower_triangle(packed[:, :, :rank]), upper_triangle(packed[:, :rank])
+    if by_columns:
+        lower, upper = transposed(packed)[:, :rank], transposed(packed)[:, :, :rank]
+        lower = core.where(identity_like(lower) == 1, 1, upper_triangle(lower))
+        upper = core.where(row_numbers(upper.shape[1]) >= column_numbers(rank), upper, 0)
+    else:
+        lower, upper = unit_lower_triangle(packed[:, :, :rank]), upper_triangle(packed[:, :rank])
     rows = core.argsort(order)
     if permute_l:
-        return {"l": take_rows(lower, rows), "u": upper}
+        return {"l": (take_columns if by_columns else take_rows)(lower, rows), "u": upper}
     permutation = core.astype(rows[:, :, None] == column_numbers(stack.shape[1]), np.finfo(stack.dtype).dtype)
     return {"p": rows if p_indices else permutation, "l": lower, "u": upper}
 
