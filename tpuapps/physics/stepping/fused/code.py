@@ -13,21 +13,11 @@ import numpy as np
 
 from tpuapps.core.recording import Instruction
 from tpuapps.physics.stepping.evolution import Evolution, Step
-from tpuapps.physics.stepping.rules import Program, coefficient_dtype
+from tpuapps.physics.stepping.hoisting import series_dtypes
+from tpuapps.physics.stepping.rules import TESTS, Program
 from tpuapps.runtime import UnsupportedError
 
-_TESTS = {
-    "equal",
-    "not_equal",
-    "less",
-    "less_equal",
-    "greater",
-    "greater_equal",
-    "isnan",
-    "isinf",
-    "isfinite",
-}
-_COMMON = _TESTS | {
+_COMMON = TESTS | {
     *("add", "subtract", "multiply", "divide", "negative", "absolute", "sign", "maximum", "minimum"),
     *("floor", "ceil", "sqrt", "power", "exp", "log", "log1p", "sin", "cos", "tan", "tanh"),
     *("invert", "bitwise_and", "bitwise_or", "bitwise_xor", "where", "astype", "stop_gradient"),
@@ -98,8 +88,7 @@ class _Value(NamedTuple):
 def code_of(problem: Evolution, language: str) -> Code:
     """Raises `UnsupportedError` for a rule that the language cannot express."""
     thin = tuple(tuple(size == 1 for size in with_rows(array.shape, 1)) for array in problem.arrays)
-    series = tuple(coefficient_dtype(item, problem.dtype) for item in problem.rule.series)
-    return _code(problem.step, problem.dtypes, thin, series, language)
+    return _code(problem.step, problem.dtypes, thin, series_dtypes(problem), language)
 
 
 def with_rows(by_axis: Sequence[Any], first: Any) -> tuple[Any, ...]:
@@ -174,21 +163,19 @@ def _values(
     identities: dict[Instruction, int] = {}
     stages: list[list[_Value]] = [[] for _ in step.stages]
     for program, values in zip(step.stages, stages, strict=True):
-        for name, operands, parameters in program.instructions:
+        for (name, operands, parameters), dtype in zip(
+            program.instructions, program.dtypes(dtypes, series), strict=True
+        ):
             at, parts = dict(parameters), [values[one] for one in operands]
             needs = frozenset[str]().union(*(part.needs for part in parts))
             axes = tuple(all(part.thin[axis] for part in parts) for axis in range(len(thin[0])))
             if name == "tap":
                 is_own = at["array"] >= step.fields and at["array"] not in shifted
-                dtype, needs = dtypes[at["array"]], frozenset(["own" if is_own else "kernel"])
+                needs = frozenset(["own" if is_own else "kernel"])
                 axes = thin[at["array"]] if is_own else (False,) * len(axes)
             elif name == "series":
-                dtype, needs = series[at["index"]], frozenset(["time"])
-            else:
-                dtype = np.dtype(
-                    bool if name in _TESTS else at["dtype"] if "dtype" in at else parts[-1].dtype
-                )
-            if dtype.kind == "c" or name == "complex":
+                needs = frozenset(["time"])
+            if dtype.kind == "c":
                 raise UnsupportedError("its kernel has no complex numbers")
             key = Instruction(name, tuple(part.identity for part in parts), parameters)
             values.append(_Value(identities.setdefault(key, len(identities)), dtype, needs, axes))
