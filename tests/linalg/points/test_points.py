@@ -165,6 +165,13 @@ def test_kmeans_of_overlapping_clusters_keeps_every_digit():
     assert settled.iterations < 100
 
 
+def test_kmeans_stops_when_only_the_sums_of_wide_clusters_round():
+    points = LAYOUTS["all sizes"](random_matrix((203, 300)))
+    with ta.config(backend="numpy"):
+        result = linalg.kmeans(points, 7, init=points[:35].reshape(7, 5, -1).mean(axis=1), max_iter=20, tol=0)
+    assert result.iterations < 10
+
+
 def test_kmeans_finds_separate_blobs(backend):
     points, truth = blobs()
     with ta.config(strict=backend != "numpy"):

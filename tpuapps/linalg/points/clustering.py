@@ -57,7 +57,7 @@ class Clusters(NamedTuple):
 class Clustering:
     """What is left of the iteration. The last round only labels the points.
 
-    `centers` are those of `points * scale`. Those that are settling move so little that rounding matters.
+    `centers` are those of `points * scale`. `checksums` are those of each piece's labels in the round before.
     """
 
     points: Source
@@ -67,7 +67,7 @@ class Clustering:
     iterations: int = 0
     has_converged: bool = False
     scale: float = 1.0
-    is_settling: bool = False
+    checksums: tuple[int, ...] = ()
     residents: Residents = field(default_factory=Residents)
 
     @property
@@ -146,7 +146,7 @@ class Lloyd(Strategy[Clustering, Clusters]):
         count, centers = problem.points.shape[0], problem.centers
         share, size, block, nbytes = self._layout(problem, budget)
         options = {"scale": problem.scale, "block": block}
-        may_estimate = np.bool_(not (problem.is_last or problem.is_settling))
+        may_estimate = np.bool_(not problem.is_last)
         pieces = []
         for rows in spans(count, share):
             points = problem.residents.keep(
@@ -157,11 +157,16 @@ class Lloyd(Strategy[Clustering, Clusters]):
         return pieces
 
     def combine(self, problem: Clustering, outputs: Outputs) -> Clusters:
-        """Until `kmeans` squares it, the inertia is held as its root. It is NaN if any sum is not finite."""
+        """Until `kmeans` squares it, the inertia is held as its root. It is NaN if any sum is not finite.
+
+        Before the last round, checksums stand in for the labels.
+        """
         sums, counts = np.zeros(problem.centers.shape), np.zeros(len(problem.centers), np.int64)
         labels = np.empty(problem.points.shape[0] if problem.is_last else 0, np.int32)
         spread, outlier, outlier_distance = 0.0, None, 0.0
+        checksums = []
         for piece, output in outputs:
+            checksums.append(int(output["checksum"]))
             with np.errstate(over="ignore", invalid="ignore"):
                 sums += np.asarray(output["sums"])
             counts += np.asarray(output["counts"])
@@ -178,7 +183,7 @@ class Lloyd(Strategy[Clustering, Clusters]):
         centers = (centers + sums / np.maximum(counts, 1)[:, None]).astype(centers.dtype)
         if outlier is not None and not counts.all():
             centers[np.argmin(counts)] = np.asarray(outlier)  # an empty cluster starts again there
-        return Clusters(centers, labels, spread, problem.iterations)
+        return Clusters(centers, tuple(checksums), spread, problem.iterations)
 
     def resume(self, problem: Clustering, result: Clusters) -> Clustering | None:
         if math.isnan(result.inertia):
@@ -195,12 +200,14 @@ class Lloyd(Strategy[Clustering, Clusters]):
         # Far from the origin, though, a move in the last bits can be a good part of a cluster's width.
         epsilon = float(np.finfo(problem.centers.dtype).eps)
         rounding = 2 * epsilon * np.maximum(np.abs(result.centers, dtype=np.float64), deviation)
-        is_noise = np.all(shifts <= np.minimum(rounding, math.sqrt(epsilon) * deviation))
+        # The sums of a wide cluster round by more than that, but their labels then stay as they are.
+        is_rounding = result.labels == problem.checksums or np.all(shifts <= rounding)
+        is_noise = is_rounding and np.all(shifts <= math.sqrt(epsilon) * deviation)
         return replace(
             problem,
             centers=result.centers,
             iterations=problem.iterations + 1,
-            is_settling=bool(problem.is_settling or shift <= math.sqrt(epsilon) * deviation),
+            checksums=result.labels,
             has_converged=bool(is_noise or shift <= math.sqrt(problem.tolerance) * deviation),
         )
 

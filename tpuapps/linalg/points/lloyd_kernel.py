@@ -147,6 +147,7 @@ def lloyd_step(
     farthest = core.argmax(distances)
     return {
         "labels": labels,
+        "checksum": core.sum(labels * (core.iota(len(points)) + 1), dtype=np.int32),
         "sums": sums,
         "counts": counts,
         "spread": norms(distances),

@@ -133,7 +133,7 @@ def nearest(points: Array, count: Array, queries: Array, *, k: int) -> tuple[Arr
     The points are padded with finite rows, up to a multiple of `GROUP`.
     """
     normalization = Normalization.fit(points, count)
-    listed, group = shortlist_shape(*points.shape, k)
+    listed, group = shortlist_shape(len(points), points.shape[1], k)
     bounds, is_finite = _best_of_groups(points, count, queries, normalization, group)
     is_complete = listed == bounds.shape[1]
     bounds, groups = _smallest(bounds, listed)
