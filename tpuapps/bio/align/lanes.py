@@ -11,12 +11,13 @@ import numpy as np
 
 from tpuapps.bio.align.wavefront import Batch
 from tpuapps.bio.scoring.scheme import Scoring, identity_table
-from tpuapps.bio.sequences.alphabets import Spans, codes_of, translate
+from tpuapps.bio.sequences.alphabets import CODES, Spans, codes_of, translate
 from tpuapps.runtime import Budget, Piece, Residents, Target, Work, bucket
 from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE
 
-# (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its second-level cache.
-_CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (32, 64), (128, 32))
+# (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its first-level cache. LLVM unrolls
+# a loop over 64 lanes or fewer, and then fails to vectorise it.
+_CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (96, 16))
 # NumPy compiles nothing and pays for each step, so it gets many shapes, up to a size whose loops it records.
 _NUMPY_SHAPES = tuple(
     (lanes, rows)
@@ -37,6 +38,8 @@ _SUBSTITUTION = {
     "lookup": Work(gathered=0.5),
     "product": Work(elementwise=48),
 }
+# In a CPU's compiled loop, these two forms are vectorised and the others are not.
+_CPU_SLOWDOWN = {"profile": 0.5, "comparison": 0.5, "lookup": 2.0, "product": 2.0}
 _NUMPY_STEP, _NUMPY_CELL = Work(host_calls=7), Work(host_steps=10)
 
 
@@ -172,9 +175,11 @@ class Packer:
         """The time of one step of the loop, for each shape."""
         on_numpy, times = self.on_numpy and self._in_cache, {}
         for shape in map(Shape._make, self._usual_shapes + _SMALL_MEMORY_SHAPES):
-            step, cell = (
-                (_NUMPY_STEP, _NUMPY_CELL) if on_numpy else (Work(loop_trips=1), self._cell(shape.lanes))
-            )
+            step, cell = Work(loop_trips=1), self._cell(shape.lanes)
+            if on_numpy:
+                step, cell = _NUMPY_STEP, _NUMPY_CELL
+            elif self._in_cache:
+                cell = _CPU_SLOWDOWN[self.form(shape.lanes)] * cell
             times[shape] = self.target.seconds(step + shape.lanes * shape.rows * cell)
         return times
 
@@ -224,7 +229,7 @@ class Packer:
     def _nbytes(self, shape: Shape, columns: int, strips: int) -> int:
         """Six edges and the letters, the strip's scores, and for paths its sources and all edges."""
         room = self._room(shape, min(strips, _STRIPS_PER_PIECE // 2) if self.pairs.crossed else strips)
-        per_column = 32 + (64 + 2 * shape.rows if self.form(shape.lanes) == "profile" else 0)
+        per_column = 32 + (2 * CODES if self.form(shape.lanes) == "profile" else 0)
         per_row = 48 + (320 if self.by_product else 0)
         if self.with_paths:
             per_column += 2 * shape.rows + 8 * room

@@ -1,8 +1,8 @@
 """Substitution scores for the wavefront, in the form that suits each device.
 
 A strip has `rows` query letters, and each lane one target. At step d, row r meets target column d - r, so a
-form gives the (rows, lanes) scores of one anti-diagonal at a time. Targets start with one `PAD` for column 0,
-and end with at least `rows` more.
+form gives the (rows, lanes) scores of one anti-diagonal at a time, from the last row to the first. Targets
+start with one `PAD` for column 0, and end with at least `rows` more.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tpuapps.runtime import current_target
 
 Diagonals = Callable[[Array], Array]
 Form = Callable[[Array], Diagonals]
-"""Takes a strip's letters: (rows, lanes), or (rows, 1) if all lanes share the query."""
+"""Takes a strip's letters, last first: (rows, lanes), or (rows, 1) if all lanes share the query."""
 
 
 def take_rows(x: Array, start: Any, count: int = 1) -> Array:
@@ -64,27 +64,23 @@ def by_product(table: Array, targets: Array, rows: int) -> Form:
 
 
 def by_profile(table: Array, targets: Array, rows: int) -> Form:
-    """For a shared query on a CPU: score every letter against the targets once, then copy whole rows."""
-    width, lanes = targets.shape
+    """For a shared query on a CPU: score every letter against the targets once, then read whole rows."""
     padded = core.pad_constant(targets, [(rows, 0), (0, 0)], PAD)
-    profile = core.reshape(core.moveaxis(core.gather(core.transpose(table), padded), 2, 0), (-1, lanes))
+    # The rows for one column lie together, since a strip's letters meet it in successive steps.
+    profile = core.swapaxes(core.gather(core.transpose(table), padded), 1, 2)
+    profile = core.reshape(profile, (-1, targets.shape[1]))
 
     def strip(letters: Array) -> Diagonals:
-        starts = core.astype(letters[:, 0], np.int32) * (width + rows) + rows - core.iota(rows)
-
-        def copy(row: Array, skewed: Array) -> Array:
-            return put_rows(skewed, row, take_rows(profile, take_rows(starts, row)[0], width)[None])
-
-        skewed = core.fori_loop(0, rows, copy, core.zeros((rows, width, lanes), table.dtype))
-        return lambda step: core.dynamic_slice(skewed, (0, step, 0), (rows, 1, lanes))[:, 0]
+        starts = core.astype(letters[:, 0], np.int32) + CODES * (core.iota(rows) + 1)
+        return lambda step: core.gather(profile, starts + CODES * step)
 
     return strip
 
 
 def _facing(targets: Array, rows: int) -> Diagonals:
     """The target letter that each row meets at a step."""
-    backwards = core.flip(core.pad_constant(targets, [(rows, 0), (0, 0)], PAD), 0)
-    return lambda step: take_rows(backwards, len(targets) - 1 - step, rows)
+    padded = core.pad_constant(targets, [(rows, 0), (0, 0)], PAD)
+    return lambda step: take_rows(padded, step + 1, rows)
 
 
 def by_lookup(table: Array, targets: Array, rows: int) -> Form:

@@ -1,8 +1,9 @@
 """Gotoh's recurrence as a tensor program.
 
 Pairs lie side by side in lanes. The query is cut into strips of rows, and a strip is swept along its
-anti-diagonals, whose cells do not depend on each other. Only a strip's last row, its *edge*, passes to the
-next.
+anti-diagonals, whose cells do not depend on each other. The *edge* has the latest cell of each column. An
+anti-diagonal is held in the order of its columns, so it is a window that slides along the edge, and reads the
+cells above it there. A strip leaves its last row in the edge, for the next.
 
 Cell (i, j) has three scores: `paired` ends in two aligned letters, `across` in a gap along the target, and
 `down` in a gap along the query. Usually a gap opens from the best of the three. If extending costs more than
@@ -11,6 +12,7 @@ opening, it must open from the other two, so each cell then works out the gap sc
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from tpuapps import core
 from tpuapps.bio.align.substitution import FORMS, put_rows, take_rows
 from tpuapps.bio.constants import DELETE, INSERT, PAIR, STOP
 from tpuapps.core import Array
+from tpuapps.core.control import in_one_kernel
 
 Edge = tuple[Array, Array]
 
@@ -66,7 +69,7 @@ class Sweeper:
         self.dtype = batch.costs.dtype
         self.gap_open, self.gap_extend, self.lowest = (batch.costs[index] for index in range(3))
         self.steps = self.width - 1 if whole_width else batch.trips[1]
-        self.in_twos = form == "profile"
+        self.on_cpu = not whole_width
         self.form = FORMS[form](batch.table, targets, self.rows)
 
     def _row_zero(self, columns: Array) -> Array:
@@ -90,7 +93,7 @@ class Sweeper:
         return Best(score, zeros, lengths if self.mode in ("global", "overlap") else zeros)
 
     def _may_end(self, strip: Array, step: Array) -> Array:
-        offsets = core.iota(self.rows)[:, None]
+        offsets = _offsets(self.rows)
         rows_left = (
             take_rows(self.batch.query_lengths, strip) - take_rows(self.batch.first_rows, strip) - offsets - 1
         )
@@ -103,68 +106,53 @@ class Sweeper:
     def sweep(self, strip: Array, edge: Edge, visit: Any, tally: Any, *, with_sources: bool = False) -> Any:
         """Run one strip below `edge`, and give its own edge and the tally.
 
-        At each step, `tally = visit(tally, step, cells)` sees the last step's best scores, or this step's
-        sources.
+        At each step, `tally = visit(tally, step, cells)` sees the best scores, or else the sources.
         """
         rows = self.rows
-        diagonals = self.form(take_rows(self.batch.strips, strip)[0])
-        is_top = core.iota(rows + 1)[:, None] == 0
+        diagonals = self.form(core.flip(take_rows(self.batch.strips, strip)[0], 0))
         if (band := self.batch.diagonals) is not None:
-            on_main_diagonal = take_rows(self.batch.first_rows, strip) + 2 * core.iota(rows)[:, None] + 1
+            on_main_diagonal = take_rows(self.batch.first_rows, strip) + 2 * _offsets(rows) + 1
             first_steps, last_steps = on_main_diagonal + band[0], on_main_diagonal + band[1]
-
-        def below(top: Array, column: Any, cells: Array) -> Array:
-            # A select over padded rows stays vectorised on a CPU, where a concatenation does not.
-            return core.where(
-                is_top, take_rows(top, column + rows), core.pad_constant(cells, [(1, 0), (0, 0)])
-            )
 
         def gap(running: Array, opened_from: Array) -> Array:
             return core.maximum(running - self.gap_extend, opened_from - self.gap_open)
 
-        def advance(step: Array, state: Any) -> Any:
-            older, latest, across, downs, (best_edge, down_edge), tally = state
-            new_edge = put_rows(best_edge, step, latest[-1:]), put_rows(down_edge, step, downs[-1:])
-            down = downs[:-1]
-            paired = older[:-1] + core.astype(diagonals(step), self.dtype)
+        def pairing(step: Array, before: Array) -> Array:
+            paired = before + core.astype(diagonals(step), self.dtype)
             if self.mode == "local":
                 paired = core.maximum(paired, 0)
             if band is not None:
                 paired = core.where((first_steps <= step) & (step <= last_steps), paired, 0)
+            return paired
+
+        def advance(step: Array, state: Any) -> Any:
+            left, paired, across, down, edge, tally = state
+            edge = put_rows(edge[0], step, left), put_rows(edge[1], step, down)
+            above, down = (take_rows(part, step + 1, rows) for part in edge)
             if self.reopens:
                 best = core.maximum(paired, core.maximum(across, down))
             else:
-                left, above = latest[1:] - self.gap_open, latest[:-1] - self.gap_open
-                best, across, down = gotoh(core.maximum, paired, across, left, down, above, self.gap_extend)
-            if with_sources:
-                tally = visit(tally, step, self._sources(paired, across, down))
-            else:
-                tally = visit(tally, step - 1, latest[1:])
+                opened = left - self.gap_open, above - self.gap_open
+                best, across, down = gotoh(
+                    core.maximum, paired, across, opened[0], down, opened[1], self.gap_extend
+                )
+            tally = visit(tally, step, self._sources(paired, across, down) if with_sources else best)
             if self.reopens:
                 across, down = (
                     gap(across, core.maximum(paired, down)),
                     gap(down, core.maximum(paired, across)),
                 )
-            return (
-                latest,
-                below(edge[0], step + 1, best),
-                across,
-                below(edge[1], step + 1, down),
-                new_edge,
-                tally,
-            )
+            return best, pairing(step + 1, above), across, down, edge, tally
 
         # Left of column 0, padding scores zero, so these values last until the sweep reaches column 0.
         starts_anywhere = self.mode in ("local", "overlap")
         outside = core.full((rows, self.lanes), self.lowest, self.dtype)
-        left = core.full((rows + 1, self.lanes), 0 if starts_anywhere else self.lowest, self.dtype)
-        state = left, below(edge[0], 0, left[1:]), outside, below(edge[1], 0, outside), edge, tally
-        if self.in_twos:  # two steps a trip spare a CPU half of the copies between trips
-            trips = (self.steps + 1) // 2
-            return core.fori_loop(
-                0, trips, lambda trip, old: advance(2 * trip + 1, advance(2 * trip, old)), state
-            )[-2:]
-        return core.fori_loop(0, self.steps, advance, state)[-2:]
+        left = core.full((rows, self.lanes), 0 if starts_anywhere else self.lowest, self.dtype)
+        return self.each_step(advance, (left, left, outside, outside, edge, tally))[-2:]
+
+    def each_step(self, body: Any, state: Any) -> Any:
+        loop = partial(core.fori_loop, 0, self.steps, body, state)
+        return in_one_kernel(loop) if self.on_cpu else loop()
 
     def _sources(self, paired: Array, across: Array, down: Array) -> Array:
         """Two bits each for the moves that give the best score, the next `across` and the next `down`."""
@@ -197,7 +185,7 @@ class Sweeper:
         score = core.max(tally[0], axis=0)
         if not locate:
             return edge, best._replace(score=core.maximum(best.score, score))
-        offset = core.argmax(tally[0], axis=0)
+        offset = core.argmax(core.flip(tally[0], 0), axis=0)
         row = take_rows(self.batch.first_rows, strip) + offset + 1
         found = score, row, core.astype(_at_rows(tally[1], offset), np.int32) - offset
         return edge, Best(
@@ -205,9 +193,14 @@ class Sweeper:
         )
 
 
+def _offsets(rows: int) -> Array:
+    """For each cell of an anti-diagonal, how many of the strip's rows are above it."""
+    return rows - 1 - core.iota(rows)[:, None]
+
+
 def _at_rows(cells: Array, offsets: Array) -> Array:
-    """`cells[offsets[lane], lane]`, without a gather, which a TPU does one element at a time."""
-    return core.max(core.where(core.iota(len(cells))[:, None] == offsets, cells, 0), axis=0)
+    """Each lane's cell at its own offset, without a gather, which a TPU does one element at a time."""
+    return core.max(core.where(_offsets(len(cells)) == offsets, cells, 0), axis=0)
 
 
 def score_kernel(
@@ -306,7 +299,7 @@ def path_kernel(
 
         *position, moves = walk
         no_moves = core.zeros((sweeper.width, lanes), np.uint8)
-        *position, new_moves = core.fori_loop(0, sweeper.steps, step_back, (*position, no_moves))
+        *position, new_moves = sweeper.each_step(step_back, (*position, no_moves))
         first = strip * rows + 1
         return *position, put_rows(moves, first, take_rows(moves, first, sweeper.width) | new_moves)
 
