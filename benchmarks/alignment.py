@@ -34,10 +34,11 @@ def protein_cases() -> Iterator[Case]:
         np.testing.assert_array_equal(ours[:, :SAMPLE], theirs)
 
     (biopython,) = sample.against({"Biopython": 12}).peers
+    (pyopal,) = case.against({"pyopal": 0.25}).peers
     yield dataclasses.replace(
         case,
         name=f"{case.name}, tensor program",
-        peers=[dataclasses.replace(biopython, share=sample.share, check=on_sample)],
+        peers=[pyopal, dataclasses.replace(biopython, share=sample.share, check=on_sample)],
         config={"strict": True},
         work=dataclasses.replace(case.work, itemsize=2),  # its lanes have 16 bits
     )

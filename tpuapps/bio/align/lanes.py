@@ -15,9 +15,11 @@ from tpuapps.bio.sequences.alphabets import CODES, Spans, codes_of, translate
 from tpuapps.runtime import Budget, Piece, Residents, Target, Work, bucket
 from tpuapps.runtime.tiling.pieces import SECONDS_PER_PIECE
 
-# (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its first-level cache. LLVM unrolls
-# a loop over 64 lanes or fewer, and then fails to vectorise it.
+# (lanes, rows): few shapes, so that few programs are compiled. A CPU's fit its first-level cache.
+# LLVM unrolls a loop over 64 lanes or fewer, and then fails to vectorise it.
 _CPU_SHAPES = ((1, 64), (1, 512), (1, 2048), (96, 16))
+# TensorFlow cannot compile a loop into one kernel, so each step costs more and should do more.
+_TENSORFLOW_SHAPES = ((1, 64), (1, 512), (1, 2048), (32, 64), (128, 32))
 # NumPy compiles nothing and pays for each step, so it gets many shapes, up to a size whose loops it records.
 _NUMPY_SHAPES = tuple(
     (lanes, rows)
@@ -144,7 +146,11 @@ class Packer:
     target: Target
     by_product: bool
     with_paths: bool = False
-    on_numpy: bool = False
+    backend: str = "jax"
+
+    @property
+    def on_numpy(self) -> bool:
+        return self.backend == "numpy"
 
     @property
     def passes(self) -> int:
@@ -154,7 +160,7 @@ class Packer:
     def _usual_shapes(self) -> tuple[tuple[int, int], ...]:
         if not self._in_cache:
             return _ACCELERATOR_SHAPES
-        return _NUMPY_SHAPES if self.on_numpy else _CPU_SHAPES
+        return {"numpy": _NUMPY_SHAPES, "tensorflow": _TENSORFLOW_SHAPES}.get(self.backend, _CPU_SHAPES)
 
     def form(self, lanes: int) -> str:
         if self.by_product:
@@ -300,7 +306,8 @@ class Packer:
             "whole_width": not in_cache,
         }
         load = partial(self._pack, shape, queries, targets, dtype)
-        letters: Callable[[], np.ndarray] = partial(_columns, targets, width, shape.lanes)
+        # The first row is for the empty prefix.
+        letters: Callable[[], np.ndarray] = partial(targets.in_columns, width, shape.lanes, top=1)
         if pairs.residents is not None:
             letters = pairs.residents.keep(("lanes", target_rows.tobytes(), width, shape.lanes), letters)
         where = Placement(query_rows, target_rows, last_strips)
@@ -339,11 +346,6 @@ class Packer:
             costs,
             trips,
         )
-
-
-def _columns(targets: Spans, width: int, lanes: int) -> np.ndarray:
-    """The targets' letters, one target in each lane, after a row for the empty prefix."""
-    return np.roll(targets.in_columns(width, lanes), 1, axis=0)
 
 
 def strip_counts(lengths: np.ndarray, rows: int) -> np.ndarray:

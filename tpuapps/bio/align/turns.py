@@ -20,8 +20,8 @@ class WavefrontStrategy(Strategy[Pairs, Any]):
     uses_one_core = True
     with_paths = False
 
-    def _packer(self, pairs: Pairs, target: Target, on_numpy: bool = False) -> Packer:
-        return Packer(pairs, target, self.name == "wavefront", self.with_paths, on_numpy)
+    def _packer(self, pairs: Pairs, target: Target, backend: str = "jax") -> Packer:
+        return Packer(pairs, target, self.name == "wavefront", self.with_paths, backend)
 
     def work(self, pairs: Pairs, target: Target) -> Work:
         return self._packer(pairs, target).work()
@@ -31,8 +31,8 @@ class WavefrontStrategy(Strategy[Pairs, Any]):
 
     def split(self, pairs: Pairs, budget: Budget) -> list[Any]:
         # A cluster's device is described as NumPy's, whatever its workers use.
-        on_numpy = budget.device.backend == "numpy" and settings().cluster is None
-        return self._packer(pairs, budget.target, on_numpy).pieces(budget)
+        backend = budget.device.backend if settings().cluster is None else "jax"
+        return self._packer(pairs, budget.target, backend).pieces(budget)
 
 
 class _Turn(NamedTuple):

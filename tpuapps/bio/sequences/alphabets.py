@@ -100,10 +100,10 @@ class Spans:
 
     def flattened(self) -> np.ndarray:
         """The letters of each span in turn."""
-        ends = (self.starts + self.lengths).tolist()
-        return np.concatenate(
-            [self.codes[:0], *(self.codes[a:b] for a, b in zip(self.starts.tolist(), ends, strict=True))]
-        )
+        codes, letters = np.ascontiguousarray(self.codes).data, bytearray()  # faster to slice than arrays
+        for start, end in zip(self.starts.tolist(), (self.starts + self.lengths).tolist(), strict=True):
+            letters += codes[start:end]
+        return np.frombuffer(letters, self.codes.dtype)
 
     def cut(self, width: int) -> tuple[Spans, np.ndarray]:
         """Each span in parts of at most `width` letters, and the span that each part is from."""
@@ -161,13 +161,14 @@ class Spans:
             block[row, : self.lengths[row]] = self.letters(row)
         return block
 
-    def in_columns(self, height: int, columns: int) -> np.ndarray:
-        """`padded`, transposed. That is far faster a few columns at a time, only as far as they reach."""
+    def in_columns(self, height: int, columns: int, top: int = 0) -> np.ndarray:
+        """`padded`, transposed, from row `top` on. That is far faster for a few columns at a time."""
         block = np.zeros((height, columns), np.uint8)
         for first in range(0, len(self), TRANSPOSED_AT_ONCE):
             some = self[first : first + TRANSPOSED_AT_ONCE]
             reach = int(some.lengths.max()) | 1  # rows 2**n apart would share cache sets
-            block[:reach, first : first + len(some)] = some.padded(reach, len(some)).T[:height]
+            letters = some.padded(reach, len(some)).T[: height - top]
+            block[top : top + reach, first : first + len(some)] = letters
         return block
 
     def on_both_strands(self) -> Spans:
