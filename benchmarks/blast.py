@@ -50,7 +50,9 @@ class Prepared:
         call("makeblastdb", "-in", self.path, "-dbtype", "prot")
         call("diamond", "makedb", "--in", self.path, "-d", self.path)
         bio.Database(self.proteins).save(f"{self.path}.tdb")
-        self.ours(self.queries(3))  # loads the kernels
+        # Numba compiles each kernel once for an installation. Only a score past 16 bits needs the last one.
+        self.ours(self.queries(3))
+        bio.search("W" * 3100, "W" * 3100, exhaustive=True, mask=False, composition=False, strategy="native")
 
     def written(self, name: str, records: Iterable[tuple[str, str]]) -> Path:
         path = Path(self.folder.name, f"{name}.fa")

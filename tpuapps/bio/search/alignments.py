@@ -7,7 +7,7 @@ out of one of these ranges, and so on. As in BLAST, none is reported from inside
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -80,7 +80,10 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Aligner:
-    """`strategy` aligns, and `adjuster` is the strategy that adjusts tables, or None for plain scores."""
+    """`strategy` aligns, and `adjuster` is the strategy that adjusts tables, or None for plain scores.
+
+    `adjusted` may have the sorted numbers of some pairs and their tables. `rooms` is as in `Tracing`.
+    """
 
     queries: Side
     targets: Side
@@ -89,6 +92,8 @@ class Aligner:
     evalue: float
     strategy: str
     adjuster: str | None
+    adjusted: tuple[np.ndarray, np.ndarray] | None = None
+    rooms: list[np.ndarray] = field(default_factory=list)
 
     def is_promising(self, regions: Regions, scores: np.ndarray) -> np.ndarray:
         """Whether plain scores could lead to a hit. The limit is loose, so that it seldom decides."""
@@ -108,6 +113,20 @@ class Aligner:
 
         If `screens`, a pass for scores alone first drops the regions that hold nothing.
         """
+        is_translated = self.queries.is_translated or self.targets.is_translated
+        regions = candidates.regions
+        if self.adjuster is None or is_translated or screens or len(regions.queries) > _most_at_once():
+            return self._distinct(candidates, most, screens)
+        # Every round needs these tables again.
+        numbers, firsts = np.unique(self._pair_numbers(regions), return_index=True)
+        sides = self.queries.letters[regions.queries[firsts]], self.targets.masked[regions.targets[firsts]]
+        tables = adjusted_tables(Pairs(*sides, self.scoring), self.adjuster)
+        return replace(self, adjusted=(numbers, tables))._distinct(candidates, most, screens)
+
+    def _pair_numbers(self, regions: Regions) -> np.ndarray:
+        return regions.queries * len(self.targets.letters) + regions.targets
+
+    def _distinct(self, candidates: Candidates, most: int | None, screens: bool) -> Alignments:
         regions, none = candidates.regions, np.zeros(0, np.int64)
         areas = near = Areas.of(np.arange(len(regions.queries)), regions)
         anchors = None
@@ -170,10 +189,8 @@ class Aligner:
         self, regions: Regions, diagonals: np.ndarray, share: float = 1
     ) -> tuple[np.ndarray, Alignments]:
         """The regions whose best alignment has this share of a significant score, and those alignments."""
-        limit = settings().memory_limit
-        size = _MOST_AT_ONCE if limit is None else min(max(limit // _REGION_BYTES, 16), _MOST_AT_ONCE)
         rows, parts = [], []
-        for block in spans(len(regions.queries), size):
+        for block in spans(len(regions.queries), _most_at_once()):
             some, bands = regions.chosen(block), diagonals[block]
             best = self._best(some, bands, self.targets.masked)
             if len(copies := self._masked_copies(some, best)):
@@ -212,7 +229,10 @@ class Aligner:
                 sides[0] = _reading_frames(sides[0], regions.query_starts, regions.query_ends)
             else:
                 sides[1] = _reading_frames(sides[1], regions.target_starts, regions.target_ends)
-        tables = adjusted_tables(Pairs(sides[0], sides[1], scoring), self.adjuster)
+        if self.adjusted is not None and targets is self.targets.masked:
+            tables = self.adjusted[1][np.searchsorted(self.adjusted[0], self._pair_numbers(regions))]
+        else:
+            tables = adjusted_tables(Pairs(sides[0], sides[1], scoring), self.adjuster)
         lowest, highest = tables.min(axis=0, initial=0), tables.max(axis=0, initial=0)
         bound = np.where(highest > 0, highest, lowest).astype(np.int32)
         finer = replace(
@@ -234,7 +254,9 @@ class Aligner:
     ) -> Alignments:
         sides = regions.in_queries(self.queries.letters), regions.in_targets(targets)
         bands = diagonals - (regions.target_starts - regions.query_starts)[:, None]
-        paths = best_paths(Tracing(*sides, scoring, tables=tables, diagonals=bands), self.strategy)
+        rooms = self.rooms if settings().memory_limit is None else None
+        problem = Tracing(*sides, scoring, tables=tables, diagonals=bands, rooms=rooms)
+        paths = best_paths(problem, self.strategy)
         moves, gaps = paths.spans(), np.flatnonzero(paths.moves != PAIR)
         is_deletion = paths.moves[gaps] == DELETE
         firsts, lasts = np.searchsorted(gaps, [moves.starts, moves.starts + moves.lengths])
@@ -249,6 +271,11 @@ class Aligner:
             moves,
             np.stack(extremes, axis=1) + (left - top - drifts[firsts])[:, None],
         )
+
+
+def _most_at_once() -> int:
+    limit = settings().memory_limit
+    return _MOST_AT_ONCE if limit is None else min(max(limit // _REGION_BYTES, 16), _MOST_AT_ONCE)
 
 
 def _reading_frames(frames: Spans, starts: np.ndarray, ends: np.ndarray) -> Spans:

@@ -21,7 +21,19 @@ from tpuapps.bio.search.regions import PREFILTER, Anchors, Candidates, Prefilter
 from tpuapps.bio.search.text import Text
 from tpuapps.bio.sequences.alphabets import CODES
 from tpuapps.core import Array
-from tpuapps.runtime import Budget, Outputs, Piece, Residents, Strategy, Target, Work, bucket, spans
+from tpuapps.runtime import (
+    Budget,
+    Outputs,
+    Piece,
+    Residents,
+    Strategy,
+    Target,
+    Work,
+    bucket,
+    cores,
+    fork_join,
+    spans,
+)
 from tpuapps.runtime.strategy import native_start
 
 # Scores here are in nats. A hit counts from the first of these, and adds what it has over the second.
@@ -30,6 +42,7 @@ _CHANCE_HIT = {"protein": 10.0, "dna": 16.5}
 _NEAR_DIAGONALS = 48
 _HIGHEST = 255
 _HITS_PER_SURVIVOR = 64
+_LEAST_SHARED_HITS = 1 << 17
 _STEPS_PER_TRIP = 4  # a compiler that is given the whole window computes its running sums many times over
 _SLAB_BYTES = 48  # for each letter, while its index is made
 
@@ -76,7 +89,25 @@ def _passing(problem: PrefilterProblem, queries: np.ndarray, targets: np.ndarray
 
 def _candidates(problem: PrefilterProblem, hits: list[np.ndarray]) -> Candidates:
     """`hits` are arrays of (position in the queries' text, position in the targets' text, score)."""
-    rows, columns, scores = np.concatenate([np.zeros((3, 0), np.int64), *hits], axis=1)
+    joined = np.concatenate([np.zeros((3, 0), np.int64), *hits], axis=1)
+    count = min(cores(), joined.shape[1] // _LEAST_SHARED_HITS)
+    if count < 2:
+        return problem.candidates(_anchors(problem, *joined))
+    # Evidence adds up only within a query, so each core takes a run of whole queries.
+    starts, end = Text(problem.queries).starts, len(problem.queries.codes)
+    bounds = np.r_[starts, end][np.searchsorted(starts, np.linspace(0, end, count + 1))]
+    parts: dict[int, Anchors] = {}
+
+    def weigh(part: int) -> None:
+        chosen = np.flatnonzero((bounds[part] <= joined[0]) & (joined[0] < bounds[part + 1]))
+        parts[part] = _anchors(problem, *joined.take(chosen, axis=1))
+
+    fork_join(weigh, range(count))
+    return problem.candidates(Anchors.joined([parts[part] for part in range(count)]))
+
+
+def _anchors(problem: PrefilterProblem, rows: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> Anchors:
+    """The hits whose evidence is enough, in the order of query, target and diagonal."""
     queries, rows = Text(problem.queries).locate(rows)
     targets, columns = Text(problem.targets.letters).locate(columns)
     # The diagonals of all pairs on one line, with those of different pairs far apart.
@@ -98,7 +129,7 @@ def _candidates(problem: PrefilterProblem, hits: list[np.ndarray]) -> Candidates
         _passing(problem, queries[firsts], targets[firsts]), decay * problem.enough[queries[firsts]]
     )
     kept = order[(evidence >= needed - 1e-9)[groups]]
-    return problem.candidates(Anchors(queries, targets, rows, columns, np.zeros_like(rows)).chosen(kept))
+    return Anchors(queries, targets, rows, columns, np.zeros_like(rows)).chosen(kept)
 
 
 def _table(problem: PrefilterProblem) -> np.ndarray:

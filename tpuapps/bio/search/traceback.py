@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,10 +37,12 @@ class Tracing(Pairs):
     """With `tables`, the table of `scoring` is only a bound on their entries.
 
     `diagonals` has a row for each pair: the lowest and highest of column less row at which letters may pair.
+    In `rooms`, the native kernel leaves its memory for later calls, since fresh pages must first be zeroed.
     """
 
     tables: np.ndarray | None = None
     diagonals: np.ndarray | None = None
+    rooms: list[np.ndarray] | None = None
 
     def bands(self) -> np.ndarray:
         return (
@@ -48,9 +51,8 @@ class Tracing(Pairs):
 
     def some(self, rows: np.ndarray) -> Tracing:
         tables = None if self.tables is None else self.tables[rows]
-        return Tracing(
-            self.queries[rows], self.targets[rows], self.scoring, tables=tables, diagonals=self.bands()[rows]
-        )
+        sides = self.queries[rows], self.targets[rows]
+        return Tracing(*sides, self.scoring, tables=tables, diagonals=self.bands()[rows], rooms=self.rooms)
 
 
 class Paths(NamedTuple):
@@ -159,6 +161,20 @@ def _room(pairs: Pairs) -> int:
     return int(((pairs.queries.lengths + 1) * (pairs.targets.lengths + 16)).max(initial=0))
 
 
+@contextmanager
+def _borrowed(rooms: list[np.ndarray] | None, size: int, dtype: np.dtype) -> Iterator[np.ndarray]:
+    """An array from `rooms`, which threads share, or a new one if that is too small."""
+    rooms, nbytes = [] if rooms is None else rooms, size * dtype.itemsize
+    try:
+        room = rooms.pop()
+    except IndexError:
+        room = None
+    if room is None or len(room) < nbytes:
+        room = core.aligned_empty((nbytes,), np.uint8)
+    yield room[:nbytes].view(dtype)
+    rooms.append(room)
+
+
 @TRACE.register
 class Native(Strategy[Tracing, Paths]):
     """One pair at a time, with the score of every cell: in 16 bits, and then in 32 if those overflow."""
@@ -188,14 +204,10 @@ class Native(Strategy[Tracing, Paths]):
 
         scoring = pairs.scoring
         table = pairs.narrow_table if pairs.tables is None else pairs.tables
-        room, moves = (
-            core.aligned_empty((_room(pairs),), np.dtype(dtype)),
-            np.empty(pairs.queries.total + pairs.targets.total, np.uint8),
-        )
-        sequences = *as_arrays(pairs.queries), *as_arrays(pairs.targets)
-        found, moves = native.local_paths(
-            *sequences, pairs.bands(), table.ravel(), scoring.gap_open, scoring.gap_extend, room, moves
-        )
+        moves = np.empty(pairs.queries.total + pairs.targets.total, np.uint8)
+        inputs = *as_arrays(pairs.queries), *as_arrays(pairs.targets), pairs.bands(), table.ravel()
+        with _borrowed(pairs.rooms, _room(pairs), np.dtype(dtype)) as room:
+            found, moves = native.local_paths(*inputs, scoring.gap_open, scoring.gap_extend, room, moves)
         paths, is_full = Paths._make([*found, moves[::-1].copy()]), found[0] == np.iinfo(dtype).max
         if not is_full.any():
             return paths
