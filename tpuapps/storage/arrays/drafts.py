@@ -11,7 +11,7 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -40,9 +40,7 @@ class Draft(UnpublishedArray):
     `syncer` sends finished tiles to the disk while later ones are made. Scratch space has none.
     """
 
-    def __init__(
-        self, path: str, workspace: str, syncer: runtime.TaskGroup | None, *description: Any
-    ) -> None:
+    def __init__(self, path: str, workspace: str, syncer: Executor | None, *description: Any) -> None:
         self._path, self._workspace, self._syncer = path, workspace, syncer
         with _explained(path):
             self._zarr = layout.create(tempfile.mkdtemp(dir=workspace), *description)
@@ -135,10 +133,10 @@ def writing(
     )
     layout.require_few_tiles(shape, sides)
     attributes, generation = layout.storable_attributes(attributes or {}), uuid.uuid4().hex
-    with (
-        generations.workspace(path, generation) as workspace,
-        runtime.TaskGroup(_SYNC_THREADS, background=True) as syncer,
-    ):
+    with generations.workspace(path, generation) as workspace, contextlib.ExitStack() as stack:
+        # So many threads in the library's pool would take turns at reading, and malloc keeps memory for each.
+        syncer = ThreadPoolExecutor(_SYNC_THREADS, "tpuapps-sync")
+        stack.callback(syncer.shutdown, cancel_futures=True)
         draft = Draft(path, workspace, syncer, shape, dtype, sides, attributes)
         yield draft
         draft.publish(generation)

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import itertools
 import math
+import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from io import FileIO
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import ALIGNMENT, round_up
+from tpuapps.core import ALIGNMENT, ceil_divide, round_up
 from tpuapps.core.optional import require
 from tpuapps.runtime import cores, fork_join, settings
 from tpuapps.storage.arrays.layout import CorruptArrayError
@@ -85,6 +86,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """
     nbytes = math.prod(shape) * dtype.itemsize
     page = _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else _PAGE if nbytes >= _PAGE else ALIGNMENT
+    if page == _HUGE_PAGE and nbytes <= (settings().memory_limit or 0) and hasattr(mmap, "MADV_HUGEPAGE"):
+        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)  # malloc would keep freed ones, past the limit
+        with contextlib.suppress(OSError):  # the system may have no huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return np.ndarray(shape, dtype, pages)
     memory = np.empty(nbytes + page, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % page)
 
@@ -119,13 +125,13 @@ class TileFiles:
         def store(buffer: np.ndarray, tile: tuple[int, ...], in_tile: Any, in_block: Any) -> None:
             file, values = self.folder + self.key(tile), block[in_block]
             is_all = values.shape == tuple(map(len, self._region(tile)))
-            if not is_all and os.path.exists(file):
+            if is_begun := not is_all and os.path.exists(file):
                 self._load(tile, buffer)
             elif values.shape != self.sides:
                 buffer[...] = 0
             buffer[in_tile] = values
             content = buffer.reshape(-1).view(np.uint8)
-            with open(file, "wb") as stream:
+            with open(file, "r+b" if is_begun else "wb") as stream:  # ext4 flushes a file that was emptied
                 stream.writelines([content.data, self.crc32c(content).to_bytes(4, "little")])
             written(file, is_all)
 
@@ -152,9 +158,7 @@ class TileFiles:
         if limit := settings().memory_limit:
             most = min(most, limit // (4 * self.nbytes))
         threads = max(min(most, len(wanted), len(wanted) * self.nbytes // _BYTES_PER_THREAD), 1)
-        share = -(
-            -len(wanted) // threads
-        )  # threads work far apart: two that meet on a new page both clear it
+        share = ceil_divide(len(wanted), threads)  # they work far apart, or both would clear a new page
         pending = iter([overlap for first in range(share) for overlap in wanted[first::share]])
         fork_join(drain, list(empty((threads, round_up(self.nbytes, _PAGE)), np.dtype(np.uint8))))
 
