@@ -24,7 +24,7 @@ def strategies(call=lambda: TABLE.groupby("k")["v"].sum()):
 
 
 def chosen(steps):
-    return [step.strategy for step in steps if step.strategy not in ("fused", "encode")]
+    return [step.strategy for step in steps if step.strategy not in ("program", "encode")]
 
 
 def functions_of_pandas():
@@ -169,3 +169,10 @@ def test_run_tells_a_failing_script_from_bad_input(tmp_path, capsys):
     script.write_text("raise SystemExit(7)")
     with pytest.raises(SystemExit, match="7"):
         cli.main(["run", str(script)])
+
+
+def test_a_lazy_query_asks_pandas_for_its_dtypes_unseen():
+    table = pd.DataFrame({"k": [1, 2], "v": np.array([1, 2], np.uint16)})
+    with db.accelerate():
+        plan = db.lazy(table).merge(db.lazy(table[["k"]]), on="k").groupby("k").agg(t=("v", "max")).explain()
+    assert {"db.join", "db.aggregate"} <= {step.operation for step in plan.steps}

@@ -26,6 +26,7 @@ from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.logical.plan import Node
 from tpuapps.db.pandas.grouping import groupby
 from tpuapps.db.pandas.reductions import Measures, or_neutral
+from tpuapps.db.pandas.routing import unrouted
 
 # The reductions that have measures, with the options that those model.
 _OPTIONS = {
@@ -146,7 +147,8 @@ def _listed(results: pd.Series, request: Request, options: Mapping[str, bool]) -
 def _result_kind(kind: Kind, function: str) -> Kind:
     """The keys are out of order, since pandas 3.1 widens a mean of float32 only if they are sorted."""
     rows = kinds.sample(kind, 1, None if kind.holds_nulls and function in ("first", "last") else 1, 1)
-    return kinds.kind_of(array_of(rows.groupby(np.array([1, 0, 1])).agg(function)))
+    with unrouted():  # or `accelerate` would take this question for the user's work
+        return kinds.kind_of(array_of(rows.groupby(np.array([1, 0, 1])).agg(function)))
 
 
 _plain_result_kind = functools.lru_cache(maxsize=1024)(_result_kind)

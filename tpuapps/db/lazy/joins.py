@@ -18,6 +18,7 @@ from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Call, Expression, Literal, Ref, refs_of, substitute
 from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.logical.plan import Join, JoinKey
+from tpuapps.db.pandas.routing import unrouted
 
 Pair = tuple[int, int, bool]  # a key's place among the columns of each side, and whether they become one
 
@@ -113,7 +114,8 @@ def _reconciled(left: Value, right: Value, how: str, is_shared: bool) -> tuple[V
     samples = (
         kinds.sample(one.kind, 1).to_frame(name) for one, name in zip((left, right), names, strict=True)
     )
-    found = pd.merge(*samples, left_on=names[0], right_on=names[1]).dtypes
+    with unrouted():
+        found = pd.merge(*samples, left_on=names[0], right_on=names[1]).dtypes
     return _retyped(left, found.iloc[0]), _retyped(right, found.iloc[-1])
 
 

@@ -12,6 +12,7 @@ from tpuapps.db.lazy.chain import Chain, on_frames
 from tpuapps.db.lazy.joins import NoJoin, joined
 from tpuapps.db.lazy.state import Binder, State
 from tpuapps.db.pandas.merging import merge
+from tpuapps.db.pandas.routing import unrouted
 
 _KINDS = ("inner", "left", "right", "outer", "cross")
 _STRATEGIES = {"blocked": "matmul", "scatter": "gather"}
@@ -93,7 +94,8 @@ def _on_whole_frames(left: Chain, right: Chain, options: dict[str, Any]) -> Chai
         labels = options.get(key) if isinstance(options.get(key), list | tuple) else [options.get(key)]
         if not all(isinstance(label, Hashable) for label in labels):  # type: ignore[union-attr]
             raise TypeError(f"db.lazy merge: {key} must name columns. Add an array as a column with assign.")
-    names = pd.merge(left.one_row(), right.one_row(), **options)
+    with unrouted():
+        names = pd.merge(left.one_row(), right.one_row(), **options)
 
     def join(*frames: pd.DataFrame, strategy: str) -> pd.DataFrame:
         return merge(*frames, **options, strategy=_STRATEGIES.get(strategy, strategy))

@@ -18,6 +18,7 @@ from tpuapps.db.lazy.kinds import Kind, from_chunk, series_of
 from tpuapps.db.logical import plan
 from tpuapps.db.logical.expressions import Expression, Literal, Ref, column_for, refs_of
 from tpuapps.db.logical.plan import Node
+from tpuapps.db.pandas.routing import unrouted
 from tpuapps.db.physical import execution
 from tpuapps.runtime.planning.plans import current_explanation
 
@@ -108,7 +109,7 @@ class Binder:
 
     def settled(self, work: Callable[[Binder], Result]) -> Result:
         """Do the work, and again for as long as it meets values that its plan did not expect."""
-        with execution.configured(self.strategy):
+        with execution.configured(self.strategy), unrouted():
             while True:
                 try:
                     return work(self)

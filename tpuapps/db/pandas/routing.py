@@ -144,11 +144,16 @@ def shortcut(name: str, *owners: Any) -> Callable[[Describer], Describer]:
 def routed(route: Route, most_seconds: float = math.inf) -> Iterator[None]:
     """Route this thread's or task's pandas calls, of which no step takes pandas over `most_seconds`."""
     if _needs_no_plan(route, most_seconds):
-        with _set(_local_route, None):
+        with unrouted():
             yield
     else:
         with _hooks_in_place(), _set(_local_route, route), _set(_is_placed, False):
             yield
+
+
+def unrouted() -> contextlib.AbstractContextManager[None]:
+    """Leave this thread's or task's pandas calls to pandas."""
+    return _set(_local_route, None)
 
 
 @contextlib.contextmanager
