@@ -66,8 +66,8 @@ def test_the_pandas_call_takes_it(with_kernels):
 @pytest.mark.parametrize(
     ("groups", "floats", "calls"),
     [
-        (1024, False, 4),
-        *(pytest.param(*one, marks=pytest.mark.exhaustive) for one in [(1000, False, 4), (1024, True, 12)]),
+        (1024, False, 2),
+        *(pytest.param(*one, marks=pytest.mark.exhaustive) for one in [(1000, False, 2), (1024, True, 10)]),
     ],
 )
 def test_a_tpus_plan_of_the_join_has_no_scatter_and_no_gather(lowered, groups, floats, calls):

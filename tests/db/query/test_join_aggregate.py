@@ -333,3 +333,13 @@ def test_groups_without_pairs_are_found_where_sums_are_zero(backend):
     tables = sides(300, keys=200, groups=16)
     tables["a"]["v"] = tables["a"].v.mask(tables["a"].v < 30) % 2
     assert_like_duckdb(PRODUCT, tables, ["matmul"])
+
+
+@pytest.mark.parametrize("change", ["none", "a sum of zero", "a group without rows"])
+def test_a_product_in_which_every_group_may_have_a_sum(change):
+    random = np.random.default_rng(0)
+    k, g, h, v, w = random.integers([[4], [10], [4], [9], [9]], size=(5, 800))
+    v = np.where(g == 1, 0, v) if change == "a sum of zero" else v
+    g = np.where(g == 1, 2, g) if change == "a group without rows" else g
+    frames = {"a": pd.DataFrame({"k": k, "g": g, "v": v}), "b": pd.DataFrame({"k": k, "h": h, "w": w})}
+    assert_like_duckdb("SELECT g, h, SUM(v * w) FROM a JOIN b USING (k) GROUP BY g, h", frames, ["matmul"])

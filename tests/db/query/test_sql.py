@@ -473,7 +473,7 @@ def test_a_result_can_be_changed_without_changing_anything_else(tables, is_persi
 
 
 def test_a_plan_on_persisted_tables_is_kept_while_they_are(monkeypatch):
-    plans, prepare = [], execution.prepare
+    plans, prepare = [], execution.Simplified.prepared
 
     def recorded(*arguments):
         plans.append(weakref.ref(prepared := prepare(*arguments)))
@@ -483,7 +483,7 @@ def test_a_plan_on_persisted_tables_is_kept_while_they_are(monkeypatch):
         return db.sql("SELECT SUM(x) * ? AS n FROM t", t=table, params=[factor]).n.item()
 
     one, other = (db.lazy(pd.DataFrame({"x": [1, n]})).persist() for n in (2, 3))
-    monkeypatch.setattr(execution, "prepare", recorded)
+    monkeypatch.setattr(execution.Simplified, "prepared", recorded)
     assert [total(one, 1), total(one, 1), total(other, 1), total(one, 2)] == [3, 3, 4, 6]
     assert len(plans) == 3
     assert type(total(one, 1.0)) is float

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from tpuapps.db.columns import chunks, cursors
+from tpuapps.db.columns import borrowing, chunks, cursors
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.types import Type
@@ -68,16 +68,20 @@ class Source(ABC):
             for span in spans(batch.rows, rows)
         ]
 
-    def load(self, names: Sequence[str], bounds: Sequence[Bound] = ()) -> Table:
+    def load(self, names: Sequence[str], bounds: Sequence[Bound] = (), *, borrows: bool = False) -> Table:
+        """If it `borrows`, the table may share the source's memory, and so serves only the present call."""
         batches = self.read(names, bounds)
         rows = sum(batch.rows for batch in batches)
+        columns = borrowing.columns(batches[0].columns, rows) if borrows and len(batches) == 1 else {}
+        rest = [name for name in names if name not in columns]
         # All cores share a column of one batch, which is fairer than a core each for a few of unlike widths.
-        columns = on_threads(
+        copied = on_threads(
             lambda name: chunks.to_column([one.columns[name] for one in batches]),
-            names,
-            rows if len(batches) > 1 or len(names) > cores() else 0,
+            rest,
+            rows if len(batches) > 1 or len(rest) > cores() else 0,
         )
-        return Table(self.name, rows, dict(zip(names, columns, strict=True)))
+        columns |= zip(rest, map(borrowing.handed_over, copied) if borrows else copied, strict=True)
+        return Table(self.name, rows, {name: columns[name] for name in names})
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +107,7 @@ class Table(Source):
 
         return [Batch(self.rows, {name: chunk(self.columns[name]) for name in names})]
 
-    def load(self, names: Sequence[str], bounds: Sequence[Bound] = ()) -> Table:
+    def load(self, names: Sequence[str], bounds: Sequence[Bound] = (), *, borrows: bool = False) -> Table:
         return self
 
 

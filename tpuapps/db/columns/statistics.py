@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +42,18 @@ class Statistics:
         self._low = low
         self.indexes: dict[Hashable, Any] | None = None
         """Where a persisted table keeps the key indexes of this column."""
+
+    def known(self) -> dict[str, Any]:
+        """The facts that have been asked for so far, by name."""
+        facts = ("distinct", "is_sorted", "is_unique", "counts_rows")
+        return {name: vars(self)[name] for name in facts if name in vars(self)}
+
+    def agrees_with(self, known: Mapping[str, Any]) -> bool:
+        """With what is `known` of another column. `distinct` is only an estimate, so it need not be equal."""
+        return all(
+            math.isclose(getattr(self, name), fact, rel_tol=0.2 if name == "distinct" else 0)
+            for name, fact in known.items()
+        )
 
     @cached_property
     def _sample(self) -> np.ndarray:

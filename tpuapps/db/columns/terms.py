@@ -70,7 +70,15 @@ class Term:
 
     def take(self, rows: Term) -> Term:
         """The values at some rows, which are moved into range."""
+        if self.function is _borrowed:
+            return Term(_take_borrowed, (*self.operands, rows), self.dtype, self.options)
         return self if self.function is core.full else Term(_take, (self, rows), self.dtype)
+
+    def window(self, start: Term, size: int) -> Term:
+        """`size` rows from `start` on, which is a multiple of `size`."""
+        if self.function is _borrowed and self.options[0] % size == 0:
+            return Term(_window_borrowed, (*self.operands, start), self.dtype, (*self.options, size))
+        return Term(_window, (self, start), self.dtype, (size,))
 
     def equals(self, other: Any) -> Term:
         return Term(core.equal, (self, other), BOOL)
@@ -139,6 +147,24 @@ class Term:
 
 def _take(values: Array, rows: Array) -> Array:
     return core.gather(values, rows) if values.ndim else values
+
+
+def _window(values: Array, start: Array, size: int) -> Array:
+    return core.dynamic_slice(values, [start], [size]) if values.ndim else values
+
+
+def _borrowed(view: Array, offset: Array, tail: Array, head: int) -> Array:
+    return core.concat([_window(view, offset, head).astype(tail.dtype), tail])
+
+
+def _take_borrowed(view: Array, offset: Array, tail: Array, rows: Array, head: int) -> Array:
+    first = core.gather(view, core.clip(rows, 0, head - 1) + offset)
+    return core.where(rows < head, first.astype(tail.dtype), core.gather(tail, rows - head))
+
+
+def _window_borrowed(view: Array, offset: Array, tail: Array, start: Array, head: int, size: int) -> Array:
+    first = _window(view, core.minimum(start, head - size) + offset, size).astype(tail.dtype)
+    return core.where(start < head, first, _window(tail, core.maximum(start - head, 0), size))
 
 
 def _common_dtype(operands: Sequence[Any]) -> np.dtype:
@@ -226,8 +252,20 @@ def array(values: np.ndarray) -> Term:
         padded = core.aligned_empty((padded_size(len(values)),), values.dtype)
         padded[: len(values)], padded[len(values) :] = values, 0
         values = padded
+    term = _given(values)
+    term.residents = Residents()
+    return term
+
+
+def borrowed(values: np.ndarray, view: np.ndarray, offset: int, tail: np.ndarray) -> Term:
+    """As `array(values)` in the dtype of `tail`, which has the last rows. `view` has the rest at `offset`."""
+    operands = _given(view), parameter(offset), _given(tail)
+    return Term(_borrowed, operands, tail.dtype, (padded_size(len(values)) - len(tail),), values)
+
+
+def _given(values: np.ndarray) -> Term:
     term = Term(None, (), values.dtype, value=values)
-    term.residents, term.depth = Residents(), 0
+    term.depth = 0
     return term
 
 

@@ -126,11 +126,16 @@ class Estimates:
         return _UNKNOWN
 
     def _shares(self, predicates: Sequence[Expression]) -> float:
-        """Two comparisons of one column are the ends of a range, which is usually narrow."""
+        """Two comparisons of one column are the ends of a range, which is narrow but has two values."""
         shares = list(map(self.share, predicates))
         compared = Counter(one.refs for one, share in zip(predicates, shares, strict=True) if share == _RANGE)
-        ranges = sum(count > 1 for count in compared.values())
-        return math.prod(shares) * (_BETWEEN / _RANGE**2) ** ranges
+        values = [
+            math.prod(self.known_distinct(ref) or math.inf for ref in refs)
+            for refs, count in compared.items()
+            if count > 1
+        ]
+        ranges = [min(max(_BETWEEN, 2 / count), _RANGE) / _RANGE**2 for count in values]
+        return math.prod(shares + ranges)
 
     def _domain(self, keys: Sequence[plan.JoinKey]) -> float:
         """About how many keys both sides draw from. The columns of a compound key are seldom independent."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,8 +14,10 @@ from tpuapps.core import Array
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.column import Column
-from tpuapps.db.columns.sources import on_threads
+from tpuapps.db.columns.dictionaries import Dictionary
+from tpuapps.db.columns.sources import Batch, on_threads
 from tpuapps.db.columns.terms import INT32, INT64, Term, parameter, positions
+from tpuapps.db.columns.types import Type
 from tpuapps.db.kernels import expansion
 from tpuapps.db.logical.expressions import Expression
 from tpuapps.db.physical.rows import Rows, Selection, total_of
@@ -133,33 +136,68 @@ def _collected(rows: Rows, limit: int | None) -> Rows:
     return Rows.table(rows.query, table, sum(counts))
 
 
-def fetched(rows: Rows, columns: Sequence[Column], *, is_last: bool = False) -> tuple[int, list[Chunk]]:
+@dataclass(frozen=True)
+class Layout:
+    """How fetched arrays make a table. Without a `count`, the last array is its mask.
+
+    Each column has its type, and the places of its words, of its validity and of its dictionary.
+    """
+
+    size: int
+    count: int | None
+    columns: Sequence[tuple[Type, Sequence[int], int | None, int | None]]
+    dictionaries: Sequence[Dictionary]
+
+    def batch(self, values: Sequence[np.ndarray]) -> Batch:
+        """The columns are named by their places."""
+        kept = np.flatnonzero(values[-1]) if self.count is None else slice(self.count)
+        count = kept.stop if isinstance(kept, slice) else len(kept)
+
+        def taken(x: np.ndarray) -> np.ndarray:
+            if not x.ndim or isinstance(kept, slice) or count < _MOST_MASKED_RESULT_ROWS:
+                return np.broadcast_to(x, self.size)[kept] if not x.ndim else x[kept]
+            # Arrow takes twice as fast as NumPy, and its pool spares the page faults.
+            return pc.take(x.view(f"i{x.itemsize}"), kept, boundscheck=False).to_numpy().view(x.dtype)
+
+        own = on_threads(taken, values[:-1], count) if self.count is None else list(map(taken, values))
+
+        def chunk(type_: Type, words: Sequence[int], valid: int | None, texts: int | None) -> Chunk:
+            plain = Chunk(type_, tuple(own[word] for word in words), None if valid is None else own[valid])
+            if texts is None:
+                return plain
+            whole = replace(plain, dictionary=self.dictionaries[texts].values)
+            return whole.take(slice(None)) if len(self.dictionaries[texts]) > 2 * count else whole
+
+        return Batch(count, {str(place): chunk(*column) for place, column in enumerate(self.columns)})
+
+
+def laid_out(rows: Rows, columns: Sequence[Column]) -> tuple[list[Term], Layout]:
+    """What to fetch for some columns of a table."""
+    arrays = _places(array for column in columns for array in _arrays(column))
+    texts = _places(column.dictionary for column in columns if column.dictionary is not None)
+    count = rows.count if isinstance(rows.count, int) else None
+    places = [
+        (
+            one.type,
+            [arrays[word] for word in one.data.words],
+            arrays.get(one.valid),
+            texts.get(one.dictionary),
+        )
+        for one in columns
+    ]
+    layout = Layout(rows.size, 0 if rows.query.explanation else count, places, list(texts))
+    return [*arrays, rows.mask] if count is None else list(arrays), layout
+
+
+def _places(items: Iterable[Any]) -> dict[Any, int]:
+    return {item: place for place, item in enumerate(dict.fromkeys(items))}
+
+
+def fetched(rows: Rows, columns: Sequence[Column]) -> tuple[int, list[Chunk]]:
     """The number of rows of a table, and some columns of it on the host."""
-    arrays = list(dict.fromkeys(array for column in columns for array in _arrays(column)))
-    known = rows.count if isinstance(rows.count, int) else None
-    values = rows.query.fetch(arrays if known is not None else [*arrays, rows.mask], is_last=is_last)
-    if rows.query.explanation:
-        kept: np.ndarray | slice = slice(0)
-    else:
-        kept = np.flatnonzero(values[-1]) if known is None else slice(known)
-    count = kept.stop if isinstance(kept, slice) else len(kept)
-
-    def taken(x: np.ndarray) -> np.ndarray:
-        if not x.ndim or isinstance(kept, slice) or count < _MOST_MASKED_RESULT_ROWS:
-            return np.broadcast_to(x, rows.size)[kept] if not x.ndim else x[kept]
-        # Arrow takes twice as fast as NumPy, and its pool spares the page faults.
-        return pc.take(x.view(f"i{x.itemsize}"), kept, boundscheck=False).to_numpy().view(x.dtype)
-
-    own = dict(zip(arrays, on_threads(taken, values[: len(arrays)], count), strict=True))
-
-    def chunk(column: Column) -> Chunk:
-        words, valid = tuple(own[word] for word in column.data.words), own.get(column.valid)  # type: ignore[arg-type]
-        if column.dictionary is None:
-            return Chunk(column.type, words, valid)
-        whole = Chunk(column.type, words, valid, column.dictionary.values)
-        return whole.take(slice(None)) if len(column.dictionary) > 2 * count else whole
-
-    return count, list(map(chunk, columns))
+    arrays, layout = laid_out(rows, columns)
+    batch = layout.batch(rows.query.fetch(arrays))
+    return batch.rows, list(batch.columns.values())
 
 
 def for_result(rows: Rows, names: Collection[Expression]) -> Rows:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tpuapps.db.columns.chunks import Chunk
 from tpuapps.db.columns.sources import Batch, Batches, Source, Table
@@ -17,7 +18,8 @@ from tpuapps.db.logical.plan import Node
 from tpuapps.db.logical.rules.ordering import restore_orders
 from tpuapps.db.physical import collecting, streaming, trials
 from tpuapps.db.physical.operators import Operators
-from tpuapps.db.physical.query import STRATEGIES, BeyondDevice, Query, budget_for
+from tpuapps.db.physical.query import STRATEGIES, BeyondDevice, Query, budget_for, reads_in_place
+from tpuapps.db.physical.recordings import Recorder, Recordings
 from tpuapps.runtime import UnsupportedError, config, settings
 from tpuapps.runtime.fused import KernelError
 from tpuapps.runtime.planning.plans import PlanEnds, PlanStep, current_explanation
@@ -25,6 +27,64 @@ from tpuapps.runtime.report import profiling
 
 # A smaller table is not worth dealing out to devices.
 _FEWEST_SHARED_ROWS = 1 << 16
+# Partitions differ in their sizes and ranges, so only about so many can count on sharing a program.
+_MOST_RUNS_PER_PROGRAM = 8
+
+
+class _Recorded(NamedTuple):
+    """The recordings of a plan, and the tables that it reads this time."""
+
+    recordings: Recordings
+    tables: Sequence[Table]
+
+    @staticmethod
+    def of(recordings: Recordings | None, node: Node) -> _Recorded | None:
+        """None if a table is in partitions."""
+        if recordings is None:
+            return None
+        sources = [part.source for part in plan.nodes_in(node) if isinstance(part, plan.Scan)]
+        tables = [source for source in sources if isinstance(source, Table)]
+        return _Recorded(recordings, list(dict.fromkeys(tables))) if len(tables) == len(sources) else None
+
+    def run(self) -> Batch | None:
+        return self.recordings.run(self.tables)
+
+
+@dataclass(frozen=True, eq=False)
+class Simplified:
+    """A plan that is ready for its tables to be read. With `recordings`, its runs share their programs."""
+
+    node: Node
+    outputs: Sequence[Expression]
+    strategy: str
+    recordings: Recordings | None = None
+
+    @staticmethod
+    def of(node: Node, outputs: Sequence[Expression], strategy: str) -> Simplified:
+        with configured(strategy):
+            return Simplified(*rules.simplified(node, outputs), strategy)
+
+    def over(self, sources: Mapping[Source, Source]) -> Simplified:
+        """The same plan with other sources in the place of some."""
+
+        def swapped(part: Node) -> Node:
+            is_swapped = isinstance(part, plan.Scan) and part.source in sources
+            return replace(part, source=sources[part.source]) if is_swapped else part  # type: ignore[union-attr,call-arg]
+
+        return replace(self, node=plan.bottom_up(self.node, swapped))
+
+    def prepared(self) -> Prepared:
+        nodes = plan.nodes_in(self.node)
+        scans = [part for part in nodes if isinstance(part, plan.Scan)]
+        with configured(self.strategy):
+            with config(cluster=None) if settings().cluster is not None else contextlib.nullcontext():
+                budget = budget_for(sum(scan.source.rows * len(scan.columns) for scan in scans))
+            # Other rows may go to the result as they are, and a program would only copy them there.
+            borrows = reads_in_place(budget) and any(isinstance(part, plan.Aggregate) for part in nodes)
+            opened = _opened(scans, budget.nbytes, borrows=borrows)
+        node = plan.bottom_up(self.node, lambda part: opened.get(part, part))
+        products = "matmul" in STRATEGIES[self.strategy] or None
+        return Prepared(node, self.outputs, self.strategy, budget.nbytes, products, borrows, self.recordings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +96,12 @@ class Prepared:
     strategy: str
     memory: int
     products: bool | None
+    borrows: bool = False
+    recordings: Recordings | None = None
+
+    @functools.cached_property
+    def _recorded(self) -> _Recorded | None:
+        return _Recorded.of(self.recordings, self.simplified)
 
     @functools.cached_property
     def _optimized(self) -> tuple[Node, Estimates]:
@@ -60,6 +126,8 @@ class Prepared:
     def run(self) -> list[Chunk]:
         """The output columns. Under `explain` this lists the physical plan, and ends the call."""
         with configured(self.strategy):
+            if self._recorded and (batch := self._recorded.run()):
+                return list(batch.columns.values())
             with contextlib.suppress(NotFactorable):
                 return self._run()
             return replace(self, products=False)._run()
@@ -80,8 +148,11 @@ class Prepared:
             )
             raise PlanEnds
         if not streams:
-            return list(_run_whole(self.strategy, node, self.outputs, estimates).columns.values())
-        stream = streaming.Streaming(functools.partial(_run_whole, self.strategy), self.memory)
+            batch = _run_whole(self.strategy, node, self.outputs, estimates, self._recorded)
+            return list(batch.columns.values())
+        stream = streaming.Streaming(
+            functools.partial(_run_partition, self.strategy), self.memory, self.borrows
+        )
         batches = stream.batches(stream.split(node, refs_of(self.outputs)), self.outputs)
         if len(batches) > 1:
             types = {str(place): output.type for place, output in enumerate(self.outputs)}
@@ -101,14 +172,7 @@ def configured(strategy: str) -> contextlib.AbstractContextManager[object]:
 
 
 def prepare(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> Prepared:
-    with configured(strategy):
-        node, outputs = rules.simplified(node, outputs)
-        scans = [part for part in plan.nodes_in(node) if isinstance(part, plan.Scan)]
-        with config(cluster=None):
-            memory = budget_for(sum(scan.source.rows * len(scan.columns) for scan in scans)).nbytes
-        opened = _opened(scans, memory)
-        node = plan.bottom_up(node, lambda part: opened.get(part, part))
-        return Prepared(node, outputs, strategy, memory, "matmul" in STRATEGIES[strategy] or None)
+    return Simplified.of(node, outputs, strategy).prepared()
 
 
 def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> list[Chunk]:
@@ -116,7 +180,7 @@ def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> li
     return prepare(node, outputs, strategy).run()
 
 
-def _opened(scans: Sequence[plan.Scan], memory: int) -> dict[Node, Node]:
+def _opened(scans: Sequence[plan.Scan], memory: int, *, borrows: bool = False) -> dict[Node, Node]:
     """Each scan with its table encoded, or in partitions. A table that is scanned twice is read once."""
     opened: dict[Node, Node] = {}
     if scans and (workers := streaming.workers()):
@@ -134,9 +198,8 @@ def _opened(scans: Sequence[plan.Scan], memory: int) -> dict[Node, Node]:
     for source, own in uses.items():
         names = list(dict.fromkeys(name for scan in own for name in scan.columns.values()))
         with profiling.step() as step:
-            table = source.load(
-                names, [bound for bound in own[0].bounds if all(bound in scan.bounds for scan in own)]
-            )
+            bounds = [bound for bound in own[0].bounds if all(bound in scan.bounds for scan in own)]
+            table = source.load(names, bounds, borrows=borrows)
             if step and table is not source and names:
                 step.describe("db.read", "encode", f"{len(names)} columns of {source.name}")
         opened.update((scan, replace(scan, source=table)) for scan in own)
@@ -152,12 +215,25 @@ def _nbytes(scan: plan.Scan) -> int:
     )
 
 
-def _run_whole(
-    strategy: str, node: Node, outputs: Sequence[Expression], estimates: Estimates | None = None
+def _run_partition(
+    strategy: str, node: Node, outputs: Sequence[Expression], runs: int, recordings: Recordings | None
 ) -> Batch:
+    recorded = _Recorded.of(recordings, node)
+    return (recorded and recorded.run()) or _run_whole(strategy, node, outputs, None, recorded, runs)
+
+
+def _run_whole(
+    strategy: str,
+    node: Node,
+    outputs: Sequence[Expression],
+    estimates: Estimates | None = None,
+    recorded: _Recorded | None = None,
+    runs: int = 1,
+) -> Batch:
+    """So many `runs`, on other partitions, share the cost of compiling."""
     estimates = estimates or Estimates(node)
     try:
-        return _run_on_device(strategy, node, outputs, estimates)
+        return _run_on_device(strategy, node, outputs, estimates, recorded, runs)
     except BeyondDevice as beyond:
         reason = str(beyond)
     if settings().strict:
@@ -170,26 +246,40 @@ def _run_whole(
         return _run_on_device("auto" if strategy == "fused" else strategy, node, outputs, estimates)
 
 
-def _run_on_device(strategy: str, node: Node, outputs: Sequence[Expression], estimates: Estimates) -> Batch:
+def _run_on_device(
+    strategy: str,
+    node: Node,
+    outputs: Sequence[Expression],
+    estimates: Estimates,
+    recorded: _Recorded | None = None,
+    runs: int = 1,
+) -> Batch:
+    recorded = recorded if recorded and recorded.recordings.wants_more else None
     with config(cluster=None) if settings().cluster is not None else contextlib.nullcontext():
         values = sum(
             estimates.rows(part) * max(len(plan.made_by(part)), 1)
             for part in plan.nodes_in(node)
             if isinstance(part, plan.Scan | plan.Join)
         )
-        budget = budget_for(values, strategy)
+        budget = budget_for(values * min(runs, _MOST_RUNS_PER_PROGRAM), strategy)
         try:
-            return _result(Operators(Query(strategy, budget), estimates), node, outputs)
+            query = Recorder(strategy, budget, recorded.tables) if recorded else Query(strategy, budget)
+            batch, layout = _result(Operators(query, estimates), node, outputs)
         except KernelError as error:
             if strategy == "fused":
                 raise
             trials.distrust(budget, error)
-        return _result(Operators(Query(strategy, budget), estimates), node, outputs)
+            return _result(Operators(Query(strategy, budget), estimates), node, outputs)[0]
+    if recorded and isinstance(query, Recorder):
+        recorded.recordings.add(query.recording(layout))
+    return batch
 
 
-def _result(operators: Operators, node: Node, outputs: Sequence[Expression]) -> Batch:
+def _result(
+    operators: Operators, node: Node, outputs: Sequence[Expression]
+) -> tuple[Batch, collecting.Layout]:
     needed = frozenset[Expression](refs_of(outputs))
     table = collecting.for_result(operators.table(node, needed), needed)
     table, columns = operators.with_host_calls(table, outputs, needed).evaluate(outputs)
-    count, chunks = collecting.fetched(table, columns, is_last=True)
-    return Batch(count, {str(place): chunk for place, chunk in enumerate(chunks)})
+    arrays, layout = collecting.laid_out(table, columns)
+    return layout.batch(operators.query.fetch(arrays, is_last=True)), layout

@@ -40,6 +40,8 @@ _SELECTIVE_KEY_ROWS = 8
 _MOST_SPARSE_ROWS = 1 << 18
 # With fewer pairs for each row, comparing them all is quicker than a sort and a search.
 _FEWEST_SEARCHED_PAIRS = 16
+# With so many lookups, it pays to drop the filtered rows from a stored index first.
+_PROBES_PER_FILTERED_SLOT = 2
 _LOOKUP = Work(gathered=3)
 _EXPANSION = Work(scanned=2, scattered=1, gathered=4)
 
@@ -304,9 +306,11 @@ class Joining:
             first = index.starts.take(slot)
             count = where(or_true(found), index.starts.take(slot + 1) - first, 0)
             return _Partners(first, count, index.rows, still)
-        if index.rows is not None:
-            by_product = Term(_by_product, (index.rows, self.left.broadcast(slot)), INT32)
-            slot = by_product if strategy == "matmul" else index.rows.take(slot)
+        if (rows := index.rows) is not None:
+            if still is not None and packing.slots * _PROBES_PER_FILTERED_SLOT < self.left.scanned:
+                rows, still = terms.kept(where(still.take(rows), rows, -1)), None
+            by_product = Term(_by_product, (rows, self.left.broadcast(slot)), INT32)
+            slot = by_product if strategy == "matmul" else rows.take(slot)
             found = all_of(found, slot >= 0)
         return _Partners(slot, or_true(all_of(found, None if still is None else still.take(slot))))
 

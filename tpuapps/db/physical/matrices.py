@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,47 +17,59 @@ from tpuapps.db.columns.integers import Integers, bits_for, dtype_for
 from tpuapps.db.columns.terms import BOOL, INT32, Term
 from tpuapps.db.columns.types import DOUBLE
 
-Shape = tuple[int, int, int, int]  # blocks of (left groups × keys) times (keys × right groups)
+Shape = tuple[int, int, int, int]  # blocks of (left groups × keys) times (right groups × keys), transposed
 _DIGIT_BITS = 15
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # The keys may be cut into so many bands, within each of which float32 is exact.
 _BANDS = (1, 2, 4, 8)
 _NARROWEST_BAND = 64
+_LANES = 8  # a CPU adds vectors of neighbours far faster than it adds up one long row
 
 
 def _floats(column: Column) -> Term:
     return column.floats if column.type == DOUBLE else column.data.to_float()
 
 
-def longest_rows(column: Column, shape: Shape, side: int) -> Term:
+def longest_rows(column: Column, shape: Shape) -> Term:
     """For each of `_BANDS`, a bound on the Euclidean length of a group's values within a band.
 
     By Cauchy and Schwarz, the product of two such lengths bounds any partial sum.
     """
     is_small = column.type != DOUBLE and bits_for(column.data.low, column.data.high) <= 32
     values = column.data.term.astype(_FLOAT32) if is_small else _floats(column)
-    return terms.apply(_longest_rows, values, options=(shape, side))
+    return terms.apply(_longest_rows, values, options=(shape[2],))
 
 
-def _longest_rows(matrix: Array, shape: Shape, side: int) -> Array:
-    (blocks, _, depth, _), most = shape, _BANDS[-1]
-    keys = (blocks, depth, -1) if side else (-1, depth, 1)
-    squares = core.pad_constant((matrix * matrix).reshape(keys), [(0, 0), (0, -depth % most), (0, 0)], 0)
-    sums = core.sum(squares.reshape(len(squares), most, -1, squares.shape[2]), axis=2)
-    longest = [
-        core.max(core.sum(sums.reshape(len(sums), bands, most // bands, -1), axis=2))[None]
-        for bands in _BANDS
-    ]
+def _longest_rows(matrix: Array, depth: int) -> Array:
+    most = _BANDS[-1]
+    sums = core.pad_constant((matrix * matrix).reshape(-1, depth), [(0, 0), (0, -depth % most)], 0)
+    lanes = math.gcd(sums.shape[1] // most, _LANES)
+    sums = core.sum(core.sum(sums.reshape(len(sums), most, -1, lanes), axis=2), axis=2)
+    longest = [core.max(core.sum(sums.reshape(len(sums), bands, -1), axis=2))[None] for bands in _BANDS]
     return core.sqrt(core.concat(longest)) * (1 + (depth + 8) * 2.0**-23)  # and all that was rounded away
 
 
 def _matmul(left: Array, right: Array, shape: Shape, working: np.dtype, dtype: np.dtype, bands: int) -> Array:
     blocks, height, depth, width = shape
     batch, step = (blocks,) * (blocks > 1), ceil_divide(depth, _BANDS[-1]) * _BANDS[-1] // bands
-    left, right = left.reshape(*batch, height, depth), right.reshape(*batch, depth, width)
-    pairs = [(left[..., at : at + step], right[..., at : at + step, :]) for at in range(0, depth, step)]
-    parts = [ops.matmul(a.astype(working), b.astype(working), precision="highest") for a, b in pairs]
-    return _padded(functools.reduce(core.add, [part.astype(dtype) for part in parts]))
+    sides = [left.reshape(*batch, height, depth), right.reshape(*batch, width, depth)]
+
+    def times(one: Array, other: Array) -> Array:
+        other = core.moveaxis(other.astype(working), -1, -2)
+        return ops.matmul(one.astype(working), other, precision="highest").astype(dtype)
+
+    if bands == 1:
+        return _padded(times(*sides))
+    sides = [core.pad_constant(x, [(0, 0)] * (x.ndim - 1) + [(0, bands * step - depth)], 0) for x in sides]
+
+    def add_band(state: list[Array]) -> list[Array]:
+        start, total = state
+        band = (core.dynamic_slice(x, [*[0] * (x.ndim - 1), start], [*x.shape[:-1], step]) for x in sides)
+        return [start + step, total + times(*band)]
+
+    # In a loop the bands share their buffers, and so stay in the cache.
+    nothing = [core.zeros((), INT32), core.zeros((*batch, height, width), dtype)]
+    return _padded(core.while_loop(lambda state: state[0] < depth, add_band, nothing)[1])
 
 
 def _padded(matrix: Array) -> Array:
@@ -77,12 +90,26 @@ def _digits(matrix: Integers) -> list[Term]:
     ]
 
 
+class Exactness(NamedTuple):
+    """No sum passes `bound`. If there are `bands`, float32 is exact within each of them."""
+
+    bound: int
+    bands: int
+
+
+def exactness(left: np.ndarray, right: np.ndarray, depth: int, *, has_floats: bool) -> Exactness:
+    """Of a product of integers, from the `longest_rows` of both sides."""
+    bounds = np.broadcast_to(np.maximum(left, 1) * np.maximum(right, 1), len(_BANDS)).tolist()
+    most = max(depth // _NARROWEST_BAND, 1) * has_floats
+    exact = (bands for bands, own in zip(_BANDS, bounds, strict=True) if own <= 2**24 and bands <= most)
+    return Exactness(1 << math.ceil(bounds[0]).bit_length(), next(exact, 0))
+
+
 def exact_product(
-    left: Integers, right: Integers, lengths: Sequence[np.ndarray], shape: Shape, *, has_floats: bool
+    left: Integers, right: Integers, exact: Exactness, shape: Shape, *, has_floats: bool
 ) -> Integers:
-    """`lengths` are the `longest_rows` of both. Without `has_floats`, `ops.matmul` takes the integers."""
-    bounds = np.broadcast_to(np.maximum(lengths[0], 1) * np.maximum(lengths[1], 1), len(_BANDS)).tolist()
-    bound = 1 << math.ceil(bounds[0]).bit_length()
+    """Without `has_floats`, `ops.matmul` takes the integers."""
+    bound = exact.bound
 
     def times(one: Term, other: Term, bound: int, bands: int = 0) -> Integers:
         whole = dtype_for(0, bound)
@@ -90,10 +117,8 @@ def exact_product(
         return Integers((_times(one, other, shape, working, whole, bands or 1),), -bound, bound)
 
     if bound <= 2**53:
-        most = max(shape[2] // _NARROWEST_BAND, 1) * has_floats
-        exact = [bands for bands, own in zip(_BANDS, bounds, strict=True) if own <= 2**24 and bands <= most]
         one, other = (side.within(-bound, bound).words[0] for side in (left, right))
-        return times(one, other, bound, *exact[:1])
+        return times(one, other, bound, exact.bands)
     parts = [
         times(one, other, shape[2] << 2 * _DIGIT_BITS) * (1 << _DIGIT_BITS * (high + low))
         for high, one in enumerate(_digits(left))
@@ -110,7 +135,7 @@ def any_pair(sides: Sequence[Term], is_nonzero: Term, shape: Shape, *, has_float
 def _any_pair(left: Array, right: Array, is_nonzero: Array, shape: Shape, has_floats: bool) -> Array:
     blocks, height, depth, width = shape
     rows = core.any(left.reshape(blocks, height, depth), axis=2)
-    columns = core.any(right.reshape(blocks, depth, width), axis=1)
+    columns = core.any(right.reshape(blocks, width, depth), axis=2)
     is_open = _padded(rows[:, :, None] & columns[:, None, :]) & ~is_nonzero
     working = _FLOAT32 if has_floats else INT32
     return core.cond(

@@ -24,7 +24,7 @@ from tpuapps.db.logical.measures import SortKey
 from tpuapps.db.physical import collecting, keys, products
 from tpuapps.db.physical.aggregates import aggregate
 from tpuapps.db.physical.joins import Joining, lookup_keys
-from tpuapps.db.physical.query import Query
+from tpuapps.db.physical.query import PROGRAM, Query
 from tpuapps.db.physical.rows import Rows, Selection, total_of
 from tpuapps.db.physical.totals import unique_flags
 from tpuapps.db.physical.windows import with_windows
@@ -50,7 +50,7 @@ class Operators:
         match node:
             case plan.Scan():
                 assert isinstance(node.source, Table)
-                self.query.note("db.scan", "fused", lambda: printing.title(node))
+                self.query.note("db.scan", PROGRAM, lambda: printing.title(node))
                 columns = {
                     ref: node.source.columns[name] for ref, name in node.columns.items() if ref in needed
                 }
@@ -63,7 +63,7 @@ class Operators:
                 )
             case plan.Filter():
                 rows = self.rows(node.child, below, whole=whole)
-                self.query.note("db.filter", "fused", lambda: printing.title(node))
+                self.query.note("db.filter", PROGRAM, lambda: printing.title(node))
                 for predicates in _stages(node.predicates):
                     rows = self.with_host_calls(rows, predicates, below).filtered(predicates)
                 return self._estimated(rows, node).only(needed)
@@ -85,7 +85,7 @@ class Operators:
             case plan.Sort():
                 return self._sorted(node, needed)
         table = self.input_of(node, needed, is_table=True)
-        self.query.note(f"db.{type(node).__name__.lower()}", "fused", lambda: printing.title(node))
+        self.query.note(f"db.{type(node).__name__.lower()}", PROGRAM, lambda: printing.title(node))
         match node:
             case plan.Number():
                 numbers = (
@@ -108,7 +108,7 @@ class Operators:
         """Rows after `limit` may be left out."""
         below = needed | plan.reads(node)
         table = self.table(node.child, below)
-        self.query.note("db.sort", "fused", lambda: printing.title(node))
+        self.query.note("db.sort", PROGRAM, lambda: printing.title(node))
 
         def ranked(table: Rows, wanted: Sequence[SortKey]) -> tuple[Rows, list[Integers]]:
             expressions = [key.expression for key in wanted]
@@ -157,7 +157,12 @@ class Operators:
     def input_of(self, node: plan.Node, needed: Names, *, is_table: bool = False) -> Rows:
         """The rows of the only child, ready for the node's expressions. A table has few gaps."""
         (child,), below = plan.children(node), needed | plan.reads(node)
-        rows = self.table(child, below) if is_table else self.rows(child, below)
+        if is_table:
+            rows = self.table(child, below)
+        elif isinstance(child, plan.Scan) and child not in self._shared:
+            rows = self.rows(child, below, whole=True).in_blocks(are_short=True)
+        else:
+            rows = self.rows(child, below)
         if is_table and not isinstance(node, plan.Number) and rows.size > collecting.SMALL_TABLE_ROWS:
             rows = collecting.packed(rows, below)
         return self.with_host_calls(rows, plan.expressions_of(node), below)
@@ -201,7 +206,7 @@ class Operators:
             table = self._sorted(node.child, needed, limit)
         else:
             table = collecting.packed(self.table(node.child, needed, limit), needed, limit)
-        self.query.note("db.limit", "fused", lambda: printing.title(node))
+        self.query.note("db.limit", PROGRAM, lambda: printing.title(node))
         if isinstance(table.count, int):
             kept = range(table.count)[node.start : node.stop]
             size = terms.padded_size(len(kept))
@@ -227,7 +232,7 @@ class Operators:
             )
             tables.append(table)
             parts.append(columns)
-        self.query.note("db.stack", "fused", f"{len(tables)} tables")
+        self.query.note("db.stack", PROGRAM, f"{len(tables)} tables")
         sizes = tuple(table.size for table in tables)
         size = terms.padded_size(sum(sizes))
 

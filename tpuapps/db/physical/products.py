@@ -26,8 +26,8 @@ from tpuapps.db.physical.aggregates import aggregate, slot_rows, with_results
 from tpuapps.db.physical.joins import comparable
 from tpuapps.db.physical.keys import Packing, rounded
 from tpuapps.db.physical.matrices import Shape
-from tpuapps.db.physical.rows import Entries, Rows, Selection, selected
-from tpuapps.db.physical.totals import Totals
+from tpuapps.db.physical.rows import Entries, Rows, Selection, selected, total_of
+from tpuapps.db.physical.totals import Result, Totals
 from tpuapps.runtime import Work
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ _MOST_CELLS = 1 << 28
 _MOST_KEYS = 1 << 23  # so that sums of products of digits are exact in float64
 # With fewer pairs to a row, listing them is quicker than numbering sparse keys to see whether a product pays.
 _PAIRS_PER_NUMBERED_ROW = 8
+# With so many pairs to each possible group, and about so large a share of them estimated, all may have a sum.
+_PAIRS_PER_FULL_CELL, _FULL_SHARE = 16, 0.8
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class _Side:
     cells: Term
     measures: Mapping[Any, Measure]
     groups: Callable[[Term], Entries]
+    group_count: int = 0  # how many of its slots stand for a group, if the slots are the groups' own numbers
 
 
 Layouts = dict[str, tuple[Shape, Callable[[], list[_Side]]]]  # by strategy
@@ -103,7 +106,7 @@ def product(operators: Operators, node: Aggregate) -> Rows | None:
     if strategy == listed:
         return None
     shape, make_sides = layouts[strategy]
-    if (groups := _multiplied(node, make_sides(), shape, estimates.rows(node))) is None:
+    if (groups := _multiplied(node, make_sides(), shape, estimates.rows(node), pairs)) is None:
         return None
     if shape[0] == 1 and node.keys:
         return groups
@@ -141,8 +144,8 @@ def _dense_sides(operators: Operators, node: Aggregate, join: plan.Join) -> Layo
             return {ref: (keys.from_group_key(key, like), None) for (ref, like), key in named}
 
         group, key = packing.words(group_keys[place])[0], depth.words(own)[0]
-        cells = key * packing.slots + group if place else group * depth.slots + key
-        return _Side(kept, cells, below[place].measures, decoded)
+        count = math.prod(one.high - one.low + 1 for one in group_keys[place])
+        return _Side(kept, group * depth.slots + key, below[place].measures, decoded, count)
 
     return {"matmul": ((1, packings[0].slots, depth.slots, packings[1].slots), lambda: [side(0), side(1)])}
 
@@ -205,7 +208,7 @@ def _numbered_sides(operators: Operators, node: Aggregate, join: plan.Join) -> L
             ref: table.entries[key] for ref, key in _own_groups(node, plan.children(join)[place]).items()
         }
         key = key_numbers[place] % width
-        cells = block * (height * width) + (key * height + local if place else local * width + key)
+        cells = block * (height * width) + local * width + key
 
         def decoded(slots: Term) -> Entries:
             return selected(named, Selection(firsts.take(starts.take(slots // height) + slots % height)))
@@ -218,55 +221,100 @@ def _numbered_sides(operators: Operators, node: Aggregate, join: plan.Join) -> L
     return {name: (shape, functools.partial(sides, name)) for name, shape in shapes.items()}
 
 
-def _multiplied(node: Aggregate, sides: Sequence[_Side], shape: Shape, estimate: float) -> Rows | None:
-    """None if a float is not finite, since zero times it would spoil other groups."""
+def _exactness(
+    lengths: list[np.ndarray], *, is_exact: Sequence[bool], depth: int, has_floats: bool
+) -> list[matrices.Exactness | None] | None:
+    """That of each product of integers, given the lengths of each product's two sides in turn.
+
+    None if a float is not finite, since zero times it would spoil other groups.
+    """
+    lengths = [own.astype(float) for own in lengths]
+    if not all(np.all(own < (math.inf if has_floats else 2.0**60)) for own in lengths):
+        return None
+    return [
+        matrices.exactness(left, right, depth, has_floats=has_floats) if exact else None
+        for exact, left, right in zip(is_exact, lengths[::2], lengths[1::2], strict=True)
+    ]
+
+
+def _summed(side: _Side, names: Sequence[Expression], cells: int) -> tuple[Totals, dict[Expression, Result]]:
+    measures = {name: side.measures[name] for name in names}
+    arguments = [one.argument for one in measures.values() if one.argument is not None]
+    rows, columns = side.rows.evaluate(arguments)
+    values: dict[Expression | None, Column] = dict(zip(arguments, columns, strict=True))
+    sums = Totals(rows, side.cells, cells)
+    return sums, {name: sums.measure(one, values.get(one.argument)) for name, one in measures.items()}
+
+
+def _subject() -> str:
+    return "the matrices of a product"
+
+
+def _multiplied(
+    node: Aggregate, sides: Sequence[_Side], shape: Shape, estimate: float, pairs: float
+) -> Rows | None:
+    """None if the values rule a product out."""
     query, (blocks, height, depth, width) = sides[0].rows.query, shape
     factors = {
         ref: one.argument.arguments for ref, one in node.measures.items() if isinstance(one.argument, Call)
     }
-    filled: list[dict[Expression | None, Column]] = []
-    for place, side in enumerate(sides):
-        measures = {own[place]: side.measures[own[place]] for own in factors.values()}
-        arguments = [one.argument for one in measures.values() if one.argument is not None]
-        rows, columns = side.rows.evaluate(arguments)
-        values: dict[Expression | None, Column] = dict(zip(arguments, columns, strict=True))
-        sums = Totals(rows, side.cells, blocks * (height, width)[place] * depth)
-        later = {name: sums.measure(one, values.get(one.argument)) for name, one in measures.items()}
-        present = sums.present()
-        sums.run(lambda: "the matrices of a product")
-        filled.append({None: Column.of_flags(present()), **{name: total() for name, total in later.items()}})
-
-    used = {filled[side][name]: side for own in factors.values() for side, name in enumerate(own)}
-    found = query.fetch([matrices.longest_rows(column, shape, side) for column, side in used.items()])
-    lengths = {column: own.astype(float) for column, own in zip(used, found, strict=True)}
+    summed = [
+        _summed(side, [own[place] for own in factors.values()], blocks * (height, width)[place] * depth)
+        for place, side in enumerate(sides)
+    ]
+    # If no possible group's sum is zero, nobody needs to know which cells of the two sides have rows.
+    possible = sides[0].group_count * sides[1].group_count
+    may_be_full = 0 < possible <= min(estimate / _FULL_SHARE, pairs / _PAIRS_PER_FULL_CELL) and all(
+        side.rows.is_scan or not side.rows.loops for side in sides
+    )
+    filled: list[dict[Expression, Column]] = []
+    for sums, later in summed:
+        if not may_be_full:
+            sums.present()
+        sums.run(_subject)
+        filled.append({name: total() for name, total in later.items()})
+    lengths = [
+        {name: matrices.longest_rows(column, shape) for name, column in side.items()} for side in filled
+    ]
+    if query.threads > 1:
+        query.compute(*(list(side.values()) for side in lengths))
     has_floats = query.target.has_native_64_bit
-    if not all(np.all(own < (math.inf if has_floats else 2.0**60)) for own in lengths.values()):
+    exactness = query.decide(
+        [side[name] for names in factors.values() for side, name in zip(lengths, names, strict=True)],
+        functools.partial(
+            _exactness, is_exact=[ref.type != DOUBLE for ref in factors], depth=depth, has_floats=has_floats
+        ),
+    )
+    if exactness is None:
         query.note("db.join_aggregate", "gather", "a product cannot take values that are not finite")
         return None
 
+    @functools.cache
+    def everywhere(place: int) -> Term:
+        sums = summed[place][0]
+        return sums.now(sums.present(), _subject)
+
     size = terms.padded_size(blocks * height * width)
-    cells, everywhere = positions(size), [side[None].flags for side in filled]
     any_pair = functools.partial(matrices.any_pair, shape=shape, has_floats=has_floats)
     results, has_pairs = {}, terms.FALSE
-    for ref, names in factors.items():
+    for (ref, names), exact in zip(factors.items(), exactness, strict=True):
         left, right = (side[name] for side, name in zip(filled, names, strict=True))
-        if ref.type == DOUBLE:
+        if exact is None:
             result = Column.of_floats(matrices.float_product(left, right, shape))
         else:
-            own = [lengths[left], lengths[right]]
-            result = Column(
-                ref.type, matrices.exact_product(left.data, right.data, own, shape, has_floats=has_floats)
-            )
+            data = matrices.exact_product(left.data, right.data, exact, shape, has_floats=has_floats)
+            result = Column(ref.type, data)
         is_nonzero = ~result.key().equals(0)
         has_pairs = has_pairs | is_nonzero
         if left.valid is not None or right.valid is not None:
-            valid = [
-                everywhere[0] if left.valid is None else left.valid,
-                everywhere[1] if right.valid is None else right.valid,
-            ]
+            valid = [everywhere(n) if one.valid is None else one.valid for n, one in enumerate((left, right))]
             result = result.only_where(any_pair(valid, is_nonzero))
         results[ref] = result
-    groups = slot_rows(sides[0].rows, size, any_pair(everywhere, has_pairs), estimate)
+    is_full = may_be_full and query.sizes([total_of(has_pairs)], [possible]) == [possible]
+    mask = has_pairs if is_full else any_pair([everywhere(0), everywhere(1)], has_pairs)
+    groups, cells = slot_rows(sides[0].rows, size, mask, estimate), positions(size)
+    if is_full and possible == size:
+        groups = Rows.table(query, {}, size)
     right_slots = cells % width + (cells // (height * width) * width if blocks > 1 else 0)
     return with_results(
         replace(groups, entries={**sides[0].groups(cells // width), **sides[1].groups(right_slots)}), results

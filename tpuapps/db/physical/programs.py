@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +74,13 @@ def flatten(
                 ]
                 results += items
                 waiting[:0] = items
-    return Program(tuple(steps), tuple([places[term] for term in results])), inputs, results
+    return _interned(Program(tuple(steps), tuple([places[term] for term in results]))), inputs, results
+
+
+@functools.lru_cache(maxsize=1024)
+def _interned(program: Program) -> Program:
+    """The first of its equals, which caches then recognise without comparing its steps."""
+    return program
 
 
 def run(numbers: Array, *arrays: Array, program: Program, dtypes: tuple[np.dtype | None, ...]) -> list[Array]:

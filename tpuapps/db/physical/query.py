@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tpuapps import core
+from tpuapps import backends, core
 from tpuapps.core.dispatch import with_room
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Fault
@@ -34,6 +34,10 @@ from tpuapps.runtime.programs import Call
 from tpuapps.runtime.report import profiling
 from tpuapps.runtime.tiling.resident import make_room
 
+Decision = TypeVar("Decision")
+
+# What plans and profiles give as the strategy of a program, and of an operator that has no choice.
+PROGRAM = "program"
 # For each strategy of a query, those of its operators that it forces.
 STRATEGIES = {
     "auto": (),
@@ -45,6 +49,7 @@ STRATEGIES = {
     "host": (),
 }
 _CACHED_BLOCK_ROWS = 1 << 16
+_SHORT_BLOCK_ROWS = 1 << 14
 _BLOCK_ROWS = 1 << 22
 _FEWEST_BLOCK_ROWS = 2048
 _BYTES_PER_BLOCK_ROW = 128
@@ -56,7 +61,7 @@ _GATHERS_PER_VALUE = 50
 class _Programs(Strategy[Work, None]):
     """Stands for all of a query's programs, so that the planner gives them one device."""
 
-    name = "fused"
+    name = PROGRAM
 
     def work(self, problem: Work, target: Target) -> Work:
         return problem
@@ -76,6 +81,13 @@ def budget_for(values: float, strategy: str = "auto") -> Budget:
     return planner.decide("db.query", {_Programs.name: _Programs()}, work, "auto").budget
 
 
+def reads_in_place(budget: Budget) -> bool:
+    """Whether programs can read the host's arrays where they are."""
+    device = budget.device
+    is_borrower = device.backend != "numpy" and backends.load(device.backend).borrows_host_memory
+    return is_borrower and device.kind == "cpu" and device.count == 1 and budget.target.shares_host_memory
+
+
 class Query:
     """Under `explain` nothing runs: programs are only listed, and sizes are the planner's estimates."""
 
@@ -91,6 +103,9 @@ class Query:
         # Kernels on the NumPy backend hold the interpreter's lock.
         is_serial = self.target.has_serial_kernels and self.device.backend != "numpy"
         self.threads = cores() if is_serial else 1
+        # A compiled loop of few steps can afford so short a block that it stays in a core's own cache.
+        is_compiled = self.runs_on.prefers_cached_blocks and self.device.backend != "numpy"
+        self.short_block_rows = min(self.block_rows, _SHORT_BLOCK_ROWS) if is_compiled else self.block_rows
         self._faults: list[Fault] = []
         self._operators = 0
 
@@ -111,10 +126,12 @@ class Query:
         if self.explanation:
             self._plan_step(operation, strategy, reason() if callable(reason) else reason)
         elif profiling.is_recording():
-            with profiling.step() as step:
-                assert step is not None
-                text = reason() if callable(reason) else reason
-                step.describe(operation, strategy, text, self.device.label, self.device.backend)
+            self.record_step(operation, strategy, reason() if callable(reason) else reason)
+
+    def record_step(self, operation: str, strategy: str, reason: str) -> None:
+        with profiling.step() as step:
+            assert step is not None
+            step.describe(operation, strategy, reason, self.device.label, self.device.backend)
 
     def _plan_step(
         self, operation: str, strategy: str, reason: str, batches: int = 1, nbytes: int = 0
@@ -139,7 +156,10 @@ class Query:
         self._operators = 0
         if self.explanation:
             self._describe(flat, reason)
-            return
+        else:
+            self.launch(flat, device, reason)
+
+    def launch(self, flat: Sequence[programs.Flat], device: Device, reason: str) -> None:
         with profiling.step() as step:
             make_room(
                 device, self.memory, in_use=[_resident(x) for x in flat[0][1] if x.residents is not None]
@@ -150,14 +170,14 @@ class Query:
                 fork_join(launch, flat[first : first + self.threads])
             if step:
                 step.describe(
-                    "db.program", "fused", reason, device.label, device.backend, any(compiled), len(flat)
+                    "db.program", PROGRAM, reason, device.label, device.backend, any(compiled), len(flat)
                 )
 
     def _describe(self, flat: Sequence[programs.Flat], reason: str) -> None:
         assert self.explanation is not None
         program, inputs, _ = flat[0]
         nbytes = sum(term.value.nbytes for term in inputs if isinstance(term.value, np.ndarray))
-        self._plan_step("db.program", "fused", reason, len(flat), nbytes)
+        self._plan_step("db.program", PROGRAM, reason, len(flat), nbytes)
         specs: list[Any] = []
         if self.explanation.compile:
             call = _call(program, inputs, None)
@@ -167,21 +187,22 @@ class Query:
             for term, (shape, dtype) in zip(results, specs or [((), x.dtype) for x in results], strict=True):
                 _settle(term, np.broadcast_to(np.zeros((), dtype), shape))
 
-    def fetch(
-        self, wanted: Sequence[Term], *, also: Sequence[Term] = (), is_last: bool = False
-    ) -> list[np.ndarray]:
-        """Wait for some terms and bring them to the host. Those in `also` are computed too, and stay."""
+    def wait(self, wanted: Sequence[Term], flags: Sequence[Term]) -> list[np.ndarray]:
+        """The values of computed terms, and then those of the faults' flags."""
+        values = core.block_until_ready([term.value for term in (*wanted, *flags)])
+        return [np.asarray(value, term.dtype) for value, term in zip(values, (*wanted, *flags), strict=True)]
+
+    def _fetch(self, wanted: Sequence[Term], *, keeps: bool) -> list[np.ndarray]:
         faults, self._faults = self._faults, []
         # A constant may be shared with other queries, so a copy of it takes the value.
         fetched = [
             terms.apply(core.asarray, term) if term.function is core.full else term
             for term in (*wanted, *(fault.rows for fault in faults))
         ]
-        self.compute([*fetched, *also], keeps=not is_last)
+        self.compute(fetched, keeps=keeps)
         if self.explanation:
             self.explanation.after_stand_in = True
-        values = list(core.block_until_ready([term.value for term in fetched]))
-        arrays = [np.asarray(value, term.dtype) for value, term in zip(values, fetched, strict=True)]
+        arrays = self.wait(fetched[: len(wanted)], fetched[len(wanted) :])
         failed = [fault for fault, flag in zip(faults, arrays[len(wanted) :], strict=True) if flag]
         if failed:
             # What a device could not compute may have caused the other faults.
@@ -189,16 +210,25 @@ class Query:
             raise first.error(first.message)
         return arrays[: len(wanted)]
 
-    def sizes(
-        self, wanted: Sequence[Term], estimates: Sequence[float], also: Sequence[Term] = ()
-    ) -> list[int]:
+    def fetch(self, wanted: Sequence[Term], *, is_last: bool = False) -> list[np.ndarray]:
+        """Wait for some terms and bring them to the host."""
+        return self._fetch(wanted, keeps=not is_last)
+
+    def decide(self, wanted: Sequence[Term], decide: Callable[[list[np.ndarray]], Decision]) -> Decision:
+        """As `fetch`, where the rest of the plan depends only on a function of the values.
+
+        A recording keeps that function, so it must not refer to any term.
+        """
+        return decide(self._fetch(wanted, keeps=True))
+
+    def sizes(self, wanted: Sequence[Term], estimates: Sequence[float]) -> list[int]:
         """Wait for some numbers that later shapes depend on."""
-        found = self.fetch(wanted, also=also)
-        return [int(size) for size in (estimates if self.explanation else found)]
+        found = self.decide(wanted, _integers)
+        return _integers(estimates) if self.explanation else list(found)
 
     def on_host(self, wanted: Sequence[Term], inputs: Sequence[Term]) -> None:
         """Compute terms from `inputs` with NumPy, on a device that shares the host's memory."""
-        self.fetch(inputs)
+        self.decide(inputs, len)
         self.compute(wanted, device=devices.host_device())
 
     def kept(self, wanted: Sequence[Term]) -> list[Term]:
@@ -208,6 +238,10 @@ class Query:
 
 class BeyondDevice(BaseException):
     """A float64 has left the range of the planned device's arithmetic. The query starts again on the CPU."""
+
+
+def _integers(numbers: Sequence[Any]) -> list[int]:
+    return list(map(int, numbers))
 
 
 def _resident(term: Term) -> Any:

@@ -38,10 +38,6 @@ _FEWEST_SHARED_ROWS = 1 << 18
 Step = Callable[[list[Term]], Sequence[Term]]
 
 
-def _window(values: Array, start: Array, size: int) -> Array:
-    return core.dynamic_slice(values, [start], [size]) if values.ndim else values
-
-
 def _last(values: Array) -> Array:
     return values[-1]
 
@@ -56,9 +52,7 @@ class Selection:
     _columns: dict[Column, Column] = field(default_factory=dict)
 
     def of(self, values: Term) -> Term:
-        if self.size is None:
-            return values.take(self.rows)
-        return Term(_window, (values, self.rows), values.dtype, (self.size,))
+        return values.take(self.rows) if self.size is None else values.window(self.rows, self.size)
 
     def column(self, column: Column) -> Column:
         if column not in self._columns:
@@ -128,10 +122,11 @@ class Rows:
         """Whether the rows are blocks of a table, and so cheap to go over again."""
         return len(self.loops) == 1 and all(one is None or one.size for _, one in self.entries.values())
 
-    def in_blocks(self) -> Rows:
+    def in_blocks(self, *, are_short: bool = False) -> Rows:
         """A stored table as a loop, so that what is computed for a block stays in the cache."""
         assert isinstance(self.count, int)
-        block = min(self.query.block_rows, self.size & -self.size)
+        most = self.query.short_block_rows if are_short else self.query.block_rows
+        block = min(most, self.size & -self.size)
         if self.size <= self.query.block_rows:
             return self
         loop = Loop(variable(INT32, 1), ceil_divide(self.count, block), self.size)
@@ -311,11 +306,11 @@ class Rows:
 
     def shares(self, state_rows: int = 0) -> int:
         """Into how many runs to cut the outermost loop, if each has a state of so many rows."""
-        trips, work = self.loops[0].trips if self.loops else 1, max(self.places, self.estimate)
-        if not isinstance(trips, int):
+        if not self.loops or not isinstance(trips := self.loops[0].trips, int):
             return 1
+        work = max(self.places, self.estimate)
         long_work = min(ceil_divide(int(work), _ROWS_PER_SHARE), _MOST_SHARES)
-        is_worthwhile = trips * self.query.block_rows >= max(_FEWEST_SHARED_ROWS, 2 * state_rows)
+        is_worthwhile = self.loops[0].rows >= max(_FEWEST_SHARED_ROWS, 2 * state_rows)
         return min(trips, long_work * (self.query.threads if is_worthwhile else 1))
 
     def fold(

@@ -11,6 +11,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -25,10 +26,10 @@ from tpuapps.db.logical.estimates import Estimates
 from tpuapps.db.logical.expressions import Call, Expression, Ref, column_for, refs_of
 from tpuapps.db.logical.plan import Aggregate, Node
 from tpuapps.db.physical.collecting import most_rows, too_large
+from tpuapps.db.physical.recordings import Recordings
 from tpuapps.runtime import config, devices, settings
 from tpuapps.runtime.executors.partitions import map_partitions, partition_workers
 
-Run = Callable[[Node, Sequence[Expression]], Batch]
 _BYTES_PER_VALUE = 8
 # A hashed group or a row of an index takes about so many values' memory.
 _KEY_VALUES = 4
@@ -36,6 +37,13 @@ _FEWEST_ROWS = 64
 _MOST_PARTITIONS = 4096
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _tags = itertools.count()
+
+
+class Run(Protocol):
+    def __call__(
+        self, node: Node, outputs: Sequence[Expression], runs: int, recordings: Recordings | None
+    ) -> Batch:
+        """Work out a plan that has no partitions, as one of so many `runs` that share the `recordings`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,11 +113,13 @@ def streams(node: Node) -> list[Partitioned]:
     return [scan.source for scan in scans if isinstance(scan.source, Partitioned)]
 
 
-def with_partition(node: Node, parts: Mapping[int, Source]) -> Node:
+def with_partition(node: Node, parts: Mapping[int, Source], borrows: bool = False) -> Node:
     def loaded(part: Node) -> Node:
         if not (isinstance(part, plan.Scan) and isinstance(part.source, Partitioned)):
             return part
-        return replace(part, source=parts[part.source.tag].load(list(part.source.types), part.bounds))
+        return replace(
+            part, source=parts[part.source.tag].load(list(part.source.types), part.bounds, borrows=borrows)
+        )
 
     return plan.bottom_up(node, loaded)
 
@@ -121,11 +131,11 @@ def _without_parts(node: Node) -> Node:
 
 
 def _run_partition(
-    run: Run, node: Node, outputs: Sequence[Expression], task: tuple[str | None, Mapping[int, Source]]
+    run: Callable[[Node], Batch], node: Node, borrows: bool, task: tuple[str | None, Mapping[int, Source]]
 ) -> Batch:
     device, parts = task
     with config(cluster=None, **({"device": device} if device else {})):
-        batch = run(with_partition(node, parts), outputs)
+        batch = run(with_partition(node, parts, borrows))
     return Batch(batch.rows, {name: chunk.narrowed() for name, chunk in batch.columns.items()})
 
 
@@ -145,10 +155,8 @@ def _hashes(chunk: Chunk) -> np.ndarray:
 
 
 class Streaming:
-    """`run` works out a plan that has no partitions."""
-
-    def __init__(self, run: Run, memory: int) -> None:
-        self._run, self._memory = run, memory
+    def __init__(self, run: Run, memory: int, borrows: bool) -> None:
+        self._run, self._memory, self._borrows = run, memory, borrows
         self._shared: dict[Node, plan.Scan] = {}
 
     def batches(self, node: Node, outputs: Sequence[Expression], limit: int | None = None) -> list[Batch]:
@@ -168,7 +176,7 @@ class Streaming:
         own = streams(node)
         if not own:
             with config(cluster=None):
-                batch = self._run(node, outputs)
+                batch = self._run(node, outputs, 1, None)
             yield batch
             return
         is_local = settings().cluster is None and workers()
@@ -180,7 +188,12 @@ class Streaming:
             (next(places), dict(zip(tags, parts, strict=True)))
             for parts in zip(*(s.parts for s in own), strict=True)
         ]
-        job = functools.partial(_run_partition, self._run, plan.bottom_up(node, _without_parts), outputs)
+        is_here = settings().cluster is None and not is_local  # on one device
+        recordings = Recordings() if is_here else None
+        run = functools.partial(self._run, outputs=outputs, runs=len(tasks), recordings=recordings)
+        job = functools.partial(
+            _run_partition, run, plan.bottom_up(node, _without_parts), self._borrows and is_here
+        )
         yield from map_partitions("db.read", job, tasks)
 
     def _gathered(self, node: Node, columns: Mapping[Ref, Expression], limit: int | None = None) -> plan.Scan:

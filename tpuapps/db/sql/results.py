@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuapps.core import ceil_divide
-from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.chunks import Chunk, empty
 from tpuapps.db.columns.sources import on_threads
+from tpuapps.db.columns.threads import by_shares
 from tpuapps.db.columns.types import TEXT, Type
 from tpuapps.runtime import cores, spans
 
@@ -31,8 +32,12 @@ def frame(types: Mapping[str, Type], chunks: Sequence[Chunk], *, is_exact: bool 
         name for name, one in types.items() if one == TEXT and one.enum is None and text_dtype.kind == "O"
     ]
     others = [name for name in types if name not in texts]
+    numbers = [name for name in others if _is_number(own[name], types[name], is_exact)]
+    others = [name for name in others if name not in numbers]
     found = on_threads(lambda name: _values(own[name], types[name], is_exact), others, rows)
-    columns = dict(zip(others, found, strict=True))
+    columns = dict(
+        zip(numbers + others, _numbers([own[name] for name in numbers], rows) + found, strict=True)
+    )
     columns |= {name: text_dtype.__from_arrow__(_texts(own[name])) for name in texts}
     return pd.DataFrame({name: columns[name] for name in types}, index=pd.RangeIndex(rows), copy=False)
 
@@ -52,17 +57,31 @@ def _texts(chunk: Chunk) -> pa.Array | pa.ChunkedArray:
     return pa.chunked_array(on_threads(part, runs, rows), TEXT.to_arrow())
 
 
-def _numbers(chunk: Chunk) -> Any:
-    """In one pass, into Arrow's pool, which spares the page faults of new memory."""
-    type_, (word,) = chunk.type, chunk.words
-    is_float = type_.kind == "float"
-    dtype = np.dtype(f"{'f' if is_float else 'i' if type_.is_signed else 'u'}{min(type_.bits, 64) // 8}")
-    values = np.frombuffer(pa.allocate_buffer(len(word) * dtype.itemsize), dtype)
-    np.copyto(values.view(f"i{dtype.itemsize}"), word, "unsafe")
-    if chunk.valid is None or chunk.valid.all():
-        return values
-    np.putmask(values, nulls := ~chunk.valid, np.nan if is_float else 0)
-    return values if is_float else pd.arrays.IntegerArray(values, nulls)
+def _is_number(chunk: Chunk, type_: Type, is_exact: bool) -> bool:
+    return len(chunk.words) == 1 and (type_.kind == "integer" or (type_.kind == "float" and not is_exact))
+
+
+def _dtype(type_: Type) -> np.dtype:
+    kind = "f" if type_.kind == "float" else "i" if type_.is_signed else "u"
+    return np.dtype(f"{kind}{min(type_.bits, 64) // 8}")
+
+
+def _numbers(chunks: Sequence[Chunk], rows: int) -> list[Any]:
+    """Each core copies a share of every column."""
+    arrays = [empty(rows, _dtype(chunk.type)) for chunk in chunks]
+    nulls = [None if chunk.valid is None or chunk.valid.all() else ~chunk.valid for chunk in chunks]
+
+    def copy(share: slice) -> None:
+        for chunk, values, own in zip(chunks, arrays, nulls, strict=True):
+            np.copyto(values[share].view(f"i{values.itemsize}"), chunk.words[0][share], "unsafe")
+            if own is not None:
+                np.putmask(values[share], own[share], np.nan if values.dtype.kind == "f" else 0)
+
+    by_shares(copy, rows)
+    return [
+        values if own is None or values.dtype.kind == "f" else pd.arrays.IntegerArray(values, own)
+        for values, own in zip(arrays, nulls, strict=True)
+    ]
 
 
 def _category_codes(dictionary: pa.Array, dtype: pd.CategoricalDtype) -> np.ndarray | None:
@@ -90,8 +109,6 @@ def _values(chunk: Chunk, type_: Type, is_exact: bool) -> Any:
     """As in DuckDB, integers are nullable only if they hold a null, and a date is a time at midnight."""
     if type_.enum is not None:
         return _categorical(chunk, type_.enum)
-    if len(chunk.words) == 1 and (type_.kind == "integer" or (type_.kind == "float" and not is_exact)):
-        return _numbers(chunk)
     values, kind = chunk.to_arrow(), type_.kind
     if is_exact and (values.type.num_fields or "binary" in str(values.type)):
         return pd.arrays.ArrowExtensionArray(values)

@@ -6,18 +6,20 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from tpuapps.db.columns import frames
 from tpuapps.db.columns.chunks import Chunk
-from tpuapps.db.columns.sources import File, Source, Table
+from tpuapps.db.columns.sources import Arrays, File, Source, Table
 from tpuapps.db.columns.types import INTERVAL, MONTHS, Type
 from tpuapps.db.functions import cast
 from tpuapps.db.lazy import LazyFrame
 from tpuapps.db.logical.rules.decorrelation import decorrelate
 from tpuapps.db.physical import execution
+from tpuapps.db.physical.recordings import Recordings
 from tpuapps.db.sql import queries
 from tpuapps.db.sql.context import Context, Progress
 from tpuapps.db.sql.scope import Relation
@@ -31,12 +33,21 @@ from tpuapps.storage import tables as storage
 
 class _Plan(NamedTuple):
     types: dict[str, Type]
-    prepared: execution.Prepared
+    simplified: execution.Simplified
     is_reusable: bool
 
 
-# Each entry is a list of a plan and its watchers. The plan holds its tables' memory, so a watcher empties the
-# list when a frame is gone.
+class _Kept(NamedTuple):
+    """A plan that has `stand_ins` for its DataFrames. If it has none, it is `prepared` too."""
+
+    types: dict[str, Type]
+    simplified: execution.Simplified
+    stand_ins: dict[str, Source]
+    prepared: execution.Prepared | None
+
+
+# Each entry is a list of a plan and its watchers. The plan holds the memory of its persisted tables, so a
+# watcher empties the list when one of those is gone.
 _plans = BoundedCache(64)
 
 
@@ -49,22 +60,39 @@ def run(
     parameters = parsing.bind_parameters(statement, params)
     openers = {name: _opener(name, table, strategy) for name, table in tables.items()}
     named = {name: table for name, table in tables.items() if name.lower() in statement.table_uses}
+    own = {name: openers[name]() for name, table in named.items() if isinstance(table, pd.DataFrame)}
+    stored = {name: table for name, table in named.items() if name not in own}
     is_kept = all(
-        isinstance(table, LazyFrame) and _is_persisted(openers[name]()) for name, table in named.items()
+        isinstance(table, LazyFrame) and _is_persisted(openers[name]()) for name, table in stored.items()
     )
     if not named or not is_kept or current_explanation() or settings().cluster is not None:
         found = _planned(statement, openers, parameters, strategy)
-        return found.types, found.prepared.run()
+        return found.types, found.simplified.prepared().run()
 
     values = tuple((name, _constants(value)) for name, value in parameters.items())
-    key = query, values, strategy, settings(), tuple((name, weakref.ref(openers[name]())) for name in named)
-    kept = next(iter(_plans.get(key) or ()), None)
-    found = kept or _planned(statement, openers, parameters, strategy)
-    if found.is_reusable and not kept:
-        entry: list[Any] = [found]
-        entry += [weakref.ref(table, lambda _: entry.clear()) for table in named.values()]
+    read = tuple(
+        (name, _schema(own[name]) if name in own else weakref.ref(openers[name]())) for name in named
+    )
+    key = query, values, strategy, settings(), read
+    if (kept := next(iter(_plans.get(key) or ()), None)) is None:
+        found = _planned(statement, openers, parameters, strategy)
+        if not found.is_reusable:
+            return found.types, found.simplified.prepared().run()
+        stand_ins: dict[str, Source] = {name: Arrays(name, 0, source.types) for name, source in own.items()}
+        simplified = replace(found.simplified, recordings=Recordings()).over(
+            {own[x]: stand_ins[x] for x in own}
+        )
+        kept = _Kept(found.types, simplified, stand_ins, None if own else simplified.prepared())
+        entry: list[Any] = [kept]
+        entry += [weakref.ref(table, lambda _: entry.clear()) for table in stored.values()]
         _plans.add(key, entry)
-    return found.types, found.prepared.run()
+    prepared = kept.prepared or kept.simplified.over({kept.stand_ins[x]: own[x] for x in own}).prepared()
+    return kept.types, prepared.run()
+
+
+def _schema(source: Source) -> Hashable:
+    """All that binding reads of a table. Equal types may differ in their categories."""
+    return tuple((name, type_, id(type_.enum)) for name, type_ in source.types.items())
 
 
 def _is_persisted(source: Source) -> bool:
@@ -87,9 +115,9 @@ def _planned(
     relation = queries.bind_query(statement.tree, context)
     # pandas has no months, so one is 30 days there, as in DuckDB's frames.
     values = [cast(value, INTERVAL) if value.type == MONTHS else value for value in relation.values]
-    prepared = execution.prepare(decorrelate(relation.node), values, strategy)
+    simplified = execution.Simplified.of(decorrelate(relation.node), values, strategy)
     types = dict(zip(frames.distinct_names(relation.names), (value.type for value in values), strict=True))
-    return _Plan(types, prepared, context.progress.is_reusable)
+    return _Plan(types, simplified, context.progress.is_reusable)
 
 
 def _opener(name: str, table: Any, strategy: str) -> Callable[[], Source]:
