@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tpuapps import backends, core
+from tpuapps import core
 from tpuapps.core.dispatch import with_room
 from tpuapps.db.columns import terms
 from tpuapps.db.columns.column import Fault
@@ -84,8 +84,11 @@ def budget_for(values: float, strategy: str = "auto") -> Budget:
 def reads_in_place(budget: Budget) -> bool:
     """Whether programs can read the host's arrays where they are."""
     device = budget.device
-    is_borrower = device.backend != "numpy" and backends.load(device.backend).borrows_host_memory
-    return is_borrower and device.kind == "cpu" and device.count == 1 and budget.target.shares_host_memory
+    return (device.backend, device.kind, device.count) == (
+        "jax",
+        "cpu",
+        1,
+    ) and budget.target.shares_host_memory
 
 
 class Query:
