@@ -116,8 +116,8 @@ class Search:
             block = queries[rows].compacted()
             aligner = self._aligner(block, targets)
             candidates, screens = self._candidates(aligner, targets)
-            job = partial(self._aligned, aligner, block, database, screens)
-            shares = _shares(candidates, len(block))
+            shares = range(_share_count(candidates))
+            job = partial(self._aligned, aligner, block, database, screens, candidates, len(shares))
             for table in map_partitions("bio.search", job, shares) if len(shares) > 1 else map(job, shares):
                 yield table | {
                     "query": rows[table["query"]] + first_query,
@@ -125,11 +125,19 @@ class Search:
                 }
 
     def _aligned(
-        self, aligner: Aligner, queries: Spans, database: Encoded, screens: bool, candidates: Candidates
+        self,
+        aligner: Aligner,
+        queries: Spans,
+        database: Encoded,
+        screens: bool,
+        candidates: Candidates,
+        count: int,
+        share: int,
     ) -> Table:
-        return self._table(
-            aligner.distinct(candidates, self.max_hsps, screens=screens), aligner, queries, database
-        )
+        if count > 1:
+            candidates = candidates.chosen(candidates.regions.queries % len(queries) % count == share)
+        found = aligner.distinct(candidates, self.max_hsps, screens=screens)
+        return self._table(found, aligner, queries, database)
 
     def _aligner(self, queries: Spans, targets: Targets) -> Aligner:
         reading, letters = self.readings[0], self.readings[0].letters(queries)
@@ -220,14 +228,11 @@ class Search:
         }
 
 
-def _shares(candidates: Candidates, query_count: int) -> list[Candidates]:
+def _share_count(candidates: Candidates) -> int:
     """Many regions are dealt out by query, so that one thread's kernels run while another is in Python."""
-    owners = candidates.regions.queries % max(query_count, 1)
     workers = partition_workers() if settings().cluster is None and current_explanation() is None else 1
-    count = len(owners) // (_LEAST_SHARE * workers) * workers
-    if workers == 1 or not count:
-        return [candidates]
-    return [candidates.chosen(owners % count == share) for share in range(count)]
+    count = len(candidates.regions.queries) // (_LEAST_SHARE * workers) * workers
+    return max(count, 1) if workers > 1 else 1
 
 
 def _pair_numbers(queries: np.ndarray, targets: np.ndarray) -> np.ndarray:
