@@ -13,7 +13,8 @@ from tests.bio.helpers import AMINO_ACIDS, BLOSUM62, aligner, mutated, random_se
 from tests.bio.search.blast import COLUMNS, ENDS, PLAIN, tandem_repeats
 from tpuapps import bio
 from tpuapps.bio.scoring.scheme import resolve_scoring
-from tpuapps.bio.search import seeds, traceback
+from tpuapps.bio.search import alignments, seeds, traceback
+from tpuapps.bio.search import hits as finding
 from tpuapps.bio.search.index import SEEDS
 from tpuapps.bio.search.masking import masked
 from tpuapps.bio.search.regions import PREFILTER, problem_of
@@ -79,7 +80,7 @@ def test_a_tpus_plan_gives_the_same_table(domains):
     assert {step.strategy for step in profile.steps} == {"shift", "conv", "matmul", "wavefront"}
 
 
-def test_native_exhaustive_and_batched_searches_agree(family):
+def test_native_exhaustive_and_batched_searches_agree(family, monkeypatch):
     pytest.importorskip("numba")
     options = {"columns": "std score cigar slen", "strategy": "native"}
     check_family(bio.search(*family, **options, **PLAIN), *family)
@@ -91,6 +92,13 @@ def test_native_exhaustive_and_batched_searches_agree(family):
         pd.testing.assert_frame_equal(bio.search(family[0], bio.Database(family[1]), **options), hits)
     with ta.config(backend="numpy"):
         pd.testing.assert_frame_equal(bio.search(*family, **options | {"strategy": "gather"}), hits)
+    # As in a large search: threads share the hits and the regions, and tables are made a few at a time.
+    monkeypatch.setattr(seeds, "cores", lambda: 5)
+    monkeypatch.setattr(seeds, "_LEAST_SHARED_HITS", 1)
+    monkeypatch.setattr(finding, "partition_workers", lambda: 2)
+    monkeypatch.setattr(finding, "_LEAST_SHARE", 1)
+    monkeypatch.setattr(alignments, "_MOST_AT_ONCE", 1)
+    pd.testing.assert_frame_equal(bio.search(*family, **options), hits)
 
 
 @pytest.mark.parametrize("strategy", ["conv", "gather"])

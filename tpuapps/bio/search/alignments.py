@@ -254,7 +254,8 @@ class Aligner:
     ) -> Alignments:
         sides = regions.in_queries(self.queries.letters), regions.in_targets(targets)
         bands = diagonals - (regions.target_starts - regions.query_starts)[:, None]
-        rooms = self.rooms if settings().memory_limit is None else None
+        # Kept memory would count against a limit, and be sent to a cluster.
+        rooms = self.rooms if settings().memory_limit is None and settings().cluster is None else None
         problem = Tracing(*sides, scoring, tables=tables, diagonals=bands, rooms=rooms)
         paths = best_paths(problem, self.strategy)
         moves, gaps = paths.spans(), np.flatnonzero(paths.moves != PAIR)
