@@ -35,7 +35,9 @@ def cases() -> Iterator[Case | Figure]:
     yield heat(u, 100, "neumann").against({"ndimage loop": 8}, config=STRICT)
     for boundary, goal in (("dirichlet", 5), ("periodic", 20)):
         yield heat(u, 2000, boundary).against({"Devito": goal}, config=STRICT)
-    yield varying_heat(u, diffusivity, 300).against({"Devito": 1.2})
+    case = varying_heat(u, diffusivity, 300)
+    yield case.against({"Devito": 1.2})
+    yield case.against({"Devito": 1}, name=f"{case.name}, tensor program", config=STRICT)
     case = varying_heat(u, diffusivity, 100)
     yield case.against({"NumPy loop": 5}, name=f"{case.name}, tensor program", config=STRICT)
 

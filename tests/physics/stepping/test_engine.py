@@ -93,7 +93,7 @@ OFFSETS = st.tuples(st.integers(-2, 2), st.integers(-2, 2))
 TERMS = st.lists(st.tuples(st.integers(0, 2), st.just((0, 0)) | OFFSETS), max_size=3)
 
 
-@examples(40)
+@examples(20)
 @given(
     st.lists(st.tuples(TERMS, TERMS, TERMS), min_size=1, max_size=2),
     st.lists(

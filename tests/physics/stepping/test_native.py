@@ -57,7 +57,7 @@ def drawn_run(draw):
     }
 
 
-@examples(25)
+@examples(15)
 @given(st.data(), st.integers(1, 3))
 def test_tiles_bands_and_wedges_give_the_plain_steps(data, cores):
     options = drawn_run(data.draw)

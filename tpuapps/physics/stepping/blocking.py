@@ -98,7 +98,7 @@ def _ghosts(
 
 def _invariants_read(problem: Evolution) -> float:
     """`invariant_arrays`, where all the shifts of a derived array count as one."""
-    stages, derived = hoisted(problem)
+    stages, derived = hoisted(problem, only_shifted=True)
     taps = {tap for stage in stages for tap in stage.taps if tap[0] >= len(problem.arrays)}
     return max(invariant_arrays(problem) - len(taps), 0) + len(derived)
 
@@ -114,7 +114,7 @@ class Blocked(Shift):
     kernel = staticmethod(buffered_steps)  # type: ignore[assignment]
 
     def piece_for(self, problem: Evolution, window: Window, count: int, budget: Budget) -> Piece:
-        fields, (stages, derived) = len(problem.fields), hoisted(problem)
+        fields, (stages, derived) = len(problem.fields), hoisted(problem, only_shifted=True)
         ghosts = _ghosts(stages, derived, problem.edges, window.shape, problem.dtypes)
         edges, values = split_edges(problem.edges[:fields], problem.dtype)
         inputs = [np.int32(count), problem.signals(SIGNAL_ROWS, window), ghosts, problem.rule.numbers, values]

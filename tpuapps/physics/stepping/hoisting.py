@@ -53,12 +53,13 @@ def series_dtypes(problem: Evolution) -> tuple[np.dtype, ...]:
     return tuple(coefficient_dtype(item, problem.dtype) for item in problem.rule.series)
 
 
-def hoisted(problem: Evolution) -> Hoisted:
+def hoisted(problem: Evolution, *, only_shifted: bool = False) -> Hoisted:
+    """With ``only_shifted``, what reads no coefficient at an offset is left where it is."""
     equals = []
     for name, table in problem.rule.numbers.items():
         first: dict[bytes, int] = {}
         equals.append((name, tuple(first.setdefault(x.tobytes(), place) for place, x in enumerate(table))))
-    return _hoisted(problem.rule.stages, problem.dtypes, series_dtypes(problem), tuple(equals))
+    return _hoisted(problem.rule.stages, problem.dtypes, series_dtypes(problem), tuple(equals), only_shifted)
 
 
 @functools.lru_cache(32)
@@ -67,6 +68,7 @@ def _hoisted(
     dtypes: tuple[np.dtype, ...],
     series: tuple[np.dtype, ...],
     equals: tuple[tuple[str, tuple[int, ...]], ...],
+    only_shifted: bool,
 ) -> Hoisted:
     """``equals`` gives for each of the rule's numbers the first that has its value."""
     kinds: dict[Any, int] = {}
@@ -79,8 +81,12 @@ def _hoisted(
             if index not in needed:
                 continue
             if pattern and pattern.anchor and pattern.is_costly and types[index] == dtypes[0]:
-                new = len(dtypes) + len(found), _pruned(program.instructions, [index]), pattern.anchor, []
-                array, _, anchor, shifts = found.setdefault(pattern.kind, new)
+                part = _pruned(program.instructions, [index])
+                if only_shifted and not any(any(offset) for _, offset in part.taps):
+                    continue
+                array, _, anchor, shifts = found.setdefault(
+                    pattern.kind, (len(dtypes) + len(found), part, pattern.anchor, [])
+                )
                 shifts.append(_minus(pattern.anchor, anchor))
                 instructions[index] = Instruction("tap", (), (("array", array), ("offset", shifts[-1])))
             needed.update(instructions[index].operands)
@@ -130,7 +136,7 @@ def _patterns(
             patterns.append(None)
             continue
         at, parts = dict(parameters), [patterns[operand] for operand in operands]
-        anchor = next((part.anchor for part in parts if part.anchor), at.get("offset"))
+        anchor: Any = next((part.anchor for part in parts if part.anchor), at.get("offset"))
         if name == "tap":
             key: Any = name, at["array"]
         elif name == "number":

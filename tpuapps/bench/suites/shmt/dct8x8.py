@@ -1,12 +1,15 @@
 """JPEG's round trip: the cosine transform of each 8 × 8 block, rounding, and the inverse."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import scipy.fft
 
-from tpuapps.bench.workloads import Inputs, Sizes, Workload, written_once
+import tpuapps as ta
+import tpuapps.numpy as tnp
+from tpuapps.bench.workloads import Baseline, Inputs, Sizes, Workload
 
 SIZES = Sizes(64, 2048, 8192, lambda n: 150 * n**2)
 BASIS = scipy.fft.dct(np.eye(8), axis=0, norm="ortho")
@@ -23,7 +26,17 @@ def round_trip(xp: Any, image: Any) -> Any:
     return (BASIS.T @ rounded @ BASIS).transpose(0, 2, 1, 3).reshape(image.shape)
 
 
+def _on_bands(bands: Any) -> Any:
+    return round_trip(tnp, bands.reshape(-1, bands.shape[-1])).reshape(bands.shape)
+
+
+def in_batches(image: np.ndarray) -> np.ndarray:
+    """Each band of eight rows is independent of the others."""
+    return ta.map_batches(_on_bands, image.reshape(-1, 8, image.shape[1])).reshape(image.shape)
+
+
 def workloads(n: int, inputs: Inputs) -> Iterator[Workload]:
     # Whole grey levels, or float32, would put coefficients on the ties where two programs may round apart.
     image = inputs.image(n) + inputs.random.random((n, n))
-    yield Workload(f"DCT8x8, {n}²", (image,), *written_once(round_trip), products=32 * n**2)
+    numpy = Baseline("NumPy", functools.partial(round_trip, np))
+    yield Workload(f"DCT8x8, {n}²", (image,), in_batches, numpy, products=32 * n**2)

@@ -69,7 +69,7 @@ def _code(
                 raise UnsupportedError(f"its kernel has no {kind}")
         return Loop(program, dtypes, tuple(writes))
 
-    taps = [tap for part in (*step.stages, *derived) for tap in part.taps]
+    taps = [tap for stage in step.stages for tap in stage.taps] + [tap for one in derived for tap in one.taps]
     shifted = {array for array, offset in taps if any(offset)}
     # A buffer passes only among fields with the same edges, so that its ghost cells keep their meaning.
     families = [edges.index(sides) for sides in edges[: step.fields]]
@@ -91,7 +91,7 @@ def _code(
         ),
         tuple(_permutation(order, owners, len(like)) for order, _ in orders),
         tuple(
-            loop(one.program, [(array, *one.program.results)])
+            loop(one.program, [(array, one.program.results[0])])
             for array, one in enumerate(derived, len(given))
         ),
         derived,

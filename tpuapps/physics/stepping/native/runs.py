@@ -137,7 +137,12 @@ class Run:
     def advance(
         self, count: int, step: Step, signals: Signals, numbers: dict[str, np.ndarray]
     ) -> tuple[list[np.ndarray], np.ndarray | None]:
-        """The fields after so many steps, and the probes' readings."""
+        """The fields after so many steps, and the probes' readings.
+
+        The sweep gets the grid's shape, margins and strides; for the loops, their addresses, those of the
+        buffers at each turn and of the numbers, and which fields each writes; each field's ghost lines; and
+        the series, the points, the sources' samples and room for the readings.
+        """
         code, cells, dtype = self._code, self._cells, self._code.dtype
         levels, fields = count * len(code.stages), range(step.fields)
         turns = self._turns(levels)

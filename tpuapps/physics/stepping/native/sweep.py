@@ -91,7 +91,7 @@ def sweep(cells: Any, grid: Any, loops: Any, ghosts: Any, signals: Any, region: 
     """Take the ``levels``, a start and a stop, in a region.
 
     By axis, ``region`` has its start and how far that moves at each level, the same of its stop, a tile's
-    size, how far tiles move back, and their number. `runs.Run` describes the other arguments.
+    size, how far tiles move back, and their number. `Run.advance` describes the other arguments.
     """
     mode = swap_float_mode(FLUSH_SUBNORMALS, -1)
     shape, _, strides = grid

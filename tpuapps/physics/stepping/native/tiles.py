@@ -49,7 +49,7 @@ def _tile_shape(shape: tuple[int, ...], margins: tuple[int, ...], point_bytes: i
     rows = max(_TILE_BYTES // (columns * point_bytes), 1)
     if shape[0] == 1:
         return [1, max(rows, 2 * margins[1]), columns]
-    return [max(12 * margins[0], 4), max(rows // 4, 4 * margins[1]), columns]
+    return [max(12 * margins[0], 4), max(rows // 4, 4 * margins[1], 1), columns]
 
 
 def passes_of(
@@ -73,8 +73,8 @@ def passes_of(
     cuts = [shape[lead] * band // threads for band in range(threads)]
     cuts = [*(cut - cut % lanes * (lead == 2) for cut in cuts), shape[lead]]
     depth = _UPDATES_PER_PASS // points
-    for axis in np.flatnonzero(np.logical_and(is_cut, skews)):
-        width = min(np.diff(cuts)) if axis == lead else shape[axis]
+    for axis in np.flatnonzero(np.logical_and(is_cut, skews)).tolist():
+        width = int(np.diff(cuts).min()) if axis == lead else shape[axis]
         depth = min(depth, width // (2 * skews[axis]) - 1)
     if is_cut[lead] and skews[lead]:
         depth = min(depth, max(_TRAIL_BYTES * shape[lead] // (points * point_bytes * skews[lead]), 8))
