@@ -32,17 +32,19 @@ def operands(problem: Product, budget: Budget) -> tuple[Any, Any] | None:
     is_large = LEAST_BYTES <= a.nbytes <= budget.nbytes and len(a) > 1 and a[0].nbytes >= _LEAST_ROW_BYTES
     if not (is_direct and is_plain and is_large and a.flags.c_contiguous and a.flags.aligned):
         return None
-    (rows, columns), vector = a.shape, b[:, 0].astype(dtype)
     line, skipped = ALIGNMENT // a.itemsize, -a.ctypes.data % ALIGNMENT // a.itemsize
-    starts = np.ascontiguousarray(a[:, :line])
+    (rows, columns), starts = a.shape, core.aligned_empty((len(a), line), dtype)
+    starts[...] = a[:, :line]
     if not np.isfinite(starts).all():  # zero times these is not zero
         return None
     skewed = a.reshape(-1)[skipped:][: (rows - 1) * columns].reshape(-1, columns)
-    shifted = np.zeros_like(vector)
-    shifted[line - skipped : columns - skipped] = vector[line:]
-    return (skewed, starts[:-1], a[-1:]), (shifted, vector[:line], vector)
+    vectors = np.zeros((3, columns), dtype)  # as one array, since each argument adds to the launch
+    vectors[0], vectors[1] = b[:, 0], a[-1]
+    vectors[2, line - skipped : columns - skipped] = vectors[0, line:]
+    return (skewed, starts), vectors
 
 
-def product(matrices: tuple[Array, ...], vectors: tuple[Array, ...]) -> Array:
-    rest, starts, last = (core.dot(matrix, vector) for matrix, vector in zip(matrices, vectors, strict=True))
-    return core.concat([starts + rest, last])[:, None]
+def product(matrices: tuple[Array, ...], vectors: Array) -> Array:
+    (skewed, starts), (vector, last_row, shifted) = matrices, vectors
+    rows = core.dot(starts, vector[: starts.shape[1]])[:-1] + core.dot(skewed, shifted)
+    return core.concat([rows, core.dot(last_row, vector)[None]])[:, None]
