@@ -131,3 +131,8 @@ def test_borrowed_columns(backend, monkeypatch, rows, start):
     assert_like_duckdb(query, frames)
     columns["u"][-1], columns["k"][-1] = 7, 8
     assert_like_duckdb(query, frames)
+    # Columns that are only compared have no known range, and must not wrap into that of the other side.
+    columns["k"][-2] = 2**32 + 8
+    frames["d"] = pd.DataFrame({"key": [8, 4, -3, 5], "g": [1, 2, 2, 3]})
+    star = "SELECT g, SUM(x) FROM t, d WHERE k = key AND u >= 1000 AND id < 3000000000 GROUP BY g"
+    assert_like_duckdb(star, frames)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -18,26 +18,53 @@ from tpuapps.runtime import spans
 BLOCK_ROWS = 1 << 16  # no loop over a table takes more at a time on a CPU
 _FEWEST_BLOCKS = 2
 _CACHED_ROWS = 1 << 17
+_ENDS = np.minimum, np.maximum
 
 
-def columns(given: Mapping[str, Chunk], rows: int) -> dict[str, Column]:
-    """Those of the chunks that can be borrowed. They serve only for as long as nobody writes to them."""
+def columns(given: Mapping[str, Chunk], rows: int, compared: Collection[str] = ()) -> dict[str, Column]:
+    """Those of the chunks that can be borrowed. They serve only for as long as nobody writes to them.
+
+    A column that is only `compared` gains too little from its range to be worth a pass.
+    """
     if rows <= _FEWEST_BLOCKS * BLOCK_ROWS:
         return {}
     plain = {name: chunk for name, chunk in given.items() if _is_plain(chunk)}
-    exact = {name: chunk.words[0] for name, chunk in plain.items() if chunk.type.kind != "float"}
+    words = {name: chunk.words[0] for name, chunk in plain.items()}
+    ranged = [name for name, chunk in plain.items() if chunk.type.kind != "float" and name not in compared]
+    bounds = {name: (np.iinfo(word.dtype).min, np.iinfo(word.dtype).max) for name, word in words.items()}
+    bounds |= zip(ranged, _bounds([words[name] for name in ranged], rows), strict=True)
 
-    def ends(share: slice) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {name: [] for name in exact}
-        for name, word in exact.items():
-            for span in spans(share.stop - share.start, _CACHED_ROWS):
-                block = word[share][span]
-                found[name] += int(block.min()), int(block.max())
-        return found
+    # A program's arrays have padded sizes. So it borrows as many rows as every column of that size has,
+    # and gets a copy of the others.
+    size = terms.padded_size(rows)
+    head = (size - (1 << (size - 1).bit_length()) // 8) // BLOCK_ROWS * BLOCK_ROWS
+    tails = {name: chunks.empty(size - head, dtype_for(*bounds[name])) for name in plain}
 
-    shares = by_shares(ends, rows) if exact else []
-    known = {name: [end for share in shares for end in share[name]] for name in exact}
-    return {name: _column(chunk, known.get(name)) for name, chunk in plain.items()}
+    def copy(share: slice) -> None:
+        for name, tail in tails.items():
+            np.copyto(tail[share], words[name][head:][share], "unsafe")
+
+    def column(name: str) -> Column:
+        type_, word, tail = plain[name].type, words[name], tails[name]
+        tail[rows - head :] = 0
+        data = Integers((terms.borrowed(word, *_aligned(word, head), tail),), *bounds[name])
+        return Column(
+            type_, data, statistics=None if type_.kind == "float" else Statistics(word, *bounds[name])
+        )
+
+    by_shares(copy, rows - head)
+    return {name: column(name) for name in plain}
+
+
+def _bounds(words: Sequence[np.ndarray], rows: int) -> list[tuple[int, int]]:
+    """Each core takes a share of every column, in blocks that stay in the cache for the second pass."""
+
+    def ends(share: slice) -> list[list[int]]:
+        blocks = spans(share.stop - share.start, _CACHED_ROWS)
+        return [[int(end.reduce(word[share][block])) for block in blocks for end in _ENDS] for word in words]
+
+    shares = by_shares(ends, rows) if words else []
+    return [(min(map(min, own)), max(map(max, own))) for own in zip(*shares, strict=True)]
 
 
 def handed_over(column: Column) -> Column:
@@ -52,21 +79,6 @@ def _is_plain(chunk: Chunk) -> bool:
         return False
     (word,) = chunk.words
     return word.itemsize >= 4 and word.flags.c_contiguous and word.ctypes.data % word.itemsize == 0
-
-
-def _column(chunk: Chunk, ends: list[int] | None) -> Column:
-    """A program's arrays have padded sizes. So it borrows as many rows as every column of that size has, and
-    gets a copy of the others.
-    """
-    (word,), size = chunk.words, terms.padded_size(len(chunk))
-    low, high = (min(ends), max(ends)) if ends else chunk.type.limits
-    head = (size - (1 << (size - 1).bit_length()) // 8) // BLOCK_ROWS * BLOCK_ROWS
-    tail = chunks.empty(size - head, dtype_for(low, high))
-    np.copyto(tail[: len(word) - head], word[head:], "unsafe")
-    tail[len(word) - head :] = 0
-    term = terms.borrowed(word, *_aligned(word, head), tail)
-    statistics = Statistics(word, low, high) if ends else None
-    return Column(chunk.type, Integers((term,), low, high), statistics=statistics)
 
 
 def _aligned(word: np.ndarray, rows: int) -> tuple[np.ndarray, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -68,11 +68,20 @@ class Source(ABC):
             for span in spans(batch.rows, rows)
         ]
 
-    def load(self, names: Sequence[str], bounds: Sequence[Bound] = (), *, borrows: bool = False) -> Table:
+    def load(
+        self,
+        names: Sequence[str],
+        bounds: Sequence[Bound] = (),
+        *,
+        borrows: bool = False,
+        compared: Collection[str] = (),
+    ) -> Table:
         """If it `borrows`, the table may share the source's memory, and so serves only the present call."""
         batches = self.read(names, bounds)
         rows = sum(batch.rows for batch in batches)
-        columns = borrowing.columns(batches[0].columns, rows) if borrows and len(batches) == 1 else {}
+        columns = (
+            borrowing.columns(batches[0].columns, rows, compared) if borrows and len(batches) == 1 else {}
+        )
         rest = [name for name in names if name not in columns]
         # All cores share a column of one batch, which is fairer than a core each for a few of unlike widths.
         copied = on_threads(
@@ -107,7 +116,14 @@ class Table(Source):
 
         return [Batch(self.rows, {name: chunk(self.columns[name]) for name in names})]
 
-    def load(self, names: Sequence[str], bounds: Sequence[Bound] = (), *, borrows: bool = False) -> Table:
+    def load(
+        self,
+        names: Sequence[str],
+        bounds: Sequence[Bound] = (),
+        *,
+        borrows: bool = False,
+        compared: Collection[str] = (),
+    ) -> Table:
         return self
 
 
@@ -150,7 +166,9 @@ class Arrays(Source):
         return chunks.from_arrow(self.fetch(name), self.types[name])
 
     def read(self, names: Sequence[str], bounds: Sequence[Bound]) -> list[Batch]:
-        return [Batch(self.rows, dict(zip(names, on_threads(self._chunk, names, self.rows), strict=True)))]
+        are_views = all(self.types[name].kind == "integer" for name in names)
+        found = on_threads(self._chunk, names, 0 if are_views else self.rows)
+        return [Batch(self.rows, dict(zip(names, found, strict=True)))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.column import Column
 from tpuapps.db.columns.sources import Batch, Batches, Source, Table
 from tpuapps.db.errors import NotFactorable
 from tpuapps.db.logical import plan, rules
@@ -17,6 +18,7 @@ from tpuapps.db.logical.expressions import Expression, refs_of
 from tpuapps.db.logical.plan import Node
 from tpuapps.db.logical.rules.ordering import restore_orders
 from tpuapps.db.physical import collecting, streaming, trials
+from tpuapps.db.physical.comparisons import Partners, comparisons, only_compared
 from tpuapps.db.physical.operators import Operators
 from tpuapps.db.physical.query import STRATEGIES, BeyondDevice, Query, budget_for, reads_in_place
 from tpuapps.db.physical.recordings import Recorder, Recordings
@@ -81,7 +83,7 @@ class Simplified:
                 budget = budget_for(sum(scan.source.rows * len(scan.columns) for scan in scans))
             # Other rows may go to the result as they are, and a program would only copy them there.
             borrows = reads_in_place(budget) and any(isinstance(part, plan.Aggregate) for part in nodes)
-            opened = _opened(scans, budget.nbytes, borrows=borrows)
+            opened = _opened(scans, budget.nbytes, comparisons(nodes, self.outputs) if borrows else None)
         node = plan.bottom_up(self.node, lambda part: opened.get(part, part))
         products = "matmul" in STRATEGIES[self.strategy] or None
         return Prepared(node, self.outputs, self.strategy, budget.nbytes, products, borrows, self.recordings)
@@ -180,8 +182,11 @@ def run(node: Node, outputs: Sequence[Expression], strategy: str = "auto") -> li
     return prepare(node, outputs, strategy).run()
 
 
-def _opened(scans: Sequence[plan.Scan], memory: int, *, borrows: bool = False) -> dict[Node, Node]:
-    """Each scan with its table encoded, or in partitions. A table that is scanned twice is read once."""
+def _opened(scans: Sequence[plan.Scan], memory: int, partners: Partners | None = None) -> dict[Node, Node]:
+    """Each scan with its table encoded, or in partitions. A table that is scanned twice is read once.
+
+    With `partners`, the tables borrow their columns.
+    """
     opened: dict[Node, Node] = {}
     if scans and (workers := streaming.workers()):
         largest = max(scans, key=lambda scan: scan.source.rows)
@@ -195,14 +200,17 @@ def _opened(scans: Sequence[plan.Scan], memory: int, *, borrows: bool = False) -
             opened[scan] = streaming.partitioned(scan, memory)
         elif scan not in opened:
             uses.setdefault(scan.source, []).append(scan)
-    for source, own in uses.items():
+    stored: dict[Expression, Column] = {}
+    for source, own in sorted(uses.items(), key=lambda use: use[0].rows):
         names = list(dict.fromkeys(name for scan in own for name in scan.columns.values()))
         with profiling.step() as step:
             bounds = [bound for bound in own[0].bounds if all(bound in scan.bounds for scan in own)]
-            table = source.load(names, bounds, borrows=borrows)
+            compared = only_compared(own, partners, stored) if partners else ()
+            table = source.load(names, bounds, borrows=partners is not None, compared=compared)
             if step and table is not source and names:
                 step.describe("db.read", "encode", f"{len(names)} columns of {source.name}")
         opened.update((scan, replace(scan, source=table)) for scan in own)
+        stored.update((ref, table.columns[name]) for scan in own for ref, name in scan.columns.items())
     return opened
 
 
