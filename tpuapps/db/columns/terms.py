@@ -39,7 +39,7 @@ class Term:
         function: Callable[..., Any] | None,
         operands: Sequence[Any],
         dtype: Any,
-        options: tuple[Hashable, ...] = (),
+        options: tuple[Any, ...] = (),
         value: Any = None,
     ) -> None:
         self.function = function

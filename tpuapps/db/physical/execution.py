@@ -70,8 +70,9 @@ class Simplified:
         """The same plan with other sources in the place of some."""
 
         def swapped(part: Node) -> Node:
-            is_swapped = isinstance(part, plan.Scan) and part.source in sources
-            return replace(part, source=sources[part.source]) if is_swapped else part  # type: ignore[union-attr,call-arg]
+            if isinstance(part, plan.Scan) and part.source in sources:
+                return replace(part, source=sources[part.source])
+            return part
 
         return replace(self, node=plan.bottom_up(self.node, swapped))
 

@@ -7,7 +7,7 @@ checks both whenever it runs, so it holds no value that a change of a table coul
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ def _inputs(tables: Sequence[Table]) -> Iterator[Term]:
             yield from word.operands or (word,)
 
 
-def _facts(tables: Sequence[Table]) -> Hashable:
+def _facts(tables: Sequence[Table]) -> Any:
     """All that operators know of these tables, other than their statistics and their dictionaries' values."""
     return [table.rows for table in tables], [
         (
@@ -181,7 +181,7 @@ class Recording:
     strategy: str
     budget: Budget
     has_notes: bool
-    facts: Hashable
+    facts: Any
     statistics: Sequence[dict[str, Any]]
     texts: Sequence[Any]
     constants: dict[int, Callable[[], Term | None]]
