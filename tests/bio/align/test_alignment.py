@@ -23,7 +23,11 @@ from tests.bio.helpers import (
 )
 from tpuapps import bio
 from tpuapps.bio.align import lanes, turns
+from tpuapps.bio.scoring.scheme import resolve_scoring
+from tpuapps.bio.sequences.database import encode
 from tpuapps.runtime import host_memory
+from tpuapps.runtime.devices import host_device
+from tpuapps.runtime.planning.targets import host_target
 
 DNA = {"match": 2, "mismatch": -3, "gap_open": 5, "gap_extend": 2}
 PROTEIN = {"matrix": "BLOSUM62", "gap_open": 12, "gap_extend": 1}
@@ -131,6 +135,14 @@ def test_batches_under_a_small_limit_give_the_same_answers(eager, strategy, limi
     assert profile.steps[0].batches > 1
     np.testing.assert_array_equal(found, reference_scores(sequences[:1], sequences, "global", **PROTEIN))
     assert alignments == bio.align(sequences[0], sequences)
+
+
+def test_a_few_very_long_targets_are_swept_alone():
+    inputs = encode(["MKVLAW" * 5000], "test"), encode(["HEAG" * 75] * 190 + ["HEAG" * 2000] * 2, "test")
+    pairs = lanes.Pairs(inputs[0].spans, inputs[1].spans, resolve_scoring("test", inputs), crossed=True)
+    budget = ta.Budget(1 << 30, host_target(), host_device())
+    groups = [members.tolist() for _, members in lanes.Packer(pairs, budget.target, False)._groups(budget)]
+    assert groups == [[190], [191], [*range(96)], [*range(96, 190)]]
 
 
 def test_gap_conventions():

@@ -189,7 +189,7 @@ class Packer:
             times[shape] = self.target.seconds(step + shape.lanes * shape.rows * cell)
         return times
 
-    def _strip_seconds(self, shape: Shape, columns: int) -> float:
+    def _strip_seconds(self, shape: Shape, columns: Any) -> Any:
         return self.passes * (columns + shape.rows) * self._step_seconds[shape]
 
     def work(self) -> Work:
@@ -244,6 +244,17 @@ class Packer:
             (self._width(shape, columns) + shape.rows) * per_column + per_row * shape.rows + letters
         )
 
+    def _outliers(self, lengths: np.ndarray, strips: dict[Shape, int]) -> int:
+        """How many of the longest targets to sweep alone, since all the lanes beside one would be padded."""
+        *narrow, wide = (
+            strips[shape] * self._strip_seconds(shape, lengths) for shape in map(Shape._make, _CPU_SHAPES)
+        )
+        lanes = _CPU_SHAPES[-1][0]
+        alone = np.cumsum(np.r_[0, np.min(narrow, axis=0)[:lanes]])
+        seconds = [cost + wide[count::lanes].sum() for count, cost in enumerate(alone)]
+        # A small gain would not pay for compiling another program.
+        return int(np.argmin(seconds)) if seconds[0] - min(seconds) > 2 * SECONDS_PER_PIECE else 0
+
     def _groups(self, budget: Budget) -> Iterator[tuple[Shape, np.ndarray]]:
         """From the longest pair down, take as many as the shape that wastes least time on them has lanes."""
         queries, targets, crossed = self.pairs.queries.lengths, self.pairs.targets.lengths, self.pairs.crossed
@@ -255,9 +266,10 @@ class Packer:
         shapes = [Shape(*shape) for shape in usual + _SMALL_MEMORY_SHAPES]
         shared_strips = {shape: int(strip_counts(queries, shape.rows).sum()) for shape in shapes if crossed}
         first, launch = 0, self.target.seconds(launches=1)
+        alone = self._outliers(targets[order], shared_strips) if crossed and usual is _CPU_SHAPES else 0
         while first < len(order):
             options = []
-            for shape in shapes:
+            for shape in shapes if first >= alone else (shape for shape in shapes if shape.lanes == 1):
                 members = order[first : first + shape.lanes]
                 columns = int(targets[members].max())
                 if crossed:
