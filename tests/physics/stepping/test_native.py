@@ -71,6 +71,14 @@ def test_tiles_bands_and_wedges_give_the_plain_steps(data, cores):
         assert_close(np.array(ours.traces), np.array(plain.traces))
 
 
+@pytest.mark.parametrize("mode", [("mirror", "wrap", "nearest"), "reflect"])
+def test_two_cores_share_the_wedge_of_a_volume(monkeypatch, mode):
+    monkeypatch.setattr(strategy, "cores", lambda: 2)
+    field, weights = noise((24, 96, 64)), np.abs(noise((3, 3, 3))) / 20
+    ours = physics.evolve(field, weights, 12, mode, strategy="native")
+    assert_close(ours, physics.evolve(field, weights, 12, mode, strategy="shift"))
+
+
 UNARY = [
     *(
         "negative",

@@ -168,7 +168,7 @@ class Run:
         )
         take = functools.partial(sweep.sweep, cells, self._grid, loops, ghosts, records)
         for part in spans(levels, plan.depth):
-            for regions in filter(None, (plan.bands, plan.wedges)):
+            for regions in plan.phases:
                 fork_join(lambda region: take(region, (part.start, part.stop)), regions)  # noqa: B023
 
         results = [np.empty(self._shape, dtype) for _ in fields]

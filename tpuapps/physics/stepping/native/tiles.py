@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,13 +23,15 @@ _TRAIL_BYTES = 6 << 20
 # Ctrl-C is noticed between passes.
 _UPDATES_PER_PASS = 1 << 29
 
+# A start and which way it moves from level to level, and the same of a stop.
+_Ends = tuple[int, int, int, int]
+
 
 class Passes(NamedTuple):
-    """The ``bands`` of a pass run at once, and then its ``wedges``. Each is a region of `sweep.sweep`."""
+    """A pass takes ``depth`` levels. The regions of each phase, which are those of `sweep.sweep`, run at once."""
 
     depth: int
-    bands: list[np.ndarray]
-    wedges: list[np.ndarray]
+    phases: list[list[np.ndarray]]
 
 
 def leading_axis(shape: tuple[int, ...]) -> int:
@@ -86,12 +89,29 @@ def passes_of(
         side = tile[axis] if is_cut[axis] and not fits else max(extent, 1)
         return [low, low_moves * skew, high, high_moves * skew, side, skew, -(-extent // side)]
 
-    def region(*along_lead: int) -> np.ndarray:
+    def regions(*parts: Sequence[_Ends]) -> list[np.ndarray]:
+        """Each combination of these parts of the axes from the leading one on, with the others whole."""
         # On a ring, the first tile gives up cells that the last one takes over.
-        rings = [(0, wraps, size, wraps) for size, wraps in zip(shape, periodic, strict=True)]
-        rings[lead] = along_lead if threads > 1 else rings[lead]  # type: ignore[assignment]
-        return np.array([span(axis, *ends) for axis, ends in enumerate(rings)], np.int64)
+        axes: list[Sequence[_Ends]] = [
+            [(0, wraps, size, wraps)] for size, wraps in zip(shape, periodic, strict=True)
+        ]
+        axes[lead : lead + len(parts)] = parts
+        return [
+            np.array([span(axis, *ends) for axis, ends in enumerate(box)], np.int64)
+            for box in itertools.product(*axes)
+        ]
 
-    seams = {*cuts[1:-1], *((0, shape[lead]) if periodic[lead] and threads > 1 else ())}
-    bands = [region(low, low in seams, high, -(high in seams)) for low, high in itertools.pairwise(cuts)]
-    return Passes(depth, bands, [region(cut, -1, cut, 1) for cut in sorted(seams) if cut])
+    if threads == 1:
+        return Passes(depth, [regions()])
+    bands, wedges = _bands_and_wedges(cuts, periodic[lead])
+    if len(wedges) == 1 and lead == 0 and is_cut[1] and shape[1] >= 4 * skews[1] * (depth + 1):
+        # A lone wedge would leave a core idle, so it is cut in the same way along the next axis.
+        halves = _bands_and_wedges([0, shape[1] // 2, shape[1]], periodic[1])
+        return Passes(depth, [regions(bands), *(regions(wedges, part) for part in halves)])
+    return Passes(depth, [regions(bands), regions(wedges)])
+
+
+def _bands_and_wedges(cuts: Sequence[int], is_ring: bool) -> tuple[list[_Ends], list[_Ends]]:
+    seams = set(cuts if is_ring else cuts[1:-1])
+    bands = [(low, int(low in seams), high, -(high in seams)) for low, high in itertools.pairwise(cuts)]
+    return bands, [(cut, -1, cut, 1) for cut in sorted(seams) if cut]
