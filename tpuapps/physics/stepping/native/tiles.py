@@ -28,7 +28,7 @@ _Ends = tuple[int, int, int, int]
 
 
 class Passes(NamedTuple):
-    """A pass takes ``depth`` levels. The regions of each phase, which are those of `sweep.sweep`, run at once."""
+    """A pass has ``depth`` levels. The regions of a phase, as `sweep.sweep` takes them, run at once."""
 
     depth: int
     phases: list[list[np.ndarray]]
