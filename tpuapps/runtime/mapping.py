@@ -133,7 +133,7 @@ class Batches(Strategy[RowMap, Any], Pipelined):
         )
         most_bytes = _CACHED_BYTES if budget.target.prefers_cached_blocks else _PREFERRED_BYTES
         # A batch that is shorter than a stored tile would have that tile read again for the next one.
-        tile_rows = max(getattr(x, "tile_shape", (1,))[0] for x in problem.arrays)
+        tile_rows = max((getattr(x, "tile_shape", None) or (1,))[0] for x in problem.arrays)
         preferred = max(int(max(most_bytes, fixed_bytes) / row_bytes), bucket(tile_rows, 1))
         size = budget.batch(problem.rows, row_bytes, fixed_bytes=fixed_bytes, at_most=preferred)
         nbytes = int(fixed_bytes + size * row_bytes)

@@ -84,7 +84,7 @@ def kept_if_stored(tile: Tile, budget: Budget, name: Hashable = None) -> Tile | 
     The array owns the value. `name` stands for whatever else decides the value, as in `Residents.keep`.
     """
     source: Any = tile.source
-    if not hasattr(source, "_owner") or budget.inline or settings().cluster is not None:
+    if not (tile.is_stored and hasattr(source, "_owner")) or budget.inline or settings().cluster is not None:
         return tile
     itemsize = np.dtype(source.dtype if tile.dtype is None else tile.dtype).itemsize
     owner = source._owner() if source.size * itemsize <= _STORED_SHARE * budget.nbytes else None
