@@ -4,6 +4,7 @@ import contextlib
 import cProfile
 import pstats
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -143,3 +144,15 @@ def test_a_long_expression_takes_work_in_proportion(first, term, last):
 def test_too_many_tables_are_refused():
     with pytest.raises(ValueError, match="more than 1000 tables"):
         db.sql(f"SELECT {', '.join(['(SELECT MAX(k) FROM t)'] * 1001)}", t=TABLE)
+
+
+@pytest.mark.parametrize(
+    "keys", [np.arange(6000) // 2, np.arange(6000) ** 5 % 2**62 - 2**61, np.arange(6000) % 2]
+)
+def test_integer_keys_are_dealt_out_by_their_ranges(keys):
+    a = pd.DataFrame({"k": pd.array(keys, "Int64"), "v": np.arange(6000)})
+    a.loc[::50, "k"] = None
+    b = pd.DataFrame({"k": pd.array(np.r_[keys[:2], np.arange(-3000, 3000)], "Int64"), "w": np.arange(6002)})
+    with ta.config(memory_limit="128kB"):
+        assert_like_duckdb("SELECT v, w FROM a LEFT JOIN b ON a.k IS NOT DISTINCT FROM b.k", {"a": a, "b": b})
+        assert_like_duckdb("SELECT k, median(v) FROM a GROUP BY k", {"a": a})

@@ -30,11 +30,13 @@ from tpuapps.db.physical.recordings import Recordings
 from tpuapps.runtime import config, devices, settings
 from tpuapps.runtime.executors.partitions import map_partitions, partition_workers
 
+Dealer = Callable[[Sequence[Chunk]], np.ndarray]
 _BYTES_PER_VALUE = 8
 # A hashed group or a row of an index takes about so many values' memory.
 _KEY_VALUES = 4
 _FEWEST_ROWS = 64
 _MOST_PARTITIONS = 4096
+_ROWS_PER_SAMPLE, _SAMPLES_PER_PARTITION = 31, 16
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _tags = itertools.count()
 
@@ -154,6 +156,38 @@ def _hashes(chunk: Chunk) -> np.ndarray:
     return hashes if chunk.valid is None else np.where(chunk.valid, hashes, np.uint64(0))
 
 
+def _key_chunks(scan: plan.Scan, keys: Sequence[Ref]) -> list[list[Chunk]]:
+    names = [scan.columns[key] for key in keys]
+    return [[batch.columns[name] for name in names] for batch in scan.source.read(names, ())]
+
+
+def _dealer(keys: Sequence[Sequence[Chunk]], count: int) -> Dealer:
+    """It gives each row's partition, for any of these batches of keys.
+
+    One key of integers is cut into ranges with about as many rows each. Unlike hashing, that keeps it dense.
+    """
+
+    def by_hash(chunks: Sequence[Chunk]) -> np.ndarray:
+        mixed = np.zeros(len(chunks[0]), np.uint64)
+        for chunk in chunks:
+            mixed = (mixed + _hashes(chunk)) * _ODD
+        return (mixed >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)
+
+    def by_range(chunks: Sequence[Chunk]) -> np.ndarray:
+        places = np.searchsorted(cuts, chunks[0].words[0])
+        return places if chunks[0].valid is None else places * chunks[0].valid
+
+    type_ = keys[0][0].type
+    if type_.is_coded or type_.kind == "float" or any(len(own) * len(own[0].words) > 1 for own in keys):
+        return by_hash
+    present = (one.words[0] if one.valid is None else one.words[0][one.valid] for (one,) in keys)
+    sample = np.sort(np.concatenate([word[::_ROWS_PER_SAMPLE] for word in present], dtype=np.int64))
+    if len(sample) < count * _SAMPLES_PER_PARTITION:
+        return by_hash
+    cuts = sample[np.arange(1, count) * len(sample) // count]
+    return by_range
+
+
 class Streaming:
     def __init__(self, run: Run, memory: int, borrows: bool) -> None:
         self._run, self._memory, self._borrows = run, memory, borrows
@@ -213,14 +247,13 @@ class Streaming:
             rows_within(self._memory // partition_workers(), len(scan.columns) + _KEY_VALUES),
         )
 
-    def _by_key(self, scan: plan.Scan, keys: Sequence[Ref], count: int) -> plan.Scan:
-        source = scan.source
+    def _by_key(
+        self, scan: plan.Scan, keys: Sequence[Ref], count: int, deal: Dealer | None = None
+    ) -> plan.Scan:
+        source, deal = scan.source, deal or _dealer(_key_chunks(scan, keys), count)
         parts: list[list[Batch]] = [[] for _ in range(count)]
         for batch in source.read(list(source.types), ()):
-            mixed = np.zeros(batch.rows, np.uint64)
-            for key in keys:
-                mixed = (mixed + _hashes(batch.columns[scan.columns[key]])) * _ODD
-            places = ((mixed >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)).astype(
+            places = deal([batch.columns[scan.columns[key]] for key in keys]).astype(
                 np.min_scalar_type(count)
             )
             order = np.argsort(places, kind="stable")
@@ -326,7 +359,9 @@ class Streaming:
             for side, keys in zip((left, right), own, strict=True)
         ]
         count = max(map(self._parts_needed, sides))
-        left, right = (self._by_key(side, list(keys), count) for side, keys in zip(sides, own, strict=True))
+        keyed = [(side, list(keys)) for side, keys in zip(sides, own, strict=True)]
+        deal = _dealer([chunks for side in keyed for chunks in _key_chunks(*side)], count)
+        left, right = (self._by_key(*side, count, deal) for side in keyed)
         keys = tuple(
             replace(key, left=one, right=other) for key, one, other in zip(node.keys, *own, strict=True)
         )
