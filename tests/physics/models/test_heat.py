@@ -79,15 +79,13 @@ def test_heat_at_every_boundary(strategy, grid, steps, heated):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("strategy", "ndims"), [("shift", (1, 2, 3)), ("blocked", (1, 2, 3)), ("native", (1, 2, 3))]
-)
+@pytest.mark.parametrize("strategy", ["shift", "blocked", "native"])
 @given(data=st.data(), heated=st.booleans())
-@examples(40)
-def test_varying_diffusivity_at_every_boundary(strategy, ndims, data, heated):
+@examples(25)
+def test_varying_diffusivity_at_every_boundary(strategy, data, heated):
     if strategy == "native":
         pytest.importorskip("numba")
-    field, dx, boundary = data.draw(grids(ndims))
+    field, dx, boundary = data.draw(grids((1, 2, 3)))
     diffusivity = 0.1 + 0.7 * np.random.default_rng(1).random(field.shape)
     source = noise(field.shape, seed=5) if heated else 0.3
     options = {

@@ -88,7 +88,7 @@ def test_positions_are_interpolated():
 
 
 def test_absorbing_layers_act_as_open_space(strategy):
-    def record(margin, boundary):
+    def record(margin, boundary, strategy):
         positions = np.array([(15, 15), (25, 15), (27, 27)]) + margin
         options = {
             "sources": positions[0],
@@ -101,8 +101,8 @@ def test_absorbing_layers_act_as_open_space(strategy):
             velocity, dx=1, duration=130, wavelet=physics.ricker(0.07), order=4, **options
         ).traces
 
-    open_space = record(60, "dirichlet")
-    assert np.abs(record(0, "absorbing") - open_space).max() < 0.005 * np.abs(open_space).max()
+    open_space = record(60, "dirichlet", "auto")
+    assert np.abs(record(0, "absorbing", strategy) - open_space).max() < 0.005 * np.abs(open_space).max()
 
 
 @pytest.mark.parametrize("wall", ["absorbing", Robin(0.7), Robin(50), "dirichlet", "neumann"], ids=str)
