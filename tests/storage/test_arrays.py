@@ -139,10 +139,16 @@ def test_regions_may_overlap_and_come_in_any_order(tmp_path_factory, data):
     assert_same(zarr.open_group(path, mode="r")["values"][...], expected)
 
 
-def test_many_tiles_are_moved_on_several_threads(tmp_path):
+def test_many_tiles_are_moved_on_several_threads(tmp_path, backend):
     values = np.random.default_rng(0).random((1500, 1100))
     stored = storage.save(tmp_path / "a", values)
     assert_same(stored[3:, 100:-1], values[3:, 100:-1])
+    # Memory is used again only when nothing shows it any more, whether a view or a framework's array.
+    view, placed = stored[:600][::2].T, core.to_device(stored[300:900])
+    for _ in range(3):
+        assert_same(stored[900:], values[900:])
+    assert_same(view, values[:600:2].T)
+    assert_same(np.asarray(placed), values[300:900])
 
 
 def test_other_kinds_of_array_are_saved(tmp_path, backend):

@@ -11,6 +11,7 @@ import itertools
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from io import FileIO
 from typing import Any
@@ -28,6 +29,9 @@ Positions = range | np.ndarray
 _THREADS = 4
 _BYTES_PER_THREAD = 1 << 21
 _PAGE, _HUGE_PAGE, _DIRECT_FROM_BYTES = 1 << 12, 1 << 21, 1 << 18
+_MOST_REUSED_BYTES = 1 << 26  # as much as glibc keeps of a thread's freed memory
+
+_spare_pages: collections.deque[mmap.mmap] = collections.deque(maxlen=2)
 
 
 def resolve(key: Any, shape: tuple[int, ...]) -> tuple[list[Positions], tuple[Any, ...]]:
@@ -80,19 +84,30 @@ def overlaps(positions: Sequence[Positions], sides: tuple[int, ...]) -> Iterator
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Memory that starts on a page, so that a disk writes straight to it and XLA reads it in place.
-
-    NumPy gives a large array huge pages, which are far cheaper to map and to fill than small ones.
-    """
+    """Memory that starts on a page, so that a disk writes straight to it and XLA reads it in place."""
     nbytes = math.prod(shape) * dtype.itemsize
-    page = _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else _PAGE if nbytes >= _PAGE else ALIGNMENT
-    if page == _HUGE_PAGE and nbytes <= (settings().memory_limit or 0) and hasattr(mmap, "MADV_HUGEPAGE"):
-        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)  # malloc would keep freed ones, past the limit
-        with contextlib.suppress(OSError):  # the system may have no huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return np.ndarray(shape, dtype, pages)
+    most = min(settings().memory_limit or math.inf, _MOST_REUSED_BYTES)
+    if 2 * _HUGE_PAGE <= nbytes <= most and hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.ndarray(shape, dtype, _huge_pages(round_up(nbytes, _HUGE_PAGE)))
+    page = _PAGE if nbytes >= _PAGE else ALIGNMENT
     memory = np.empty(nbytes + page, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % page)
+
+
+def _huge_pages(nbytes: int) -> np.ndarray:
+    """Those of an earlier read that is over, if they fit, since clearing new ones is a third of a read.
+
+    malloc would return the largest blocks at once, and keep the others for each thread, past the limit.
+    """
+    try:
+        while len(pages := _spare_pages.pop()) != nbytes:
+            pass
+    except IndexError:
+        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # the system may have no huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    weakref.finalize(memory := np.frombuffer(pages, np.uint8), _spare_pages.append, pages)
+    return memory
 
 
 class TileFiles:
