@@ -106,7 +106,7 @@ def _huge_pages(nbytes: int) -> np.ndarray:
         pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # the system may have no huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
-    weakref.finalize(memory := np.frombuffer(pages, np.uint8), _spare_pages.append, pages)
+    weakref.finalize(memory := np.frombuffer(pages, np.uint8), _spare_pages.append, pages).atexit = False
     return memory
 
 
