@@ -20,6 +20,7 @@ from tpuapps.runtime import Residents, bucket
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 _SHORTEST_PADDED = 32
+_ARITHMETIC = (core.add, core.floor_divide, core.remainder, core.astype)
 
 
 class Term:
@@ -72,6 +73,8 @@ class Term:
         """The values at some rows, which are moved into range."""
         if self.function is _borrowed:
             return Term(_take_borrowed, (*self.operands, rows), self.dtype, self.options)
+        if self.depth < 0 and (computed := _of_row_numbers(self, rows)) is not None:
+            return computed
         return self if self.function is core.full else Term(_take, (self, rows), self.dtype)
 
     def window(self, start: Term, size: int) -> Term:
@@ -147,6 +150,21 @@ class Term:
 
 def _take(values: Array, rows: Array) -> Array:
     return core.gather(values, rows) if values.ndim else values
+
+
+def _of_row_numbers(term: Term, rows: Term, steps: int = 6) -> Term | None:
+    """`term.take(rows)`, if that is a few steps of arithmetic on those, as the keys of dense groups are."""
+    if term.function is core.iota:
+        rows = rows.astype(np.promote_types(rows.dtype, INT32))
+        return apply(core.clip, rows, 0, term.options[0] - 1).astype(term.dtype)
+    if not steps or term.function not in _ARITHMETIC or type(first := term.operands[0]) is not Term:
+        return None
+    if any(type(x) is Term and type(x.value) is not int for x in term.operands[1:]):
+        return None
+    taken = _of_row_numbers(first, rows, steps - 1)
+    return (
+        None if taken is None else Term(term.function, (taken, *term.operands[1:]), term.dtype, term.options)
+    )
 
 
 def _window(values: Array, start: Array, size: int) -> Array:

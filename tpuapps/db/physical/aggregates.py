@@ -23,6 +23,7 @@ from tpuapps.db.physical.totals import MOST_REDUCED_SLOTS, SingleRows, Totals
 from tpuapps.runtime import Work
 
 _FEWEST_COUNTED_ROWS = 1 << 16  # from here on it pays to wait and see whether the keys are unique
+_PASSES_PER_SLOT = 3  # each is cleared, merged between the cores, and tested for rows
 
 
 def with_results(groups: Rows, columns: Mapping[Ref, Column]) -> Rows:
@@ -57,9 +58,8 @@ def aggregate(rows: Rows, node: plan.Aggregate, estimates: Estimates) -> Rows:
     packing = Packing(group_keys)
     has_floats = any(column.type.kind == "float" for column in own_keys)
     is_dense = len(deciding) == len(own_keys) and not has_floats and rows.query.strategy != "sort"
-    is_dense = not own_keys or (
-        is_dense and packing.is_dense(rows.query, rows.scanned, 16 * (1 + len(arguments)))
-    )
+    work = max(rows.estimate, rows.scanned / _PASSES_PER_SLOT)
+    is_dense = not own_keys or (is_dense and packing.is_dense(rows.query, work, 16 * (1 + len(arguments))))
     if not is_dense or any(needs_table(one, rows) for one in node.measures.values()):
         rows = collecting.packed(
             rows.unblocked(),
