@@ -283,6 +283,8 @@ from tpuapps import db
 assert "sqlglot" not in sys.modules
 a, b = (pd.DataFrame({{"k": [1, 1, 2], g: [0, 1, 0], v: [3, 4, 5]}}) for g, v in ("gv", "hw"))
 assert db.sql("{PRODUCT} ORDER BY total DESC", a=a, b=b).total[0] == 34
+query = "SELECT k, MAX(s) FROM t WHERE k < (SELECT COUNT(*) FROM t u WHERE u.k = t.k) GROUP BY k"
+assert len(db.sql(query, t=a.assign(s=["a", "b", "c"]))) == 1
 assert not {{"jax", "tensorflow", "numba"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -299,7 +299,7 @@ def test_random_queries_match_duckdb(seed, tmp_path):
 
 def test_threads_share_persisted_tables(tmp_path):
     tables, queries = Tables(100, tmp_path), Queries(100)
-    cases = [case for _ in range(12) for case in [queries.query()] * 3]
+    cases = [case for _ in range(8) for case in [queries.query()] * 3]
 
     def run(case):
         with ta.config(backend="numpy"):

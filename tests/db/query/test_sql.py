@@ -13,7 +13,6 @@ import pytest
 
 import tpuapps as ta
 from tests.db.query.helpers import STRATEGIES, assert_like_duckdb, in_duckdb, needs_duckdb_2
-from tests.processes import run_python
 from tpuapps import db
 from tpuapps.cli import main
 from tpuapps.db.physical import execution
@@ -492,17 +491,6 @@ def test_a_plan_on_persisted_tables_is_kept_while_they_are(monkeypatch):
     del one
     gc.collect()
     assert [plan() is not None for plan in plans] == [False, True, False, False, False]
-
-
-def test_a_small_query_loads_no_framework():
-    script = """
-        import sys, pandas as pd
-        from tpuapps import db
-        t = pd.DataFrame({"k": [1, 1, 2], "s": ["a", "b", "c"]})
-        query = "SELECT k, MAX(s) FROM t WHERE k < (SELECT COUNT(*) FROM t u WHERE u.k = t.k) GROUP BY k"
-        print(len(db.sql(query, t=t)), "jax" in sys.modules, "tensorflow" in sys.modules)
-    """
-    assert run_python(script).stdout.split() == ["1", "False", "False"]
 
 
 @pytest.mark.parametrize(
