@@ -19,6 +19,8 @@ HUGE_ARRAY_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 
 # Set in tasks that share the cores, so that the tasks which they start do not multiply the threads.
 core_sharers: ContextVar[int] = ContextVar("tpuapps.core_sharers", default=1)
+# Set while a program is compiled under a `memory_limit`.
+spares_memory: ContextVar[bool] = ContextVar("tpuapps.spares_memory", default=False)
 
 
 def variable(name: str) -> str:

@@ -1,5 +1,6 @@
 """Turning a Python function of arrays into a compiled program, and the bounded cache of those programs."""
 
+import contextvars
 import functools
 import itertools
 import threading
@@ -117,7 +118,10 @@ class Call:
                 if (program := cache.get(key)) is None:
                     structures: list[Hashable] = []
                     flat = self.flat_function(Trace(device), structures)
-                    executable, compiled = backend.compile(flat, self.specs, device, self.donated)
+                    context = contextvars.copy_context()
+                    context.run(hardware.spares_memory.set, settings().memory_limit is not None)
+                    arguments = flat, self.specs, device, self.donated
+                    executable, compiled = context.run(backend.compile, *arguments)
                     program = Program(executable, structures)
                     cache.add(key, program)
                     if next(_programs_made) % _PROGRAMS_PER_TRIM == 0:

@@ -26,7 +26,8 @@ def _nbytes(x: Spec) -> int:
 
 def wanted(results: Sequence[Spec], donated: Sequence[Spec]) -> tuple[Spec, ...]:
     """The results that should get a buffer. Some have one already, from a donated argument."""
-    if not hardware.has_huge_pages_on_request():
+    # glibc keeps these buffers for each of XLA's threads, which comes to several times a small limit.
+    if not hardware.has_huge_pages_on_request() or hardware.spares_memory.get():
         return ()
     large = (x for x in results if _nbytes(x) >= hardware.HUGE_ARRAY_BYTES)
     return tuple((Counter(large) - Counter(donated)).elements())
