@@ -142,18 +142,20 @@ class PowerIteration(Strategy[RandomWalk, Ranks]):
             return [Piece(edges, options, nbytes) for edges in chunks]
         dtype = problem.dtype
         fixed = {"out": progress.out_weights, "teleport": problem.teleport, "dangling": problem.dangling}
-        vectors: list[Any] = [progress.ranks if progress.step is None else progress.step]
-        vectors += [
+        moving = progress.ranks if progress.step is None else progress.step
+        vectors = [
             x if x is None else problem.residents.keep(name, Tile(x, (slice(nodes),), (nodes,), 0, dtype))
             for name, x in fixed.items()
         ]
         # The pieces' outputs are added, so only the first holds the jumps.
         factors = np.zeros((len(chunks), 4), dtype)
         factors[:, :2] = alpha, 1 / problem.graph.node_count
-        factors[0, 2] = alpha * vectors[0][progress.dead_ends].sum(dtype=np.float64)
+        factors[0, 2] = alpha * moving[progress.dead_ends].sum(dtype=np.float64)
         factors[0, 3] = 1 - alpha if progress.is_full_iteration else 0
+        # A view of its own is read in place, where one that pieces share would be put on the device first.
+        is_in_place = budget.target.shares_host_memory
         return [
-            Piece([*edges, *vectors, row], options, nbytes)
+            Piece([*edges, moving.view() if is_in_place else moving, *vectors, row], options, nbytes)
             for edges, row in zip(chunks, factors, strict=True)
         ]
 
@@ -183,7 +185,7 @@ class PowerIteration(Strategy[RandomWalk, Ranks]):
             ranks, step, drift = total.astype(np.float64, copy=False), total - progress.ranks, None
         else:
             ranks, step = progress.ranks, total
-            drift = total if progress.drift is None else progress.drift + total
+            drift = total if progress.drift is None else np.add(progress.drift, total, out=progress.drift)
         change = sum(float(np.abs(step[part]).sum()) for part in spans(len(step), _NODES_PER_SUM))
         if problem.iterations_left == 1 or (is_exact and change < problem.tolerance):
             return Ranks(ranks[:nodes], change)
