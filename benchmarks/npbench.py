@@ -126,11 +126,12 @@ def speed(chosen: Sequence[str], preset: str) -> Iterator[str]:
             found, first = kernel.run(compiled)
         # One that compiles, but stays on NumPy to spare copies, counts among the whole ones all the same.
         how = "spared" if profile.steps[-1].reason.startswith("copying") else profile.steps[-1].strategy
-        result = "right" if kernel.is_right(found) else "WRONG"
         ours, theirs = (
             statistics.median(kernel.run(function)[1] for _ in range(WARM_RUNS))
             for function in (compiled, kernel.original)
         )
+        # Only now, since BLAS's threads spin after NumPy's run, and would take a core from ours.
+        result = "right" if kernel.is_right(found) else "WRONG"
         ratios[name] = theirs / ours
         whole += [ratios[name]] if how != "host" else []
         times = f"{first:.2f} | {theirs * 1e3:.2f} | {ours * 1e3:.2f} | {ratios[name]:.2f}"
