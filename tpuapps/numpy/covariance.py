@@ -7,7 +7,7 @@ import numpy as np
 from tpuapps import core
 from tpuapps.core import Array
 from tpuapps.numpy.manipulation import diagonal
-from tpuapps.numpy.products import matmul
+from tpuapps.numpy.products import contract, matmul
 from tpuapps.numpy.requirements import require
 from tpuapps.numpy.statistics import divided, mean
 from tpuapps.numpy.support import placed
@@ -35,12 +35,13 @@ def _weights(name: str, weights: Any, count: int) -> Array:
 
 
 def _hermitian_product(a: Array, b: Array) -> Array:
-    """`a @ b`, which is known to be Hermitian, so that its lower left quarter need not be computed."""
+    """`a @ b.T`, which is known to be Hermitian, so that its lower left quarter need not be computed."""
     if len(a) < _MANY_VARIABLES:
-        return matmul(a, b)
-    half = len(a) // 2
-    top, corner = matmul(a[:half], b), matmul(a[half:], b[:, half:])
-    return core.concat([top, core.concat([core.conj(core.transpose(top[:, half:])), corner], axis=1)])
+        return matmul(a, core.transpose(b))
+    halves = slice(len(a) // 2), slice(len(a) // 2, None)
+    first, upper, last = (contract(a[halves[i]], b[halves[j]], (1, 1)) for i, j in ((0, 0), (0, 1), (1, 1)))
+    lower = core.conj(core.transpose(upper))
+    return core.concat([core.concat([first, upper], axis=1), core.concat([lower, last], axis=1)])
 
 
 @placed
@@ -85,7 +86,7 @@ def cov(
         x = x - core.astype(core.sum(x * weights, 1, keepdims=True) / total, dtype)
         weighted = x * weights
         degrees = core.maximum(total - ddof * core.sum(weights * trust) / total, 0)
-    return core.squeeze(divided(_hermitian_product(x, core.conj(core.transpose(weighted))), degrees))
+    return core.squeeze(divided(_hermitian_product(x, core.conj(weighted)), degrees))
 
 
 @placed
