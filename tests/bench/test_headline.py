@@ -16,6 +16,7 @@ from tests.runtime.toy import SQUARES, squares_below
 from tpuapps.bench import harness, headline, limits
 from tpuapps.bench.harness import Case, Peer, Reference
 from tpuapps.bench.jobs import devito_peer, gpu_peers, portion, proteins, sequences
+from tpuapps.bench.report import HeadlineReport
 from tpuapps.cli import main
 
 JOBS = {job.name: job for job in headline.jobs("small")}
@@ -108,6 +109,14 @@ def squares(*peers, run=lambda: SQUARES(np.arange(10)), name="squares"):
 
 def peer(name, call):
     return Peer(name, lambda: call)
+
+
+def test_the_summary_takes_the_fastest_peer_even_if_it_wins():
+    ratios = {"tpuapps": None, "tpuapps, tensor program": 0.1, "slow": 40, "quick": 0.5, "absent": None}
+    rows = [harness.Row("job", name, ratio=ratio) for name, ratio in ratios.items()]
+    finished = HeadlineReport({}, {}, "default", rows, running="")
+    assert "| job | quick | 0.50× |" in finished.markdown() and "<svg" in finished.html()
+    assert "Summary" not in dataclasses.replace(finished, running="job: another").markdown()
 
 
 def toy_run(monkeypatch, folder, *jobs, status):

@@ -144,12 +144,25 @@ class HeadlineReport(Report):
         tables: dict[str, list[list[str]]] = {}
         for row in self.rows:
             times = map(format_seconds, (row.first_call, row.seconds))
-            ratio = "" if row.ratio is None else f"{row.ratio:,.{0 if row.ratio >= 10 else 2}f}×"
+            ratio = "" if row.ratio is None else _format_ratio(row.ratio)
             shares = format_share(row.host_share), format_roofline(row)
             answer = row.check if row.status == "ok" else row.status
             cells = [row.contender, *times, ratio, row.strategy, *shares, answer, row.note]
             tables.setdefault(row.case, [header]).append(cells)
-        return [Section(name, [], table) for name, table in tables.items()]
+        return [*self._summary(), *(Section(name, [], table) for name, table in tables.items())]
+
+    def _summary(self) -> list[Section]:
+        """Each job beside the fastest of its peers, which is known only when all have run."""
+        fastest: dict[str, tuple[float, str]] = {}
+        for row in self.rows:
+            if row.ratio and not row.contender.startswith("tpuapps"):
+                one = row.ratio, row.contender
+                fastest[row.case] = min(one, fastest.get(row.case, one))
+        if self.running or not fastest:
+            return []
+        cells = [[job, peer, _format_ratio(ratio)] for job, (ratio, peer) in fastest.items()]
+        ratios = {f"{job} ({peer})": ratio for job, (ratio, peer) in fastest.items()}
+        return [Section("Summary", [], [["job", "fastest peer", "speed-up"], *cells], ratios)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,6 +256,10 @@ class QueriesReport(Report):
             title = _MODE_TITLES.get(mode, f"Persisted tables, planned for {mode}")
             sections.append(Section(title, _query_summary(right, ratios) if right else [], table, ratios))
         return sections
+
+
+def _format_ratio(ratio: float) -> str:
+    return f"{ratio:,.{0 if ratio >= 10 else 2}f}×"
 
 
 def _duckdb(result: Measured) -> Row:
@@ -348,7 +365,7 @@ def _chart(ratios: Mapping[str, float]) -> str:
     axes.barh(list(ratios), [value - 1 for value in values], left=1, color=colours)
     for row, value in enumerate(values):
         axes.annotate(
-            f"{value:.3g}×", (max(value, 1), row), xytext=(4, 0), textcoords="offset points", va="center"
+            _format_ratio(value), (max(value, 1), row), xytext=(4, 0), textcoords="offset points", va="center"
         )
     axes.set(xscale="log", xlim=(min(*values, 1) / 2, max(*values, 1) * 3), ylim=(len(values) - 0.4, -0.6))
     axes.set_xlabel("speed-up over the baseline (below 1×, the baseline wins)")
