@@ -14,7 +14,6 @@ PAGES = {
 }
 # What a page takes its reader to have.
 FILES = {
-    "tables.md": {f"{name}.csv.gz": f"tables/nycflights13/{name}.csv.gz" for name in ("flights", "planes")},
     "scale.md": {
         "queries.faa": "sequences/proteins/opal/query/O74807.fasta",
         "proteome.faa": "sequences/proteins/opal/db/uniprot_sprot15.fasta",
