@@ -44,7 +44,8 @@ def allocator(specs: tuple[Spec, ...], handle: Any) -> Callable[[], Sequence[Raw
 
     def allocate() -> Sequence[Raw]:
         # Behind a running program, the callback needs the interpreter's lock, which reading a pointer keeps.
-        buffers = jax.block_until_ready(executable())
+        with jax.debug_nans(False), jax.debug_infs(False):  # untouched memory may hold anything
+            buffers = jax.block_until_ready(executable())
         for buffer in buffers:
             hardware.request_huge_pages(buffer.unsafe_buffer_pointer(), buffer.nbytes)
         return buffers
