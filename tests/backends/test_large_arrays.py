@@ -9,8 +9,8 @@ import pytest
 
 import tpuapps as ta
 import tpuapps.numpy as tnp
-from tpuapps.backends import hardware
-from tpuapps.runtime import copy_into
+from tpuapps.backends import Spec, hardware
+from tpuapps.runtime import copy_into, copying
 
 
 def test_results_keep_their_values_while_later_calls_run(monkeypatch):
@@ -33,6 +33,17 @@ def test_results_keep_their_values_while_later_calls_run(monkeypatch):
     for count, found in enumerate(results, 1):
         for ours, expected in zip(found, (x, 2 * count * x[::-1], count * x[:3] + 1), strict=True):
             np.testing.assert_array_equal(ours, expected)
+
+
+def test_untouched_buffers_raise_no_alarm_of_nans(monkeypatch):
+    jax = pytest.importorskip("jax")
+    from tpuapps.backends.jax import huge_pages, internals
+
+    monkeypatch.setattr(hardware, "request_huge_pages", lambda *_: None)
+    monkeypatch.setattr(internals, "buffer_callback", lambda *_: lambda: [np.float32([np.nan, np.inf])])
+    allocate = huge_pages.allocator.__wrapped__((Spec((2,), np.dtype(np.float32)),), jax.devices("cpu")[0])
+    with jax.debug_nans(True), jax.debug_infs(True):
+        assert allocate()[0].shape == (2,)
 
 
 def test_a_program_may_be_started_while_the_last_one_runs():
@@ -77,3 +88,10 @@ def test_a_copy_on_several_cores(shape):
     source = np.arange(np.prod(shape), dtype=np.int64).reshape(shape)[..., ::-1]
     copy_into(target := np.zeros(shape, np.int64), source)
     assert np.array_equal(target, source)
+
+
+def test_one_large_batch_unmasks_its_out(monkeypatch):
+    monkeypatch.setattr(copying, "HUGE_ARRAY_BYTES", 8)
+    with ta.config(backend="numpy"):
+        ta.map_batches(tnp.negative, np.ones(4), out=(out := np.ma.masked_all(4)))
+    assert out.tolist() == [-1] * 4

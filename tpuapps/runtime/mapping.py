@@ -62,7 +62,11 @@ class RowMap:
         return any(isinstance(leaf, Array) for leaf in (*self.arrays, *tree.flatten(self.shared)[0]))
 
     def blanks(self, rows: int) -> list[np.ndarray]:
-        return [np.broadcast_to(np.ones((), x.dtype), (rows, *x.shape[1:])) for x in self.arrays]
+        return [_blank(x, rows) for x in self.arrays]
+
+
+def _blank(source: Any, rows: int) -> np.ndarray:
+    return np.broadcast_to(np.ones((), source.dtype), (rows, *source.shape[1:]))
 
 
 MAP_BATCHES: Operation[RowMap, Any] = Operation(
@@ -148,6 +152,10 @@ class Batches(Strategy[RowMap, Any], Pipelined):
             for rows in spans(problem.rows, size)
         ]
 
+    def blank_inputs(self, piece: Piece) -> Sequence[Any]:
+        """The user's function may need its thread's locks, connections or local values."""
+        return [_blank(x.source, x.shape[0]) if isinstance(x, Tile) else x for x in piece.inputs]
+
     def combine(self, problem: RowMap, outputs: Outputs) -> Any:
         on_device = not problem.out and (problem.on_device or current_trace() is not None)
         columns: list[Any] = list(problem.out or ())
@@ -163,7 +171,7 @@ class Batches(Strategy[RowMap, Any], Pipelined):
             for column, leaf in zip(columns, leaves, strict=True):
                 if on_device:
                     column.append(leaf[: rows.stop - rows.start])
-                elif isinstance(column, np.ndarray) and rows.stop - rows.start == problem.rows:
+                elif type(column) is np.ndarray and rows.stop - rows.start == problem.rows:
                     copy_into(column, np.asarray(leaf)[rows])  # the only batch leaves the other cores idle
                 else:
                     column[rows] = np.asarray(leaf)[: rows.stop - rows.start]

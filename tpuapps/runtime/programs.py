@@ -106,26 +106,30 @@ class Call:
             hardware.cores() == 1,
         )
 
+    def program(self, device: Device) -> tuple["Program", bool]:
+        """This call's program, and whether it had to be compiled."""
+        if (program := cache.get(key := self.key(device))) is not None:
+            return program, False
+        with _compiling:  # threads that want the same program wait for the first one's
+            if (program := cache.get(key)) is not None:
+                return program, False
+            structures: list[Hashable] = []
+            flat = self.flat_function(Trace(device), structures)
+            context = contextvars.copy_context()
+            context.run(hardware.spares_memory.set, settings().memory_limit is not None)
+            arguments = flat, self.specs, device, self.donated
+            executable, compiled = context.run(backends.load(device.backend).compile, *arguments)
+            cache.add(key, program := Program(executable, structures))
+            if next(_programs_made) % _PROGRAMS_PER_TRIM == 0:
+                hardware.return_freed_memory()
+            return program, compiled
+
     def run(self, device: Device, *, to_the_end: bool = False) -> tuple[Any, bool]:
         """Start the call on `device`. Gives its result, and whether it had to be compiled.
 
         A CPU runs one thread's programs one after another, so threads that share it go on `to_the_end`.
         """
-        backend, key = backends.load(device.backend), self.key(device)
-        compiled = False
-        if (program := cache.get(key)) is None:
-            with _compiling:  # threads that want the same program wait for the first one's
-                if (program := cache.get(key)) is None:
-                    structures: list[Hashable] = []
-                    flat = self.flat_function(Trace(device), structures)
-                    context = contextvars.copy_context()
-                    context.run(hardware.spares_memory.set, settings().memory_limit is not None)
-                    arguments = flat, self.specs, device, self.donated
-                    executable, compiled = context.run(backend.compile, *arguments)
-                    program = Program(executable, structures)
-                    cache.add(key, program)
-                    if next(_programs_made) % _PROGRAMS_PER_TRIM == 0:
-                        hardware.return_freed_memory()
+        program, compiled = self.program(device)
         start = functools.partial(program.executable, *[raw_on(leaf, device) for leaf in self.leaves])
         # TensorFlow compiles during a program's first run, and during any that starts before that has ended.
         compiles = device.backend == "tensorflow" and not program.has_run
@@ -133,7 +137,7 @@ class Call:
             wrap(raw, device) for raw in activity.launch(start, device, self.leaves, compiles=compiles)
         ]
         if to_the_end:
-            backend.wait([result.raw for result in results])
+            backends.load(device.backend).wait([result.raw for result in results])
         program.has_run = True
         activity.arrive_together(results)
         return tree.unflatten(program.structures[0], results), compiled

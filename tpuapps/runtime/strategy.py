@@ -79,6 +79,10 @@ class Pipelined:
     Two pieces run at once, and fill each other's gaps. Unlike a serial kernel, it can still be sharded.
     """
 
+    def blank_inputs(self, piece: Piece) -> Sequence[Any] | None:
+        """Stand-ins for the piece's inputs, if the kernel must be traced on the caller's thread."""
+        return None
+
 
 class HostStrategy(Strategy[Problem, Result]):
     """Hands the whole problem to pandas, SciPy or NumPy. Subclasses give `run`, and `work` or `cost`."""

@@ -1,6 +1,8 @@
 import signal
 import subprocess
 import sys
+import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +13,7 @@ import tpuapps as ta
 import tpuapps.numpy as tnp
 from tests import processes
 from tests.runtime.toy import SQUARES, Elementwise, squares_below
-from tpuapps.runtime import programs
+from tpuapps.runtime import executors, mapping, programs
 from tpuapps.runtime.report import progress
 from tpuapps.runtime.tiling import resident
 
@@ -156,3 +158,23 @@ def test_a_result_that_cannot_be_held_is_not_halved_for_ever(monkeypatch, error,
     with ta.config(backend="numpy"), pytest.raises(error, match="no room for the result"):
         SQUARES(np.arange(1000), strategy="elementwise")
     assert len(calls) == tries
+
+
+def test_two_batches_at_once_spare_code_that_is_not_made_for_threads(framework, monkeypatch):
+    monkeypatch.setattr(executors, "cores", lambda: 2)
+    monkeypatch.setattr(mapping, "_CACHED_BYTES", 1024)
+    x, local = np.arange(256, dtype=np.float32), threading.local()
+    local.scale = 3
+
+    class File:
+        shape, dtype = x.shape, x.dtype
+
+        def __getitem__(self, region):
+            self.position = region
+            time.sleep(0.005)
+            return x[self.position]
+
+    with ta.profile() as profile:
+        result = ta.map_batches(lambda rows, y: rows * local.scale + y, File(), shared=(np.ones(1, "f"),))
+    assert profile.steps[0].batches > 1
+    np.testing.assert_array_equal(result, x * 3 + 1)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from tpuapps.runtime.executors.base import Executor, in_order
 from tpuapps.runtime.executors.batches import InputLoader, start
 from tpuapps.runtime.executors.pool import TaskGroup, with_share
 from tpuapps.runtime.programs import Call
-from tpuapps.runtime.strategy import Outputs, Strategy
+from tpuapps.runtime.strategy import Outputs, Pipelined, Strategy
 from tpuapps.runtime.tiling.pieces import Budget, Piece
+from tpuapps.runtime.tiling.resident import Resident
 
 # Past this ratio of the largest to the median magnitude, 8 bits leave a typical value fewer than 2.
 _WIDE_RANGE = 32
@@ -33,6 +34,12 @@ def has_wide_range(values: Any) -> bool:
     return not magnitudes.max() <= _WIDE_RANGE * np.median(sample)
 
 
+def _has_foreign_source(item: Any) -> bool:
+    """Whether another library reads this input. Some, such as netCDF4, cannot read on two threads at once."""
+    source = getattr(item.load if isinstance(item, Resident) else item, "source", None)
+    return not isinstance(source, np.ndarray | None) and not type(source).__module__.startswith("tpuapps.")
+
+
 class QueueExecutor(Executor):
     """`workers` holds a device for each thread. A CPU stands there once for each core that is to be used.
 
@@ -45,6 +52,7 @@ class QueueExecutor(Executor):
         self._exact = exact
         self._idle = list(workers)
         self._changed = threading.Condition()
+        self._reading: Any = contextlib.nullcontext()
         self._taken: Counter[str] = Counter()
         self.device = "+".join(dict.fromkeys(device.label for device in workers))
 
@@ -62,14 +70,18 @@ class QueueExecutor(Executor):
                 self._idle.append(device)
                 self._changed.notify_all()
 
+    def _load(self, load: Callable[..., Any], *args: Any) -> Any:
+        with self._reading:
+            return load(*args)
+
     def _work(self, piece: Piece, index: int, loader: InputLoader) -> Any:
         if not self.strategy.is_tensor_program:
-            return self.strategy.kernel(*piece.load(), **piece.options)
+            return self.strategy.kernel(*self._load(piece.load), **piece.options)
         may_suffer = self._exact is not None and piece.exact_options is not None
-        is_critical = may_suffer and has_wide_range(Piece(piece.inputs[:1]).load()[0])
+        is_critical = may_suffer and has_wide_range(self._load(Piece(piece.inputs[:1]).load)[0])
         with self._idle_device(self._exact if is_critical else None) as device:
             options = piece.exact_options if may_suffer and device == self._exact else piece.options
-            inputs = with_share(len(self._workers), loader.inputs, index, device)
+            inputs = with_share(len(self._workers), self._load, loader.inputs, index, device)
             call = Call(self.strategy.kernel, inputs, options or {})
             output, compiled = start(piece, call, device, loader.check)
             self.compiled = self.compiled or compiled
@@ -78,6 +90,12 @@ class QueueExecutor(Executor):
     def run(self, pieces: Sequence[Piece], budget: Budget) -> Outputs:
         threads = Counter(self._workers)
         loader = InputLoader(pieces, budget, self.range_check(budget), at_once=max(threads.values()))
+        for first in pieces[:1]:
+            if any(map(_has_foreign_source, first.inputs)):
+                self._reading = threading.Lock()
+            blanks = self.strategy.blank_inputs(first) if isinstance(self.strategy, Pipelined) else None
+            if blanks is not None and len(threads) == 1:
+                self.compiled |= Call(self.strategy.kernel, blanks, first.options).program(*threads)[1]
         is_serial = self.strategy.is_tensor_program and self.strategy.uses_one_core and len(threads) == 1
         with TaskGroup(min(len(self._workers), len(pieces)), share_cores=is_serial) as tasks:
 
