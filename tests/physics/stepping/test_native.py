@@ -133,6 +133,23 @@ def test_a_constant_edge_takes_no_nan_from_the_cell_beside_it():
     np.testing.assert_array_equal(ours, [5, np.nan, 1])
 
 
+def test_a_float_out_of_range_converts_to_the_nearest_integer():
+    ours = physics.evolve([-1, 2.9, 300, np.nan], lambda u: u[0].astype(np.uint8), 1, strategy="native")
+    np.testing.assert_array_equal(ours, [0, 2, 255, 0])
+
+
+def test_a_costly_rule_returns_to_python_more_often(monkeypatch):
+    from tpuapps.physics.stepping.native import sweep
+
+    passes = []
+    monkeypatch.setattr(sweep, "sweep", lambda *arguments: passes.append(arguments[-1]))
+    monkeypatch.setattr(tiles, "_COST_PER_PASS", 1 << 16)
+    physics.evolve(np.ones(32), lambda u: -u[0], 100, strategy="native")
+    assert passes == [(0, 100)]
+    physics.evolve(np.ones(32), lambda u: tnp.tanh(tnp.sin(u[0])), 100, strategy="native")
+    assert len(passes) > 10
+
+
 def test_it_is_chosen_for_a_long_run_of_real_numbers():
     def plan(dtype, **options):
         field = np.ones((512, 512), dtype)

@@ -6,6 +6,7 @@ Every grid is given three axes here, by putting axes of one cell in front.
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,15 @@ import numpy as np
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.stepping.evolution import Evolution, Step
 from tpuapps.physics.stepping.hoisting import Derived, hoisted, series_dtypes
-from tpuapps.physics.stepping.rules import Program
+from tpuapps.physics.stepping.rules import CHEAP, Program
 from tpuapps.runtime import UnsupportedError
+
+# In units of a cheap instruction. Any other is a call of the C library.
+_COSTS = dict.fromkeys(CHEAP, 1) | {"number": 0, "series": 0, "divide": 8, "sqrt": 10}
+_COSTS |= dict.fromkeys(("sign", "floor", "ceil", "rint", "bitcast", "stop_gradient"), 2)
+_CALL_COST = 50
+# Starting a row takes as long as so many of its cells.
+_CELLS_PER_ROW = 32
 
 
 class Loop(NamedTuple):
@@ -36,6 +44,15 @@ class Code(NamedTuple):
     margins: tuple[int, ...]
     dtype: np.dtype
     numbers: tuple[str, ...]  # the dtypes of the rule's tables of numbers
+
+    def step_cost(self, shape: tuple[int, ...]) -> float:
+        """Of a step of the whole grid, in cheap instructions on one cell."""
+        names = (step.name for loop in self.stages for step in loop.program.instructions)
+        return math.prod(shape) * row_padding(shape) * (sum(_COSTS.get(x, _CALL_COST) for x in names) + 4)
+
+
+def row_padding(shape: tuple[int, ...]) -> float:
+    return 1 + _CELLS_PER_ROW / max(shape[-1], 1)
 
 
 def in_3d(by_axis: tuple, first: object) -> tuple:

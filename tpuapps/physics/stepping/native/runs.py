@@ -151,7 +151,8 @@ class Run:
         self._prepare(buffers, tables.ctypes.data)
 
         written = np.array([[field in dict(loop.writes) for field in fields] for loop in code.stages])
-        loops = self._compiled.addresses[: len(code.stages)], buffers, tables.ctypes.data, written
+        # The tables go as an array, so that they outlive a thread that a second Ctrl-C has left running.
+        loops = self._compiled.addresses[: len(code.stages)], buffers, tables, written
         lines = (self._ghost_lines(code.like[field], False) for field in fields)
         ghosts = tuple(map(np.array, zip(*lines, strict=True)))
         series = _side_by_side([rows[:, None] for rows in signals.rows[0]], dtype)
@@ -163,8 +164,9 @@ class Run:
         periodic = in_3d(tuple(low.mode == "wrap" for low, _ in self._edges[0]), False)
         used = {array for loop in code.stages for array, _ in loop.program.taps} | set(turns[:, fields].flat)
         point_bytes = dtype.itemsize * sum(all(self._strides[array]) for array in used)
+        cost = code.step_cost(self._shape) / len(code.stages)
         plan = passes_of(
-            self._shape, code.margins, periodic, max(levels, 1), point_bytes, self._lanes, self._cores
+            self._shape, code.margins, periodic, max(levels, 1), cost, point_bytes, self._lanes, self._cores
         )
         take = functools.partial(sweep.sweep, cells, self._grid, loops, ghosts, records)
         for part in spans(levels, plan.depth):

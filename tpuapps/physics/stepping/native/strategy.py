@@ -10,20 +10,13 @@ import numpy as np
 from tpuapps.physics.grid.correlation import refuse_int8
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.stepping.evolution import Evolution, Signals, Step
-from tpuapps.physics.stepping.native.loops import Code, code_of, in_3d
+from tpuapps.physics.stepping.native.loops import Code, code_of, in_3d, row_padding
 from tpuapps.physics.stepping.native.tiles import thread_count
-from tpuapps.physics.stepping.rules import CHEAP
 from tpuapps.physics.stepping.shifts import RuleStepper
 from tpuapps.runtime import Budget, Piece, Target, Work, cores
 from tpuapps.runtime.strategy import native_start
 from tpuapps.runtime.tiling.windows import Window
 
-# In units of a cheap instruction. Any other is a call of the C library.
-_COSTS = dict.fromkeys(CHEAP, 1) | {"number": 0, "series": 0, "divide": 8, "sqrt": 10}
-_COSTS |= dict.fromkeys(("sign", "floor", "ceil", "rint", "bitcast", "stop_gradient"), 2)
-_CALL_COST = 50
-# Starting a row takes as long as so many of its cells.
-_CELLS_PER_ROW = 32
 # Filling and emptying the buffers takes as long as some tens of steps, so a round has many more.
 _LEAST_ROUND = 512
 # The most samples and readings that a round holds.
@@ -54,8 +47,8 @@ class Native(RuleStepper):
 
     def point_bytes(self, problem: Evolution) -> float:
         """The inputs, the buffers with their padded rows, and the results."""
-        arrays = len(problem.arrays) + _padding(problem) * len(code_of(problem).like) + len(problem.fields)
-        return arrays * problem.dtype.itemsize
+        buffers = row_padding(problem.shape) * len(code_of(problem).like)
+        return (len(problem.arrays) + buffers + len(problem.fields)) * problem.dtype.itemsize
 
     def longest_round(self, problem: Evolution) -> int:
         groups = [points for _, points, _ in problem.sources] + [points for _, points in problem.probes]
@@ -73,17 +66,10 @@ class Native(RuleStepper):
     def work(self, problem: Evolution, target: Target) -> Work:
         refuse_int8(problem.precision)
         start, code = native_start(), code_of(problem)
-        cost = sum(
-            _COSTS.get(step.name, _CALL_COST) for loop in code.stages for step in loop.program.instructions
-        )
         idle = cores() / thread_count(in_3d(problem.shape, 1), code.margins, cores())
-        step = Work.slices(problem.points * _padding(problem) * (cost + 4) * idle / 2.5, problem.dtype)
+        step = Work.slices(code.step_cost(problem.shape) * idle / 2.5, problem.dtype)
         stops = problem.snapshot_every, problem.tolerance is not None and problem.check_every / 2, math.inf
         rounds = max(problem.steps / min(filter(None, stops)), 1)
         copies = Work(host_bytes=problem.points * self.point_bytes(problem), host_calls=60)
         # Compiling takes some tens of milliseconds once, so a share of that keeps small runs off it.
         return start + Work(host_calls=300) + rounds * copies + problem.steps * step
-
-
-def _padding(problem: Evolution) -> float:
-    return 1 + _CELLS_PER_ROW / max(problem.shape[-1], 1)

@@ -116,7 +116,7 @@ def sweep(cells: Any, grid: Any, loops: Any, ghosts: Any, signals: Any, region: 
             pointers = (
                 before,
                 before + row_bytes,
-                numbers,
+                np.int64(numbers.ctypes.data),
                 np.int64(series.ctypes.data) + step * series.strides[0],
             )
             wraps = 4 * (planes[1] > shape[0]) + 2 * (rows[1] > shape[1]) + (columns[1] > shape[2])

@@ -20,8 +20,11 @@ _TILE_BYTES = 192 << 10
 _ROW_BYTES = 16 << 10
 # The cells that wait between a tile's first and last level are meant to stay in the last cache.
 _TRAIL_BYTES = 6 << 20
-# Ctrl-C is noticed between passes.
+# Ctrl-C is noticed between passes, so these limit their cells and their instructions.
 _UPDATES_PER_PASS = 1 << 29
+_COST_PER_PASS = 1 << 36
+# With fewer levels, a pass would mostly wait for memory.
+_FEW_LEVELS = 8
 
 # A start and which way it moves from level to level, and the same of a stop.
 _Ends = tuple[int, int, int, int]
@@ -60,6 +63,7 @@ def passes_of(
     margins: tuple[int, ...],
     periodic: tuple[bool, ...],
     levels: int,
+    level_cost: float,
     point_bytes: int,
     lanes: int,
     cores: int,
@@ -75,12 +79,14 @@ def passes_of(
     is_cut[lead] |= threads > 1
     cuts = [shape[lead] * band // threads for band in range(threads)]
     cuts = [*(cut - cut % lanes * (lead == 2) for cut in cuts), shape[lead]]
-    depth = _UPDATES_PER_PASS // points
+    depth = min(_UPDATES_PER_PASS // points, max(int(_COST_PER_PASS / level_cost), _FEW_LEVELS))
     for axis in np.flatnonzero(np.logical_and(is_cut, skews)).tolist():
         width = int(np.diff(cuts).min()) if axis == lead else shape[axis]
         depth = min(depth, width // (2 * skews[axis]) - 1)
     if is_cut[lead] and skews[lead]:
-        depth = min(depth, max(_TRAIL_BYTES * shape[lead] // (points * point_bytes * skews[lead]), 8))
+        depth = min(
+            depth, max(_TRAIL_BYTES * shape[lead] // (points * point_bytes * skews[lead]), _FEW_LEVELS)
+        )
     depth = int(-(-levels // -(-levels // max(depth, 1))))
 
     def span(axis: int, low: int, low_moves: int, high: int, high_moves: int) -> list[int]:
