@@ -22,7 +22,7 @@ _ROW_BYTES = 16 << 10
 _TRAIL_BYTES = 6 << 20
 # Ctrl-C is noticed between passes, so these limit their cells and their instructions.
 _UPDATES_PER_PASS = 1 << 29
-_COST_PER_PASS = 1 << 36
+_COST_PER_PASS = 1 << 34
 # With fewer levels, a pass would mostly wait for memory.
 _FEW_LEVELS = 8
 
