@@ -13,7 +13,10 @@ import tpuapps as ta
 from tests.db.query.helpers import assert_like_duckdb, examples
 from tpuapps import db
 from tpuapps.db.columns import borrowing
+from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.types import BIGINT
 from tpuapps.db.physical import execution
+from tpuapps.db.physical.query import Query, budget_for
 
 PRODUCT = "SELECT g, h, SUM(v * w) FROM a JOIN b USING (k) GROUP BY g, h"
 QUERIES = [
@@ -86,6 +89,31 @@ def test_a_kept_plan_holds_no_frame():
     del values
     gc.collect()
     assert alive() is None
+
+
+def test_a_kept_plan_holds_no_long_list_of_categories():
+    table = pd.DataFrame({"x": 1, "c": pd.Categorical([f"n{n}" for n in range(2000)])})
+    assert db.sql("SELECT SUM(x) FROM t", t=table).iloc[0, 0] == 2000
+    alive = weakref.ref(table.c.dtype)
+    del table
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_kept_plan_holds_no_long_texts(planned):
+    table = pd.DataFrame({"s": ["a" * 200_000, "b" * 200_000]})
+    for _ in range(2):
+        assert db.sql("SELECT SUM(length(s)) FROM t", t=table).iloc[0, 0] == 400_000
+    assert planned() == 2
+
+
+def test_fetching_a_borrowed_column_leaves_it_as_other_partitions_know_it(monkeypatch):
+    monkeypatch.setattr(borrowing, "BLOCK_ROWS", 16)
+    values = np.arange(120)
+    word = borrowing.columns({"x": Chunk(BIGINT, (values,))}, 120)["x"].data.term
+    (fetched,) = Query("auto", budget_for(0)).fetch([word])
+    assert fetched[:120].tolist() == values.tolist()
+    assert word.value is values
 
 
 def test_a_long_dictionary_is_tested_by_every_call():

@@ -13,6 +13,9 @@ from hypothesis import strategies as st
 import tpuapps as ta
 from tests.db.query.helpers import assert_like_duckdb, examples
 from tpuapps import db
+from tpuapps.db.columns.chunks import Chunk
+from tpuapps.db.columns.types import BIGINT
+from tpuapps.db.physical import streaming
 
 TABLE = pd.DataFrame(
     {
@@ -156,3 +159,9 @@ def test_integer_keys_are_dealt_out_by_their_ranges(keys):
     with ta.config(memory_limit="128kB"):
         assert_like_duckdb("SELECT v, w FROM a LEFT JOIN b ON a.k IS NOT DISTINCT FROM b.k", {"a": a, "b": b})
         assert_like_duckdb("SELECT k, median(v) FROM a GROUP BY k", {"a": a})
+
+
+def test_keys_with_a_period_are_dealt_out_evenly():
+    ids, days = np.divmod(np.arange(31_000), 31)
+    keys = [Chunk(BIGINT, (days * 1000 + ids,))]
+    assert np.bincount(streaming._dealer([keys], 8)(keys)).max() < 1.5 * 31_000 / 8

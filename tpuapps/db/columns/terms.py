@@ -58,6 +58,11 @@ class Term:
     def __bool__(self) -> bool:
         raise TypeError("a term has no value yet. Combine conditions with & and |.")
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other threads may be reading its function, so that a copy of it must take the value."""
+        return self.function is core.full or self.function is _borrowed
+
     def astype(self, dtype: Any) -> Term:
         dtype = np.dtype(dtype)
         return self if dtype == self.dtype else Term(core.astype, (self,), dtype, (dtype,))

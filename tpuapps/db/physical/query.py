@@ -197,9 +197,8 @@ class Query:
 
     def _fetch(self, wanted: Sequence[Term], *, keeps: bool) -> list[np.ndarray]:
         faults, self._faults = self._faults, []
-        # A constant may be shared with other queries, so a copy of it takes the value.
         fetched = [
-            terms.apply(core.asarray, term) if term.function is core.full else term
+            terms.apply(core.asarray, term) if term.is_shared else term
             for term in (*wanted, *(fault.rows for fault in faults))
         ]
         self.compute(fetched, keeps=keeps)

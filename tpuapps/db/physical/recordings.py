@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpuapps.db.columns.column import Column
+from tpuapps.db.columns.dictionaries import Dictionary
 from tpuapps.db.columns.sources import Batch, Table
 from tpuapps.db.columns.terms import Term
 from tpuapps.db.physical.collecting import Layout
@@ -24,6 +25,7 @@ from tpuapps.runtime.report import profiling
 
 # What the host works out of a longer dictionary is work on the data, which every call does anew.
 _MOST_KEPT_VALUES = 1024
+_BYTES_PER_TEXT = 256
 _MOST_RECORDINGS = 4
 
 
@@ -57,6 +59,11 @@ def _nothing(_: Any) -> None:
 def _held(value: Any, size: int) -> Callable[[], Any]:
     """A large value serves only while something else, such as a persisted table, keeps it."""
     return weakref.ref(value) if size > _MOST_KEPT_VALUES else lambda: value
+
+
+def _size(dictionary: Dictionary) -> int:
+    """A long text counts as several values."""
+    return max(len(dictionary), dictionary.values.nbytes // _BYTES_PER_TEXT)
 
 
 def _columns(tables: Sequence[Table]) -> list[Column]:
@@ -96,7 +103,7 @@ class Recorder(Query):
         self._constants: dict[int, Callable[[], Term | None]] = {}
         self._steps: list[_Note | _Launch | _Wait] = []
         self._is_complete = all(
-            one.dictionary is None or (one.type.kind == "text" and len(one.dictionary) <= _MOST_KEPT_VALUES)
+            one.dictionary is None or (one.type.kind == "text" and _size(one.dictionary) <= _MOST_KEPT_VALUES)
             for one in _columns(tables)
         )
         for term in _inputs(tables):
@@ -166,7 +173,7 @@ class Recorder(Query):
             self._constants,
             list(zip(self._steps, ended, strict=True)),
             replace(layout, dictionaries=()),
-            [_held(one, len(one)) for one in layout.dictionaries],
+            [_held(one, _size(one)) for one in layout.dictionaries],
         )
 
 

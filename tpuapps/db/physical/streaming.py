@@ -181,7 +181,9 @@ def _dealer(keys: Sequence[Sequence[Chunk]], count: int) -> Dealer:
     if type_.is_coded or type_.kind == "float" or any(len(own) * len(own[0].words) > 1 for own in keys):
         return by_hash
     present = (one.words[0] if one.valid is None else one.words[0][one.valid] for (one,) in keys)
-    sample = np.sort(np.concatenate([word[::_ROWS_PER_SAMPLE] for word in present], dtype=np.int64))
+    random = np.random.default_rng(0)  # a fixed stride could fall into step with a period in the keys
+    picked = [x[random.integers(len(x), size=ceil_divide(len(x), _ROWS_PER_SAMPLE))] for x in present]
+    sample = np.sort(np.concatenate(picked, dtype=np.int64))
     if len(sample) < count * _SAMPLES_PER_PARTITION:
         return by_hash
     cuts = sample[np.arange(1, count) * len(sample) // count]

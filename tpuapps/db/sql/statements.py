@@ -46,9 +46,10 @@ class _Kept(NamedTuple):
     prepared: execution.Prepared | None
 
 
-# Each entry is a list of a plan and its watchers. The plan holds the memory of its persisted tables, so a
-# watcher empties the list when one of those is gone.
+# Each entry is a list of a plan and its watchers. The plan holds the memory of its persisted tables and of
+# its frames' categories, so a watcher empties the list when such a table is gone.
 _plans = BoundedCache(64)
+_MOST_UNWATCHED_CATEGORIES = 1024
 
 
 def run(
@@ -62,7 +63,7 @@ def run(
     named = {name: table for name, table in tables.items() if name.lower() in statement.table_uses}
     own = {name: openers[name]() for name, table in named.items() if isinstance(table, pd.DataFrame)}
     stored = {name: table for name, table in named.items() if name not in own}
-    is_kept = all(
+    is_kept = not statement.reads_clock and all(
         isinstance(table, LazyFrame) and _is_persisted(openers[name]()) for name, table in stored.items()
     )
     if not named or not is_kept or current_explanation() or settings().cluster is not None:
@@ -84,15 +85,23 @@ def run(
         )
         kept = _Kept(found.types, simplified, stand_ins, None if own else simplified.prepared())
         entry: list[Any] = [kept]
-        entry += [weakref.ref(table, lambda _: entry.clear()) for table in stored.values()]
+        watched = [*stored, *(name for name, source in own.items() if _has_many_categories(source))]
+        entry += [weakref.ref(named[name], lambda _: entry.clear()) for name in watched]
         _plans.add(key, entry)
     prepared = kept.prepared or kept.simplified.over({kept.stand_ins[x]: own[x] for x in own}).prepared()
     return kept.types, prepared.run()
 
 
 def _schema(source: Source) -> Hashable:
-    """All that binding reads of a table. Equal types may differ in their categories."""
-    return tuple((name, type_, id(type_.enum)) for name, type_ in source.types.items())
+    """All that binding reads of a table. The key must not hold categories, which the plan keeps alive."""
+    return tuple(
+        (name, type_ if type_.enum is None else id(type_.enum)) for name, type_ in source.types.items()
+    )
+
+
+def _has_many_categories(source: Source) -> bool:
+    enums = (type_.enum for type_ in source.types.values() if type_.enum is not None)
+    return any(len(enum.categories) > _MOST_UNWATCHED_CATEGORIES for enum in enums)
 
 
 def _is_persisted(source: Source) -> bool:

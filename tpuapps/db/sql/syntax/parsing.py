@@ -24,7 +24,7 @@ from tpuapps.db.logical.expressions import Literal
 from tpuapps.db.sql.syntax import dialect
 
 MAX_QUERY_CHARACTERS = 1_000_000
-NOW = "now()"  # The clock is a parameter, so that a kept plan never serves a later time.
+NOW = "now()"  # The clock is a parameter, so that all of a query reads the same time.
 _QUERY_STARTS = {"SELECT", "WITH", "FROM", "(", "VALUES", "TABLE"}
 _QUERY_STARTS |= {"DESCRIBE", "DESC", "SUMMARIZE", "PIVOT", "UNPIVOT"}
 _CLOCKS = {
