@@ -172,6 +172,15 @@ def test_kmeans_stops_when_only_the_sums_of_wide_clusters_round():
     assert result.iterations < 10
 
 
+def test_kmeans_sums_of_a_few_repeated_values_do_not_drift():
+    points = np.random.default_rng(0).choice(np.float32([0.1, 0.8]), (8000, 32))
+    points[::2, 0] += 1.8
+    means = np.array([points[first::2].mean(axis=0, dtype=float) for first in (0, 1)])
+    with ta.config(backend="numpy"):
+        result = linalg.kmeans(points, 2, init=means + 0.01, max_iter=1)
+    np.testing.assert_allclose(result.centers, means, rtol=0, atol=1e-6)
+
+
 def test_kmeans_finds_separate_blobs(backend):
     points, truth = blobs()
     with ta.config(strict=backend != "numpy"):

@@ -23,6 +23,8 @@ from tpuapps.runtime import current_target
 
 # Coordinates whose squares are at most so many times those of their offsets sum about as exactly.
 _MOST_CANCELLATION = 16
+# Unlike offsets, a cluster's coordinates do not cancel, so their sum drifts if more are added one by one.
+_LONGEST_SUM = 512
 
 
 def _least_of_rows(scores: Array) -> tuple[Array, Array]:
@@ -53,14 +55,19 @@ def _own_centers(centers: Array, labels: Array) -> Array:
     return matmul(core.astype(labels[:, None] == core.iota(len(centers)), centers.dtype), centers)
 
 
-def _sums_by_label(offsets: Array, labels: Array, clusters: int) -> tuple[Array, Array]:
-    """Each cluster's sum and count. The label -1 drops a row."""
+def _counts_by_label(labels: Array, clusters: int) -> Array:
     if current_target().has_matrix_unit:
-        is_member = core.iota(clusters)[:, None] == labels
-        return matmul(core.astype(is_member, offsets.dtype), offsets), core.sum(is_member, 1, np.int32)
+        return core.sum(core.iota(clusters)[:, None] == labels, 1, np.int32)
+    return core.scatter(core.zeros(clusters, np.int32), labels, 1, "add")
+
+
+def _sums_by_label(offsets: Array, labels: Array, clusters: int) -> Array:
+    """The label -1 drops a row."""
+    if current_target().has_matrix_unit:
+        return matmul(core.astype(core.iota(clusters)[:, None] == labels, offsets.dtype), offsets)
     sums = core.scatter(core.zeros((clusters, offsets.shape[1]), offsets.dtype), labels, offsets, "add")
     # XLA would turn total + scatter(zeros) into scatter(total), which is one long sum that drifts.
-    return core.barrier(sums)[0], core.scatter(core.zeros(clusters, np.int32), labels, 1, "add")
+    return core.barrier(sums)[0]
 
 
 def lloyd_step(
@@ -93,42 +100,45 @@ def lloyd_step(
         def scores() -> Array:
             return (1 - error) * center_squares - products
 
-        def summed(labels: Array, offsets: Array) -> tuple[Array, Array]:
+        def counted(labels: Array) -> Array:
+            return _counts_by_label(core.where(is_real, labels, -1), len(centers))
+
+        def summed(labels: Array, offsets: Array) -> Array:
             return _sums_by_label(offsets, core.where(is_real, labels, -1), len(centers))
 
         def by_products_alone() -> tuple[Array, ...]:
-            sums, counts = summed(labels, normalized)
-            offset_sums = sums - core.astype(counts, sums.dtype)[:, None] * normalized_centers
-            return labels, core.sqrt(estimates) / unit, offset_sums / unit, counts
+            sums = summed(labels, normalized) - core.astype(sizes, points.dtype)[:, None] * normalized_centers
+            return labels, core.sqrt(estimates) / unit, sums / unit, sizes
 
         def by_own_centers() -> tuple[Array, ...]:
             others = core.where(core.iota(len(centers)) == labels[:, None], np.inf, scores())
             second_nearest = row_minima(others) + (1 - error) * lengths
             offsets = rows() - _own_centers(centers, labels)
             squares = core.where(is_real, squared_norms(offsets * unit), 0)
-            sums, counts = summed(labels, offsets)
+            sums = summed(labels, offsets)
             # A square that may have underflowed counts as the largest that could have.
             is_proven = (core.maximum(squares, tiny) <= second_nearest * (1 + slack)) & (squares < np.inf)
             return core.cond(
                 core.all(is_proven | ~is_real) & core.any(squares >= tiny),
-                lambda: (labels, core.sqrt(squares) / unit, sums, counts),
+                lambda: (labels, core.sqrt(squares) / unit, sums, sizes),
                 by_all_centers,
             )
 
         def by_all_centers() -> tuple[Array, ...]:
             exact = _labels_by_differences(rows(), centers)
             offsets = rows() - core.gather(centers, exact)
-            return exact, norms(offsets), *summed(exact, offsets)
+            return exact, norms(offsets), summed(exact, offsets), counted(exact)
 
         normalized = normalization.apply(rows())
         products, lengths = matmul(normalized, doubled), squared_norms(normalized)
         least, labels = _least_of_rows(scores())
-        estimates = least + lengths
+        estimates, sizes = least + lengths, counted(labels)
         # A product's rounding is small beside a distance that is not much less than the lengths in it.
         own_center = core.minimum(largest_center, 2 * (lengths + estimates))
         is_clear = (lengths + own_center + tiny <= cancellation * estimates) & (estimates < FARTHEST)
+        is_short = current_target().has_matrix_unit or core.max(sizes) <= _LONGEST_SUM
         chosen, distances, sums, counts = core.cond(
-            may_estimate & core.all(is_clear | ~is_real), by_products_alone, by_own_centers
+            may_estimate & is_short & core.all(is_clear | ~is_real), by_products_alone, by_own_centers
         )
         return (
             core.dynamic_update_axis(all_labels, chosen, start),
