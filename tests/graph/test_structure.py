@@ -36,6 +36,7 @@ def check_pagerank(matrix, strategy, directed=True, **options):
     )
     expected = networkx.pagerank(network, 0.6, tol=1e-14, max_iter=500, **options)
     ranks = graph.pagerank(matrix, 0.6, directed=directed, strategy=strategy, **options)
+    assert ranks.shape == (len(expected),)
     np.testing.assert_allclose(ranks, list(expected.values()), atol=1e-9)
 
 
@@ -63,6 +64,11 @@ def test_components_and_trees_of_any_graph(strategy, matrix):
 def test_pagerank_of_any_graph(strategy, matrix, directed, options):
     with ta.config(backend="numpy"):
         check_pagerank(matrix, strategy, directed, **options)
+
+
+@pytest.mark.parametrize("weight", [0, 2])
+def test_pagerank_of_one_node(weight):
+    check_pagerank(scipy.sparse.csr_array([[weight]]), "host")
 
 
 def test_pagerank_by_products_on_a_tpu_plan():

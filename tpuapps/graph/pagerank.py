@@ -43,13 +43,14 @@ class BySciPy(HostStrategy[RandomWalk, Ranks]):
         incoming = scipy.sparse.coo_array(
             (edges.weights, (edges.targets, edges.sources)), shape=(nodes, nodes)
         )
-        out_weights = np.ones(nodes) @ incoming
+        # For a single node, SciPy's products are scalars.
+        out_weights = np.atleast_1d(np.ones(nodes) @ incoming)
         is_dangling = out_weights == 0
         teleport = 1 / nodes if problem.teleport is None else problem.teleport
         dangling = teleport if problem.dangling is None else problem.dangling
         ranks, change = np.full(nodes, 1 / nodes), math.inf
         for _ in range(problem.iterations_left):
-            flow = incoming @ (ranks / np.where(is_dangling, 1, out_weights))
+            flow = np.atleast_1d(incoming @ (ranks / np.where(is_dangling, 1, out_weights)))
             flow += ranks[is_dangling].sum() * dangling
             ranks, previous = alpha * flow + (1 - alpha) * teleport, ranks
             if (change := float(np.abs(ranks - previous).sum())) < problem.tolerance:
