@@ -97,7 +97,7 @@ class Array:
 
     __slots__ = (
         *("__weakref__", "_shape", "_traced", "arrival", "device", "dtype"),
-        *("held", "is_scalar", "scope", "view", "weak"),
+        *("held", "is_scalar", "scope", "viewing", "weak"),
     )
     __array_priority__ = 100
 
@@ -113,12 +113,12 @@ class Array:
         self.is_scalar = not shape
         self.arrival: activity.Arrival | None = None
         self.scope = core.dispatch.current_trace()
-        self.view: View | None = None
+        self.viewing: View | None = None
 
     @property
     def raw(self) -> Any:
         """The backend's array with the present values."""
-        view = self.view
+        view = self.viewing
         if view is None or view.seen == view.storage.version:
             return self.held
         return core.views.refreshed(self, view)
@@ -126,7 +126,7 @@ class Array:
     @property
     def traced(self) -> bool:
         """Whether this is a placeholder, which has no values."""
-        return self._traced or (self.view is not None and self.view.storage.value._traced)
+        return self._traced or (self.viewing is not None and self.viewing.storage.value._traced)
 
     def _set_shape(self, shape: Any) -> None:
         try:
@@ -135,7 +135,7 @@ class Array:
             core.reshape(self, shape)  # a wrong size is a ValueError in NumPy too
             raise AttributeError("Incompatible shape for in-place modification. Use .reshape().") from None
         self.held, self._shape, self._traced = reshaped.held, reshaped.shape, reshaped.traced
-        self.view, self.is_scalar = reshaped.view, False
+        self.viewing, self.is_scalar = reshaped.viewing, False
 
     shape: Any = property(operator.attrgetter("_shape"), _set_shape, doc="The length of each axis.")
     real, imag = _component("real"), _component("imag")
@@ -186,7 +186,7 @@ class Array:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.require_concrete("a NumPy array", _NUMPY_REMEDY)
         with core.dispatch.tracing(None):  # a view may have to be read again
-            present = self if self.view is None else self.copy()
+            present = self if self.viewing is None else self.copy()
         present.arrival = self.arrival
         donation.share(present.raw)
         host = activity.fetch(backends.load(self.device.backend).get, present)

@@ -105,7 +105,7 @@ def embedded(framework: str, function: Callable[..., Any], args: Any, kwargs: An
         placeholders = [x for given, x in pairs if x is not given]
         result = function(*inputs[0], **inputs[1])
         for x in placeholders:
-            if x.view and x.view.storage.version:
+            if x.viewing and x.viewing.storage.version:
                 raise TypeError(
                     f"An array of {framework}'s cannot be written to. Return the changed copy instead."
                 )

@@ -65,9 +65,9 @@ class View:
 
 def view_of(x: Array) -> View:
     """An array gets a storage only once it is viewed or written."""
-    if x.view is None:
-        x.view = View(Storage(x.copy(), x.scope), (), 0)
-    return x.view
+    if x.viewing is None:
+        x.viewing = View(Storage(x.copy(), x.scope), (), 0)
+    return x.viewing
 
 
 def base_for(x: Any) -> Array:
@@ -104,7 +104,7 @@ def viewed(x: Any, *steps: Step) -> Any:
 
 def _attached(part: Array, x: Array, step: Step) -> Array:
     view = view_of(x)
-    part.view = View(view.storage, (*view.steps, step), view.storage.version)
+    part.viewing = View(view.storage, (*view.steps, step), view.storage.version)
     part.is_scalar = False
     return part
 
@@ -123,9 +123,9 @@ def _layout(view: View) -> np.ndarray:
 def strides_of(x: Array | np.ndarray) -> tuple[int, ...] | None:
     """The strides in elements, or None if `x` is contiguous in row-major order."""
     if isinstance(x, Array):
-        if x.view is None or not (x.view.steps or x.view.storage.strides):
+        if x.viewing is None or not (x.viewing.steps or x.viewing.storage.strides):
             return None
-        x = _layout(x.view)
+        x = _layout(x.viewing)
     return None if x.flags.c_contiguous else tuple(-(-stride // x.itemsize) for stride in x.strides)
 
 
@@ -262,8 +262,8 @@ def as_swapped(x: Array, values: Any, caller: FrameType) -> Any:
 
     NumPy's `shuffle` swaps rows as if they were copies, so there a row keeps the elements it was taken with.
     """
-    view = values.view if type(values) is Array else None
-    if view is None or x.view is None or view.storage is not x.view.storage or values.held is None:
+    view = values.viewing if type(values) is Array else None
+    if view is None or x.viewing is None or view.storage is not x.viewing.storage or values.held is None:
         return values
     if view.seen == view.storage.version or not dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith(
         _CALLS
@@ -286,7 +286,7 @@ def _written(storage: Storage, steps: tuple[Step, ...], new: Array | Callable[[A
 
 def _is_at(values: Any, view: View, key: Any) -> bool:
     """Whether `values` is that very part already, as at the end of `x[key] += 1`."""
-    part = values.view if isinstance(values, Array) else None
+    part = values.viewing if isinstance(values, Array) else None
     if part is None or part.storage is not view.storage or len(part.steps) != len(view.steps) + 1:
         return False
     return part.steps[-1].key is key and all(a is b for a, b in zip(part.steps, view.steps, strict=False))

@@ -133,7 +133,7 @@ def _call(graph: Graph, arguments: Arguments, numbers: Any, place: _Place) -> Ca
             and current_explanation() is None
         ):
             donated.append(index)
-            if x.view is None or x.view.steps or not donation.is_sole_owner(x.view.storage.value):
+            if x.viewing is None or x.viewing.steps or not donation.is_sole_owner(x.viewing.storage.value):
                 (arrays[position],) = core.bind("barrier", x)  # a copy, so that one program serves both cases
     return Call(graph.replay, (list(arrays.values()), numbers), {}, tuple(donated))
 
@@ -344,7 +344,7 @@ class Compiled:
         if copies:
             inputs = tree.unflatten(structure, (copies.get(n, x) for n, x in enumerate(leaves)))
         result = self._invoke(*inputs, static=static)
-        if any(x.view and x.view.storage.version for x in copies.values()):
+        if any(x.viewing and x.viewing.storage.version for x in copies.values()):
             raise TracedValueError(
                 f"{self.__name__} writes to a NumPy array of its caller's. Make that with tpuapps.numpy."
             )

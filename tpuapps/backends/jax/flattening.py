@@ -55,7 +55,7 @@ def flattened(traced: Any) -> FlatFunction | None:
     """The traced function on flat arrays, if it is elementwise on one shape with short rows."""
     closed = traced.jaxpr
     jaxpr = closed.jaxpr
-    shape = max((x.aval.shape for x in jaxpr.outvars), default=())
+    shape: tuple[int, ...] = max((x.aval.shape for x in jaxpr.outvars), default=())
     if len(shape) < 2 or shape[-1] >= _SHORT_ROW or math.prod(shape) < _LEAST_SIZE:
         return None
     used = [x for part in (jaxpr, *jaxpr.eqns) for x in (*part.invars, *part.outvars)]

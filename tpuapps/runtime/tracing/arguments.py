@@ -86,7 +86,7 @@ def _own_arithmetic(x: Any) -> type | None:
 
 def _overlap(a: Any, b: Any) -> bool:
     if isinstance(a, Array) and isinstance(b, Array):
-        return a is b or bool(a.view and b.view and a.view.storage is b.view.storage)
+        return a is b or bool(a.viewing and b.viewing and a.viewing.storage is b.viewing.storage)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         try:
             return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type, call-arg]

@@ -152,7 +152,7 @@ def _trace(
         if builder.refusal and watch.has_handler:  # it went on after an error that NumPy would not raise
             raise Untraceable(builder.refusal)
         _require_no_lost_effect(arguments, leaves, inputs, watch)
-        storages = {position: leaves[position].view.storage for position in arguments.arrays}
+        storages = {position: leaves[position].viewing.storage for position in arguments.arrays}
         written = [position for position, storage in storages.items() if storage.version]
         results = _results(returned, storages)
         found.update(results=results, written=written, has_checks=bool(status))

@@ -70,7 +70,7 @@ def _unwatched_elements(tensor: Any) -> bytes | None:
 
 
 def _version(x: Array) -> Any:
-    return x.shape, x.view.storage.version if x.view else 0
+    return x.shape, x.viewing.storage.version if x.viewing else 0
 
 
 def _same_state(now: Any, then: Any) -> bool:
