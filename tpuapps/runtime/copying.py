@@ -3,6 +3,7 @@
 import numpy as np
 
 from tpuapps.backends.hardware import HUGE_ARRAY_BYTES, cores
+from tpuapps.core import ceil_divide
 from tpuapps.core.dispatch import ambient
 from tpuapps.runtime.executors.pool import fork_join
 from tpuapps.runtime.tiling.pieces import spans
@@ -19,7 +20,7 @@ def copy_into(target: np.ndarray, source: np.ndarray) -> None:
         return
     axis = next((axis for axis, size in enumerate(source.shape) if size >= threads), 0)
     target, source = target.swapaxes(0, axis), source.swapaxes(0, axis)
-    parts = spans(len(source), -(-len(source) // threads))
+    parts = spans(len(source), ceil_divide(len(source), threads))
     fork_join(lambda rows: np.copyto(target[rows], source[rows], "unsafe"), parts)
 
 

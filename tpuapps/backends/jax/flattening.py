@@ -12,43 +12,12 @@ from jax import lax
 from tpuapps.backends.base import FlatFunction, Raw
 
 _SHORT_ROW, _LEAST_SIZE = 16, 1 << 16
-_ELEMENTWISE = frozenset(
-    (
-        *(
-            "add",
-            "sub",
-            "mul",
-            "div",
-            "rem",
-            "neg",
-            "abs",
-            "sign",
-            "max",
-            "min",
-            "pow",
-            "integer_pow",
-            "sqrt",
-        ),
-        *("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "atan2", "erf", "erfc", "is_finite"),
-        *(
-            "floor",
-            "ceil",
-            "round",
-            "and",
-            "or",
-            "xor",
-            "not",
-            "eq",
-            "ne",
-            "lt",
-            "le",
-            "gt",
-            "ge",
-            "select_n",
-        ),
-        "convert_element_type",
-    )
-)
+_ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min"),
+    *("pow", "integer_pow", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan"),
+    *("tanh", "atan2", "erf", "erfc", "is_finite", "floor", "ceil", "round", "and", "or"),
+    *("xor", "not", "eq", "ne", "lt", "le", "gt", "ge", "select_n", "convert_element_type"),
+}
 
 
 def flattened(traced: Any) -> FlatFunction | None:

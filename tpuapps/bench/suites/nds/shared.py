@@ -40,6 +40,4 @@ def iterated(matrix: Any, vector: np.ndarray, step: Callable[[np.ndarray, Any], 
 def sweeps(matrix: Any, vector: np.ndarray, step: Callable[[np.ndarray, np.ndarray], Any]) -> np.ndarray:
     """The same for NumPy, which is given the matrix in blocks of columns."""
     columns = ta.spans(matrix.shape[1], matrix.shape[1] // BLOCKS)
-    for _ in range(STEPS):
-        vector = np.concatenate([step(vector, matrix[:, block]) for block in columns])
-    return vector
+    return iterated(matrix, vector, lambda x, a: np.concatenate([step(x, a[:, block]) for block in columns]))

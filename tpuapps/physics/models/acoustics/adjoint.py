@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tpuapps.core import activity
+from tpuapps.core import activity, ceil_divide
 from tpuapps.physics.grid.edges import Edge
 from tpuapps.physics.grid.ghosts import along, even_widths, ghost_tables
 from tpuapps.physics.models.acoustics.steps import SECOND_DERIVATIVES, Scheme, Survey, damped_travel
@@ -86,7 +86,7 @@ class Propagator:
         survey = *sources, _on_host(samples), *receivers
         arguments = *state, medium, self._ghosts, survey, traces, *records, signals
         threads = thread_count(self.shape, (_RADIUS, _RADIUS), cores())
-        first, *others = spans(self.shape[0], -(-self.shape[0] // threads))
+        first, *others = spans(self.shape[0], ceil_divide(self.shape[0], threads))
         with TaskGroup(len(others)) as group:
             try:
                 tasks = [group.submit(native.wave_band, *arguments, band.start, band.stop) for band in others]

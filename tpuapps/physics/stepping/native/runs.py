@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tpuapps.core import ceil_divide, round_up
 from tpuapps.physics.grid.edges import Edges
 from tpuapps.physics.stepping.evolution import Signals, Step
 from tpuapps.physics.stepping.native import sweep
@@ -19,7 +20,7 @@ from tpuapps.runtime import fork_join, spans
 
 def _staggered(count: int, lanes: int) -> int:
     """At least so many values, as an odd number of cache lines, so that rows fall in different cache sets."""
-    return (-(-count // lanes) | 1) * lanes
+    return (ceil_divide(count, lanes) | 1) * lanes
 
 
 class Run:
@@ -41,7 +42,7 @@ class Run:
             plane = _staggered((own[1] + 2 * margins[1]) * row, lanes)
             strides.append(tuple(s * (n == m) for s, n, m in zip((plane, row, 1), own, shape, strict=True)))
             start = size + margins[0] * plane + margins[1] * row + margins[2]
-            self._origins.append(start + -start % lanes)
+            self._origins.append(round_up(start, lanes))
             size += _staggered((own[0] + 2 * margins[0]) * plane + 7 * lanes, lanes)
         block = np.zeros(size + lanes, code.dtype)
         self._cells = block[-block.ctypes.data % LINE_BYTES // block.itemsize :]
@@ -55,7 +56,7 @@ class Run:
         whole = [slice(0, size) for size in shape]
         return [
             (*whole[:axis], band, *whole[axis + 1 :])
-            for band in spans(shape[axis], -(-shape[axis] // threads))
+            for band in spans(shape[axis], ceil_divide(shape[axis], threads))
         ]
 
     def _view(self, array: int) -> np.ndarray:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpuapps.core import ceil_divide, round_up
+
 LINE_BYTES = 64  # of a cache line, which is also the widest vector
 _POINTS_PER_THREAD = 1 << 16
 # What a tile in 2D holds of a core's own cache. In 3D, only a few of a tile's planes can stay there.
@@ -48,10 +50,14 @@ def thread_count(shape: tuple[int, ...], margins: tuple[int, ...], cores: int) -
     return max(1, min(cores, math.prod(shape) // _POINTS_PER_THREAD, shape[axis] // (8 * margins[axis] + 1)))
 
 
+def _even_part(total: int, most: int) -> int:
+    """The length of the fewest equal parts of at most `most` that cover `total`."""
+    return ceil_divide(total, ceil_divide(total, max(most, 1)))
+
+
 def _tile_shape(shape: tuple[int, ...], margins: tuple[int, ...], point_bytes: int, lanes: int) -> list[int]:
     longest = _ROW_BYTES * lanes // LINE_BYTES if shape[0] * shape[1] > 1 else _ROW_BYTES // point_bytes
-    columns = -(-shape[2] // -(-shape[2] // max(longest, 1)))
-    columns += -columns % lanes
+    columns = round_up(_even_part(shape[2], longest), lanes)
     rows = max(_TILE_BYTES // (columns * point_bytes), 1)
     if shape[0] == 1:
         return [1, max(rows, 2 * margins[1]), columns]
@@ -72,7 +78,7 @@ def passes_of(
     tile, points = _tile_shape(shape, margins, point_bytes, lanes), math.prod(shape)
     fits = points * point_bytes <= 2 * _TILE_BYTES * threads
     # Along a row, tiles move by whole vectors, which so stay aligned.
-    skews = [*margins[:2], margins[2] + -margins[2] % lanes]
+    skews = [*margins[:2], round_up(margins[2], lanes)]
     is_cut = [
         not fits and size > max(side, 4 * skew) for size, side, skew in zip(shape, tile, skews, strict=True)
     ]
@@ -87,13 +93,13 @@ def passes_of(
         depth = min(
             depth, max(_TRAIL_BYTES * shape[lead] // (points * point_bytes * skews[lead]), _FEW_LEVELS)
         )
-    depth = int(-(-levels // -(-levels // max(depth, 1))))
+    depth = int(_even_part(levels, depth))
 
     def span(axis: int, low: int, low_moves: int, high: int, high_moves: int) -> list[int]:
         skew = skews[axis] * is_cut[axis]
         extent = high - low + (high_moves + 1) * skew * (depth - 1)
         side = tile[axis] if is_cut[axis] and not fits else max(extent, 1)
-        return [low, low_moves * skew, high, high_moves * skew, side, skew, -(-extent // side)]
+        return [low, low_moves * skew, high, high_moves * skew, side, skew, ceil_divide(extent, side)]
 
     def regions(*parts: Sequence[_Ends]) -> list[np.ndarray]:
         """Each combination of these parts of the axes from the leading one on, with the others whole."""
